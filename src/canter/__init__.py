@@ -1,0 +1,1 @@
+"""Canter: deep reinforcement learning in which the readable algorithm is the fast one."""

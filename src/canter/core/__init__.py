@@ -1,0 +1,1 @@
+"""What every other package shares: errors, settings, randomness and descriptions of data."""

@@ -1,0 +1,26 @@
+"""What environments hand to the learner."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arrival:
+    """The newest observation of each of N streams, and the step that led to it.
+
+    The arrays are allocated once and refilled in place, so that compiled code and other processes can
+    read them where they lie. Where `first` is set no step led here: the reward is zero and both endings
+    are false. Where an episode ended, `obs` is its final observation.
+    """
+
+    obs: dict[str, Array]  # [N, *leaf.shape]
+    mask: Array | None  # [N, sum(choices)] bool; all true after a termination.
+    first: Array  # [N] bool
+    reward: Array  # [N] float64, raw
+    terminated: Array  # [N] bool
+    truncated: Array  # [N] bool; false where `terminated` is set.
+    info: dict[str, Array]  # [N, ...] float32, for each of `info_keys`; zero where `first` is set.

@@ -1,0 +1,47 @@
+"""Errors that the user can mend, and the helpers that word them."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class CanterError(Exception):
+    """Something the user can mend. The message names the cause and the remedy."""
+
+
+class SettingError(CanterError, ValueError):
+    """A setting, a name or a settings file is wrong."""
+
+
+class EnvError(CanterError):
+    """An environment cannot be built, or gave data that cannot be learned from."""
+
+
+class RunError(CanterError):
+    """A run cannot start or go on."""
+
+
+class FormatError(CanterError):
+    """A stored file is damaged, is not Canter's, or comes from a newer release."""
+
+
+class CanterWarning(UserWarning):
+    """Canter goes on, but not quite as the user might expect."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, CanterWarning, stacklevel=2)
+
+
+def suggestion(name: str, valid: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest valid name; empty if none is near."""
+    by_lower_case = {candidate.lower(): candidate for candidate in valid}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+
+
+def missing_extra(extra: str, purpose: str) -> CanterError:
+    return CanterError(
+        f"{purpose} needs Canter's {extra!r} extra (canter[{extra}]). "
+        f'Install it from the folder of Canter\'s source: pip install ".[{extra}]"'
+    )

@@ -1,0 +1,63 @@
+"""The records of tensors that agents are given."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+Metrics = dict[str, Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class History:
+    """S consecutive observations of B streams, for a network with memory to read in order."""
+
+    leaves: dict[str, Tensor]  # [S, B, ...]
+    carry: dict[str, Tensor]  # [S, B, ...]: what the agent carried into each observation when it acted.
+    linked: Tensor  # [S, B] bool: follows from the one before. Elsewhere memory starts from `carry`.
+    burn_in: int = 0  # This many only refresh the memory, and pass no gradient.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Obs:
+    """Observations with any leading axes, and what a network needs beside them. Hand it to a network whole."""
+
+    leaves: dict[str, Tensor]  # Raw values, [..., frame_stack, *leaf.shape], oldest frame first.
+    mask: Tensor | None = None  # [..., sum(choices)] bool: which actions are legal.
+    carry: dict[str, Tensor] = field(default_factory=dict)  # What the agent carried into each observation.
+    history: History | None = None  # With one, memory is recomputed instead of taken from `carry`.
+    position: Tensor | None = None  # [T, B]: where in the history each observation lies. None: they are all of it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Transitions, with leading axes [B] or [T, B]."""
+
+    obs: Obs
+    action: Tensor
+    reward: Tensor  # Already scaled.
+    discount: Tensor  # The factor on the successor's value: zero after a termination.
+    next_obs: Obs  # The true successor, never the observation after a reset.
+    terminated: Tensor
+    truncated: Tensor
+    continues: Tensor  # The next transition along T follows from this one.
+    weight: Tensor  # Averages one over the batch, and is zero on padding.
+    extras: dict[str, Tensor]  # What `act` asked to store, and what `learn` added.
+    info: dict[str, Tensor]  # The entries of the environment's `info` that `info_keys` names.
+
+    def mean(self, per_sample: Tensor) -> Tensor:
+        """The weighted mean that every loss should use."""
+        if per_sample.shape != self.weight.shape:
+            raise ValueError(
+                f"batch.mean needs one value per sample, shape {tuple(self.weight.shape)}, but got "
+                f"{tuple(per_sample.shape)}. Look for a [B, 1] that met a [B], or an axis left to sum."
+            )
+        return (self.weight * per_sample).mean()
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What `act` returns."""
+
+    action: Tensor
+    extras: dict[str, Tensor] = field(default_factory=dict)  # Stored, and given back as `batch.extras`.
+    carry: dict[str, Tensor] = field(default_factory=dict)  # Given back as `obs.carry` at the next step.

@@ -1,0 +1,1 @@
+"""Where transitions are stored, and how they become batches."""

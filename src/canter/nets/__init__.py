@@ -1,0 +1,1 @@
+"""Networks and optimisers, built from a description of the spaces."""

@@ -1,0 +1,1 @@
+"""What is on disk: settings files, checkpoints, logs and the policy."""

@@ -1,0 +1,1 @@
+"""The loop that joins an agent to its environments. It knows no algorithm."""
