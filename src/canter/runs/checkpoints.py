@@ -1,0 +1,192 @@
+"""The last two checkpoints of a run, and the chunks of experience that they share.
+
+A save writes new chunks, then the checkpoint that names them, and only then deletes what is no longer
+needed. Each file appears in one step, so a kill at any moment leaves a whole checkpoint.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from canter.core.errors import FormatError, RunError, warn
+from canter.runs.files import DamagedFileError, Tree, load_tree, pack_tree, save_tree, sync_folder, write_error
+
+CHUNK_BYTES = 32 * 2**20
+
+
+class Rows(Protocol):
+    """A ring of rows, addressed by absolute number, that never change once appended."""
+
+    @property
+    def start(self) -> int:
+        """The number of the oldest row held."""
+
+    @property
+    def stop(self) -> int:
+        """The number that the next row will get."""
+
+    @property
+    def row_bytes(self) -> int: ...
+
+    def read(self, start: int, stop: int, /) -> dict[str, np.ndarray]: ...
+
+    def clear(self, start: int, /) -> None:
+        """Hold nothing, and give the next row the number `start`."""
+
+    def write(self, start: int, columns: dict[str, np.ndarray], /) -> None:
+        """Put saved rows back. Calls come in ascending order, without gaps, after `clear`."""
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """Saved rows. Named by its contents, since a resumed run may fill the same row numbers differently."""
+
+    start: int
+    stop: int
+    checksum: str
+
+    @property
+    def name(self) -> str:
+        return f"rows-{self.start:012d}-{self.checksum[:16]}.safetensors"
+
+
+@dataclass(frozen=True)
+class _Checkpoint:
+    state: Tree
+    first_row: int
+    chunks: list[_Chunk]
+
+
+class Checkpoints:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self._chunks: list[_Chunk] = []  # Of the checkpoint that was saved or loaded last.
+        self._chunks_by_step: dict[int, list[_Chunk]] = {}  # Spares reading a checkpoint to learn what it needs.
+        self._damaged_steps: list[int] = []
+
+    def steps(self) -> list[int]:
+        """The steps of the checkpoints on disk, whole or not, newest first."""
+        names = (re.fullmatch(r"step-([0-9]{12,})", path.stem) for path in self.folder.glob("step-*.safetensors"))
+        return sorted((int(name[1]) for name in names if name), reverse=True)
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:012d}.safetensors"
+
+    def save(self, step: int, state: Tree, rows: Rows) -> None:
+        """Save `state`, and those of `rows` that were appended since the last save or load."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            sync_folder(self.folder.parent)
+            # First, because a chunk written now could make one whole again, ahead of the run and its logs.
+            while self._damaged_steps:
+                self.path(self._damaged_steps.pop()).unlink(missing_ok=True)
+            chunks = self._save_rows(rows)
+            tree = {"state": state, "first_row": rows.start, "chunks": [asdict(chunk) for chunk in chunks]}
+            save_tree(self.path(step), tree, "checkpoint")
+            self._chunks = self._chunks_by_step[step] = chunks
+            self._prune(step)
+        except OSError as error:
+            raise write_error(self.folder, error) from error
+
+    def load(self, rows: Rows) -> Tree | None:
+        """Fill `rows` from the newest whole checkpoint and return its state; None if there is no checkpoint."""
+        step, checkpoint, damage = self._newest_whole(lambda checkpoint: self._load_rows(checkpoint, rows))
+        if checkpoint is None:
+            return None
+        for damaged_step, error in damage.items():
+            warn(f"The checkpoint of step {damaged_step:,} is damaged, so that of step {step:,} is used. {error}")
+        self._damaged_steps = list(damage)
+        self._chunks = self._chunks_by_step[step] = checkpoint.chunks
+        return checkpoint.state
+
+    def peek(self) -> Tree | None:
+        """The newest whole state. Its rows are not checked, so `load` may yet go back further; only `load` warns."""
+        _, checkpoint, _ = self._newest_whole(lambda checkpoint: None)
+        return None if checkpoint is None else checkpoint.state
+
+    def _newest_whole(self, use: Callable[[_Checkpoint], None]) -> tuple[int, _Checkpoint | None, dict[int, str]]:
+        """The newest checkpoint that can be read and used, after its step, and what is wrong with newer ones."""
+        damage: dict[int, str] = {}
+        for step in self.steps():
+            try:
+                checkpoint = self._read(step)
+                use(checkpoint)
+                return step, checkpoint, damage
+            except DamagedFileError as error:
+                damage[step] = error.finding
+        if damage:
+            raise RunError(
+                f"Every checkpoint in {self.folder} is damaged. {' '.join(dict.fromkeys(damage.values()))} "
+                "Restore the folder from a copy, or start again with restart=True (--restart), which moves it aside."
+            )
+        return 0, None, damage
+
+    def _read(self, step: int) -> _Checkpoint:
+        match load_tree(self.path(step), "checkpoint"):
+            case {"state": state, "first_row": int(first_row), "chunks": list(entries)}:
+                with suppress(TypeError):
+                    chunks = [_Chunk(**entry) for entry in entries]
+                    if _are_sound(chunks, first_row):
+                        return _Checkpoint(state, first_row, chunks)
+        raise DamagedFileError(f"{self.path(step)} has no sound list of chunks.")
+
+    def _save_rows(self, rows: Rows) -> list[_Chunk]:
+        chunks = [chunk for chunk in self._chunks if rows.start < chunk.stop <= rows.stop]
+        rows_per_chunk = max(1, CHUNK_BYTES // max(1, rows.row_bytes))
+        for start in range(chunks[-1].stop if chunks else rows.start, rows.stop, rows_per_chunk):
+            stop = min(start + rows_per_chunk, rows.stop)
+            packed = pack_tree(rows.read(start, stop), "rows")
+            chunks.append(_Chunk(start, stop, packed.checksum))
+            packed.write(self.folder / chunks[-1].name)
+        return chunks
+
+    def _load_rows(self, checkpoint: _Checkpoint, rows: Rows) -> None:
+        rows.clear(checkpoint.first_row)
+        for chunk in checkpoint.chunks:
+            path = self.folder / chunk.name
+            columns = load_tree(path, "rows", checksum=chunk.checksum)
+            if not isinstance(columns, dict) or any(
+                not isinstance(column, np.ndarray) or column.shape[:1] != (chunk.stop - chunk.start,)
+                for column in columns.values()
+            ):
+                raise DamagedFileError(f"{path} does not hold rows {chunk.start} to {chunk.stop}.")
+            start = max(chunk.start, checkpoint.first_row)  # The ring may have dropped the head of the oldest chunk.
+            rows.write(start, {name: column[start - chunk.start :] for name, column in columns.items()})
+
+    def _prune(self, newest: int) -> None:
+        steps = self.steps()
+        kept = [step for step in steps if step <= newest][:2]
+        self._chunks_by_step = {step: self._chunks_of(step) for step in kept}
+        for step in set(steps) - set(kept):
+            self.path(step).unlink()
+        needed = {chunk.name for chunks in self._chunks_by_step.values() for chunk in chunks}
+        for path in list(self.folder.glob("rows-*.safetensors")):
+            if path.name not in needed:
+                path.unlink()
+
+    def _chunks_of(self, step: int) -> list[_Chunk]:
+        if step in self._chunks_by_step:
+            return self._chunks_by_step[step]
+        try:
+            return self._read(step).chunks
+        except FormatError:
+            return []
+
+
+def _are_sound(chunks: list[_Chunk], first_row: int) -> bool:
+    """Whether the chunks run on from `first_row` without a gap, and their names stay inside the folder."""
+    row = chunks[0].start if chunks else first_row
+    if not 0 <= row <= first_row < 2**63:
+        return False
+    for chunk in chunks:
+        if not (type(chunk.start) is type(chunk.stop) is int and re.fullmatch("[0-9a-f]{64}", chunk.checksum)):
+            return False
+        if chunk.start != row or not max(row, first_row) < chunk.stop < 2**63:
+            return False
+        row = chunk.stop
+    return True

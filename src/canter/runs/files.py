@@ -1,0 +1,202 @@
+"""Files that are whole or absent: atomic writes, and checksummed trees of values and arrays."""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
+
+import numpy as np
+import safetensors.numpy
+
+from canter.core.errors import FormatError, RunError
+from canter.runs.memory import available_memory, format_bytes
+
+FORMAT_VERSION = 1
+TEMPORARY_PREFIX = ".canter-partial-"
+
+Tree: TypeAlias = Any  # JSON values and NumPy arrays, nested in lists and in dicts with string keys.
+_Place: TypeAlias = list[str | int]  # The keys and indices that lead to a node of a tree.
+
+_MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors itself.
+_BLANK_CHECKSUM = "0" * 64
+_UNSOUND = (ValueError, TypeError, LookupError, AttributeError, RecursionError, safetensors.SafetensorError)
+
+
+class DamagedFileError(FormatError):
+    """The file is not what was written, so an older copy may stand in for it."""
+
+    def __init__(self, finding: str) -> None:
+        super().__init__(finding)
+        self.finding = finding  # Without the remedy, for callers that have a better one.
+
+    def __str__(self) -> str:
+        return f"{self.finding} Check the path, or use another copy of the file."
+
+
+def write_error(path: Path, error: OSError) -> RunError:
+    return RunError(
+        f"Cannot write {path}: {error.strerror or error}. What was saved before is whole. "
+        "Check that the disk has room and that the folder exists and is writable, then try again."
+    )
+
+
+@contextmanager
+def replacing(path: str | Path) -> Iterator[Path]:
+    """Give a temporary path, with the same suffix, that replaces `path` in one step if the block succeeds."""
+    path = Path(path)
+    temporary = path.parent / f"{TEMPORARY_PREFIX}{secrets.token_hex(8)}{path.suffix}"
+    try:
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+        sync_folder(path.parent)
+    except OSError as error:
+        raise write_error(path, error) from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def write_atomically(path: str | Path, data: bytes) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(data)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the folder's entries survive a power cut. Windows and some network file systems cannot."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@dataclass(frozen=True)
+class PackedTree:
+    """A tree as the bytes of a file, for callers that need its checksum before they choose its name."""
+
+    checksum: str
+    unsigned: bytes  # The file, with zeros where its checksum goes.
+
+    def write(self, path: str | Path) -> None:
+        with replacing(path) as temporary, temporary.open("wb") as file:
+            file.writelines(_swap_first(self.unsigned, _BLANK_CHECKSUM, self.checksum))
+
+
+def pack_tree(tree: Tree, kind: str) -> PackedTree:
+    arrays: dict[str, np.ndarray] = {}
+    places: dict[str, _Place] = {}
+
+    def without_arrays(node: Tree, place: _Place) -> Tree:
+        if isinstance(node, np.generic):
+            node = node.item()
+        if node is None or isinstance(node, str | int | float):
+            return node
+        if isinstance(node, list | tuple):
+            return [without_arrays(item, [*place, index]) for index, item in enumerate(node)]
+        if isinstance(node, Mapping) and all(isinstance(key, str) for key in node):
+            return {key: without_arrays(item, [*place, key]) for key, item in node.items()}
+        name = "/".join(map(str, place)).encode(errors="backslashreplace").decode()
+        if not (isinstance(node, np.ndarray) and node.dtype.kind in "biuf" and node.itemsize <= 8):
+            raise RunError(
+                f"Cannot store the {type(node).__name__} at {name!r} in a {kind} file. Use only numbers, text, None, "
+                "NumPy arrays of real numbers or booleans, lists, and dicts whose keys are text."
+            )
+        while name in arrays or name == "__metadata__":
+            name += "~"
+        arrays[name] = np.asarray(node, order="C")  # safetensors ignores strides.
+        places[name] = place
+        return None
+
+    values = without_arrays(tree, [])
+    # One metadata entry, because safetensors writes several in a random order.
+    label = {"checksum": _BLANK_CHECKSUM, "format": FORMAT_VERSION, "kind": kind, "tree": values, "arrays": places}
+    unsigned = safetensors.numpy.save(arrays, {"canter": json.dumps(label, separators=(",", ":"))})
+    return PackedTree(hashlib.sha256(unsigned).hexdigest(), unsigned)
+
+
+def save_tree(path: str | Path, tree: Tree, kind: str) -> None:
+    """Write `tree` atomically. Tuples come back as lists, and NumPy scalars as Python's."""
+    pack_tree(tree, kind).write(path)
+
+
+def load_tree(path: str | Path, kind: str, *, checksum: str | None = None) -> Tree:
+    """Read what `save_tree` wrote. With `checksum`, any other file counts as damaged, even a whole one."""
+    path = Path(path)
+    try:
+        if not path.is_file():
+            raise DamagedFileError(f"{path} is {'not a file' if path.exists() else 'missing'}.")
+        with path.open("rb") as file:
+            label, data = _read_checked(file, path)
+        if checksum not in (None, label["checksum"]):
+            raise _damaged(path, "another file has taken its place")
+        if label["format"] > FORMAT_VERSION:
+            raise FormatError(
+                f"{path} has the newer format {label['format']}, and this release of Canter reads up to format "
+                f"{FORMAT_VERSION}. Upgrade Canter."
+            )
+        if label["kind"] != kind:
+            raise FormatError(f"{path} is a {label['kind']!r:.40} file, not a {kind!r} file. Name the {kind} file.")
+        return _with_arrays(label["tree"], label["arrays"], safetensors.numpy.load(data))
+    except OSError as error:
+        raise FormatError(f"Cannot read {path}: {error.strerror or error}. Check its permissions.") from error
+    except _UNSOUND as error:
+        raise _damaged(path, "its header makes no sense") from error
+
+
+def _read_checked(file: BinaryIO, path: Path) -> tuple[dict[str, Any], bytes]:
+    """The label and bytes of a whole file. The header is checked first, so a large foreign file is never read."""
+    size = os.fstat(file.fileno()).st_size
+    header_size = int.from_bytes(file.read(8), "little")
+    if header_size > min(size - 8, _MAX_HEADER_BYTES):
+        raise _damaged(path, "it has no whole safetensors header")
+    header = json.loads(file.read(header_size))
+    metadata = header.pop("__metadata__", {})
+    if "canter" not in metadata:
+        raise _damaged(path, "it lacks Canter's label")
+    label = json.loads(metadata["canter"])
+    declared = 8 + header_size + max((entry["data_offsets"][1] for entry in header.values()), default=0)
+    if declared != size:
+        raise _damaged(path, f"it has {size:,} bytes and declares {declared:,}")
+    if 2 * size > available_memory():  # Once as bytes and once as arrays.
+        raise FormatError(f"Loading {path} takes {format_bytes(2 * size)} of memory, more than is free. Free some.")
+
+    file.seek(0)
+    data = file.read()
+    digest = hashlib.sha256()
+    for part in _swap_first(data, label["checksum"], _BLANK_CHECKSUM):
+        digest.update(part)
+    if digest.hexdigest() != label["checksum"]:
+        newer = f", and it claims the newer format {label['format']}" if label["format"] > FORMAT_VERSION else ""
+        raise _damaged(path, f"its checksum does not match{newer}")
+    return label, data
+
+
+def _swap_first(data: bytes, old: str, new: str) -> list[memoryview]:
+    """The parts of `data.replace(old, new, 1)`, without a copy."""
+    start = data.index(old.encode())
+    return [memoryview(data)[:start], memoryview(new.encode()), memoryview(data)[start + len(old) :]]
+
+
+def _with_arrays(tree: Tree, places: dict[str, _Place], arrays: dict[str, np.ndarray]) -> Tree:
+    root = [tree]
+    for name, place in places.items():
+        *parents, last = 0, *place
+        node: Tree = root
+        for key in parents:
+            node = node[key]
+        if node[last] is not None:
+            raise ValueError(f"There is no room for the array {name!r}.")
+        node[last] = arrays[name]
+    return root[0]
+
+
+def _damaged(path: Path, sign: str) -> DamagedFileError:
+    return DamagedFileError(f"{path} is damaged or is not Canter's: {sign}.")

@@ -1,0 +1,181 @@
+"""A run's folder: the names of its files, and the claim that gives it to one process."""
+
+import itertools
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import filelock
+
+from canter.core.errors import RunError
+from canter.runs.checkpoints import Checkpoints
+from canter.runs.files import TEMPORARY_PREFIX, write_error
+from canter.runs.logs import EPISODES_FILE, EVENTS_PATTERN, METRICS_FILE
+
+_LOCK_FILE = ".canter-lock"
+_MARK_FILE = ".canter-run"  # Tells what an early kill left from someone else's files of the same names.
+# Hidden files, what file managers leave, and the logs that shells and schedulers write.
+_BYSTANDER = re.compile(
+    r"\.(?!git$).*|thumbs\.db|desktop\.ini|lost\+found|(.*[._-])?(log|(std)?out|(std)?err|output)([._-]?\d+|\.txt)?",
+    re.IGNORECASE,
+)
+
+
+class RunFolder:
+    """`RunFolder(path)` names the files, for reading. `RunFolder.claim` also takes the folder, for writing."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config_path = self.path / "config.toml"
+        self.policy_path = self.path / "policy.safetensors"
+        self.best_policy_path = self.path / "policy-best.safetensors"
+        self.curve_path = self.path / "curve.png"
+        self.episodes_path = self.path / EPISODES_FILE
+        self.metrics_path = self.path / METRICS_FILE
+        self.checkpoints_path = self.path / "checkpoints"
+        self.moved_to: Path | None = None  # Where the claim put the run that was here before.
+        self._lock: filelock.BaseFileLock | None = None
+        self._made: list[Path] = []  # Folders that the claim made, outermost first.
+        self._was_unused = False
+
+    def kept_policy_path(self, step: int) -> Path:
+        return self.path / f"policy-{step}.safetensors"
+
+    @property
+    def has_run(self) -> bool:
+        """Whether there is a checkpoint or a final policy. A run that was killed before either counts as none."""
+        return bool(Checkpoints(self.checkpoints_path).steps()) or (
+            self.policy_path.is_file() and self.config_path.is_file() and self.episodes_path.is_file()
+        )
+
+    @classmethod
+    def claim(cls, out: str | Path | None, name: str, restart: bool) -> Self:
+        """Take `out`, or else a new folder `runs/<name>-N`, until `release` or the end of this process."""
+        folder = cls(Path("runs") if out is None else Path(out).expanduser())
+        try:
+            folder._make()
+            if out is None:
+                parents = folder._made
+                folder = cls(_make_numbered(folder.path, name))
+                folder._made = [*parents, folder.path]
+            folder._take(restart)
+        except BaseException as error:
+            folder.discard()
+            if isinstance(error, OSError | ValueError):
+                cause = getattr(error, "strerror", None) or error
+                raise RunError(
+                    f"Cannot use {folder.path} for a run: {cause}. Choose an `out` that is writable."
+                ) from error
+            raise
+        return folder
+
+    def release(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = None
+
+    def discard(self) -> None:
+        """Undo the claim after a failed start. A run that was here before stays, or comes back."""
+        with suppress(OSError):  # The error that stopped the start is the one to report.
+            if self._lock is not None and self._was_unused:
+                for path in self._run_files():
+                    if path.is_dir():
+                        shutil.rmtree(path)
+                    else:
+                        path.unlink()
+                (self.path / _MARK_FILE).unlink(missing_ok=True)
+                (self.path / _LOCK_FILE).unlink()  # While it is held, so that it is never another process's.
+        self.release()
+        with suppress(OSError, ValueError):
+            while self._made:
+                self._made.pop().rmdir()
+            if self.moved_to is not None:
+                self.moved_to.rename(self.path.resolve())
+                self.moved_to = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def _make(self) -> None:
+        for path in (*reversed(self.path.parents), self.path):
+            if path.is_dir():
+                continue
+            try:
+                path.mkdir()
+                self._made.append(path)
+            except FileExistsError:
+                if not path.is_dir():  # Otherwise another process has just made it.
+                    raise RunError(f"{path} is a file, not a folder. Choose another `out`.") from None
+
+    def _take(self, restart: bool) -> None:
+        self._refuse_foreign_files()
+        self._acquire()
+        # Policies from before a first checkpoint cannot be continued, and must not pass for the new run's.
+        abandoned = not self.has_run and any(self.path.glob("policy*.safetensors"))
+        if abandoned or (restart and self._run_files()):
+            self._move_aside()
+            self._acquire()
+        self._was_unused = not self._run_files()
+        (self.path / _MARK_FILE).touch()
+        for folder in (self.path, self.checkpoints_path):
+            for temporary in list(folder.glob(f"{TEMPORARY_PREFIX}*")):
+                temporary.unlink()
+
+    def _refuse_foreign_files(self) -> None:
+        # The files are listed first, because a rival claim writes its mark before any of them.
+        foreign = sorted(path.name for path in self.path.iterdir() if not _BYSTANDER.fullmatch(path.name))
+        if foreign and not (self.path / _MARK_FILE).exists() and not self.has_run:
+            raise RunError(
+                f"{self.path} is not a run's folder: it holds {', '.join(foreign[:3])}{' and more' * (len(foreign) > 3)}. "
+                f"Choose a new or empty folder as `out`, such as {self.path / 'run-1'}."
+            )
+
+    def _acquire(self) -> None:
+        # The system drops this kind of lock when its process dies.
+        lock = filelock.FileLock(self.path.absolute() / _LOCK_FILE, thread_local=False)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise RunError(
+                f"{self.path} is in use by another run. Wait for that one, stop it, or choose another `out`."
+            ) from None
+        self._lock = lock
+
+    def _move_aside(self) -> None:
+        old = self.path.resolve()
+        if Path.cwd().is_relative_to(old):
+            raise RunError(f"Cannot move {old} aside from inside it. Start from another folder, or change `out`.")
+        names = (old.with_name(f"{old.name}.old-{number}") for number in itertools.count(1))
+        aside = next(name for name in names if not os.path.lexists(name))
+        if os.name == "nt":  # Windows renames no folder that has an open file, a rival's lock included.
+            self.release()
+        try:
+            old.rename(aside)
+        except OSError as error:
+            raise write_error(aside, error) from error
+        self.moved_to = aside
+        self.release()
+        old.mkdir(exist_ok=True)
+        self._made.append(old)
+
+    def _run_files(self) -> list[Path]:
+        named = (self.config_path, self.curve_path, self.episodes_path, self.metrics_path, self.checkpoints_path)
+        return [*filter(Path.exists, named), *self.path.glob("policy*.safetensors"), *self.path.glob(EVENTS_PATTERN)]
+
+
+def _make_numbered(parent: Path, name: str) -> Path:
+    """Make the folder after the highest-numbered one. Of two processes that try a name, `mkdir` lets one win."""
+    stem = re.sub(r"[^\w.-]+", "-", name)[:60].strip(".-") or "run"
+    taken = (re.fullmatch(rf"{re.escape(stem)}-([0-9]+)", path.name) for path in parent.iterdir())
+    number = max((int(match[1]) for match in taken if match), default=0)
+    while True:
+        number += 1
+        with suppress(FileExistsError):
+            (path := parent / f"{stem}-{number}").mkdir()
+            return path
