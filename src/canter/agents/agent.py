@@ -1,0 +1,104 @@
+"""What every algorithm derives from."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, Self, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from canter.agents.settings import AgentSettings
+from canter.core.marks import is_tensor_only, tensor_only
+from canter.core.random import Random
+from canter.core.records import Decision, Metrics, Obs
+from canter.core.schedule import Schedule
+from canter.core.spaces import Spaces
+from canter.experience.experience import Experience
+from canter.nets.actions import Takes
+from canter.nets.body import Body
+from canter.nets.optimizers import Adam, Optimizer, TorchOptimizer
+from canter.nets.statistics import ObsStatistics, RewardScale
+
+
+class Agent(nn.Module):
+    """A module whose whole state is tensors. A subclass builds its networks, and writes `act` and `learn`."""
+
+    Settings: TypeAlias = AgentSettings
+    takes: ClassVar[Takes] = "any"
+    settings: AgentSettings
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # An override of a tensor-only method is one too, whether or not its author marked it.
+        for name, method in list(vars(cls).items()):
+            inherited = (getattr(parent, name, None) for parent in cls.__bases__)
+            if not is_tensor_only(method) and any(map(is_tensor_only, inherited)):
+                setattr(cls, name, tensor_only(method))
+
+    def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
+        super().__init__()
+        self.spaces, self.given_settings = spaces, settings
+        self.schedules = {name: value for name, value in settings.as_dict().items() if isinstance(value, Schedule)}
+        # Parameters rather than buffers, because those keep their identity when the agent changes device.
+        self.scheduled = nn.ParameterList(
+            nn.Parameter(torch.tensor(schedule.start), requires_grad=False) for schedule in self.schedules.values()
+        )
+        self.settings = copy.copy(settings)
+        vars(self.settings).update(zip(self.schedules, self.scheduled, strict=True))
+        self.obs_statistics = ObsStatistics(spaces.leaves if settings.normalize_obs else ())
+        self.reward_scale = RewardScale()
+        self._bodies_made = 0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.optim.Optimizer):
+            value = TorchOptimizer(value, self.settings.max_grad_norm)
+        super().__setattr__(name, value)
+
+    # What an algorithm defines.
+
+    def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
+        """Actions for N streams: exploring, or if `greedy` the best known. Tensor-only, and needs no mark."""
+        raise NotImplementedError(f"{type(self).__name__} must define act(obs, random, greedy).")
+
+    def learn(self, experience: Experience) -> Iterator[Metrics]:
+        """One round of learning, in plain Python: calls tensor-only methods and yields each update's metrics."""
+        raise NotImplementedError(f"{type(self).__name__} must define learn(experience).")
+
+    def carry_shapes(self) -> dict[str, tuple[int, ...]]:
+        """What `act` hands on from one step of a stream to the next. Each episode starts with zeros."""
+        return {}
+
+    def inspect(self, obs: Obs) -> dict[str, Tensor]:
+        """What lies behind the choice of action, for `Policy.inspect`."""
+        return {}
+
+    def value(self, obs: Obs) -> Tensor | None:
+        """The estimated discounted return, in the units of a batch's rewards; None without an estimate."""
+        return None
+
+    # The parts that algorithms are made of. Override one to change it.
+
+    def make_body(self, hidden: Sequence[int] | None = None, *, critic: bool = False) -> Body:
+        """A new network from observations to features. A critic's also sees the `critic_only` keys."""
+        settings, key = self.settings, f"state{self._bodies_made}"
+        self._bodies_made += 1
+        return Body(
+            self.spaces.leaves if critic else self.spaces.policy_leaves,
+            hidden=settings.hidden if hidden is None else hidden,
+            activation=settings.activation,
+            encoder=settings.encoder,
+            frames=settings.frame_stack,
+            normalize=settings.normalize_obs,
+            memory=settings.memory,
+            memory_size=settings.memory_size,
+            key=key,
+            critic=critic,
+        )
+
+    def make_optimizer(self, parameters: Iterable[Tensor]) -> Optimizer:
+        """An override may also return a `torch.optim` optimiser: it is adapted when stored on the agent."""
+        return Adam(parameters, self.settings.lr, max_grad_norm=self.settings.max_grad_norm)
+
+    def clone(self) -> Self:
+        """An equal and independent agent, whose optimisers train its own weights."""
+        return copy.deepcopy(self)

@@ -1,0 +1,33 @@
+"""Tuned settings, as data: a file for each algorithm, and in it a table for each environment or family."""
+
+import tomllib
+from importlib import resources
+from typing import Any
+
+from canter.core.errors import SettingError, suggestion
+
+
+def presets_of(algorithm: str | None) -> dict[str, dict[str, Any]]:
+    """A table that says `like = "other"` starts from that one."""
+    file = resources.files(__name__) / f"{algorithm}.toml"
+    presets: dict[str, dict[str, Any]] = {}
+    for name, table in tomllib.loads(file.read_text("utf-8") if file.is_file() else "").items():
+        presets[name] = presets.get(table.pop("like", None), {}) | table
+    return presets
+
+
+def choose_preset(
+    algorithm: str | None, asked: str | None, env_id: str | None, family: str | None
+) -> tuple[str | None, dict[str, Any]]:
+    """The name and the values of the preset asked for; with "auto", of the environment's, or else its family's."""
+    presets = presets_of(algorithm)
+    if asked == "auto":
+        asked = next((name for name in (env_id, family) if name in presets), None)
+    if asked is None:
+        return None, {}
+    if asked not in presets:
+        raise SettingError(
+            f"There is no preset {asked!r} for this algorithm.{suggestion(asked, presets)} "
+            f"Choose from {', '.join(['auto', 'none', *presets])}."
+        )
+    return asked, presets[asked]

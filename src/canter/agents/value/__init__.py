@@ -1,0 +1,1 @@
+"""Agents that act on the values of discrete actions."""

@@ -1,0 +1,158 @@
+"""Frozen dataclasses that are the one source of keywords, flags, TOML keys and their help."""
+
+import dataclasses
+import functools
+import inspect
+import math
+import re
+import typing
+from dataclasses import dataclass
+from typing import Annotated, Any, dataclass_transform
+
+from canter.core.coercion import coerce
+from canter.core.errors import CanterError, SettingError, suggestion
+from canter.core.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Within:
+    """The range of a setting, given through `Annotated`. It binds a subclass's overrides too."""
+
+    low: float
+    high: float = math.inf
+    open_low: bool = False
+
+    def __contains__(self, number: float) -> bool:
+        return (number > self.low if self.open_low else number >= self.low) and number <= self.high
+
+    def __str__(self) -> str:
+        lower = f"{'above' if self.open_low else 'at least'} {self.low:,}"
+        return lower if self.high == math.inf else f"{lower} and at most {self.high:,}"
+
+
+Share = Annotated[float, Within(0, 1)]
+Positive = Annotated[float, Within(0, open_low=True)]
+NonNegative = Annotated[float, Within(0)]
+Count = Annotated[int, Within(1)]
+CountOrZero = Annotated[int, Within(0)]
+
+
+class BadValueError(SettingError):
+    """Keeps the setting's name, so that a caller can say where the value came from."""
+
+    setting = ""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One field, as help and error messages see it."""
+
+    name: str
+    kind: Any
+    default: Any
+    limits: tuple[Within, ...]
+
+    def read(self, given: Any) -> Any:
+        try:
+            value = coerce(given, self.kind)
+            for limit in self.limits:
+                if not all(number in limit for number in _numbers_in(value)):
+                    raise ValueError(str(limit))
+        except CanterError:
+            raise
+        except ValueError as expected:
+            error = BadValueError(f"{self.name}={given!r} is not valid: it must be {expected}.")
+            error.setting = self.name
+            raise error from None
+        return value
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Settings:
+    """Each subclass is a frozen dataclass whose values are converted to, and checked against, their annotations."""
+
+    __dataclass_fields__: typing.ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    def __init_subclass__(cls) -> None:
+        annotated = inspect.get_annotations(cls)
+        for name, value in vars(cls).items():
+            is_data = not (name.startswith("_") or hasattr(value, "__get__") or isinstance(value, type))
+            if name not in annotated and (is_data or name in getattr(cls, "__dataclass_fields__", ())):
+                raise SettingError(
+                    f"{cls.__qualname__}.{name} has no annotation, so it would be ignored. "
+                    f"Write it as `{name}: {_annotation_for(cls, name, value)} = {value!r}`."
+                )
+        dataclass(frozen=True, kw_only=True, init=False)(cls)
+
+    def __init__(self, **values: Any) -> None:
+        known = settings_of(type(self))
+        for name in values.keys() - known.keys():
+            raise SettingError(f"There is no setting {name!r}.{suggestion(name, known)}")
+        for name, setting in known.items():
+            value = values.get(name, setting.default)
+            if value is dataclasses.MISSING:
+                raise SettingError(f"The setting {name!r} has no default: give it a value.")
+            object.__setattr__(self, name, setting.read(value))
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        """The place for checks that involve several settings."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in settings_of(type(self))}
+
+
+@functools.cache
+def settings_of(cls: type[Settings]) -> dict[str, Setting]:
+    hints = [typing.get_type_hints(owner, include_extras=True) for owner in cls.__mro__]
+    return {
+        field.name: Setting(
+            field.name,
+            hints[0][field.name],
+            field.default if field.default_factory is dataclasses.MISSING else field.default_factory(),
+            tuple({limit: None for hint in hints for limit in _limits_in(hint.get(field.name))}),
+        )
+        for field in dataclasses.fields(cls)
+    }
+
+
+def meanings_of(cls: type[Settings]) -> dict[str, str]:
+    """Each setting's meaning: the comment that ends its line, here or in a parent."""
+    meanings: dict[str, str] = {}
+    for owner in reversed(cls.__mro__):
+        try:
+            source = inspect.getsource(owner)
+        except (OSError, TypeError):  # A class typed at a prompt has no source.
+            continue
+        meanings.update(re.findall(r"^[ \t]+(\w+): .*?  # (.*)$", source, re.MULTILINE))
+    return {name: meanings.get(name, "") for name in settings_of(cls)}
+
+
+def plain(value: Any) -> Any:
+    """A setting's value as TOML and JSON can hold it, and as `Setting.read` takes it back."""
+    if value is None:
+        return "none"
+    if isinstance(value, Schedule):
+        return value.start if value.constant else str(value)
+    return [plain(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def _limits_in(kind: Any) -> list[Within]:
+    if isinstance(kind, Within):
+        return [kind]
+    return [limit for argument in typing.get_args(kind) for limit in _limits_in(argument)]
+
+
+def _numbers_in(value: Any) -> list[float]:
+    if isinstance(value, Schedule):
+        return [value.start, value.end]
+    if isinstance(value, tuple | list):
+        return [number for item in value for number in _numbers_in(item)]
+    return [value] if isinstance(value, int | float) else []
+
+
+def _annotation_for(cls: type, name: str, value: Any) -> str:
+    inherited = typing.get_type_hints(cls.__mro__[1]).get(name, type(value))
+    if inherited is Schedule:
+        return "canter.Schedule"
+    return inherited.__name__ if isinstance(inherited, type) else str(inherited).replace("typing.", "")

@@ -1,0 +1,98 @@
+"""The one store of experience: a ring of rows, in the order in which observations arrived."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from canter.core.arrival import Array
+
+
+class Journal:
+    """A row is an observation, with the step that led to it: its action, reward and endings.
+
+    A transition is thus a row that is not `first`, together with the row before it in its stream. So each
+    observation is stored once, an episode's final one included; streams may advance at different rates;
+    and a row never changes once written, which lets checkpoints save only the new ones. Rows are
+    addressed by their number since the run began.
+    """
+
+    def __init__(self, sources: dict[str, Array], capacity: int) -> None:
+        """`sources` are arrays [N, ...] that the caller refills; `append` copies from them."""
+        count = len(sources["first"])
+        self.capacity = capacity
+        self.stop = 0  # The number of the next row.
+        self._floor = 0
+        self._order = np.arange(count)
+        self._newest = np.zeros(count, np.int64)  # Each stream's latest row.
+        self._back = np.zeros(count, np.int32)
+        sources = {**sources, "stream": self._order.astype(np.int32), "back": self._back}
+        self.columns = {name: np.zeros((capacity, *each.shape[1:]), each.dtype) for name, each in sources.items()}
+        self._copies = [(self.columns[name], source) for name, source in sources.items()]
+        self._unstarted = np.ones(count, bool)
+
+    @staticmethod
+    def bytes_per_row(sources: dict[str, Array]) -> int:
+        return sum(source[:1].nbytes for source in sources.values()) + 8
+
+    @property
+    def start(self) -> int:
+        """The number of the oldest row that is still held."""
+        return max(self._floor, self.stop - self.capacity)
+
+    def append_all(self) -> None:
+        """Adds a row for every stream, each of which must have one already."""
+        slot, count = self.stop % self.capacity, len(self._order)
+        if slot + count > self.capacity:
+            self.append(self._order)
+            return
+        rows = self._order + self.stop
+        np.subtract(rows, self._newest, out=self._back, casting="unsafe")
+        self._newest = rows
+        for column, source in self._copies:
+            column[slot : slot + count] = source
+        self.stop += count
+
+    def append(self, streams: Sequence[int] | Array) -> None:
+        """Adds a row for each of these streams."""
+        for stream in streams:
+            self._back[stream] = 0 if self._unstarted[stream] else self.stop - self._newest[stream]
+            self._newest[stream], self._unstarted[stream] = self.stop, False
+            for column, source in self._copies:
+                column[self.stop % self.capacity] = source[stream]
+            self.stop += 1
+
+    def take(self, name: str, rows: Array) -> Array:
+        return self.columns[name].take(rows % self.capacity, 0)  # type: ignore[no-any-return]
+
+    def previous(self, rows: Array) -> Array:
+        """The row before each in its stream, in whatever episode. A stream's very first row gives itself."""
+        return rows - self.take("back", rows)  # type: ignore[no-any-return]
+
+    def frames(self, rows: Array, count: int) -> Array:
+        """The `count` rows that end at each, oldest first, padded with the episode's first. [...] -> [..., count]."""
+        stack = [rows]
+        for _ in range(count - 1):
+            stack.append(np.where(self.take("first", stack[-1]), stack[-1], self.previous(stack[-1])))
+        return rows[..., None] if count == 1 else np.stack(stack[::-1], -1)
+
+    # What checkpoints need.
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(column[:1].nbytes for column in self.columns.values())
+
+    def read(self, start: int, stop: int) -> dict[str, Array]:
+        rows = np.arange(start, stop)
+        return {name: self.take(name, rows) for name in self.columns}
+
+    def clear(self, start: int) -> None:
+        self._floor = self.stop = start
+        self._unstarted[:] = True
+
+    def write(self, start: int, columns: dict[str, Array]) -> None:
+        rows = np.arange(start, start + len(columns["first"]))
+        for name, column in self.columns.items():
+            column[rows % self.capacity] = columns[name]
+        streams, from_end = np.unique(columns["stream"][::-1], return_index=True)
+        self._newest[streams], self._unstarted[streams] = rows[::-1][from_end], False
+        self.stop = start + len(rows)

@@ -1,0 +1,71 @@
+"""Fresh transitions for on-policy agents."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from canter.core.records import Batch
+from canter.experience.batches import Reading, Transitions
+from canter.experience.journal import Journal
+
+
+class Rollout:
+    """The T x N transitions that came since the last rollout.
+
+    Streams that keep in step get a column each. Otherwise they are packed one after another, and
+    `batch.continues` marks the seams as it does the ends of episodes. So a rollout has no padding.
+    """
+
+    def __init__(
+        self, journal: Journal, reading: Reading, generator: np.random.Generator, steps: int, streams: int
+    ) -> None:
+        self.journal, self.reading, self.generator = journal, reading, generator
+        self.steps, self.streams, self.size = steps, streams, steps * streams
+        self.used = 0  # Rows before this one were in earlier rollouts.
+        self._whole = Transitions(journal, (steps, streams), reading)
+        self._minibatches: dict[Any, Transitions] = {}
+        self._rows = np.zeros(0, np.int64)  # Stream by stream.
+
+    @property
+    def batch(self) -> Batch:
+        """The whole rollout, [T, N]."""
+        return self._whole.batch
+
+    def advance(self) -> None:
+        rows = np.arange(self.used, self.journal.stop)
+        rows = rows[~self.journal.take("first", rows)][: self.size]
+        self.used = int(rows[-1]) + 1
+        self._rows = rows[np.argsort(self.journal.take("stream", rows), kind="stable")]
+        self._whole.fill(self._rows.reshape(self.streams, self.steps).T)
+
+    def minibatches(self, batch_size: int, **extras: Tensor) -> Iterator[Batch]:
+        """One shuffled pass, as batches [B]; with memory, as whole sequences [T, B / T].
+
+        `extras` are tensors [T, N, ...] to hand out with it, in `batch.extras`. The last batch is padded.
+        """
+        added = {name: value.detach().transpose(0, 1).flatten(0, 1).cpu().numpy() for name, value in extras.items()}
+        length = min(self.reading.sequence_steps or 1, self.size)
+        chunks = -(-self.size // length)
+        width = min(max(1, batch_size // length), chunks)
+        unrolled = self.reading.sequence_steps is not None
+        key = (width, *((name, value.dtype, value.shape) for name, value in added.items()))
+        if key not in self._minibatches:
+            shape = (length, width) if unrolled else (width,)
+            self._minibatches[key] = Transitions(self.journal, shape, self.reading, unrolled=unrolled, added=added)
+        buffer = self._minibatches[key]
+
+        order = np.concatenate([self.generator.permutation(chunks), chunks + np.arange(-chunks % width)])
+        places = order.reshape(-1, 1, width) * length + np.arange(length)[:, None]
+        places = places if unrolled else places[:, 0]
+        valid, places = places < self.size, places % self.size
+        padded = not valid.all()
+        rows = self._rows[places]
+        sources = self.journal.previous(rows)
+        for k, place in enumerate(places):
+            for name, values in added.items():
+                values.take(place, 0, buffer.added[name], "clip")
+            if padded:
+                buffer.steps.weigh(valid[k])
+            yield buffer.fill(rows[k], sources[k])

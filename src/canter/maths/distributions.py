@@ -1,0 +1,122 @@
+"""Distributions over actions. They take their noise as an argument, and give one log-probability per action."""
+
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from canter.core.random import Random
+from canter.maths.losses import select
+
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Distribution(Protocol):
+    def sample(self, random: Random) -> Tensor: ...
+    def mode(self) -> Tensor: ...
+    def log_prob(self, action: Tensor) -> Tensor: ...
+    def entropy(self) -> Tensor: ...
+    def describe(self) -> dict[str, Tensor]: ...
+
+
+class Categorical:
+    """One choice. Logits [..., A]; actions [...]."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.log_probs = logits.log_softmax(-1)
+
+    def sample(self, random: Random) -> Tensor:
+        # A draw of exactly zero would sink a legal action below the illegal ones.
+        gumbel = -(-random.uniform(self.log_probs.shape).clamp(min=1e-20).log()).log()
+        return (self.log_probs + gumbel).argmax(-1)
+
+    def mode(self) -> Tensor:
+        return self.log_probs.argmax(-1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return select(self.log_probs, action)
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probs.exp() * self.log_probs).sum(-1)
+
+    def describe(self) -> dict[str, Tensor]:
+        return {"probabilities": self.log_probs.exp()}
+
+
+class MultiCategorical(Categorical):
+    """K independent choices. Logits [..., K, A]; actions [..., K]."""
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return super().log_prob(action).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return super().entropy().sum(-1)
+
+
+class Gaussian:
+    """D independent normal numbers. Mean and actions [..., D]; the deviation may lack the leading axes."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean, self.log_std = mean, log_std.expand_as(mean)
+
+    def sample(self, random: Random) -> Tensor:
+        return self.mean + self.log_std.exp() * random.normal(self.mean.shape)
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        noise = (action - self.mean) * (-self.log_std).exp()
+        return (-noise.square() / 2 - self.log_std - _LOG_SQRT_2PI).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + 0.5 + _LOG_SQRT_2PI).sum(-1)
+
+    def describe(self) -> dict[str, Tensor]:
+        return {"mean": self.mean, "std": self.log_std.exp()}
+
+
+class Hybrid:
+    """K choices, then D numbers, in one float action [..., K + D]. The choices are small integers, so exact."""
+
+    def __init__(self, choices: MultiCategorical, numbers: Gaussian) -> None:
+        self.choices, self.numbers = choices, numbers
+
+    def sample(self, random: Random) -> Tensor:
+        return torch.cat([self.choices.sample(random).float(), self.numbers.sample(random)], -1)
+
+    def mode(self) -> Tensor:
+        return torch.cat([self.choices.mode().float(), self.numbers.mode()], -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        count = self.choices.log_probs.shape[-2]
+        return self.choices.log_prob(action[..., :count].long()) + self.numbers.log_prob(action[..., count:])
+
+    def entropy(self) -> Tensor:
+        return self.choices.entropy() + self.numbers.entropy()
+
+    def describe(self) -> dict[str, Tensor]:
+        return self.choices.describe() | self.numbers.describe()
+
+
+class SquashedGaussian:
+    """The tanh of a Gaussian (Haarnoja et al. 2018, appendix C). Actions [..., D], in [-1, 1]."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean, self.log_std = mean, log_std
+
+    def sample(self, random: Random) -> tuple[Tensor, Tensor]:
+        """A reparameterised action and its log-probability, which a saturated tanh could not give back later."""
+        noise = random.normal(self.mean.shape)
+        unsquashed = self.mean + self.log_std.exp() * noise
+        log_density = -noise.square() / 2 - self.log_std - _LOG_SQRT_2PI
+        log_slope = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))
+        return unsquashed.tanh(), (log_density - log_slope).sum(-1)
+
+    def mode(self) -> Tensor:
+        return self.mean.tanh()
+
+    def describe(self) -> dict[str, Tensor]:
+        return {"mean": self.mean, "std": self.log_std.exp()}

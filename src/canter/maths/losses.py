@@ -1,0 +1,49 @@
+"""Pieces of losses. Each gives one value per sample, for the caller to weight."""
+
+import torch
+from torch import Tensor
+
+
+def select(scores: Tensor, action: Tensor) -> Tensor:
+    """The score of each sample's action. [..., A], [...] -> [...]."""
+    return scores.gather(-1, action[..., None])[..., 0]
+
+
+def double_q_value(next_q: Tensor, next_q_target: Tensor) -> Tensor:
+    """Online values choose, target values score (van Hasselt et al. 2016). [..., A], [..., A] -> [...]."""
+    return select(next_q_target, next_q.argmax(-1))
+
+
+def td_error(value: Tensor, target: Tensor) -> Tensor:
+    """Target minus estimate; gradients reach only `value`. [K, ...] or [...], and [...] -> as `value`."""
+    if value.shape != target.shape and value.shape[1:] != target.shape:
+        raise ValueError(
+            f"The target has shape {tuple(target.shape)}, but the values have {tuple(value.shape)}. "
+            "It needs one value per sample: look for a [B, 1] that met a [B]."
+        )
+    return target.detach() - value
+
+
+def huber(error: Tensor) -> Tensor:
+    """Half the square within 1 of zero, and linear beyond."""
+    slope = error.detach().clamp(-1, 1)
+    return slope * (error - slope / 2)
+
+
+def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: Tensor | float) -> Tensor:
+    """PPO's pessimistic objective, to be maximised (Schulman et al. 2017, equation 7)."""
+    ratio = log_ratio.exp()
+    return torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)  # type: ignore[arg-type]
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """An unbiased estimate of KL(old || new) that is never negative."""
+    return log_ratio.expm1() - log_ratio
+
+
+def standardize(x: Tensor, weight: Tensor) -> Tensor:
+    """Zero mean and unit sample deviation over the entries that have weight. A lone entry is left as it is."""
+    count = (weight > 0).sum()
+    centred = x - (weight * x).mean()
+    variance = (weight * centred.square()).mean() * count / (count - 1).clamp(min=1)
+    return torch.where(count > 1, centred / (variance.sqrt() + 1e-8), x)

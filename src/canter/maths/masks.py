@@ -1,0 +1,38 @@
+"""Keeping illegal actions out of maxima, softmaxes and draws."""
+
+import torch
+from torch import Tensor
+
+from canter.core.random import Random
+
+# Finite, because minus infinity turns an entropy into NaN, and small enough to square in float32.
+ILLEGAL = -1e8
+
+
+def mask_scores(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """Logits or action values with the illegal ones far below all others. [..., A] -> [..., A]."""
+    return scores if mask is None else torch.where(mask, scores, ILLEGAL)
+
+
+def is_legal(scores: Tensor) -> Tensor:
+    """The mask that `mask_scores` applied."""
+    return scores != ILLEGAL
+
+
+def combine_masks(mask: Tensor, choices: tuple[int, ...]) -> Tensor:
+    """A combination is legal if each of its choices is. [..., sum(choices)] -> [..., prod(choices)]."""
+    combined, *others = mask.split(list(choices), -1)
+    for other in others:
+        combined = (combined[..., :, None] & other[..., None, :]).flatten(-2)
+    return combined
+
+
+def uniform_choice(legal: Tensor, random: Random) -> Tensor:
+    """One of the legal actions, each as likely as the others. [..., A] bool -> [...]."""
+    return torch.where(legal, random.uniform(legal.shape), -1.0).argmax(-1)
+
+
+def epsilon_greedy(q: Tensor, epsilon: Tensor | float, random: Random) -> Tensor:
+    """The best action, or with probability `epsilon` any legal one. [..., A] -> [...]."""
+    explore = random.uniform(q.shape[:-1]) < epsilon
+    return torch.where(explore, uniform_choice(is_legal(q), random), q.argmax(-1))

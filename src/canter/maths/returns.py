@@ -1,0 +1,26 @@
+"""Returns and advantages along time, which is always the first axis."""
+
+import torch
+from torch import Tensor
+
+
+def discounted_sum(term: Tensor, factor: Tensor) -> Tensor:
+    """Solves x[t] = term[t] + factor[t] * x[t + 1], with nothing after the end. [T, ...] -> [T, ...].
+
+    Each pass doubles how far every entry has looked ahead, so the graph grows with log T, not with T.
+    """
+    reach = 1
+    while reach < len(term):
+        beyond = torch.zeros_like(term[:reach])
+        term = term + factor * torch.cat([term[reach:], beyond])
+        factor = factor * torch.cat([factor[reach:], beyond])
+        reach *= 2
+    return term
+
+
+def generalized_advantage(
+    reward: Tensor, discount: Tensor, continues: Tensor, value: Tensor, next_value: Tensor, gae_lambda: float
+) -> Tensor:
+    """Schulman et al. 2016. `discount` stops the bootstrap; `continues` only stops the trace. All [T, N]."""
+    error = reward + discount * next_value - value
+    return discounted_sum(error, gae_lambda * discount * continues)

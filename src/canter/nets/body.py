@@ -1,0 +1,98 @@
+"""The part of a network that turns any observation into features."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from canter.core.coercion import Code
+from canter.core.errors import SettingError
+from canter.core.records import Obs
+from canter.core.spaces import Leaf
+from canter.nets.encoders import DefaultEncoder
+from canter.nets.inputs import Inputs
+from canter.nets.layers import Activation, evaluating, mlp, orthogonal
+from canter.nets.memory import CELLS, MemoryKind
+
+
+class Body(nn.Module):
+    """Inputs, an encoder, memory if asked for, then hidden layers. `Obs` [...] -> [..., features].
+
+    A body with memory finds its state in `obs.carry[key]`. A copy of it, such as a target, has the same key,
+    and so starts from the states that the original stored (Kapturowski et al. 2019).
+    """
+
+    def __init__(
+        self,
+        leaves: Sequence[Leaf],
+        *,
+        hidden: Sequence[int],
+        activation: Activation,
+        encoder: Code | None = None,
+        frames: int = 1,
+        normalize: bool = False,
+        memory: MemoryKind | None = None,
+        memory_size: int = 64,
+        key: str = "state",
+        critic: bool = False,
+    ) -> None:
+        super().__init__()
+        self.key, self.critic, self.anchor = key, critic, leaves[0]
+        self.inputs = Inputs(leaves, frames, normalize)
+        images = [leaf.name for leaf in leaves if leaf.kind == "image"]
+        self.users_encoder = encoder is not None
+        self.encoder = encoder(dict(self.inputs.shapes)) if encoder else DefaultEncoder(self.inputs.shapes, images)
+        width = self._encoder_width()
+        self.embed = mlp([width, memory_size] if memory else [], activation)
+        self.cell = CELLS[memory](memory_size, memory_size) if memory else None
+        width = 2 * memory_size if memory else width
+        self.hidden = mlp([width, *hidden], activation)
+        self.features: int = hidden[-1] if hidden else width
+
+    def forward(self, obs: Obs) -> Tensor:
+        return self.hidden(self._encode(obs.leaves) if self.cell is None else self._recall(obs))  # type: ignore[no-any-return]
+
+    def next_state(self, obs: Obs) -> Tensor:
+        """What to carry to the next observation."""
+        assert self.cell is not None
+        return self.cell(self._encode(obs.leaves), obs.carry[self.key])  # type: ignore[no-any-return]
+
+    def init_orthogonal(self) -> "Body":
+        """Re-initialises the layers that are Canter's own."""
+        for part in (self.embed, self.hidden) if self.users_encoder else (self.encoder, self.embed, self.hidden):
+            orthogonal(part)
+        return self
+
+    def _encode(self, leaves: dict[str, Tensor]) -> Tensor:
+        axes = leaves[self.anchor.name].dim() - len(self.anchor.shape) - 1
+        leading = leaves[self.anchor.name].shape[:axes]
+        rows = {name: leaves[name].flatten(0, axes - 1) for name in self.inputs.shapes}
+        encoded: Tensor = self.embed(self.encoder(self.inputs(rows)))
+        return encoded if axes == 1 else encoded.unflatten(0, leading)  # type: ignore[no-untyped-call,no-any-return]
+
+    def _recall(self, obs: Obs) -> Tensor:
+        """The present beside the memory, so that what needs no memory is learned as fast as without."""
+        assert self.cell is not None
+        if obs.history is None:
+            present = self._encode(obs.leaves)
+            state = self.cell(present, obs.carry[self.key])
+        else:
+            present = self._encode(obs.history.leaves)
+            state = self.cell.unroll(present, obs.history, self.key)
+        features = torch.cat([present, state[..., : self.cell.size]], -1)
+        if obs.position is None:
+            return features
+        return features.gather(0, obs.position[..., None].expand(-1, -1, features.shape[-1]))
+
+    def _encoder_width(self) -> int:
+        if not isinstance(self.encoder, nn.Module):
+            raise SettingError(f"encoder(shapes) must give a torch.nn.Module, not {type(self.encoder).__name__}.")
+        with evaluating(self.encoder):
+            output = self.encoder({name: torch.zeros(2, *shape) for name, shape in self.inputs.shapes.items()})
+        if not isinstance(output, Tensor) or output.dim() != 2 or len(output) != 2:
+            found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+            raise SettingError(
+                f"The encoder must map a dict of [B, *shape] tensors to [B, F], but for B = 2 it gave {found}. "
+                "Flatten its output with .flatten(1)."
+            )
+        return output.shape[1]

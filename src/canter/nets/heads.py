@@ -1,0 +1,85 @@
+"""Whole networks: a body, and a head that says what its features mean. Masks are applied here."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from canter.core.records import Obs
+from canter.core.spaces import Spaces
+from canter.maths.distributions import Categorical, Distribution, Gaussian, Hybrid, MultiCategorical, SquashedGaussian
+from canter.maths.masks import ILLEGAL, combine_masks, mask_scores
+from canter.nets.actions import ChoiceGrid
+from canter.nets.body import Body
+from canter.nets.layers import Activation, EnsembleLinear, mlp, orthogonal
+
+
+class QNetwork(nn.Module):
+    """The value of every combination of choices, with illegal ones far below the rest. -> [..., A]."""
+
+    def __init__(self, body: Body, head: nn.Module, spaces: Spaces) -> None:
+        super().__init__()
+        self.body, self.head, self.choices = body, head, spaces.choices
+
+    def forward(self, obs: Obs) -> Tensor:
+        legal = None if obs.mask is None else combine_masks(obs.mask, self.choices)
+        return mask_scores(self.head(self.body(obs)), legal)
+
+
+class ValueNetwork(nn.Module):
+    """The value of an observation. -> [...]."""
+
+    def __init__(self, body: Body) -> None:
+        super().__init__()
+        self.body, self.head = body, orthogonal(nn.Linear(body.features, 1), gain=1)
+
+    def forward(self, obs: Obs) -> Tensor:
+        value: Tensor = self.head(self.body(obs))
+        return value[..., 0]
+
+
+class PolicyNetwork(nn.Module):
+    """A distribution over any action space: categorical choices, and Gaussian numbers with a learned deviation."""
+
+    def __init__(self, body: Body, spaces: Spaces, log_std: float = 0.0) -> None:
+        super().__init__()
+        self.body, self.logits = body, sum(spaces.choices)
+        self.head = orthogonal(nn.Linear(body.features, self.logits + spaces.numbers), gain=0.01)
+        self.log_std = nn.Parameter(torch.full((spaces.numbers,), log_std)) if spaces.numbers else None
+        one_choice = len(spaces.choices) == 1 and not spaces.numbers
+        self.grid = ChoiceGrid(spaces.choices) if spaces.choices and not one_choice else None
+
+    def forward(self, obs: Obs) -> Distribution:
+        output = self.head(self.body(obs))
+        if self.grid is None:
+            return Categorical(mask_scores(output, obs.mask)) if self.log_std is None else Gaussian(output, self.log_std)
+        choices = MultiCategorical(self.grid(mask_scores(output[..., : self.logits], obs.mask), ILLEGAL))
+        return choices if self.log_std is None else Hybrid(choices, Gaussian(output[..., self.logits :], self.log_std))
+
+
+class SquashedPolicyNetwork(nn.Module):
+    """A distribution over [-1, 1] whose deviation depends on the observation."""
+
+    def __init__(self, body: Body, spaces: Spaces) -> None:
+        super().__init__()
+        self.body, self.head = body, nn.Linear(body.features, 2 * spaces.numbers)
+
+    def forward(self, obs: Obs) -> SquashedGaussian:
+        mean, log_std = self.head(self.body(obs)).chunk(2, -1)
+        return SquashedGaussian(mean, log_std.clamp(-20, 2))
+
+
+class Critics(nn.Module):
+    """K estimates of a continuous action's value, on one body and in one batched product. -> [K, ...]."""
+
+    def __init__(self, body: Body, spaces: Spaces, members: int, hidden: Sequence[int], activation: Activation) -> None:
+        super().__init__()
+        self.body, self.members = body, members
+        widths, linear = [body.features + spaces.numbers, *hidden], functools.partial(EnsembleLinear, members)
+        self.head = mlp(widths, activation, linear).append(linear(widths[-1], 1))
+
+    def forward(self, obs: Obs, action: Tensor) -> Tensor:
+        rows = torch.cat([self.body(obs), action], -1).flatten(0, -2)
+        q: Tensor = self.head(rows.expand(self.members, -1, -1))
+        return q.reshape(self.members, *action.shape[:-1])

@@ -1,0 +1,66 @@
+"""Layers, and the few ways to stack and initialise them."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Module = TypeVar("Module", bound=nn.Module)
+Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "leaky_relu"]
+ACTIVATIONS: dict[Activation, type[nn.Module]] = {
+    "relu": nn.ReLU,
+    "tanh": nn.Tanh,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "leaky_relu": nn.LeakyReLU,
+}
+
+
+def mlp(
+    widths: Sequence[int], activation: Activation, linear: Callable[[int, int], nn.Module] = nn.Linear
+) -> nn.Sequential:
+    """A linear layer and an activation between each two neighbouring widths."""
+    pairs = ((linear(inputs, outputs), ACTIVATIONS[activation]()) for inputs, outputs in itertools.pairwise(widths))
+    return nn.Sequential(*itertools.chain.from_iterable(pairs))
+
+
+def orthogonal(module: Module, gain: float = math.sqrt(2)) -> Module:
+    """Gives the module's linear and convolutional layers orthogonal weights and zero biases."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            nn.init.orthogonal_(layer.weight, gain)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    return module
+
+
+class EnsembleLinear(nn.Module):
+    """K independent linear layers as one batched product. [K, B, inputs] -> [K, B, outputs]."""
+
+    def __init__(self, members: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5  # As nn.Linear starts.
+        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(members, 1, outputs).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, x, self.weight)
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """No gradients, no dropout, and frozen batch statistics. Afterwards each layer has the mode that it had."""
+    training = [layer for layer in module.modules() if layer.training]
+    for layer in training:
+        vars(layer)["training"] = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for layer in training:
+            vars(layer)["training"] = True

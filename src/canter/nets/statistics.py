@@ -1,0 +1,83 @@
+"""Running statistics of observations and returns, kept in float64 so that large offsets lose nothing."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from canter.core.arrival import Array
+from canter.core.spaces import Leaf
+from canter.nets.inputs import Standardize, has_statistics
+
+
+class Moments(nn.Module):
+    """The mean and variance of all samples so far, merged batch by batch (Chan et al. 1979)."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.zeros(shape, dtype=torch.float64))
+
+    def absorb(self, samples: Array) -> None:
+        """[B, *shape]."""
+        variance, mean = torch.var_mean(torch.from_numpy(samples.astype(np.float64)), 0, correction=0)
+        self.count += len(samples)
+        share, shift = len(samples) / self.count, mean.to(self.mean.device) - self.mean
+        self.variance += share * (variance.to(shift.device) + (1 - share) * shift.square() - self.variance)
+        self.mean += share * shift
+
+
+class ObsStatistics(nn.Module):
+    """The moments of each leaf that has no known range."""
+
+    def __init__(self, leaves: Sequence[Leaf]) -> None:
+        super().__init__()
+        measured = [leaf for leaf in leaves if has_statistics(leaf)]
+        self.names = [leaf.name for leaf in measured]
+        self.moments = nn.ModuleList(Moments(leaf.shape) for leaf in measured)
+
+    @property
+    def empty(self) -> bool:
+        return any(moments.count == 0 for moments in self.moments)
+
+    def absorb(self, leaves: dict[str, Array], networks: Iterable[nn.Module]) -> None:
+        """Takes in fresh observations, and hands the result to the `Standardize` layers among `networks`."""
+        layers = [layer for layer in networks if isinstance(layer, Standardize)]
+        for name, moments in zip(self.names, self.moments, strict=True):
+            assert isinstance(moments, Moments)
+            moments.absorb(leaves[name])
+            # No epsilon is added, so that tiny units fare like any others. A constant is only centred.
+            scale = torch.where(moments.variance > 1e-30, moments.variance.rsqrt(), 1.0)
+            for layer in layers:
+                if layer.leaf_name == name:
+                    layer.mean.copy_(moments.mean)
+                    layer.scale.copy_(scale)
+
+
+class RewardScale(nn.Module):
+    """What rewards are divided by: the deviation of their running discounted sum.
+
+    It is at least a tenth of the largest such sum. That bounds rare and constant rewards without
+    clipping them, which would change the task.
+    """
+
+    peak: Tensor
+    divisor: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.moments = Moments()
+        self.register_buffer("peak", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("divisor", torch.ones((), dtype=torch.float64))
+
+    def absorb(self, discounted_sums: Array) -> None:
+        self.moments.absorb(discounted_sums)
+        self.peak.clamp_(min=float(np.abs(discounted_sums).max()))
+        if self.peak > 0:
+            self.divisor.copy_(torch.maximum(self.moments.variance.sqrt(), self.peak / 10))

@@ -1,0 +1,32 @@
+"""Slow copies of networks."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class Target(nn.Module):
+    """A frozen copy of a network, called like it, that follows it when told to."""
+
+    online: nn.Module
+
+    def __init__(self, online: nn.Module) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(online).requires_grad_(False).eval()
+        vars(self)["online"] = online  # Not a submodule: its weights are stored, and trained, elsewhere.
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.network(*inputs)
+
+    @torch.no_grad()
+    def follow(self, tau: float = 1.0) -> None:
+        """Mixes a share `tau` of the online weights into the copy's. Buffers are copied whole."""
+        for mine, online in zip(self.network.parameters(), self.online.parameters(), strict=True):
+            if tau == 1:
+                mine.copy_(online)
+            elif online.requires_grad:
+                mine.lerp_(online, tau)
+        for my_buffer, online_buffer in zip(self.network.buffers(), self.online.buffers(), strict=True):
+            my_buffer.copy_(online_buffer)
