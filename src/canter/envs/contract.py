@@ -1,0 +1,57 @@
+"""Gymnasium's calling convention, and the words for an environment that breaks it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from gymnasium import wrappers
+
+from canter.core.errors import EnvError
+
+_NORMALISERS = {
+    wrappers.NormalizeObservation: "normalize_obs",
+    wrappers.NormalizeReward: "normalize_reward",
+    wrappers.vector.NormalizeObservation: "normalize_obs",
+    wrappers.vector.NormalizeReward: "normalize_reward",
+}
+
+
+def checked_reset(env: Any, seed: Any, where: str, **options: Any) -> tuple[Any, Any]:
+    try:
+        result = env.reset(seed=seed, **options)
+    except Exception as error:
+        error.add_note(f"{where}: raised by reset().")
+        raise
+    # A vector environment may give a list of infos.
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | list)):
+        raise EnvError(f"{where}: reset() returned no info, as in the old Gym API. End it with `return obs, {{}}`.")
+    return result
+
+
+def explain_step(error: Exception, where: str) -> None:
+    """Call while handling what `step`, or the unpacking of its result, raised; then raise that again."""
+    # The text is the only sign when it was one of Gymnasium's wrappers that did the unpacking.
+    if isinstance(error, ValueError) and "expected 5, got 4" in str(error):
+        raise EnvError(
+            f"{where}: step() returned four values, as in the old Gym API. Return "
+            "(obs, reward, terminated, truncated, info): terminated when the task ends, truncated when time runs out."
+        ) from None
+    error.add_note(f"{where}: raised by step().")
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """An environment's wrappers from the outside in, itself, and then the first copy inside a vector of them."""
+    yield env
+    if env is not env.unwrapped and hasattr(env, "env"):
+        yield from layers(env.env)
+    elif type(env).__name__ == "SyncVectorEnv":
+        yield from layers(env.envs[0])
+
+
+def normaliser_warnings(env: Any) -> list[str]:
+    return [
+        f"The environment is wrapped in Gymnasium's {type(layer).__name__}, whose running statistics are in neither "
+        f"the saved policy nor a checkpoint. Remove the wrapper and set {setting}=True."
+        for layer in layers(env)
+        for kind, setting in _NORMALISERS.items()
+        if isinstance(layer, kind)
+    ]

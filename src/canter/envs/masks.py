@@ -1,0 +1,60 @@
+"""Action masks: where an environment keeps them, and their many forms as one row of flags."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from canter.core.arrival import Array
+from canter.core.errors import EnvError
+from canter.envs.actions import ActionGroup, ActionNode
+from canter.envs.observations import MASK_KEY, as_numbers, has_mask_key
+
+MASK_METHOD = "action_masks"
+
+
+def mask_method(env: gymnasium.Env[Any, Any], info: Mapping[str, Any]) -> Callable[[], Any] | None:
+    """The environment's `action_masks`, unless its observation or its first `info` already has the mask."""
+    if has_mask_key(env.observation_space) or MASK_KEY in info or not env.has_wrapper_attr(MASK_METHOD):
+        return None
+    method: Callable[[], Any] = env.get_wrapper_attr(MASK_METHOD)
+    return method
+
+
+def flatten_mask(node: ActionNode, mask: Any) -> Array:
+    """One flag for each value of each choice under `node`. In a Dict or Tuple, None allows everything."""
+    size = sum(sum(field.part.sizes) for field in node.fields())
+    if mask is None:
+        return np.ones(size, bool)
+    members = _split(node, mask) if isinstance(node, ActionGroup) else None
+    if members is not None:
+        return np.concatenate([np.ones(0, bool), *(flatten_mask(member, entry) for member, entry in members)])
+    values = _ravel(mask)
+    if values.size != size:
+        raise EnvError(
+            f"the action mask has {values.size} flags where {size} are needed. "
+            "Give one for each value of each discrete choice, and so two for each bit of a MultiBinary."
+        )
+    flags = values.astype(bool)
+    if (flags != values).any():
+        raise EnvError(f"the action mask holds {values[flags != values][0]}. Use 1 for legal and 0 for illegal.")
+    return flags
+
+
+def _split(group: ActionGroup, mask: Any) -> list[tuple[ActionNode, Any]] | None:
+    """Each member with its own mask; None if the mask is flat."""
+    if group.keys is not None and isinstance(mask, Mapping):
+        for key in mask:
+            if key not in group.keys:
+                raise EnvError(f"the action mask has the key {key!r}. Use the action's keys, {list(group.keys)}.")
+        return [(member, mask.get(key)) for key, member in zip(group.keys, group.members, strict=True)]
+    if isinstance(mask, tuple | list) and len(mask) == len(group.members) and not any(map(np.isscalar, mask)):
+        return list(zip(group.members, mask, strict=True))
+    return None
+
+
+def _ravel(mask: Any) -> Array:
+    if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
+        return np.concatenate([_ravel(member) for member in mask])
+    return as_numbers(mask, "the action mask").ravel()

@@ -1,0 +1,204 @@
+"""From an observation space to leaves, and from an observation to checked arrays."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from canter.core.arrival import Array
+from canter.core.errors import EnvError, SettingError, suggestion
+from canter.core.spaces import Leaf
+from canter.envs.options import EnvOptions
+from canter.envs.trees import KeyPath, check_size, name_paths, walk
+
+MASK_KEY = "action_mask"
+FLOAT32_MAX = float(np.finfo(np.float32).max)  # Many environments write this for "no bound".
+
+
+@dataclass(frozen=True)
+class ObsField:
+    """A leaf, and where in an observation it lies."""
+
+    path: KeyPath
+    leaf: Leaf
+
+    @property
+    def label(self) -> str:
+        return f"observation {self.leaf.name!r}" if self.path else "the observation"
+
+    def pick(self, obs: Any) -> Any:
+        for key in self.path:
+            try:
+                obs = obs[key]
+            except (LookupError, TypeError):
+                holds = f"the keys {list(obs)}" if isinstance(obs, dict) else f"a {type(obs).__name__}"
+                raise EnvError(
+                    f"{self.label} is missing: found {holds} where {key!r} should be. "
+                    "Return every key of the observation space, every time."
+                ) from None
+        return obs
+
+    def convert(self, value: Any) -> Array:
+        """A new array in the leaf's dtype, or an error that says what is wrong with the value."""
+        leaf = self.leaf
+        array = as_numbers(value, self.label)
+        if array.shape != leaf.shape:
+            raise EnvError(
+                f"{self.label} has shape {array.shape}, but its space declares {leaf.shape}. Make the two agree."
+            )
+        if leaf.dtype == "float32":
+            return as_finite_float32(array, self.label)
+        if leaf.kind != "image" or array.dtype != np.uint8:
+            low, high = self._range
+            valid = (array >= low) & (array <= high)
+            if array.dtype.kind == "f":
+                valid &= array == np.floor(array)
+            if not valid.all():
+                raise EnvError(
+                    f"{self.label} holds {_first(array, ~valid)}, which its space does not allow. "
+                    "Return whole numbers within the declared range, or widen the space."
+                )
+        return array.astype(leaf.dtype, order="C")
+
+    @cached_property
+    def _range(self) -> tuple[Array | int, Array | int]:
+        leaf = self.leaf
+        if leaf.kind != "category":
+            return 0, 255 if leaf.kind == "image" else 1
+        starts = np.reshape(leaf.starts, leaf.shape)
+        return starts, starts + (np.reshape(leaf.sizes, leaf.shape) - 1)
+
+
+def as_numbers(value: Any, label: str) -> Array:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError):
+        raise EnvError(f"{label} is not a regular array: {value!r:.80}. Return an array of numbers.") from None
+    if array.dtype.kind not in "biuf":
+        raise EnvError(f"{label} is {value!r:.80}, which is not numeric. Return numbers.")
+    return array
+
+
+def as_finite_float32(array: Array, label: str) -> Array:
+    with np.errstate(over="ignore"):
+        converted = array.astype(np.float32, order="C")
+    finite = np.isfinite(converted)
+    if not finite.all():
+        raise EnvError(
+            f"{label} holds {_first(array, ~finite)}. Every value must be finite, and small enough for float32: "
+            "look for a division by zero or a simulation that diverges."
+        )
+    return converted
+
+
+def _first(array: Array, wrong: Array) -> str:
+    position = np.argwhere(wrong)[0].tolist()
+    value = array[tuple(position)]
+    return ("NaN" if np.isnan(value) else str(value)) + (f" at {position}" if position else "")
+
+
+def has_mask_key(space: Space[Any]) -> bool:
+    return isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+
+
+def observation_fields(space: Space[Any], options: EnvOptions, *, without_mask: bool) -> tuple[ObsField, ...]:
+    names = name_paths(space, "obs")
+    dropped = _select("drop_keys", options.drop_keys, names.values())
+    critic_only = _select("critic_only", options.critic_only, names.values())
+    for name in options.layouts:
+        _require_known("layouts", name, names.values())
+    ends = [(path, end) for path, end in walk(space) if names[path] not in dropped and end.shape != (0,)]
+    if without_mask:
+        ends = [(path, end) for path, end in ends if path[0] != MASK_KEY] or ends  # The mask may be all there is.
+
+    fields = []
+    for path, end in ends:
+        leaf = _leaf(names[path], end, options.layouts.get(names[path]))
+        if leaf.size:
+            fields.append(ObsField(path, dataclasses.replace(leaf, critic_only=leaf.name in critic_only)))
+    if all(field.leaf.critic_only for field in fields):
+        raise SettingError("The policy is left with nothing to observe: keep a key out of drop_keys and critic_only.")
+    check_size("An observation", sum(sum(field.leaf.sizes) or field.leaf.size for field in fields))
+    return tuple(fields)
+
+
+def _select(setting: str, keys: Iterable[str], names: Collection[str]) -> set[str]:
+    """The leaves that lie at or under any of the keys."""
+    reachable = {name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)}
+    for key in keys:
+        _require_known(setting, key, reachable)
+    return {name for name in names for key in keys if f"{name}.".startswith(f"{key}.")}
+
+
+def _require_known(setting: str, key: str, valid: Collection[str]) -> None:
+    if key not in valid:
+        raise SettingError(
+            f"{setting} names {key!r}, but the observation has only {', '.join(sorted(valid))}.{suggestion(key, valid)}"
+        )
+
+
+def categories(space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> dict[str, Any]:
+    """The `shape`, `sizes` and `starts` of a leaf or an action's part."""
+    sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return {
+        "shape": np.shape(sizes),
+        "sizes": tuple(np.ravel(sizes).tolist()),
+        "starts": tuple(np.ravel(space.start).tolist()),
+    }
+
+
+def _leaf(name: str, space: Space[Any], layout: str | None) -> Leaf:
+    if not isinstance(space, spaces.Box | spaces.MultiBinary | spaces.Discrete | spaces.MultiDiscrete):
+        raise EnvError(
+            f"Observation {name!r} is a {type(space).__name__} space, which is not an array of fixed size. "
+            f"Leave it out with drop_keys=({name!r},), or turn it into numbers with a wrapper."
+        )
+    is_dense = isinstance(space, spaces.Box | spaces.MultiBinary)
+    shape = tuple(map(int, space.shape or ()))
+    if layout not in (None, "vector") and not (is_dense and len(shape) in (2, 3)):
+        raise SettingError(f"layouts makes {name!r} an image, but it is {space}: an image is a Box of 2 or 3 axes.")
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return Leaf(name=name, kind="category", dtype="int64", **categories(space))
+
+    is_binary = isinstance(space, spaces.MultiBinary) or space.dtype == np.bool_
+    layout = layout or _guess_layout(space)
+    if layout != "vector":
+        return Leaf(
+            name=name,
+            kind="image",
+            shape=shape,
+            dtype="uint8" if is_binary or space.dtype == np.uint8 else "float32",
+            channels_last=layout == "channels_last" and len(shape) == 3,
+            bounds=_brightness(space) if isinstance(space, spaces.Box) else (0.0, 1.0),
+        )
+    if is_binary:
+        return Leaf(name=name, kind="binary", shape=shape, dtype="uint8")
+    return Leaf(name=name, kind="number", shape=shape, dtype="float32")
+
+
+def _brightness(space: spaces.Box) -> tuple[float, float] | None:
+    low, high = float(space.low.min()), float(space.high.max())
+    return (low, high) if -FLOAT32_MAX < low < high < FLOAT32_MAX else None
+
+
+def _guess_layout(space: spaces.Box | spaces.MultiBinary) -> str:
+    shape = space.shape
+    if not isinstance(space, spaces.Box) or len(shape) not in (2, 3) or not math.prod(shape):
+        return "vector"
+    # Pixels share one finite range. Bounds that differ from element to element mean quantities in real units.
+    one_range = _brightness(space) and (space.low == space.low.flat[0]).all() and (space.high == space.high.max()).all()
+    if not one_range or not (space.dtype == np.uint8 or space.low.dtype.kind in "bf"):
+        return "vector"
+    if len(shape) == 2:
+        return "channels_first" if space.dtype == np.uint8 and min(shape) >= 8 else "vector"
+    first, middle, last = shape
+    # Two equal sides are height and width; failing that, there are fewer channels than pixels in a side.
+    channels_last = first == middle or (middle != last and last <= first)
+    if min(middle, first if channels_last else last) < 4:
+        return "vector"
+    return "channels_last" if channels_last else "channels_first"

@@ -1,0 +1,29 @@
+"""The settings that say how an environment's data is read."""
+
+from dataclasses import dataclass, field
+
+from canter.core.errors import SettingError, suggestion
+
+LAYOUTS = ("channels_first", "channels_last", "vector")
+
+
+@dataclass(frozen=True)
+class EnvOptions:
+    masks: bool = True  # Obey an action mask, if the environment has one.
+    critic_only: tuple[str, ...] = ()  # Observation keys that the policy does without.
+    drop_keys: tuple[str, ...] = ()  # Observation keys that nothing sees.
+    info_keys: tuple[str, ...] = ()  # Entries of `info` that are stored with each step.
+    log_info: tuple[str, ...] = ()  # Entries of `info` that are logged when an episode ends.
+    layouts: dict[str, str] = field(default_factory=dict)  # By leaf: overrides the guess of what is an image.
+
+    def __post_init__(self) -> None:
+        for name in ("critic_only", "drop_keys", "info_keys", "log_info"):
+            keys = getattr(self, name)
+            if isinstance(keys, str):
+                raise SettingError(f"{name} takes several keys, not one string: write {name}=({keys!r},).")
+        for name, layout in self.layouts.items():
+            if layout not in LAYOUTS:
+                raise SettingError(
+                    f"layouts gives {layout!r} for {name!r}: choose one of {', '.join(LAYOUTS)}."
+                    f"{suggestion(str(layout), LAYOUTS)}"
+                )

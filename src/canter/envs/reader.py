@@ -1,0 +1,232 @@
+"""Checks what environments return, and writes it into an Arrival."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from canter.core.arrival import Array, Arrival
+from canter.core.errors import EnvError, suggestion
+from canter.core.spaces import Spaces
+from canter.envs.codec import Codec
+from canter.envs.observations import MASK_KEY, ObsField, as_finite_float32, as_numbers
+from canter.envs.options import EnvOptions
+
+Shape: TypeAlias = tuple[int, ...]
+Allocate: TypeAlias = Callable[[Shape, str], Array]  # From a shape and a dtype to an array of zeros.
+_Writer: TypeAlias = Callable[[Any], None]
+
+_NUMBERS = frozenset((int, np.float64, np.float32, np.int64, np.int32))
+
+
+def new_arrival(spaces: Spaces, count: int, info_shapes: Mapping[str, Shape], zeros: Allocate = np.zeros) -> Arrival:
+    return Arrival(
+        obs={leaf.name: zeros((count, *leaf.shape), leaf.dtype) for leaf in spaces.leaves},
+        mask=zeros((count, sum(spaces.choices)), "bool") if spaces.masked else None,
+        first=zeros((count,), "bool"),
+        reward=zeros((count,), "float64"),
+        terminated=zeros((count,), "bool"),
+        truncated=zeros((count,), "bool"),
+        info={key: zeros((count, *shape), "float32") for key, shape in info_shapes.items()},
+    )
+
+
+def as_reward(reward: Any) -> float:
+    if type(reward) not in _NUMBERS:
+        array = as_numbers(reward, "the reward")
+        if array.size != 1:
+            raise EnvError(f"the reward has shape {array.shape}. Return one number, such as the sum of its parts.")
+        reward = array.item()
+    if not math.isfinite(reward):
+        shown = "NaN" if math.isnan(reward) else reward
+        raise EnvError(f"the reward is {shown}. It must be finite: look for a division by zero or an overflow.")
+    return float(reward)
+
+
+def as_flag(value: Any, name: str) -> bool:
+    array = as_numbers(value, name)
+    if array.size != 1 or array.item() not in (0, 1):
+        raise EnvError(f"{name} is {value!r:.80}. Return True or False.")
+    return bool(array.item())
+
+
+def logged_numbers(info: Mapping[str, Any], log_info: tuple[str, ...]) -> dict[str, float]:
+    """What an episode's last `info` has of `log_info` and `is_success`."""
+    numbers = {}
+    for key in (*log_info, "is_success"):
+        if info.get(key) is not None:
+            array = as_numbers(info[key], f"info[{key!r}]")
+            if array.size != 1:
+                raise EnvError(f"info[{key!r}] has shape {array.shape}, but only single numbers can be logged.")
+            numbers[key] = float(array.item())
+    return numbers
+
+
+class Reader:
+    """Writes one stream at a time. `write_reset` and `write_step` check everything.
+
+    Whoever steps many streams calls `put_reset` or `put_step` for each and then `check_finite` once, which is
+    cheaper. Without an `arrival` to write into, each of `info_keys` is one number.
+    """
+
+    def __init__(
+        self, codec: Codec, count: int, options: EnvOptions, arrival: Arrival | None = None, rows: range | None = None
+    ) -> None:
+        self.codec = codec
+        self.arrival = arrival = arrival or new_arrival(codec.spaces, count, dict.fromkeys(options.info_keys, ()))
+        self.steps = 0  # For messages.
+        self._rows = rows = rows or range(count)  # Other processes may be writing the rest.
+        self._write_obs = {row: _obs_writer(codec.fields, arrival, row) for row in rows}
+        self._expects_no_mask = options.masks and bool(codec.spaces.choices) and not codec.masked
+        # A memoryview stores one number in half the time that an array takes.
+        self._first: Any = arrival.first.data
+        self._reward: Any = arrival.reward.data
+        self._terminated: Any = arrival.terminated.data
+        self._truncated: Any = arrival.truncated.data
+
+        self._floats = [field for field in codec.fields if field.leaf.dtype == "float32"]
+        blocks = [arrival.obs[field.leaf.name][rows.start : rows.stop].reshape(-1) for field in self._floats]
+        self._finite = bytearray(sum(block.size for block in blocks))
+        flags = np.split(np.frombuffer(self._finite, bool), np.cumsum([block.size for block in blocks], dtype=int))
+        self._blocks = list(zip(blocks, flags, strict=False))
+
+    def write_reset(self, index: int, obs: Any, info: Mapping[str, Any] | None, mask: Any = None) -> None:
+        self.put_reset(index, obs, info or {}, mask)
+        self.check_finite()
+
+    def write_step(
+        self,
+        index: int,
+        obs: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Mapping[str, Any] | None,
+        mask: Any = None,
+    ) -> None:
+        self.steps += 1
+        self.put_step(index, obs, reward, terminated, truncated, {} if info is None else info, mask)
+        self.check_finite()
+
+    def put_reset(self, index: int, obs: Any, info: Mapping[str, Any], mask: Any) -> None:
+        self._first[index] = True
+        self._reward[index] = 0.0
+        self._terminated[index] = self._truncated[index] = False
+        for values in self.arrival.info.values():
+            values[index] = 0
+        try:
+            self._write_obs[index](obs)
+            if self.arrival.mask is not None:
+                self.arrival.mask[index] = self._mask(obs, info, mask)
+        except EnvError as fault:
+            raise self.located(index, fault) from None
+
+    def put_step(
+        self, index: int, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any], mask: Any
+    ) -> bool:
+        """Returns whether the episode ended."""
+        arrival = self.arrival
+        self._first[index] = False
+        try:
+            self._write_obs[index](obs)
+            self._reward[index] = reward if type(reward) is float and math.isfinite(reward) else as_reward(reward)
+            if terminated is not False:
+                terminated = bool(terminated) if type(terminated) is np.bool_ else as_flag(terminated, "terminated")
+            if truncated is not False:
+                truncated = as_flag(truncated, "truncated") and not terminated
+            self._terminated[index] = terminated
+            self._truncated[index] = truncated
+            if type(info) is not dict and not isinstance(info, Mapping):
+                raise EnvError(f"info is {info!r:.80}. Return a dict, which may be empty.")
+            if arrival.mask is not None:
+                arrival.mask[index] = True if terminated else self._mask(obs, info, mask)
+            elif MASK_KEY in info and self._expects_no_mask:
+                raise EnvError(
+                    f"info has an {MASK_KEY!r}, but there was none at the first reset. "
+                    "Return it from reset() too, or ignore masks with masks=False."
+                )
+            if arrival.info:
+                self._put_info(index, info)
+        except EnvError as fault:
+            raise self.located(index, fault) from None
+        return terminated or truncated  # type: ignore[no-any-return]
+
+    def check_finite(self) -> None:
+        for block, flags in self._blocks:
+            np.isfinite(block, flags)
+        if 0 not in self._finite:
+            return
+        for index in self._rows:
+            for field in self._floats:
+                row = self.arrival.obs[field.leaf.name][index, ...]
+                try:
+                    as_finite_float32(row, field.label)
+                except EnvError as fault:
+                    row[...] = 0  # Reported now, so that it is not blamed on a later write to another stream.
+                    raise self.located(index, fault) from None
+
+    def located(self, index: int, fault: EnvError) -> EnvError:
+        when = "at the reset after step" if self._first[index] else "at step"
+        return EnvError(f"Environment {index}, {when} {self.steps}: {fault}")
+
+    def _mask(self, obs: Any, info: Mapping[str, Any], mask: Any) -> Array:
+        if mask is None:
+            mask = self.codec.mask_in(obs)
+        if mask is None:
+            mask = info.get(MASK_KEY)
+        if mask is None:
+            raise EnvError(
+                f"the action mask ({MASK_KEY!r}) is missing. Give one with every observation but a termination's, "
+                "or ignore masks with masks=False."
+            )
+        return self.codec.encode_mask(mask)
+
+    def _put_info(self, index: int, info: Mapping[str, Any]) -> None:
+        for key, values in self.arrival.info.items():
+            label = f"info[{key!r}]"
+            if key not in info:
+                raise EnvError(
+                    f"{label} is missing. Every step must give each of info_keys.{suggestion(key, map(str, info))}"
+                )
+            array = as_numbers(info[key], label)
+            if array.shape != values.shape[1:]:
+                raise EnvError(
+                    f"{label} has shape {array.shape} where {values.shape[1:]} is expected. "
+                    "Keep to one shape, and put a value of that shape in reset()'s info too."
+                )
+            values[index] = as_finite_float32(array, label)
+
+
+def _obs_writer(fields: tuple[ObsField, ...], arrival: Arrival, index: int) -> _Writer:
+    writers = [(field.pick, _leaf_writer(field, arrival.obs[field.leaf.name][index, ...])) for field in fields]
+    if not fields[0].path:
+        return writers[0][1]
+
+    def write(obs: Any) -> None:
+        for pick, write_leaf in writers:
+            write_leaf(pick(obs))
+
+    return write
+
+
+def _leaf_writer(field: ObsField, row: Array) -> _Writer:
+    """Values in their usual form are stored at once. Any other goes through the field's full checks."""
+    leaf, convert, shape, ndarray = field.leaf, field.convert, field.leaf.shape, np.ndarray
+    if leaf.kind == "category" and not shape:
+        low, high = leaf.starts[0], leaf.starts[0] + leaf.sizes[0]
+
+        def write_category(value: Any) -> None:
+            row[()] = value if type(value) in (int, np.int64) and low <= value < high else convert(value)
+
+        return write_category
+
+    # The dtypes whose every value is valid; a float's finiteness is checked later, for all streams at once.
+    trusted = {"float32": "fde?bBhHiIlLqQ", "uint8": "?B" if leaf.kind == "image" else "?", "int64": ""}[leaf.dtype]
+
+    def write(value: Any) -> None:
+        row[...] = (
+            value if type(value) is ndarray and value.shape == shape and value.dtype.char in trusted else convert(value)
+        )
+
+    return write

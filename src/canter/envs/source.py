@@ -1,0 +1,181 @@
+"""Every way to hand over an environment, as one thing that makes copies of it."""
+
+import dataclasses
+import functools
+import inspect
+import re
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import VectorEnv
+
+from canter.core.code import describe, load_object
+from canter.core.errors import EnvError, SettingError, suggestion
+from canter.envs.families import Env, Family, family_of, quiet_mujoco, register_family
+
+AnyEnv: TypeAlias = Env | VectorEnv
+
+_VERSION = re.compile(r"-v(\d+)$")
+
+
+class EnvSource:
+    """An id, a reference, a callable or an instance, with its arguments and wrappers."""
+
+    def __init__(self, env: Any, env_kwargs: Mapping[str, Any] | None = None, wrappers: Iterable[Any] = ()) -> None:
+        self.env_kwargs = dict(env_kwargs or {})
+        self.wrappers = tuple(map(_wrapper, wrappers))
+        self.id: str | None = None
+        self._family: Family | None = None
+        self._made: weakref.WeakValueDictionary[int, AnyEnv] = weakref.WeakValueDictionary()
+
+        if isinstance(env, str):
+            env = load_object(env) if ":" in env and not _VERSION.search(env) else _find_spec(env)
+        self.is_instance = isinstance(env, gymnasium.Env | VectorEnv)
+        if isinstance(env, EnvSpec):
+            self.name = self.id = env.id
+            self._family = family_of(env)
+            if self._family:
+                self._family.require(env.id)
+            # Canter's own checks replace Gymnasium's, which cost time at every step.
+            env = dataclasses.replace(self_contained(env), disable_env_checker=True, order_enforce=False)
+            _check_kwargs(self.name, env.entry_point, {**env.kwargs, **self.env_kwargs}, also=("max_episode_steps",))
+        elif self.is_instance:
+            if self.env_kwargs:
+                raise SettingError("env_kwargs cannot apply to an environment that is already built: pass its class.")
+            self.name = env.spec.id if env.spec else describe(env.unwrapped)
+            env = self._finish(env)
+        elif callable(env):
+            self.name = describe(env.func if isinstance(env, functools.partial) else env)
+            _check_kwargs(self.name, env, self.env_kwargs)
+        else:
+            raise _not_an_env(f"The environment is {env!r:.80}")
+        self._env = env
+
+    @property
+    def family(self) -> str | None:
+        return self._family.name if self._family else None
+
+    def make(self, index: int = 0, render_mode: str | None = None) -> AnyEnv:
+        """A new copy, which the caller closes; or, for an instance, always that one."""
+        if self.is_instance:
+            return self._env
+        kwargs = self.env_kwargs | ({"render_mode": render_mode} if render_mode else {})
+        with quiet_mujoco():
+            env = self._from_spec(kwargs) if self.id else self._from_callable(index, kwargs)
+        if self._made.get(id(env.unwrapped)) is env.unwrapped:
+            raise EnvError(
+                f"{self.name} returned the same environment twice, so its copies would share one state. "
+                "Build a new one in each call, or pass the instance itself."
+            )
+        self._made[id(env.unwrapped)] = env.unwrapped
+        return self._finish(env)
+
+    def _from_spec(self, kwargs: dict[str, Any]) -> AnyEnv:
+        env = gymnasium.make(self._env, **kwargs)
+        return self._family.protocol(env) if self._family and self._family.protocol else env
+
+    def _from_callable(self, index: int, kwargs: dict[str, Any]) -> AnyEnv:
+        if "index" in parameters(self._env):
+            kwargs = {"index": index, **kwargs}
+        # A maker that takes no render_mode may still build an environment that reads the attribute.
+        late_mode = None if _accepts(self._env, "render_mode") else kwargs.pop("render_mode", None)
+        env = self._env(**kwargs)
+        if not isinstance(env, gymnasium.Env | VectorEnv):
+            raise _not_an_env(f"{self.name} returned {env!r:.80}")
+        if late_mode:
+            env.unwrapped.render_mode = late_mode
+        return env
+
+    def _finish(self, env: AnyEnv) -> AnyEnv:
+        for wrapper in self.wrappers:
+            env = wrapper(env)
+            if not isinstance(env, gymnasium.Env | VectorEnv):
+                raise _not_an_env(f"The wrapper {describe(wrapper)} returned {env!r:.80}")
+        for name in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, name, None), gymnasium.Space):
+                raise EnvError(f"{self.name} has no {name}: set it in __init__, to one of gymnasium.spaces.")
+        if not _accepts(env.unwrapped.reset, "seed"):
+            raise EnvError(
+                f"{self.name}'s reset() takes no seed, as in the old Gym API. Declare it as "
+                "reset(self, *, seed=None, options=None), call super().reset(seed=seed), and return (obs, info)."
+            )
+        return env
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_made": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _made=weakref.WeakValueDictionary())
+
+
+def self_contained(spec: EnvSpec) -> EnvSpec:
+    """The spec with its entry point loaded, so that a worker need not be able to import it."""
+    if not isinstance(spec.entry_point, str):
+        return spec
+    return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+
+
+def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):  # Written in C.
+        return {}
+
+
+def _accepts(function: Any, name: str) -> bool:
+    declared = parameters(function)
+    return name in declared or any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
+
+
+def _check_kwargs(name: str, maker: Any, kwargs: Mapping[str, Any], also: tuple[str, ...] = ()) -> None:
+    declared = parameters(maker)
+    for key in kwargs:
+        if key not in also and not _accepts(maker, key):
+            raise SettingError(
+                f"env_kwargs has {key!r}, but {name} takes {', '.join(declared) or 'no arguments'}."
+                f"{suggestion(key, declared)}"
+            )
+    for key, parameter in declared.items():
+        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if is_named and parameter.default is parameter.empty and key not in (*kwargs, "index"):
+            raise SettingError(f"{name} needs the argument {key!r}: give it in env_kwargs.")
+
+
+def _wrapper(wrapper: Any) -> Callable[[AnyEnv], AnyEnv]:
+    loaded: Callable[[AnyEnv], AnyEnv] = load_object(wrapper) if isinstance(wrapper, str) else wrapper
+    if not callable(loaded):
+        raise SettingError(f"wrappers holds {wrapper!r:.80}: give a wrapper's class, or a function of the environment.")
+    return loaded
+
+
+def _not_an_env(found: str) -> EnvError:
+    return EnvError(f"{found}, which is not a Gymnasium environment. Derive its class from gymnasium.Env.")
+
+
+def _find_spec(env_id: str) -> EnvSpec:
+    module, _, env_id = env_id.rpartition(":")
+    if module:
+        load_object(f"{module}:__name__")  # Running it registers the id.
+    register_family(env_id)
+    if env_id.endswith(".py"):
+        raise SettingError(f"Say which environment in {env_id} to use, as {env_id}:name.")
+
+    # Ids that Gymnasium has retired remain in its registry, with an entry point that only raises.
+    usable = {
+        known: spec
+        for known, spec in gymnasium.registry.items()
+        if not getattr(spec.entry_point, "__name__", "").startswith("_raise")
+    }
+    if env_id in usable:
+        return usable[env_id]
+    versions = [spec for known, spec in usable.items() if _VERSION.sub("", known) == _VERSION.sub("", env_id)]
+    if versions:
+        newest = max(versions, key=lambda spec: spec.version or 0)
+        raise SettingError(f"There is no usable environment {env_id!r}. Did you mean {newest.id!r}?")
+    raise SettingError(
+        f"There is no environment {env_id!r}."
+        + (suggestion(env_id, usable) or " Give a registered id, or your own as file.py:name.")
+    )

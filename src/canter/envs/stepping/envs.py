@@ -1,0 +1,208 @@
+"""The streams of a run: their seeds, their clock and their history."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from gymnasium.vector import VectorEnv
+
+from canter.core.arrival import Array
+from canter.core.errors import RunError, SettingError, warn
+from canter.core.seeds import derive_seed
+from canter.envs.options import EnvOptions
+from canter.envs.source import EnvSource
+from canter.envs.stepping.journal import Journal
+from canter.envs.stepping.plain import PlainStepper, close_all, make_plain
+from canter.envs.stepping.replay import Replay
+from canter.envs.stepping.stepper import Stepper, allocate, digest
+from canter.envs.stepping.vector import VectorStepper
+
+_RESETS_BEFORE_BLAMING_DATA = 20
+
+
+def open_envs(source: EnvSource, options: EnvOptions, *, count: int, seed: int, workers: int = 0) -> "Envs":
+    """`count` copies, shared among `workers` processes. An instance or a vector environment has its own count."""
+    if count < 1 or workers < 0:
+        raise SettingError(f"num_envs={count} and env_workers={workers}: choose at least 1 and at least 0.")
+    stepper = _open_stepper(source, options, count, seed, workers)
+    try:
+        for message in stepper.survey.warnings:
+            warn(message)
+        return Envs(stepper, seed, is_instance=source.is_instance)
+    except BaseException:
+        stepper.close()
+        raise
+
+
+def _open_stepper(source: EnvSource, options: EnvOptions, count: int, seed: int, workers: int) -> Stepper:
+    def first_seeds(count: int) -> dict[int, int]:
+        return {index: _episode_seed(seed, index, 0) for index in range(count)}
+
+    if workers:
+        from canter.envs.stepping.workers import WorkerStepper
+
+        return WorkerStepper(source, options, first_seeds(count), workers)
+
+    owned = not source.is_instance
+    first = source.make(0)
+    with contextlib.ExitStack() as on_failure:
+        stepper: Stepper
+        if isinstance(first, VectorEnv):
+            if owned:
+                on_failure.callback(first.close)
+            stepper = VectorStepper(first, options, first_seeds(first.num_envs), owned=owned)
+        else:
+            envs = {0: first}
+            if owned:
+                on_failure.callback(close_all, envs)
+                envs.update((index, make_plain(source, index)) for index in range(1, count))
+            stepper = PlainStepper(envs, options, first_seeds(len(envs)), owned=owned)
+            stepper.attach(*allocate(stepper.survey, len(envs)))
+        on_failure.pop_all()
+    return stepper
+
+
+def _episode_seed(seed: int, index: int, episode: int) -> int:
+    return derive_seed(seed, "episode", index, episode)
+
+
+class Envs:
+    """Call `reset` or `load_state_dict` once, then `step` and `restart` in turn, and read `arrival` after each."""
+
+    def __init__(self, stepper: Stepper, seed: int, *, is_instance: bool) -> None:
+        self.codec = stepper.survey.codec
+        self.count = stepper.count
+        self.arrival = stepper.arrival
+        self.steps = 0
+        self.ended: list[int] = []
+        self.inexact_reason: str | None = None
+        self._stepper = stepper
+        self._seed = seed
+        self._is_instance = is_instance
+        self._actions = list(stepper.actions.items())
+        self._journal = Journal(stepper.actions, self.count)
+        self._episodes = [0] * self.count  # The number of each stream's latest seeded episode.
+        self._untouched = True  # The reset made on opening still stands.
+        self._due: list[int] = []  # Ended, and not yet restarted.
+        self._idle = 0  # How many streams will spend the next step on restarting.
+        # A hash of the first seeded observations; None for an instance, or if seeding does not repeat.
+        self.fingerprint = None if is_instance else digest(self.arrival.obs.values())
+        self._confirm_fingerprint(resets=1)
+
+    def reset(self) -> None:
+        """Start new episodes everywhere."""
+        everyone = range(self.count)
+        if not self._untouched:
+            self._stepper.reset(self._next_seeds(everyone), self.steps)
+        self._journal.add_starts(everyone)
+        self.ended, self._due, self._idle, self._untouched = [], [], 0, False
+
+    def step(self, parts: Mapping[str, Array]) -> int:
+        """Step every stream, and return how many real steps that made."""
+        if self._due:
+            raise RuntimeError("An episode has ended: call restart() before the next step().")
+        for name, actions in self._actions:
+            actions[...] = parts[name]
+        self._journal.add_round()
+        taken = self.count - self._idle
+        self.steps += taken
+        self._idle = 0
+        self.ended = self._due = self._stepper.step(self.steps)
+        return taken
+
+    def restart(self) -> list[int]:
+        """Start new episodes where they ended, and say where. Some vector environments do so only at the next step."""
+        due, self._due = self._due, []
+        if not due:
+            return []
+        if self._stepper.seeds_each_episode:
+            self._journal.add_starts(due)
+            return self._stepper.restart(self._next_seeds(due), self.steps)
+        restarted = self._stepper.restart(self._seeds(due), self.steps)
+        self._idle = len(due) - len(restarted)
+        return restarted
+
+    def episode_info(self, index: int) -> dict[str, float]:
+        """What the stream's last finished episode had of `log_info` and `is_success`."""
+        return self._stepper.episode_infos[index]
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method, or read an attribute, of every environment. A resumed run repeats the call."""
+        if name in ("reset", "step", "close"):
+            raise SettingError(f"Only the run itself may call an environment's {name}(): call a method of your own.")
+        results = self._stepper.call(name, args, kwargs)
+        self._journal.add_call(name, args, kwargs)
+        return results
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "episodes": list(self._episodes),
+            "idle": self._idle,
+            "fingerprint": self.fingerprint,
+            "arrival": self._arrival_digest(),
+            "journal": self._journal.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        """Go back to mid-episode and return True; or start new episodes, set `inexact_reason` and return False."""
+        if len(state["episodes"]) != self.count:
+            raise RunError(
+                f"The run had {len(state['episodes'])} parallel environments and now has {self.count}: "
+                "resume it with the same number."
+            )
+        if state["fingerprint"] not in (None, self.fingerprint):
+            # Either the data has changed, or an environment that ignores its seed repeated itself by luck.
+            self._confirm_fingerprint(_RESETS_BEFORE_BLAMING_DATA)
+        self.steps, self._episodes, self._idle = state["steps"], list(state["episodes"]), state["idle"]
+        self._untouched = False
+        self._journal.load_state_dict(state["journal"])
+        self.inexact_reason = self._replay(state)
+        if self.inexact_reason:
+            self.reset()
+        return self.inexact_reason is None
+
+    def close(self) -> None:
+        self._stepper.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _replay(self, state: Mapping[str, Any]) -> str | None:
+        """Returns why the environments are not as they were, if they are not."""
+        if self._is_instance:
+            return "the environment was handed over as an instance, which is never made to replay actions"
+        reason = self._journal.gap
+        if self.fingerprint is None or state["fingerprint"] is None:
+            reason = "the environment does not start the same way twice from the same seed"
+        replay = Replay(self._stepper, self._journal, self.steps)
+        if reason is None:
+            replay.episodes(self._seeds(range(self.count)))
+        replay.remaining_calls()
+        reason = reason or replay.failure
+        if reason is None and self._arrival_digest() != state["arrival"]:
+            return "the same seed and actions led the environment to another observation or reward"
+        return reason
+
+    def _confirm_fingerprint(self, resets: int) -> None:
+        for _ in range(resets):
+            if self.fingerprint is not None:
+                self._stepper.reset(self._seeds(range(self.count)), self.steps)
+                if digest(self.arrival.obs.values()) != self.fingerprint:
+                    self.fingerprint = None
+
+    def _seeds(self, indices: Iterable[int]) -> dict[int, int]:
+        return {index: _episode_seed(self._seed, index, self._episodes[index]) for index in indices}
+
+    def _next_seeds(self, indices: list[int] | range) -> dict[int, int]:
+        for index in indices:
+            self._episodes[index] += 1
+        return self._seeds(indices)
+
+    def _arrival_digest(self) -> str:
+        arrival = self.arrival
+        masks = [] if arrival.mask is None else [arrival.mask]
+        return digest([*arrival.obs.values(), *masks, arrival.first, arrival.reward, *arrival.info.values()])

@@ -1,0 +1,59 @@
+"""Bringing new environments to where a journal left off."""
+
+from collections import deque
+from collections.abc import Mapping
+
+from canter.envs.stepping.journal import Journal
+from canter.envs.stepping.stepper import Stepper
+
+
+class Replay:
+    """Repeats the calls, seeded resets and steps in their order. Each call is made once, whatever else fails."""
+
+    def __init__(self, stepper: Stepper, journal: Journal, steps: int) -> None:
+        self._stepper = stepper
+        self._journal = journal
+        self._steps = steps
+        self._calls = deque(journal.calls)
+        self.failure: str | None = None
+
+    def episodes(self, seeds: Mapping[int, int]) -> None:
+        """Replay each stream's current episode, which began with its entry of `seeds`."""
+        try:
+            self._run(seeds)
+        except Exception as error:  # An environment that has gone another way may refuse a logged action.
+            self.failure = f"the environment raised {error!r:.200} while its episode was replayed"
+
+    def remaining_calls(self) -> None:
+        while self._calls:
+            self._next_call()
+
+    def _run(self, seeds: Mapping[int, int]) -> None:
+        stepper, journal = self._stepper, self._journal
+        waiting = deque(sorted(seeds, key=journal.starts.__getitem__))
+        running: set[int] = set()
+        for round_ in range(journal.first_needed, journal.round + 1):
+            while waiting and (start := journal.starts[waiting[0]]).round == round_:
+                while len(journal.calls) - len(self._calls) < start.calls:
+                    self._next_call()
+                together = {index: seeds[index] for index in waiting if journal.starts[index] == start}
+                (stepper.reset if len(together) == stepper.count else stepper.restart)(together, self._steps)
+                running.update(waiting.popleft() for _ in together)
+            while self._calls and self._calls[0].round <= round_:
+                self._next_call()
+            if round_ == journal.round:
+                return
+            journal.recall(round_)
+            ended = stepper.step(self._steps, running if waiting else None)
+            if stepper.seeds_each_episode and running.intersection(ended):
+                self.failure = "an episode ended early when it was replayed"
+                return
+            if ended:
+                stepper.restart({index: seeds[index] for index in ended}, self._steps)
+
+    def _next_call(self) -> None:
+        call = self._calls.popleft()
+        try:
+            self._stepper.call(call.name, *call.unpack())
+        except Exception as error:
+            self.failure = f"{call.name} raised {error!r:.200} when it was called again"

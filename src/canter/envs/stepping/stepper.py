@@ -1,0 +1,83 @@
+"""What plain environments, vector environments and worker processes all offer to `Envs`."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from canter.core.arrival import Array, Arrival
+from canter.core.errors import EnvError
+from canter.envs.codec import Codec
+from canter.envs.reader import Allocate, Shape, new_arrival
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a first reset shows."""
+
+    codec: Codec
+    info_shapes: dict[str, Shape]
+    warnings: list[str]
+
+
+def agreed(surveys: Mapping[int, Survey]) -> Survey:
+    """The survey that all these environments, by index, must share."""
+    (first_index, first), *others = surveys.items()
+    for index, survey in others:
+        if (survey.codec, survey.info_shapes) != (first.codec, first.info_shapes):
+            raise EnvError(
+                f"Environments {first_index} and {index} differ in their spaces, masks or info_keys. "
+                "Make every copy declare the same ones."
+            )
+    return first
+
+
+def allocate(survey: Survey, count: int, zeros: Allocate = np.zeros) -> tuple[Arrival, dict[str, Array]]:
+    """The arrays that results come out of, and those that actions go into."""
+    spaces = survey.codec.spaces
+    arrival = new_arrival(spaces, count, survey.info_shapes, zeros)
+    return arrival, {part.name: zeros((count, *part.shape), part.dtype) for part in spaces.parts}
+
+
+def digest(arrays: Iterable[Array]) -> str:
+    state = hashlib.blake2b(digest_size=16)
+    for array in arrays:
+        state.update(array.tobytes())
+    return state.hexdigest()
+
+
+class Stepper(ABC):
+    """Reads `actions`, steps environments and fills `arrival`. It keeps no clock, seeds or history.
+
+    A new stepper has been reset once with its first seeds, and `arrival` holds the result. Each `steps` below
+    is the run's clock, for messages.
+    """
+
+    count: int
+    survey: Survey
+    arrival: Arrival
+    actions: dict[str, Array]
+    episode_infos: dict[int, dict[str, float]]  # By stream, from its latest episode's end.
+    seeds_each_episode = True  # False if only a reset of all streams at once takes a seed.
+
+    @abstractmethod
+    def reset(self, seeds: Mapping[int, int], steps: int) -> None:
+        """Start new episodes in all streams."""
+
+    def restart(self, seeds: Mapping[int, int], steps: int) -> list[int]:
+        """Start new episodes in these streams, and say in which. The others start by themselves at the next step."""
+        self.reset(seeds, steps)
+        return list(seeds)
+
+    @abstractmethod
+    def step(self, steps: int, only: Collection[int] | None = None) -> list[int]:
+        """Step all streams and say which ended. With `only`, what becomes of the others does not matter."""
+
+    @abstractmethod
+    def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

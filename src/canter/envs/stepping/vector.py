@@ -1,0 +1,150 @@
+"""Stepping a Gymnasium vector environment, in any autoreset mode, as streams of true transitions."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import wrappers
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from canter.core.errors import EnvError, SettingError
+from canter.envs.codec import Codec
+from canter.envs.contract import checked_reset, explain_step, layers, normaliser_warnings
+from canter.envs.observations import MASK_KEY, has_mask_key
+from canter.envs.options import EnvOptions
+from canter.envs.reader import Reader, logged_numbers
+from canter.envs.slots import ask_for_masks, autoreset_mode, has_mask_method, slot, slot_info
+from canter.envs.stepping.stepper import Stepper, Survey, allocate
+
+
+class VectorStepper(Stepper):
+    """Where chosen slots can be reset, each episode gets its seed and autoresets go unused."""
+
+    def __init__(self, env: VectorEnv, options: EnvOptions, seeds: Mapping[int, int], *, owned: bool) -> None:
+        self.count = env.num_envs
+        self.episode_infos = {}
+        self._env = env
+        self._options = options
+        self._owned = owned
+        self._mode = autoreset_mode(env)
+        self.seeds_each_episode = _resets_chosen_slots(env, self._mode)
+        self._upcoming: dict[int, tuple[Any, Any, Any]] = {}  # First observations that came with a last step.
+        self._idle: Collection[int] = ()  # Slots whose next step is only a reset.
+
+        obs, infos = self._reset_all(seeds, "The vector environment, at its first reset")
+        info = slot_info(infos, 0)
+        in_results = MASK_KEY in info or has_mask_key(env.single_observation_space)
+        has_method = not in_results and has_mask_method(env)
+        codec = Codec.from_spaces(
+            env.single_observation_space, env.single_action_space, options, in_results or has_method
+        )
+        self._asks_for_masks = has_method and codec.masked
+        info_shapes = {key: np.shape(info.get(key, 0)) for key in options.info_keys}
+        self.survey = Survey(codec, info_shapes, normaliser_warnings(env))
+        self.arrival, self.actions = allocate(self.survey, self.count)
+        self._reader = Reader(codec, self.count, options, self.arrival)
+        self._decode = codec.action.decoder(self.actions)
+        self._put_starts(seeds, obs, infos)
+
+    def reset(self, seeds: Mapping[int, int], steps: int) -> None:
+        self._reader.steps, self._idle = steps, ()
+        self._put_starts(seeds, *self._reset_all(seeds, f"The vector environment, after step {steps}"))
+
+    def restart(self, seeds: Mapping[int, int], steps: int) -> list[int]:
+        self._reader.steps = steps
+        if self.seeds_each_episode or self._mode is AutoresetMode.DISABLED:
+            chosen = np.isin(np.arange(self.count), list(seeds))
+            seed = [seeds.get(index) for index in range(self.count)] if self.seeds_each_episode else None
+            where = f"Environments {list(seeds)}, after step {steps}"
+            self._put_starts(seeds, *checked_reset(self._env, seed, where, options={"reset_mask": chosen}))
+        elif self._mode is AutoresetMode.SAME_STEP:
+            for index in seeds:
+                self._reader.put_reset(index, *self._upcoming.pop(index))
+            self._reader.check_finite()
+        else:
+            self._idle = set(seeds)
+            return []
+        return list(seeds)
+
+    def step(self, steps: int, only: Collection[int] | None = None) -> list[int]:
+        reader, space = self._reader, self._env.single_action_space
+        reader.steps = steps
+        if only is not None:
+            self._make_legal([index for index in range(self.count) if index not in only])
+        actions = concatenate(space, list(map(self._decode, range(self.count))), create_empty_array(space, self.count))
+        try:
+            batch, rewards, terminated, truncated, infos = self._env.step(actions)
+        except Exception as error:
+            explain_step(error, f"The vector environment, at step {steps}")
+            raise
+        masks = self._masks()
+        ended = []
+        for index in range(self.count):
+            obs, info, mask = slot(batch, index), slot_info(infos, index), masks[index]
+            if index in self._idle:
+                reader.put_reset(index, obs, info, mask)
+                continue
+            if self._mode is AutoresetMode.SAME_STEP and (terminated[index] or truncated[index]):
+                self._upcoming[index] = obs, info, mask
+                obs, info = info["final_obs"], info.get("final_info", info)
+                if self._asks_for_masks:  # The method already speaks of the next episode.
+                    mask = np.ones(sum(reader.codec.spaces.choices), bool)
+            if reader.put_step(index, obs, rewards[index], terminated[index], truncated[index], info, mask):
+                ended.append(index)
+                try:
+                    self.episode_infos[index] = logged_numbers(info, self._options.log_info)
+                except EnvError as fault:
+                    raise reader.located(index, fault) from None
+        self._idle = ()
+        reader.check_finite()
+        return ended
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        inner = self._env.unwrapped
+        if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
+            if not all(inner.call("has_wrapper_attr", name)):  # An error inside a subprocess would end it.
+                raise SettingError(f"The environment has no method {name!r}.")
+            return list(inner.call(name, *args, **kwargs))
+        if not hasattr(inner, name):
+            raise SettingError(f"The vector environment has no method {name!r}.")
+        found = getattr(inner, name)
+        return [found(*args, **kwargs) if callable(found) else found] * self.count
+
+    def close(self) -> None:
+        if self._owned:
+            self._env.close()
+
+    def _reset_all(self, seeds: Mapping[int, int], where: str) -> tuple[Any, Any]:
+        takes_a_list = isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        return checked_reset(self._env, [seeds[i] for i in range(self.count)] if takes_a_list else seeds[0], where)
+
+    def _put_starts(self, indices: Collection[int], batch: Any, infos: Any) -> None:
+        masks = self._masks()
+        for index in indices:
+            self._reader.put_reset(index, slot(batch, index), slot_info(infos, index), masks[index])
+        self._reader.check_finite()
+
+    def _masks(self) -> Any:
+        return ask_for_masks(self._env) if self._asks_for_masks else [None] * self.count
+
+    def _make_legal(self, indices: list[int]) -> None:
+        """Slots step together, so those that only fill time need actions that their masks allow."""
+        if self.arrival.mask is None:
+            return
+        offset = 0
+        for part in self.survey.codec.spaces.parts:
+            choices = self.actions[part.name].reshape(self.count, -1)
+            for position, (start, size) in enumerate(zip(part.starts, part.sizes, strict=True)):
+                choices[indices, position] = start + self.arrival.mask[indices, offset : offset + size].argmax(1)
+                offset += size
+
+
+def _resets_chosen_slots(env: VectorEnv, mode: AutoresetMode) -> bool:
+    inner = env.unwrapped
+    if any(isinstance(layer, wrappers.vector.NormalizeObservation) for layer in layers(env)):
+        return False  # It refuses a partial reset.
+    if isinstance(inner, AsyncVectorEnv):
+        # Without shared memory, a subprocess that has been reset still resets again at its next step.
+        return bool(inner.shared_memory) or mode is not AutoresetMode.NEXT_STEP
+    return isinstance(inner, SyncVectorEnv)
