@@ -1,9 +1,28 @@
 """Actions drawn at random, within bounds and masks."""
 
+from typing import Any
+
 import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Discrete
 
 from canter.core.arrival import Array
+from canter.core.seeds import derive_generator
 from canter.core.spaces import Spaces
+from canter.envs.codec import Codec
+from canter.envs.options import EnvOptions
+
+
+class RandomPolicy:
+    def __init__(self, action_space: Space[Any], seed: int) -> None:
+        self._codec = Codec.from_spaces(Discrete(1), action_space, EnvOptions(), masked=True)  # It observes nothing.
+        self._generator = derive_generator(seed, "random policy")
+
+    def __call__(self, obs: Any, mask: Any = None) -> Any:
+        codec = self._codec
+        mask = codec.mask_in(obs) if mask is None else mask
+        flags = codec.encode_mask(mask) if codec.masked and mask is not None else None
+        return codec.decode(random_parts(codec.spaces, self._generator, flags), 0)
 
 
 def random_parts(spaces: Spaces, generator: np.random.Generator, mask: Array | None = None) -> dict[str, Array]:

@@ -22,6 +22,13 @@ def mask_method(env: gymnasium.Env[Any, Any], info: Mapping[str, Any]) -> Callab
     return method
 
 
+def find_mask(obs: Any, info: Mapping[str, Any], method: Callable[[], Any] | None) -> Any:
+    """The mask as the environment wrote it, or None."""
+    if isinstance(obs, Mapping) and MASK_KEY in obs:
+        return obs[MASK_KEY]
+    return method() if method else info.get(MASK_KEY)
+
+
 def flatten_mask(node: ActionNode, mask: Any) -> Array:
     """One flag for each value of each choice under `node`. In a Dict or Tuple, None allows everything."""
     size = sum(sum(field.part.sizes) for field in node.fields())

@@ -108,8 +108,8 @@ def has_mask_key(space: Space[Any]) -> bool:
 
 def observation_fields(space: Space[Any], options: EnvOptions, *, without_mask: bool) -> tuple[ObsField, ...]:
     names = name_paths(space, "obs")
-    dropped = _select("drop_keys", options.drop_keys, names.values())
-    critic_only = _select("critic_only", options.critic_only, names.values())
+    dropped = select_leaves("drop_keys", options.drop_keys, names.values())
+    critic_only = select_leaves("critic_only", options.critic_only, names.values())
     for name in options.layouts:
         _require_known("layouts", name, names.values())
     ends = [(path, end) for path, end in walk(space) if names[path] not in dropped and end.shape != (0,)]
@@ -127,7 +127,7 @@ def observation_fields(space: Space[Any], options: EnvOptions, *, without_mask: 
     return tuple(fields)
 
 
-def _select(setting: str, keys: Iterable[str], names: Collection[str]) -> set[str]:
+def select_leaves(setting: str, keys: Iterable[str], names: Collection[str]) -> set[str]:
     """The leaves that lie at or under any of the keys."""
     reachable = {name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)}
     for key in keys:

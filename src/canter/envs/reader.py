@@ -45,6 +45,8 @@ def as_reward(reward: Any) -> float:
 
 
 def as_flag(value: Any, name: str) -> bool:
+    if type(value) in (bool, np.bool_):
+        return bool(value)
     array = as_numbers(value, name)
     if array.size != 1 or array.item() not in (0, 1):
         raise EnvError(f"{name} is {value!r:.80}. Return True or False.")
@@ -132,7 +134,7 @@ class Reader:
             self._write_obs[index](obs)
             self._reward[index] = reward if type(reward) is float and math.isfinite(reward) else as_reward(reward)
             if terminated is not False:
-                terminated = bool(terminated) if type(terminated) is np.bool_ else as_flag(terminated, "terminated")
+                terminated = as_flag(terminated, "terminated")
             if truncated is not False:
                 truncated = as_flag(truncated, "truncated") and not terminated
             self._terminated[index] = terminated

@@ -3,9 +3,59 @@
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium
+import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
 
-from canter.envs.masks import MASK_METHOD
+from canter.envs.chance import RandomPolicy
+from canter.envs.masks import MASK_METHOD, find_mask
+from canter.envs.observations import MASK_KEY
+
+
+class FirstSlot(gymnasium.Env[Any, Any]):
+    """Slot 0 of a vector environment as a plain one. The other slots must step too, and do so at random."""
+
+    def __init__(self, vector: VectorEnv) -> None:
+        self.observation_space = vector.single_observation_space
+        self.action_space = vector.single_action_space
+        self._vector = vector
+        self._mode = autoreset_mode(vector)
+        self._has_mask_method = has_mask_method(vector)
+        self._others = range(1, vector.num_envs)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._random = RandomPolicy(self.action_space, seed or 0)
+        self._latest = self._slots(*self._vector.reset(seed=seed, options=options))
+        return self._latest[0]
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        others = [self._random(None, find_mask(*self._latest[index], None)) for index in self._others]
+        batch, rewards, terminated, truncated, infos = self._vector.step(stack(self.action_space, [action, *others]))
+        self._latest = self._slots(batch, infos)
+        obs, info = self._latest[0]
+        ended = np.logical_or(terminated, truncated)
+        if self._mode is AutoresetMode.SAME_STEP:
+            if ended[0]:
+                obs, info = info["final_obs"], info.get("final_info", info)
+        elif ended.any() and not ended[0]:
+            restarted: list[tuple[Any, dict[str, Any]]] = [(None, {})] * len(ended)  # Its next action is discarded.
+            if self._mode is AutoresetMode.DISABLED:
+                restarted = self._slots(*self._vector.reset(options={"reset_mask": ended}))
+            for index in np.flatnonzero(ended):
+                self._latest[index] = restarted[index]
+        return obs, rewards[0], terminated[0], truncated[0], info
+
+    def _slots(self, batch: Any, infos: Any) -> list[tuple[Any, dict[str, Any]]]:
+        slots = [(slot(batch, index), slot_info(infos, index)) for index in range(self._vector.num_envs)]
+        if self._has_mask_method:
+            for (_, info), mask in zip(slots, ask_for_masks(self._vector), strict=True):
+                info.setdefault(MASK_KEY, mask)
+        return slots
+
+
+def stack(space: gymnasium.Space[Any], actions: list[Any]) -> Any:
+    return concatenate(space, actions, create_empty_array(space, len(actions)))
 
 
 def slot(batch: Any, index: int) -> Any:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.vector.utils import concatenate, create_empty_array
 
 from canter.core.errors import EnvError, SettingError
 from canter.envs.codec import Codec
@@ -14,7 +13,7 @@ from canter.envs.contract import checked_reset, explain_step, layers, normaliser
 from canter.envs.observations import MASK_KEY, has_mask_key
 from canter.envs.options import EnvOptions
 from canter.envs.reader import Reader, logged_numbers
-from canter.envs.slots import ask_for_masks, autoreset_mode, has_mask_method, slot, slot_info
+from canter.envs.slots import ask_for_masks, autoreset_mode, has_mask_method, slot, slot_info, stack
 from canter.envs.stepping.stepper import Stepper, Survey, allocate
 
 
@@ -68,11 +67,11 @@ class VectorStepper(Stepper):
         return list(seeds)
 
     def step(self, steps: int, only: Collection[int] | None = None) -> list[int]:
-        reader, space = self._reader, self._env.single_action_space
+        reader = self._reader
         reader.steps = steps
         if only is not None:
             self._make_legal([index for index in range(self.count) if index not in only])
-        actions = concatenate(space, list(map(self._decode, range(self.count))), create_empty_array(space, self.count))
+        actions = stack(self._env.single_action_space, list(map(self._decode, range(self.count))))
         try:
             batch, rewards, terminated, truncated, infos = self._env.step(actions)
         except Exception as error:

@@ -1,0 +1,208 @@
+"""What is wrong, slow or unusual about an environment, found by playing it at random for a few seconds."""
+
+import math
+import time
+import traceback
+import warnings
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from canter.core.arrival import Array
+from canter.core.errors import CanterError, CanterWarning
+from canter.core.spaces import ActionPart, Leaf, Spaces
+from canter.envs.chance import random_parts
+from canter.envs.options import EnvOptions
+from canter.envs.source import EnvSource
+from canter.envs.stepping import Envs, open_envs
+
+_SLOW_STEPS_PER_SECOND = 2_000  # Below this a step costs several times more than a message to a worker.
+
+
+@dataclass
+class Scale:
+    """The values seen of one leaf or of the reward, over all its elements."""
+
+    low: float = math.inf
+    high: float = -math.inf
+    mean: float = 0.0
+    std: float = 0.0
+    count: int = 0
+
+    def add(self, values: Array) -> None:
+        values = values.astype(np.float64)
+        share, gap = values.size / (self.count + values.size), float(values.mean()) - self.mean
+        self.std = math.sqrt((1 - share) * self.std**2 + share * float(values.var()) + share * (1 - share) * gap**2)
+        self.mean += share * gap
+        self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
+        self.count += values.size
+
+
+@dataclass
+class Diagnosis:
+    """Whatever a fault kept from being measured is None or empty."""
+
+    name: str
+    spaces: Spaces | None = None
+    faults: list[str] = field(default_factory=list)  # Each would stop a run; with its remedy.
+    warnings: list[str] = field(default_factory=list)  # Each would not; with its remedy.
+    legal_share: float | None = None  # Of a mask's flags, on average.
+    scales: dict[str, Scale] = field(default_factory=dict)  # By leaf.
+    reward: Scale | None = None
+    seeding_repeats: bool | None = None  # None for an instance, too.
+    resumes_exactly: bool | None = None
+    steps: int = 0
+    steps_per_second: float | None = None
+    returns: list[float] = field(default_factory=list)  # Of a random policy's finished episodes.
+    lengths: list[int] = field(default_factory=list)
+    terminations: int = 0  # The other finished episodes were truncated.
+
+    @property
+    def episodes_end(self) -> bool:
+        return bool(self.returns)
+
+    @property
+    def random_return(self) -> float | None:
+        return sum(self.returns) / len(self.returns) if self.returns else None
+
+
+def diagnose(source: EnvSource, options: EnvOptions, *, seconds: float = 3.0, episodes: int = 100) -> Diagnosis:
+    """Play until either limit, then replay the last episode on a new copy. Faults are reported, not raised."""
+    diagnosis = Diagnosis(source.name)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", CanterWarning)
+        try:
+            _examine(source, options, diagnosis, seconds, episodes)
+        except CanterError as fault:
+            diagnosis.faults.append(str(fault))
+        except Exception as error:
+            diagnosis.faults.append(
+                "The environment raised an exception:\n" + "".join(traceback.format_exception(error))
+            )
+    diagnosis.warnings[:0] = dict.fromkeys(str(warning.message) for warning in caught)
+    return diagnosis
+
+
+def _examine(source: EnvSource, options: EnvOptions, diagnosis: Diagnosis, seconds: float, episodes: int) -> None:
+    with open_envs(source, options, count=1, seed=0) as envs:
+        diagnosis.spaces = envs.codec.spaces
+        diagnosis.seeding_repeats = None if source.is_instance else envs.fingerprint is not None
+        _play_at_random(envs, diagnosis, seconds, episodes)
+        state = envs.state_dict()
+    diagnosis.warnings += _advice(diagnosis, envs.codec.spaces)
+    diagnosis.resumes_exactly = False
+    if diagnosis.seeding_repeats:
+        with open_envs(source, options, count=1, seed=0) as copy:
+            diagnosis.resumes_exactly = copy.load_state_dict(state)
+        if copy.inexact_reason:
+            diagnosis.warnings.append(
+                f"A resumed run would not be exact: {copy.inexact_reason}. "
+                "Let reset() set all state anew, and draw all randomness from self.np_random."
+            )
+
+
+def _play_at_random(envs: Envs, diagnosis: Diagnosis, seconds: float, episodes: int) -> None:
+    spaces, arrival, generator = envs.codec.spaces, envs.arrival, np.random.default_rng(0)
+    returns, lengths = np.zeros(envs.count), np.zeros(envs.count, int)
+    legal, stepping_seconds = Scale(), 0.0
+    deadline = time.perf_counter() + seconds
+    envs.reset()
+    midway = False  # Stopping in the middle of an episode leaves something to replay.
+    while not envs.steps or (time.perf_counter() < deadline and not (len(diagnosis.returns) >= episodes and midway)):
+        for name, values in arrival.obs.items():
+            diagnosis.scales.setdefault(name, Scale()).add(values)
+        if arrival.mask is not None:
+            legal.add(arrival.mask)
+            diagnosis.legal_share = legal.mean
+        masks = [None] * envs.count if arrival.mask is None else list(arrival.mask)
+        drawn = [random_parts(spaces, generator, mask) for mask in masks]
+        parts = {part.name: np.concatenate([one[part.name] for one in drawn]) for part in spaces.parts}
+
+        began = time.perf_counter()
+        envs.step(parts)
+        stepping_seconds += time.perf_counter() - began
+        if not arrival.first.all():
+            diagnosis.reward = diagnosis.reward or Scale()
+            diagnosis.reward.add(arrival.reward[~arrival.first])
+        returns += arrival.reward
+        lengths += ~arrival.first
+        for index in envs.ended:
+            diagnosis.returns.append(float(returns[index]))
+            diagnosis.lengths.append(int(lengths[index]))
+            diagnosis.terminations += bool(arrival.terminated[index])
+            returns[index] = lengths[index] = 0
+        began = time.perf_counter()
+        envs.restart()
+        stepping_seconds += time.perf_counter() - began
+        midway = 2 * lengths.max() + 1 >= min(diagnosis.lengths, default=0)
+        diagnosis.steps, diagnosis.steps_per_second = envs.steps, envs.steps / stepping_seconds
+
+
+def _advice(diagnosis: Diagnosis, spaces: Spaces) -> list[str]:
+    advice = []
+    if diagnosis.seeding_repeats is False:
+        advice.append(
+            "The same seed gave two different first observations, so runs will neither repeat nor resume exactly. "
+            "Call super().reset(seed=seed), and draw all randomness from self.np_random."
+        )
+    if not diagnosis.episodes_end:
+        advice.append(
+            f"No episode ended in {diagnosis.steps:,} random steps. Without endings there are no returns to report, "
+            "and evaluation is capped: add a time limit, as with gymnasium.wrappers.TimeLimit."
+        )
+    if not spaces.bounded:
+        advice.append(
+            "Some actions have no bounds, so agents that squash their actions, such as SAC, refuse the environment. "
+            "Give the action space finite bounds."
+        )
+    if diagnosis.reward and diagnosis.reward.low == diagnosis.reward.high == 0:
+        advice.append(
+            f"All {diagnosis.steps:,} random steps had reward 0, so learning may be slow to start. "
+            "Consider a reward for progress, or easier first episodes."
+        )
+    if diagnosis.steps_per_second and diagnosis.steps_per_second < _SLOW_STEPS_PER_SECOND:
+        advice.append(
+            f"At {diagnosis.steps_per_second:,.0f} steps a second the environment may take most of a run's time. "
+            "Step several copies at once with num_envs and env_workers."
+        )
+    return advice
+
+
+def describe_leaf(leaf: Leaf) -> str:
+    """For example "84x84 image, 4 channels first" or "17 numbers"."""
+    if leaf.kind == "image":
+        text = _image(leaf)
+    elif leaf.kind == "category":
+        text = f"{_some(leaf.size, 'category', 'categories')} of {_span(leaf.sizes)}, one-hot"
+    else:
+        text = _some(leaf.size, *(("number", "numbers") if leaf.kind == "number" else ("flag", "flags")))
+    return f"{text}, for the critic only" if leaf.critic_only else text
+
+
+def describe_part(part: ActionPart) -> str:
+    """For example "1 choice of 4" or "6 numbers from -1 to 1"."""
+    if part.kind == "choice":
+        return f"{_some(part.size, 'choice', 'choices')} of {_span(part.sizes)}"
+    numbers = _some(part.size, "number", "numbers")
+    if len(set(zip(part.low, part.high, strict=True))) > 1:
+        return f"{numbers}, each with its own bounds, from {min(part.low):g} to {max(part.high):g}"
+    if math.isinf(part.low[0]) and math.isinf(part.high[0]):
+        return f"{numbers} without bounds"
+    return f"{numbers} from {part.low[0]:g} to {part.high[0]:g}"
+
+
+def _image(leaf: Leaf) -> str:
+    if len(leaf.shape) == 2:
+        return f"{leaf.shape[0]}x{leaf.shape[1]} grey image"
+    channels, height, width = (leaf.shape[2], *leaf.shape[:2]) if leaf.channels_last else leaf.shape
+    return (
+        f"{height}x{width} image, {_some(channels, 'channel', 'channels')} {'last' if leaf.channels_last else 'first'}"
+    )
+
+
+def _some(count: int, one: str, many: str) -> str:
+    return f"{count:,} {one if count == 1 else many}"
+
+
+def _span(sizes: tuple[int, ...]) -> str:
+    return f"{min(sizes):,}" if min(sizes) == max(sizes) else f"{min(sizes):,} to {max(sizes):,}"

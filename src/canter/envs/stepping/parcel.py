@@ -1,0 +1,91 @@
+"""How code and exceptions travel between a run and its workers. Nothing here is ever stored."""
+
+import contextlib
+import functools
+import io
+import pickle
+import sys
+import traceback
+import types
+import warnings
+from typing import Any
+
+import cloudpickle
+import gymnasium
+
+from canter.core.errors import CanterError, EnvError
+from canter.envs.source import EnvSource, self_contained
+
+
+def pack_source(source: EnvSource) -> bytes:
+    """The source, and the registry as it is now, since a maker may ask for an id that was registered at run time."""
+    specs = {}
+    for env_id, spec in gymnasium.registry.items():
+        with contextlib.suppress(Exception):  # Most are not needed, and a worker says so if it lacks one that is.
+            is_local = isinstance(spec.entry_point, str) and not _importable(spec.entry_point.partition(":")[0])
+            specs[env_id] = _dumps(self_contained(spec) if is_local else spec)
+    try:
+        return pickle.dumps((_dumps(source), specs))
+    except Exception as error:
+        raise EnvError(
+            f"{source.name} cannot be sent to a worker process: {error}. "
+            "Create such objects in the environment's __init__, or set env_workers=0."
+        ) from None
+
+
+def unpack_source(parcel: bytes) -> EnvSource:
+    packed, specs = pickle.loads(parcel)
+    source: EnvSource = pickle.loads(packed)
+    # A package that is imported later registers its ids again. This process is Canter's own to configure.
+    warnings.filterwarnings("ignore", message=".*Overriding environment")
+    for env_id, spec in specs.items():
+        with contextlib.suppress(Exception):
+            gymnasium.registry[env_id] = pickle.loads(spec)
+    return source
+
+
+class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also sends by value whatever comes from a module that a fresh process could not find."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | types.FunctionType):
+            module = sys.modules.get(obj.__module__)
+            if module is not None and hasattr(module, "__file__") and not _importable(module.__name__):
+                cloudpickle.register_pickle_by_value(module)
+        return super().reducer_override(obj)
+
+
+def _dumps(obj: Any) -> bytes:
+    file = io.BytesIO()
+    _ByValue(file).dump(obj)
+    return file.getvalue()
+
+
+def _importable(module: str) -> bool:
+    return module != "__main__" and _findable(module.partition(".")[0], tuple(sys.path))
+
+
+@functools.lru_cache(maxsize=256)
+def _findable(package: str, search_path: tuple[str, ...]) -> bool:
+    return any(finder.find_spec(package, None) for finder in sys.meta_path)
+
+
+class WorkerTraceback(Exception):
+    """Shown as the cause of an exception that a worker raised, since a traceback cannot leave its process."""
+
+
+def pack_error(error: BaseException) -> tuple[bytes, str]:
+    text = "".join(traceback.format_exception(error))
+    with contextlib.suppress(Exception):
+        packed: bytes = cloudpickle.dumps(error)
+        if isinstance(error, Exception) and str(pickle.loads(packed)) == str(error):
+            return packed, text
+    # Not every exception can be rebuilt, and an exit must not pass for the run's own.
+    return pickle.dumps(RuntimeError("".join(traceback.format_exception_only(error)).strip())), text
+
+
+def unpack_error(packed: bytes, text: str) -> Exception:
+    error: Exception = pickle.loads(packed)
+    if not isinstance(error, CanterError):
+        error.__cause__ = WorkerTraceback(f"in a worker process:\n\n{text}")
+    return error
