@@ -49,9 +49,11 @@ def assigned_names(code: CodeType) -> Iterator[str]:
         instructions = _instructions(inner)
         for index, instruction in enumerate(instructions):
             name = instruction.argval
-            if instruction.opname == "STORE_GLOBAL" or (instruction.opname == "STORE_DEREF" and name in enclosed):
-                yield name
-            elif instruction.opname == "STORE_ATTR" and _is_shared(instructions[index - 1]):
+            if (
+                instruction.opname == "STORE_GLOBAL"
+                or (instruction.opname == "STORE_DEREF" and name in enclosed)
+                or (instruction.opname == "STORE_ATTR" and _is_shared(instructions[index - 1]))
+            ):
                 yield name
             elif instruction.opname == "COPY" and _is_shared(instructions[index - 1]):
                 following = instructions[index + 1]

@@ -131,8 +131,9 @@ class RunFolder:
         # The files are listed first, because a rival claim writes its mark before any of them.
         foreign = sorted(path.name for path in self.path.iterdir() if not _BYSTANDER.fullmatch(path.name))
         if foreign and not (self.path / _MARK_FILE).exists() and not self.has_run:
+            examples = ", ".join(foreign[:3]) + (" and more" if len(foreign) > 3 else "")
             raise RunError(
-                f"{self.path} is not a run's folder: it holds {', '.join(foreign[:3])}{' and more' * (len(foreign) > 3)}. "
+                f"{self.path} is not a run's folder: it holds {examples}. "
                 f"Choose a new or empty folder as `out`, such as {self.path / 'run-1'}."
             )
 

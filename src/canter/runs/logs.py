@@ -204,8 +204,10 @@ def _read_table(path: Path, required: Mapping[str, str]) -> "pd.DataFrame":
         names = [name.removeprefix("'") for name in next(csv.reader([header.decode("utf-8-sig")]))]
         if names[: len(required)] != list(required):
             raise ValueError(f"its first line does not begin with {','.join(required)}")
-        types: dict[Any, Any] = {name: required.get(name, "float64") for name in names}
-        return pd.read_csv(io.BytesIO(body), names=names, dtype=types, float_precision="round_trip")
+        types = {name: required.get(name, "float64") for name in names}
+        # Python's own parser, because that of pandas 2 gets the last digit wrong.
+        exact = {name: lambda cell: float(cell or "nan") for name in names if types[name] == "float64"}
+        return pd.read_csv(io.BytesIO(body), names=names, converters=exact).astype(types)
     except OSError as error:
         raise FormatError(f"Cannot read {path}: {error.strerror}. Check the path of the run.") from error
     except (ValueError, OverflowError, csv.Error) as error:

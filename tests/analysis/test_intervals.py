@@ -1,0 +1,27 @@
+import math
+
+import pytest
+
+from canter.analysis.intervals import mean_interval
+from canter.core.errors import SettingError
+
+
+@pytest.mark.parametrize(("level", "t"), [(0.95, 4.303), (0.9, 2.920)])  # From tables, for two degrees of freedom.
+def test_against_a_worked_example(level, t):
+    margin = t * math.sqrt(7 / 3)  # The mean is 3, and the variance (4 + 1 + 9) / 2.
+    assert mean_interval([1, 2, 6], level) == pytest.approx((3 - margin, 3 + margin), abs=1e-3)
+
+
+def test_equal_values_have_no_spread():
+    assert mean_interval([500, 500]) == (500, 500)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("values", [[], [1.0], [1.0, math.inf]])
+def test_no_interval(values):
+    assert all(map(math.isnan, mean_interval(values)))
+
+
+def test_a_percentage_is_refused():
+    with pytest.raises(SettingError, match=r"0\.95"):
+        mean_interval([1, 2], 95)

@@ -1,0 +1,173 @@
+import ast
+import json
+import os
+import subprocess
+import sys
+from types import ModuleType
+
+import numpy as np
+import pytest
+
+from canter.runs.fingerprint import code_changes, fingerprint_code
+from canter.runs.folder import RunFolder
+
+SOURCE = '''
+import dataclasses, enum, functools, math, os
+import numpy as np
+
+HERE = os.path.abspath(globals().get("__file__", "cell"))
+GRAVITY = 9.8
+REWARDS = {"goal": 10, "pit": -1}
+PRICES = np.array([1.0, 2.0])
+calls, seen, TALLY, aliased, model = 0, [], {"steps": 0}, [1], None
+
+class Mode(enum.Enum):
+    EASY = 11
+
+@functools.cache
+def bonus(x, scale=2):
+    """A docstring."""
+    return math.sin(x) * scale if x else bonus(1)
+
+class Base:
+    friction = 0.25
+    made = 0
+    history = []
+
+    def __init__(self, size=1):
+        type(self).made += 1
+        self.friction *= size
+        self.log = aliased
+
+    @property
+    def weight(self):
+        return GRAVITY * Mode.EASY.value
+
+class Env(Base):
+    @dataclasses.dataclass(frozen=True)
+    class Settings:
+        temperature: float = 0.03
+        sizes: list = dataclasses.field(default_factory=lambda: [64])
+
+    def step(self, action):
+        global calls, model
+        calls += 1
+        model = model or 5
+        seen.append(action)
+        TALLY["steps"] += 1
+        Env.last = action
+        self.log.append(len(HERE))
+        self.history.append(action)
+        class Local:
+            """A local docstring."""
+        if action in {"left", "right", "up"}:
+            return sorted([action], reverse=True)
+        return sum(bonus(x) for x in range(3)) + REWARDS["goal"] * PRICES[action % len(PRICES)]
+
+def make_callback(limit):
+    count = 0
+    def callback():
+        nonlocal count
+        count += 1
+        return count > limit
+    return callback
+
+def unused():
+    return 123
+
+roots = (functools.partial(Env, size=4), [make_callback(77)], lambda: Env(size=8))
+'''
+
+
+def run(source):
+    namespace = {}
+    exec(source, namespace)
+    return namespace
+
+
+def fingerprint(source):
+    return fingerprint_code(*run(source)["roots"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "names"),
+    [
+        ("9.8", "9.81", ["GRAVITY"]),
+        ('"goal": 10', '"goal": 20', ["REWARDS"]),
+        ("1.0, 2.0", "1.0, 3.0", ["PRICES"]),
+        ("EASY = 11", "EASY = 12", ["Mode"]),
+        ("* scale", "/ scale", ["bonus"]),
+        ("math.sin", "math.cos", ["bonus"]),
+        ("scale=2", "scale=3", ["bonus"]),
+        ("0.25", "0.5", ["Base"]),
+        ("GRAVITY * Mode", "GRAVITY + Mode", ["Base.weight"]),
+        ("0.03", "0.04", ["Env.Settings"]),
+        ("[64]", "[32]", ["Env.Settings.<lambda>"]),
+        ("range(3)", "range(4)", ["Env.step"]),
+        ("bonus(x) for", "-bonus(x) for", ["Env.step"]),
+        ("reverse=True", "key=True", ["Env.step"]),
+        ("size=4", "size=5", ["partial(Env)"]),
+        ("size=8", "size=9", ["<lambda>"]),
+        ("(77)", "(78)", ["limit"]),
+        ("123", "124", []),
+        ('    """A docstring."""\n', "", []),
+        ("A local docstring.", "Other words.", []),
+        ("\n", "  # A comment.\n\n", []),
+        ("math.sin(x) * scale", "(math.sin(x)\n * scale)", []),
+    ],
+)
+def test_an_edit_is_named_where_it_was_made(old, new, names):
+    assert old in SOURCE
+    assert code_changes(fingerprint(SOURCE), fingerprint(SOURCE.replace(old, new))) == [f"{n} changed" for n in names]
+
+
+def test_running_changes_nothing():
+    namespace = run(SOURCE)
+    before = fingerprint_code(*namespace["roots"])
+    make_env, [callback], _ = namespace["roots"]
+    make_env().step(1)
+    callback()
+    assert (namespace["calls"], namespace["aliased"][0], len(namespace["aliased"])) == (1, 1, 2)
+    assert fingerprint_code(*namespace["roots"]) == before
+
+
+def test_same_in_a_file_a_command_and_notebook_cells(tmp_path):
+    namespace = {"__name__": "__main__"}
+    for statement in ast.parse(SOURCE).body:  # A notebook compiles one statement at a time.
+        exec(compile(ast.Module([statement], []), "<cell>", "exec"), namespace)
+    expected = fingerprint_code(*namespace["roots"])
+    assert expected == fingerprint(SOURCE)
+    script = f"{SOURCE}\nimport json, canter.runs.fingerprint as f\nprint(json.dumps(f.fingerprint_code(*roots)))"
+    (tmp_path / "train.py").write_text(script)
+    for seed, arguments in enumerate([["train.py"], ["-c", script], ["-c", "import train"]]):
+        environment = {**os.environ, "PYTHONHASHSEED": str(seed)}
+        assert (
+            json.loads(subprocess.check_output([sys.executable, *arguments], cwd=tmp_path, env=environment)) == expected
+        )
+
+
+def test_code_is_followed_through_the_users_modules():
+    def with_helper(source):
+        helpers = ModuleType("helpers")
+        exec(source, vars(helpers))
+        return fingerprint_code(eval("lambda: helpers.reward()", {"helpers": helpers}))
+
+    old, new = with_helper("def reward(): return 1"), with_helper("K = 2\ndef reward(): return K")
+    assert code_changes(old, new) == ["K is new", "reward changed"]
+    assert code_changes(new, old) == ["K is gone", "reward changed"]
+
+
+def test_libraries_are_left_out_but_the_users_environment_inside_a_wrapper_is_not():
+    import gymnasium
+
+    class Mine(gymnasium.Env):
+        pass
+
+    assert fingerprint_code(RunFolder, json.dumps, np.mean, gymnasium.make("CartPole-v1"), "ppo", None, dict) == {}
+    assert any(name.endswith("Mine") for name in fingerprint_code(gymnasium.wrappers.TimeLimit(Mine(), 5)))
+
+
+def test_another_python_is_named_instead_of_every_function():
+    new = fingerprint(SOURCE)
+    [change] = code_changes(dict.fromkeys(new, "3.0"), new)
+    assert "Python changed from 3.0" in change
