@@ -1,0 +1,94 @@
+"""Stage 4: compares a build with PyTorch, step by step.
+
+Each stored value is compared with what PyTorch computes from the build's own earlier values, so rounding never
+accumulates, and a kink or a near-tie cannot send the two different ways. The data is made up, and the same every
+time: the verdict depends on the graph alone, so a resumed run is compiled exactly if the unbroken one was.
+"""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from canter.accel.graph import Buffer, Graph, Node, NotCompilableError, View
+from canter.accel.machine import Machine, Plan
+
+TOLERANCE = 1e-4  # Of the largest number that went into the value.
+OUTLIERS = 0.05  # The share of elements that may differ, as when one fused loop rounds and then branches.
+_OUT_OF_DOMAIN = (IndexError, ZeroDivisionError, RuntimeError)  # What made-up indices or probabilities may raise.
+
+
+def check_build(plan: Plan) -> None:
+    graph, steps = plan.lowered.graph, plan.lowered.steps
+    machine, reference = Machine(plan), _Reference(graph)
+    generator = torch.Generator().manual_seed(0)
+    for view in graph.inputs:
+        reference.values[view.buffer] = _made_up(view, generator)
+        machine.point(view.buffer, reference.values[view.buffer].clone())
+    finished_at = {buffer: time for time, step in enumerate(steps) for buffer in step.writes}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for time, (step, action) in enumerate(zip(steps, plan.actions, strict=True)):
+            with contextlib.suppress(*_OUT_OF_DOMAIN):
+                machine.runner([action])()
+            for buffer in step.writes:
+                if finished_at[buffer] == time and buffer in reference.makers:
+                    built = machine.tensor(View.contiguous(buffer, [buffer.size])).clone()
+                    if not isinstance(action, Node):
+                        reference.compare(buffer, built)
+                    reference.values[buffer] = built
+    for place, value in graph.writes:
+        place.on(reference.values[place.buffer]).copy_(reference.read(value))
+    for view in [*graph.inputs, *graph.outputs]:
+        if view.numel and not _agree(machine.tensor(view), reference.read(view), scale=0):
+            raise NotCompilableError("the build stored a result in the wrong place, which is a bug in Canter")
+
+
+def _made_up(view: View, generator: torch.Generator) -> Tensor:
+    """Signed and small for matrices, so that layers keep their scale; positive for rates, counts and variances."""
+    size, dtype = view.buffer.size, view.dtype
+    if not dtype.is_floating_point:
+        return torch.randint(2, (size,), generator=generator).to(dtype)
+    if view.ndim > 1:
+        return (torch.randn(size, generator=generator) / max(*view.shape[-2:], 1) ** 0.5).to(dtype)
+    return (0.1 + 0.8 * torch.rand(size, generator=generator)).to(dtype)
+
+
+class _Reference:
+    """Evaluates the graph with PyTorch, from the values that are known."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.makers = {view.buffer: (node, view) for node in graph.nodes for view in node.results if view}
+        self.values: dict[Buffer, Tensor] = {}
+        self._met: list[Tensor] = []
+
+    def read(self, view: View) -> Tensor:
+        if view.buffer not in self.values:
+            for result, value in self.makers[view.buffer][0].run(self.read):
+                memory = torch.zeros(result.buffer.size, dtype=result.dtype)
+                result.on(memory).copy_(value)
+                self.values.setdefault(result.buffer, memory)
+        self._met.append(view.on(self.values[view.buffer]))
+        return self._met[-1]
+
+    def compare(self, buffer: Buffer, built: Tensor) -> None:
+        node, view = self.makers[buffer]
+        self._met = []
+        try:
+            expected = self.read(view)
+        except _OUT_OF_DOMAIN:
+            return
+        actual = view.on(built)
+        if not _agree(actual, expected, scale=0) and not _agree(actual, expected, max(map(_largest, self._met))):
+            raise NotCompilableError(f"the build's {node.op} differs from PyTorch's, which is a bug in Canter")
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.is_floating_point() and tensor.numel() else 0
+
+
+def _agree(actual: Tensor, expected: Tensor, scale: float) -> bool:
+    if torch.equal(actual, expected):
+        return True
+    close = torch.isclose(actual.double(), expected.double(), TOLERANCE, TOLERANCE * scale, equal_nan=True)
+    return int((~close).sum()) <= OUTLIERS * close.numel()

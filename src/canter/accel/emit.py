@@ -1,0 +1,171 @@
+"""Writes each step as a C function. Only names and numbers that are made here enter the source."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from canter.accel.graph import Buffer, View
+from canter.accel.loops import POSITIONS, Constant, Element, Expr, Loop, Product
+
+C_TYPES = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.int64: "int64_t",
+    torch.int32: "int32_t",
+    torch.int16: "int16_t",
+    torch.int8: "int8_t",
+    torch.uint8: "uint8_t",
+    torch.bool: "uint8_t",
+}
+COMBINE = {"sum": "{0} + {1}", "product": "{0} * {1}", "max": "max_({0}, {1})", "min": "min_({0}, {1})"}
+SGEMM = Buffer(0, 0, torch.uint8)  # Stands for the address of BLAS's function among a kernel's operands.
+VECTOR = 8  # Elements that a processor handles at once, roughly.
+
+
+class Kernel(NamedTuple):
+    """Steps that differ only in their operands have the same source, so unrolled time steps are built once."""
+
+    source: str  # The parameters and body of a function that returns a fault code.
+    operands: list[tuple[Buffer, int]]  # Each pointer, as a buffer and an offset in elements.
+
+
+def emit(step: Loop | Product, home: Callable[[Buffer], Buffer]) -> Kernel:
+    if isinstance(step, Product):
+        return _product(step, home)
+    return _LoopWriter(step.with_views(lambda view: view._replace(buffer=home(view.buffer)))).kernel()
+
+
+def _product(step: Product, home: Callable[[Buffer], Buffer]) -> Kernel:
+    def matrix(view: View, name: str) -> tuple[str, str]:
+        is_row_major = view.strides[2] == 1 and view.strides[1] >= view.shape[2]
+        return f'"{"N" if is_row_major else "T"}"', f"{name} + i * {view.strides[0]}, &(int){{{max(view.strides[1:])}}}"
+
+    (count, m, n), k = step.out.shape, step.left.shape[2]
+    (left_form, left), (right_form, right) = matrix(step.left, "left"), matrix(step.right, "right")
+    # BLAS is column-major, so it is asked for the transpose: right' left'.
+    source = f"""(sgemm_t *sgemm, float *out, float *left, float *right) {{
+for (int64_t i = 0; i < {count}; i++)
+sgemm({right_form}, {left_form}, &(int){{{n}}}, &(int){{{m}}}, &(int){{{k}}}, &(float){{1}}, {right}, {left},
+&(float){{0}}, {matrix(step.out, "out")[1]});
+return 0;
+}}"""
+    views = step.out, step.left, step.right
+    return Kernel(source, [(SGEMM, 0), *((home(view.buffer), view.offset) for view in views)])
+
+
+class _LoopWriter:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._target = loop.target.view
+        self._pointers = {(self._target.buffer, self._target.offset): "out"}
+        self._locals: dict[str, str] = {}  # The name of each value, by its declaration.
+
+    def kernel(self) -> Kernel:
+        loop = self._loop
+        if isinstance(loop.value, Element) and loop.value.view == self._target and not loop.value.shift:
+            return Kernel("", [])  # A copy onto itself.
+        value, place = self._value(loop.value), self._place(loop.target)
+        compute = "".join(f"{declaration.replace('@', name)};\n" for declaration, name in self._locals.items())
+        inner = self._innermost()
+        outer = [axis for axis in range(len(loop.shape)) if axis not in inner]
+        if loop.reduction:
+            body = self._reduction(loop.reduction, outer, inner[0], compute, value, place)
+        else:
+            body = self._nest(outer + inner, f"{compute}{place} = {value};\n")
+        parameters = ", ".join(f"{C_TYPES[b.dtype]} *restrict {name}" for (b, _), name in self._pointers.items())
+        return Kernel(f"({parameters}) {{\nint fault = 0;\n{body}return fault;\n}}", list(self._pointers))
+
+    def _innermost(self) -> list[int]:
+        """The axis that vectorises best, if there is any: a long one along which neighbours lie side by side."""
+        loop = self._loop
+        views = {self._target, *(element.view for element in loop.elements)}
+
+        def cost(axis: int) -> float:
+            scattered = sum(view.strides[axis] not in (0, 1) for view in views)
+            start_up = VECTOR * (1 if self._target.strides[axis] else 3)  # A reduction also has lanes to combine.
+            return scattered + start_up / loop.shape[axis]
+
+        axes = range(len(loop.shape))
+        return list(axes[-1:]) if loop.target.shift else sorted(reversed(axes), key=cost)[:1]
+
+    def _nest(self, axes: list[int], body: str) -> str:
+        heads = (f"for (int64_t i{a} = 0; i{a} < {self._loop.shape[a]}; i{a}++)\n" for a in axes)
+        return f"{''.join(heads)}{{\n{body}}}\n"
+
+    def _reduction(self, reduction: str, outer: list[int], inner: int, compute: str, value: str, place: str) -> str:
+        """The order of the arithmetic is spelled out, so the compiler cannot make it depend on alignment."""
+        dtype = self._target.dtype
+        identity = _literal(_identity(reduction, dtype), dtype)
+        kept = [axis for axis in outer if self._target.strides[axis]]
+        reduced = [axis for axis in outer if axis not in kept]
+
+        def combine(total: str, term: str) -> str:
+            return f"{total} = {_typed(COMBINE[reduction].format(total, term), dtype)};\n"
+
+        if self._target.strides[inner]:  # A whole row of totals grows at once.
+            start = self._nest([inner], f"{place} = {identity};\n")
+            return self._nest(kept, start + self._nest([*reduced, inner], compute + combine(place, value)))
+
+        size = self._loop.shape[inner]
+        lanes = 4 * VECTOR if size >= 32 * VECTOR else VECTOR if size >= VECTOR else 1
+        whole = size - size % lanes
+
+        def across(count: int, first: str) -> str:
+            term = f"const int64_t i{inner} = {first} + lane;\n{compute}{combine('total[lane]', value)}"
+            return f"ROLLED for (int lane = 0; lane < {count}; lane++) {{\n{term}}}\n" if count else ""
+
+        sweep = f"for (int64_t first = 0; first < {whole}; first += {lanes})\n{across(lanes, 'first')}"
+        halves = (lanes >> shift for shift in range(1, lanes.bit_length()))
+        fold = "".join(
+            f"for (int lane = 0; lane < {half}; lane++) {combine('total[lane]', f'total[lane + {half}]')}"
+            for half in halves
+        )
+        start = f"{C_TYPES[dtype]} total[{lanes}] = {{{', '.join([identity] * lanes)}}};\n"
+        terms = self._nest(reduced, sweep + across(size - whole, str(whole)))
+        return self._nest(kept, f"{start}{terms}{fold}{place} = total[0];\n")
+
+    def _value(self, expr: Expr) -> str:
+        """Every value gets a variable before anything chooses between values: a conditional load stops vectorising."""
+        if isinstance(expr, Constant):
+            text = _literal(expr.value, expr.dtype)
+        elif isinstance(expr, Element):
+            text = self._place(expr)
+        else:
+            text = _typed(expr.template.format(*map(self._value, expr.args), T=C_TYPES[expr.dtype]), expr.dtype)
+        c_type = "int" if expr.dtype == torch.bool else C_TYPES[expr.dtype]
+        return self._locals.setdefault(f"const {c_type} @ = {text}", f"v{len(self._locals)}")
+
+    def _place(self, element: Element) -> str:
+        view = element.view
+        terms = [f"i{axis} * {stride}" for axis, stride in enumerate(view.strides) if stride]
+        terms += [self._value(element.shift)] if element.shift else []
+        if view.buffer == POSITIONS:
+            return " + ".join([*terms, str(view.offset)])
+        if view.buffer == self._target.buffer:  # `restrict` allows only one pointer to what is written.
+            return f"out[{' + '.join([*terms, str(view.offset - self._target.offset)])}]"
+        pointer = self._pointers.setdefault((view.buffer, view.offset), f"in{len(self._pointers)}")
+        return f"{pointer}[{' + '.join(terms) or 0}]"
+
+
+def _typed(text: str, dtype: torch.dtype) -> str:
+    return f"({text}) != 0" if dtype == torch.bool else text
+
+
+def _identity(reduction: str, dtype: torch.dtype) -> float:
+    if reduction in ("sum", "product"):
+        return int(reduction == "product")
+    if dtype.is_floating_point:
+        return -math.inf if reduction == "max" else math.inf
+    if dtype == torch.bool:
+        return reduction == "min"
+    return torch.iinfo(dtype).min if reduction == "max" else torch.iinfo(dtype).max
+
+
+def _literal(value: float, dtype: torch.dtype) -> str:
+    if dtype == torch.bool:
+        return str(int(bool(value)))
+    if not dtype.is_floating_point:
+        return str(int(value)) if abs(value) < 2**31 else f"(int64_t){int(value) % 2**64}u"
+    return repr(float(value)).replace("inf", "INFINITY").replace("nan", "NAN")

@@ -1,0 +1,140 @@
+"""What a trace is made of: PyTorch operations on strided views of buffers that are each written once."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+class NotCompilableError(Exception):
+    """The method must run eagerly. The message completes "...because"."""
+
+
+class Buffer(NamedTuple):
+    number: int
+    size: int
+    dtype: torch.dtype
+
+
+class View(NamedTuple):
+    """Element `i` lies at `offset + sum(i * strides)` in the buffer. Slicing and reshaping only make new views."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @classmethod
+    def contiguous(cls, buffer: Buffer, shape: Sequence[int]) -> "View":
+        return cls(buffer, tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.buffer.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def extent(self) -> int:
+        """The distance from the first element to just past the last."""
+        return self.numel and 1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it holds every element of its buffer exactly once."""
+        covered = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride != covered:
+                return False
+            covered *= size
+        return covered == self.buffer.size
+
+    def expand(self, shape: Shape) -> "View":
+        own = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        return View(self.buffer, shape, (0,) * (len(shape) - self.ndim) + tuple(own), self.offset)
+
+    def slice(self, axis: int, start: int, length: int, step: int = 1) -> "View":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = length, strides[axis] * step
+        return View(self.buffer, tuple(shape), tuple(strides), self.offset + start * self.strides[axis])
+
+    def unsqueeze(self, axis: int) -> "View":
+        axis %= self.ndim + 1
+        shape, strides = self.shape, self.strides
+        return self._replace(shape=(*shape[:axis], 1, *shape[axis:]), strides=(*strides[:axis], 0, *strides[axis:]))
+
+    def axes(self, order: Sequence[int]) -> "View":
+        """These axes in this order. Those left out stay at their first element."""
+        return self._replace(shape=tuple(self.shape[a] for a in order), strides=tuple(self.strides[a] for a in order))
+
+    def on(self, memory: Tensor) -> Tensor:
+        """This view as a tensor, given a tensor that starts where the buffer does."""
+        return memory.as_strided(self.shape, self.strides, memory.storage_offset() + self.offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One operation. Even one that works in place, such as `add_`, puts its results in new buffers."""
+
+    op: Any  # An overload of `torch.ops`.
+    args: dict[str, Any]  # By their names in its schema, with views for tensors.
+    mutated: tuple[str, ...]  # The arguments that it would overwrite. Their new values come first in `results`.
+    results: tuple[View | None, ...]
+
+    @property
+    def name(self) -> str:
+        return str(self.op.overloadpacket.__name__)
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.op.tags
+
+    @property
+    def operands(self) -> list[View]:
+        return find(View, self.args.values())
+
+    def run(self, read: Callable[[View], Tensor]) -> list[tuple[View, Tensor]]:
+        """Has PyTorch compute each result."""
+        args = {name: convert(View, read, value) for name, value in self.args.items()}
+        for name in self.mutated:
+            args[name] = convert(Tensor, Tensor.clone, args[name])
+        values = results_of(self.op(**args), find(Tensor, (args[name] for name in self.mutated)))
+        return [(view, value) for view, value in zip(self.results, values, strict=True) if view and value is not None]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: list[View]
+    nodes: list[Node]
+    outputs: list[View]
+    writes: list[tuple[View, View]]  # When all else is done, these places in the inputs get these values.
+    fingerprint: str  # Equal for graphs that compute the same from their inputs.
+
+
+def results_of(returned: Any, overwritten: list[Tensor]) -> list[Any]:
+    """What an operation overwrote, then whatever else it returned."""
+    several = returned if isinstance(returned, tuple | list) else [returned]
+    return [*overwritten, *(value for value in several if not any(value is tensor for tensor in overwritten))]
+
+
+def find(kind: type, args: Iterable[Any]) -> list[Any]:
+    """The arguments of this kind, also inside lists."""
+    return [item for arg in args for item in (arg if type(arg) in (list, tuple) else [arg]) if isinstance(item, kind)]
+
+
+def convert(kind: type, function: Callable[[Any], Any], arg: Any) -> Any:
+    """An argument with `function` applied to whatever in it is of this kind."""
+    if type(arg) in (list, tuple):
+        return [function(item) if isinstance(item, kind) else item for item in arg]
+    return function(arg) if isinstance(arg, kind) else arg

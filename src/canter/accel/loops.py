@@ -1,0 +1,222 @@
+"""What a graph is lowered to: loop nests and matrix products, and the builder that operations write them with."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from canter.accel.graph import Buffer, Node, Shape, View
+
+POSITIONS = Buffer(0, 0, torch.int64)  # Takes no memory: each element is its own position.
+Operand = View | float
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    value: float
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Element:
+    """The element of a view at the loop's index, moved along by `shift` where another tensor does the indexing."""
+
+    view: View  # Has the shape of the loop.
+    shift: "Expr | None" = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.view.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    template: str  # C, with {0}, {1}... for the arguments and {T} for the type.
+    args: tuple["Expr", ...]
+    dtype: torch.dtype
+
+
+Expr = Constant | Element | Formula
+
+
+def walk(expr: Expr) -> Iterator[Expr]:
+    yield expr
+    if isinstance(expr, Formula):
+        for arg in expr.args:
+            yield from walk(arg)
+    elif isinstance(expr, Element) and expr.shift:
+        yield from walk(expr.shift)
+
+
+def rewrite(expr: Expr, change: Callable[[Element], Expr]) -> Expr:
+    """The expression with each of its elements changed."""
+    if isinstance(expr, Formula):
+        return Formula(expr.template, tuple(rewrite(arg, change) for arg in expr.args), expr.dtype)
+    if isinstance(expr, Element):
+        return change(Element(expr.view, rewrite(expr.shift, change)) if expr.shift else expr)
+    return expr
+
+
+def cast(expr: Expr, dtype: torch.dtype) -> Expr:
+    if expr.dtype == dtype:
+        return expr
+    is_wrapping = expr.dtype.is_floating_point and dtype == torch.uint8  # C leaves -1.0 to uint8 undefined.
+    return Formula("(int64_t){0}" if is_wrapping else "{0}", (expr,), dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """`target = value` at every index. A reduction combines the values along axes where the target has no stride."""
+
+    target: Element
+    value: Expr
+    reduction: str | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.target.view.shape
+
+    @functools.cached_property
+    def parts(self) -> list[Expr]:
+        return [*walk(self.value), *(walk(self.target.shift) if self.target.shift else ())]
+
+    @functools.cached_property
+    def elements(self) -> list[Element]:
+        """Those that it reads."""
+        return [part for part in self.parts if isinstance(part, Element)]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {element.view.buffer for element in self.elements} - {POSITIONS}
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.target.view.buffer]
+
+    @property
+    def can_fail(self) -> bool:
+        return any(isinstance(part, Formula) and "fault" in part.template for part in self.parts)
+
+    def with_views(self, change: Callable[[View], View]) -> "Loop":
+        def changed(element: Element) -> Element:
+            return Element(change(element.view), element.shift)
+
+        shift = self.target.shift and rewrite(self.target.shift, changed)
+        return replace(self, target=Element(change(self.target.view), shift), value=rewrite(self.value, changed))
+
+    def simplified(self) -> "Loop":
+        """The same work on as few axes as possible, those with the longest strides first."""
+        views = [self.target.view, *(element.view for element in self.elements)]
+        axes = [axis for axis, size in enumerate(self.shape) if size > 1]
+        leading = [view for view in views if all(view.strides[axis] for axis in axes)]
+        if leading and not self.target.shift:
+            axes.sort(key=lambda axis: -abs(leading[0].strides[axis]))
+        sizes: dict[int, int] = {}  # Each run of axes that every view steps through evenly is kept as its last.
+        for outer, axis in zip([None, *axes], axes, strict=False):
+            size = self.shape[axis]
+            merges = outer is not None and all(view.strides[outer] == view.strides[axis] * size for view in views)
+            sizes[axis] = size * (sizes.popitem()[1] if merges else 1)
+        shape = tuple(sizes.values())
+        return self.with_views(
+            lambda view: View(view.buffer, shape, tuple(view.strides[a] for a in sizes), view.offset)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """`out[i] = left[i] @ right[i]`, by BLAS."""
+
+    out: View
+    left: View
+    right: View
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {self.left.buffer, self.right.buffer}
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.out.buffer]
+
+
+@dataclass(frozen=True, eq=False)
+class TorchCall:
+    """An operation that is left to PyTorch."""
+
+    node: Node
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {view.buffer for view in self.node.operands}
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [view.buffer for view in self.node.results if view]
+
+
+Step = Loop | Product | TorchCall
+
+
+class UnsupportedError(Exception):
+    """Raised by the rule for an operation, to leave this use of it to PyTorch."""
+
+
+class Builder:
+    """Collects steps. Write one small loop after another: they are fused later."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._temporaries = 0
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> View:
+        self._temporaries += 1
+        return View.contiguous(Buffer(-self._temporaries, math.prod(shape), dtype), shape)
+
+    def assign(self, target: Element, value: Expr, reduction: str | None = None) -> None:
+        if target.view.numel:
+            self.steps.append(Loop(target, cast(value, target.dtype), reduction))
+
+    def copy(self, out: View, source: Operand) -> View:
+        self.assign(Element(out), operand(source, out.shape, out.dtype))
+        return out
+
+    def map(self, template: str, *args: Operand, dtype: torch.dtype | None = None, out: View | None = None) -> View:
+        """A formula of broadcast arguments, each cast to `dtype`, which is by default that of the first."""
+        views = [arg for arg in args if isinstance(arg, View)]
+        dtype = dtype or views[0].dtype
+        out = out or self.empty(np.broadcast_shapes(*(view.shape for view in views)), dtype)
+        exprs = tuple(operand(arg, out.shape, dtype) for arg in args)
+        self.assign(Element(out), Formula(template, exprs, torch.bool if out.dtype == torch.bool else dtype))
+        return out
+
+    def reduce(self, reduction: str, x: View, axes: Sequence[int], out: View | None = None) -> View:
+        """The "sum", "product", "max" or "min" along these axes, in the type of `out`. See `kept` for its shape."""
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        out = kept(out, x, axes) if out else self.empty(shape, x.dtype)
+        self.assign(Element(out.expand(x.shape)), Element(x), reduction if out.numel < x.numel else None)
+        return out
+
+    def mean(self, x: View, axes: Sequence[int], out: View | None = None) -> View:
+        count = math.prod(x.shape[axis] for axis in axes)
+        return self.map("{0} / {1}", self.reduce("sum", x, axes), count, out=out and kept(out, x, axes))
+
+
+def operand(arg: Operand, shape: Shape, dtype: torch.dtype) -> Expr:
+    return cast(Element(arg.expand(shape)), dtype) if isinstance(arg, View) else Constant(arg, dtype)
+
+
+def kept(out: View, x: View, axes: Sequence[int]) -> View:
+    """The result of reducing `x`, seen with an axis of length one for each that was reduced."""
+    if out.ndim < x.ndim:
+        for axis in sorted(axes):
+            out = out.unsqueeze(axis)
+    return out
+
+
+def positions(shape: Shape, axes: Sequence[int]) -> View:
+    """Each element's position along these axes, counted as if they were one."""
+    steps = iter(View.contiguous(POSITIONS, [shape[axis] for axis in axes]).strides)
+    return View(POSITIONS, shape, tuple(next(steps) if axis in axes else 0 for axis in range(len(shape))))

@@ -1,0 +1,117 @@
+"""Runs built kernels, and the operations left to PyTorch between them, on memory of its own."""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from canter.accel import blas
+from canter.accel.build import Library
+from canter.accel.emit import SGEMM, Kernel, emit
+from canter.accel.graph import Buffer, Node, View
+from canter.accel.loops import Product, TorchCall
+from canter.accel.lower import Lowered
+
+_BAD_INDEX = 1  # As in `prelude.h`.
+_SGEMM_BASE, _ARENA_BASE, _FIRST_INPUT_BASE = range(3)
+LARGE_PRODUCT = 64**3  # Multiplications. Up to here BLAS keeps to one thread by itself.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that follows from a graph alone, and so is shared by every module that has this graph."""
+
+    lowered: Lowered
+    actions: list[Kernel | Node]  # One for each step.
+    library: Library
+
+    @classmethod
+    def of(cls, lowered: Lowered, library: Library) -> "Plan":
+        home = lowered.layout.home
+        return cls(lowered, [s.node if isinstance(s, TorchCall) else emit(s, home) for s in lowered.steps], library)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [action for action in self.actions if isinstance(action, Kernel)]
+
+
+class Machine:
+    """Point each input at a tensor, then `run`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._layout = plan, plan.lowered.layout
+        self._arena = torch.zeros(self._layout.arena_bytes, dtype=torch.uint8)
+        self._inputs: dict[Buffer, Tensor] = {}
+        self._base_of = {view.buffer: _FIRST_INPUT_BASE + i for i, view in enumerate(plan.lowered.graph.inputs)}
+        self._bases = (ctypes.c_void_p * (_FIRST_INPUT_BASE + len(self._base_of)))()
+        self._bases[_ARENA_BASE] = self._arena.data_ptr()
+        self._products = [step for step in plan.lowered.steps if isinstance(step, Product)]
+        if self._products:
+            self._bases[_SGEMM_BASE] = blas.sgemm_address()
+
+    def point(self, buffer: Buffer, start: Tensor) -> None:
+        self._inputs[buffer] = start
+        self._bases[self._base_of[buffer]] = start.data_ptr()
+
+    def tensor(self, view: View) -> Tensor:
+        home = self._layout.home(view.buffer)
+        if not view.numel:
+            return torch.empty(view.shape, dtype=view.dtype)
+        if home in self._inputs:
+            return view.on(self._inputs[home])
+        start = self._layout.offsets[home]
+        return view.on(self._arena[start : start + home.size * home.dtype.itemsize].view(home.dtype))
+
+    def runner(self, actions: Sequence[Kernel | Node]) -> Callable[[], None]:
+        """A function that does these actions. Each stretch of kernels is one call into C."""
+        calls: list[Callable[[], None]] = []
+        for is_kernel, group in itertools.groupby(actions, key=lambda action: isinstance(action, Kernel)):
+            stretch = list(group)
+            calls += [self._call_c([kernel for kernel in stretch if isinstance(kernel, Kernel)])] if is_kernel else []
+            calls += [functools.partial(self._call_torch, node) for node in stretch if isinstance(node, Node)]
+
+        def run_all() -> None:
+            for call in calls:
+                call()
+
+        run = calls[0] if len(calls) == 1 else run_all
+        if not any(step.left.shape[2] * step.out.numel > LARGE_PRODUCT for step in self._products):
+            return run
+        if any(isinstance(action, Node) and "convolution" in action.name for action in self._plan.actions):
+            return lambda: blas.with_threads(1, run)  # Two pools of spinning threads would fight for the cores.
+        return lambda: blas.with_threads(torch.get_num_threads(), run)
+
+    def _call_c(self, kernels: list[Kernel]) -> Callable[[], None]:
+        words: list[int] = []
+        for kernel in kernels:
+            if kernel.source:
+                words += [self._plan.library.addresses[kernel.source], len(kernel.operands)]
+                words += [word for operand in kernel.operands for word in self._locate(*operand)]
+        if not words:
+            return lambda: None
+        run, schedule, bases = self._plan.library.run, (ctypes.c_int64 * (len(words) + 1))(*words), self._bases
+
+        def call() -> None:
+            if fault := run(schedule, bases):
+                if fault & _BAD_INDEX:
+                    raise IndexError('An index is out of range in compiled code. Run with compile="off" to see where.')
+                raise ZeroDivisionError(
+                    'Integer division by zero in compiled code. Run with compile="off" to see where.'
+                )
+
+        return call
+
+    def _locate(self, buffer: Buffer, offset: int) -> tuple[int, int]:
+        if buffer == SGEMM:
+            return _SGEMM_BASE, 0
+        if buffer in self._base_of:
+            return self._base_of[buffer], offset * buffer.dtype.itemsize
+        return _ARENA_BASE, self._layout.offsets[buffer] + offset * buffer.dtype.itemsize
+
+    def _call_torch(self, node: Node) -> None:
+        for view, value in node.run(self.tensor):
+            self.tensor(view).copy_(value)

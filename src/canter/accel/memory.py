@@ -1,0 +1,88 @@
+"""Gives every buffer a place, reusing memory as soon as it is free so that the work stays in cache."""
+
+from dataclasses import dataclass
+
+from canter.accel.graph import Buffer, Graph
+from canter.accel.loops import Element, Loop, Step
+
+ALIGNMENT = 64  # Bytes: a cache line.
+
+
+@dataclass(frozen=True)
+class Layout:
+    homes: dict[Buffer, Buffer]  # Buffers that are computed on top of another.
+    offsets: dict[Buffer, int]  # In bytes, within one arena, for all others but the inputs.
+    arena_bytes: int
+
+    def home(self, buffer: Buffer) -> Buffer:
+        return self.homes.get(buffer, buffer)
+
+
+def lay_out(graph: Graph, steps: list[Step], write_backs: list[Loop]) -> tuple[list[Step], Layout]:
+    """The steps, followed by the write-backs that could not be avoided, and where everything lies."""
+    born: dict[Buffer, int] = {}
+    last_use: dict[Buffer, int] = {}
+    for time, step in enumerate([*steps, *write_backs]):
+        for buffer in step.writes if time < len(steps) else ():
+            born.setdefault(buffer, time)
+            last_use[buffer] = time
+        last_use.update(dict.fromkeys(step.reads, time))
+    last_use.update({view.buffer: len(steps) + len(write_backs) for view in graph.outputs if view.numel})
+
+    # New state is computed straight into the old, where nothing reads the old any more.
+    homes: dict[Buffer, Buffer] = {}
+    written = [loop.target.view.buffer for loop in write_backs]
+    remaining = []
+    for loop, state in zip(write_backs, written, strict=True):
+        (value,) = loop.reads
+        time, last_read = born[value], last_use.get(state, -1)
+        is_safe = last_read < time or (last_read == time and _can_overwrite(steps[time], state))
+        if is_safe and loop.target.view.is_whole and written.count(state) == 1 and value not in homes:
+            homes[value] = state
+        else:
+            remaining.append(loop.simplified())
+
+    # Likewise, a loop writes over a temporary that it is the last to read.
+    for buffer, time in born.items():
+        for old in sorted(steps[time].reads & born.keys(), key=lambda old: old.number) if buffer not in homes else ():
+            home = homes.get(old, old)
+            if home in born and last_use[old] == time and _can_overwrite(steps[time], old):
+                homes[buffer] = home
+                break
+    for buffer, home in homes.items():
+        last_use[home] = max(last_use.get(home, 0), last_use[buffer])
+
+    lifetimes = {buffer: range(time, last_use[buffer] + 1) for buffer, time in born.items() if buffer not in homes}
+    return [*steps, *remaining], Layout(homes, *_pack(lifetimes))
+
+
+def _can_overwrite(step: Step, old: Buffer) -> bool:
+    """Whether the step reads each element of `old` only just before it would write the same one."""
+    if not isinstance(step, Loop) or step.reduction or step.target.shift or not step.target.view.is_whole:
+        return False
+    target = step.target.view
+
+    def is_in_step(element: Element) -> bool:
+        return not element.shift and element.view._replace(buffer=target.buffer) == target
+
+    is_alike = (old.size, old.dtype) == (target.buffer.size, target.dtype)
+    return is_alike and all(is_in_step(element) for element in step.elements if element.view.buffer == old)
+
+
+def _pack(lifetimes: dict[Buffer, range]) -> tuple[dict[Buffer, int], int]:
+    """Puts each buffer, in order of birth, in the first gap that fits it."""
+    offsets: dict[Buffer, int] = {}
+    taken: list[tuple[int, int, int]] = []  # Start, end, and when it is free again.
+    total = 0
+    for buffer, lifetime in lifetimes.items():
+        size = -(-buffer.size * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        taken = sorted(block for block in taken if block[2] > lifetime.start)
+        offset = 0
+        for start, end, _ in taken:
+            if start - offset >= size:
+                break
+            offset = max(offset, end)
+        offsets[buffer] = offset
+        taken.append((offset, offset + size, lifetime.stop))
+        total = max(total, offset + size)
+    return offsets, total

@@ -1,0 +1,111 @@
+"""Operations whose addresses come from a tensor. Every index is checked before it is used."""
+
+import numpy as np
+import torch
+
+from canter.accel.graph import Shape, View
+from canter.accel.loops import Builder, Element, Formula, Operand, UnsupportedError, operand
+from canter.accel.operations.table import lowers
+
+
+def _checked(b: Builder, index: View, x: View, axis: int, wraps: bool = False) -> View:
+    """How far along `x` each index leads. It is stored, so no other process can change it after the check."""
+    if index.dtype not in (torch.int64, torch.int32) or not x.ndim:
+        raise UnsupportedError
+    position = "{0} < 0 ? {0} + {1} : {0}" if wraps else "{0}"
+    return b.map(
+        "in_range(" + position + ", {1}, &fault) * {2}", index, x.shape[axis], x.strides[axis], dtype=torch.int64
+    )
+
+
+def _along(b: Builder, x: View, dim: int, index: View) -> Element:
+    """The elements of `x` that `gather` reads and `scatter` writes."""
+    if x.ndim != index.ndim:
+        raise UnsupportedError
+    shift = _checked(b, index, x, dim)
+    return Element(x.slice(dim, 0, 1, step=0)._replace(shape=index.shape), Element(shift))
+
+
+def _indexed(b: Builder, x: View, indices: list[View | None], wraps: bool) -> Element:
+    """The elements of `x[indices]`, where None stands for `:`."""
+    shifts = {axis: _checked(b, index, x, axis, wraps) for axis, index in enumerate(indices) if index}
+    axes = list(shifts)
+    picked: Shape = np.broadcast_shapes(*(shift.shape for shift in shifts.values()))
+    first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0  # Index axes that lie apart move to the front.
+    rest = x.axes([axis for axis in range(x.ndim) if axis not in shifts])
+    shape = (*rest.shape[:first], *picked, *rest.shape[first:])
+    view = rest._replace(shape=shape, strides=(*rest.strides[:first], *[0] * len(picked), *rest.strides[first:]))
+    total, *others = shifts.values()
+    for shift in others:
+        total = b.map("{0} + {1}", total, shift)
+    for _ in rest.shape[first:]:
+        total = total.unsqueeze(-1)
+    return Element(view, Element(total.expand(shape)))
+
+
+def _put(b: Builder, target: Element, values: Operand, accumulate: bool) -> None:
+    value = operand(values, target.view.shape, target.dtype)
+    b.assign(target, Formula("{0} + {1}", (target, value), target.dtype) if accumulate else value)
+
+
+def _on_axis(x: View, dim: int, index: View) -> list[View | None]:
+    if not x.ndim:
+        raise UnsupportedError
+    return [*[None] * (dim % x.ndim), index if index.ndim else index.unsqueeze(0)]
+
+
+@lowers("gather")
+def gather(b: Builder, out: View, x: View, dim: int, index: View) -> None:
+    b.assign(Element(out), _along(b, x, dim, index))
+
+
+@lowers("scatter")
+def scatter(
+    b: Builder, out: View, x: View, dim: int, index: View, src: View | None = None, value: float = 0, reduce: str = ""
+) -> None:
+    if reduce not in ("", "add") or (src and src.ndim != index.ndim):
+        raise UnsupportedError
+    values = src._replace(shape=index.shape) if src else value
+    _put(b, _along(b, b.copy(out, x), dim, index), values, accumulate=reduce == "add")
+
+
+@lowers("scatter_add")
+def scatter_add(b: Builder, out: View, x: View, dim: int, index: View, src: View) -> None:
+    scatter(b, out, x, dim, index, src, reduce="add")
+
+
+@lowers("index")
+def index(b: Builder, out: View, x: View, indices: list[View | None]) -> None:
+    b.assign(Element(out), _indexed(b, x, indices, wraps=True))
+
+
+@lowers("index_put", "_index_put_impl")
+def index_put(b: Builder, out: View, x: View, indices: list[View | None], values: View, accumulate: bool) -> None:
+    _put(b, _indexed(b, b.copy(out, x), indices, wraps=True), values, accumulate)
+
+
+@lowers("index_select")
+def index_select(b: Builder, out: View, x: View, dim: int, index: View) -> None:
+    b.assign(Element(out), _indexed(b, x, _on_axis(x, dim, index), wraps=False))
+
+
+@lowers("index_add")
+def index_add(b: Builder, out: View, x: View, dim: int, index: View, source: View, alpha: float) -> None:
+    target = _indexed(b, b.copy(out, x), _on_axis(x, dim, index), wraps=False)
+    _put(b, target, b.map("{0} * {1}", source, alpha), accumulate=True)
+
+
+@lowers("embedding")
+def embedding(b: Builder, out: View, weight: View, indices: View) -> None:
+    b.assign(Element(out), _indexed(b, weight, [indices], wraps=False))
+
+
+@lowers("embedding_dense_backward")
+def embedding_backward(
+    b: Builder, out: View, grad_output: View, indices: View, padding_idx: int, scale_grad_by_freq: bool
+) -> None:
+    if scale_grad_by_freq:
+        raise UnsupportedError
+    _put(b, _indexed(b, b.copy(out, 0), [indices], wraps=False), grad_output, accumulate=True)
+    if padding_idx >= 0:
+        b.copy(out.slice(0, padding_idx, 1), 0)

@@ -1,0 +1,109 @@
+"""A compiled method, bound to its module's state."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable
+from operator import getitem
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from canter.accel.build import Library
+from canter.accel.check import check_build
+from canter.accel.graph import Buffer, NotCompilableError
+from canter.accel.lower import lower
+from canter.accel.machine import Machine, Plan
+from canter.accel.nesting import Nest, assembler
+from canter.accel.state import flat
+from canter.accel.trace import Trace, Tracer, addresses, overlap
+
+PLANS_KEPT = 64
+
+_library = functools.cache(Library)
+_checked_plans: OrderedDict[tuple[Library, str], Plan] = OrderedDict()
+_data_ptr = Tensor.data_ptr
+
+
+def plan_for(trace: Trace, tracer: Tracer, compiler: list[str]) -> Plan:
+    """Lowers, builds and checks the trace, unless this process has done so for an equal graph."""
+    library = _library(tuple(compiler))
+    key = library, trace.graph.fingerprint
+    checked = _checked_plans.get(key)
+    plan = checked or Plan.of(lower(trace.graph), library)
+    with library.building(plan.kernels):
+        if not tracer.trace().matches(trace):
+            raise NotCompilableError(
+                "two traces of it differ, so it depends on something outside its tensors, such as a global counter, "
+                "the clock or a generator. Keep that in a buffer, or pass it in"
+            )
+    if not checked:
+        check_build(plan)
+        _checked_plans[key] = plan
+        if len(_checked_plans) > PLANS_KEPT:
+            _checked_plans.popitem(last=False)
+    return plan
+
+
+class Program:
+    """Reads and writes the module's own tensors where they lie, so the module is always current."""
+
+    def __init__(self, trace: Trace, plan: Plan) -> None:
+        self.trace = trace
+        sources, graph = trace.sources, trace.graph
+        self._machine = machine = Machine(plan)
+        self._run = machine.runner(plan.actions)
+        state = {buffer: flat(slot.tensor) for buffer, slot in sources.state.items()}
+        for buffer, tensor in (state | sources.outside | sources.constants).items():
+            machine.point(buffer, tensor)
+        self._written = [addresses(state[b]) for b in {place.buffer for place, _ in graph.writes} if b in state]
+        self._noise = self._allocate_noise()
+        self._outputs = [machine.tensor(view) for view in graph.outputs]
+        self._assemble = assembler(trace.result)
+        self._draws: list[Callable[[], Any]] = []
+
+        watched = [(slot.holder, slot.key) for slot in sources.state.values()]
+        watched += [(sources.outside, buffer) for buffer in sources.outside]
+        self._holders, self._keys = [holder for holder, _ in watched], [key for _, key in watched]
+        self._addresses = [holder[key].data_ptr() for holder, key in watched]
+
+    def _allocate_noise(self) -> dict[tuple[int, str], np.ndarray]:
+        """One array for each generator, in which its draws lie end to end."""
+        sizes: dict[tuple[int, str], dict[Buffer, int]] = {}
+        for buffer, draw in self.trace.sources.draws.items():
+            sizes.setdefault((draw.leaf, draw.kind), {})[buffer] = draw.size
+        noise = {source: np.empty(sum(parts.values()), np.float32) for source, parts in sizes.items()}
+        for source, parts in sizes.items():
+            for buffer, part in zip(parts, torch.from_numpy(noise[source]).split([*parts.values()]), strict=True):
+                self._machine.point(buffer, part)
+        return noise
+
+    def state_has_moved(self) -> bool:
+        """Whether a tensor that the program uses was replaced, or given other memory."""
+        try:
+            return list(map(_data_ptr, map(getitem, self._holders, self._keys))) != self._addresses
+        except (LookupError, TypeError):
+            return True
+
+    def bind(self, arguments: Nest) -> bool:
+        """Points the program at these arguments. False if one is state that changes, which it cannot follow."""
+        leaves: list[Any] = arguments.leaves
+        for buffer, position in self.trace.sources.arguments.items():
+            start = leaves[position].data_ptr()
+            span = range(start, start + buffer.size * buffer.dtype.itemsize)
+            if any(overlap(span, written) for written in self._written):
+                return False
+            self._machine.point(buffer, leaves[position])
+        self._draws = []
+        for (leaf, kind), out in self._noise.items():
+            generator = leaves[leaf].generators[kind]
+            draw = generator.standard_normal if kind == "normal" else generator.random
+            self._draws.append(functools.partial(draw, None, np.dtype(np.float32), out))
+        return True
+
+    def run(self) -> Any:
+        for draw in self._draws:
+            draw()
+        self._run()
+        return self._assemble(self._outputs and [output.clone() for output in self._outputs])
