@@ -1,1 +1,80 @@
 """Canter: deep reinforcement learning in which the readable algorithm is the fast one."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from canter.core.errors import CanterError, CanterWarning
+from canter.core.marks import tensor_only
+from canter.core.schedule import Schedule
+
+__all__ = [
+    "Agent",
+    "Batch",
+    "Callback",
+    "CanterError",
+    "CanterWarning",
+    "Decision",
+    "Evaluation",
+    "Learner",
+    "Obs",
+    "Policy",
+    "ReplaySettings",
+    "RolloutSettings",
+    "Run",
+    "Schedule",
+    "Target",
+    "agents",
+    "evaluate",
+    "export",
+    "load",
+    "tensor_only",
+    "train",
+]
+
+# PyTorch takes seconds to import, so each of these waits until it is named.
+_HOMES = {
+    "Agent": "agents.agent",
+    "Batch": "core.records",
+    "Callback": "training.callbacks",
+    "Decision": "core.records",
+    "Evaluation": "training.evaluation",
+    "Learner": "training.learner",
+    "Obs": "core.records",
+    "Policy": "runs.policy",
+    "ReplaySettings": "agents.settings",
+    "RolloutSettings": "agents.settings",
+    "Run": "training.run",
+    "Target": "nets.target",
+    "evaluate": "training.evaluation",
+    "export": "runs.export",
+    "load": "runs.policy_file",
+    "train": "training.train",
+}
+
+if TYPE_CHECKING:
+    from canter import agents
+    from canter.agents.agent import Agent
+    from canter.agents.settings import ReplaySettings, RolloutSettings
+    from canter.core.records import Batch, Decision, Obs
+    from canter.nets.target import Target
+    from canter.runs.export import export
+    from canter.runs.policy import Policy
+    from canter.runs.policy_file import load
+    from canter.training.callbacks import Callback
+    from canter.training.evaluation import Evaluation, evaluate
+    from canter.training.learner import Learner
+    from canter.training.run import Run
+    from canter.training.train import train
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "agents":
+            return importlib.import_module("canter.agents")
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("canter")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'canter' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"canter.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -39,12 +39,11 @@ class Agent(nn.Module):
         super().__init__()
         self.spaces, self.given_settings = spaces, settings
         self.schedules = {name: value for name, value in settings.as_dict().items() if isinstance(value, Schedule)}
-        # Parameters rather than buffers, because those keep their identity when the agent changes device.
-        self.scheduled = nn.ParameterList(
-            nn.Parameter(torch.tensor(schedule.start), requires_grad=False) for schedule in self.schedules.values()
-        )
-        self.settings = copy.copy(settings)
-        vars(self.settings).update(zip(self.schedules, self.scheduled, strict=True))
+        self.settings, self.scheduled = copy.copy(settings), nn.Module()
+        for name, schedule in self.schedules.items():
+            # Unlike a buffer, a parameter keeps its identity when the agent changes device.
+            vars(self.settings)[name] = now = nn.Parameter(torch.tensor(schedule.start), requires_grad=False)
+            self.scheduled.register_parameter(f"{name}_now", now)
         self.obs_statistics = ObsStatistics(spaces.leaves if settings.normalize_obs else ())
         self.reward_scale = RewardScale()
         self._bodies_made = 0

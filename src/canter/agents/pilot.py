@@ -5,9 +5,11 @@ from torch import Tensor, nn
 
 from canter.agents.agent import Agent
 from canter.agents.building import bodies_of
+from canter.core.marks import tensor_only
 from canter.core.random import Random
 from canter.core.records import Decision, Obs
 from canter.nets.actions import ActionMap
+from canter.nets.layers import evaluating
 
 Memory = dict[str, Tensor]
 """All that N streams remember between steps, as tensors [N, ...]. Each episode starts with zeros."""
@@ -57,3 +59,12 @@ class Pilot(nn.Module):
             remembered["started"] = torch.ones_like(memory["started"])
             remembered.update({f"frames.{name}": stack[:, 1:] for name, stack in obs.leaves.items()})
         return decision, remembered
+
+    @tensor_only
+    def step(
+        self, leaves: dict[str, Tensor], mask: Tensor | None, memory: Memory, random: Random, greedy: bool
+    ) -> tuple[dict[str, Tensor], Memory]:
+        """The parts of the action in real units, and the memory for the next step."""
+        with evaluating(self.agent):
+            decision, memory = self(leaves, mask, memory, random, greedy)
+            return self.actions(decision.action), memory

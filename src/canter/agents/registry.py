@@ -79,7 +79,9 @@ def misfit(takes: str, spaces: Spaces) -> str | None:
     if takes == "continuous" and spaces.choices:
         return "it takes only continuous actions, and these have discrete parts"
     if takes == "continuous" and not spaces.bounded:
-        return "it squashes actions into their bounds, and these have none (give the action space a finite low and high)"
+        return (
+            "it squashes actions into their bounds, and these have none (give the action space a finite low and high)"
+        )
     return None
 
 

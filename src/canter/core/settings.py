@@ -6,6 +6,7 @@ import inspect
 import math
 import re
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, dataclass_transform
 
@@ -51,6 +52,11 @@ class Setting:
     kind: Any
     default: Any
     limits: tuple[Within, ...]
+
+    @property
+    def takes_code(self) -> bool:
+        """Whether text given to it would be imported."""
+        return any(typing.get_origin(kind) is Callable for kind in _parts_of(self.kind))
 
     def read(self, given: Any) -> Any:
         try:
@@ -110,7 +116,7 @@ def settings_of(cls: type[Settings]) -> dict[str, Setting]:
             field.name,
             hints[0][field.name],
             field.default if field.default_factory is dataclasses.MISSING else field.default_factory(),
-            tuple({limit: None for hint in hints for limit in _limits_in(hint.get(field.name))}),
+            tuple(part for hint in hints for part in _parts_of(hint.get(field.name)) if isinstance(part, Within)),
         )
         for field in dataclasses.fields(cls)
     }
@@ -137,10 +143,8 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value] if isinstance(value, tuple | list) else value
 
 
-def _limits_in(kind: Any) -> list[Within]:
-    if isinstance(kind, Within):
-        return [kind]
-    return [limit for argument in typing.get_args(kind) for limit in _limits_in(argument)]
+def _parts_of(kind: Any) -> list[Any]:
+    return [kind, *(part for argument in typing.get_args(kind) for part in _parts_of(argument))]
 
 
 def _numbers_in(value: Any) -> list[float]:

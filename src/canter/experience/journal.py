@@ -26,13 +26,13 @@ class Journal:
         self._newest = np.zeros(count, np.int64)  # Each stream's latest row.
         self._back = np.zeros(count, np.int32)
         sources = {**sources, "stream": self._order.astype(np.int32), "back": self._back}
-        self.columns = {name: np.zeros((capacity, *each.shape[1:]), each.dtype) for name, each in sources.items()}
+        self.columns = {name: np.zeros((capacity, *each.shape[1:]), _stored(each)) for name, each in sources.items()}
         self._copies = [(self.columns[name], source) for name, source in sources.items()]
         self._unstarted = np.ones(count, bool)
 
     @staticmethod
     def bytes_per_row(sources: dict[str, Array]) -> int:
-        return sum(source[:1].nbytes for source in sources.values()) + 8
+        return sum(source[:1].size * _stored(source).itemsize for source in sources.values()) + 8
 
     @property
     def start(self) -> int:
@@ -96,3 +96,7 @@ class Journal:
         streams, from_end = np.unique(columns["stream"][::-1], return_index=True)
         self._newest[streams], self._unstarted[streams] = rows[::-1][from_end], False
         self.stop = start + len(rows)
+
+
+def _stored(source: Array) -> np.dtype[np.generic]:
+    return np.dtype(np.float32) if source.dtype == np.float64 else source.dtype

@@ -53,7 +53,9 @@ class PolicyNetwork(nn.Module):
     def forward(self, obs: Obs) -> Distribution:
         output = self.head(self.body(obs))
         if self.grid is None:
-            return Categorical(mask_scores(output, obs.mask)) if self.log_std is None else Gaussian(output, self.log_std)
+            return (
+                Categorical(mask_scores(output, obs.mask)) if self.log_std is None else Gaussian(output, self.log_std)
+            )
         choices = MultiCategorical(self.grid(mask_scores(output[..., : self.logits], obs.mask), ILLEGAL))
         return choices if self.log_std is None else Hybrid(choices, Gaussian(output[..., self.logits :], self.log_std))
 

@@ -55,7 +55,7 @@ class EnsembleLinear(nn.Module):
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """No gradients, no dropout, and frozen batch statistics. Afterwards each layer has the mode that it had."""
-    training = [layer for layer in module.modules() if layer.training]
+    training = [layer for layer in module.modules() if layer.training] if module.training else []
     for layer in training:
         vars(layer)["training"] = False
     try:

@@ -40,8 +40,7 @@ class RunLog:
             stack.callback(self._events.file.close)
             self._open_files = stack.pop_all()
 
-    def episode(self, step: int, return_: float, length: int, info: Mapping[str, float] | None = None) -> None:
-        """Add a row to the episodes. `info` has no column there; its averages belong in the metrics."""
+    def episode(self, step: int, return_: float, length: int) -> None:
         try:  # Not `_writing`, which would double the cost of this call.
             self._episodes.append(f"{step},{float(return_)!r},{length}\n")
         except OSError as error:

@@ -1,0 +1,141 @@
+"""Everything that defines a run, resolved from defaults, a preset, a file and explicit values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from canter.agents.agent import Agent
+from canter.agents.presets import choose_preset
+from canter.agents.registry import ALGORITHMS, algorithm_name, find_algorithm, parent_name
+from canter.agents.settings import AgentSettings, ReplaySettings, RolloutSettings
+from canter.core.errors import SettingError, suggestion
+from canter.core.settings import BadValueError, settings_of
+from canter.envs.source import EnvSource
+from canter.runs.record import RECORD_TABLE, Record, require_code, split_settings
+from canter.runs.settings import OF_ONE_START, RunSettings
+from canter.runs.settings_file import line_of, read_settings_file
+
+_NEEDS_MEMORY = ("memory_size", "sequence_steps", "burn_in_steps")
+
+
+@dataclass(frozen=True)
+class Config:
+    agent_class: type[Agent]
+    env: Any  # As the user gave it; None for a Learner.
+    source: EnvSource | None
+    eval_source: EnvSource | None  # None where there is nothing that may be evaluated on.
+    run: RunSettings
+    agent: AgentSettings
+
+    @property
+    def algorithm(self) -> str:
+        return algorithm_name(self.agent_class)
+
+    @property
+    def env_name(self) -> str:
+        return self.source.name if self.source else "Learner"
+
+    @property
+    def title(self) -> str:
+        """Without the files and modules that the user's classes come from."""
+        return " on ".join(
+            name.rpartition(":")[2].rpartition("<locals>.")[2] for name in (self.algorithm, self.env_name)
+        )
+
+    @property
+    def env_is_id(self) -> bool:
+        """Whether the name alone builds the environment, without importing anything that the name says."""
+        return self.source is not None and self.source.id is not None and self.env == self.source.id
+
+    def split(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """The settings that are stored; and names for those that hold the user's code."""
+        return split_settings({name: value for name, value in self.values().items() if name not in OF_ONE_START})
+
+    def values(self) -> dict[str, Any]:
+        return self.run.as_dict() | self.agent.as_dict()
+
+
+def resolve_config(
+    algorithm: str | type[Agent], env: Any, explicit: Mapping[str, Any], file: str | Path | None = None
+) -> Config:
+    agent_class = find_algorithm(algorithm)
+    _check_settings_class(agent_class)
+    from_file = {} if file is None else _read_file(file, explicit)
+    given = from_file | dict(explicit)
+
+    def located(name: str, message: str) -> SettingError:
+        if file is None or name in explicit or name not in from_file:
+            return SettingError(message)
+        line = line_of(file, name)
+        return SettingError(f"{file}, line {line}: {message}" if line else f"{file}: {message}")
+
+    of_run, of_agent = settings_of(RunSettings), settings_of(agent_class.Settings)
+    for name in given:
+        if name not in of_run and name not in of_agent:
+            raise located(name, _no_such_setting(name, agent_class))
+    try:
+        asked = RunSettings(**_only(given, of_run))
+        source = None if env is None else EnvSource(env, asked.env_kwargs, asked.wrappers)
+        preset, tuned = choose_preset(
+            parent_name(agent_class), asked.preset, source.id if source else None, source.family if source else None
+        )
+        values = tuned | _only(given, of_agent) | _only(asked.as_dict(), given) | {"preset": preset}
+        run, agent = RunSettings(**_only(values, of_run)), agent_class.Settings(**_only(values, of_agent))
+    except BadValueError as error:
+        raise located(error.setting, str(error)) from None
+    for name in _NEEDS_MEMORY:
+        if name in given and agent.memory is None and getattr(agent, name) != of_agent[name].default:
+            raise located(name, f'{name} applies only to an agent with memory. Add memory="gru" or "lstm".')
+    return Config(agent_class, env, source, _eval_source(source, run), run, agent)
+
+
+def _only(values: Mapping[str, Any], names: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name in names}
+
+
+def _read_file(file: str | Path, explicit: Mapping[str, Any]) -> dict[str, Any]:
+    values = read_settings_file(file)
+    if RECORD_TABLE in values:  # A run's own config.toml.
+        require_code(Record.from_table(values.pop(RECORD_TABLE), file).code, {**values, **explicit}, file)
+    return values
+
+
+def _eval_source(source: EnvSource | None, run: RunSettings) -> EnvSource | None:
+    if run.eval_env is not None:
+        if source is not None and source.is_instance and run.eval_env is source.make():
+            raise SettingError("eval_env is the very environment that is trained on. Give it an instance of its own.")
+        return EnvSource(run.eval_env, wrappers=run.wrappers)
+    if source is not None and not source.is_instance:
+        return source
+    if run.eval_every_steps:
+        raise SettingError(
+            "eval_every_steps needs an environment to evaluate on, and the one in training may not be disturbed. "
+            "Give eval_env, or pass a class or function that makes copies."
+        )
+    return None
+
+
+def _check_settings_class(agent_class: type[Agent]) -> None:
+    name, settings = agent_class.__name__, agent_class.Settings
+    if not issubclass(settings, RolloutSettings | ReplaySettings):
+        raise SettingError(
+            f"{name} does not say what it learns from. Give it a `class Settings` that derives from "
+            "canter.RolloutSettings, canter.ReplaySettings or both."
+        )
+    for parent in agent_class.__bases__:
+        if issubclass(parent, Agent) and not issubclass(settings, parent.Settings):
+            raise SettingError(f"{name}.Settings must derive from {parent.__name__}.Settings, whose values it needs.")
+    for clash in settings_of(settings).keys() & settings_of(RunSettings).keys():
+        raise SettingError(f"{name}.Settings declares {clash!r}, which is a setting of every run. Rename it.")
+
+
+def _no_such_setting(name: str, agent_class: type[Agent]) -> str:
+    valid = [*settings_of(RunSettings), *settings_of(agent_class.Settings)]
+    owners = [other for other, entry in ALGORITHMS.items() if name in settings_of(entry.load().Settings)]
+    belongs = f" It is a setting of {' and '.join(owners)}." if owners else ""
+    algorithm = algorithm_name(agent_class)
+    return (
+        f"{algorithm} has no setting {name!r}.{belongs}{suggestion(name, valid)} "
+        f"`canter train {algorithm} --help` lists its settings."
+    )

@@ -1,0 +1,158 @@
+"""A trained agent as a function from raw observations to valid actions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+from torch import Tensor
+
+from canter.agents.agent import Agent
+from canter.agents.pilot import Memory, Pilot
+from canter.core.arrival import Array
+from canter.core.errors import CanterError, EnvError
+from canter.core.random import Random
+from canter.envs.actions import action_tree
+from canter.envs.codec import Codec
+from canter.envs.diagnosis import describe_part
+from canter.envs.source import AnyEnv
+from canter.maths.masks import is_legal
+from canter.nets.layers import evaluating
+
+
+class Policy:
+    """Call `reset()` at each episode's start, and then the policy itself with each observation."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        codec: Codec,
+        *,
+        recorded: Mapping[str, Array] | None = None,
+        sample: bool = False,
+        seed: int = 0,
+    ) -> None:
+        self.agent, self.codec, self.sample = agent, codec, sample
+        self.recorded = dict(recorded or {})  # A few encoded observations from training, to check exports with.
+        self._device = agent.reward_scale.divisor.device
+        self._sees_all = agent.spaces.policy_leaves == agent.spaces.leaves
+        self._pilot = Pilot(agent, critics=self._sees_all).to(self._device)
+        self._random = Random(seed, "policy", self._device)
+        self._memory: Memory | None = None  # None until the first call says how many streams there are.
+
+    @property
+    def masked(self) -> bool:
+        """Whether it was trained with action masks, and so needs one with each observation."""
+        return self.codec.masked
+
+    def reset(self, rows: Sequence[int] | Array | None = None, *, seed: int | None = None) -> None:
+        """Clears the memory: all of it, or that of these rows of a batch. `seed` restarts the noise for sampling."""
+        if seed is not None:
+            self._random = Random(seed, "policy", self._device)
+        if rows is None:
+            self._memory = None
+        elif self._memory is not None:
+            for value in self._memory.values():
+                value[torch.as_tensor(rows)] = 0
+
+    def __call__(self, obs: Any, mask: Any = None, *, sample: bool | None = None) -> Any:
+        """The action for one observation: the best known, or with `sample` one drawn as in training."""
+        return self.codec.decode(self._act([obs], [mask], sample), 0)
+
+    def batch(self, observations: Any, masks: Any = None, *, sample: bool | None = None) -> Any:
+        """Actions for a sequence of observations, or for a dict of arrays as vector environments give.
+
+        Each row has a memory of its own. The result is an array, or a list if actions are nested.
+        """
+        rows = _rows(observations)
+        masks = [None] * len(rows) if masks is None else list(masks)
+        if not rows or len(masks) != len(rows):
+            raise CanterError(f"A batch needs observations, and a mask for each: got {len(rows)} and {len(masks)}.")
+        parts = self._act(rows, masks, sample)
+        actions = [self.codec.decode(parts, row) for row in range(len(rows))]
+        return actions if isinstance(actions[0], dict | tuple) else np.stack(actions)
+
+    def inspect(self, obs: Any, mask: Any = None) -> dict[str, Any]:
+        """What lies behind the next action, such as `probabilities`, `q` and `value`. The memory stays as it is.
+
+        Values are in the environment's units of reward, and an illegal action's is minus infinity.
+        """
+        with evaluating(self.agent):
+            seen = self._pilot.observe(*self._inputs([obs], [mask]))
+            found, value = self.agent.inspect(seen), self.agent.value(seen) if self._sees_all else None
+        divisor = float(self.agent.reward_scale.divisor)
+        if "q" in found:
+            found["q"] = torch.where(is_legal(found["q"]), found["q"] * divisor, -torch.inf)
+        result: dict[str, Any] = {name: tensor[0].detach().cpu().numpy().copy() for name, tensor in found.items()}
+        return result if value is None else result | {"value": float(value[0]) * divisor}
+
+    @property
+    def memory(self) -> dict[str, Array]:
+        """A copy of all that the policy remembers, as arrays [rows, ...]. Assign it back to carry on from there."""
+        memory = self._pilot.initial_memory(1) if self._memory is None else self._memory
+        return {name: value.cpu().numpy().copy() for name, value in memory.items()}
+
+    @memory.setter
+    def memory(self, arrays: Mapping[str, Any]) -> None:
+        blank = self._pilot.initial_memory(len(next(iter(arrays.values()), [0])))
+        expected, found = ({name: tuple(np.shape(each[name])) for name in each} for each in (blank, arrays))
+        if expected != found:
+            raise CanterError(f"This policy's memory has the shapes {expected}, not {found}. Use its own `memory`.")
+        self._memory = {
+            name: torch.tensor(np.asarray(arrays[name]), dtype=like.dtype, device=self._device)
+            for name, like in blank.items()
+        }
+
+    def check_fit(self, env: AnyEnv) -> None:
+        """Refuses an environment whose actions are not those that the policy was trained with."""
+        space = env.single_action_space if isinstance(env, VectorEnv) else env.action_space
+        parts = tuple(field.part for field in action_tree(space).fields())
+        if parts != self.codec.spaces.parts:
+            was = "; ".join(map(describe_part, self.codec.spaces.parts))
+            raise EnvError(
+                f"The policy's actions ({was}) are not those of this environment ({space}). "
+                "Give the environment, arguments and wrappers that it was trained with."
+            )
+
+    def _act(self, rows: Sequence[Any], masks: Sequence[Any], sample: bool | None) -> dict[str, Array]:
+        greedy = not (self.sample if sample is None else sample)
+        parts, self._memory = self._pilot.step(*self._inputs(rows, masks), self._random, greedy)
+        return {name: part.cpu().numpy() for name, part in parts.items()}
+
+    def _inputs(self, rows: Sequence[Any], masks: Sequence[Any]) -> tuple[dict[str, Tensor], Tensor | None, Memory]:
+        encoded = [self.codec.encode(obs, policy_only=True) for obs in rows]
+        leaves = {name: self._stack([each[name] for each in encoded]) for name in encoded[0]}
+        mask = self._stack(list(map(self._flags, rows, masks))) if self.masked else None
+        if not self.masked and any(each is not None for each in masks):
+            mask = self._stack([self.codec.encode_mask(each) for each in masks])
+        if self._memory is None:
+            self._memory = {name: each.to(self._device) for name, each in self._pilot.initial_memory(len(rows)).items()}
+        for value in self._memory.values():
+            if len(value) != len(rows):
+                raise CanterError(
+                    f"The policy remembers {len(value)} streams, and was given {len(rows)}. Call reset() first."
+                )
+        return leaves, mask, self._memory
+
+    def _flags(self, obs: Any, mask: Any) -> Array:
+        mask = self.codec.mask_in(obs) if mask is None else mask
+        if mask is None:
+            raise EnvError(
+                "This policy was trained with action masks, and never learned to avoid illegal actions by itself. "
+                'Pass one with each observation, as in policy(obs, mask=info["action_mask"]).'
+            )
+        return self.codec.encode_mask(mask)
+
+    def _stack(self, arrays: Sequence[Array]) -> Tensor:
+        return torch.from_numpy(np.array(arrays)).to(self._device)
+
+
+def _rows(observations: Any) -> list[Any]:
+    if not isinstance(observations, Mapping):
+        return list(observations)
+    columns = [
+        list(zip(*map(_rows, each), strict=True)) if isinstance(each, tuple) else _rows(each)
+        for each in observations.values()
+    ]
+    return [dict(zip(observations, row, strict=True)) for row in zip(*columns, strict=True)]

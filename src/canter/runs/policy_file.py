@@ -1,0 +1,157 @@
+"""policy.safetensors: one file that goes from a raw observation to a valid action."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from canter.agents.agent import Agent
+from canter.agents.building import build_agent
+from canter.agents.registry import ALGORITHMS, find_algorithm
+from canter.core.arrival import Array
+from canter.core.coercion import Code
+from canter.core.errors import CanterError, FormatError, SettingError
+from canter.core.settings import settings_of
+from canter.envs.codec import Codec
+from canter.runs.files import load_tree, save_tree
+from canter.runs.folder import RunFolder
+from canter.runs.policy import Policy
+from canter.runs.record import require_code
+from canter.runs.weights import learned_weights, load_arrays, mismatch
+
+_KIND = "policy"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyFile:
+    algorithm: str  # For people to read.
+    stand_in: str  # One of Canter's algorithms that can load it; empty if it takes the user's code.
+    settings: dict[str, Any]  # Of the run and of the agent, in plain form.
+    code: dict[str, str]  # The settings that held the user's code, and what each was called.
+    env: str
+    env_is_id: bool
+    step: int
+    spaces: dict[str, Any]
+    weights: dict[str, Array]
+    recorded: dict[str, Array]
+
+    def write(self, path: Path) -> None:
+        save_tree(path, vars(self), _KIND)
+
+    @classmethod
+    def read(cls, path: Path) -> "PolicyFile":
+        tree = load_tree(path, _KIND)
+        for field in dataclasses.fields(cls):
+            kind = getattr(field.type, "__origin__", field.type)
+            if not isinstance(tree, dict) or not isinstance(tree.get(field.name), kind):  # type: ignore[arg-type]
+                raise _unsound(path, f"it has no {field.name}")
+        if not all(isinstance(each, np.ndarray) for each in (*tree["weights"].values(), *tree["recorded"].values())):
+            raise _unsound(path, "its weights are not arrays")
+        return cls(**{field.name: tree[field.name] for field in dataclasses.fields(cls)})
+
+
+def find_policy_file(path: str | Path, best: bool = False) -> Path:
+    """The policy file of a run's folder, or the file itself."""
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise CanterError(f"There is no {path}. Name a run's folder or a policy.safetensors file.")
+    if path.is_file() and not best:
+        return path
+    folder = RunFolder(path if path.is_dir() else path.parent)
+    if best and not folder.best_policy_path.is_file():
+        raise CanterError(f"{folder.path} has no best policy, as its run was never evaluated. Load the final one.")
+    if not best and not folder.policy_path.is_file():
+        raise CanterError(f"{path} has no {folder.policy_path.name}. Name the folder of a run that has saved one.")
+    return folder.best_policy_path if best else folder.policy_path
+
+
+def load(
+    path: str | Path,
+    *,
+    best: bool = False,
+    algorithm: str | type[Agent] | None = None,
+    encoder: str | Code | None = None,
+    sample: bool = False,
+    seed: int = 0,
+    **code: Any,
+) -> Policy:
+    """The policy in a run's folder or in a policy file: the final one, or the best-evaluated.
+
+    Nothing that the file names is executed, so give your own `algorithm` or `encoder` again if the
+    policy needs it, as well as any setting of that algorithm that held code. With `sample`, the policy
+    draws its actions as in training, with noise from `seed`.
+    """
+    file = find_policy_file(path, best)
+    stored = PolicyFile.read(file)
+    if algorithm is None and stored.stand_in not in ALGORITHMS:
+        require_code({"algorithm": stored.algorithm}, {}, file)
+    agent_class = find_algorithm(stored.stand_in if algorithm is None else algorithm)
+    known = settings_of(agent_class.Settings)
+    code = code if encoder is None else {**code, "encoder": encoder}
+    for name in code.keys() - (known.keys() & stored.code.keys()):
+        raise SettingError(f"{file} was not made with a {name!r} of your own, so load() does not take one.")
+    require_code({name: was for name, was in stored.code.items() if name in known}, code, file)
+
+    # A setting that takes code would import whatever the file gave it.
+    values = {name: value for name, value in stored.settings.items() if name in known and not known[name].takes_code}
+    settings = agent_class.Settings(**values, **code)
+    codec = Codec.from_json(stored.spaces)
+    if algorithm is None and not code:
+        with _Budget(sum(array.size for array in stored.weights.values()), file):
+            agent = build_agent(agent_class, codec.spaces, settings, seed=0)
+    else:
+        agent = build_agent(agent_class, codec.spaces, settings, seed=0)
+    needed = learned_weights(agent)
+    if reason := mismatch(needed, stored.weights):
+        raise FormatError(
+            f"The weights in {file} do not fit {agent_class.__name__}: {reason}. "
+            f"Load it with the algorithm ({stored.algorithm}) and the encoder that it was trained with."
+        )
+    load_arrays(agent, {name: stored.weights[name] for name in needed})
+    return Policy(agent.eval(), codec, recorded=stored.recorded, sample=sample, seed=seed)
+
+
+def init_from(agent: Agent, path: str) -> None:
+    """Gives a new agent the weights and normalisers of a stored policy. Its optimisers and schedules start afresh."""
+    stored = PolicyFile.read(find_policy_file(path))
+    needed = {name: array for name, array in learned_weights(agent).items() if not name.startswith("scheduled.")}
+    networks = {name.partition(".")[0] for name in needed}
+    unused = [name for name in stored.weights if name not in needed and name.partition(".")[0] in networks]
+    reason = mismatch(needed, stored.weights) or (unused and f"this agent has no place for {unused[0]}")
+    if not reason and stored.settings.get("activation") != agent.settings.activation:
+        reason = f"its activation is {stored.settings.get('activation')}"
+    if reason:
+        raise SettingError(
+            f"init_from={path!r}, a policy of {stored.algorithm} for {stored.env}, does not fit: {reason}. "
+            "Use the same algorithm and spaces, and the same hidden, activation, memory and normalize_obs."
+        )
+    load_arrays(agent, {name: stored.weights[name] for name in needed})
+
+
+class _Budget(TorchFunctionMode):
+    """Stops a network from being built much larger than the weights that the file really holds."""
+
+    _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.arange)
+
+    def __init__(self, numbers: int, path: Path) -> None:
+        super().__init__()
+        self.left, self.path = 16 * numbers + 2**22, path  # Room for optimisers' state and small tables.
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if function in self._FACTORIES and args:
+            self.left -= math.prod(args[0] if isinstance(args[0], tuple | list) else args)
+            if self.left < 0:
+                raise _unsound(self.path, "it declares a far larger network than it holds")
+        return function(*args, **(kwargs or {}))
+
+
+def _unsound(path: Path, reason: str) -> FormatError:
+    return FormatError(f"{path} is not a sound policy file: {reason}. Restore it from a copy or from its run.")

@@ -1,0 +1,78 @@
+"""Decides whether the policy of a user's subclass can be loaded without the subclass."""
+
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from torch import nn
+
+from canter.agents.agent import Agent
+from canter.agents.building import build_agent
+from canter.agents.registry import ALGORITHMS, parent_name, registered_name
+from canter.core.settings import settings_of
+from canter.nets.optimizers import Optimizer
+from canter.nets.target import Target
+from canter.runs.weights import learned_weights, mismatch
+
+_ACTING = ("act", "inspect", "value", "carry_shapes", "takes")
+
+
+def stand_in(agent: Agent) -> str | None:
+    """The name of one of Canter's algorithms that has this agent's networks and acts as it does, if any."""
+    name = parent_name(type(agent))
+    if name is None or registered_name(type(agent)):
+        return name
+    parent_class = ALGORITHMS[name].load()
+    used = _names_used(parent_class, _ACTING)
+    if any(_found(type(agent), each) is not _found(parent_class, each) for each in used):
+        return None
+    values = {setting: getattr(agent.given_settings, setting) for setting in settings_of(parent_class.Settings)}
+    parent = build_agent(parent_class, agent.spaces, parent_class.Settings(**values), seed=0)
+    same_attributes = all(
+        _outline(getattr(agent, each, None)) == _outline(getattr(parent, each, None)) for each in used
+    )
+    networks = dict(_networks(agent))
+    same_networks = all(networks.get(place) == layer for place, layer in _networks(parent))
+    fits = mismatch(learned_weights(parent), learned_weights(agent)) is None
+    return name if same_attributes and same_networks and fits else None
+
+
+def _found(cls: type, name: str) -> Any:
+    return inspect.getattr_static(cls, name, None)
+
+
+def _names_used(cls: type, roots: tuple[str, ...]) -> set[str]:
+    """The roots, and every attribute that they reach through the class's own methods."""
+    used, waiting = set(), list(roots)
+    while waiting:
+        if (name := waiting.pop()) not in used:
+            used.add(name)
+            member = _found(cls, name)
+            code = getattr(inspect.unwrap(getattr(member, "fget", member)), "__code__", None)
+            waiting.extend(_names_in(code) if code else ())
+    return used
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _networks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each layer's place, with its type, its shapes and its plain attributes."""
+    for name, child in module.named_children():
+        if not isinstance(child, Optimizer | Target) and name != "scheduled":
+            shapes = [tuple(weight.shape) for weight in child.parameters(recurse=False)]
+            attributes = {key: _outline(value) for key, value in vars(child).items() if key != "training"}
+            yield prefix + name, (type(child), shapes, attributes)
+            yield from _networks(child, f"{prefix}{name}.")
+
+
+def _outline(value: Any) -> Any:
+    """Plain values as they are, and the sizes of containers, which include a layer's hooks and children."""
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    return len(value) if isinstance(value, dict | list | tuple) else None

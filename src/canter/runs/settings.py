@@ -1,0 +1,69 @@
+"""The settings of a run, whatever its algorithm."""
+
+import dataclasses
+from dataclasses import field
+from typing import Annotated, Any, Literal
+
+from canter.core.coercion import Code
+from canter.core.settings import Count, CountOrZero, Positive, Settings, Within
+from canter.envs.options import EnvOptions
+
+
+class RunSettings(Settings):
+    steps: Count = 200_000  # The budget: calls of an environment's step, summed over the copies.
+    seed: CountOrZero = 0  # Every random stream of the run derives from it.
+    out: str | None = None  # The run's folder; an existing run there is continued. None: a new one under runs/.
+    preset: str | None = "auto"  # Tuned settings to start from: auto (the environment's, if any), none, or a name.
+    init_from: str | None = None  # A run or policy file whose weights to start from.
+    restart: bool = False  # Move the run in `out` aside, and start again.
+    allow_code_change: bool = False  # Continue the run although your code was edited.
+
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # Arguments for building the environment.
+    wrappers: tuple[Code, ...] = ()  # Applied in order, to the evaluation environment too.
+    eval_env: Any | None = None  # Another environment to evaluate on, such as held-out data.
+    env_workers: Annotated[int, Within(0, 1024)] = 0  # Processes that step the environments; 0 for none.
+    masks: bool = True  # Obey an action mask, if the environment has one.
+    critic_only: tuple[str, ...] = ()  # Observation keys that the policy does without.
+    drop_keys: tuple[str, ...] = ()  # Observation keys that nothing sees.
+    layouts: dict[str, str] = field(default_factory=dict)  # By leaf: channels_first, channels_last or vector.
+    info_keys: tuple[str, ...] = ()  # Entries of info that the agent gets as batch.info.
+    log_info: tuple[str, ...] = ()  # Entries of info to log when an episode ends.
+
+    device: str = "cpu"  # cpu, cuda, cuda:N, or auto: a GPU for images if there is one.
+    threads: Annotated[int, Within(1, 1024)] | None = None  # None: chosen by the size of an update.
+    compile: Literal["auto", "on", "off"] = "auto"  # auto compiles unless the run is too short to repay it.
+
+    progress: bool = True  # Show progress and a summary.
+    log_every_steps: Count = 2_000  # Steps between two rows of metrics.csv.
+    eval_every_steps: CountOrZero | None = None  # 0: never evaluate. None: a tenth of the run, and at least 5,000.
+    eval_episodes: Count = 10  # Episodes in each evaluation.
+    checkpoint_every_steps: CountOrZero = 100_000  # 0: not by steps. There is always one at the end.
+    checkpoint_every_seconds: Positive | None = 300.0  # None: not by the clock.
+    keep_policy_every_steps: CountOrZero = 0  # Keep a copy of the policy this often; 0 for never.
+
+    @property
+    def env_options(self) -> EnvOptions:
+        return EnvOptions(**{option.name: getattr(self, option.name) for option in dataclasses.fields(EnvOptions)})
+
+    @property
+    def eval_period(self) -> int:
+        return max(self.steps // 10, 5_000) if self.eval_every_steps is None else self.eval_every_steps
+
+
+OF_ONE_START = frozenset({"out", "restart", "allow_code_change"})
+"""These describe a command, not a run, so they are not stored."""
+
+CHANGEABLE = frozenset(
+    {
+        "steps",
+        "preset",  # Only the values that it gave matter.
+        "progress",
+        "env_workers",
+        "log_every_steps",
+        "eval_every_steps",
+        "checkpoint_every_steps",
+        "checkpoint_every_seconds",
+        "keep_policy_every_steps",
+    }
+)
+"""These may differ when a run is continued."""

@@ -1,0 +1,65 @@
+"""One acting step for all streams, between fixed buffers, so that it is a single compiled call."""
+
+import torch
+from torch import Tensor, nn
+
+from canter.agents.agent import Agent
+from canter.agents.pilot import Pilot
+from canter.core.arrival import Array, Arrival
+from canter.core.errors import SettingError
+from canter.core.marks import tensor_only
+from canter.core.random import Random
+from canter.nets.layers import evaluating
+
+
+class Actor(nn.Module):
+    """Reads the arrival's arrays, and refills `outputs`: `action`, `extras/...`, `parts/...` and `memory/...`."""
+
+    def __init__(self, agent: Agent, arrival: Arrival, device: str, warms_up: bool) -> None:
+        super().__init__()
+        self.pilot, self.device, self.count = Pilot(agent, critics=True).to(device), device, len(arrival.first)
+        self.leaves = {name: torch.from_numpy(leaf) for name, leaf in arrival.obs.items()}
+        self.mask = None if arrival.mask is None else torch.from_numpy(arrival.mask)
+        self.warming = torch.zeros((), dtype=torch.bool) if warms_up else None
+        self.memory = self.pilot.initial_memory(self.count)
+        with torch.random.fork_rng(devices=[]):
+            examples = self._decide(Random(0, device=device))
+        self.buffers_out = {name: torch.zeros(each.shape, dtype=each.dtype) for name, each in examples.items()}
+        self.buffers_out.update({f"memory/{name}": value for name, value in self.memory.items()})
+        self.outputs: dict[str, Array] = {name: buffer.numpy() for name, buffer in self.buffers_out.items()}
+
+    def group(self, prefix: str) -> dict[str, Array]:
+        return {name.removeprefix(prefix): array for name, array in self.outputs.items() if name.startswith(prefix)}
+
+    @tensor_only
+    def step(self, random: Random) -> None:
+        for name, value in self._decide(random).items():
+            self.buffers_out[name].copy_(value)
+
+    def _decide(self, random: Random) -> dict[str, Tensor]:
+        leaves, memory = (
+            {name: each.to(self.device) for name, each in group.items()} for group in (self.leaves, self.memory)
+        )
+        mask = None if self.mask is None else self.mask.to(self.device)
+        with evaluating(self.pilot.agent):
+            decision, memory = self.pilot(leaves, mask, memory, random, greedy=False)
+        action = decision.action
+        self._check(action)
+        if self.warming is not None:
+            action = torch.where(
+                self.warming.to(self.device), self.pilot.actions.uniform(self.count, mask, random), action
+            )
+        groups = {"extras": decision.extras, "parts": self.pilot.actions(action), "memory": memory}
+        return {"action": action} | {
+            f"{kind}/{name}": each for kind, group in groups.items() for name, each in group.items()
+        }
+
+    def _check(self, action: Tensor) -> None:
+        actions = self.pilot.actions
+        width = () if actions.as_index else (len(actions.spaces.choices) + actions.spaces.numbers,)
+        expected = (self.count, *width), torch.float32 if actions.spaces.numbers else torch.int64
+        if (action.shape, action.dtype) != expected:
+            raise SettingError(
+                f"{type(self.pilot.agent).__name__}.act gave {action.dtype} actions of shape {tuple(action.shape)}, "
+                f"but {self.count} environments with this action space need {expected[1]} of shape {expected[0]}."
+            )

@@ -1,0 +1,62 @@
+"""Writes a run's checkpoints and policies."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from canter.agents.agent import Agent
+from canter.core.arrival import Array
+from canter.core.errors import RunError
+from canter.envs.codec import Codec
+from canter.experience.journal import Journal
+from canter.runs.checkpoints import Checkpoints
+from canter.runs.config import Config
+from canter.runs.folder import RunFolder
+from canter.runs.policy_file import PolicyFile
+from canter.runs.portability import stand_in
+from canter.runs.weights import learned_weights
+
+_RECORDED_ROWS, _RECORDED_BYTES = 64, 2**18
+
+
+class Archive:
+    def __init__(self, folder: RunFolder, config: Config, agent: Agent, codec: Codec) -> None:
+        self.folder, self.agent = folder, agent
+        self.checkpoints = Checkpoints(folder.checkpoints_path)
+        stored, code = config.split()
+        self._description: dict[str, Any] = {
+            "algorithm": config.algorithm,
+            "stand_in": stand_in(agent) or "",
+            "settings": stored,
+            "code": code,
+            "env": config.env_name,
+            "env_is_id": config.env_is_id,
+            "spaces": codec.to_json(),
+        }
+
+    def save_checkpoint(self, step: int, state: dict[str, Any], journal: Journal) -> None:
+        self._refuse_broken_weights(step)
+        self.checkpoints.save(step, state, journal)
+
+    def save_policy(self, path: Path, step: int, journal: Journal) -> None:
+        self._refuse_broken_weights(step)
+        weights, recorded = learned_weights(self.agent), self.recorded(journal)
+        PolicyFile(step=step, weights=weights, recorded=recorded, **self._description).write(path)
+
+    def _refuse_broken_weights(self, step: int) -> None:
+        """A gradient can be NaN while its loss is still finite, and must not replace a good checkpoint."""
+        for name, weight in self.agent.named_parameters():
+            if not weight.isfinite().all():
+                raise RunError(
+                    f"The run stopped because {name} was no longer finite at step {step:,}. The last checkpoint is "
+                    "as it was. Lower lr, or look for a square root or a log of zero in your own equations."
+                )
+
+    def recorded(self, journal: Journal) -> dict[str, Array]:
+        """A spread of the newest observations, as the policy sees them."""
+        names = [f"obs/{leaf.name}" for leaf in self.agent.spaces.policy_leaves]
+        names += ["mask"] * self.agent.spaces.masked
+        count = np.clip(_RECORDED_BYTES // sum(journal.columns[name][:1].nbytes for name in names), 2, _RECORDED_ROWS)
+        rows = np.unique(np.linspace(max(journal.start, journal.stop - 4096), journal.stop - 1, count, dtype=np.int64))
+        return {name: journal.take(name, rows[rows >= journal.start]) for name in names}

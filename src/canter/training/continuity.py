@@ -1,0 +1,124 @@
+"""Decides whether a command may continue the run that is in its folder."""
+
+import hashlib
+import json
+import platform
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any
+
+from canter.agents.registry import registered_name
+from canter.core.errors import RunError, warn
+from canter.core.schedule import Schedule
+from canter.core.settings import plain, settings_of
+from canter.envs.diagnosis import describe_leaf, describe_part
+from canter.runs.config import Config
+from canter.runs.fingerprint import code_changes, fingerprint_code
+from canter.runs.folder import RunFolder
+from canter.runs.record import Record
+from canter.runs.settings import CHANGEABLE
+from canter.training.engine import Choices
+from canter.training.world import World
+
+_RESTART = "To start again and move the old run aside, add restart=True (--restart); or choose another `out`."
+
+
+def make_record(config: Config, world: World, choices: Choices, fingerprints: dict[str, str]) -> Record:
+    packages = {name: metadata.version(name) for name in ("canter", "torch", "numpy", "scipy", "gymnasium")}
+    return Record(
+        algorithm=config.algorithm,
+        env=config.env_name,
+        env_is_id=config.env_is_id,
+        code=config.split()[1],
+        device=choices.device,
+        threads=choices.threads,
+        compiled=choices.compiled,
+        spaces=_describe_spaces(world),
+        first_observation=world.fingerprint or "",
+        fingerprints=fingerprints,
+        versions={"python": platform.python_version(), **packages},
+    )
+
+
+def users_code(config: Config) -> dict[str, str]:
+    """Callbacks are left out: one that only watches or stops a run is no reason to refuse it."""
+    values = config.values()
+    sources = [source._env for source in (config.source, config.eval_source) if source]
+    return fingerprint_code(config.agent_class, *sources, *(values[name] for name in config.split()[1]))
+
+
+def check_same_run(
+    folder: RunFolder, stored: Mapping[str, Any], record: Record, config: Config, fingerprints: dict[str, str]
+) -> None:
+    """All that can be compared before an environment is built."""
+    own_class = registered_name(config.agent_class) is None
+    if _last_name(record.algorithm) != _last_name(config.algorithm) or own_class != (":" in record.algorithm):
+        _refuse(folder, [f"the algorithm was {record.algorithm}, and is now {config.algorithm}"])
+    # The same class may be named in several ways, so only ids are compared by name.
+    if record.env != config.env_name and (record.env_is_id or config.env_is_id):
+        _refuse(folder, [f"the environment was {record.env}, and is now {config.env_name}"])
+    now, code = config.split()
+    now |= {name: _last_name(reference) for name, reference in code.items()}
+    # A setting that the run's release did not have yet counts as having had its default.
+    known = settings_of(type(config.run)) | settings_of(type(config.agent))
+    before = {name: plain(setting.default) for name, setting in known.items()} | dict(stored)
+    before |= {name: _last_name(reference) for name, reference in record.code.items()}
+    differences = [
+        f"{name} was {before[name]}, and is now {value}"
+        for name, value in now.items()
+        if name not in CHANGEABLE and before[name] != value
+    ]
+    if differences:
+        _refuse(folder, differences)
+    if (changes := code_changes(record.fingerprints, fingerprints)) and not config.run.allow_code_change:
+        _refuse(folder, changes, "If the edit is harmless, add allow_code_change=True (--allow-code-change). ")
+
+
+def check_same_spaces(folder: RunFolder, record: Record, world: World) -> None:
+    if record.spaces.rpartition("#")[2] != _describe_spaces(world).rpartition("#")[2]:
+        _refuse(folder, [f"the spaces were {record.spaces}", f"they are now {_describe_spaces(world)}"])
+
+
+def check_same_data(folder: RunFolder, record: Record, world: World) -> None:
+    if record.first_observation and world.fingerprint not in (None, record.first_observation):
+        _refuse(folder, ["the environment's first seeded observation differs, so the data behind it has changed"])
+
+
+def warn_of_changes(stored: Mapping[str, Any], before: Record, now: Record, config: Config, step: int) -> None:
+    changed = [
+        f"{name} {old} is now {now.versions.get(name)}"
+        for name, old in before.versions.items()
+        if now.versions.get(name) != old
+    ]
+    if changed:
+        warn(f"The resume may not be exact, since {', '.join(changed)}.")
+    old_budget, budget = stored.get("steps"), config.run.steps
+    if isinstance(old_budget, int) and old_budget != budget:
+        jumps = [
+            f"{name} goes from {each.at(step, old_budget):.3g} to {each.at(step, budget):.3g}"
+            for name, each in config.agent.as_dict().items()
+            if isinstance(each, Schedule) and each.depends_on_budget
+        ]
+        if jumps:
+            warn(
+                f"The budget changes from {old_budget:,} to {budget:,} steps. Schedules over the run are stretched "
+                f"to the new length, so at step {step:,} {' and '.join(jumps)}."
+            )
+
+
+def _refuse(folder: RunFolder, differences: list[str], remedy: str = "") -> None:
+    listed = "".join(f"\n  - {difference}" for difference in differences[:12])
+    raise RunError(f"{folder.path} holds a different run:{listed}\n{remedy}{_RESTART}")
+
+
+def _last_name(reference: str) -> str:
+    """Without the files and modules, which depend on how a program was started."""
+    return ", ".join(each.rpartition(":")[2] for each in reference.split(", "))
+
+
+def _describe_spaces(world: World) -> str:
+    spaces = world.codec.spaces
+    words = [f"{leaf.name}: {describe_leaf(leaf)}" for leaf in spaces.leaves]
+    words += [f"{part.name}: {describe_part(part)}" for part in spaces.parts] + ["masks"] * spaces.masked
+    digest = hashlib.sha256(json.dumps(world.codec.to_json(), sort_keys=True).encode()).hexdigest()
+    return f"{'; '.join(words)} #{digest[:16]}"

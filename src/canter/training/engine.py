@@ -1,0 +1,116 @@
+"""Where and how a run computes. Each choice changes bits, so it is made once, from the settings and the machine."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from canter.accel import Accelerator, find_compiler
+from canter.agents.agent import Agent
+from canter.agents.settings import ReplaySettings
+from canter.core.errors import SettingError
+from canter.core.marks import active_engine
+from canter.core.seeds import derive_seed
+from canter.runs.config import Config
+
+_THREADED_WORK = 3e7  # Weights times batch size, from which a second thread pays.
+_MOST_THREADS = 8
+# Rough costs in seconds, which only have to place a run on the right side of a few seconds.
+_EAGER_ACT, _EAGER_UPDATE, _COMPILING = 3e-4, 2e-3, 4.0
+
+
+@dataclass(frozen=True)
+class Choices:
+    device: str
+    threads: int
+    compiled: bool
+
+
+def choose(config: Config, agent: Agent, streams: int) -> Choices:
+    run, has_images = config.run, any(leaf.kind == "image" for leaf in agent.spaces.leaves)
+    work = config.agent.batch_size * sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = run.threads or (min(cores, _MOST_THREADS) if has_images or work >= _THREADED_WORK else 1)
+    device = run.device if run.device != "auto" else "cuda" if has_images and torch.cuda.is_available() else "cpu"
+    wanted = run.compile == "on" or (run.compile == "auto" and _eager_seconds(config, streams) > _COMPILING)
+    return Choices(device, threads, compiled=wanted and device == "cpu")
+
+
+def _eager_seconds(config: Config, streams: int) -> float:
+    steps, settings = config.run.steps, config.agent
+    if isinstance(settings, ReplaySettings):
+        updates = max(0, steps - settings.warmup_steps) * settings.updates_per_round / settings.update_every_steps
+    else:
+        updates = steps * getattr(settings, "epochs", 1) / settings.batch_size
+    return steps / streams * _EAGER_ACT + updates * _EAGER_UPDATE
+
+
+def check_device(name: str) -> None:
+    kind, _, index = name.partition(":")
+    if name != "cpu" and not (kind == "cuda" and (index.isdigit() or name == "cuda")):
+        raise SettingError(f"device={name!r} is not valid: it must be cpu, cuda, cuda:N or auto.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise SettingError(f'device={name!r} is not there: PyTorch sees {torch.cuda.device_count()} GPUs. Use "cpu".')
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class Engine:
+    """Entered, it gives the run its threads, its compiled code, and a state of its own for PyTorch's generator.
+
+    Canter draws nothing from that generator, but a user's dropout does.
+    """
+
+    def __init__(self, choices: Choices, seed: int) -> None:
+        check_device(choices.device)
+        self.choices = choices
+        self.accelerator = Accelerator() if choices.compiled else None
+        self.is_compiling = choices.compiled and find_compiler() is not None
+        on_gpu = choices.device != "cpu"
+        if on_gpu:
+            torch.cuda.init()  # type: ignore[no-untyped-call]
+        index = torch.device(choices.device).index or 0
+        self._generator = torch.cuda.default_generators[index] if on_gpu else torch.default_generator
+        self._waiting = torch.Generator(choices.device).manual_seed(derive_seed(seed, "torch")).get_state()
+        self._entered: ExitStack | None = None
+
+    def __enter__(self) -> None:
+        self._entered = stack = ExitStack()
+        stack.enter_context(using_threads(self.choices.threads))
+        stack.enter_context(torch.enable_grad())  # type: ignore[no-untyped-call]
+        stack.callback(active_engine.reset, active_engine.set(None))
+        if self.accelerator is not None:
+            stack.enter_context(self.accelerator)
+        self._swap_generator()
+        stack.callback(self._swap_generator)
+
+    def __exit__(self, *exception: object) -> None:
+        assert self._entered is not None
+        self._entered.close()
+
+    @property
+    def generator_state(self) -> torch.Tensor:
+        """The run's own, while the engine is entered."""
+        return self._generator.get_state()
+
+    @generator_state.setter
+    def generator_state(self, state: torch.Tensor) -> None:
+        self._generator.set_state(state)
+
+    def _swap_generator(self) -> None:
+        self.generator_state, self._waiting = self._waiting, self.generator_state
+
+    def recheck(self) -> None:
+        """Notices Python attributes that changed since they were compiled in, as by a callback."""
+        if self.accelerator is not None:
+            self.accelerator.recheck()

@@ -1,0 +1,187 @@
+"""Training inside a loop of the user's own."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import Space
+
+from canter.agents.agent import Agent
+from canter.core.errors import RunError, SettingError, warn
+from canter.envs.codec import Codec
+from canter.envs.options import EnvOptions
+from canter.envs.reader import Reader, logged_numbers
+from canter.runs.config import resolve_config
+from canter.runs.policy import Policy
+from canter.training.callbacks import Callback
+from canter.training.run import Run
+from canter.training.session import Session
+
+_NEED_AN_ENV = ("env_kwargs", "env_workers")
+
+
+class Learner:
+    """Learns from one stream of steps that you take: call `act`, take the step, and call `observe`.
+
+    It takes the settings of `train`, and keeps and continues a run's folder in the same way. Use it in a `with`
+    block, or call `close`. If your steps have action masks outside the observation, say `masks=True`.
+    """
+
+    def __init__(
+        self,
+        algorithm: str | type[Agent],
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        *,
+        config: str | Path | None = None,
+        callbacks: Iterable[Callback] = (),
+        **settings: Any,
+    ) -> None:
+        resolved = resolve_config(algorithm, None, {"num_envs": 1, **settings}, config)
+        for name in [name for name in _NEED_AN_ENV if getattr(resolved.run, name)] + ["num_envs"] * (
+            resolved.agent.num_envs > 1
+        ):
+            raise SettingError(f"{name} cannot apply to a Learner, which has one stream that you step. Leave it out.")
+        options = resolved.run.env_options
+        codec = Codec.from_spaces(observation_space, action_space, options, masked="masks" in settings)
+        self._stream = _Stream(codec, options)
+        self._session = Session(resolved, callbacks)
+        self._session.start(lambda: self._stream, self._stream.load_state_dict)
+        self._loop = self._session.loop
+        self._closed = self._in_doubt = False
+        self._resumed = self._loop.step > 0
+        self.run: Run | None = None  # The result, once the steps are used or a callback has stopped the run.
+        if not self._loop.running:
+            self._finish()
+
+    @property
+    def step(self) -> int:
+        """How many steps it has learned from, those before an interruption included."""
+        return self._loop.step
+
+    @property
+    def finished(self) -> bool:
+        """From then on `act` gives the final policy's actions, and nothing is learned."""
+        return self.run is not None
+
+    @property
+    def agent(self) -> Agent:
+        return self._loop.agent
+
+    @property
+    def policy(self) -> Policy:
+        return self._loop.policy if self.run is None else self.run.policy
+
+    def act(self, obs: Any, mask: Any = None) -> Any:
+        """The action to take. An observation other than the last `next_obs` starts a new episode."""
+        if self.run is not None:
+            return self.run.policy(obs, mask)
+        stream, collector = self._stream, self._loop.collector
+        if mask is not None and not stream.codec.masked and self._loop.settings.masks:
+            raise SettingError("This Learner was not told of masks. Build it with masks=True.")
+        continues = stream.in_episode and stream.is_at(obs)
+        if not continues:
+            if stream.in_episode and self._resumed:
+                warn("The resume is not exact: the run was saved in mid-episode, and you start a new one.")
+            elif stream.in_episode:
+                warn("act() got another observation than the last next_obs, so the episode was dropped for a new one.")
+            stream.in_episode = stream.acted = False
+            stream.reader.write_reset(0, obs, None, mask)
+        with self._working():
+            if not continues:
+                collector.begin([0])
+            if not stream.acted:
+                collector.act(self._loop.step)
+            stream.in_episode, stream.acted, self._resumed = True, True, False
+        return stream.codec.decode(collector.parts, 0)
+
+    def observe(
+        self,
+        reward: float,
+        next_obs: Any,
+        terminated: bool,
+        truncated: bool = False,
+        info: Mapping[str, Any] | None = None,
+        mask: Any = None,
+    ) -> None:
+        """What the last action led to. `mask`, or `info["action_mask"]`, is that of `next_obs`."""
+        if self.run is not None:
+            if terminated or truncated:
+                self.run.policy.reset()
+            return
+        stream, loop = self._stream, self._loop
+        if not stream.acted:
+            raise RunError("observe() tells what an action led to, so call act() before each observe().")
+        stream.reader.steps = loop.step
+        stream.reader.write_step(0, next_obs, reward, terminated, truncated, info, mask)
+        ended = {0: logged_numbers(info or {}, loop.settings.log_info)} if terminated or truncated else {}
+        with self._working():
+            stream.acted, stream.in_episode = False, not ended
+            loop.arrive(1, ended)
+            loop.advance()
+        if not loop.running:
+            self._finish()
+
+    def close(self) -> None:
+        """Saves an unfinished run, so that a new Learner with the same `out` continues it."""
+        if self._closed:
+            return
+        try:
+            if self.run is None and not self._in_doubt and self._loop.collector.journal.stop:
+                with self._loop.engine:
+                    self._loop.checkpoint()
+        finally:
+            self._closed = True
+            self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _finish(self) -> None:
+        with self._working():
+            self.run = self._session.finish()
+        self.close()
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """What an exception leaves half done must not be saved, or built upon."""
+        if self._closed or self._in_doubt:
+            state = "is closed" if self._closed else "failed in an earlier call"
+            raise RunError(f"This Learner {state}. Build a new one with the same `out` to continue the run.")
+        self._in_doubt = True
+        with self._loop.engine:
+            yield
+        self._in_doubt = False
+
+
+class _Stream:
+    """The user's loop, as a run sees its world."""
+
+    fingerprint = None
+
+    def __init__(self, codec: Codec, options: EnvOptions) -> None:
+        self.codec, self.reader = codec, Reader(codec, 1, options)
+        self.arrival = self.reader.arrival
+        self.in_episode = self.acted = False
+
+    def is_at(self, obs: Any) -> bool:
+        return all(np.array_equal(leaf, self.arrival.obs[name][0]) for name, leaf in self.codec.encode(obs).items())
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        raise RunError(f"A Learner has no environments to call {name} of. Call it in your own loop.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"in_episode": self.in_episode, "acted": self.acted, "obs": self.arrival.obs, "mask": self.arrival.mask}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if state is not None:
+            self.in_episode, self.acted = state["in_episode"], state["acted"]
+            for name, leaf in self.arrival.obs.items():
+                leaf[...] = state["obs"][name]
+            if self.arrival.mask is not None:
+                self.arrival.mask[...] = state["mask"]

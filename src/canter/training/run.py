@@ -1,0 +1,100 @@
+"""How a run begins and ends for its user: the banner, the summary, the curve and the result."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from canter.agents.agent import Agent
+from canter.analysis.curves import draw_curve
+from canter.envs.diagnosis import describe_leaf
+from canter.runs.config import Config
+from canter.runs.files import replacing
+from canter.runs.folder import RunFolder
+from canter.runs.logs import read_episodes, read_metrics
+from canter.runs.policy import Policy
+from canter.training.evaluation import Evaluation, show_return
+from canter.training.loop import Loop
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    path: Path
+    steps: int  # Taken so far.
+    policy: Policy = field(repr=False)
+    agent: Agent = field(repr=False)
+    episodes: "pd.DataFrame" = field(repr=False)  # step, return, length
+    metrics: "pd.DataFrame" = field(repr=False)
+    summary: str = field(repr=False)
+
+
+def describe_start(config: Config, loop: Loop, folder: RunFolder) -> str:
+    choices, count = loop.engine.choices, loop.collector.count
+    facts = [
+        f"preset {config.run.preset}" if config.run.preset else "default settings",
+        f"{count} environment{'s' * (count > 1)}",
+        "compiled" if loop.engine.is_compiling else "eager",
+        f"{choices.threads} thread{'s' * (choices.threads > 1)}" if choices.device == "cpu" else choices.device,
+        *["action masks"] * loop.agent.spaces.masked,
+    ]
+    verb = f"Continuing {config.title} from step {loop.step:,}" if loop.step else f"Training {config.title}"
+    lines = [f"The old run is now in {folder.moved_to}."] if folder.moved_to else []
+    lines.append(f"{verb} in {folder.path} ({', '.join(facts)})")
+    images = [leaf for leaf in loop.agent.spaces.leaves if leaf.kind == "image"]
+    lines += [f"  {leaf.name}: {describe_leaf(leaf)}; `layouts` overrides this guess" for leaf in images]
+    return "\n".join(lines)
+
+
+def wrap_up(config: Config, loop: Loop, folder: RunFolder, already_finished: bool, seconds: float) -> Run:
+    chance = None if already_finished else _close_the_books(loop)
+    episodes, metrics = read_episodes(folder.episodes_path), read_metrics(folder.metrics_path)
+    if not already_finished:
+        evaluated = metrics.dropna(subset="eval_return") if "eval_return" in metrics else None
+        with replacing(folder.curve_path) as temporary:
+            draw_curve(
+                temporary,
+                episodes["step"],
+                episodes["return"],
+                title=config.title,
+                evaluations=None if evaluated is None else (evaluated["step"], evaluated["eval_return"]),
+                random_return=chance.mean if chance else None,
+            )
+        loop.save_policy()
+    recorded = loop.archive.recorded(loop.collector.journal)
+    policy = Policy(loop.agent.clone().cpu().eval(), loop.world.codec, recorded=recorded)
+    summary = _summary(config, loop, folder, chance, seconds)
+    return Run(folder.path, loop.step, policy, loop.agent, episodes, metrics, summary)
+
+
+def _close_the_books(loop: Loop) -> Evaluation | None:
+    """The last metrics, evaluation and checkpoint. Gives a random policy's score, if the run is evaluated."""
+    early = loop.step < loop.settings.steps
+    if early:  # Saved first, so that going on from here leaves no trace of the stop.
+        loop.checkpoint()
+    chance = None
+    if loop.evaluator is not None:
+        chance = loop.evaluator.score_random(loop.tally.longest_episode)
+        if loop.done_at["evaluate"] < loop.step:
+            loop.evaluate(may_be_best=not early)
+        elif loop.evaluation is None:  # An earlier process logged it.
+            loop.evaluation = loop.evaluator.score(loop.tally.longest_episode)
+    for hook in loop.callbacks.on_end:
+        hook(loop)
+    loop.write_metrics()
+    if not early:
+        loop.checkpoint()
+    loop.logs.flush()
+    return chance
+
+
+def _summary(config: Config, loop: Loop, folder: RunFolder, chance: Evaluation | None, seconds: float) -> str:
+    rows = {}
+    if loop.evaluation is not None and chance is not None:
+        rows = {"return": str(loop.evaluation), "random policy": str(chance)}
+    elif (recent := loop.tally.recent_return) is not None:
+        rows = {"return": f"{show_return(recent)} (the last {len(loop.tally.recent_returns)} episodes of training)"}
+    rows |= {"curve": str(folder.curve_path), "policy": str(folder.policy_path)}
+    heading = f"{config.title}: {loop.step:,} steps and {loop.updater.updates:,} updates, {seconds:.0f} s"
+    return "\n".join([heading, *(f"  {name:<14}{text}" for name, text in rows.items())])

@@ -1,0 +1,159 @@
+"""One process's part in a run: claims the folder, starts or continues, and wraps up."""
+
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from canter.agents.building import build_agent
+from canter.core.errors import CanterError, FormatError, RunError
+from canter.runs.config import Config
+from canter.runs.folder import RunFolder
+from canter.runs.logs import RunLog
+from canter.runs.policy_file import PolicyFile, init_from
+from canter.runs.record import Record, read_config, write_config
+from canter.runs.weights import load_arrays, mismatch, whole_state
+from canter.training import continuity
+from canter.training.archive import Archive
+from canter.training.callbacks import Callback, Callbacks
+from canter.training.engine import Choices, Engine, choose, using_threads
+from canter.training.evaluation import opened
+from canter.training.evaluator import Evaluator
+from canter.training.loop import Loop
+from canter.training.run import Run, describe_start, wrap_up
+from canter.training.signals import StopRequest
+from canter.training.world import World
+
+
+class Session:
+    """Build it, then call `start` and in the end `close`. If building or starting fails, no folder is left."""
+
+    loop: Loop
+
+    def __init__(self, config: Config, callbacks: Iterable[Callback]) -> None:
+        self.config, self.request, self.resources = config, StopRequest(), ExitStack()
+        self.callbacks = Callbacks(callbacks)
+        self.fingerprints = continuity.users_code(config)
+        self.already_finished = False
+        self.folder = RunFolder.claim(config.run.out, config.title.replace(" on ", "-"), config.run.restart)
+        self._before: tuple[dict[str, Any], Record] | None = None
+        self._began_at = time.monotonic()
+
+    def start(self, open_world: Callable[[], World], place_world: Callable[[dict[str, Any] | None], None]) -> None:
+        """`place_world` is given the world's saved state, or None for a new run, once `self.loop` is ready."""
+        try:
+            if self.folder.has_run:
+                self._before = read_config(self.folder.config_path)
+                continuity.check_same_run(self.folder, *self._before, self.config, self.fingerprints)
+            self._build(open_world())
+            with self.loop.engine:
+                self._place(place_world)
+        except BaseException:
+            self.resources.close()
+            self.folder.discard()
+            raise
+
+    def _build(self, world: World) -> None:
+        config = self.config
+        with using_threads(1):  # Initial weights must not depend on the machine's size.
+            agent = build_agent(config.agent_class, world.codec.spaces, config.agent, config.run.seed)
+            archive = Archive(self.folder, config, agent, world.codec)
+        if self._before is None:
+            choices = choose(config, agent, len(world.arrival.first))
+            if config.run.init_from is not None:
+                init_from(agent, config.run.init_from)
+        else:
+            record = self._before[1]
+            continuity.check_same_spaces(self.folder, record, world)
+            choices = Choices(record.device, record.threads, record.compiled)
+        engine = Engine(choices, config.run.seed)
+        self.loop = loop = Loop(config, world, agent.to(choices.device), engine, archive, self.callbacks)
+        if config.eval_source is not None and config.run.eval_period:
+            env = self.resources.enter_context(opened(config.eval_source, index=loop.collector.count))
+            loop.evaluator = Evaluator(env, agent, world.codec, config.run, self.request)
+
+    def _place(self, place_world: Callable[[dict[str, Any] | None], None]) -> None:
+        loop, config = self.loop, self.config
+        state = None if self._before is None else self._restore()
+        self.already_finished = self._before is not None and self._is_finished(state is not None)
+        if self.already_finished:
+            print(
+                f"{self.folder.path} is already finished, at {loop.step:,} steps. Give it more steps to extend it, "
+                "or restart=True (--restart) to start again.",
+                file=sys.stderr,
+            )
+            return
+        place_world(None if state is None else state["world"])
+        record = continuity.make_record(config, loop.world, loop.engine.choices, self.fingerprints)
+        if self._before is not None:
+            continuity.check_same_data(self.folder, self._before[1], loop.world)
+            continuity.warn_of_changes(*self._before, record, config, loop.step)
+        self.callbacks.check_storable()
+        write_config(self.folder.config_path, config.split()[0], record)
+        loop.logs = RunLog(self.folder.path, None if state is None else state["logs"])
+        self.resources.callback(loop.logs.close)
+        loop.set_schedules()
+        loop.progress.say(describe_start(config, loop, self.folder))
+
+    def _restore(self) -> dict[str, Any] | None:
+        loop = self.loop
+        try:
+            state: dict[str, Any] | None = loop.archive.checkpoints.load(loop.collector.journal)
+            if state is not None:
+                if reason := mismatch(whole_state(loop.agent), state["agent"]):
+                    raise ValueError(reason)
+                loop.load_state_dict(state)
+        except CanterError:
+            raise
+        except (LookupError, TypeError, ValueError) as error:
+            raise FormatError(
+                f"The checkpoint in {self.folder.path} does not fit this agent ({error}). "
+                "Undo the change to your code, or start again with restart=True (--restart)."
+            ) from error
+        return state
+
+    def _is_finished(self, has_checkpoint: bool) -> bool:
+        """The final policy is the last thing that a run writes."""
+        loop, budget = self.loop, self.config.run.steps
+        if has_checkpoint:
+            try:
+                return budget <= loop.step == PolicyFile.read(self.folder.policy_path).step
+            except CanterError:  # Missing or damaged, and written again from the checkpoint.
+                return False
+        policy = PolicyFile.read(self.folder.policy_path)
+        if policy.step < budget:
+            raise RunError(
+                f"{self.folder.path} has no checkpoint to continue from. Start a new run from its weights, with "
+                f"init_from={str(self.folder.path)!r} and another `out`, or start again with restart=True (--restart)."
+            )
+        load_arrays(loop.agent, policy.weights)
+        loop.step = policy.step
+        return True
+
+    def finish(self) -> Run:
+        """Evaluates, saves and draws. After a callback's stop, a later start undoes all but the checkpoint."""
+        run = wrap_up(self.config, self.loop, self.folder, self.already_finished, time.monotonic() - self._began_at)
+        if self.config.run.progress and not self.already_finished:
+            print(run.summary, flush=True)
+        return run
+
+    def pause(self) -> None:
+        self.loop.checkpoint()
+        print(f"Saved at step {self.loop.step:,}. To continue: {self._resume_command()}", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        try:
+            self.resources.close()
+        finally:
+            self.folder.release()
+
+    def _resume_command(self) -> str:
+        config, out = self.config, str(self.folder.path)
+        code = config.split()[1] | ({"algorithm": config.algorithm} if ":" in config.algorithm else {})
+        code |= {} if config.env_is_id else {"env": config.env_name}
+        if self.callbacks.state_dict() or not all(".py:" in reference for reference in code.values()):
+            return f"run the same code again with out={out!r}"
+        flags = [word for name, each in code.items() for word in (f"--{name.replace('_', '-')}", each)]
+        return shlex.join(["canter", "resume", out, *flags])

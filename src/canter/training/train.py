@@ -1,0 +1,101 @@
+"""Training on environments that Canter steps."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from canter.agents.agent import Agent
+from canter.core.errors import SettingError, warn
+from canter.envs.stepping import Envs, open_envs
+from canter.runs.config import Config, resolve_config
+from canter.training.callbacks import Callback
+from canter.training.evaluator import AbandonedError
+from canter.training.loop import Loop
+from canter.training.run import Run
+from canter.training.session import Session
+from canter.training.signals import StopRequest
+
+
+def train(
+    algorithm: str | type[Agent],
+    env: Any,
+    *,
+    config: str | Path | None = None,
+    callbacks: Iterable[Callback] = (),
+    **settings: Any,
+) -> Run:
+    """Trains an algorithm on an environment, or continues the run that is in `out`.
+
+    `algorithm` is a name or an agent class. `env` is an id, a class or function that makes environments,
+    `file.py:name`, or an instance. Settings come from the algorithm's defaults, then the environment's preset,
+    then the TOML file `config`, then the keywords. `canter train ALGORITHM --help` lists them.
+    """
+    if env is None:
+        raise SettingError("train needs an environment. To step one yourself, use canter.Learner.")
+    return _Training(resolve_config(algorithm, env, settings, config), callbacks, "num_envs" in settings).run()
+
+
+class _Training:
+    envs: Envs
+
+    def __init__(self, config: Config, callbacks: Iterable[Callback], count_was_given: bool) -> None:
+        self.config, self.count_was_given = config, count_was_given
+        self.session = Session(config, callbacks)
+
+    def run(self) -> Run:
+        session = self.session
+        session.start(self._open, self._place)
+        loop, request = session.loop, session.request
+        try:
+            with loop.engine, request.listening():
+                try:
+                    if not session.already_finished:
+                        with loop.progress.showing():
+                            _drive(loop, self.envs, request)
+                    if request.signal is None:
+                        run = session.finish()
+                        if request.signal is None:
+                            return run
+                        request.leave()
+                except AbandonedError:
+                    pass
+                session.pause()
+                request.leave()
+        finally:
+            session.close()
+
+    def _open(self) -> Envs:
+        config, asked = self.config, self.config.agent.num_envs
+        assert config.source is not None
+        opened = open_envs(
+            config.source, config.run.env_options, count=asked, seed=config.run.seed, workers=config.run.env_workers
+        )
+        self.envs = self.session.resources.enter_context(opened)
+        if self.count_was_given and self.envs.count != asked:
+            raise SettingError(
+                f"num_envs={asked} cannot apply: what you handed over has {self.envs.count}, and is not copied. "
+                "Leave num_envs out, or pass a class or function that makes one environment."
+            )
+        return self.envs
+
+    def _place(self, state: dict[str, Any] | None) -> None:
+        envs = self.envs
+        if state is None:
+            envs.reset()
+        elif envs.load_state_dict(state):
+            return
+        else:
+            warn(f"The resume is not exact, and starts new episodes: {envs.inexact_reason}")
+        self.session.loop.collector.begin(range(envs.count))
+
+
+def _drive(loop: Loop, envs: Envs, request: StopRequest) -> None:
+    collector = loop.collector
+    loop.advance()  # An evaluation may have been abandoned.
+    while loop.running and request.signal is None:
+        taken = envs.step(collector.act(loop.step))
+        loop.arrive(taken, {stream: envs.episode_info(stream) for stream in envs.ended})
+        if envs.ended:
+            collector.begin(envs.restart())
+        loop.advance()
+    loop.progress.update(loop.step, loop.tally.recent_return, last=True)

@@ -1,0 +1,124 @@
+"""Calls the agent's `learn` when it is due, and keeps the normalisers up to date around it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from canter.agents.agent import Agent
+from canter.agents.settings import ReplaySettings, RolloutSettings
+from canter.core.arrival import Array
+from canter.core.errors import RunError, SettingError
+from canter.core.random import Random
+from canter.core.seeds import derive_generator
+from canter.experience.batches import Reading
+from canter.experience.experience import Experience
+from canter.experience.journal import Journal
+from canter.experience.replay import Replay
+from canter.experience.rollout import Rollout
+
+_MEASURE_EVERY_ROWS = 512  # Statistics move slowly, and are cheaper in bulk.
+
+
+class Updater:
+    """An agent with a rollout learns after each; one with only a replay learns every `update_every_steps`."""
+
+    def __init__(self, agent: Agent, journal: Journal, streams: int, seed: int, device: str) -> None:
+        self.agent, self.journal = agent, journal
+        settings = agent.given_settings
+        sequence_steps = settings.sequence_steps if settings.memory else None
+        self._reading = Reading(settings.gamma, settings.frame_stack, sequence_steps, device=device)
+        self._generator = derive_generator(seed, "sampling")
+        replay, self._rollout, self.updates = None, None, 0
+        if isinstance(settings, ReplaySettings):
+            replay = Replay(journal, self._reading, self._generator, settings.burn_in_steps)
+            self.period = settings.update_every_steps
+            self.due = (settings.warmup_steps // self.period + 1) * self.period  # The step of the next round.
+        if isinstance(settings, RolloutSettings):
+            self._rollout = Rollout(journal, self._reading, self._generator, settings.rollout_steps, streams)
+            self.due = self.period = self._rollout.size
+        self._experience = Experience(self._rollout, replay, Random(seed, "learning", device))
+        self._measured = 0  # Rows before this one are in the statistics.
+        self._measure_every = min(_MEASURE_EVERY_ROWS, journal.capacity // 4)
+        self._discounted_sums = [0.0] * streams
+
+    def learn(self, step: int) -> Iterator[dict[str, float]]:
+        """Runs the rounds that are due, and yields the metrics of each update."""
+        agent, experience = self.agent, self._experience
+        fresh = None
+        if not self._measured or self.journal.stop - self._measured >= self._measure_every:
+            fresh = np.arange(max(self._measured, self.journal.start), self.journal.stop)
+            self._measured = self.journal.stop
+            self._measure_rewards(fresh)
+            # Observations are measured after learning, so that a rollout is learned from as the policy saw it.
+            # The first time is the exception: raw units would wreck the first updates.
+            if agent.obs_statistics.empty:
+                self._measure_observations(fresh)
+                fresh = None
+        while self.due <= step:
+            self.due += self.period
+            experience.previous_step, experience.step = experience.step, step
+            if self._rollout is not None:
+                self._rollout.advance()
+            updates = agent.learn(experience)
+            if not isinstance(updates, Iterator):
+                raise SettingError(f"{type(agent).__name__}.learn must `yield` the metrics of each update.")
+            for metrics in updates:
+                self.updates += 1
+                yield self._as_numbers(metrics, step)
+        if fresh is not None:
+            self._measure_observations(fresh)
+
+    def _as_numbers(self, metrics: dict[str, Any], step: int) -> dict[str, float]:
+        numbers = {name: value if isinstance(value, int | float) else value.item() for name, value in metrics.items()}
+        if not math.isfinite(sum(numbers.values())):
+            faults = " and ".join(f"{name} became {x}" for name, x in numbers.items() if not math.isfinite(x))
+            raise RunError(
+                f"The run stopped because {faults} in update {self.updates:,}, at step {step:,}. The last checkpoint "
+                "is as it was. Lower lr, set max_grad_norm, turn on normalize_obs and normalize_reward, "
+                "or look for a log or a division in your own equations."
+            )
+        return numbers
+
+    def _measure_observations(self, rows: Array) -> None:
+        statistics = self.agent.obs_statistics
+        if statistics.names:
+            leaves = {name: self.journal.take(f"obs/{name}", rows) for name in statistics.names}
+            statistics.absorb(leaves, self.agent.modules())
+
+    def _measure_rewards(self, rows: Array) -> None:
+        if not self.agent.given_settings.normalize_reward:
+            return
+        running, gamma, sums = self._discounted_sums, self._reading.gamma, []
+        columns = (self.journal.take(name, rows).tolist() for name in ("stream", "first", "reward"))
+        for stream, first, reward in zip(*columns, strict=True):
+            running[stream] = 0.0 if first else gamma * running[stream] + reward
+            if not first:
+                sums.append(running[stream])
+        if sums:
+            self.agent.reward_scale.absorb(np.array(sums))
+        self._reading.reward_divisor = float(self.agent.reward_scale.divisor)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "due": self.due,
+            "updates": self.updates,
+            "learned_at": self._experience.step,
+            "rollout_used": self._rollout.used if self._rollout else 0,
+            "measured": self._measured,
+            "discounted_sums": np.array(self._discounted_sums),
+            "reward_divisor": self._reading.reward_divisor,
+            "sampling": self._generator.bit_generator.state,
+            "random": self._experience.random.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.due, self.updates, self._measured = state["due"], state["updates"], state["measured"]
+        self._experience.step = state["learned_at"]
+        if self._rollout is not None:
+            self._rollout.used = state["rollout_used"]
+        self._discounted_sums = state["discounted_sums"].tolist()
+        self._reading.reward_divisor = state["reward_divisor"]
+        self._generator.bit_generator.state = state["sampling"]
+        self._experience.random.load_state_dict(state["random"])
