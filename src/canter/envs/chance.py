@@ -46,10 +46,9 @@ def random_parts(spaces: Spaces, generator: np.random.Generator, mask: Array | N
 
 def _numbers(low: Array, high: Array, generator: np.random.Generator) -> Array:
     has_low, has_high = np.isfinite(low), np.isfinite(high)
-    if has_low.all() and has_high.all():
-        return low + (high - low) * generator.random(len(low))
-    normal = generator.standard_normal(len(low))
-    bottom = np.where(has_low, low, np.where(has_high, high - abs(normal), normal))
-    top = np.where(has_high, high, np.where(has_low, low + abs(normal), normal))
-    values: Array = bottom + (top - bottom) * generator.random(len(low))
+    if not (has_low.all() and has_high.all()):
+        normal = generator.standard_normal(len(low))
+        low = np.where(has_low, low, np.where(has_high, high - abs(normal), normal))
+        high = np.where(has_high, high, np.where(has_low, low + abs(normal), normal))
+    values: Array = low + (high - low) * generator.random(len(low))
     return values

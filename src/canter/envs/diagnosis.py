@@ -147,8 +147,8 @@ def _advice(diagnosis: Diagnosis, spaces: Spaces) -> list[str]:
         )
     if not diagnosis.episodes_end:
         advice.append(
-            f"No episode ended in {diagnosis.steps:,} random steps. Without endings there are no returns to report, "
-            "and evaluation is capped: add a time limit, as with gymnasium.wrappers.TimeLimit."
+            f"No episode ended in {diagnosis.steps:,} random steps. If episodes can go on for ever, there are no "
+            "returns to report and evaluation is capped: add a time limit, as with gymnasium.wrappers.TimeLimit."
         )
     if not spaces.bounded:
         advice.append(

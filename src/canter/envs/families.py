@@ -5,6 +5,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -97,11 +98,16 @@ def family_of(spec: EnvSpec) -> Family | None:
 def quiet_mujoco() -> Iterator[None]:
     """Gymnasium's models draw deprecation notes from MuJoCo, which would log them into the working directory."""
     mujoco = sys.modules.get("mujoco")
-    if mujoco is None or mujoco.get_mju_user_warning() is not None:
+    if mujoco is None:  # The user's maker may be the first to import it, too late to be silenced.
+        log = Path("MUJOCO_LOG.TXT")
+        existed = log.exists()
         yield
+        if not existed and "mujoco" in sys.modules:
+            log.unlink(missing_ok=True)
         return
-    mujoco.set_mju_user_warning(lambda message: None)
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(handler or (lambda message: None))
     try:
         yield
     finally:
-        mujoco.set_mju_user_warning(None)
+        mujoco.set_mju_user_warning(handler)

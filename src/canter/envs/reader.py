@@ -18,6 +18,7 @@ Allocate: TypeAlias = Callable[[Shape, str], Array]  # From a shape and a dtype 
 _Writer: TypeAlias = Callable[[Any], None]
 
 _NUMBERS = frozenset((int, np.float64, np.float32, np.int64, np.int32))
+_FEW_VALUES = 40  # Up to here, Python sums an array faster than NumPy can be called.
 
 
 def new_arrival(spaces: Spaces, count: int, info_shapes: Mapping[str, Shape], zeros: Allocate = np.zeros) -> Arrival:
@@ -88,10 +89,9 @@ class Reader:
         self._truncated: Any = arrival.truncated.data
 
         self._floats = [field for field in codec.fields if field.leaf.dtype == "float32"]
-        blocks = [arrival.obs[field.leaf.name][rows.start : rows.stop].reshape(-1) for field in self._floats]
-        self._finite = bytearray(sum(block.size for block in blocks))
-        flags = np.split(np.frombuffer(self._finite, bool), np.cumsum([block.size for block in blocks], dtype=int))
-        self._blocks = list(zip(blocks, flags, strict=False))
+        self._finite_tests = [
+            _finite_test(arrival.obs[field.leaf.name][rows.start : rows.stop]) for field in self._floats
+        ]
 
     def write_reset(self, index: int, obs: Any, info: Mapping[str, Any] | None, mask: Any = None) -> None:
         self.put_reset(index, obs, info or {}, mask)
@@ -132,7 +132,7 @@ class Reader:
         self._first[index] = False
         try:
             self._write_obs[index](obs)
-            self._reward[index] = reward if type(reward) is float and math.isfinite(reward) else as_reward(reward)
+            self._reward[index] = reward if isinstance(reward, float) and math.isfinite(reward) else as_reward(reward)
             if terminated is not False:
                 terminated = as_flag(terminated, "terminated")
             if truncated is not False:
@@ -155,10 +155,15 @@ class Reader:
         return terminated or truncated  # type: ignore[no-any-return]
 
     def check_finite(self) -> None:
-        for block, flags in self._blocks:
-            np.isfinite(block, flags)
-        if 0 not in self._finite:
-            return
+        for is_finite in self._finite_tests:
+            if not is_finite():
+                self._report_non_finite()
+
+    def located(self, index: int, fault: EnvError) -> EnvError:
+        when = "at the reset after step" if self._first[index] else "at step"
+        return EnvError(f"Environment {index}, {when} {self.steps}: {fault}")
+
+    def _report_non_finite(self) -> None:
         for index in self._rows:
             for field in self._floats:
                 row = self.arrival.obs[field.leaf.name][index, ...]
@@ -167,10 +172,6 @@ class Reader:
                 except EnvError as fault:
                     row[...] = 0  # Reported now, so that it is not blamed on a later write to another stream.
                     raise self.located(index, fault) from None
-
-    def located(self, index: int, fault: EnvError) -> EnvError:
-        when = "at the reset after step" if self._first[index] else "at step"
-        return EnvError(f"Environment {index}, {when} {self.steps}: {fault}")
 
     def _mask(self, obs: Any, info: Mapping[str, Any], mask: Any) -> Array:
         if mask is None:
@@ -198,6 +199,22 @@ class Reader:
                     "Keep to one shape, and put a value of that shape in reset()'s info too."
                 )
             values[index] = as_finite_float32(array, label)
+
+
+def _finite_test(block: Array) -> Callable[[], bool]:
+    """Either way is several times cheaper than `np.isfinite(block).all()`."""
+    values = block.reshape(-1)
+    if values.size <= _FEW_VALUES:
+        view = values.data
+        return lambda: math.isfinite(sum(view))  # Summed as doubles, so only a NaN or an infinity shows.
+    found = bytearray(values.size)
+    flags = np.frombuffer(found, bool)
+
+    def test() -> bool:
+        np.isfinite(values, flags)
+        return 0 not in found
+
+    return test
 
 
 def _obs_writer(fields: tuple[ObsField, ...], arrival: Arrival, index: int) -> _Writer:

@@ -55,7 +55,8 @@ class FirstSlot(gymnasium.Env[Any, Any]):
 
 
 def stack(space: gymnasium.Space[Any], actions: list[Any]) -> Any:
-    return concatenate(space, actions, create_empty_array(space, len(actions)))
+    batch: Any = create_empty_array(space, len(actions))
+    return concatenate(space, actions, batch)
 
 
 def slot(batch: Any, index: int) -> Any:

@@ -1,16 +1,17 @@
 """Every way to hand over an environment, as one thing that makes copies of it."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import re
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from canter.core.code import describe, load_object
 from canter.core.errors import EnvError, SettingError, suggestion
@@ -39,8 +40,9 @@ class EnvSource:
             self._family = family_of(env)
             if self._family:
                 self._family.require(env.id)
-            # Canter's own checks replace Gymnasium's, which cost time at every step.
-            env = dataclasses.replace(self_contained(env), disable_env_checker=True, order_enforce=False)
+            with _explaining_imports(env.id):
+                # Canter's own checks replace Gymnasium's, which cost time at every step.
+                env = dataclasses.replace(self_contained(env), disable_env_checker=True, order_enforce=False)
             _check_kwargs(self.name, env.entry_point, {**env.kwargs, **self.env_kwargs}, also=("max_episode_steps",))
         elif self.is_instance:
             if self.env_kwargs:
@@ -52,7 +54,7 @@ class EnvSource:
             _check_kwargs(self.name, env, self.env_kwargs)
         else:
             raise _not_an_env(f"The environment is {env!r:.80}")
-        self._env = env
+        self._env: Any = env
 
     @property
     def family(self) -> str | None:
@@ -61,7 +63,8 @@ class EnvSource:
     def make(self, index: int = 0, render_mode: str | None = None) -> AnyEnv:
         """A new copy, which the caller closes; or, for an instance, always that one."""
         if self.is_instance:
-            return self._env
+            instance: AnyEnv = self._env
+            return instance
         kwargs = self.env_kwargs | ({"render_mode": render_mode} if render_mode else {})
         with quiet_mujoco():
             env = self._from_spec(kwargs) if self.id else self._from_callable(index, kwargs)
@@ -74,7 +77,8 @@ class EnvSource:
         return self._finish(env)
 
     def _from_spec(self, kwargs: dict[str, Any]) -> AnyEnv:
-        env = gymnasium.make(self._env, **kwargs)
+        with _explaining_imports(self.name):
+            env = gymnasium.make(self._env, **kwargs)
         return self._family.protocol(env) if self._family and self._family.protocol else env
 
     def _from_callable(self, index: int, kwargs: dict[str, Any]) -> AnyEnv:
@@ -97,7 +101,10 @@ class EnvSource:
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(env, name, None), gymnasium.Space):
                 raise EnvError(f"{self.name} has no {name}: set it in __init__, to one of gymnasium.spaces.")
-        if not _accepts(env.unwrapped.reset, "seed"):
+        inner = env.unwrapped
+        if isinstance(inner, SyncVectorEnv) and len({id(copy.unwrapped) for copy in inner.envs}) < inner.num_envs:
+            raise EnvError(f"The slots of {self.name} hold the same environment: build a new one for each.")
+        if not _accepts(inner.reset, "seed"):
             raise EnvError(
                 f"{self.name}'s reset() takes no seed, as in the old Gym API. Declare it as "
                 "reset(self, *, seed=None, options=None), call super().reset(seed=seed), and return (obs, info)."
@@ -115,14 +122,15 @@ def self_contained(spec: EnvSpec) -> EnvSpec:
     """The spec with its entry point loaded, so that a worker need not be able to import it."""
     if not isinstance(spec.entry_point, str):
         return spec
-    return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+    creator: Any = load_env_creator(spec.entry_point)
+    return dataclasses.replace(spec, entry_point=creator)
 
 
 def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(function).parameters
-    except (TypeError, ValueError):  # Written in C.
-        return {}
+    except (TypeError, ValueError):  # Written in C, so it may take anything.
+        return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
 
 
 def _accepts(function: Any, name: str) -> bool:
@@ -155,6 +163,25 @@ def _not_an_env(found: str) -> EnvError:
     return EnvError(f"{found}, which is not a Gymnasium environment. Derive its class from gymnasium.Env.")
 
 
+@contextlib.contextmanager
+def _explaining_imports(env_id: str) -> Iterator[None]:
+    """For an id that needs a package, or a version of one, that is not installed."""
+    try:
+        yield
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        newest = _newest_version(env_id)
+        if newest not in (None, env_id):
+            raise SettingError(f"{env_id} cannot be built: {error} Did you mean {newest!r}?") from None
+        if isinstance(error, ImportError):
+            raise
+        raise EnvError(f"{env_id} cannot be built: {error}") from None
+
+
+def _newest_version(env_id: str) -> str | None:
+    specs = [spec for spec in gymnasium.registry.values() if _VERSION.sub("", spec.id) == _VERSION.sub("", env_id)]
+    return max(specs, key=lambda spec: spec.version or 0).id if specs else None
+
+
 def _find_spec(env_id: str) -> EnvSpec:
     module, _, env_id = env_id.rpartition(":")
     if module:
@@ -171,10 +198,8 @@ def _find_spec(env_id: str) -> EnvSpec:
     }
     if env_id in usable:
         return usable[env_id]
-    versions = [spec for known, spec in usable.items() if _VERSION.sub("", known) == _VERSION.sub("", env_id)]
-    if versions:
-        newest = max(versions, key=lambda spec: spec.version or 0)
-        raise SettingError(f"There is no usable environment {env_id!r}. Did you mean {newest.id!r}?")
+    if (newest := _newest_version(env_id)) in usable:
+        raise SettingError(f"There is no usable environment {env_id!r}. Did you mean {newest!r}?")
     raise SettingError(
         f"There is no environment {env_id!r}."
         + (suggestion(env_id, usable) or " Give a registered id, or your own as file.py:name.")

@@ -94,6 +94,8 @@ class Envs:
         everyone = range(self.count)
         if not self._untouched:
             self._stepper.reset(self._next_seeds(everyone), self.steps)
+        elif self._journal.calls and not self._is_instance:  # They came first, and may change how episodes begin.
+            self._stepper.reset(self._seeds(everyone), self.steps)
         self._journal.add_starts(everyone)
         self.ended, self._due, self._idle, self._untouched = [], [], 0, False
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import marshal
 import pickle
 import sys
 import traceback
@@ -48,6 +49,8 @@ class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
     """Also sends by value whatever comes from a module that a fresh process could not find."""
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, types.CodeType):  # cloudpickle would drop the name of its file, which tracebacks need.
+            return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, type | types.FunctionType):
             module = sys.modules.get(obj.__module__)
             if module is not None and hasattr(module, "__file__") and not _importable(module.__name__):
@@ -67,6 +70,7 @@ def _importable(module: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _findable(package: str, search_path: tuple[str, ...]) -> bool:
+    """`search_path` is only the key of the cache."""
     return any(finder.find_spec(package, None) for finder in sys.meta_path)
 
 

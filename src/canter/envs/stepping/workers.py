@@ -20,7 +20,7 @@ from canter.envs.stepping.memory import nameless_file, shared_arrays
 from canter.envs.stepping.parcel import pack_source, unpack_error
 from canter.envs.stepping.stepper import Stepper, agreed
 
-_CLOSING_SECONDS = 5.0
+_CLOSING_SECONDS = 3.0
 _POLL_SECONDS = 1.0
 
 Command = tuple[Any, ...]  # The name of a method of `worker.Share`, and its arguments.
@@ -123,7 +123,7 @@ class WorkerStepper(Stepper):
 
     def _ask(self, commands: dict[Worker, Command]) -> list[Any]:
         """Each worker's answer, in order. Of several errors the first is raised, as it would be in one process."""
-        replies = {}
+        replies: dict[Worker, tuple[bool, Any]] = {}
         try:
             for worker, command in commands.items():
                 worker.connection.send(command)
