@@ -131,7 +131,7 @@ class _Method:
         self.last_mode: Hashable = None
 
     def mode(self) -> Hashable:
-        return torch.is_grad_enabled(), *map(_training, self._submodules)
+        return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), *map(_training, self._submodules)
 
     def recheck(self, inventory: Inventory, retrace: bool) -> None:
         self._submodules = [vars(submodule) for submodule in inventory.modules]

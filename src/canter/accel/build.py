@@ -23,6 +23,7 @@ FLAGS = [
     *("-O2", "-ftree-vectorize", "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w", "-shared", "-fPIC", "-pipe"),
 ]
+HEADERS = ("prelude.h", "products.h")
 KERNELS_PER_JOB = 12  # Fewer do not repay starting another compiler.
 MAX_JOBS = 4
 
@@ -64,7 +65,7 @@ class Library:
 
     def _start(self, kernels: list[Kernel], path: Path) -> "subprocess.Popen[str]":
         source = path.with_suffix(".c")
-        prelude = resources.files(__package__).joinpath("prelude.h").read_text(encoding="utf-8")
+        prelude = "".join(resources.files(__package__).joinpath(name).read_text(encoding="utf-8") for name in HEADERS)
         source.write_text(prelude + "".join(map(_definition, range(len(kernels)), kernels)), encoding="utf-8")
         command = [*self._compiler, *FLAGS, str(source), "-o", str(path), "-lm"]
         # In a session of its own, so that a Ctrl-C that the run survives does not pass for a broken compiler.
@@ -89,7 +90,8 @@ class Library:
 
 def _definition(number: int, kernel: Kernel) -> str:
     operands = ", ".join(f"operands[{position}]" for position in range(len(kernel.operands)))
+    operands += ", numbers" if kernel.numbers else ""
     return (
         f"\nINLINE int body{number}{kernel.source}\n"
-        f"EXPORT int kernel{number}(void **operands) {{ return body{number}({operands}); }}\n"
+        f"EXPORT int kernel{number}(void **operands, const void *numbers) {{ return body{number}({operands}); }}\n"
     )

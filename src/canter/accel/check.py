@@ -6,6 +6,7 @@ time: the verdict depends on the graph alone, so a resumed run is compiled exact
 """
 
 import contextlib
+import math
 
 import torch
 from torch import Tensor
@@ -50,7 +51,7 @@ def _made_up(view: View, generator: torch.Generator) -> Tensor:
     if not dtype.is_floating_point:
         return torch.randint(2, (size,), generator=generator).to(dtype)
     if view.ndim > 1:
-        return (torch.randn(size, generator=generator) / max(*view.shape[-2:], 1) ** 0.5).to(dtype)
+        return (torch.randn(size, generator=generator) / math.sqrt(max(*view.shape[-2:], 1))).to(dtype)
     return (0.1 + 0.8 * torch.rand(size, generator=generator)).to(dtype)
 
 
@@ -64,9 +65,11 @@ class _Reference:
 
     def read(self, view: View) -> Tensor:
         if view.buffer not in self.values:
-            for result, value in self.makers[view.buffer][0].run(self.read):
+            node, _ = self.makers[view.buffer]
+            for result, value in node.run(self.read):
                 memory = torch.zeros(result.buffer.size, dtype=result.dtype)
-                result.on(memory).copy_(value)
+                if not node.is_uninitialised:  # The build makes those zero.
+                    result.on(memory).copy_(value)
                 self.values.setdefault(result.buffer, memory)
         self._met.append(view.on(self.values[view.buffer]))
         return self._met[-1]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from canter.accel.graph import Buffer, View
+from canter.accel.graph import Buffer
 from canter.accel.loops import POSITIONS, Constant, Element, Expr, Loop, Product
 
 C_TYPES = {
@@ -29,6 +29,7 @@ class Kernel(NamedTuple):
 
     source: str  # The parameters and body of a function that returns a fault code.
     operands: list[tuple[Buffer, int]]  # Each pointer, as a buffer and an offset in elements.
+    numbers: tuple[int, ...] = ()  # If there are any, a pointer to them is the last parameter.
 
 
 def emit(step: Loop | Product, home: Callable[[Buffer], Buffer]) -> Kernel:
@@ -38,21 +39,14 @@ def emit(step: Loop | Product, home: Callable[[Buffer], Buffer]) -> Kernel:
 
 
 def _product(step: Product, home: Callable[[Buffer], Buffer]) -> Kernel:
-    def matrix(view: View, name: str) -> tuple[str, str]:
-        is_row_major = view.strides[2] == 1 and view.strides[1] >= view.shape[2]
-        return f'"{"N" if is_row_major else "T"}"', f"{name} + i * {view.strides[0]}, &(int){{{max(view.strides[1:])}}}"
-
-    (count, m, n), k = step.out.shape, step.left.shape[2]
-    (left_form, left), (right_form, right) = matrix(step.left, "left"), matrix(step.right, "right")
-    # BLAS is column-major, so it is asked for the transpose: right' left'.
-    source = f"""(sgemm_t *sgemm, float *out, float *left, float *right) {{
-for (int64_t i = 0; i < {count}; i++)
-sgemm({right_form}, {left_form}, &(int){{{n}}}, &(int){{{m}}}, &(int){{{k}}}, &(float){{1}}, {right}, {left},
-&(float){{0}}, {matrix(step.out, "out")[1]});
-return 0;
-}}"""
+    """All products share two kernels, in `products.h`, and pass their sizes and strides as numbers."""
     views = step.out, step.left, step.right
-    return Kernel(source, [(SGEMM, 0), *((home(view.buffer), view.offset) for view in views)])
+    operands = [(home(view.buffer), view.offset) for view in views]
+    numbers = (*step.out.shape, step.left.shape[2], *(stride for view in views for stride in view.strides))
+    if step.uses_blas:
+        source = "(void *f, void *c, void *a, void *b, const void *p) { multiply_by_blas(f, c, a, b, p); return 0; }"
+        return Kernel(source, [(SGEMM, 0), *operands], numbers)
+    return Kernel("(void *c, void *a, void *b, const void *p) { multiply(c, a, b, p); return 0; }", operands, numbers)
 
 
 class _LoopWriter:
@@ -88,7 +82,7 @@ class _LoopWriter:
             return scattered + start_up / loop.shape[axis]
 
         axes = range(len(loop.shape))
-        return list(axes[-1:]) if loop.target.shift else sorted(reversed(axes), key=cost)[:1]
+        return list(axes[-1:]) if loop.target.shift else sorted(axes[::-1], key=cost)[:1]
 
     def _nest(self, axes: list[int], body: str) -> str:
         heads = (f"for (int64_t i{a} = 0; i{a} < {self._loop.shape[a]}; i{a}++)\n" for a in axes)

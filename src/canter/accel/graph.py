@@ -101,6 +101,10 @@ class Node:
         return torch.Tag.nondeterministic_seeded in self.op.tags
 
     @property
+    def is_uninitialised(self) -> bool:
+        return self.name.removeprefix("new_").startswith("empty")
+
+    @property
     def operands(self) -> list[View]:
         return find(View, self.args.values())
 

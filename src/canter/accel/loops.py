@@ -127,11 +127,12 @@ class Loop:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """`out[i] = left[i] @ right[i]`, by BLAS."""
+    """`out[i] = left[i] @ right[i]`, in float32."""
 
     out: View
     left: View
     right: View
+    uses_blas: bool
 
     @property
     def reads(self) -> set[Buffer]:

@@ -13,6 +13,7 @@ from canter.accel.memory import Layout, lay_out
 from canter.accel.operations import RULES
 from canter.accel.operations.table import Rule
 
+_TAKE_EMPTY = ("cat", "slice_backward")  # No other rule need think about operands with no elements.
 _RENAMED = {"self": "x", "input": "x"}
 
 
@@ -46,7 +47,7 @@ def _apply_rule(builder: Builder, node: Node) -> None:
     if not any(view.numel for view in results) and not node.is_random:
         return
     rule = RULES.get(node.name.removesuffix("_"))
-    has_empty_operand = node.name != "cat" and not all(view.numel for view in node.operands)
+    has_empty_operand = node.name not in _TAKE_EMPTY and not all(view.numel for view in node.operands)
     if rule is None or has_empty_operand or any(view.dtype not in C_TYPES for view in [*node.operands, *results]):
         raise UnsupportedError
     args = {_RENAMED.get(name, name): value for name, value in (_defaults(node.op) | node.args).items()}

@@ -18,7 +18,6 @@ from canter.accel.lower import Lowered
 
 _BAD_INDEX = 1  # As in `prelude.h`.
 _SGEMM_BASE, _ARENA_BASE, _FIRST_INPUT_BASE = range(3)
-LARGE_PRODUCT = 64**3  # Multiplications. Up to here BLAS keeps to one thread by itself.
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,8 @@ class Machine:
         self._base_of = {view.buffer: _FIRST_INPUT_BASE + i for i, view in enumerate(plan.lowered.graph.inputs)}
         self._bases = (ctypes.c_void_p * (_FIRST_INPUT_BASE + len(self._base_of)))()
         self._bases[_ARENA_BASE] = self._arena.data_ptr()
-        self._products = [step for step in plan.lowered.steps if isinstance(step, Product)]
-        if self._products:
+        self._uses_blas = any(isinstance(step, Product) and step.uses_blas for step in plan.lowered.steps)
+        if self._uses_blas:
             self._bases[_SGEMM_BASE] = blas.sgemm_address()
 
     def point(self, buffer: Buffer, start: Tensor) -> None:
@@ -79,7 +78,7 @@ class Machine:
                 call()
 
         run = calls[0] if len(calls) == 1 else run_all
-        if not any(step.left.shape[2] * step.out.numel > LARGE_PRODUCT for step in self._products):
+        if not self._uses_blas:
             return run
         if any(isinstance(action, Node) and "convolution" in action.name for action in self._plan.actions):
             return lambda: blas.with_threads(1, run)  # Two pools of spinning threads would fight for the cores.
@@ -89,8 +88,9 @@ class Machine:
         words: list[int] = []
         for kernel in kernels:
             if kernel.source:
-                words += [self._plan.library.addresses[kernel.source], len(kernel.operands)]
+                words += [self._plan.library.addresses[kernel.source], len(kernel.operands), len(kernel.numbers)]
                 words += [word for operand in kernel.operands for word in self._locate(*operand)]
+                words += kernel.numbers
         if not words:
             return lambda: None
         run, schedule, bases = self._plan.library.run, (ctypes.c_int64 * (len(words) + 1))(*words), self._bases

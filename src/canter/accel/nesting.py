@@ -89,7 +89,7 @@ def assembler(structure: Structure) -> Callable[[Sequence[Any]], Any]:
         return lambda leaves: keys
     children = [assembler(child) for child in structure[2]]
     if keys is None:
-        make = getattr(kind, "_make", kind)  # Named tuples take their items one by one.
+        make: Any = getattr(kind, "_make", kind)  # Named tuples take their items one by one.
         return lambda leaves: make([child(leaves) for child in children])
     named = list(zip(keys, children, strict=True))
     if issubclass(kind, dict):

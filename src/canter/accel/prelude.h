@@ -5,7 +5,6 @@ typedef __INT32_TYPE__ int32_t;
 typedef __INT16_TYPE__ int16_t;
 typedef __INT8_TYPE__ int8_t;
 typedef __UINT8_TYPE__ uint8_t;
-typedef void sgemm_t(char *, char *, int *, int *, int *, float *, float *, int *, float *, int *, float *, float *, int *);
 
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
@@ -136,15 +135,17 @@ INLINE int64_t nonzero(int64_t divisor, int *fault) {
     return divisor == 0 ? 1 : divisor;
 }
 
-/* A schedule lists, for each step: its kernel, how many operands it has, and a base and an offset for each. */
+/* For each step, a schedule lists its kernel, the counts of its operands and of its numbers, a base and an offset
+   for each operand, and the numbers. It ends with a zero. */
 EXPORT int run(const int64_t *schedule, char **bases) {
     while (*schedule) {
-        int (*kernel)(void **) = (int (*)(void **))*schedule++;
-        int64_t count = *schedule++;
-        void *operands[count];
-        for (int64_t i = 0; i < count; i++, schedule += 2) operands[i] = bases[schedule[0]] + schedule[1];
-        int fault = kernel(operands);
+        int (*kernel)(void **, const void *) = (int (*)(void **, const void *))*schedule++;
+        int64_t operand_count = *schedule++, number_count = *schedule++;
+        void *operands[operand_count];
+        for (int64_t i = 0; i < operand_count; i++, schedule += 2) operands[i] = bases[schedule[0]] + schedule[1];
+        int fault = kernel(operands, schedule);
         if (fault) return fault;
+        schedule += number_count;
     }
     return 0;
 }

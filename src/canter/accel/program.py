@@ -23,7 +23,7 @@ PLANS_KEPT = 64
 
 _library = functools.cache(Library)
 _checked_plans: OrderedDict[tuple[Library, str], Plan] = OrderedDict()
-_data_ptr = Tensor.data_ptr
+_data_ptr: Callable[[Any], int] = Tensor.data_ptr
 
 
 def plan_for(trace: Trace, tracer: Tracer, compiler: list[str]) -> Plan:
@@ -75,7 +75,9 @@ class Program:
             sizes.setdefault((draw.leaf, draw.kind), {})[buffer] = draw.size
         noise = {source: np.empty(sum(parts.values()), np.float32) for source, parts in sizes.items()}
         for source, parts in sizes.items():
-            for buffer, part in zip(parts, torch.from_numpy(noise[source]).split([*parts.values()]), strict=True):
+            for buffer, part in zip(
+                parts, torch.split(torch.from_numpy(noise[source]), [*parts.values()]), strict=True
+            ):
                 self._machine.point(buffer, part)
         return noise
 

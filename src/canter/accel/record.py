@@ -21,7 +21,6 @@ READS_A_VALUE = (
     "it turns a tensor into a Python value (`.item()`, `float(x)`, `if x > 0`, `x.numpy()`, printing, or a tensor "
     "given where PyTorch wants a number). Use `torch.where` and tensor arithmetic"
 )
-_UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 
 
 @dataclass(eq=False)
@@ -87,8 +86,6 @@ class Recorder(TorchDispatchMode):
                 if reason := self.memory(tensor).read_only:
                     raise self.refuse(reason)
             returned = op(*args, **kwargs)
-            if op.overloadpacket in _UNINITIALISED:
-                returned.zero_()
             self._record(op, named, mutated, results_of(returned, overwritten), len(overwritten))
             return returned
 
@@ -114,7 +111,7 @@ class Recorder(TorchDispatchMode):
         args = {name: convert(Tensor, self.read, value) for name, value in named.items()}
         layouts = [*map(self._layout_of_write, overwritten), *(v if v is None else _layout(v) for v in fresh)]
         results = self._node(op, args, mutated, layouts).results
-        for position, (value, result) in enumerate(zip([*overwritten, *fresh], results, strict=True)):
+        for position, (value, result) in enumerate(zip(values, results, strict=True)):
             if result and position < split:
                 self._write(value, result)
             elif result:

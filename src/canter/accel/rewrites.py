@@ -1,7 +1,7 @@
 """What the recorder cannot see or would refuse: Python-level calls that read a tensor's value."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,17 @@ from torch.overrides import TorchFunctionMode
 
 from canter.accel.record import READS_A_VALUE, Recorder
 
-_ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__"}
+_ESCAPES = {
+    "numpy",
+    "tolist",
+    "__array__",
+    "__dlpack__",
+    "__float__",
+    "__index__",
+    "__bool__",
+    "__repr__",
+    "__format__",
+}
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 # The keyword by which each of these scales its last operand.
 _SCALES = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
@@ -42,7 +52,7 @@ class Rewrites(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _lists_tensors(args: list[Any] | tuple[Any, ...]) -> bool:
+def _lists_tensors(args: Sequence[Any]) -> bool:
     lists = (arg for arg in args if isinstance(arg, list | tuple))
     return any(any(isinstance(item, Tensor) for item in items) or _lists_tensors(items) for items in lists)
 

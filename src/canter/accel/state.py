@@ -72,14 +72,17 @@ class Inventory:
             for registry in (value._parameters, value._buffers, value._modules):
                 self._seen.add(id(registry))
                 self._read(registry, registry.items(), path, ".")
-        # Each mode has a program of its own, so a change of mode is not a change of attribute.
-        self._read(fields, (item for item in fields.items() if item[0] != "training"), path, ".")
+            # Each mode has a program of its own, so a change of mode is not a change of attribute.
+            self._read(fields, (item for item in fields.items() if item[0] != "training"), path, ".")
+        else:
+            self._read(fields, fields.items(), path, ".")
 
     def _read(self, holder: Any, items: Iterable[tuple[Any, Any]], parent: str, access: Literal[".", "[]"]) -> None:
-        for key, item in items:
+        for position, (key, item) in enumerate(items):
             if isinstance(item, dict | set) and not item:
                 continue
-            path = f"{parent}.{key}" if access == "." else f"{parent}[{key!r}]"
+            label = key if type(key) in (str, int) else position  # An optimiser's keys are tensors.
+            path = f"{parent}.{label}" if access == "." else f"{parent}[{label!r}]"
             if isinstance(item, CONSTANTS):
                 self.attributes[path] = repr(item)
             elif isinstance(item, Tensor):
@@ -104,6 +107,8 @@ class StandIn:
         storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         copies: dict[int, Any] = {}
         for slot in inventory.slots:
+            if not slot.tensor.is_leaf:
+                raise NotCompilableError(f"{slot.path} was computed from weights in an earlier call. Detach it")
             real = slot.tensor.untyped_storage()
             if real not in storages:
                 storages[real] = real.clone()  # type: ignore[no-untyped-call]
@@ -113,21 +118,27 @@ class StandIn:
         for array in inventory.arrays:
             copies[id(array)] = array.view()
             copies[id(array)].flags.writeable = False
+        prepared = set(copies)
         try:
             self.module = copy.deepcopy(module, copies)
         except Exception as error:
             raise NotCompilableError(f"its module cannot be copied for tracing ({error})") from error
+        if any(isinstance(copies[identity], Tensor) for identity in copies.keys() - prepared):
+            raise NotCompilableError("its module hides a tensor, say in an object with `__slots__`. Make it a buffer")
+
+    def reset_integers(self) -> None:
+        for storage, slot in self.originals.items():
+            if not slot.tensor.is_floating_point():
+                storage.copy_(slot.tensor.untyped_storage())
 
 
 def _same_view(tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
     view = torch.empty(0, dtype=tensor.dtype).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     view = nn.Parameter(view, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else view
     view.requires_grad_(tensor.requires_grad)
-    if tensor.is_leaf:
-        view.grad = tensor.grad  # The real one, which the recorder refuses to read.
-    if tensor._backward_hooks:
-        for hook in tensor._backward_hooks.values():
-            view.register_hook(hook)  # type: ignore[no-untyped-call]
+    view.grad = tensor.grad  # The real one, which the recorder refuses to read.
+    view._backward_hooks = tensor._backward_hooks
+    view._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
     vars(view).update(vars(tensor))
     return view
 

@@ -54,7 +54,11 @@ class Trace:
 
 
 class Tracer:
-    """Traces one call of a method. Each further trace starts from the state that the last one left in the copy."""
+    """Traces one call of a method.
+
+    A further trace gets other noise, and the weights that the last one left in the copy, so that a value which leaked
+    into the graph makes the two differ. Integers start again, since a counter may be an index near its end.
+    """
 
     def __init__(self, method: Callable[..., Any], module: Any, inventory: Inventory, arguments: Nest) -> None:
         self._method, self._arguments = method, arguments
@@ -66,9 +70,10 @@ class Tracer:
             raise NotCompilableError("an argument requires a gradient. Detach it")
 
     def trace(self) -> Trace:
+        self._stand_in.reset_integers()
         module = self._stand_in.module
         before = Inventory(module)
-        grads_before = _grads(before)
+        grads_before, modes = _grads(before), [each.training for each in before.modules]
         self._met: list[Tensor] = []
         self._recorder = recorder = Recorder(self._admit)
         leaves = [self._stand_in_for(position, leaf) for position, leaf in enumerate(self._arguments.leaves)]
@@ -85,6 +90,8 @@ class Tracer:
         if not given.is_unchanged():
             raise NotCompilableError("it edits a list, dict or record among its arguments. Make a new one")
         _require_same_attributes(before, grads_before, Inventory(module))
+        if modes != [each.training for each in before.modules]:
+            raise NotCompilableError("it calls `train()` or `eval()` and does not switch back")
         result = Nest(returned)
         if len(result.tensors) < len(result.leaves):
             raise NotCompilableError("it returns a `Random`")
@@ -166,7 +173,7 @@ def _globals_kept() -> Iterator[None]:
 
 
 def _grads(inventory: Inventory) -> list[Tensor | None]:
-    return [slot.tensor.grad if slot.tensor.is_leaf else None for slot in inventory.slots]
+    return [slot.tensor.grad for slot in inventory.slots]
 
 
 def _require_same_attributes(before: Inventory, grads_before: list[Tensor | None], after: Inventory) -> None:

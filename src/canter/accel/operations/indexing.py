@@ -79,7 +79,7 @@ def index(b: Builder, out: View, x: View, indices: list[View | None]) -> None:
     b.assign(Element(out), _indexed(b, x, indices, wraps=True))
 
 
-@lowers("index_put", "_index_put_impl")
+@lowers("index_put")
 def index_put(b: Builder, out: View, x: View, indices: list[View | None], values: View, accumulate: bool) -> None:
     _put(b, _indexed(b, b.copy(out, x), indices, wraps=True), values, accumulate)
 

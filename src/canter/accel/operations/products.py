@@ -6,9 +6,10 @@ from canter.accel.graph import View
 from canter.accel.loops import Builder, Product
 from canter.accel.operations.table import lowers
 
-# BLAS first repacks its operands, which a product this small or this thin never repays.
+# Sizes in multiplications. Small and thin products are plain loops, which fuse with their neighbours.
 SMALL_PRODUCT = 4096
 THIN_SIDE = 2
+LARGE_PRODUCT = 2**22  # From here on BLAS, which can use several threads, repays its set-up.
 
 
 def _multiply(b: Builder, left: View, right: View, out: View | None = None) -> View:
@@ -21,9 +22,15 @@ def _multiply(b: Builder, left: View, right: View, out: View | None = None) -> V
     elif out.strides[-2:] != (n, 1):
         b.copy(out, _multiply(b, left, right))
     else:
-        views = out, _for_blas(b, left), _for_blas(b, right)
-        b.steps.append(Product(*(view if view.ndim == 3 else view.unsqueeze(0) for view in views)))
+        is_large = m * n * k >= LARGE_PRODUCT
+        if is_large:
+            left, right = _for_blas(b, left), _for_blas(b, right)
+        b.steps.append(Product(_batched(out), _batched(left), _batched(right), uses_blas=is_large))
     return out
+
+
+def _batched(x: View) -> View:
+    return x if x.ndim == 3 else x.unsqueeze(0)
 
 
 def _for_blas(b: Builder, x: View) -> View:
