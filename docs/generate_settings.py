@@ -1,0 +1,56 @@
+"""Rewrites the tables of settings.md from the settings dataclasses and the presets."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from canter.agents.presets import presets_of
+from canter.agents.registry import ALGORITHMS
+from canter.cli.manual import agent_groups, placeholder, run_groups, shape_of, show_value
+from canter.core.settings import Settings, meanings_of, settings_of
+from canter.runs.settings import CHANGEABLE, RunSettings
+
+MARK = "<!-- `make docs` writes everything below this line. -->"
+
+
+def table(*rows: Iterable[str]) -> str:
+    header, *body = [[cell.replace("|", r"\|") for cell in row] for row in rows]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
+
+
+def settings_table(settings: type[Settings], names: Iterable[str]) -> str:
+    known, meanings = settings_of(settings), meanings_of(settings)
+    rows = [["Setting", "Takes", "Default", "Meaning"]]
+    for name in names:
+        setting = known[name]
+        takes = "true or false" if shape_of(setting) == "switch" else f"`{placeholder(setting.kind)}`"
+        limits = dict.fromkeys(map(str, setting.limits))
+        rows.append([f"`{name}`", ", ".join([takes, *limits]), f"`{show_value(setting.default)}`", meanings[name]])
+    return table(*rows)
+
+
+def sections() -> Iterator[str]:
+    yield "## Settings of every run"
+    yield f"These may change when a run is continued: {', '.join(f'`{name}`' for name in sorted(CHANGEABLE))}."
+    for title, names in run_groups().items():
+        yield f"### {title}"
+        yield settings_table(RunSettings, names)
+    for algorithm, entry in ALGORITHMS.items():
+        settings = entry.load().Settings
+        yield f"## `{algorithm}`"
+        yield f"{entry.summary}. It takes {entry.takes} actions."
+        yield settings_table(settings, [name for names in agent_groups(settings).values() for name in names])
+        rows = [
+            [f"`{preset}`", ", ".join(f"`{name}={show_value(value)}`" for name, value in values.items())]
+            for preset, values in presets_of(algorithm).items()
+        ]
+        if rows:
+            yield table(["Preset", "Values"], *rows)
+
+
+def refreshed(page: str) -> str:
+    return "\n\n".join([page.partition(MARK)[0] + MARK, *sections()]) + "\n"
+
+
+if __name__ == "__main__":
+    path = Path(__file__).with_name("settings.md")
+    path.write_text(refreshed(path.read_text("utf-8")), "utf-8")

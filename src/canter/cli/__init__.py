@@ -1,0 +1,88 @@
+"""The `canter` command. Nothing heavy is imported until a command needs it."""
+
+import argparse
+import importlib
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+from typing import Any
+
+from canter.core.errors import CanterError, CanterWarning, suggestion
+
+# Each is a module of canter.cli.commands, whose `run` takes the remaining words and returns the exit status.
+COMMANDS = {
+    "train": "Train an algorithm on an environment",
+    "resume": "Continue or extend a run",
+    "eval": "Score a trained policy",
+    "export": "Write a trained policy as ONNX",
+    "check": "Find what is wrong or slow about an environment",
+    "list": "Show the algorithms and their presets",
+}
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # As a shell reports SIGINT and SIGPIPE.
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        with _plain_warnings():
+            try:
+                return _dispatch(sys.argv[1:] if argv is None else argv)
+            finally:
+                sys.stdout.flush()  # At exit, a closed pipe could no longer be kept quiet.
+    except CanterError as error:
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals["__name__"].startswith("canter."):
+            raise  # The user's own pipe, such as one to a simulator.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        return _PIPE_CLOSED
+
+
+def _dispatch(words: Sequence[str]) -> int:
+    if words and words[0] in COMMANDS:
+        status: int = importlib.import_module(f"canter.cli.commands.{words[0]}").run(words[1:])
+        return status
+    if words and not words[0].startswith("-"):
+        raise CanterError(
+            f"There is no command {words[0]!r}.{suggestion(words[0], COMMANDS)} Choose from {', '.join(COMMANDS)}."
+        )
+    parser = argparse.ArgumentParser(
+        prog="canter",
+        description="Deep reinforcement learning. Start with: canter train ppo CartPole-v1",
+        epilog="`canter COMMAND --help` describes a command.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    if parser.parse_args(words).version:
+        print(f"canter {metadata.version('canter')}")
+    else:
+        parser.print_help()
+    return 0
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Canter's warnings are about the run, so the line of source that raised them is no help."""
+    usual, shown = warnings.showwarning, set()
+
+    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if not issubclass(category, CanterWarning):
+            usual(message, category, *place)
+        elif str(message) not in shown:
+            shown.add(str(message))
+            print(f"warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield

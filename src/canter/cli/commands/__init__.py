@@ -1,0 +1,1 @@
+"""One module for each command. Its docstring is the description in its help."""

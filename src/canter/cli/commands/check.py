@@ -1,0 +1,83 @@
+"""Plays an environment at random for a few seconds, and reports what it finds. Exits with 1 if it has faults."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from canter.agents.registry import algorithms_that_fit
+from canter.cli.output import print_json, print_rows
+from canter.cli.parser import Parser
+from canter.core.errors import SettingError, suggestion
+from canter.core.settings import Positive, Settings, settings_of
+from canter.envs.diagnosis import Diagnosis, Scale, describe_leaf, describe_part, diagnose
+from canter.envs.options import EnvOptions
+from canter.envs.source import EnvSource
+from canter.runs.settings import RunSettings
+
+_OF_THE_ENV = ["env_kwargs", "wrappers", *(option.name for option in dataclasses.fields(EnvOptions))]
+
+
+class Options(Settings):
+    seconds: Positive = 3.0  # The longest that it plays.
+    json: bool = False  # Print JSON.
+
+
+def run(words: Sequence[str]) -> int:
+    parser = Parser("check", __doc__, env="a Gymnasium id, or your own as file.py:name or module:name")
+    parser.offer("Flags", Options)
+    parser.offer("The environment, as for training", RunSettings, _OF_THE_ENV)
+    arguments, typed = parser.read(words)
+    valid = [*settings_of(Options), *_OF_THE_ENV]
+    for name in typed.keys() - valid:
+        raise SettingError(f"check has no setting {name!r}.{suggestion(name, valid)} `canter check --help` lists them.")
+    settings = RunSettings(**{name: typed.pop(name) for name in _OF_THE_ENV if name in typed})
+    options = Options(**typed)
+
+    source = EnvSource(arguments.env, settings.env_kwargs, settings.wrappers)
+    found = diagnose(source, settings.env_options, seconds=options.seconds)
+    algorithms = algorithms_that_fit(found.spaces) if found.spaces else []
+    if options.json:
+        print_json(_document(found, algorithms))
+    else:
+        verdict = f"{_count(found.faults, 'fault')}, {_count(found.warnings, 'warning')}"
+        print_rows(f"{found.name}: {verdict}", _rows(found, algorithms))
+    return 1 if found.faults else 0
+
+
+def _document(found: Diagnosis, algorithms: list[str]) -> dict[str, Any]:
+    derived = {"episodes_end": found.episodes_end, "random_return": found.random_return, "algorithms": algorithms}
+    return dataclasses.asdict(found) | derived
+
+
+def _rows(found: Diagnosis, algorithms: list[str]) -> Iterator[tuple[str, str]]:
+    if spaces := found.spaces:
+        leaves = (f"{leaf.name}: {describe_leaf(leaf)}{_seen(found.scales.get(leaf.name))}" for leaf in spaces.leaves)
+        yield "observation", "\n".join(leaves)
+        yield "action", "\n".join(f"{part.name}: {describe_part(part)}" for part in spaces.parts)
+        share = "" if found.legal_share is None else f"; {found.legal_share:.0%} of actions are legal on average"
+        yield "mask", f"found{share}" if spaces.masked else "none"
+    if found.reward:
+        yield "reward", _seen(found.reward).removeprefix("; ")
+    if count := len(found.returns):
+        endings = f"{found.terminations:,} terminated and {count - found.terminations:,} truncated"
+        yield "episodes", f"{sum(found.lengths) / count:,.1f} steps on average; {endings}"
+        yield "random return", f"{found.random_return:,.4g}"
+    if found.seeding_repeats is not None:
+        resumes = {True: "; a run resumes exactly", False: "; a resume is not exact", None: ""}[found.resumes_exactly]
+        yield "seeding", ("repeats" if found.seeding_repeats else "does not repeat") + resumes
+    if found.steps_per_second:
+        yield "speed", f"{found.steps_per_second:,.0f} steps a second"
+    if spaces:
+        yield "algorithms", ", ".join(algorithms)
+    yield from (("warning", warning) for warning in found.warnings)
+    yield from (("FAULT", fault) for fault in found.faults)
+
+
+def _seen(scale: Scale | None) -> str:
+    if scale is None:
+        return ""
+    return f"; from {scale.low:,.4g} to {scale.high:,.4g}, mean {scale.mean:,.3g}, deviation {scale.std:,.3g}"
+
+
+def _count(items: list[str], noun: str) -> str:
+    return f"{len(items) or 'no'} {noun}{'s' * (len(items) != 1)}"

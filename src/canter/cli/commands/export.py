@@ -1,0 +1,25 @@
+"""Writes a policy as ONNX, from raw observation to action, and checks the file against the policy."""
+
+from collections.abc import Sequence
+
+import canter
+from canter.cli.output import print_rows
+from canter.cli.parser import Parser
+from canter.cli.stored import PolicyOptions, open_policy
+
+
+def run(words: Sequence[str]) -> int:
+    parser = Parser(
+        "export", __doc__, path="a run's folder, or a policy.safetensors file", out="the .onnx file to write"
+    )
+    parser.offer("Flags", PolicyOptions)
+    arguments, typed = parser.read(words)
+    policy, _, _ = open_policy(arguments.path, typed, PolicyOptions)
+    exported = canter.export(policy, arguments.out)
+    rows = [
+        (label, f"{name} [{', '.join(map(str, shape))}]")
+        for label, shapes in (("input", exported.inputs), ("output", exported.outputs))
+        for name, shape in shapes.items()
+    ]
+    print_rows(f"Wrote {exported.path}", [*rows, ("checked", f"acts as the policy on {exported.checked} observations")])
+    return 0

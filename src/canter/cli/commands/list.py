@@ -1,0 +1,31 @@
+"""Shows the algorithms, the actions that each takes, and the environments for which it has tuned settings."""
+
+from collections.abc import Sequence
+
+from canter.agents.presets import presets_of
+from canter.agents.registry import ALGORITHMS
+from canter.cli.output import print_json, print_rows
+from canter.cli.parser import Parser
+from canter.core.settings import Settings
+
+
+class Options(Settings):
+    json: bool = False  # Print JSON, with the values of the presets.
+
+
+def run(words: Sequence[str]) -> int:
+    parser = Parser("list", __doc__)
+    parser.offer("Flags", Options)
+    if Options(**parser.read(words)[1]).json:
+        print_json(
+            {
+                "algorithms": list(ALGORITHMS),
+                "actions": {name: entry.takes for name, entry in ALGORITHMS.items()},
+                "presets": {name: presets_of(name) for name in ALGORITHMS},
+            }
+        )
+        return 0
+    for name, entry in ALGORITHMS.items():
+        presets = ", ".join(presets_of(name)) or "none"
+        print_rows(f"{name}: {entry.summary}", [("actions", entry.takes), ("presets", presets)])
+    return 0

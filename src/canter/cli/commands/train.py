@@ -1,0 +1,56 @@
+"""Trains an algorithm on an environment. The same command with the same --out continues the run."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from canter.agents.registry import ALGORITHMS, find_algorithm
+from canter.cli.manual import agent_groups, run_groups
+from canter.cli.parser import Parser
+from canter.core.settings import Settings
+from canter.runs.settings import RunSettings
+
+
+class Options(Settings):
+    config: str | None = None  # A TOML file of settings, such as a run's config.toml. Flags override it.
+
+
+def run(words: Sequence[str]) -> int:
+    parser = Parser(
+        "train",
+        __doc__,
+        algorithm=f"{', '.join(ALGORITHMS)}, or your own as file.py:Class",
+        env="a Gymnasium id, or your own as file.py:name or module:name",
+    )
+    parser.epilog = "Defaults are in brackets. A preset for the environment comes before them: see `canter list`."
+    parser.accept(Options)
+    parser.accept(RunSettings)
+    if positionals := parser.peek(words)[0]:
+        from canter.agents.settings import AgentSettings
+
+        parser.accept(AgentSettings)  # So that the value of an early --encoder is not taken for the algorithm.
+        positionals = parser.peek(words)[0]
+    if positionals:
+        settings = find_algorithm(positionals[0]).Settings
+        for title, names in agent_groups(settings).items():
+            parser.offer(title, settings, names)
+    else:
+        parser.epilog += " `canter train ALGORITHM --help` adds the settings of that algorithm."
+    for title, names in run_groups().items():
+        parser.offer(title, RunSettings, names)
+    parser.offer("Settings file", Options)
+
+    arguments, typed = parser.read(words)
+    file = typed.pop("config", None)
+    return train_and_summarize(arguments.algorithm, arguments.env, typed, file)
+
+
+def train_and_summarize(algorithm: str, env: str, settings: Mapping[str, Any], file: str | Path | None) -> int:
+    from canter.runs.config import resolve_config
+    from canter.training.train import train
+
+    prints_summary = resolve_config(algorithm, env, settings, file).run.progress
+    finished = train(algorithm, env, config=file, **settings)
+    if not prints_summary:
+        print(finished.summary)
+    return 0

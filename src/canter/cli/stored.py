@@ -1,0 +1,48 @@
+"""What a command may take from a stored run: nothing that would be imported or executed."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from canter.core.settings import Setting, Settings, settings_of
+
+if TYPE_CHECKING:
+    from canter.runs.policy import Policy
+    from canter.runs.policy_file import PolicyFile
+
+
+class PolicyOptions(Settings):
+    best: bool = False  # Use the best-evaluated policy, and not the final one.
+    sample: bool = False  # Draw actions as in training, rather than take the most likely.
+    algorithm: str | None = None  # Your own algorithm as file.py:Class, if the policy needs it.
+    encoder: str | None = None  # Your own encoder as file.py:Class, if the policy was trained with one.
+
+
+Options = TypeVar("Options", bound=PolicyOptions)
+
+
+def env_as_code(env: str, is_id: bool) -> dict[str, str]:
+    """Empty if the stored name is safe to build from. Gymnasium imports the module of an id that has a colon."""
+    return {} if is_id and ":" not in env else {"env": env}
+
+
+def code_among(values: Mapping[str, Any], known: Mapping[str, Setting]) -> dict[str, str]:
+    """The stored values that would be imported, whatever the file says about them."""
+    return {
+        name: ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+        for name, value in values.items()
+        if (name in known and known[name].takes_code and value not in ("none", []))
+        or (name == "eval_env" and ":" in str(value))
+    }
+
+
+def open_policy(path: str, typed: Mapping[str, Any], kind: type[Options]) -> tuple["Policy", "PolicyFile", Options]:
+    """Besides the options of `kind`, flags may name again any code that the user's algorithm was given."""
+    from canter.runs.policy_file import PolicyFile, find_policy_file, load
+
+    known = settings_of(kind)
+    file = find_policy_file(path, known["best"].read(typed.get("best", False)))
+    stored = PolicyFile.read(file)
+    code = {name: value for name, value in typed.items() if name in stored.code and name not in known}
+    options = kind(**{name: value for name, value in typed.items() if name not in code})
+    policy = load(file, algorithm=options.algorithm, encoder=options.encoder, sample=options.sample, **code)
+    return policy, stored, options

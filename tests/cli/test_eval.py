@@ -1,0 +1,44 @@
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from canter import evaluate, load
+from canter.runs.policy_file import PolicyFile
+
+
+def strict(text):
+    return json.loads(text, parse_constant=pytest.fail)
+
+
+def test_a_lone_file_scores_as_in_python(canter):
+    canter("train ppo CartPole-v1 TINY --out run")
+    shutil.copy("run/policy.safetensors", "lone.safetensors")
+    for flag, sample in (("", False), ("--sample", True)):
+        expected = evaluate(load("run", sample=sample), "CartPole-v1", episodes=3, seed=4)
+        result = strict(canter(f"eval --json {flag} lone.safetensors --episodes 3 --seed 4").out)
+        assert result["returns"] == expected.returns.tolist()
+        assert (result["mean"], result["interval"], result["episodes"]) == (expected.mean, [*expected.interval], 3)
+    assert strict(canter("eval run --episodes 1 --json").out)["interval"] == [None, None]
+    assert "95% interval" in canter("eval run --episodes 2").out
+    assert "never evaluated" in canter("eval run --best").err
+    assert "Did you mean 'episodes'?" in canter("eval run --episode 2").err
+
+
+def test_own_code_is_named_again_and_keeps_its_arguments(canter, own_code):
+    canter("train ppo mine.py:Paid TINY --env-kwargs pay=3 --wrappers mine.py:doubled --out run")
+    assert "--env, --wrappers" in canter("eval run").err
+    line = "eval run --episodes 1 --json --env mine.py:Paid --wrappers"
+    assert strict(canter(f"{line} mine.py:doubled").out)["mean"] == 6
+    assert strict(canter(f"{line} '' --env-kwargs pay=5").out)["mean"] == 5
+
+
+@pytest.mark.parametrize("flags", ["", "--env none"])
+def test_a_stored_id_never_imports_a_module(canter, own_code, flags):
+    canter("train ppo CartPole-v1 TINY --out run")
+    path = Path("run/policy.safetensors")
+    dataclasses.replace(PolicyFile.read(path), env="mine:CartPole-v1").write(path)
+    assert "name it again" in canter(f"eval run {flags}").err
+    assert not Path("ran").exists()
