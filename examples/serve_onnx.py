@@ -1,0 +1,93 @@
+"""Serves an exported policy with onnxruntime and NumPy: no PyTorch, and no Canter.
+
+canter train ppo CartPole-v1 --out runs/pole
+canter export runs/pole policy.onnx
+python examples/serve_onnx.py policy.onnx CartPole-v1
+"""
+
+import argparse
+import functools
+import json
+import operator
+import os
+
+import numpy as np
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Has no effect after the import.
+import onnxruntime
+
+
+class ServedPolicy:
+    """Keeps no memory of its own, so one instance can serve many episodes at once."""
+
+    def __init__(self, path, seed=None):
+        self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        about = json.loads(self.session.get_modelmeta().custom_metadata_map["canter"])
+        self.inputs, self.outputs, self.action_space = about["inputs"], about["outputs"], about["spaces"]["action"]
+        self.paths = {leaf["name"]: leaf["path"] for leaf in about["spaces"]["observation"]}
+        self.generator = np.random.default_rng(seed)
+
+    def act(self, obs, mask=None, memory=None):
+        """The action, and the memory to pass with the next observation. Pass none at an episode's start."""
+        feed = {
+            name: np.asarray(self._input(port, obs, mask, memory), port["dtype"]).reshape(1, *port["shape"])
+            for name, port in self.inputs.items()
+        }
+        found = {"action": {}, "memory": {}}
+        for port, rows in zip(self.outputs.values(), self.session.run(list(self.outputs), feed), strict=True):
+            found[port["role"]][port["key"]] = rows[0]
+        return assemble(self.action_space, found["action"]), found["memory"]
+
+    def _input(self, port, obs, mask, memory):
+        match port["role"], port["key"]:
+            case "observation", leaf:
+                return functools.reduce(operator.getitem, self.paths[leaf], obs)
+            case "memory", key:
+                return memory[key] if memory else np.zeros(port["shape"])
+            case "noise", "normal":
+                return self.generator.standard_normal(port["shape"], np.float32)
+            case "noise", "uniform":
+                return self.generator.random(port["shape"], np.float32)
+            case "mask", _ if mask is not None:
+                return mask
+        raise ValueError("This policy needs a mask: one flag for each value of each choice.")
+
+
+def assemble(space, parts):
+    """The parts of an action as a member of its space."""
+    if "members" not in space:
+        part = parts[space["name"]]
+        return int(part) if space["dtype"] == "int" else np.asarray(part, space["dtype"])
+    members = tuple(assemble(member, parts) for member in space["members"])
+    return members if space["keys"] is None else dict(zip(space["keys"], members, strict=True))
+
+
+def find_mask(env, obs, info):
+    if isinstance(obs, dict) and "action_mask" in obs:
+        return obs["action_mask"]
+    return env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else info.get("action_mask")
+
+
+def main():
+    import gymnasium  # Only this demonstration needs it.
+
+    parser = argparse.ArgumentParser(description="Plays episodes with an exported policy.")
+    parser.add_argument("file", help="an ONNX file from `canter export`")
+    parser.add_argument("env", help="a Gymnasium id")
+    parser.add_argument("--episodes", type=int, default=5)
+    arguments = parser.parse_args()
+
+    policy = ServedPolicy(arguments.file, seed=0)
+    with gymnasium.make(arguments.env) as env:
+        for episode in range(arguments.episodes):
+            obs, info = env.reset(seed=episode)
+            memory, episode_return, ended = None, 0.0, False
+            while not ended:
+                action, memory = policy.act(obs, find_mask(env, obs, info), memory)
+                obs, reward, terminated, truncated, info = env.step(action)
+                episode_return, ended = episode_return + reward, terminated or truncated
+            print(f"episode {episode}: return {episode_return:g}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,165 @@
+"""A policy as a pure function between named tensors: what an ONNX file holds."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from canter.agents.agent import Agent
+from canter.agents.pilot import Pilot
+from canter.core.errors import CanterError
+from canter.core.random import Random
+from canter.envs.actions import ActionField
+from canter.envs.codec import Codec
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output."""
+
+    role: Literal["observation", "mask", "memory", "noise", "action"]
+    key: str  # Which one of its role: a leaf, an entry of the memory, a distribution or a part of the action.
+    shape: tuple[int, ...]  # Without the batch.
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One call that the agent makes of its `Random`."""
+
+    kind: str
+    shape: tuple[int, ...]  # For a batch of one.
+    batch_axis: int | None  # None if all rows share the draw, as they do the noise in a layer's weights.
+
+
+class PolicyGraph(nn.Module):
+    """Takes a tensor for each of `inputs`, and gives one for each of `outputs`."""
+
+    def __init__(self, agent: Agent, codec: Codec, sample: bool) -> None:
+        super().__init__()
+        self.pilot, self.sample = Pilot(agent, critics=False), sample
+        self.fields = {field.part.name: field for field in codec.action.fields()}
+        memory = [
+            Port("memory", name, tuple(blank.shape[1:]), blank.numpy().dtype.name)
+            for name, blank in self.pilot.initial_memory(1).items()
+        ]
+        self.draws = _find_draws(self.pilot, sample)
+        fixed = {"mask": Port("mask", "mask", (sum(agent.spaces.choices),), "bool")} if codec.masked else {}
+        fixed |= {f"memory.{port.key}": port for port in memory}
+        for kind in sorted({draw.kind for draw in self.draws}):
+            width = sum(math.prod(draw.shape) for draw in self.draws if draw.kind == kind)
+            fixed[f"noise.{kind}"] = Port("noise", kind, (width,), "float32")
+        next_memory = {f"next_memory.{port.key}": port for port in memory}
+        leaves = [Port("observation", leaf.name, leaf.shape, leaf.dtype) for leaf in self.pilot.leaves]
+        parts = [
+            Port("action", name, field.part.shape, "int64" if is_rounded(field) else field.part.dtype)
+            for name, field in self.fields.items()
+        ]
+        self.inputs = _named(leaves, "obs.", taken={*fixed, *next_memory}) | fixed
+        self.outputs = _named(parts, "action.", taken={*self.inputs, *next_memory}) | next_memory
+
+    def step(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs as the live policy computes them, before any is rounded."""
+        given: dict[str, dict[str, Tensor]] = {"observation": {}, "mask": {}, "memory": {}, "noise": {}}
+        for port, tensor in zip(self.inputs.values(), tensors, strict=True):
+            given[port.role][port.key] = tensor
+        noise, mask = _GivenNoise(given["noise"], self.draws), given["mask"].get("mask")
+        parts, memory = self.pilot.step(given["observation"], mask, given["memory"], noise, not self.sample)
+        return [(parts if port.role == "action" else memory)[port.key] for port in self.outputs.values()]
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(
+            _round(output, self.fields[port.key]) if port.role == "action" else output
+            for port, output in zip(self.outputs.values(), self.step(tensors), strict=True)
+        )
+
+
+def is_rounded(field: ActionField) -> bool:
+    """Whether the part is a Box of integers too wide to be a choice."""
+    return field.part.kind == "number" and np.dtype(field.dtype).kind != "f"
+
+
+def integer_limits(field: ActionField) -> tuple[float, float]:
+    """What both the part's dtype and the file's int64 can hold."""
+    limits = np.iinfo(field.dtype)
+    return float(limits.min), float(min(limits.max, 2**63 - 2**39))
+
+
+def _round(action: Tensor, field: ActionField) -> Tensor:
+    if not is_rounded(field):
+        return action
+    whole = action.round().double().clamp(*integer_limits(field)).long()
+    for position, value in field.pinned:
+        here = torch.arange(field.part.size).reshape(field.part.shape) == position
+        whole = torch.where(here, torch.tensor(int(value)), whole)
+    return whole
+
+
+def _named(ports: Sequence[Port], prefix: str, taken: Collection[str]) -> dict[str, Port]:
+    """ONNX has one namespace for inputs and outputs, so a port whose own name is taken gets the prefix."""
+    keys, named = {port.key for port in ports}, dict[str, Port]()
+    for port in ports:
+        name = port.key
+        while name in taken or name in named or (name != port.key and name in keys):
+            name = prefix + name
+        named[name] = port
+    return named
+
+
+class _GivenNoise(Random):
+    """Deals out the columns of the noise inputs, in the order in which the agent asks."""
+
+    def __init__(self, noise: Mapping[str, Tensor], draws: Sequence[Draw]) -> None:
+        self.device, self.unused, self.draws = torch.device("cpu"), dict(noise), iter(draws)
+
+    def normal(self, shape: Sequence[int]) -> Tensor:
+        draw = next(self.draws)
+        noise, width = self.unused[draw.kind], math.prod(draw.shape)
+        rows, self.unused[draw.kind] = noise[:, :width].reshape(-1, *draw.shape), noise[:, width:]
+        if (axis := draw.batch_axis) is None:
+            return rows[0]
+        return rows.movedim(0, axis).reshape(*draw.shape[:axis], -1, *draw.shape[axis + 1 :])
+
+    uniform = normal
+
+
+class _Listener(Random):
+    def __init__(self) -> None:
+        super().__init__(seed=0)
+        self.calls: list[tuple[str, tuple[int, ...]]] = []
+
+    def normal(self, shape: Sequence[int]) -> Tensor:
+        self.calls.append(("normal", tuple(shape)))
+        return super().normal(shape)
+
+    def uniform(self, shape: Sequence[int]) -> Tensor:
+        self.calls.append(("uniform", tuple(shape)))
+        return super().uniform(shape)
+
+
+def _find_draws(pilot: Pilot, sample: bool) -> list[Draw]:
+    """Acts for one row and for two, to see which axis of each draw is the batch."""
+
+    def calls(rows: int) -> list[tuple[str, tuple[int, ...]]]:
+        spaces, listener = pilot.agent.spaces, _Listener()
+        leaves = {leaf.name: torch.zeros(rows, *leaf.shape, dtype=getattr(torch, leaf.dtype)) for leaf in pilot.leaves}
+        mask = torch.ones(rows, sum(spaces.choices), dtype=torch.bool) if spaces.masked else None
+        pilot.step(leaves, mask, pilot.initial_memory(rows), listener, not sample)
+        return listener.calls
+
+    for_one, for_two = calls(1), calls(2)
+    draws = []
+    for (kind, shape), (_, doubled) in zip(for_one, for_two, strict=False):
+        options: dict[Any, int | None] = {(*shape[:k], 2 * n, *shape[k + 1 :]): k for k, n in enumerate(shape)}
+        if doubled == shape or doubled in options:
+            draws.append(Draw(kind, shape, options.get(doubled)))
+    if len(draws) != len(for_two):
+        raise CanterError(
+            f"The policy cannot be exported: it draws {for_one} for one observation and {for_two} for two. "
+            "Draw the noise of all rows in one call, with one axis for the batch."
+        )
+    return draws
