@@ -27,7 +27,7 @@ class Parser(argparse.ArgumentParser):
 
     def accept(self, settings: type[Settings]) -> None:
         """Lets these settings be typed, without listing them in the help."""
-        for name, setting in settings_of(settings).items():
+        for name, setting in settings_of(settings).items():  # type: ignore[arg-type]
             self._shapes[name] = shape_of(setting)
             if self._shapes[name] == "switch":
                 self._shapes.setdefault(f"no_{name}", "switch")
@@ -37,7 +37,8 @@ class Parser(argparse.ArgumentParser):
     ) -> None:
         """Accepts the settings, and lists `names`, or else all, under a heading of the help."""
         self.accept(settings)
-        known, meanings, group = settings_of(settings), meanings_of(settings), self.add_argument_group(title)
+        known, meanings = settings_of(settings), meanings_of(settings)  # type: ignore[arg-type]
+        group = self.add_argument_group(title)
         for name in known if names is None else names:
             setting, flag = known[name], name.replace("_", "-")
             default = f" [{show_value(setting.default)}]" if defaults else ""
