@@ -21,8 +21,8 @@ class BottleneckDQN(canter.agents.DQN):
         width = self.settings.bottleneck
         return nn.Sequential(nn.Linear(features, width), nn.GELU(), nn.Linear(width, actions))
 
-    def make_optimizer(self, parameters):
-        return torch.optim.AdamW(parameters, lr=self.settings.lr, weight_decay=self.settings.weight_decay)
+    def make_optimizer(self, parameters, lr):
+        return torch.optim.AdamW(parameters, lr=lr, weight_decay=self.settings.weight_decay)
 
 
 class NormalizedEncoder(nn.Module):

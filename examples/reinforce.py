@@ -18,19 +18,20 @@ class Reinforce(canter.Agent):
     def __init__(self, spaces, settings):
         super().__init__(spaces, settings)
         self.actor = PolicyNetwork(self.make_body(), spaces)
-        self.optimizer = self.make_optimizer(self.actor.parameters())
+        self.optimizer = self.make_optimizer(self.actor.parameters(), self.settings.lr)
 
     def act(self, obs, random, greedy):
         policy = self.actor(obs)
         return canter.Decision(policy.mode() if greedy else policy.sample(random))
 
     def learn(self, experience):
-        yield self.update(experience.rollout.batch)
+        batch = experience.rollout.batch
+        return_ = discounted_sum(batch.reward, batch.discount * batch.continues)
+        yield self.update(experience.rollout.as_one_batch(return_=return_))
 
     @canter.tensor_only
     def update(self, batch):
-        return_ = discounted_sum(batch.reward, batch.discount * batch.continues)
-        policy = self.actor(batch.obs)
+        policy, return_ = self.actor(batch.obs), batch.extras["return_"]
         entropy = batch.mean(policy.entropy())
         loss = -batch.mean(policy.log_prob(batch.action) * (return_ - batch.mean(return_)))
         self.optimizer.step(loss - self.settings.entropy_weight * entropy)

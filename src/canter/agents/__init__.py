@@ -4,12 +4,40 @@ from typing import TYPE_CHECKING
 
 from canter.agents.registry import ALGORITHMS
 
-__all__ = ["DQN", "PPO", "SAC"]
+__all__ = [
+    "A2C",
+    "C51",
+    "DDPG",
+    "DQN",
+    "IQN",
+    "PPO",
+    "PQN",
+    "QRDQN",
+    "SAC",
+    "TD3",
+    "NStepDQN",
+    "NaiveQ",
+    "OptionCritic",
+    "QLearning",
+    "Rainbow",
+]
 
 if TYPE_CHECKING:
+    from canter.agents.continuous.ddpg import DDPG
     from canter.agents.continuous.sac import SAC
+    from canter.agents.continuous.td3 import TD3
+    from canter.agents.policy.a2c import A2C
+    from canter.agents.policy.option_critic import OptionCritic
     from canter.agents.policy.ppo import PPO
+    from canter.agents.value.c51 import C51
     from canter.agents.value.dqn import DQN
+    from canter.agents.value.iqn import IQN
+    from canter.agents.value.naive_q import NaiveQ
+    from canter.agents.value.nstep_dqn import NStepDQN
+    from canter.agents.value.pqn import PQN
+    from canter.agents.value.q_learning import QLearning
+    from canter.agents.value.qr_dqn import QRDQN
+    from canter.agents.value.rainbow import Rainbow
 else:
 
     def __getattr__(name: str) -> type:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -11,19 +11,21 @@ from canter.agents.settings import AgentSettings
 from canter.core.marks import is_tensor_only, tensor_only
 from canter.core.random import Random
 from canter.core.records import Decision, Metrics, Obs
-from canter.core.schedule import Schedule
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
 from canter.nets.actions import Takes
 from canter.nets.body import Body
-from canter.nets.optimizers import Adam, Optimizer, TorchOptimizer
+from canter.nets.layers import Linear
+from canter.nets.optimizers import OPTIMIZERS, Optimizer
 from canter.nets.statistics import ObsStatistics, RewardScale
+from canter.nets.torch_optimizer import TorchOptimizer
 
 
 class Agent(nn.Module):
     """A module whose whole state is tensors. A subclass builds its networks, and writes `act` and `learn`."""
 
     Settings: TypeAlias = AgentSettings
+    sees: ClassVar[Literal["discrete", "any"]] = "any"
     takes: ClassVar[Takes] = "any"
     settings: AgentSettings
 
@@ -38,7 +40,7 @@ class Agent(nn.Module):
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__()
         self.spaces, self.given_settings = spaces, settings
-        self.schedules = {name: value for name, value in settings.as_dict().items() if isinstance(value, Schedule)}
+        self.schedules = settings.schedules()
         self.settings, self.scheduled = copy.copy(settings), nn.Module()
         for name, schedule in self.schedules.items():
             # Unlike a buffer, a parameter keeps its identity when the agent changes device.
@@ -60,7 +62,10 @@ class Agent(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define act(obs, random, greedy).")
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
-        """One round of learning, in plain Python: calls tensor-only methods and yields each update's metrics."""
+        """One round of learning, in plain Python: calls tensor-only methods and yields each update's metrics.
+
+        A metric named `priority`, with one error for each sample, goes to the replay instead of the log.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define learn(experience).")
 
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -77,7 +82,9 @@ class Agent(nn.Module):
 
     # The parts that algorithms are made of. Override one to change it.
 
-    def make_body(self, hidden: Sequence[int] | None = None, *, critic: bool = False) -> Body:
+    def make_body(
+        self, hidden: Sequence[int] | None = None, *, critic: bool = False, linear: Linear = nn.Linear
+    ) -> Body:
         """A new network from observations to features. A critic's also sees the `critic_only` keys."""
         settings, key = self.settings, f"state{self._bodies_made}"
         self._bodies_made += 1
@@ -85,7 +92,10 @@ class Agent(nn.Module):
             self.spaces.leaves if critic else self.spaces.policy_leaves,
             hidden=settings.hidden if hidden is None else hidden,
             activation=settings.activation,
+            linear=linear,
+            layer_norm=settings.layer_norm,
             encoder=settings.encoder,
+            vision=settings.vision,
             frames=settings.frame_stack,
             normalize=settings.normalize_obs,
             memory=settings.memory,
@@ -94,9 +104,12 @@ class Agent(nn.Module):
             critic=critic,
         )
 
-    def make_optimizer(self, parameters: Iterable[Tensor]) -> Optimizer:
+    def make_optimizer(self, parameters: Iterable[Tensor], lr: Tensor) -> Optimizer:
         """An override may also return a `torch.optim` optimiser: it is adapted when stored on the agent."""
-        return Adam(parameters, self.settings.lr, max_grad_norm=self.settings.max_grad_norm)
+        settings = self.settings
+        return OPTIMIZERS[settings.optimizer](
+            parameters, lr, eps=settings.optimizer_eps, max_grad_norm=settings.max_grad_norm
+        )
 
     def clone(self) -> Self:
         """An equal and independent agent, whose optimisers train its own weights."""

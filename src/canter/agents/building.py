@@ -17,9 +17,9 @@ from canter.nets.target import Target
 
 def build_agent(agent_class: type[Agent], spaces: Spaces, settings: AgentSettings, seed: int) -> Agent:
     name = algorithm_name(agent_class)
-    if reason := misfit(agent_class.takes, spaces):
-        fitting = " or ".join(algorithms_that_fit(spaces))
-        raise SettingError(f"{name} cannot act in this environment: {reason}. Use {fitting}.")
+    if reason := misfit(agent_class.takes, spaces, agent_class.sees):
+        fitting = ", ".join(algorithms_that_fit(spaces))
+        raise SettingError(f"{name} does not fit this environment: {reason}. These do: {fitting}.")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         agent = agent_class(spaces, settings)
@@ -29,6 +29,8 @@ def build_agent(agent_class: type[Agent], spaces: Spaces, settings: AgentSetting
             f"critic_only cannot apply to {name}: it has no critic apart from the network that acts. "
             "Leave those keys out with drop_keys, or use an actor-critic such as ppo."
         )
+    if settings.vision != "auto" and not any(leaf.kind == "image" for leaf in spaces.leaves):
+        raise SettingError(f"vision={settings.vision!r} cannot apply: no observation is an image. See `layouts`.")
     for setting in ("memory", "encoder"):
         if getattr(settings, setting) and not bodies:
             raise SettingError(f"{setting} cannot apply to {name}: build its networks on self.make_body().")

@@ -24,7 +24,8 @@ class Pilot(nn.Module):
         self.agent, self.actions = agent, ActionMap(agent.spaces, agent.takes)
         self.leaves = agent.spaces.leaves if critics else agent.spaces.policy_leaves
         self.frames = agent.settings.frame_stack
-        self.recurrent = [body for body in bodies_of(agent) if body.cell and (critics or not body.critic)]
+        bodies = dict.fromkeys(bodies_of(agent))  # Two networks may share one.
+        self.recurrent = [body for body in bodies if body.cell and (critics or not body.critic)]
         states = {body.key: (body.cell.state_size,) for body in self.recurrent if body.cell}
         self.carry_shapes = states | agent.carry_shapes()
 

@@ -21,6 +21,7 @@ class Entry:
     class_name: str
     takes: Literal["discrete", "continuous", "any"]
     summary: str
+    sees: Literal["discrete", "any"] = "any"
 
     def load(self) -> "type[Agent]":
         agent: type[Agent] = getattr(importlib.import_module(f"canter.agents.{self.module}"), self.class_name)
@@ -28,8 +29,20 @@ class Entry:
 
 
 ALGORITHMS = {
-    "dqn": Entry("value.dqn", "DQN", "discrete", "Deep Q-learning, plain or double"),
+    "q-learning": Entry("value.q_learning", "QLearning", "discrete", "Tabular Q-learning", sees="discrete"),
+    "naive-q": Entry("value.naive_q", "NaiveQ", "discrete", "Q-learning with a network and nothing else"),
+    "dqn": Entry("value.dqn", "DQN", "discrete", "Deep Q-learning from replay"),
+    "c51": Entry("value.c51", "C51", "discrete", "DQN with a categorical distribution of returns"),
+    "qr-dqn": Entry("value.qr_dqn", "QRDQN", "discrete", "DQN with quantiles of the return"),
+    "iqn": Entry("value.iqn", "IQN", "discrete", "DQN with implicit quantiles"),
+    "rainbow": Entry("value.rainbow", "Rainbow", "discrete", "C51 with five improvements switched on"),
+    "nstep-dqn": Entry("value.nstep_dqn", "NStepDQN", "discrete", "n-step Q-learning on short rollouts"),
+    "pqn": Entry("value.pqn", "PQN", "discrete", "Q(lambda) on rollouts, with layer normalisation"),
+    "a2c": Entry("policy.a2c", "A2C", "any", "Advantage actor-critic"),
     "ppo": Entry("policy.ppo", "PPO", "any", "Proximal policy optimisation"),
+    "option-critic": Entry("policy.option_critic", "OptionCritic", "discrete", "Learned options and their endings"),
+    "ddpg": Entry("continuous.ddpg", "DDPG", "continuous", "Deep deterministic policy gradients"),
+    "td3": Entry("continuous.td3", "TD3", "continuous", "Twin delayed DDPG"),
     "sac": Entry("continuous.sac", "SAC", "continuous", "Soft actor-critic"),
 }
 
@@ -67,8 +80,10 @@ def algorithm_name(agent_class: type) -> str:
     return registered_name(agent_class) or describe(agent_class)
 
 
-def misfit(takes: str, spaces: Spaces) -> str | None:
-    """Why an agent cannot take these actions, or None if it can."""
+def misfit(takes: str, spaces: Spaces, sees: str = "any") -> str | None:
+    """Why an agent cannot take these spaces, or None if it can."""
+    if sees == "discrete" and any(leaf.kind not in ("category", "binary") for leaf in spaces.leaves):
+        return "its table needs discrete observations, and these are continuous"
     if takes == "discrete" and spaces.numbers:
         return "it takes only discrete actions, and these have continuous parts"
     if takes == "discrete" and len(spaces.choices) > 1 and spaces.combinations > MOST_COMBINATIONS:
@@ -86,4 +101,4 @@ def misfit(takes: str, spaces: Spaces) -> str | None:
 
 
 def algorithms_that_fit(spaces: Spaces) -> list[str]:
-    return [name for name, entry in ALGORITHMS.items() if misfit(entry.takes, spaces) is None]
+    return [name for name, entry in ALGORITHMS.items() if misfit(entry.takes, spaces, entry.sees) is None]

@@ -8,11 +8,18 @@ from canter.core.schedule import Schedule
 from canter.core.settings import Count, CountOrZero, Positive, Settings, Share, Within
 from canter.nets.layers import Activation
 from canter.nets.memory import MemoryKind
+from canter.nets.optimizers import OptimizerName
+from canter.nets.vision import Vision
 
 Rate = Annotated[Schedule, Within(0)]
 Width = Annotated[int, Within(1, 65_536)]
 Short = Annotated[int, Within(1, 256)]
 _MOST_LAYERS = 64
+_OF_MEMORY = ("memory_size", "sequence_steps", "burn_in_steps")
+NETWORK_SETTINGS = (
+    *("hidden", "activation", "layer_norm", "vision", "encoder", "memory", *_OF_MEMORY),
+    *("normalize_obs", "optimizer", "optimizer_eps", "max_grad_norm"),
+)
 
 
 class AgentSettings(Settings):
@@ -20,9 +27,13 @@ class AgentSettings(Settings):
     gamma: Share = 0.99  # How much a reward one step later is worth.
     lr: Rate = Schedule(3e-4)  # The learning rate.
     batch_size: Annotated[int, Within(1, 2**22)] = 256  # Transitions in one update.
+    optimizer: OptimizerName = "adam"  # How gradients move the weights.
+    optimizer_eps: Positive = 1e-8  # Added to the optimiser's divisor.
     max_grad_norm: Positive | None = None  # Longer gradients are shortened to this length.
     hidden: tuple[Width, ...] = (64, 64)  # The widths of the hidden layers.
     activation: Activation = "relu"  # What follows each hidden layer.
+    layer_norm: bool = False  # Normalise each hidden layer before its activation.
+    vision: Vision = "auto"  # The convolutional network for images; auto picks one that fits.
     encoder: Code | None = None  # Your own network before the hidden layers, built as encoder(shapes).
     memory: MemoryKind | None = None  # A recurrent cell, for tasks that one observation does not describe.
     memory_size: Width = 64  # The width of that cell.
@@ -30,16 +41,35 @@ class AgentSettings(Settings):
     frame_stack: Short = 1  # The agent sees this many of the latest observations.
     normalize_obs: bool = True  # Standardise numbers by their running mean and deviation.
     normalize_reward: bool = True  # Divide rewards by the running deviation of their discounted sum.
+    clip_reward: bool = False  # Learn from the sign of each reward. Reported returns stay raw.
 
     def __post_init__(self) -> None:
         if len(self.hidden) > _MOST_LAYERS:
             raise SettingError(f"hidden lists {len(self.hidden)} layers, and the limit is {_MOST_LAYERS}.")
+
+    def inapplicable(self) -> dict[str, str]:
+        """The settings that the others leave without effect, and why. Changing one of them is an error."""
+        reasons = {"vision": "your encoder takes its place"} if self.encoder else {}
+        if self.memory is None:
+            reasons |= dict.fromkeys(_OF_MEMORY, 'the agent has no memory; add memory="gru" or "lstm"')
+        return reasons
+
+    def schedules(self) -> dict[str, Schedule]:
+        idle = self.inapplicable()
+        return {name: each for name, each in self.as_dict().items() if isinstance(each, Schedule) and name not in idle}
 
 
 class RolloutSettings(AgentSettings):
     """For agents that learn from fresh experience: `learn` is called after each rollout."""
 
     rollout_steps: Count = 128  # Steps of each environment between two rounds of learning.
+
+
+class WholeRolloutSettings(RolloutSettings):
+    """For agents that take one step on each rollout."""
+
+    def inapplicable(self) -> dict[str, str]:
+        return super().inapplicable() | {"batch_size": "each update takes all of num_envs x rollout_steps"}
 
 
 class ReplaySettings(AgentSettings):
@@ -50,3 +80,11 @@ class ReplaySettings(AgentSettings):
     update_every_steps: Count = 1  # Steps between two rounds of learning.
     updates_per_round: Count = 1  # Updates in each round.
     burn_in_steps: Annotated[int, Within(0, 256)] = 4  # With memory: steps that refresh it before a sequence.
+    n_step: Short = 1  # Sum this many rewards before bootstrapping.
+    priority_exponent: Share = 0.0  # Above 0, transitions are drawn by their error to this power.
+    priority_offset: Positive = 0.01  # Added to each error, so that none is never drawn.
+    importance_exponent: Annotated[Schedule, Within(0, 1)] = Schedule("0.4:1")  # How far weights undo that bias.
+
+    def inapplicable(self) -> dict[str, str]:
+        idle = () if self.priority_exponent else ("priority_offset", "importance_exponent")
+        return super().inapplicable() | dict.fromkeys(idle, "replay is uniform; add priority_exponent=0.5")

@@ -9,6 +9,7 @@ from torch import Tensor
 from canter.core.arrival import Array
 from canter.core.records import Batch, History, Obs
 from canter.experience.journal import Journal
+from canter.experience.windows import Window
 
 
 @dataclass
@@ -19,7 +20,15 @@ class Reading:
     frames: int = 1
     sequence_steps: int | None = None  # None for an agent without memory.
     reward_divisor: float = 1.0
+    clip_reward: bool = False
     device: str = "cpu"
+
+    def shape_in_place(self, rewards: Array) -> None:
+        """Turns raw rewards into those that the agent learns from."""
+        if self.clip_reward:
+            np.sign(rewards, out=rewards)
+        if self.reward_divisor != 1:
+            rewards /= self.reward_divisor
 
 
 class Gather:
@@ -76,7 +85,7 @@ class ObsBuffer:
             self._single.fill(rows)
             self._single.upload()
 
-    def record(self, history: History | None = None, part: slice = slice(None), position: Tensor | None = None) -> Obs:
+    def record(self, history: History | None = None, position: Tensor | None = None, part: slice = slice(None)) -> Obs:
         return Obs(
             leaves={name: leaf[part] for name, leaf in self.leaves.items()},
             mask=None if self.mask is None else self.mask[part],
@@ -90,10 +99,11 @@ class StepBuffer:
     """All of a batch but its observations."""
 
     def __init__(self, journal: Journal, shape: tuple[int, ...], reading: Reading) -> None:
-        self.reading = reading
+        self.journal, self.reading = journal, reading
         self.gather = gather = Gather(journal, shape, reading.device)
         self._reward, reward = gather.column("reward")
         self._terminated, terminated = gather.column("terminated")
+        self._truncated, truncated = gather.column("truncated")
         self._discount, discount = gather.buffer(np.float32)
         self.continues, continues = gather.buffer(bool)
         self.weight, weight = gather.buffer(np.float32)
@@ -105,24 +115,39 @@ class StepBuffer:
             "reward": reward,
             "discount": discount,
             "terminated": terminated,
-            "truncated": gather.column("truncated")[1],
+            "truncated": truncated,
             "continues": continues,
             "weight": weight,
         }
 
-    def weigh(self, valid: Array) -> None:
-        """Takes padding out of every mean."""
-        self.weight[...] = valid * (valid.size / valid.sum())
-
-    def fill(self, rows: Array) -> None:
+    def fill(self, rows: Array, window: Window | None = None) -> None:
         self.gather.fill(rows)
-        if self.reading.reward_divisor != 1:
-            self._reward /= self.reading.reward_divisor
-        self._discounts.take(self._terminated.view(np.uint8), 0, self._discount, "clip")
+        if window is None:
+            self.reading.shape_in_place(self._reward)
+            self._discounts.take(self._terminated.view(np.uint8), 0, self._discount, "clip")
+        else:
+            self._fold(window)
         self.gather.upload()
+
+    def _fold(self, window: Window) -> None:
+        """Makes several steps look like one, so that no loss has to know of them."""
+        journal, gamma = self.journal, self.reading.gamma
+        rewards = journal.take("reward", window.rows)
+        self.reading.shape_in_place(rewards)
+        delay = np.arange(len(rewards)).reshape(-1, *[1] * window.length.ndim)
+        self._reward[...] = (rewards * gamma**delay * (delay < window.length)).sum(0)
+        self._terminated[...] = journal.take("terminated", window.rows[-1])
+        self._truncated[...] = journal.take("truncated", window.rows[-1])
+        self._discount[...] = gamma**window.length * ~self._terminated
 
     def record(self, obs: Obs, next_obs: Obs) -> Batch:
         return Batch(obs=obs, next_obs=next_obs, extras=dict(self.extras), info=self._info, **self._fields)
+
+
+def padding_weights(valid: Array) -> Array:
+    """Weights that take the padding out of a mean."""
+    weights: Array = valid * (valid.size / valid.sum())
+    return weights
 
 
 class Transitions:
@@ -139,47 +164,56 @@ class Transitions:
     ) -> None:
         """`unrolled` recomputes memory along the first axis. `added` are examples [M, ...] of further extras."""
         self.journal = journal
-        self.steps = StepBuffer(journal, shape, reading)
+        self._steps = steps = StepBuffer(journal, shape, reading)
         self._obs, self._next_obs = ObsBuffer(journal, shape, reading), ObsBuffer(journal, shape, reading)
-        self._linked, linked = self.steps.gather.buffer(bool)
+        self._linked, linked = steps.gather.buffer(bool)
         self.added: dict[str, Array] = {}
         for name, example in (added or {}).items():
-            self.added[name], self.steps.extras[name] = self.steps.gather.buffer(example.dtype, *example.shape[1:])
+            self.added[name], steps.extras[name] = steps.gather.buffer(example.dtype, *example.shape[1:])
         history = History(leaves=self._obs.leaves, carry=self._obs.carry, linked=linked) if unrolled else None
-        self.batch = self.steps.record(self._obs.record(history), self._next_obs.record())
+        self.batch = steps.record(self._obs.record(history), self._next_obs.record())
 
-    def fill(self, rows: Array, sources: Array | None = None) -> Batch:
-        sources = self.journal.previous(rows) if sources is None else sources
+    def fill(self, rows: Array, sources: Array, window: Window | None = None, weights: Array | None = None) -> Batch:
+        """`sources` are the rows that the transitions leave from."""
         if rows.ndim == 2:
-            self.steps.continues[:-1] = self._linked[1:] = sources[1:] == rows[:-1]
+            self._steps.continues[:-1] = self._linked[1:] = sources[1:] == rows[:-1]
+        if weights is not None:
+            self._steps.weight[...] = weights
         self._obs.fill(sources)
-        self._next_obs.fill(rows)
-        self.steps.fill(rows)
+        self._next_obs.fill(rows if window is None else window.rows[-1])
+        self._steps.fill(rows, window)
         return self.batch
 
 
 class Sequences:
-    """A batch [T, B] of consecutive transitions, after a burn-in. `obs` and `next_obs` share one history."""
+    """A batch [T, B] of consecutive transitions. `obs` and `next_obs` lie in one history, after its burn-in."""
 
-    def __init__(self, journal: Journal, steps: int, count: int, burn_in: int, reading: Reading) -> None:
+    def __init__(self, journal: Journal, shape: tuple[int, int], reading: Reading, burn_in: int, n_step: int) -> None:
         self.journal, self.burn_in = journal, burn_in
-        length = burn_in + steps + 1
-        self._obs = ObsBuffer(journal, (length, count), reading)
-        self._steps = StepBuffer(journal, (steps, count), reading)
-        self._links = Gather(journal, (length, count), reading.device)
+        steps, count = shape
+        whole = (burn_in + steps + n_step, count)
+        self._history, self._next_obs = ObsBuffer(journal, whole, reading), ObsBuffer(journal, shape, reading)
+        self._steps, self._links = StepBuffer(journal, shape, reading), Gather(journal, whole, reading.device)
         self._linked, linked = self._links.buffer(bool)
-        history = History(leaves=self._obs.leaves, carry=self._obs.carry, linked=linked, burn_in=burn_in)
-        position = torch.arange(length, device=reading.device)[:, None].repeat(1, count)
-        parts = slice(burn_in, -1), slice(burn_in + 1, None)
-        self.batch = self._steps.record(*(self._obs.record(history, part, position[part]) for part in parts))
+        self._position, position = self._steps.gather.buffer(np.int64)
+        self._next_position, next_position = self._steps.gather.buffer(np.int64)
+        self._position[...] = burn_in + np.arange(steps)[:, None]
+        self.valid = self._linked[burn_in + 1 : burn_in + 1 + steps]
+        history = History(leaves=self._history.leaves, carry=self._history.carry, linked=linked, burn_in=burn_in)
+        obs = self._history.record(history, position, slice(burn_in, burn_in + steps))
+        self.batch = self._steps.record(obs, self._next_obs.record(history, next_position))
 
-    def fill(self, rows: Array) -> Batch:
-        """`rows` are [burn_in + T + 1, B]. The jump from an episode's end to the next one's start is padding."""
-        self._linked[1:] = ~self.journal.take("first", rows[1:])
+    def fill(self, chain: Array, window: Window | None, weights: Array | None) -> Batch:
+        """`chain` is [burn_in + T + 1, B] rows. The jump from an episode's end to the next one's start is padding."""
+        rows = chain[self.burn_in + 1 :]
+        if window is not None:
+            chain = np.concatenate([chain, window.rows[1:, -1]])
+        self._linked[1:] = ~self.journal.take("first", chain[1:])
         self._links.upload()
-        valid = self._linked[self.burn_in + 1 :]
-        self._steps.weigh(valid)
-        self._steps.continues[:-1] = valid[:-1] & valid[1:]
-        self._obs.fill(rows)
-        self._steps.fill(rows[self.burn_in + 1 :])
+        self._steps.weight[...] = padding_weights(self.valid) * (1 if weights is None else weights)
+        self._steps.continues[:-1] = self.valid[:-1] & self.valid[1:]
+        self._next_position[...] = self._position + (1 if window is None else window.length)
+        self._history.fill(chain)
+        self._next_obs.fill(rows if window is None else window.rows[-1])
+        self._steps.fill(rows, window)
         return self.batch

@@ -14,6 +14,8 @@ class Experience:
         self.random = random
         self.step = 0
         self.previous_step = 0  # At the last call of `learn`.
+        self.updates = 0  # Yielded so far in the run.
+        self.return_range = (0.0, 0.0)  # The extremes of the running discounted sum, in a batch's units of reward.
 
     @property
     def rollout(self) -> Rollout:

@@ -1,5 +1,6 @@
 """Fresh transitions for on-policy agents."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from canter.core.records import Batch
-from canter.experience.batches import Reading, Transitions
+from canter.experience.batches import Reading, Transitions, padding_weights
 from canter.experience.journal import Journal
 
 
@@ -30,7 +31,7 @@ class Rollout:
 
     @property
     def batch(self) -> Batch:
-        """The whole rollout, [T, N]."""
+        """The whole rollout in order, [T, N]. Memory is as it was stored, so no gradient passes along time."""
         return self._whole.batch
 
     def advance(self) -> None:
@@ -38,7 +39,14 @@ class Rollout:
         rows = rows[~self.journal.take("first", rows)][: self.size]
         self.used = int(rows[-1]) + 1
         self._rows = rows[np.argsort(self.journal.take("stream", rows), kind="stable")]
-        self._whole.fill(self._rows.reshape(self.streams, self.steps).T)
+        rows = self._rows.reshape(self.streams, self.steps).T
+        self._whole.fill(rows, self.journal.previous(rows))
+
+    def as_one_batch(self, **extras: Tensor) -> Batch:
+        """The whole rollout to take one step on: `batch` with these extras, or with memory its sequences."""
+        if self.reading.sequence_steps is None:
+            return dataclasses.replace(self.batch, extras=self.batch.extras | extras) if extras else self.batch
+        return next(self.minibatches(self.size + self.reading.sequence_steps, **extras))
 
     def minibatches(self, batch_size: int, **extras: Tensor) -> Iterator[Batch]:
         """One shuffled pass, as batches [B]; with memory, as whole sequences [T, B / T].
@@ -66,6 +74,4 @@ class Rollout:
         for k, place in enumerate(places):
             for name, values in added.items():
                 values.take(place, 0, buffer.added[name], "clip")
-            if padded:
-                buffer.steps.weigh(valid[k])
-            yield buffer.fill(rows[k], sources[k])
+            yield buffer.fill(rows[k], sources[k], weights=padding_weights(valid[k]) if padded else None)

@@ -33,6 +33,7 @@ def uniform_choice(legal: Tensor, random: Random) -> Tensor:
 
 
 def epsilon_greedy(q: Tensor, epsilon: Tensor | float, random: Random) -> Tensor:
-    """The best action, or with probability `epsilon` any legal one. [..., A] -> [...]."""
+    """A best action, or with probability `epsilon` any legal one. Ties are broken at random. [..., A] -> [...]."""
     explore = random.uniform(q.shape[:-1]) < epsilon
-    return torch.where(explore, uniform_choice(is_legal(q), random), q.argmax(-1))
+    best = ~(q < q.amax(-1, keepdim=True))
+    return uniform_choice(is_legal(q) & (best | explore[..., None]), random)

@@ -24,3 +24,9 @@ def generalized_advantage(
     """Schulman et al. 2016. `discount` stops the bootstrap; `continues` only stops the trace. All [T, N]."""
     error = reward + discount * next_value - value
     return discounted_sum(error, gae_lambda * discount * continues)
+
+
+def lambda_return(reward: Tensor, discount: Tensor, continues: Tensor, next_value: Tensor, trace: float) -> Tensor:
+    """Mixes each successor's value with its own return, by `trace`: one-step at 0, n-step at 1. All [T, N]."""
+    onward = trace * continues.to(reward.dtype)
+    return discounted_sum(reward + discount * (1 - onward) * next_value, discount * onward)

@@ -11,8 +11,9 @@ from canter.core.records import Obs
 from canter.core.spaces import Leaf
 from canter.nets.encoders import DefaultEncoder
 from canter.nets.inputs import Inputs
-from canter.nets.layers import Activation, evaluating, mlp, orthogonal
+from canter.nets.layers import Activation, Linear, evaluating, mlp, orthogonal
 from canter.nets.memory import CELLS, MemoryKind
+from canter.nets.vision import Vision
 
 
 class Body(nn.Module):
@@ -28,7 +29,10 @@ class Body(nn.Module):
         *,
         hidden: Sequence[int],
         activation: Activation,
+        linear: Linear = nn.Linear,
+        layer_norm: bool = False,
         encoder: Code | None = None,
+        vision: Vision = "auto",
         frames: int = 1,
         normalize: bool = False,
         memory: MemoryKind | None = None,
@@ -41,12 +45,13 @@ class Body(nn.Module):
         self.inputs = Inputs(leaves, frames, normalize)
         images = [leaf.name for leaf in leaves if leaf.kind == "image"]
         self.users_encoder = encoder is not None
-        self.encoder = encoder(dict(self.inputs.shapes)) if encoder else DefaultEncoder(self.inputs.shapes, images)
+        shapes = dict(self.inputs.shapes)
+        self.encoder = encoder(shapes) if encoder else DefaultEncoder(shapes, images, vision, layer_norm)
         width = self._encoder_width()
-        self.embed = mlp([width, memory_size] if memory else [], activation)
+        self.embed = mlp([width, memory_size] if memory else [], activation, layer_norm=layer_norm)
         self.cell = CELLS[memory](memory_size, memory_size) if memory else None
         width = 2 * memory_size if memory else width
-        self.hidden = mlp([width, *hidden], activation)
+        self.hidden = mlp([width, *hidden], activation, linear, layer_norm)
         self.features: int = hidden[-1] if hidden else width
 
     def forward(self, obs: Obs) -> Tensor:

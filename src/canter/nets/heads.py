@@ -1,4 +1,4 @@
-"""Whole networks: a body, and a head that says what its features mean. Masks are applied here."""
+"""The networks of actor-critics: a body, and a head that says what its features mean."""
 
 import functools
 from collections.abc import Sequence
@@ -9,22 +9,10 @@ from torch import Tensor, nn
 from canter.core.records import Obs
 from canter.core.spaces import Spaces
 from canter.maths.distributions import Categorical, Distribution, Gaussian, Hybrid, MultiCategorical, SquashedGaussian
-from canter.maths.masks import ILLEGAL, combine_masks, mask_scores
+from canter.maths.masks import ILLEGAL, mask_scores
 from canter.nets.actions import ChoiceGrid
 from canter.nets.body import Body
 from canter.nets.layers import Activation, EnsembleLinear, mlp, orthogonal
-
-
-class QNetwork(nn.Module):
-    """The value of every combination of choices, with illegal ones far below the rest. -> [..., A]."""
-
-    def __init__(self, body: Body, head: nn.Module, spaces: Spaces) -> None:
-        super().__init__()
-        self.body, self.head, self.choices = body, head, spaces.choices
-
-    def forward(self, obs: Obs) -> Tensor:
-        legal = None if obs.mask is None else combine_masks(obs.mask, self.choices)
-        return mask_scores(self.head(self.body(obs)), legal)
 
 
 class ValueNetwork(nn.Module):
@@ -35,7 +23,10 @@ class ValueNetwork(nn.Module):
         self.body, self.head = body, orthogonal(nn.Linear(body.features, 1), gain=1)
 
     def forward(self, obs: Obs) -> Tensor:
-        value: Tensor = self.head(self.body(obs))
+        return self.read(self.body(obs))
+
+    def read(self, features: Tensor) -> Tensor:
+        value: Tensor = self.head(features)
         return value[..., 0]
 
 
@@ -51,12 +42,13 @@ class PolicyNetwork(nn.Module):
         self.grid = ChoiceGrid(spaces.choices) if spaces.choices and not one_choice else None
 
     def forward(self, obs: Obs) -> Distribution:
-        output = self.head(self.body(obs))
+        return self.read(self.body(obs), obs.mask)
+
+    def read(self, features: Tensor, mask: Tensor | None) -> Distribution:
+        output = self.head(features)
         if self.grid is None:
-            return (
-                Categorical(mask_scores(output, obs.mask)) if self.log_std is None else Gaussian(output, self.log_std)
-            )
-        choices = MultiCategorical(self.grid(mask_scores(output[..., : self.logits], obs.mask), ILLEGAL))
+            return Categorical(mask_scores(output, mask)) if self.log_std is None else Gaussian(output, self.log_std)
+        choices = MultiCategorical(self.grid(mask_scores(output[..., : self.logits], mask), ILLEGAL))
         return choices if self.log_std is None else Hybrid(choices, Gaussian(output[..., self.logits :], self.log_std))
 
 
@@ -75,11 +67,13 @@ class SquashedPolicyNetwork(nn.Module):
 class Critics(nn.Module):
     """K estimates of a continuous action's value, on one body and in one batched product. -> [K, ...]."""
 
-    def __init__(self, body: Body, spaces: Spaces, members: int, hidden: Sequence[int], activation: Activation) -> None:
+    def __init__(
+        self, body: Body, spaces: Spaces, members: int, hidden: Sequence[int], activation: Activation, layer_norm: bool
+    ) -> None:
         super().__init__()
         self.body, self.members = body, members
         widths, linear = [body.features + spaces.numbers, *hidden], functools.partial(EnsembleLinear, members)
-        self.head = mlp(widths, activation, linear).append(linear(widths[-1], 1))
+        self.head = mlp(widths, activation, linear, layer_norm).append(linear(widths[-1], 1))
 
     def forward(self, obs: Obs, action: Tensor) -> Tensor:
         rows = torch.cat([self.body(obs), action], -1).flatten(0, -2)

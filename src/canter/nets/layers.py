@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 Module = TypeVar("Module", bound=nn.Module)
+Linear = Callable[[int, int], nn.Module]
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "leaky_relu"]
 ACTIVATIONS: dict[Activation, type[nn.Module]] = {
     "relu": nn.ReLU,
@@ -22,11 +23,16 @@ ACTIVATIONS: dict[Activation, type[nn.Module]] = {
 
 
 def mlp(
-    widths: Sequence[int], activation: Activation, linear: Callable[[int, int], nn.Module] = nn.Linear
+    widths: Sequence[int], activation: Activation, linear: Linear = nn.Linear, layer_norm: bool = False
 ) -> nn.Sequential:
-    """A linear layer and an activation between each two neighbouring widths."""
-    pairs = ((linear(inputs, outputs), ACTIVATIONS[activation]()) for inputs, outputs in itertools.pairwise(widths))
-    return nn.Sequential(*itertools.chain.from_iterable(pairs))
+    """A linear layer, a normalisation if asked for, and an activation between each two neighbouring widths."""
+    layers = nn.Sequential()
+    for inputs, outputs in itertools.pairwise(widths):
+        layers.append(linear(inputs, outputs))
+        if layer_norm:  # The members of an ensemble must share no weights.
+            layers.append(nn.LayerNorm(outputs, elementwise_affine=not isinstance(layers[-1], EnsembleLinear)))
+        layers.append(ACTIVATIONS[activation]())
+    return layers
 
 
 def orthogonal(module: Module, gain: float = math.sqrt(2)) -> Module:

@@ -1,12 +1,12 @@
 """Optimisers whose whole state is tensors, so that they compile, checkpoint and clone with their agent."""
 
-import copy
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
+
+OptimizerName = Literal["adam", "radam", "rmsprop", "centered-rmsprop", "sgd"]
 
 
 class Optimizer(nn.Module):
@@ -48,83 +48,101 @@ class Optimizer(nn.Module):
         return [(weight, part.view(weight.shape)) for weight, part in zip(self.weights, parts, strict=True)]
 
 
-class Adam(Optimizer):
-    """Kingma and Ba 2015, on one flat vector."""
+class SGD(Optimizer):
+    """Plain gradient descent. The others differ from it only in `direction`."""
+
+    lr: Tensor | float
+
+    def __init__(
+        self, parameters: Iterable[Tensor], lr: Tensor | float, *, eps: float = 1e-8, max_grad_norm: float | None = None
+    ) -> None:
+        super().__init__(parameters, max_grad_norm)
+        vars(self)["lr"] = lr  # Not registered: a schedule's value belongs to the agent.
+        self.eps = eps
+        self.make_state(sum(weight.numel() for weight in self.weights))
+
+    def make_state(self, size: int) -> None:
+        pass
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return gradient
+
+    def move(self, gradient: Tensor) -> None:
+        for weight, change in self.per_weight(self.lr * self.direction(gradient)):
+            weight.sub_(change)
+
+
+class RMSprop(SGD):
+    """Tieleman and Hinton 2012."""
+
+    square: Tensor
+    decay = 0.99
+
+    def make_state(self, size: int) -> None:
+        self.register_buffer("square", torch.zeros(size))
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        self.square.lerp_(gradient.square(), 1 - self.decay)
+        return gradient / (self.square.sqrt() + self.eps)
+
+
+class CenteredRMSprop(RMSprop):
+    """Divides by the gradient's deviation instead of its size (Graves 2013), as the first DQN did."""
+
+    mean: Tensor
+    decay = 0.95
+
+    def make_state(self, size: int) -> None:
+        super().make_state(size)
+        self.register_buffer("mean", torch.zeros(size))
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        self.square.lerp_(gradient.square(), 1 - self.decay)
+        self.mean.lerp_(gradient, 1 - self.decay)
+        return gradient / ((self.square - self.mean.square()).clamp(min=0).sqrt() + self.eps)
+
+
+class Adam(SGD):
+    """Kingma and Ba 2015."""
 
     count: Tensor
     mean: Tensor
     square: Tensor
+    betas = (0.9, 0.999)
 
-    def __init__(
-        self,
-        parameters: Iterable[Tensor],
-        lr: Tensor | float,
-        *,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        max_grad_norm: float | None = None,
-    ) -> None:
-        super().__init__(parameters, max_grad_norm)
-        vars(self)["lr"] = lr  # Not registered: a schedule's value belongs to the agent.
-        self.betas, self.eps = betas, eps
-        size = sum(weight.numel() for weight in self.weights)
-        self.register_buffer("count", torch.zeros(()))
+    def make_state(self, size: int) -> None:
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("square", torch.zeros(size))
 
-    def move(self, gradient: Tensor) -> None:
+    def moments(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """The running mean and root mean square, corrected for having started at zero."""
         self.count.add_(1)
         self.mean.lerp_(gradient, 1 - self.betas[0])
         self.square.lerp_(gradient.square(), 1 - self.betas[1])
-        mean_bias, square_bias = (1 - beta**self.count for beta in self.betas)
-        change = self.lr / mean_bias * self.mean / (self.square.sqrt() * square_bias.rsqrt() + self.eps)
-        for weight, part in self.per_weight(change):
-            weight.sub_(part)
+        of_mean, of_square = ((1 / (1 - beta**self.count)).to(gradient.dtype) for beta in self.betas)
+        return of_mean * self.mean, (of_square * self.square).sqrt()
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        mean, size = self.moments(gradient)
+        return mean / (size + self.eps)
 
 
-class TorchOptimizer(Optimizer):
-    """Any `torch.optim` optimiser, with its state held in buffers from the start."""
+class RAdam(Adam):
+    """Rectified Adam (Liu et al. 2020): shortens its first steps, while it knows little of the gradient's size."""
 
-    def __init__(self, inner: torch.optim.Optimizer, max_grad_norm: float | None = None) -> None:
-        super().__init__((weight for group in inner.param_groups for weight in group["params"]), max_grad_norm)
-        self.inner = inner
-        self.entries: list[tuple[int, str, bool]] = []  # Which weight, which key, and whether it is a tensor.
-        for index, state in enumerate(self._starting_state()):
-            for key, value in state.items():
-                self.entries.append((index, key, isinstance(value, Tensor)))
-                self.register_buffer(f"state{index}_{key}", torch.as_tensor(value))
-
-    def move(self, gradient: Tensor) -> None:
-        for (index, key, is_tensor), buffer in zip(self.entries, self.buffers(), strict=True):
-            self.inner.state[self.weights[index]][key] = buffer if is_tensor else buffer.item()
-        for weight, part in self.per_weight(gradient):
-            weight.grad = part
-        self.inner.step()
-        for weight in self.weights:
-            weight.grad = None
-        for (index, key, _), buffer in zip(self.entries, self.buffers(), strict=True):
-            if (value := self.inner.state[self.weights[index]][key]) is not buffer:
-                buffer.copy_(torch.as_tensor(value))
-
-    def _starting_state(self) -> list[dict[str, Any]]:
-        """Optimisers make their state in their first step, so watch a copy take one."""
-        twin, weights = copy.deepcopy((self.inner, self.weights))
-        twin.state = defaultdict(_FirstValues, {weight: _FirstValues(state) for weight, state in twin.state.items()})
-        for weight in weights:
-            weight.grad = torch.zeros_like(weight)
-        twin.step()
-        return [twin.state[weight].first for weight in weights]
+    def direction(self, gradient: Tensor) -> Tensor:
+        mean, size = self.moments(gradient)
+        decayed, longest = self.betas[1] ** self.count, 2 / (1 - self.betas[1]) - 1
+        length = longest - 2 * self.count * decayed / (1 - decayed)
+        trust = ((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)).clamp(min=0).sqrt()
+        return torch.where(length > 5, trust.to(mean.dtype) * mean / (size + self.eps), mean)
 
 
-class _FirstValues(dict[str, Any]):
-    """Remembers the first number or tensor that each key was given."""
-
-    def __init__(self, state: dict[str, Any] | None = None) -> None:
-        self.first: dict[str, Any] = {}
-        for key, value in (state or {}).items():
-            self[key] = value
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key not in self.first and isinstance(value, Tensor | int | float):
-            self.first[key] = copy.deepcopy(value)
-        super().__setitem__(key, value)
+OPTIMIZERS: dict[OptimizerName, type[SGD]] = {
+    "adam": Adam,
+    "radam": RAdam,
+    "rmsprop": RMSprop,
+    "centered-rmsprop": CenteredRMSprop,
+    "sgd": SGD,
+}

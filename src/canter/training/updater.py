@@ -15,7 +15,8 @@ from canter.core.seeds import derive_generator
 from canter.experience.batches import Reading
 from canter.experience.experience import Experience
 from canter.experience.journal import Journal
-from canter.experience.replay import Replay
+from canter.experience.priorities import Priorities
+from canter.experience.replay import NothingToSampleError, Replay
 from canter.experience.rollout import Rollout
 
 _MEASURE_EVERY_ROWS = 512  # Statistics move slowly, and are cheaper in bulk.
@@ -28,20 +29,24 @@ class Updater:
         self.agent, self.journal = agent, journal
         settings = agent.given_settings
         sequence_steps = settings.sequence_steps if settings.memory else None
-        self._reading = Reading(settings.gamma, settings.frame_stack, sequence_steps, device=device)
+        self._reading = Reading(settings.gamma, settings.frame_stack, sequence_steps, 1.0, settings.clip_reward, device)
         self._generator = derive_generator(seed, "sampling")
-        replay, self._rollout, self.updates = None, None, 0
+        self._replay, self._rollout = None, None
         if isinstance(settings, ReplaySettings):
-            replay = Replay(journal, self._reading, self._generator, settings.burn_in_steps)
+            self._replay = _make_replay(journal, self._reading, self._generator, settings)
             self.period = settings.update_every_steps
             self.due = (settings.warmup_steps // self.period + 1) * self.period  # The step of the next round.
         if isinstance(settings, RolloutSettings):
             self._rollout = Rollout(journal, self._reading, self._generator, settings.rollout_steps, streams)
             self.due = self.period = self._rollout.size
-        self._experience = Experience(self._rollout, replay, Random(seed, "learning", device))
+        self._experience = Experience(self._rollout, self._replay, Random(seed, "learning", device))
         self._measured = 0  # Rows before this one are in the statistics.
         self._measure_every = min(_MEASURE_EVERY_ROWS, journal.capacity // 4)
         self._discounted_sums = [0.0] * streams
+
+    @property
+    def updates(self) -> int:
+        return self._experience.updates
 
     def learn(self, step: int) -> Iterator[dict[str, float]]:
         """Runs the rounds that are due, and yields the metrics of each update."""
@@ -59,19 +64,41 @@ class Updater:
         while self.due <= step:
             self.due += self.period
             experience.previous_step, experience.step = experience.step, step
-            if self._rollout is not None:
-                self._rollout.advance()
-            updates = agent.learn(experience)
-            if not isinstance(updates, Iterator):
-                raise SettingError(f"{type(agent).__name__}.learn must `yield` the metrics of each update.")
-            for metrics in updates:
-                self.updates += 1
-                yield self._as_numbers(metrics, step)
+            try:
+                yield from self._round(step)
+            except NothingToSampleError:
+                continue
         if fresh is not None:
             self._measure_observations(fresh)
 
+    def _round(self, step: int) -> Iterator[dict[str, float]]:
+        agent, experience = self.agent, self._experience
+        prioritized = self._replay if self._replay and self._replay.priorities else None
+        if prioritized:
+            prioritized.importance_exponent = float(agent.settings.importance_exponent)  # type: ignore[attr-defined]
+        if self._rollout is not None:
+            self._rollout.advance()
+        updates = agent.learn(experience)
+        if not isinstance(updates, Iterator):
+            raise SettingError(f"{type(agent).__name__}.learn must `yield` the metrics of each update.")
+        for metrics in updates:
+            experience.updates += 1
+            numbers = self._as_numbers(metrics, step)
+            if prioritized and "priority" not in metrics:
+                raise SettingError(
+                    f"priority_exponent cannot apply to {type(agent).__name__}: its updates must give a metric "
+                    "named `priority`, with the size of each sample's error."
+                )
+            if prioritized:
+                prioritized.prioritize(metrics["priority"])
+            yield numbers
+
     def _as_numbers(self, metrics: dict[str, Any], step: int) -> dict[str, float]:
-        numbers = {name: value if isinstance(value, int | float) else value.item() for name, value in metrics.items()}
+        numbers = {
+            name: value if isinstance(value, int | float) else value.item()
+            for name, value in metrics.items()
+            if name != "priority"
+        }
         if not math.isfinite(sum(numbers.values())):
             faults = " and ".join(f"{name} became {x}" for name, x in numbers.items() if not math.isfinite(x))
             raise RunError(
@@ -88,17 +115,17 @@ class Updater:
             statistics.absorb(leaves, self.agent.modules())
 
     def _measure_rewards(self, rows: Array) -> None:
-        if not self.agent.given_settings.normalize_reward:
-            return
         running, gamma, sums = self._discounted_sums, self._reading.gamma, []
-        columns = (self.journal.take(name, rows).tolist() for name in ("stream", "first", "reward"))
-        for stream, first, reward in zip(*columns, strict=True):
+        streams, firsts, rewards = (self.journal.take(name, rows) for name in ("stream", "first", "reward"))
+        rewards = np.sign(rewards) if self._reading.clip_reward else rewards
+        for stream, first, reward in zip(streams.tolist(), firsts.tolist(), rewards.tolist(), strict=True):
             running[stream] = 0.0 if first else gamma * running[stream] + reward
             if not first:
                 sums.append(running[stream])
-        if sums:
+        if sums and self.agent.given_settings.normalize_reward:
             self.agent.reward_scale.absorb(np.array(sums))
-        self._reading.reward_divisor = float(self.agent.reward_scale.divisor)
+        self._reading.reward_divisor = divisor = float(self.agent.reward_scale.divisor)
+        self._experience.return_range = (min(sums, default=0) / divisor, max(sums, default=0) / divisor)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -106,6 +133,8 @@ class Updater:
             "updates": self.updates,
             "learned_at": self._experience.step,
             "rollout_used": self._rollout.used if self._rollout else 0,
+            "replay": self._replay.state_dict() if self._replay else {},
+            "return_range": self._experience.return_range,
             "measured": self._measured,
             "discounted_sums": np.array(self._discounted_sums),
             "reward_divisor": self._reading.reward_divisor,
@@ -114,11 +143,23 @@ class Updater:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.due, self.updates, self._measured = state["due"], state["updates"], state["measured"]
-        self._experience.step = state["learned_at"]
+        self.due, self._experience.updates, self._measured = state["due"], state["updates"], state["measured"]
+        self._experience.step, self._experience.return_range = state["learned_at"], tuple(state["return_range"])
+        if self._replay is not None:
+            self._replay.load_state_dict(state["replay"])
         if self._rollout is not None:
             self._rollout.used = state["rollout_used"]
         self._discounted_sums = state["discounted_sums"].tolist()
         self._reading.reward_divisor = state["reward_divisor"]
         self._generator.bit_generator.state = state["sampling"]
         self._experience.random.load_state_dict(state["random"])
+
+
+def _make_replay(
+    journal: Journal, reading: Reading, generator: np.random.Generator, settings: ReplaySettings
+) -> Replay:
+    exponent = settings.priority_exponent
+    priorities = Priorities(journal.capacity, exponent, settings.priority_offset) if exponent else None
+    return Replay(
+        journal, reading, generator, n_step=settings.n_step, burn_in=settings.burn_in_steps, priorities=priorities
+    )

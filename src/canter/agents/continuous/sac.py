@@ -44,14 +44,14 @@ class SAC(Agent):
         self.critics_target = Target(self.critics)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.alpha)))
         self.target_entropy = -spaces.numbers if settings.target_entropy is None else settings.target_entropy
-        self.actor_optimizer = self.make_optimizer(self.actor.parameters())
-        self.critic_optimizer = self.make_optimizer(self.critics.parameters())
-        self.alpha_optimizer = self.make_optimizer([self.log_alpha])
+        self.actor_optimizer = self.make_optimizer(self.actor.parameters(), self.settings.lr)
+        self.critic_optimizer = self.make_optimizer(self.critics.parameters(), self.settings.lr)
+        self.alpha_optimizer = self.make_optimizer([self.log_alpha], self.settings.lr)
 
     def make_critics(self) -> nn.Module:
         """(obs, action) -> [K, ...]."""
-        body = self.make_body(hidden=(), critic=True)
-        return Critics(body, self.spaces, 2, self.settings.hidden, self.settings.activation)
+        settings, body = self.settings, self.make_body(hidden=(), critic=True)
+        return Critics(body, self.spaces, 2, settings.hidden, settings.activation, settings.layer_norm)
 
     @property
     def alpha(self) -> Tensor:
@@ -71,8 +71,8 @@ class SAC(Agent):
         next_value: Tensor = self.critics_target(batch.next_obs, action).amin(0) - self.alpha * log_prob
         return batch.reward + batch.discount * next_value
 
-    def critic_loss(self, batch: Batch, target: Tensor) -> Tensor:
-        return batch.mean(td_error(self.critics(batch.obs, batch.action), target).square().sum(0) / 2)
+    def critic_loss(self, batch: Batch, error: Tensor) -> Tensor:
+        return batch.mean(error.square().sum(0) / 2)
 
     def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Tensor:
         return batch.mean(self.alpha * log_prob - self.critics(batch.obs, action).amin(0))
@@ -82,7 +82,8 @@ class SAC(Agent):
         # 1. Fit the critics to the target.
         with torch.no_grad():
             target = self.target(batch, random)
-        critic_loss = self.critic_loss(batch, target)
+        error = td_error(self.critics(batch.obs, batch.action), target)  # [K, B]
+        critic_loss = self.critic_loss(batch, error)
         self.critic_optimizer.step(critic_loss)
         # 2. Move the actor toward high value and high entropy.
         action, log_prob = self.actor(batch.obs).sample(random)
@@ -93,7 +94,8 @@ class SAC(Agent):
         if self.settings.learn_alpha:
             self.alpha_optimizer.step(self.log_alpha * (entropy - self.target_entropy))
         self.critics_target.follow(self.settings.tau)
-        return {"critic_loss": critic_loss, "actor_loss": actor_loss, "entropy": entropy, "alpha": self.alpha}
+        losses = {"critic_loss": critic_loss, "actor_loss": actor_loss}
+        return losses | {"entropy": entropy, "alpha": self.alpha, "priority": error.abs().mean(0)}
 
     def inspect(self, obs: Obs) -> dict[str, Tensor]:
         return dict(self.actor(obs).describe())

@@ -1,57 +1,61 @@
-"""Deep Q-learning (Mnih et al. 2015), with double Q-learning (van Hasselt et al. 2016) as a setting."""
+"""Deep Q-learning (Mnih et al. 2015).
+
+Double Q-learning (van Hasselt et al. 2016), dueling heads, noisy layers, n-step returns and priorities are
+settings. The last two are the replay's work, and reach this file only as a batch's discount and weight.
+"""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Literal
 
 from torch import Tensor, nn
 
-from canter.agents.agent import Agent
 from canter.agents.settings import Rate, ReplaySettings
+from canter.agents.value.base import QAgent
 from canter.core.marks import tensor_only
 from canter.core.random import Random
 from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.schedule import Schedule
-from canter.core.settings import Count, Positive, Within
+from canter.core.settings import Count, Positive
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
 from canter.maths.losses import double_q_value, huber, select, td_error
-from canter.maths.masks import epsilon_greedy
-from canter.nets.heads import QNetwork
+from canter.nets.layers import Linear
+from canter.nets.noisy import NoisyLinear, perturbed
 from canter.nets.target import Target
 
 
-class DQN(Agent):
+class DQN(QAgent):
     """Deep Q-learning from replay, for discrete actions."""
 
-    takes = "discrete"
-
-    class Settings(ReplaySettings):
+    class Settings(QAgent.Settings, ReplaySettings):
         lr: Rate = Schedule("1e-3:1e-4")
         batch_size: int = 128
         hidden: tuple[int, ...] = (128, 128)
         max_grad_norm: Positive | None = 10.0
         update_every_steps: int = 4
-        epsilon: Annotated[Schedule, Within(0, 1)] = Schedule("1:0.05@20%")  # The share of random actions.
         target_every_steps: Count = 500  # Steps between two copies of the network into the target.
         double: bool = True  # The network chooses the next action, and the target scores it.
+        noisy: bool = False  # Explore by learned noise in the weights, instead of by epsilon.
         loss: Literal["huber", "squared"] = "huber"  # What is made of the error.
+
+        def inapplicable(self) -> dict[str, str]:
+            return super().inapplicable() | ({"epsilon": "noisy layers explore without it"} if self.noisy else {})
 
     settings: Settings
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
-        body = self.make_body()
-        self.q = QNetwork(body, self.make_head(body.features, spaces.combinations), spaces)
         self.q_target = Target(self.q)
-        self.optimizer = self.make_optimizer(self.q.parameters())
 
-    def make_head(self, features: int, actions: int) -> nn.Module:
-        """[..., features] -> [..., actions]."""
-        return nn.Linear(features, actions)
+    @property
+    def linear(self) -> Linear:
+        return NoisyLinear if self.settings.noisy else nn.Linear
 
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
-        q = self.q(obs)
-        return Decision(q.argmax(-1) if greedy else epsilon_greedy(q, self.settings.epsilon, random))
+        if greedy or not self.settings.noisy:
+            return super().act(obs, random, greedy)
+        with perturbed(self.q, random):
+            return Decision(self.q(obs).argmax(-1))
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         if experience.crossed(self.settings.target_every_steps):
@@ -65,19 +69,15 @@ class DQN(Agent):
         next_value = double_q_value(self.q(batch.next_obs), next_q) if self.settings.double else next_q.amax(-1)
         return batch.reward + batch.discount * next_value
 
-    def critic_loss(self, error: Tensor) -> Tensor:
-        return huber(error) if self.settings.loss == "huber" else error.square() / 2
+    def critic_loss(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:
+        """Each sample's loss, and the size of its error, which becomes its priority."""
+        error = td_error(select(self.q(batch.obs), batch.action), self.target(batch))
+        return huber(error) if self.settings.loss == "huber" else error.square() / 2, error.abs()
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
-        q = select(self.q(batch.obs), batch.action)
-        loss = batch.mean(self.critic_loss(td_error(q, self.target(batch))))
+        with perturbed(self, random):
+            losses, priority = self.critic_loss(batch, random)
+        loss = batch.mean(losses)
         self.optimizer.step(loss)
-        return {"critic_loss": loss, "q": batch.mean(q)}
-
-    def inspect(self, obs: Obs) -> dict[str, Tensor]:
-        return {"q": self.q(obs)}
-
-    def value(self, obs: Obs) -> Tensor:
-        q: Tensor = self.q(obs)
-        return q.amax(-1)
+        return {"critic_loss": loss, "priority": priority}

@@ -1,0 +1,102 @@
+"""Deep deterministic policy gradients (Lillicrap et al. 2016)."""
+
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from canter.agents.agent import Agent
+from canter.agents.settings import Rate, ReplaySettings
+from canter.core.marks import tensor_only
+from canter.core.random import Random
+from canter.core.records import Batch, Decision, Metrics, Obs
+from canter.core.schedule import Schedule
+from canter.core.settings import Within
+from canter.core.spaces import Spaces
+from canter.experience.experience import Experience
+from canter.maths.losses import td_error
+from canter.maths.noise import ornstein_uhlenbeck
+from canter.nets.heads import Critics
+from canter.nets.target import Target
+
+
+class DDPG(Agent):
+    """A deterministic actor that climbs its critic, for bounded continuous actions."""
+
+    takes = "continuous"
+    critic_count: ClassVar[int] = 1
+
+    class Settings(ReplaySettings):
+        lr: Rate = Schedule(1e-3)
+        hidden: tuple[int, ...] = (128, 128)
+        batch_size: int = 128
+        tau: Annotated[float, Within(0, 1, open_low=True)] = 0.005  # Share of each network mixed into its target.
+        noise: Literal["gaussian", "ou"] = "gaussian"  # Exploration: fresh each step, or Ornstein-Uhlenbeck.
+        noise_std: Rate = Schedule(0.1)  # Its size, where the bounds of an action count as -1 and 1.
+
+    settings: Settings
+
+    def __init__(self, spaces: Spaces, settings: Settings) -> None:
+        super().__init__(spaces, settings)
+        self.actor, self.critics = self.make_actor(), self.make_critics()
+        self.actor_target, self.critics_target = Target(self.actor), Target(self.critics)
+        self.actor_optimizer = self.make_optimizer(self.actor.parameters(), self.settings.lr)
+        self.critic_optimizer = self.make_optimizer(self.critics.parameters(), self.settings.lr)
+
+    def make_actor(self) -> nn.Module:
+        """obs -> [..., D] in [-1, 1]."""
+        body = self.make_body()
+        return nn.Sequential(body, nn.Linear(body.features, self.spaces.numbers), nn.Tanh())
+
+    def make_critics(self) -> nn.Module:
+        """(obs, action) -> [K, ...]."""
+        settings, body = self.settings, self.make_body(hidden=(), critic=True)
+        return Critics(body, self.spaces, self.critic_count, settings.hidden, settings.activation, settings.layer_norm)
+
+    def carry_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"noise": (self.spaces.numbers,)} if self.settings.noise == "ou" else {}
+
+    def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
+        action = self.actor(obs)
+        if greedy:
+            return Decision(action)
+        noise = self.settings.noise_std * random.normal(action.shape)
+        if self.settings.noise == "gaussian":
+            return Decision((action + noise).clamp(-1, 1))
+        noise = ornstein_uhlenbeck(obs.carry["noise"], noise)
+        return Decision((action + noise).clamp(-1, 1), carry={"noise": noise})
+
+    def learn(self, experience: Experience) -> Iterator[Metrics]:
+        for _ in range(self.settings.updates_per_round):
+            batch = experience.replay.sample(self.settings.batch_size)
+            yield self.update_critics(batch, experience.random) | self.update_actor(batch)
+
+    def target(self, batch: Batch, random: Random) -> Tensor:
+        next_value: Tensor = self.critics_target(batch.next_obs, self.actor_target(batch.next_obs))[0]
+        return batch.reward + batch.discount * next_value
+
+    def actor_loss(self, batch: Batch) -> Tensor:
+        return -batch.mean(self.critics(batch.obs, self.actor(batch.obs))[0])
+
+    @tensor_only
+    def update_critics(self, batch: Batch, random: Random) -> Metrics:
+        with torch.no_grad():
+            target = self.target(batch, random)
+        error = td_error(self.critics(batch.obs, batch.action), target)  # [K, B]
+        loss = batch.mean(error.square().sum(0) / 2)
+        self.critic_optimizer.step(loss)
+        return {"critic_loss": loss, "priority": error.abs().mean(0)}
+
+    @tensor_only
+    def update_actor(self, batch: Batch) -> Metrics:
+        """The actor's step, after which both targets follow."""
+        loss = self.actor_loss(batch)
+        self.actor_optimizer.step(loss)
+        self.actor_target.follow(self.settings.tau)
+        self.critics_target.follow(self.settings.tau)
+        return {"actor_loss": loss}
+
+    def value(self, obs: Obs) -> Tensor:
+        q: Tensor = self.critics(obs, self.actor(obs))
+        return q.amin(0)

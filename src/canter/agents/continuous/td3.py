@@ -1,0 +1,38 @@
+"""Twin delayed DDPG (Fujimoto et al. 2018): two critics, a smoothed target, and an actor that waits for them."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from canter.agents.continuous.ddpg import DDPG
+from canter.core.random import Random
+from canter.core.records import Batch, Metrics
+from canter.core.settings import Count, NonNegative
+from canter.experience.experience import Experience
+
+
+class TD3(DDPG):
+    """DDPG without its overestimation, for bounded continuous actions."""
+
+    critic_count = 2
+
+    class Settings(DDPG.Settings):
+        actor_every_updates: Count = 2  # Updates of the critics for each of the actor and the targets.
+        smoothing_std: NonNegative = 0.2  # The noise on the target's action.
+        smoothing_clip: NonNegative = 0.5  # Its largest size.
+
+    settings: Settings
+
+    def learn(self, experience: Experience) -> Iterator[Metrics]:
+        for _ in range(self.settings.updates_per_round):
+            batch = experience.replay.sample(self.settings.batch_size)
+            metrics = self.update_critics(batch, experience.random)
+            if (experience.updates + 1) % self.settings.actor_every_updates == 0:
+                metrics = metrics | self.update_actor(batch)
+            yield metrics
+
+    def target(self, batch: Batch, random: Random) -> Tensor:
+        action, clip = self.actor_target(batch.next_obs), self.settings.smoothing_clip
+        noise = (self.settings.smoothing_std * random.normal(action.shape)).clamp(-clip, clip)
+        next_value: Tensor = self.critics_target(batch.next_obs, (action + noise).clamp(-1, 1)).amin(0)
+        return batch.reward + batch.discount * next_value

@@ -1,0 +1,69 @@
+"""What A2C and PPO share: an actor, a critic, and advantages from a rollout."""
+
+from torch import Tensor
+
+from canter.agents.agent import Agent
+from canter.agents.settings import Rate, RolloutSettings
+from canter.core.marks import tensor_only
+from canter.core.random import Random
+from canter.core.records import Batch, Decision, Obs
+from canter.core.schedule import Schedule
+from canter.core.settings import NonNegative, Positive, Share
+from canter.core.spaces import Spaces
+from canter.maths.distributions import Distribution
+from canter.maths.returns import generalized_advantage, lambda_return
+from canter.nets.heads import PolicyNetwork, ValueNetwork
+from canter.nets.layers import Activation, evaluating
+
+
+class ActorCritic(Agent):
+    class Settings(RolloutSettings):
+        num_envs: int = 8
+        activation: Activation = "tanh"
+        max_grad_norm: Positive | None = 0.5
+        optimizer_eps: Positive = 1e-5
+        shared: bool = False  # Actor and critic are two heads on one body.
+        gae_lambda: Share = 0.95  # From one-step errors at 0 to whole returns at 1.
+        return_lambda: Share | None = None  # The same, for the critic's target alone. None: as gae_lambda.
+        entropy_weight: Rate = Schedule(0.0)  # The weight of the entropy bonus.
+        value_weight: NonNegative = 0.5  # The weight of half the critic's squared error.
+        initial_log_std: float = 0.0  # Of continuous actions, whose bounds count as -1 and 1.
+
+    settings: Settings
+
+    def __init__(self, spaces: Spaces, settings: Settings) -> None:
+        super().__init__(spaces, settings)
+        body = self.make_body().init_orthogonal()
+        self.actor = PolicyNetwork(body, spaces, settings.initial_log_std)
+        self.critic = ValueNetwork(body if settings.shared else self.make_body(critic=True).init_orthogonal())
+
+    def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
+        policy = self.actor(obs)
+        if greedy:
+            return Decision(policy.mode())
+        action = policy.sample(random)
+        return Decision(action, extras={"log_prob": policy.log_prob(action)})
+
+    def policy_and_value(self, obs: Obs) -> tuple[Distribution, Tensor]:
+        if not self.settings.shared:
+            return self.actor(obs), self.critic(obs)
+        features = self.actor.body(obs)
+        return self.actor.read(features, obs.mask), self.critic.read(features)
+
+    @tensor_only
+    def target(self, batch: Batch) -> dict[str, Tensor]:
+        """For a whole rollout: values, advantages, and the returns that the critic is to predict. All [T, N]."""
+        settings, steps = self.settings, (batch.reward, batch.discount, batch.continues)
+        with evaluating(self):
+            value, next_value = self.critic(batch.obs), self.critic(batch.next_obs)
+        advantage = generalized_advantage(*steps, value, next_value, settings.gae_lambda)
+        trace = settings.return_lambda
+        return_ = advantage + value if trace is None else lambda_return(*steps, next_value, trace)
+        return {"value": value, "advantage": advantage, "return_": return_}
+
+    def inspect(self, obs: Obs) -> dict[str, Tensor]:
+        return dict(self.actor(obs).describe())
+
+    def value(self, obs: Obs) -> Tensor:
+        value: Tensor = self.critic(obs)
+        return value

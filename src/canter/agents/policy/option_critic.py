@@ -1,0 +1,134 @@
+"""The option-critic architecture (Bacon et al. 2017), on n-step rollouts (Harb et al. 2018).
+
+Its greedy policy is deterministic: it leaves an option when the chance of still being in it falls below a half.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import torch
+from torch import Tensor, nn
+
+from canter.agents.agent import Agent
+from canter.agents.settings import Rate, WholeRolloutSettings
+from canter.agents.value.base import Epsilon
+from canter.core.marks import tensor_only
+from canter.core.random import Random
+from canter.core.records import Batch, Decision, Metrics, Obs
+from canter.core.schedule import Schedule
+from canter.core.settings import Count, Positive, Within
+from canter.core.spaces import Spaces
+from canter.experience.experience import Experience
+from canter.maths.distributional import select_row
+from canter.maths.distributions import Categorical
+from canter.maths.losses import select, td_error
+from canter.maths.masks import combine_masks, epsilon_greedy, mask_scores
+from canter.maths.returns import lambda_return
+from canter.nets.body import Body
+from canter.nets.layers import orthogonal
+from canter.nets.optimizers import OptimizerName
+from canter.nets.target import Target
+
+
+class OptionNetwork(nn.Module):
+    """Each option's value [..., O], its probability of ending [..., O], and its policy's logits [..., O, A]."""
+
+    def __init__(self, body: Body, spaces: Spaces, options: int) -> None:
+        super().__init__()
+        self.body, self.choices, self.options = body, spaces.choices, options
+        self.q, self.ending = nn.Linear(body.features, options), nn.Linear(body.features, options)
+        self.policies = orthogonal(nn.Linear(body.features, options * spaces.combinations), gain=0.01)
+
+    def forward(self, obs: Obs) -> tuple[Tensor, Tensor, Tensor]:
+        features = self.body(obs)
+        legal = None if obs.mask is None else combine_masks(obs.mask, self.choices)[..., None, :]
+        logits = mask_scores(self.policies(features).unflatten(-1, (self.options, -1)), legal)
+        return self.q(features), self.ending(features).sigmoid(), logits
+
+
+class OptionCritic(Agent):
+    """Learns options, when to end them and which to start, for discrete actions."""
+
+    takes = "discrete"
+
+    class Settings(WholeRolloutSettings):
+        num_envs: int = 8
+        rollout_steps: int = 5
+        optimizer: OptimizerName = "rmsprop"
+        optimizer_eps: Positive = 1e-5
+        lr: Rate = Schedule("1e-3:0")
+        max_grad_norm: Positive | None = 5.0
+        options: Annotated[int, Within(1, 256)] = 2  # How many options are learned.
+        epsilon: Epsilon = Schedule("1:0.1@10%")  # The share of options that are chosen at random.
+        switching_cost: float = 0.01  # What ending an option is charged; more makes options longer.
+        entropy_weight: Rate = Schedule(0.01)  # The weight of the entropy bonus within options.
+        target_every_steps: Count = 1_000  # Steps between two copies of the network into the target.
+
+    settings: Settings
+    numbers: Tensor
+    start_rate: Tensor
+
+    def __init__(self, spaces: Spaces, settings: Settings) -> None:
+        super().__init__(spaces, settings)
+        self.network = OptionNetwork(self.make_body().init_orthogonal(), spaces, settings.options)
+        self.network_target = Target(self.network)
+        self.optimizer = self.make_optimizer(self.network.parameters(), self.settings.lr)
+        self.register_buffer("numbers", torch.arange(settings.options), persistent=False)
+        self.register_buffer("start_rate", torch.ones(()))  # A running share of the steps at which an option starts.
+
+    def carry_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The current option, one-hot and so all zeros at an episode's start; and the chance that it has lasted."""
+        return {"option": (self.settings.options,), "survival": ()}
+
+    def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
+        (q, ending, logits), previous = self.network(obs), obs.carry["option"]
+        staying = (previous * (1 - ending)).sum(-1)
+        survival = obs.carry["survival"] * staying
+        stays = survival >= 0.5 if greedy else random.uniform(staying.shape) < staying
+        fresh = q.argmax(-1) if greedy else epsilon_greedy(q, self.settings.epsilon, random)
+        option = torch.where(stays, previous.argmax(-1), fresh)
+        policy = Categorical(select_row(logits, option))
+        carry = {"option": (option[..., None] == self.numbers).float(), "survival": torch.where(stays, survival, 1.0)}
+        return Decision(policy.mode() if greedy else policy.sample(random), {"option": option, "starts": ~stays}, carry)
+
+    def learn(self, experience: Experience) -> Iterator[Metrics]:
+        if experience.crossed(self.settings.target_every_steps):
+            self.network_target.follow()
+        rollout = experience.rollout
+        yield self.update(rollout.as_one_batch(return_=self.target(rollout.batch)), experience.random)
+
+    @tensor_only
+    def target(self, batch: Batch) -> Tensor:
+        """Bootstraps from the value of arriving in the option: going on with it, or ending it for the best. [T, N]."""
+        q, ending, _ = self.network_target(batch.next_obs)
+        on_arrival = select((1 - ending) * q + ending * q.amax(-1, keepdim=True), batch.extras["option"])
+        return lambda_return(batch.reward, batch.discount, batch.continues, on_arrival, trace=1.0)
+
+    def ending_loss(self, batch: Batch, q: Tensor, ending: Tensor) -> Tensor:
+        """Makes the previous option, if there is one, less likely to end the more it is better than a fresh choice."""
+        value = torch.lerp(q.amax(-1), q.mean(-1), self.settings.epsilon)
+        advantage = (q - value[..., None] + self.settings.switching_cost).detach()
+        return batch.mean((batch.obs.carry["option"] * ending * advantage).sum(-1))
+
+    @tensor_only
+    def update(self, batch: Batch, random: Random) -> Metrics:
+        (q, ending, logits), option = self.network(batch.obs), batch.extras["option"]
+        policy, error = Categorical(select_row(logits, option)), td_error(select(q, option), batch.extras["return_"])
+        losses = {
+            "critic_loss": batch.mean(error.square() / 2),
+            "actor_loss": -batch.mean(policy.log_prob(batch.action) * error.detach()),
+            "ending_loss": self.ending_loss(batch, q, ending),
+        }
+        entropy = batch.mean(policy.entropy())
+        self.optimizer.step(sum(losses.values()) - self.settings.entropy_weight * entropy)
+        self.start_rate.lerp_(batch.mean(batch.extras["starts"].float()), 0.05)
+        use = {f"option_use/{k}": batch.mean((option == k).float()) for k in range(self.settings.options)}
+        return losses | use | {"entropy": entropy, "option_duration": 1 / self.start_rate.clamp(min=1e-6)}
+
+    def inspect(self, obs: Obs) -> dict[str, Tensor]:
+        _, ending, logits = self.network(obs)
+        return {"probabilities": logits.softmax(-1), "ending": ending}
+
+    def value(self, obs: Obs) -> Tensor:
+        q: Tensor = self.network(obs)[0]
+        return q.amax(-1)

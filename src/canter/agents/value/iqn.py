@@ -1,0 +1,66 @@
+"""Implicit quantile networks (Dabney et al. 2018): learns the return's quantile at any fraction.
+
+Unlike the paper it acts on evenly spaced fractions, not drawn ones, so that its policy is deterministic.
+"""
+
+from typing import Annotated, Literal
+
+from torch import Tensor
+
+from canter.agents.value.dqn import DQN
+from canter.core.errors import SettingError
+from canter.core.random import Random
+from canter.core.records import Batch
+from canter.core.settings import Positive, Within
+from canter.maths.distributional import quantile_loss, select_row
+from canter.nets.layers import mlp
+from canter.nets.values import ImplicitQuantileNetwork
+
+Samples = Annotated[int, Within(1, 1024)]
+
+
+class IQN(DQN):
+    """Q-learning with implicit quantiles, for discrete actions."""
+
+    class Settings(DQN.Settings):
+        hidden: tuple[int, ...] = (64, 64)  # The widths of the hidden layers. The last follows the fraction's entry.
+        batch_size: int = 64
+        max_grad_norm: Positive | None = None
+        quantiles: Samples = 8  # Fractions drawn for the prediction, and as many for the target.
+        acting_quantiles: Samples = 32  # Fractions over which an action's value is averaged.
+        risk: Annotated[float, Within(0, 1, open_low=True)] = 1.0  # Act on this lowest share of returns (CVaR).
+        loss: Literal["huber", "absolute"] = "huber"  # type: ignore[assignment]
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            if not self.hidden:
+                raise SettingError(
+                    "iqn needs a hidden layer after the fraction enters: give hidden at least one width."
+                )
+
+    settings: Settings
+    q: ImplicitQuantileNetwork
+
+    def make_network(self) -> ImplicitQuantileNetwork:
+        settings = self.settings
+        body, width = self.make_body(settings.hidden[:-1], linear=self.linear), settings.hidden[-1]
+        head = mlp([body.features, width], settings.activation, self.linear, settings.layer_norm)
+        head.append(self.make_head(width, self.spaces.combinations))
+        return ImplicitQuantileNetwork(body, head, self.spaces, settings.acting_quantiles, settings.risk)
+
+    def fractions(self, batch: Batch, count: int, random: Random) -> Tensor:
+        return random.uniform((*batch.reward.shape, count))
+
+    def target(self, batch: Batch, random: Random) -> Tensor:  # type: ignore[override]
+        """Samples of the return, from the best next action. [..., N]."""
+        chooser = self.q if self.settings.double else self.q_target
+        best = chooser(batch.next_obs, self.fractions(batch, self.settings.acting_quantiles, random)).argmax(-1)
+        fractions = self.fractions(batch, self.settings.quantiles, random)
+        next_quantiles = select_row(self.q_target.network.quantiles(batch.next_obs, fractions), best)
+        return batch.reward[..., None] + batch.discount[..., None] * next_quantiles
+
+    def critic_loss(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:
+        fractions = self.fractions(batch, self.settings.quantiles, random)
+        quantiles = select_row(self.q.quantiles(batch.obs, fractions), batch.action)
+        loss = quantile_loss(quantiles, fractions, self.target(batch, random), smooth=self.settings.loss == "huber")
+        return loss, loss

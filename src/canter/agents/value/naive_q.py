@@ -1,0 +1,40 @@
+"""Q-learning with a network and nothing else: no replay and no target. A teaching baseline, which may diverge."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from canter.agents.settings import Rate, WholeRolloutSettings
+from canter.agents.value.base import Epsilon, QAgent
+from canter.core.marks import tensor_only
+from canter.core.random import Random
+from canter.core.records import Batch, Metrics
+from canter.core.schedule import Schedule
+from canter.experience.experience import Experience
+from canter.maths.losses import select, td_error
+
+
+class NaiveQ(QAgent):
+    """One gradient step on each transition as it comes, for discrete actions."""
+
+    class Settings(WholeRolloutSettings, QAgent.Settings):
+        rollout_steps: int = 1
+        hidden: tuple[int, ...] = (128,)
+        lr: Rate = Schedule(1e-3)
+        epsilon: Epsilon = Schedule("1:0.01@50%")
+
+    settings: Settings
+
+    def learn(self, experience: Experience) -> Iterator[Metrics]:
+        yield self.update(experience.rollout.as_one_batch(), experience.random)
+
+    def target(self, batch: Batch) -> Tensor:
+        next_value: Tensor = self.q(batch.next_obs).amax(-1)
+        return batch.reward + batch.discount * next_value
+
+    @tensor_only
+    def update(self, batch: Batch, random: Random) -> Metrics:
+        error = td_error(select(self.q(batch.obs), batch.action), self.target(batch))
+        loss = batch.mean(error.square() / 2)
+        self.optimizer.step(loss)
+        return {"critic_loss": loss}

@@ -1,0 +1,34 @@
+"""Distributions of returns: on fixed atoms (Bellemare et al. 2017), and as quantiles (Dabney et al. 2018)."""
+
+import torch
+from torch import Tensor
+
+from canter.maths.losses import huber
+
+
+def select_row(table: Tensor, index: Tensor) -> Tensor:
+    """Each sample's row, such as its action's distribution. [..., A, N], [...] -> [..., N]."""
+    return table.gather(-2, index[..., None, None].expand(*index.shape, 1, table.shape[-1]))[..., 0, :]
+
+
+def project(returns: Tensor, probabilities: Tensor, low: float, high: float) -> Tensor:
+    """Shares each return's probability between the two atoms beside it, of N from `low` to `high`. All [..., N]."""
+    last = returns.shape[-1] - 1
+    place = (returns.clamp(low, high) - low) * (last / (high - low))
+    # The upper neighbour is always one further, so a return that lands on an atom keeps its mass.
+    below = place.nan_to_num().floor().clamp(max=last - 1)
+    upper_share, index = place - below, below.long()
+    lower = torch.zeros_like(probabilities).scatter_add(-1, index, probabilities * (1 - upper_share))
+    return lower.scatter_add(-1, index + 1, probabilities * upper_share)
+
+
+def midpoints(count: int) -> Tensor:
+    """The fractions in the middle of `count` equal slices of [0, 1]."""
+    return (torch.arange(count) + 0.5) / count
+
+
+def quantile_loss(quantiles: Tensor, fractions: Tensor, targets: Tensor, smooth: bool = True) -> Tensor:
+    """Summed over the N quantiles and averaged over the M targets. [..., N], [..., N] or [N], [..., M] -> [...]."""
+    error = targets.detach()[..., None, :] - quantiles[..., None]
+    tilt = (fractions[..., None] - (error < 0).to(error.dtype)).abs()
+    return (tilt * (huber(error) if smooth else error.abs())).mean(-1).sum(-1)

@@ -1,0 +1,96 @@
+"""Networks that give the value of every discrete action, as a number or as a distribution."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from canter.core.records import Obs
+from canter.core.spaces import Spaces
+from canter.maths.distributional import midpoints
+from canter.maths.masks import combine_masks, mask_scores
+from canter.nets.body import Body
+from canter.nets.layers import Linear
+
+
+class Dueling(nn.Module):
+    """A value, plus advantages that average zero over the actions (Wang et al. 2016). -> [..., actions * width]."""
+
+    def __init__(self, features: int, actions: int, width: int, linear: Linear) -> None:
+        super().__init__()
+        self.shape = (actions, width)
+        self.value, self.advantage = linear(features, width), linear(features, actions * width)
+
+    def forward(self, features: Tensor) -> Tensor:
+        advantage = self.advantage(features).unflatten(-1, self.shape)
+        q: Tensor = self.value(features)[..., None, :] + advantage - advantage.mean(-2, keepdim=True)
+        return q.flatten(-2)
+
+
+class QNetwork(nn.Module):
+    """The value of every combination of choices, with illegal ones far below the rest. -> [..., A]."""
+
+    def __init__(self, body: Body, head: nn.Module, spaces: Spaces) -> None:
+        super().__init__()
+        self.body, self.head, self.choices, self.actions = body, head, spaces.choices, spaces.combinations
+
+    def forward(self, obs: Obs) -> Tensor:
+        return self.masked(self.head(self.body(obs)), obs)
+
+    def masked(self, q: Tensor, obs: Obs) -> Tensor:
+        return mask_scores(q, None if obs.mask is None else combine_masks(obs.mask, self.choices))
+
+
+class CategoricalNetwork(QNetwork):
+    """For each action, probabilities of returns on a fixed grid of atoms. Called, it gives their means."""
+
+    atoms: Tensor
+
+    def __init__(self, body: Body, head: nn.Module, spaces: Spaces, atoms: Tensor) -> None:
+        super().__init__(body, head, spaces)
+        self.register_buffer("atoms", atoms)
+
+    def logits(self, obs: Obs) -> Tensor:
+        """[..., A, N]."""
+        logits: Tensor = self.head(self.body(obs)).unflatten(-1, (self.actions, -1))
+        return logits
+
+    def forward(self, obs: Obs) -> Tensor:
+        return self.masked((self.logits(obs).softmax(-1) * self.atoms).sum(-1), obs)
+
+
+class QuantileNetwork(QNetwork):
+    """For each action, N quantiles of the return. Called, it gives their means."""
+
+    def quantiles(self, obs: Obs) -> Tensor:
+        """[..., A, N]."""
+        quantiles: Tensor = self.head(self.body(obs)).unflatten(-1, (self.actions, -1))
+        return quantiles
+
+    def forward(self, obs: Obs) -> Tensor:
+        return self.masked(self.quantiles(obs).mean(-1), obs)
+
+
+class ImplicitQuantileNetwork(QNetwork):
+    """For each action, the return's quantile at any fraction. Called, it gives their mean over some fractions."""
+
+    frequencies: Tensor
+    even_fractions: Tensor
+    _COSINES = 64
+
+    def __init__(self, body: Body, head: nn.Module, spaces: Spaces, samples: int, risk: float) -> None:
+        super().__init__(body, head, spaces)
+        self.embed, self.risk = nn.Linear(self._COSINES, body.features), risk
+        self.register_buffer("frequencies", math.pi * torch.arange(1, self._COSINES + 1), persistent=False)
+        self.register_buffer("even_fractions", midpoints(samples), persistent=False)
+
+    def quantiles(self, obs: Obs, fractions: Tensor) -> Tensor:
+        """Fractions [..., N] or [N] -> [..., A, N]."""
+        embedded = self.embed((fractions[..., None] * self.frequencies).cos()).relu()
+        quantiles: Tensor = self.head(self.body(obs)[..., None, :] * embedded)
+        return quantiles.transpose(-1, -2)
+
+    def forward(self, obs: Obs, fractions: Tensor | None = None) -> Tensor:
+        """Only the lowest share `risk` of the returns counts. Without fractions, they are evenly spaced."""
+        fractions = self.even_fractions if fractions is None else fractions
+        return self.masked(self.quantiles(obs, self.risk * fractions).mean(-1), obs)

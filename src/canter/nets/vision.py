@@ -1,0 +1,86 @@
+"""Convolutional networks. Each maps images [B, C, H, W] to [B, features]."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from canter.core.errors import SettingError
+
+Vision = Literal["auto", "nature", "fine", "small", "gamma", "hadamax"]
+
+# For each layer: channels, kernel, stride, padding.
+_PLANS = {
+    "nature": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),  # Mnih et al. 2015.
+    "fine": ((16, 3, 1, 1),),
+    "small": ((32, 3, 2, 0), (32, 3, 1, 0)),
+    "gamma": ((32, 3, 2, 1), (48, 3, 2, 1), (64, 3, 1, 0), (64, 3, 2, 0), (64, 3, 1, 0)),
+}
+_HALVING = (32, 3, 2, 1)
+_MOST_CELLS = 144
+_LARGE_SIDE = 36  # The least that the Nature network takes.
+
+# For each block: channels, kernel, pool window, pool stride, and the pool's padding before and after.
+_HADAMAX = ((32, 8, 4, 4, (0, 0)), (64, 4, 2, 2, (0, 1)), (64, 3, 3, 1, (1, 1)))
+_HADAMAX_FINE = ((16, 3, 3, 1, (1, 1)),)
+
+
+def convolutions(shape: tuple[int, ...], vision: Vision = "auto", layer_norm: bool = False) -> nn.Sequential:
+    """With "auto": the Nature network where it fits and a finer one elsewhere, then halving until the map is small."""
+    channels, height, width = shape
+    large = min(height, width) >= _LARGE_SIDE
+    layers = nn.Sequential()
+    if vision == "hadamax":
+        for outputs, *geometry in _HADAMAX if large else _HADAMAX_FINE:
+            layers.append(HadamaxBlock(channels, outputs, *geometry))  # type: ignore[arg-type]
+            channels = outputs
+        return layers.append(nn.Flatten())
+    plan = list(_PLANS[vision if vision != "auto" else "nature" if large else "fine"])
+    while plan or (vision == "auto" and height * width > _MOST_CELLS):
+        outputs, kernel, stride, padding = plan.pop(0) if plan else _HALVING
+        height, width = ((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
+        if min(height, width) < 1:
+            raise SettingError(f'vision={vision!r} needs larger images than {shape[1]} x {shape[2]}. Use "auto".')
+        layers.append(nn.Conv2d(channels, outputs, kernel, stride, padding))
+        if layer_norm or vision == "gamma":
+            layers.append(ChannelNorm(outputs))
+        layers.append(nn.ELU() if vision == "small" else nn.ReLU())
+        channels = outputs
+    return layers.append(nn.Flatten())
+
+
+class ChannelNorm(nn.LayerNorm):
+    """Layer normalisation over the channels at each pixel."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, eps=1e-6)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class HadamaxBlock(nn.Module):
+    """The max-pooled product of two normalised convolutions (Kooi et al. 2025), which are computed as one."""
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int, window: int, stride: int, pool_padding: tuple[int, int]
+    ) -> None:
+        super().__init__()
+        self.padding, self.pool_padding = ((kernel - 1) // 2, kernel // 2) * 2, pool_padding * 2
+        self.convolution = nn.Conv2d(inputs, 2 * outputs, kernel)
+        self.norms = nn.ModuleList(ChannelNorm(outputs) for _ in range(2))
+        self.pool = nn.MaxPool2d(window, stride)
+        # Glorot's variance for each branch; 0.8796 is the deviation of a unit normal cut at two.
+        std = (2 / ((inputs + outputs) * kernel**2)) ** 0.5 / 0.8796
+        nn.init.trunc_normal_(self.convolution.weight, std=std, a=-2 * std, b=2 * std)
+        assert self.convolution.bias is not None
+        nn.init.zeros_(self.convolution.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        branches = self.convolution(nn.functional.pad(x, self.padding)).chunk(2, 1)
+        one, other = (
+            nn.functional.gelu(norm(branch), approximate="tanh")
+            for norm, branch in zip(self.norms, branches, strict=True)
+        )
+        pooled: Tensor = self.pool(nn.functional.pad(one * other, self.pool_padding, value=-torch.inf))
+        return pooled
