@@ -1,0 +1,240 @@
+"""The journal, its replay and its rollouts, against a naive store that keeps every step whole."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from canter.experience.batches import Reading
+from canter.experience.journal import Journal
+from canter.experience.priorities import Priorities, SumTree
+from canter.experience.replay import NothingToSampleError, Replay
+from canter.experience.rollout import Rollout
+
+seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+GAMMA = 0.5
+OFFSET = 2**40  # Far beyond what float32 can count.
+
+
+@dataclass
+class Step:
+    stream: int
+    stack: list
+    next_stack: list
+    reward: float
+    terminated: bool
+    truncated: bool
+    successor: "Step | None" = None
+
+
+class Feeder:
+    """Feeds a journal with counters. An observation is its row's number, and an action that of its arrival."""
+
+    def __init__(self, streams, capacity, frames=1, seed=0):
+        flags = {name: np.zeros(streams, bool) for name in ("first", "terminated", "truncated")}
+        counters = {name: np.zeros(streams, np.int64) for name in ("obs/x", "action", "carry/c")}
+        self.sources = flags | counters | {"reward": np.zeros(streams)}
+        self.journal, self.generator = Journal(self.sources, capacity), np.random.default_rng(seed)
+        self.frames, self.stacks, self.last, self.steps = frames, {}, {}, {}
+        for stream in range(streams):
+            self.begin(stream)
+
+    def put(self, stream, row, **values):
+        values |= dict.fromkeys(("obs/x", "action", "carry/c"), OFFSET + row)
+        for name, source in self.sources.items():
+            source[stream] = values.get(name, 0)
+
+    def begin(self, stream):
+        self.stacks[stream], self.last[stream] = [self.journal.stop] * self.frames, None
+        self.put(stream, self.journal.stop, first=True)
+        self.journal.append([stream])
+
+    def step(self, endings, reward=None):
+        """`endings` maps each stream that steps to None, "terminated" or "truncated"."""
+        for row, (stream, ending) in enumerate(endings.items(), self.journal.stop):
+            stack, earned = self.stacks[stream], float(self.generator.integers(-3, 9)) if reward is None else reward
+            self.stacks[stream] = [*stack[1:], row]
+            step = Step(stream, stack, self.stacks[stream], earned, ending == "terminated", ending == "truncated")
+            if self.last[stream]:
+                self.last[stream].successor = step
+            self.steps[row] = self.last[stream] = step
+            self.put(stream, row, reward=earned, terminated=step.terminated, truncated=step.truncated)
+        self.journal.append_all() if len(endings) == len(self.stacks) else self.journal.append(list(endings))
+        for stream, ending in endings.items():
+            if ending:
+                self.begin(stream)
+
+    def wander(self, ticks, in_step=False):
+        for _ in range(ticks):
+            streams = [each for each in self.stacks if in_step or self.generator.random() < 0.8]
+            self.step({each: self.generator.choice([*[None] * 6, "terminated", "truncated"]) for each in streams})
+
+    def window(self, row, n):
+        """None while it is incomplete."""
+        steps = [self.steps[row]]
+        while len(steps) < n and not (steps[-1].terminated or steps[-1].truncated):
+            if steps[-1].successor is None:
+                return None
+            steps.append(steps[-1].successor)
+        return steps
+
+    def check(self, batch, n=1):
+        """Compares each weighted sample with the naive store, and gives their rows."""
+        rows = []
+        for index in map(tuple, (batch.weight > 0).nonzero().tolist()):
+            rows.append(row := batch.action[index].item() - OFFSET)
+            steps = self.window(row, n)
+            assert (batch.obs.leaves["x"][index] - OFFSET).tolist() == steps[0].stack
+            assert (batch.next_obs.leaves["x"][index] - OFFSET).tolist() == steps[-1].next_stack
+            assert batch.obs.carry["c"][index] - OFFSET == steps[0].stack[-1]
+            assert batch.reward[index] == sum(GAMMA**k * step.reward for k, step in enumerate(steps))
+            assert batch.discount[index] == GAMMA ** len(steps) * (not steps[-1].terminated)
+            assert (batch.terminated[index], batch.truncated[index]) == (steps[-1].terminated, steps[-1].truncated)
+        return rows
+
+    def replay(self, n=1, exponent=0.0, sequence_steps=None, burn_in=0, **reading):
+        priorities = Priorities(self.journal.capacity, exponent, offset=0.01) if exponent else None
+        reading = Reading(GAMMA, self.frames, sequence_steps, **reading)
+        return Replay(self.journal, reading, np.random.default_rng(0), n_step=n, burn_in=burn_in, priorities=priorities)
+
+
+shapes = {"streams": st.integers(1, 3), "frames": st.integers(1, 3), "seed": st.integers(0, 999)}
+
+
+@seeded
+@given(capacity=st.integers(36, 50), n=st.integers(1, 4), exponent=st.sampled_from([0, 0.5]), **shapes)
+def test_replay_gives_exactly_the_whole_transitions_that_it_holds(streams, frames, seed, capacity, n, exponent):
+    feeder = Feeder(streams, capacity, frames, seed)
+    replay = feeder.replay(n, exponent)
+    for _ in range(4):
+        feeder.wander(14)
+        feeder.check(replay.sample(8), n)
+    drawn = set(np.concatenate([replay.sample(400).action.numpy() - OFFSET for _ in range(3)]).tolist())
+    start = feeder.journal.start
+    assert drawn == {row for row, step in feeder.steps.items() if step.stack[0] >= start and feeder.window(row, n)}
+
+
+@seeded
+@given(n=st.integers(1, 3), exponent=st.sampled_from([0, 0.5]), burn_in=st.integers(0, 2), **shapes)
+def test_sequences_follow_one_stream_and_point_into_their_history(streams, frames, seed, n, exponent, burn_in):
+    feeder = Feeder(streams, 70, frames, seed)
+    feeder.wander(50)
+    batch = feeder.replay(n, exponent, sequence_steps=4, burn_in=burn_in).sample(12)
+    feeder.check(batch, n)
+    history = batch.obs.history
+    newest = history.leaves["x"][..., -1] - OFFSET
+    assert history is batch.next_obs.history
+    assert batch.weight.mean().item() == pytest.approx(1)
+    for obs in (batch.obs, batch.next_obs):
+        pointed_at = newest.gather(0, obs.position) + OFFSET
+        assert torch.equal(pointed_at[batch.weight > 0], obs.leaves["x"][..., -1][batch.weight > 0])
+    for t, b in np.ndindex(burn_in + 5, 3):
+        step = feeder.steps.get(newest[t, b].item())
+        assert history.linked[t, b] == (t > 0 and step is not None)
+        assert not history.linked[t, b] or step.stack[-1] == newest[t - 1, b]
+
+
+@pytest.mark.parametrize(
+    ("ending", "reward", "discount"), [(None, 2.75, 0.125), ("truncated", 2.0, 0.25), ("terminated", 2.0, 0.0)]
+)
+def test_three_step_returns_by_hand(ending, reward, discount):
+    feeder = Feeder(1, 10)
+    for earned, ends in [(1.0, None), (2.0, ending), (3.0, None)]:
+        feeder.step({0: ends}, earned)
+    batch = feeder.replay(n=3).sample(30)
+    first = batch.action == OFFSET + 1
+    assert (batch.reward[first].unique().tolist(), batch.discount[first].unique().tolist()) == ([reward], [discount])
+
+
+def test_each_step_of_a_window_is_clipped_before_the_sum():
+    feeder = Feeder(1, 10)
+    for earned in (7.0, -30.0):
+        feeder.step({0: None}, earned)
+    assert feeder.replay(n=2, clip_reward=True, reward_divisor=2.0).sample(1).reward.item() == (1 - 0.5) / 2
+
+
+@pytest.mark.parametrize("exponent", [0, 0.5])
+def test_sampling_from_nothing_whole_raises_instead_of_looping(exponent):
+    feeder = Feeder(1, 10)
+    feeder.step({0: None})
+    with pytest.raises(NothingToSampleError):
+        feeder.replay(n=3, exponent=exponent).sample(4)
+
+
+def test_priorities_set_the_frequencies_and_the_weights():
+    feeder = Feeder(1, 10)
+    feeder.step({0: None})
+    feeder.step({0: None})
+    replay = feeder.replay(exponent=0.5)
+    replay.importance_exponent = 0.5
+    rows = replay.sample(2).action - OFFSET
+    replay.prioritize(torch.where(rows == 1, 0.99, -15.99))  # Priorities 1 and 16: masses 1 and 4.
+    feeder.step({0: None})  # Gets the highest so far.
+    batch = replay.sample(900)
+    assert (batch.action - OFFSET).bincount().tolist() == pytest.approx([0, 100, 400, 400], abs=1)
+    assert torch.allclose(batch.weight, torch.where(batch.action == OFFSET + 1, 1.0, 0.5))
+
+
+def test_a_priority_for_an_overwritten_slot_is_dropped():
+    feeder = Feeder(1, 4)
+    feeder.step({0: None})
+    replay = feeder.replay(exponent=1.0)
+    replay.sample(1)
+    for _ in range(4):
+        feeder.step({0: None})
+    replay.prioritize(torch.tensor([99.0]))
+    assert replay.priorities.highest == 1
+
+
+@seeded
+@given(size=st.sampled_from([1, 31, 32, 33, 1025]), seed=st.integers(0, 999))
+def test_the_sum_tree_finds_what_a_cumulative_sum_does_and_never_an_empty_slot(size, seed):
+    generator, tree, masses = np.random.default_rng(seed), SumTree(size), np.zeros(size)
+    for scale in (1e12, 1):  # A tree that added differences would keep the rounding of the large masses.
+        slots = generator.permutation(size)
+        masses[slots] = scale * generator.integers(0, 3, size)
+        masses[slots[0]] = scale
+        tree.set(slots, masses[slots])
+    positions = np.concatenate([np.arange(masses.sum()), generator.random(20) * masses.sum()])
+    assert tree.total == masses.sum()
+    assert tree.find(positions).tolist() == np.searchsorted(masses.cumsum(), positions, "right").tolist()
+    assert masses[tree.find(np.array([tree.total]))] > 0
+
+
+@seeded
+@given(in_step=st.booleans(), sequence_steps=st.sampled_from([None, 3]), batch_size=st.integers(1, 20), **shapes)
+def test_rollouts_hand_out_each_transition_once_an_epoch(streams, frames, seed, in_step, sequence_steps, batch_size):
+    feeder, used = Feeder(streams, 200, frames, seed), []
+    rollout = Rollout(feeder.journal, Reading(GAMMA, frames, sequence_steps), np.random.default_rng(0), 5, streams)
+    for count in range(1, 4):
+        while len(feeder.steps) < count * rollout.size:
+            feeder.wander(1, in_step)
+        rollout.advance()
+        whole = rollout.batch
+        used += (rows := feeder.check(whole))
+        steps = np.array([feeder.steps[row] for row in rows]).reshape(5, streams)
+        for t, k in np.ndindex(5, streams):
+            assert whole.continues[t, k] == (t < 4 and steps[t, k].successor is steps[t + 1, k])
+            assert not in_step or steps[t, k].stream == k
+        handed = []
+        for batch in rollout.minibatches(batch_size, copy=whole.action.clone()):
+            handed += feeder.check(batch)
+            assert torch.equal(batch.extras["copy"], batch.action)
+            assert batch.weight.mean().item() == pytest.approx(1)
+        assert sorted(handed) == sorted(rows) == sorted(feeder.check(rollout.as_one_batch()))
+    assert sorted(used) == sorted(feeder.steps)[: 3 * rollout.size]
+
+
+def test_a_journal_restored_from_its_rows_goes_on_like_the_original():
+    original, restored = Feeder(3, 40), Feeder(3, 40)
+    original.wander(30)
+    start, stop = original.journal.start, original.journal.stop
+    restored.journal.clear(start)
+    for first in range(start, stop, 7):
+        restored.journal.write(first, original.journal.read(first, min(first + 7, stop)))
+    for feeder in (original, restored):
+        feeder.step(dict.fromkeys(range(3)), reward=1.0)
+    np.testing.assert_equal(*(each.journal.read(stop - 37, stop + 3) for each in (original, restored)))
