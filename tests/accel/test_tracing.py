@@ -174,6 +174,7 @@ COMPILES = {
     "lstm": (recurrent, {"rnn": lambda _: nn.LSTM(4, 4)}, []),
     "gru": (recurrent, {"rnn": lambda _: nn.GRU(4, 4)}, []),
     "distributions": (score, {}, []),
+    "bfloat16": (lambda s, x, _: x.bfloat16() * 2, {}, ["_to_copy", "clone", "mul"]),
     "noise": (draw, {}, []),
     "dropout": (through_layer, {"layer": lambda _: nn.Sequential(nn.Dropout(), nn.Dropout())}, ["bernoulli_"]),
     "sample": (lambda s, x, _: distributions.Categorical(logits=x).sample(), {}, ["multinomial"]),
@@ -307,6 +308,7 @@ FALLS_BACK = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 @pytest.mark.parametrize("name", FALLS_BACK)
 def test_runs_eagerly_with_one_warning(name):
     body, parts, reason = FALLS_BACK[name]

@@ -1,13 +1,15 @@
 """The engine: compiles each marked method on its first call, and decides when to run eagerly instead."""
 
+import contextlib
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import Token
 from dataclasses import dataclass
 from operator import is_, itemgetter
 from typing import Any, Self
 
 import torch
+from torch import nn
 
 from canter.accel.build import find_compiler
 from canter.accel.graph import NotCompilableError
@@ -20,6 +22,8 @@ from canter.core.marks import Engine, active_engine
 
 MAX_COMPILATIONS = 32  # Of one method of one module. More means that something changes at every call.
 
+# Modes are read at every call, so these, which are most of a network and have none, are passed over.
+_MODELESS = {nn.Linear, nn.LayerNorm, nn.ReLU, nn.Tanh, nn.Identity, nn.Sequential, nn.ModuleList, nn.ModuleDict}
 _training = itemgetter("training")
 
 
@@ -101,11 +105,10 @@ class Accelerator:
 
     def _fall_back(self, name: str, reason: str) -> None:
         fallback = Fallback(name, reason)
-        is_news = fallback not in self.fallbacks and (self.compiler is not None or not self.fallbacks)
         if fallback not in self.fallbacks:
             self.fallbacks.append(fallback)
-        if is_news:
-            warn(str(fallback))
+            if self.compiler or len(self.fallbacks) == 1:  # A missing compiler is news only once.
+                warn(str(fallback))
 
 
 @dataclass
@@ -124,7 +127,7 @@ class _Method:
         self._entries: dict[Hashable, _Entry] = {}
         self._compilations = 0
         self._is_eager = False
-        self._submodules = [vars(submodule) for submodule in Inventory(module).modules]
+        self._submodules = _with_modes(Inventory(module))
         self.last_program: Program | None = None
         self.last_args: tuple[Any, ...] = ()
         self.last_nest: Nest | None = None  # None if the arguments hold nothing that could change.
@@ -134,7 +137,7 @@ class _Method:
         return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), *map(_training, self._submodules)
 
     def recheck(self, inventory: Inventory, retrace: bool) -> None:
-        self._submodules = [vars(submodule) for submodule in inventory.modules]
+        self._submodules = _with_modes(inventory)
         for entry in self._entries.values():
             if retrace or entry.inventory.difference(inventory):
                 entry.is_in_doubt, self.last_program = True, None
@@ -173,7 +176,8 @@ class _Method:
             if not all(slot.tensor.is_cpu for slot in inventory.slots):
                 self._is_eager = True
                 return None
-            entry = self._entries[key] = self._compile(nest, inventory, entry)
+            with _one_thread():
+                entry = self._entries[key] = self._compile(nest, inventory, entry)
         if not entry.program.bind(nest):
             return None
         if not kwargs:
@@ -184,8 +188,8 @@ class _Method:
     def _compile(self, arguments: Nest, inventory: Inventory, old: _Entry | None) -> _Entry:
         compiler = self._accelerator.compiler
         if compiler is None:
-            extra = missing_extra("compiler", "compiling without one")
-            raise NotCompilableError(f"no C compiler was found. Install gcc or clang; {extra}")
+            extra = missing_extra("compiler", "Without those, compiling")
+            raise NotCompilableError(f"no C compiler was found. Install gcc or clang. {extra}")
         start = time.perf_counter()
         tracer = Tracer(self._function, self.module, inventory, arguments)
         trace = tracer.trace()
@@ -210,3 +214,20 @@ class _Method:
         left = plan.lowered.left_to_pytorch
         self._accelerator.programs.append(Compiled(self._name, len(trace.graph.nodes), left, *seconds))
         return _Entry(program, inventory)
+
+
+def _with_modes(inventory: Inventory) -> list[dict[str, Any]]:
+    return [vars(module) for module in inventory.modules if type(module) not in _MODELESS]
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """PyTorch's idle threads spin, which would take the cores from the C compiler."""
+    before = torch.get_num_threads()
+    if before > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if before > 1:
+            torch.set_num_threads(before)

@@ -1,4 +1,4 @@
-"""Stage 3: has the machine's C compiler build the kernels that this process has not built yet."""
+"""Has the machine's C compiler build the kernels that this process has not built yet."""
 
 import contextlib
 import ctypes

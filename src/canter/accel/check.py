@@ -1,4 +1,4 @@
-"""Stage 4: compares a build with PyTorch, step by step.
+"""Compares a build with PyTorch, step by step.
 
 Each stored value is compared with what PyTorch computes from the build's own earlier values, so rounding never
 accumulates, and a kink or a near-tie cannot send the two different ways. The data is made up, and the same every

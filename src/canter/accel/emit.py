@@ -82,7 +82,7 @@ class _LoopWriter:
             return scattered + start_up / loop.shape[axis]
 
         axes = range(len(loop.shape))
-        return list(axes[-1:]) if loop.target.shift else sorted(axes[::-1], key=cost)[:1]
+        return list(axes[-1:]) if loop.target.shift or not axes else [min(reversed(axes), key=cost)]
 
     def _nest(self, axes: list[int], body: str) -> str:
         heads = (f"for (int64_t i{a} = 0; i{a} < {self._loop.shape[a]}; i{a}++)\n" for a in axes)

@@ -1,4 +1,4 @@
-"""Stage 2: turns a graph into fused loops and products, with a place in memory for every buffer."""
+"""Turns a graph into fused loops and products, with a place in memory for every buffer."""
 
 import functools
 import inspect

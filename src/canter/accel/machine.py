@@ -93,10 +93,10 @@ class Machine:
                 words += kernel.numbers
         if not words:
             return lambda: None
-        run, schedule, bases = self._plan.library.run, (ctypes.c_int64 * (len(words) + 1))(*words), self._bases
+        run, schedule = self._plan.library.run, (ctypes.c_int64 * (len(words) + 1))(*words)
 
         def call() -> None:
-            if fault := run(schedule, bases):
+            if fault := run(schedule, self._bases):  # Through `self`, which keeps the memory alive.
                 if fault & _BAD_INDEX:
                     raise IndexError('An index is out of range in compiled code. Run with compile="off" to see where.')
                 raise ZeroDivisionError(

@@ -14,17 +14,18 @@ typedef __UINT8_TYPE__ uint8_t;
 #else
 #define EXPORT
 #endif
-/* A short loop that is unrolled before the vectoriser sees it may stay scalar. */
+/* Keeps a short loop from being unrolled whole before the vectoriser sees it, which may leave it scalar. */
 #define ROLLED _Pragma("GCC unroll 4")
 
 /* Each takes any number type. Unlike fmaxf, max_ and min_ keep NaN, so a diverged run shows. */
-#define libm(name, x, ...) _Generic((x), float: __builtin_##name##f(x, ##__VA_ARGS__), default: __builtin_##name(x, ##__VA_ARGS__))
+#define libm(name, x, ...) \
+    _Generic((x), float: __builtin_##name##f(x, ##__VA_ARGS__), default: __builtin_##name(x, ##__VA_ARGS__))
 #define rounded(name, x) _Generic((x), float: libm(name, x), double: libm(name, x), default: (x))
 #define abs_(x) _Generic((x), float: __builtin_fabsf(x), double: __builtin_fabs(x), default: (x) < 0 ? -(x) : (x))
 #define max_(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
 #define min_(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
 
-/* The C library's functions stay scalar, so float has its own, without branches, good to a few units in the last place. */
+/* The C library's functions stay scalar, so float has its own: no branches, and good to the last few bits. */
 #define exp_(x) _Generic((x), float: exp_float(x), default: __builtin_exp(x))
 #define expm1_(x) _Generic((x), float: expm1_float(x), default: __builtin_expm1(x))
 #define log_(x) _Generic((x), float: log_float(x), default: __builtin_log(x))
@@ -102,8 +103,8 @@ INLINE float log1p_float(float x) {
 /* Abramowitz and Stegun 7.1.26: within 2e-7, absolutely. */
 INLINE float normal_cdf_float(float x) {
     float z = __builtin_fabsf(x) * 0.70710678f, t = 1 / mad(0.3275911f, z, 1);
-    float series = mad(mad(mad(mad(t, 1.061405429f, -1.453152027f), t, 1.421413741f), t, -0.284496736f), t, 0.254829592f);
-    float tail = 0.5f * t * series * exp_float(-z * z);
+    float series = mad(mad(mad(t, 1.061405429f, -1.453152027f), t, 1.421413741f), t, -0.284496736f);
+    float tail = 0.5f * t * mad(series, t, 0.254829592f) * exp_float(-z * z);
     return x < 0 ? tail : 1 - tail;
 }
 

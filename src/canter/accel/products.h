@@ -3,12 +3,14 @@
 typedef struct { int64_t batch, row, column; } strides_t;
 typedef struct { int64_t count, m, n, k; strides_t out, left, right; } product_t;
 
-typedef void sgemm_t(char *, char *, int *, int *, int *, float *, float *, int *, float *, int *, float *, float *, int *);
+typedef void sgemm_t(char *, char *, int *, int *, int *, float *, float *, int *, float *, int *, float *, float *,
+                     int *);
 
 /* BLAS is column-major, so it is asked for the transpose: right' left'. */
 INLINE void multiply_by_blas(sgemm_t *sgemm, float *out, float *left, float *right, const product_t *p) {
     int m = p->m, n = p->n, k = p->k;
-    int left_by_rows = p->left.column == 1 && p->left.row >= k, right_by_rows = p->right.column == 1 && p->right.row >= n;
+    int left_by_rows = p->left.column == 1 && p->left.row >= k;
+    int right_by_rows = p->right.column == 1 && p->right.row >= n;
     int left_stride = left_by_rows ? p->left.row : p->left.column;
     int right_stride = right_by_rows ? p->right.row : p->right.column;
     float one = 1, zero = 0;
@@ -78,11 +80,13 @@ FUSING INLINE void pack(vector *panel, const float *right, strides_t strides, in
     for (; c + WIDTH <= columns; c += WIDTH)
         for (int64_t k = 0; k < depth; k++) {
             vector row;
-            UNROLLED for (int lane = 0; lane < WIDTH; lane++) row[lane] = right[k * strides.row + (c + lane) * strides.column];
+            UNROLLED for (int lane = 0; lane < WIDTH; lane++)
+                row[lane] = right[k * strides.row + (c + lane) * strides.column];
             panel[2 * k + c / WIDTH] = row;
         }
     for (; c < columns; c++)
-        for (int64_t k = 0; k < depth; k++) ((float *)panel)[2 * WIDTH * k + c] = right[k * strides.row + c * strides.column];
+        for (int64_t k = 0; k < depth; k++)
+            ((float *)panel)[2 * WIDTH * k + c] = right[k * strides.row + c * strides.column];
 }
 
 FUSING static void multiply(float *out, const float *left, const float *right, const product_t *p) {
@@ -94,8 +98,9 @@ FUSING static void multiply(float *out, const float *left, const float *right, c
                 pack(panel, right + k * p->right.row + c * p->right.column, p->right, columns, depth);
                 for (int64_t r = 0; r < p->m; r += ROWS) {
                     const float *rows = left + r * p->left.row + k * p->left.column;
-                    if (columns > WIDTH) multiply_tile(out + r * p->n + c, rows, panel, p, p->m - r, columns, depth, k > 0, 2);
-                    else multiply_tile(out + r * p->n + c, rows, panel, p, p->m - r, columns, depth, k > 0, 1);
+                    float *corner = out + r * p->n + c;
+                    if (columns > WIDTH) multiply_tile(corner, rows, panel, p, p->m - r, columns, depth, k > 0, 2);
+                    else multiply_tile(corner, rows, panel, p, p->m - r, columns, depth, k > 0, 1);
                 }
             }
 }

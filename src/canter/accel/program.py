@@ -59,7 +59,7 @@ class Program:
             machine.point(buffer, tensor)
         self._written = [addresses(state[b]) for b in {place.buffer for place, _ in graph.writes} if b in state]
         self._noise = self._allocate_noise()
-        self._outputs = [machine.tensor(view) for view in graph.outputs]
+        self._outputs = [_copier(machine.tensor(view)) for view in graph.outputs]
         self._assemble = assembler(trace.result)
         self._draws: list[Callable[[], Any]] = []
 
@@ -108,4 +108,12 @@ class Program:
         for draw in self._draws:
             draw()
         self._run()
-        return self._assemble(self._outputs and [output.clone() for output in self._outputs])
+        return self._assemble(self._outputs and [copy() for copy in self._outputs])
+
+
+def _copier(tensor: Tensor) -> Callable[[], Tensor]:
+    """NumPy copies a small tensor in two thirds of the time, but has no bfloat16."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.clone
+    array = tensor.numpy()
+    return lambda: torch.from_numpy(array.copy())

@@ -123,8 +123,8 @@ class StandIn:
             self.module = copy.deepcopy(module, copies)
         except Exception as error:
             raise NotCompilableError(f"its module cannot be copied for tracing ({error})") from error
-        if any(isinstance(copies[identity], Tensor) for identity in copies.keys() - prepared):
-            raise NotCompilableError("its module hides a tensor, say in an object with `__slots__`. Make it a buffer")
+        missed = (copies[identity] for identity in copies.keys() - prepared)
+        self.hidden = {tensor.untyped_storage() for tensor in missed if isinstance(tensor, Tensor)}
 
     def reset_integers(self) -> None:
         for storage, slot in self.originals.items():

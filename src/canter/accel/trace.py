@@ -1,4 +1,4 @@
-"""Stage 1: runs a method once, on copies, and records its graph."""
+"""Runs a method once, on copies, and records its graph."""
 
 import contextlib
 import math
@@ -96,7 +96,9 @@ class Tracer:
         if len(result.tensors) < len(result.leaves):
             raise NotCompilableError("it returns a `Random`")
         graph = recorder.finish(result.tensors)
-        return Trace(graph, self._sort_inputs(graph), result.structure)
+        sources = self._sort_inputs(graph)
+        del self._recorder  # It holds every intermediate tensor, in a cycle that would wait for the collector.
+        return Trace(graph, sources, result.structure)
 
     def _stand_in_for(self, position: int, leaf: Tensor | Random) -> Tensor | Random:
         if isinstance(leaf, Random):
@@ -120,6 +122,8 @@ class Tracer:
             return "it changes an argument in place. Change a clone, or a buffer of the module"
         if storage in self._stand_in.originals or storage in self._drawn:
             return ""
+        if storage in self._stand_in.hidden:
+            raise self._recorder.refuse("its module hides a tensor, say behind `__slots__`. Make it a buffer")
         if storage in self._grads:
             raise self._recorder.refuse("it uses a `.grad` from before the call. Set it to None first")
         if storage in self._real or tensor.requires_grad:
