@@ -60,9 +60,9 @@ def check_same_run(
     now, code = config.split()
     now |= {name: _last_name(reference) for name, reference in code.items()}
     # A setting that the run's release did not have yet counts as having had its default.
-    known = settings_of(type(config.run)) | settings_of(type(config.agent))
-    before = {name: plain(setting.default) for name, setting in known.items()} | dict(stored)
-    before |= {name: _last_name(reference) for name, reference in record.code.items()}
+    kinds: list[type] = [type(config.run), type(config.agent)]
+    before = {name: plain(each.default) for kind in kinds for name, each in settings_of(kind).items()}
+    before |= dict(stored) | {name: _last_name(reference) for name, reference in record.code.items()}
     differences = [
         f"{name} was {before[name]}, and is now {value}"
         for name, value in now.items()

@@ -87,7 +87,7 @@ class Engine:
     def __enter__(self) -> None:
         self._entered = stack = ExitStack()
         stack.enter_context(using_threads(self.choices.threads))
-        stack.enter_context(torch.enable_grad())  # type: ignore[no-untyped-call]
+        stack.enter_context(torch.enable_grad())
         stack.callback(active_engine.reset, active_engine.set(None))
         if self.accelerator is not None:
             stack.enter_context(self.accelerator)
@@ -109,6 +109,10 @@ class Engine:
 
     def _swap_generator(self) -> None:
         self.generator_state, self._waiting = self._waiting, self.generator_state
+
+    def compiling_seconds(self) -> float:
+        programs = self.accelerator.programs if self.accelerator else []
+        return sum(program.trace_seconds + program.build_seconds for program in programs)
 
     def recheck(self) -> None:
         """Notices Python attributes that changed since they were compiled in, as by a callback."""

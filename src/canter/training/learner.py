@@ -19,7 +19,7 @@ from canter.training.callbacks import Callback
 from canter.training.run import Run
 from canter.training.session import Session
 
-_NEED_AN_ENV = ("env_kwargs", "env_workers")
+_ONLY_VALUES = {"num_envs": 1, "env_kwargs": {}, "env_workers": 0}
 
 
 class Learner:
@@ -40,9 +40,8 @@ class Learner:
         **settings: Any,
     ) -> None:
         resolved = resolve_config(algorithm, None, {"num_envs": 1, **settings}, config)
-        for name in [name for name in _NEED_AN_ENV if getattr(resolved.run, name)] + ["num_envs"] * (
-            resolved.agent.num_envs > 1
-        ):
+        values = resolved.values()
+        for name in [name for name, only in _ONLY_VALUES.items() if values[name] != only]:
             raise SettingError(f"{name} cannot apply to a Learner, which has one stream that you step. Leave it out.")
         options = resolved.run.env_options
         codec = Codec.from_spaces(observation_space, action_space, options, masked="masks" in settings)

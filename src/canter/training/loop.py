@@ -41,7 +41,8 @@ class Loop:
             agent, self.collector.journal, self.collector.count, config.run.seed, engine.choices.device
         )
         self.policy = Policy(agent, world.codec)
-        self.progress, self.tally = Progress(config.run.steps, config.run.progress), Tally()
+        self.progress = Progress(config.run.steps, config.run.progress, engine.compiling_seconds)
+        self.tally = Tally()
         self.evaluator: Evaluator | None = None
         self.evaluation: Evaluation | None = None  # The latest, if this process made one.
         self.best_return: float | None = None

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -13,15 +13,16 @@ if TYPE_CHECKING:
     import rich.progress
 
 _LINE_EVERY_SECONDS = 10.0
-_RATE_SECONDS = 20.0  # The rate is measured over about this long, so that start-up soon drops out of it.
+_FIRST_LINE_SECONDS = 3.0  # Long enough for the rate to mean something.
+_RATE_SECONDS = 20.0  # The rate is measured over about this long, so that a warm-up soon drops out of it.
 
 
 class Progress:
-    def __init__(self, budget: int, shown: bool) -> None:
-        self.budget, self.shown = budget, shown
+    def __init__(self, budget: int, shown: bool, compiling_seconds: Callable[[], float]) -> None:
+        self.budget, self.shown, self._compiling_seconds = budget, shown, compiling_seconds
         self._bar: rich.progress.Progress | None = None
         self._marks: list[tuple[float, int]] = []
-        self._printed_at = -_LINE_EVERY_SECONDS
+        self._next_line_at = 0.0
 
     def say(self, text: str) -> None:
         if self.shown:
@@ -46,7 +47,9 @@ class Progress:
     def update(self, step: int, recent_return: float | None, last: bool = False) -> None:
         if not self.shown:
             return
-        now = time.monotonic()
+        now = time.monotonic() - self._compiling_seconds()  # Compiling happens once, and says nothing of the rest.
+        if not self._marks:
+            self._next_line_at = now + _FIRST_LINE_SECONDS
         self._marks = [mark for mark in self._marks[:-1] if now - mark[0] < _RATE_SECONDS] + self._marks[-1:]
         self._marks.append((now, step))
         since, from_step = self._marks[0]
@@ -58,6 +61,6 @@ class Progress:
         text = f"{step:,}/{self.budget:,} steps  return {score}  {rate:,.0f} steps/s  {left} left"
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=step, description=text, refresh=True)
-        elif last or now - self._printed_at >= _LINE_EVERY_SECONDS:
-            self._printed_at = now
+        elif last or now >= self._next_line_at:
+            self._next_line_at = now + _LINE_EVERY_SECONDS
             self.say(text)

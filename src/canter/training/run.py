@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from canter.agents.agent import Agent
 from canter.analysis.curves import draw_curve
+from canter.core.errors import warn
 from canter.envs.diagnosis import describe_leaf
 from canter.runs.config import Config
 from canter.runs.files import replacing
@@ -62,6 +63,12 @@ def wrap_up(config: Config, loop: Loop, folder: RunFolder, already_finished: boo
                 random_return=chance.mean if chance else None,
             )
         loop.save_policy()
+        if not (loop.updater.updates or loop.stopped):
+            warn(
+                f"The run ended without a single update, so its policy is untrained: it took {loop.step:,} steps, and "
+                f"learning was next due at step {loop.updater.due:,}. Give it more steps, or a shorter "
+                f"{'warmup_steps' if loop.collector.warmup_steps else 'rollout_steps'}."
+            )
     recorded = loop.archive.recorded(loop.collector.journal)
     policy = Policy(loop.agent.clone().cpu().eval(), loop.world.codec, recorded=recorded)
     summary = _summary(config, loop, folder, chance, seconds)

@@ -5,10 +5,10 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeAlias
 
 from canter.agents.building import build_agent
-from canter.core.errors import CanterError, FormatError, RunError
+from canter.core.errors import CanterError, FormatError, RunError, warn
 from canter.runs.config import Config
 from canter.runs.folder import RunFolder
 from canter.runs.logs import RunLog
@@ -26,6 +26,9 @@ from canter.training.run import Run, describe_start, wrap_up
 from canter.training.signals import StopRequest
 from canter.training.world import World
 
+PlaceWorld: TypeAlias = Callable[[dict[str, Any] | None], str | None]
+"""Is given the world's saved state, or None for a new run. Returns the reason if it cannot go back to that state."""
+
 
 class Session:
     """Build it, then call `start` and in the end `close`. If building or starting fails, no folder is left."""
@@ -41,8 +44,8 @@ class Session:
         self._before: tuple[dict[str, Any], Record] | None = None
         self._began_at = time.monotonic()
 
-    def start(self, open_world: Callable[[], World], place_world: Callable[[dict[str, Any] | None], None]) -> None:
-        """`place_world` is given the world's saved state, or None for a new run, once `self.loop` is ready."""
+    def start(self, open_world: Callable[[], World], place_world: PlaceWorld) -> None:
+        """`place_world` is called once `self.loop` is ready."""
         try:
             if self.folder.has_run:
                 self._before = read_config(self.folder.config_path)
@@ -74,10 +77,13 @@ class Session:
             env = self.resources.enter_context(opened(config.eval_source, index=loop.collector.count))
             loop.evaluator = Evaluator(env, agent, world.codec, config.run, self.request)
 
-    def _place(self, place_world: Callable[[dict[str, Any] | None], None]) -> None:
+    def _place(self, place_world: PlaceWorld) -> None:
         loop, config = self.loop, self.config
         state = None if self._before is None else self._restore()
         self.already_finished = self._before is not None and self._is_finished(state is not None)
+        inexact_reason = place_world(None if state is None else state["world"])
+        if self._before is not None:
+            continuity.check_same_data(self.folder, self._before[1], loop.world)
         if self.already_finished:
             print(
                 f"{self.folder.path} is already finished, at {loop.step:,} steps. Give it more steps to extend it, "
@@ -85,10 +91,10 @@ class Session:
                 file=sys.stderr,
             )
             return
-        place_world(None if state is None else state["world"])
+        if inexact_reason:
+            warn(f"The resume is not exact, and starts new episodes: {inexact_reason}.")
         record = continuity.make_record(config, loop.world, loop.engine.choices, self.fingerprints)
         if self._before is not None:
-            continuity.check_same_data(self.folder, self._before[1], loop.world)
             continuity.warn_of_changes(*self._before, record, config, loop.step)
         self.callbacks.check_storable()
         write_config(self.folder.config_path, config.split()[0], record)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.agents.agent import Agent
-from canter.core.errors import SettingError, warn
+from canter.core.errors import SettingError
 from canter.envs.stepping import Envs, open_envs
 from canter.runs.config import Config, resolve_config
 from canter.training.callbacks import Callback
@@ -78,15 +78,14 @@ class _Training:
             )
         return self.envs
 
-    def _place(self, state: dict[str, Any] | None) -> None:
+    def _place(self, state: dict[str, Any] | None) -> str | None:
         envs = self.envs
         if state is None:
             envs.reset()
         elif envs.load_state_dict(state):
-            return
-        else:
-            warn(f"The resume is not exact, and starts new episodes: {envs.inexact_reason}")
+            return None
         self.session.loop.collector.begin(range(envs.count))
+        return envs.inexact_reason
 
 
 def _drive(loop: Loop, envs: Envs, request: StopRequest) -> None:
