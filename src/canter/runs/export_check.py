@@ -39,7 +39,7 @@ def example_feed(graph: PolicyGraph, recorded: Mapping[str, Array]) -> Feed:
 def _made_up(leaf: Leaf, shape: tuple[int, ...], random: Random) -> Array:
     share: Array = random.uniform(shape).numpy()
     if leaf.kind == "category":
-        return np.reshape(leaf.starts, leaf.shape) + (share * np.reshape(leaf.sizes, leaf.shape)).astype(np.int64)
+        return np.asarray(np.reshape(leaf.starts, leaf.shape) + (share * np.reshape(leaf.sizes, leaf.shape)) // 1)
     low, high = leaf.bounds or (0, 2)
     return low + share * (high - low)
 
@@ -63,7 +63,7 @@ def _compare(graph: PolicyGraph, run_file: Callable[[Feed], list[Array]], feed: 
         if found.shape != live.shape:
             raise _disagreement(f"{name} has the shape {found.shape} in the file, and {live.shape} in the policy")
         wrong = ~_agrees(graph, port, found, live).reshape(len(live), -1)
-        for row in np.flatnonzero(wrong.any(1)):
+        for row in np.flatnonzero(wrong.any(1)).tolist():
             with _TieWatch() as watch:
                 _run_live(graph, _row(feed, row))
             if not watch.saw_tie:

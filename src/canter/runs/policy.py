@@ -1,7 +1,7 @@
 """A trained agent as a function from raw observations to valid actions."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -16,13 +16,19 @@ from canter.core.random import Random
 from canter.envs.actions import action_tree
 from canter.envs.codec import Codec
 from canter.envs.diagnosis import describe_part
+from canter.envs.observations import ObsField, as_numbers
 from canter.envs.source import AnyEnv
 from canter.maths.masks import is_legal
 from canter.nets.layers import evaluating
 
+_Inputs: TypeAlias = tuple[dict[str, Tensor], Tensor | None, Memory]  # Leaves, mask and memory.
+
 
 class Policy:
-    """Call `reset()` at each episode's start, and then the policy itself with each observation."""
+    """Call `reset()` at each episode's start, and then the policy itself with each observation.
+
+    It follows one episode, or one batch of them, at a time. `copy.copy` gives another that shares its weights.
+    """
 
     def __init__(
         self,
@@ -38,6 +44,7 @@ class Policy:
         self._device = agent.reward_scale.divisor.device
         self._sees_all = agent.spaces.policy_leaves == agent.spaces.leaves
         self._pilot = Pilot(agent, critics=self._sees_all).to(self._device)
+        self._fields = [field for field in codec.fields if not field.leaf.critic_only]
         self._random = Random(seed, "policy", self._device)
         self._memory: Memory | None = None  # None until the first call says how many streams there are.
 
@@ -52,26 +59,32 @@ class Policy:
             self._random = Random(seed, "policy", self._device)
         if rows is None:
             self._memory = None
-        elif self._memory is not None:
-            for value in self._memory.values():
-                value[torch.as_tensor(rows)] = 0
+        elif self._memory:
+            arrays, chosen = self.memory, np.asarray(rows)
+            try:
+                for array in arrays.values():
+                    array[chosen if chosen.size else []] = 0
+            except IndexError as error:
+                raise CanterError(f"Cannot reset those rows: {error}. Give their numbers, or a flag each.") from None
+            self.memory = arrays
 
     def __call__(self, obs: Any, mask: Any = None, *, sample: bool | None = None) -> Any:
         """The action for one observation: the best known, or with `sample` one drawn as in training."""
-        return self.codec.decode(self._act([obs], [mask], sample), 0)
+        return self.codec.decode(self._act(self._inputs([obs], [mask]), sample), 0)
 
     def batch(self, observations: Any, masks: Any = None, *, sample: bool | None = None) -> Any:
-        """Actions for a sequence of observations, or for a dict of arrays as vector environments give.
+        """Actions for a sequence of observations, or for a dict or tuple of arrays as vector environments give.
 
         Each row has a memory of its own. The result is an array, or a list if actions are nested.
         """
-        rows = _rows(observations)
-        masks = [None] * len(rows) if masks is None else list(masks)
+        rows = _rows(observations, self._fields) if _is_columns(observations, self._fields) else list(observations)
+        if masks is None and (within := self.codec.mask_in(observations)) is not None:
+            masks = _split(within)
+        masks = [None] * len(rows) if masks is None else _split(masks) if isinstance(masks, Mapping) else list(masks)
         if not rows or len(masks) != len(rows):
             raise CanterError(f"A batch needs observations, and a mask for each: got {len(rows)} and {len(masks)}.")
-        parts = self._act(rows, masks, sample)
-        actions = [self.codec.decode(parts, row) for row in range(len(rows))]
-        return actions if isinstance(actions[0], dict | tuple) else np.stack(actions)
+        actions = list(map(self.codec.action.decoder(self._act(self._inputs(rows, masks), sample)), range(len(rows))))
+        return actions if isinstance(actions[0], dict | tuple) else np.array(actions)
 
     def inspect(self, obs: Any, mask: Any = None) -> dict[str, Any]:
         """What lies behind the next action, such as `probabilities`, `q` and `value`. The memory stays as it is.
@@ -90,19 +103,16 @@ class Policy:
     @property
     def memory(self) -> dict[str, Array]:
         """A copy of all that the policy remembers, as arrays [rows, ...]. Assign it back to carry on from there."""
-        memory = self._pilot.initial_memory(1) if self._memory is None else self._memory
-        return {name: value.cpu().numpy().copy() for name, value in memory.items()}
+        return {name: value.cpu().numpy().copy() for name, value in (self._memory or self._blank(1)).items()}
 
     @memory.setter
     def memory(self, arrays: Mapping[str, Any]) -> None:
-        blank = self._pilot.initial_memory(len(next(iter(arrays.values()), [0])))
-        expected, found = ({name: tuple(np.shape(each[name])) for name in each} for each in (blank, arrays))
+        given = {name: as_numbers(value, f"the memory {name!r}") for name, value in arrays.items()}
+        blank = self._blank(max((len(array) for array in given.values() if array.ndim), default=1))
+        expected, found = ({name: tuple(each[name].shape) for name in each} for each in (blank, given))
         if expected != found:
             raise CanterError(f"This policy's memory has the shapes {expected}, not {found}. Use its own `memory`.")
-        self._memory = {
-            name: torch.tensor(np.asarray(arrays[name]), dtype=like.dtype, device=self._device)
-            for name, like in blank.items()
-        }
+        self._memory = {name: like.new_tensor(given[name].copy()) for name, like in blank.items()}
 
     def check_fit(self, env: AnyEnv) -> None:
         """Refuses an environment whose actions are not those that the policy was trained with."""
@@ -115,25 +125,28 @@ class Policy:
                 "Give the environment, arguments and wrappers that it was trained with."
             )
 
-    def _act(self, rows: Sequence[Any], masks: Sequence[Any], sample: bool | None) -> dict[str, Array]:
+    def _act(self, inputs: _Inputs, sample: bool | None) -> dict[str, Array]:
         greedy = not (self.sample if sample is None else sample)
-        parts, self._memory = self._pilot.step(*self._inputs(rows, masks), self._random, greedy)
+        parts, self._memory = self._pilot.step(*inputs, self._random, greedy)
         return {name: part.cpu().numpy() for name, part in parts.items()}
 
-    def _inputs(self, rows: Sequence[Any], masks: Sequence[Any]) -> tuple[dict[str, Tensor], Tensor | None, Memory]:
-        encoded = [self.codec.encode(obs, policy_only=True) for obs in rows]
-        leaves = {name: self._stack([each[name] for each in encoded]) for name in encoded[0]}
+    def _inputs(self, rows: Sequence[Any], masks: Sequence[Any]) -> _Inputs:
+        leaves = {
+            field.leaf.name: self._stack([field.convert(field.pick(obs)) for obs in rows]) for field in self._fields
+        }
         mask = self._stack(list(map(self._flags, rows, masks))) if self.masked else None
         if not self.masked and any(each is not None for each in masks):
             mask = self._stack([self.codec.encode_mask(each) for each in masks])
-        if self._memory is None:
-            self._memory = {name: each.to(self._device) for name, each in self._pilot.initial_memory(len(rows)).items()}
-        for value in self._memory.values():
+        memory = self._memory or self._blank(len(rows))
+        for value in memory.values():
             if len(value) != len(rows):
                 raise CanterError(
                     f"The policy remembers {len(value)} streams, and was given {len(rows)}. Call reset() first."
                 )
-        return leaves, mask, self._memory
+        return leaves, mask, memory
+
+    def _blank(self, rows: int) -> Memory:
+        return {name: zeros.to(self._device) for name, zeros in self._pilot.initial_memory(rows).items()}
 
     def _flags(self, obs: Any, mask: Any) -> Array:
         mask = self.codec.mask_in(obs) if mask is None else mask
@@ -148,11 +161,33 @@ class Policy:
         return torch.from_numpy(np.array(arrays)).to(self._device)
 
 
-def _rows(observations: Any) -> list[Any]:
-    if not isinstance(observations, Mapping):
-        return list(observations)
-    columns = [
-        list(zip(*map(_rows, each), strict=True)) if isinstance(each, tuple) else _rows(each)
-        for each in observations.values()
-    ]
-    return [dict(zip(observations, row, strict=True)) for row in zip(*columns, strict=True)]
+def _is_columns(observations: Any, fields: Sequence[ObsField]) -> bool:
+    """Whether this is one observation's structure with a batch at each leaf, and not a sequence of observations."""
+    if not isinstance(observations, tuple):
+        return isinstance(observations, Mapping)
+    try:
+        found = [(field, field.pick(observations)) for field in fields]
+    except EnvError:
+        return False
+    return all(isinstance(column, np.ndarray) and column.ndim == len(field.leaf.shape) + 1 for field, column in found)
+
+
+def _rows(columns: Any, fields: Sequence[ObsField]) -> list[Any]:
+    """An observation for each row, with only what the policy sees."""
+    counts = {field.leaf.name: np.shape(field.pick(columns))[:1] for field in fields}
+    if len(set(counts.values())) > 1 or () in counts.values():
+        raise CanterError(f"Every array of a batch needs the same number of rows, and these have {counts}.")
+    rows: list[dict[Any, Any]] = [{} for _ in fields[0].pick(columns)]
+    for field in fields:
+        for place, value in zip(rows, field.pick(columns), strict=True):
+            for key in field.path[:-1]:
+                place = place.setdefault(key, {})
+            place[field.path[-1]] = value
+    return rows
+
+
+def _split(masks: Any) -> list[Any]:
+    """A mask for each row, from arrays that may be nested in dicts and tuples."""
+    if isinstance(masks, Mapping):
+        return [dict(zip(masks, row, strict=True)) for row in _split(tuple(masks.values()))]
+    return list(zip(*map(_split, masks), strict=False)) if isinstance(masks, tuple) else list(masks)

@@ -13,19 +13,21 @@ from torch.overrides import TorchFunctionMode
 
 from canter.agents.agent import Agent
 from canter.agents.building import build_agent
-from canter.agents.registry import ALGORITHMS, find_algorithm
+from canter.agents.registry import ALGORITHMS, find_algorithm, registered_name
 from canter.core.arrival import Array
 from canter.core.coercion import Code
 from canter.core.errors import CanterError, FormatError, SettingError
 from canter.core.settings import settings_of
+from canter.core.spaces import Spaces
 from canter.envs.codec import Codec
 from canter.runs.files import load_tree, save_tree
 from canter.runs.folder import RunFolder
 from canter.runs.policy import Policy
 from canter.runs.record import require_code
-from canter.runs.weights import learned_weights, load_arrays, mismatch
+from canter.runs.weights import learned_weights, load_arrays, mismatch, surplus
 
 _KIND = "policy"
+_ALLOWANCE, _ALLOWANCE_FOR_OWN_CODE = 2**22, 2**26  # Numbers that a network may take without storing them.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,15 +102,19 @@ def load(
 
     # A setting that takes code would import whatever the file gave it.
     values = {name: value for name, value in stored.settings.items() if name in known and not known[name].takes_code}
-    settings = agent_class.Settings(**values, **code)
+    try:
+        settings = agent_class.Settings(**values, **code)
+    except SettingError as error:
+        raise SettingError(f"Cannot load {file} as {agent_class.__name__}: {error}") from None
     codec = Codec.from_json(stored.spaces)
-    if algorithm is None and not code:
-        with _Budget(sum(array.size for array in stored.weights.values()), file):
-            agent = build_agent(agent_class, codec.spaces, settings, seed=0)
-    else:
+    _check_recorded(stored.recorded, codec.spaces, file)
+    held = sum(array.size for array in (*stored.weights.values(), *stored.recorded.values()))
+    allowance = _ALLOWANCE if registered_name(agent_class) and not code else _ALLOWANCE_FOR_OWN_CODE
+    with _Budget(16 * held + allowance, file) as budget:  # Optimisers and targets take a few times the weights.
+        budget.spend(len(codec.spaces.choices) * max(codec.spaces.choices, default=0))  # Choices are padded to a grid.
         agent = build_agent(agent_class, codec.spaces, settings, seed=0)
     needed = learned_weights(agent)
-    if reason := mismatch(needed, stored.weights):
+    if reason := mismatch(needed, stored.weights) or surplus(needed, stored.weights):
         raise FormatError(
             f"The weights in {file} do not fit {agent_class.__name__}: {reason}. "
             f"Load it with the algorithm ({stored.algorithm}) and the encoder that it was trained with."
@@ -120,10 +126,9 @@ def load(
 def init_from(agent: Agent, path: str) -> None:
     """Gives a new agent the weights and normalisers of a stored policy. Its optimisers and schedules start afresh."""
     stored = PolicyFile.read(find_policy_file(path))
-    needed = {name: array for name, array in learned_weights(agent).items() if not name.startswith("scheduled.")}
-    networks = {name.partition(".")[0] for name in needed}
-    unused = [name for name in stored.weights if name not in needed and name.partition(".")[0] in networks]
-    reason = mismatch(needed, stored.weights) or (unused and f"this agent has no place for {unused[0]}")
+    afresh = ("scheduled.",) if agent.settings.normalize_reward else ("scheduled.", "reward_scale.")
+    needed = {name: array for name, array in learned_weights(agent).items() if not name.startswith(afresh)}
+    reason = mismatch(needed, stored.weights) or surplus(needed, stored.weights)
     if not reason and stored.settings.get("activation") != agent.settings.activation:
         reason = f"its activation is {stored.settings.get('activation')}"
     if reason:
@@ -134,22 +139,36 @@ def init_from(agent: Agent, path: str) -> None:
     load_arrays(agent, {name: stored.weights[name] for name in needed})
 
 
+def _check_recorded(recorded: Mapping[str, Array], spaces: Spaces, path: Path) -> None:
+    expected = {f"obs/{leaf.name}": leaf.shape for leaf in spaces.policy_leaves}
+    expected |= {"mask": (sum(spaces.choices),)} if spaces.masked else {}
+    rows = max((len(array) for array in recorded.values() if array.ndim), default=0)
+    if {name: array.shape for name, array in recorded.items()} != {name: (rows, *s) for name, s in expected.items()}:
+        raise _unsound(path, "its observations do not fit its spaces")
+
+
 class _Budget(TorchFunctionMode):
     """Stops a network from being built much larger than the weights that the file really holds."""
 
-    _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.arange)
+    _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.arange, torch.rand, torch.randn)
 
     def __init__(self, numbers: int, path: Path) -> None:
         super().__init__()
-        self.left, self.path = 16 * numbers + 2**22, path  # Room for optimisers' state and small tables.
+        self.left, self.path = numbers, path
+
+    def spend(self, numbers: int) -> None:
+        self.left -= numbers
+        if self.left < 0:
+            raise FormatError(
+                f"{self.path} calls for a far larger network than it holds. Restore it from a copy or from its run, "
+                "and give any algorithm or encoder of your own as it was in training."
+            )
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         if function in self._FACTORIES and args:
-            self.left -= math.prod(args[0] if isinstance(args[0], tuple | list) else args)
-            if self.left < 0:
-                raise _unsound(self.path, "it declares a far larger network than it holds")
+            self.spend(math.prod(args[0] if isinstance(args[0], tuple | list) else args))
         return function(*args, **(kwargs or {}))
 
 

@@ -35,7 +35,14 @@ def stand_in(agent: Agent) -> str | None:
     networks = dict(_networks(agent))
     same_networks = all(networks.get(place) == layer for place, layer in _networks(parent))
     fits = mismatch(learned_weights(parent), learned_weights(agent)) is None
-    return name if same_attributes and same_networks and fits else None
+    same_constants = _constants(parent).items() <= _constants(agent).items()
+    return name if same_attributes and same_networks and same_constants and fits else None
+
+
+def _constants(agent: Agent) -> dict[str, bytes]:
+    """The buffers that no file stores, and that only the agent's own code can make again."""
+    stored = agent.state_dict()
+    return {name: buffer.cpu().numpy().tobytes() for name, buffer in agent.named_buffers() if name not in stored}
 
 
 def _found(cls: type, name: str) -> Any:
@@ -72,7 +79,9 @@ def _networks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _outline(value: Any) -> Any:
-    """Plain values as they are, and the sizes of containers, which include a layer's hooks and children."""
+    """Plain values as they are, and the sizes of dicts, which include a layer's hooks and children."""
     if isinstance(value, bool | int | float | str | None):
         return value
-    return len(value) if isinstance(value, dict | list | tuple) else None
+    if isinstance(value, list | tuple):
+        return list(map(_outline, value))
+    return len(value) if isinstance(value, dict) else None

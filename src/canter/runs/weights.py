@@ -33,6 +33,13 @@ def mismatch(needed: Mapping[str, Array], given: Mapping[str, Any]) -> str | Non
     return None
 
 
+def surplus(needed: Mapping[str, Array], given: Mapping[str, Any]) -> str | None:
+    """Why `given` comes from larger networks than those of `needed`. Other networks and schedules do not count."""
+    networks = {name.partition(".")[0] for name in needed} - {"scheduled"}
+    unused = (name for name in given if name not in needed and name.partition(".")[0] in networks)
+    return next((f"this agent has no place for {name}" for name in unused), None)
+
+
 def load_arrays(agent: Agent, arrays: Mapping[str, Array]) -> None:
     """Loads in place, since compiled code holds the storage. Targets that `arrays` lack follow their networks."""
     agent.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()}, strict=False)
