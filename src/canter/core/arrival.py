@@ -15,6 +15,9 @@ class Arrival:
     The arrays are allocated once and refilled in place, so that compiled code and other processes can
     read them where they lie. Where `first` is set no step led here: the reward is zero and both endings
     are false. Where an episode ended, `obs` is its final observation.
+
+    `terminated` alone does not end an episode. A lost life in an Atari game sets it, so that learning does not
+    bootstrap there, and the game goes on: its stream's next arrival is not `first`.
     """
 
     obs: dict[str, Array]  # [N, *leaf.shape]

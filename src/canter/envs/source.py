@@ -15,7 +15,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from canter.core.code import describe, load_object
 from canter.core.errors import EnvError, SettingError, suggestion
-from canter.envs.families import Env, Family, family_of, quiet_mujoco, register_family
+from canter.envs.families import Env, Family, family_of, known_specs, quiet_mujoco
 
 AnyEnv: TypeAlias = Env | VectorEnv
 
@@ -37,13 +37,15 @@ class EnvSource:
         self.is_instance = isinstance(env, gymnasium.Env | VectorEnv)
         if isinstance(env, EnvSpec):
             self.name = self.id = env.id
-            self._family = family_of(env)
+            self._family = family_of(env, self.env_kwargs)
             if self._family:
                 self._family.require(env.id)
             with _explaining_imports(env.id):
                 # Canter's own checks replace Gymnasium's, which cost time at every step.
                 env = dataclasses.replace(self_contained(env), disable_env_checker=True, order_enforce=False)
-            _check_kwargs(self.name, env.entry_point, {**env.kwargs, **self.env_kwargs}, also=("max_episode_steps",))
+            # A class that passes its keywords on may say to what.
+            taker = getattr(env.entry_point, "keywords_of", env.entry_point)
+            _check_kwargs(self.name, taker, {**env.kwargs, **self.env_kwargs}, also=("max_episode_steps",))
         elif self.is_instance:
             if self.env_kwargs:
                 raise SettingError("env_kwargs cannot apply to an environment that is already built: pass its class.")
@@ -54,16 +56,26 @@ class EnvSource:
             _check_kwargs(self.name, env, self.env_kwargs)
         else:
             raise _not_an_env(f"The environment is {env!r:.80}")
-        self._env: Any = env
+        self.maker: Any = env  # A spec, a callable or the instance.
+        self._env = env
 
     @property
     def family(self) -> str | None:
         return self._family.name if self._family else None
 
+    @property
+    def protocol_settings(self) -> dict[str, Any]:
+        """Settings of the agent that belong to the family's protocol, whatever the preset."""
+        return dict(self._family.settings) if self._family else {}
+
+    @property
+    def reseed_every_steps(self) -> int:
+        return self._family.reseed_every_steps if self._family else 0
+
     def make(self, index: int = 0, render_mode: str | None = None) -> AnyEnv:
         """A new copy, which the caller closes; or, for an instance, always that one."""
         if self.is_instance:
-            instance: AnyEnv = self._env
+            instance: AnyEnv = self.maker
             return instance
         kwargs = self.env_kwargs | ({"render_mode": render_mode} if render_mode else {})
         with quiet_mujoco():
@@ -78,15 +90,15 @@ class EnvSource:
 
     def _from_spec(self, kwargs: dict[str, Any]) -> AnyEnv:
         with _explaining_imports(self.name):
-            env = gymnasium.make(self._env, **kwargs)
+            env = gymnasium.make(self.maker, **kwargs)
         return self._family.protocol(env) if self._family and self._family.protocol else env
 
     def _from_callable(self, index: int, kwargs: dict[str, Any]) -> AnyEnv:
-        if "index" in parameters(self._env):
+        if "index" in parameters(self.maker):
             kwargs = {"index": index, **kwargs}
         # A maker that takes no render_mode may still build an environment that reads the attribute.
-        late_mode = None if _accepts(self._env, "render_mode") else kwargs.pop("render_mode", None)
-        env = self._env(**kwargs)
+        late_mode = None if _accepts(self.maker, "render_mode") else kwargs.pop("render_mode", None)
+        env = self.maker(**kwargs)
         if not isinstance(env, gymnasium.Env | VectorEnv):
             raise _not_an_env(f"{self.name} returned {env!r:.80}")
         if late_mode:
@@ -169,7 +181,7 @@ def _explaining_imports(env_id: str) -> Iterator[None]:
     try:
         yield
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-        newest = _newest_version(env_id)
+        newest = _newest_version(env_id, gymnasium.registry)
         if newest not in (None, env_id):
             raise SettingError(f"{env_id} cannot be built: {error} Did you mean {newest!r}?") from None
         if isinstance(error, ImportError):
@@ -177,8 +189,8 @@ def _explaining_imports(env_id: str) -> Iterator[None]:
         raise EnvError(f"{env_id} cannot be built: {error}") from None
 
 
-def _newest_version(env_id: str) -> str | None:
-    specs = [spec for spec in gymnasium.registry.values() if _VERSION.sub("", spec.id) == _VERSION.sub("", env_id)]
+def _newest_version(env_id: str, known: Mapping[str, EnvSpec]) -> str | None:
+    specs = [spec for spec in known.values() if _VERSION.sub("", spec.id) == _VERSION.sub("", env_id)]
     return max(specs, key=lambda spec: spec.version or 0).id if specs else None
 
 
@@ -186,19 +198,19 @@ def _find_spec(env_id: str) -> EnvSpec:
     module, _, env_id = env_id.rpartition(":")
     if module:
         load_object(f"{module}:__name__")  # Running it registers the id.
-    register_family(env_id)
+    specs = known_specs(env_id)
     if env_id.endswith(".py"):
         raise SettingError(f"Say which environment in {env_id} to use, as {env_id}:name.")
 
     # Ids that Gymnasium has retired remain in its registry, with an entry point that only raises.
     usable = {
         known: spec
-        for known, spec in gymnasium.registry.items()
+        for known, spec in specs.items()
         if not getattr(spec.entry_point, "__name__", "").startswith("_raise")
     }
     if env_id in usable:
         return usable[env_id]
-    if (newest := _newest_version(env_id)) in usable:
+    if (newest := _newest_version(env_id, specs)) in usable:
         raise SettingError(f"There is no usable environment {env_id!r}. Did you mean {newest!r}?")
     raise SettingError(
         f"There is no environment {env_id!r}."

@@ -20,21 +20,26 @@ from canter.envs.stepping.vector import VectorStepper
 _RESETS_BEFORE_BLAMING_DATA = 20
 
 
-def open_envs(source: EnvSource, options: EnvOptions, *, count: int, seed: int, workers: int = 0) -> "Envs":
-    """`count` copies, shared among `workers` processes. An instance or a vector environment has its own count."""
+def open_envs(
+    source: EnvSource, options: EnvOptions, *, count: int, seed: int, workers: int = 0, threads: int = 1
+) -> "Envs":
+    """`count` copies, shared among `workers` processes. An instance or a vector environment has its own count.
+
+    A native engine steps them on up to `threads` threads, which sleep between steps and change no result.
+    """
     if count < 1 or workers < 0:
         raise SettingError(f"num_envs={count} and env_workers={workers}: choose at least 1 and at least 0.")
-    stepper = _open_stepper(source, options, count, seed, workers)
+    stepper = _open_stepper(source, options, count, seed, workers, threads)
     try:
         for message in stepper.survey.warnings:
             warn(message)
-        return Envs(stepper, seed, is_instance=source.is_instance)
+        return Envs(stepper, source, seed)
     except BaseException:
         stepper.close()
         raise
 
 
-def _open_stepper(source: EnvSource, options: EnvOptions, count: int, seed: int, workers: int) -> Stepper:
+def _open_stepper(source: EnvSource, options: EnvOptions, count: int, seed: int, workers: int, threads: int) -> Stepper:
     def first_seeds(count: int) -> dict[int, int]:
         return {index: _episode_seed(seed, index, 0) for index in range(count)}
 
@@ -42,6 +47,14 @@ def _open_stepper(source: EnvSource, options: EnvOptions, count: int, seed: int,
         from canter.envs.stepping.workers import WorkerStepper
 
         return WorkerStepper(source, options, first_seeds(count), workers)
+
+    needs_plain_copies = (
+        source.wrappers or options.info_keys or options.log_info or "max_episode_steps" in source.env_kwargs
+    )
+    if source.family == "atari" and not needs_plain_copies:
+        from canter.envs.stepping.atari import AtariStepper
+
+        return AtariStepper(source.maker.kwargs | source.env_kwargs, options, first_seeds(count), threads)
 
     owned = not source.is_instance
     first = source.make(0)
@@ -69,7 +82,7 @@ def _episode_seed(seed: int, index: int, episode: int) -> int:
 class Envs:
     """Call `reset` or `load_state_dict` once, then `step` and `restart` in turn, and read `arrival` after each."""
 
-    def __init__(self, stepper: Stepper, seed: int, *, is_instance: bool) -> None:
+    def __init__(self, stepper: Stepper, source: EnvSource, seed: int) -> None:
         self.codec = stepper.survey.codec
         self.count = stepper.count
         self.arrival = stepper.arrival
@@ -78,7 +91,8 @@ class Envs:
         self.inexact_reason: str | None = None
         self._stepper = stepper
         self._seed = seed
-        self._is_instance = is_instance
+        self._is_instance = source.is_instance
+        self._reseed_every_steps = source.reseed_every_steps
         self._actions = list(stepper.actions.items())
         self._journal = Journal(stepper.actions, self.count)
         self._episodes = [0] * self.count  # The number of each stream's latest seeded episode.
@@ -86,8 +100,9 @@ class Envs:
         self._due: list[int] = []  # Ended, and not yet restarted.
         self._idle = 0  # How many streams will spend the next step on restarting.
         # A hash of the first seeded observations; None for an instance, or if seeding does not repeat.
-        self.fingerprint = None if is_instance else digest(self.arrival.obs.values())
-        self._confirm_fingerprint(resets=1)
+        self.fingerprint = None if source.is_instance else digest(self.arrival.obs.values())
+        if source.wrappers or not self._reseed_every_steps:  # A family that is slow to seed is known to repeat.
+            self._confirm_fingerprint(resets=1)
 
     def reset(self) -> None:
         """Start new episodes everywhere."""
@@ -118,8 +133,9 @@ class Envs:
         if not due:
             return []
         if self._stepper.seeds_each_episode:
-            self._journal.add_starts(due)
-            return self._stepper.restart(self._next_seeds(due), self.steps)
+            stale = self._journal.seeded_long_ago(due, self._journal.round, self._reseed_every_steps)
+            self._journal.add_starts(stale)
+            return self._stepper.restart(dict.fromkeys(due) | self._next_seeds(stale), self.steps)
         restarted = self._stepper.restart(self._seeds(due), self.steps)
         self._idle = len(due) - len(restarted)
         return restarted
@@ -180,7 +196,7 @@ class Envs:
         reason = self._journal.gap
         if self.fingerprint is None or state["fingerprint"] is None:
             reason = "the environment does not start the same way twice from the same seed"
-        replay = Replay(self._stepper, self._journal, self.steps)
+        replay = Replay(self._stepper, self._journal, self.steps, self._reseed_every_steps)
         if reason is None:
             replay.episodes(self._seeds(range(self.count)))
         replay.remaining_calls()

@@ -58,6 +58,10 @@ class Journal:
         for index in indices:
             self.starts[index] = start
 
+    def seeded_long_ago(self, indices: Iterable[int], round_: int, rounds: int) -> list[int]:
+        """Those streams that, at `round_`, had played at least `rounds` on their seed."""
+        return [index for index in indices if round_ - self.starts[index].round >= rounds]
+
     def add_call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         if name.startswith("_"):
             self.lost_calls = f"the private method {name} was called, and a checkpoint may name only public ones"

@@ -18,7 +18,7 @@ from canter.envs.observations import MASK_KEY
 from canter.envs.options import EnvOptions
 from canter.envs.reader import Reader, logged_numbers
 from canter.envs.source import EnvSource
-from canter.envs.stepping.stepper import Stepper, Survey, agreed
+from canter.envs.stepping.stepper import Seeds, Stepper, Survey, agreed
 
 
 class PlainStepper(Stepper):
@@ -63,11 +63,13 @@ class PlainStepper(Stepper):
         self._reader = Reader(self.survey.codec, self.count, self._options, arrival, rows)
         self._decode = self.survey.codec.action.decoder(actions)
         self._streams = [(index, env.step, self._mask_methods[index]) for index, env in self._envs.items()]
+        games = {index: env.unwrapped for index, env in self._envs.items()}
+        self._lives = [(i, game.take_lost_life) for i, game in games.items() if hasattr(game, "take_lost_life")]
         for index in self._envs:
             self._put_start(index, *self._starts.pop(index))
         self._reader.check_finite()
 
-    def reset(self, seeds: Mapping[int, int], steps: int) -> None:
+    def reset(self, seeds: Seeds, steps: int) -> None:
         self._reader.steps = steps
         for index, seed in seeds.items():
             where = f"Environment {index}, after step {steps}"
@@ -96,6 +98,9 @@ class PlainStepper(Stepper):
                     self.episode_infos[index] = logged_numbers(info, self._options.log_info)
                 except EnvError as fault:
                     raise reader.located(index, fault) from None
+        for index, take_lost_life in self._lives:
+            if take_lost_life():
+                self.arrival.terminated[index], self.arrival.truncated[index] = True, False
         reader.check_finite()
         return ended
 

@@ -10,15 +10,16 @@ from canter.envs.stepping.stepper import Stepper
 class Replay:
     """Repeats the calls, seeded resets and steps in their order. Each call is made once, whatever else fails."""
 
-    def __init__(self, stepper: Stepper, journal: Journal, steps: int) -> None:
+    def __init__(self, stepper: Stepper, journal: Journal, steps: int, reseed_every_steps: int) -> None:
         self._stepper = stepper
         self._journal = journal
         self._steps = steps
+        self._reseed_every_steps = reseed_every_steps
         self._calls = deque(journal.calls)
         self.failure: str | None = None
 
     def episodes(self, seeds: Mapping[int, int]) -> None:
-        """Replay each stream's current episode, which began with its entry of `seeds`."""
+        """Replay what each stream has played since it was reset with its entry of `seeds`."""
         try:
             self._run(seeds)
         except Exception as error:  # An environment that has gone another way may refuse a logged action.
@@ -45,11 +46,12 @@ class Replay:
                 return
             journal.recall(round_)
             ended = stepper.step(self._steps, running if waiting else None)
-            if stepper.seeds_each_episode and running.intersection(ended):
+            reseeded = journal.seeded_long_ago(ended, round_ + 1, self._reseed_every_steps)
+            if stepper.seeds_each_episode and running.intersection(reseeded):
                 self.failure = "an episode ended early when it was replayed"
                 return
             if ended:
-                stepper.restart({index: seeds[index] for index in ended}, self._steps)
+                stepper.restart(dict.fromkeys(ended), self._steps)
 
     def _next_call(self) -> None:
         call = self._calls.popleft()

@@ -4,7 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from canter.core.arrival import Array, Arrival
 from canter.core.errors import EnvError
 from canter.envs.codec import Codec
 from canter.envs.reader import Allocate, Shape, new_arrival
+
+Seeds: TypeAlias = Mapping[int, int | None]  # By stream. With None, its generator carries on.
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,10 @@ class Stepper(ABC):
     seeds_each_episode = True  # False if only a reset of all streams at once takes a seed.
 
     @abstractmethod
-    def reset(self, seeds: Mapping[int, int], steps: int) -> None:
+    def reset(self, seeds: Seeds, steps: int) -> None:
         """Start new episodes in all streams."""
 
-    def restart(self, seeds: Mapping[int, int], steps: int) -> list[int]:
+    def restart(self, seeds: Seeds, steps: int) -> list[int]:
         """Start new episodes in these streams, and say in which. The others start by themselves at the next step."""
         self.reset(seeds, steps)
         return list(seeds)

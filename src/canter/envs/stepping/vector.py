@@ -14,13 +14,13 @@ from canter.envs.observations import MASK_KEY, has_mask_key
 from canter.envs.options import EnvOptions
 from canter.envs.reader import Reader, logged_numbers
 from canter.envs.slots import ask_for_masks, autoreset_mode, has_mask_method, slot, slot_info, stack
-from canter.envs.stepping.stepper import Stepper, Survey, allocate
+from canter.envs.stepping.stepper import Seeds, Stepper, Survey, allocate
 
 
 class VectorStepper(Stepper):
     """Where chosen slots can be reset, each episode gets its seed and autoresets go unused."""
 
-    def __init__(self, env: VectorEnv, options: EnvOptions, seeds: Mapping[int, int], *, owned: bool) -> None:
+    def __init__(self, env: VectorEnv, options: EnvOptions, seeds: Seeds, *, owned: bool) -> None:
         self.count = env.num_envs
         self.episode_infos = {}
         self._env = env
@@ -46,11 +46,11 @@ class VectorStepper(Stepper):
         self._decode = codec.action.decoder(self.actions)
         self._put_starts(seeds, obs, infos)
 
-    def reset(self, seeds: Mapping[int, int], steps: int) -> None:
+    def reset(self, seeds: Seeds, steps: int) -> None:
         self._reader.steps, self._idle = steps, ()
         self._put_starts(seeds, *self._reset_all(seeds, f"The vector environment, after step {steps}"))
 
-    def restart(self, seeds: Mapping[int, int], steps: int) -> list[int]:
+    def restart(self, seeds: Seeds, steps: int) -> list[int]:
         self._reader.steps = steps
         if self.seeds_each_episode or self._mode is AutoresetMode.DISABLED:
             chosen = np.isin(np.arange(self.count), list(seeds))
@@ -114,7 +114,7 @@ class VectorStepper(Stepper):
         if self._owned:
             self._env.close()
 
-    def _reset_all(self, seeds: Mapping[int, int], where: str) -> tuple[Any, Any]:
+    def _reset_all(self, seeds: Seeds, where: str) -> tuple[Any, Any]:
         takes_a_list = isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         return checked_reset(self._env, [seeds[i] for i in range(self.count)] if takes_a_list else seeds[0], where)
 

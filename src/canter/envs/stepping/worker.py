@@ -16,7 +16,7 @@ from canter.envs.options import EnvOptions
 from canter.envs.stepping.memory import shared_arrays
 from canter.envs.stepping.parcel import pack_error, unpack_source
 from canter.envs.stepping.plain import PlainStepper, close_all, make_plain
-from canter.envs.stepping.stepper import Survey
+from canter.envs.stepping.stepper import Seeds, Survey
 
 _GRACE_SECONDS = 2.0
 
@@ -37,7 +37,7 @@ class Share:
     def attach(self, count: int) -> None:
         self._stepper.attach(*shared_arrays(self._memory_descriptor, self._stepper.survey, count))
 
-    def reset(self, seeds: Mapping[int, int], steps: int) -> None:
+    def reset(self, seeds: Seeds, steps: int) -> None:
         self._stepper.reset(seeds, steps)
 
     def step(self, steps: int, only: Collection[int] | None) -> dict[int, dict[str, float]]:

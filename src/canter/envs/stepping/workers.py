@@ -18,7 +18,7 @@ from canter.envs.options import EnvOptions
 from canter.envs.source import EnvSource
 from canter.envs.stepping.memory import nameless_file, shared_arrays
 from canter.envs.stepping.parcel import pack_source, unpack_error
-from canter.envs.stepping.stepper import Stepper, agreed
+from canter.envs.stepping.stepper import Seeds, Stepper, agreed
 
 _CLOSING_SECONDS = 3.0
 _POLL_SECONDS = 1.0
@@ -42,7 +42,7 @@ class Worker:
                 start_new_session=True,
             )
 
-    def share_of(self, seeds: Mapping[int, int]) -> dict[int, int]:
+    def share_of(self, seeds: Seeds) -> Seeds:
         return {index: seed for index, seed in seeds.items() if index in self.rows}
 
     def stop(self, deadline: float) -> int:
@@ -66,7 +66,7 @@ class Worker:
 
 
 class WorkerStepper(Stepper):
-    def __init__(self, source: EnvSource, options: EnvOptions, seeds: Mapping[int, int], workers: int) -> None:
+    def __init__(self, source: EnvSource, options: EnvOptions, seeds: Seeds, workers: int) -> None:
         if source.is_instance:
             raise SettingError("An instance cannot be copied into worker processes: pass its class, or env_workers=0.")
         if os.name != "posix":
@@ -82,7 +82,7 @@ class WorkerStepper(Stepper):
             self.close()
             raise
 
-    def _open(self, parcel: bytes, options: EnvOptions, seeds: Mapping[int, int], workers: int) -> None:
+    def _open(self, parcel: bytes, options: EnvOptions, seeds: Seeds, workers: int) -> None:
         with nameless_file() as memory:
             for number in range(workers):
                 rows = range(number * self.count // workers, (number + 1) * self.count // workers)
@@ -94,7 +94,7 @@ class WorkerStepper(Stepper):
             self.arrival, self.actions = shared_arrays(memory.fileno(), self.survey, self.count)
         self._ask_all(("attach", self.count))
 
-    def reset(self, seeds: Mapping[int, int], steps: int) -> None:
+    def reset(self, seeds: Seeds, steps: int) -> None:
         self._ask({worker: ("reset", share, steps) for worker in self._workers if (share := worker.share_of(seeds))})
 
     def step(self, steps: int, only: Collection[int] | None = None) -> list[int]:

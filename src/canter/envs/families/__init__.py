@@ -2,9 +2,11 @@
 
 import contextlib
 import importlib
+import importlib.util
+import re
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -53,45 +55,62 @@ def _box2d_protocol(env: Env) -> Env:
 class Family:
     name: str
     package: str  # Where the entry points of its ids lie.
-    extra: str | None = None  # Canter's extra that installs `module`.
-    module: str | None = None
-    prefixes: tuple[str, ...] = ()  # Of ids that exist only once `module` has been imported.
+    extra: str | None = None  # Canter's extra that installs `modules`.
+    modules: tuple[str, ...] = ()
+    ids: str | None = None  # A pattern for ids that Gymnasium does not know until `package` has been imported.
+    switch: str | None = None  # The entry of `env_kwargs` that chooses this family over the next with its package.
     protocol: Callable[[Env], Env] | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)  # The agent's share of the protocol.
+    reseed_every_steps: int = 0  # Where seeding is slow, a copy plays at least this long on one seed.
 
     def require(self, env_id: str) -> None:
-        if self.module and self.extra:
-            try:
-                importlib.import_module(self.module)
-            except ImportError:
-                raise missing_extra(self.extra, env_id) from None
+        if self.extra and not all(map(importlib.util.find_spec, self.modules)):
+            raise missing_extra(self.extra, env_id)
 
 
+_DM_CONTROL = Family(
+    "dm-control", f"{__name__}.dm_control", extra="dm-control", modules=("dm_control", "shimmy"), ids="dm_control/"
+)
 FAMILIES = (
     Family("classic", "gymnasium.envs.classic_control"),
     Family("toy-text", "gymnasium.envs.toy_text"),
-    Family("box2d", "gymnasium.envs.box2d", extra="box2d", module="Box2D", protocol=_box2d_protocol),
-    Family("mujoco", "gymnasium.envs.mujoco", extra="mujoco", module="mujoco"),
+    Family("box2d", "gymnasium.envs.box2d", extra="box2d", modules=("Box2D",), protocol=_box2d_protocol),
+    Family("mujoco", "gymnasium.envs.mujoco", extra="mujoco", modules=("mujoco",)),
     Family(
-        "minigrid",
-        "minigrid.",
-        extra="minigrid",
-        module="minigrid",
-        prefixes=("minigrid-", "babyai-"),
-        protocol=GridCodes,
+        "minigrid", "minigrid", extra="minigrid", modules=("minigrid",), ids="minigrid-|babyai-", protocol=GridCodes
     ),
+    Family(
+        "atari",
+        f"{__name__}.atari",
+        extra="atari",
+        modules=("ale_py",),
+        ids=r"ale/|\w+noframeskip",
+        settings={"frame_stack": 4, "clip_reward": True, "normalize_reward": False},
+        reseed_every_steps=5_000,
+    ),
+    Family("minatar", f"{__name__}.minatar", extra="minatar", modules=("minatar",), ids="minatar/"),
+    replace(_DM_CONTROL, name="dm-control-pixels", switch="pixels", settings={"frame_stack": 3}),
+    _DM_CONTROL,
 )
 
 
-def register_family(env_id: str) -> None:
-    """Import the package that registers this id, if it is one of a known family."""
+def known_specs(env_id: str) -> dict[str, EnvSpec]:
+    """Gymnasium's registry with the ids of this one's family, which Canter's own protocol overrides if it has one."""
     for family in FAMILIES:
-        if env_id.lower().startswith(family.prefixes):
+        if family.ids and re.match(family.ids, env_id, re.IGNORECASE):
             family.require(env_id)
+            package = importlib.import_module(family.package)
+            if family.package.startswith(__name__):
+                return {**gymnasium.registry, **package.specs()}
+    return dict(gymnasium.registry)
 
 
-def family_of(spec: EnvSpec) -> Family | None:
-    entry_point = spec.entry_point if isinstance(spec.entry_point, str) else ""
-    return next((family for family in FAMILIES if entry_point.startswith(family.package)), None)
+def family_of(spec: EnvSpec, env_kwargs: Mapping[str, Any]) -> Family | None:
+    module = spec.entry_point.partition(":")[0] if isinstance(spec.entry_point, str) else ""
+    for family in FAMILIES:
+        if f"{module}.".startswith(f"{family.package}.") and (not family.switch or env_kwargs.get(family.switch)):
+            return family
+    return None
 
 
 @contextlib.contextmanager
