@@ -22,7 +22,7 @@ from canter.core.marks import Engine, active_engine
 
 MAX_COMPILATIONS = 32  # Of one method of one module. More means that something changes at every call.
 
-# Modes are read at every call, so these, which are most of a network and have none, are passed over.
+# Modes are read at every call, so these and Canter's own, which are most of a network and have none, are passed over.
 _MODELESS = {nn.Linear, nn.LayerNorm, nn.ReLU, nn.Tanh, nn.Identity, nn.Sequential, nn.ModuleList, nn.ModuleDict}
 _training = itemgetter("training")
 
@@ -217,7 +217,8 @@ class _Method:
 
 
 def _with_modes(inventory: Inventory) -> list[dict[str, Any]]:
-    return [vars(module) for module in inventory.modules if type(module) not in _MODELESS]
+    kinds = ((type(module), vars(module)) for module in inventory.modules)
+    return [each for kind, each in kinds if kind not in _MODELESS and not kind.__module__.startswith("canter.")]
 
 
 @contextlib.contextmanager

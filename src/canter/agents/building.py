@@ -23,7 +23,6 @@ def build_agent(agent_class: type[Agent], spaces: Spaces, settings: AgentSetting
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         agent = agent_class(spaces, settings)
-    agent.given_settings = settings  # What is stored, whatever a subclass passed on to its parent.
     bodies = list(bodies_of(agent))
     if spaces.policy_leaves != spaces.leaves and not any(body.critic for body in bodies):
         raise SettingError(

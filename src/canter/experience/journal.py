@@ -22,13 +22,11 @@ class Journal:
         self.capacity = capacity
         self.stop = 0  # The number of the next row.
         self._floor = 0
-        self._order = np.arange(count)
-        self._newest = np.zeros(count, np.int64)  # Each stream's latest row.
+        self._newest: list[int | None] = [None] * count  # Each stream's latest row.
         self._back = np.zeros(count, np.int32)
-        sources = {**sources, "stream": self._order.astype(np.int32), "back": self._back}
+        sources = {**sources, "stream": np.arange(count, dtype=np.int32), "back": self._back}
         self.columns = {name: np.zeros((capacity, *each.shape[1:]), _stored(each)) for name, each in sources.items()}
         self._copies = [(self.columns[name], source) for name, source in sources.items()]
-        self._unstarted = np.ones(count, bool)
 
     @staticmethod
     def bytes_per_row(sources: dict[str, Array]) -> int:
@@ -40,23 +38,24 @@ class Journal:
         return max(self._floor, self.stop - self.capacity)
 
     def append_all(self) -> None:
-        """Adds a row for every stream, each of which must have one already."""
-        slot, count = self.stop % self.capacity, len(self._order)
+        """Adds a row for every stream."""
+        slot, count = self.stop % self.capacity, len(self._newest)
         if slot + count > self.capacity:
-            self.append(self._order)
+            self.append(range(count))
             return
-        rows = self._order + self.stop
-        np.subtract(rows, self._newest, out=self._back, casting="unsafe")
-        self._newest = rows
+        back, stop, slots = self._back.data, self.stop, slice(slot, slot + count)
+        for stream, newest in enumerate(self._newest):
+            back[stream] = 0 if newest is None else stop + stream - newest
         for column, source in self._copies:
-            column[slot : slot + count] = source
+            column[slots] = source
         self.stop += count
+        self._newest = list(range(stop, self.stop))
 
-    def append(self, streams: Sequence[int] | Array) -> None:
+    def append(self, streams: Sequence[int]) -> None:
         """Adds a row for each of these streams."""
         for stream in streams:
-            self._back[stream] = 0 if self._unstarted[stream] else self.stop - self._newest[stream]
-            self._newest[stream], self._unstarted[stream] = self.stop, False
+            newest, self._newest[stream] = self._newest[stream], self.stop
+            self._back[stream] = 0 if newest is None else self.stop - newest
             for column, source in self._copies:
                 column[self.stop % self.capacity] = source[stream]
             self.stop += 1
@@ -87,14 +86,15 @@ class Journal:
 
     def clear(self, start: int) -> None:
         self._floor = self.stop = start
-        self._unstarted[:] = True
+        self._newest = [None] * len(self._newest)
 
     def write(self, start: int, columns: dict[str, Array]) -> None:
         rows = np.arange(start, start + len(columns["first"]))
         for name, column in self.columns.items():
             column[rows % self.capacity] = columns[name]
         streams, from_end = np.unique(columns["stream"][::-1], return_index=True)
-        self._newest[streams], self._unstarted[streams] = rows[::-1][from_end], False
+        for stream, row in zip(streams, rows[::-1][from_end].tolist(), strict=True):
+            self._newest[stream] = row
         self.stop = start + len(rows)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from canter.agents.agent import Agent
 from canter.agents.building import build_agent
 from canter.agents.registry import ALGORITHMS, parent_name, registered_name
+from canter.agents.settings import AgentSettings
 from canter.core.settings import settings_of
 from canter.nets.optimizers import Optimizer
 from canter.nets.target import Target
@@ -18,8 +19,11 @@ from canter.runs.weights import learned_weights, mismatch
 _ACTING = ("act", "inspect", "value", "carry_shapes", "takes")
 
 
-def stand_in(agent: Agent) -> str | None:
-    """The name of one of Canter's algorithms that has this agent's networks and acts as it does, if any."""
+def stand_in(agent: Agent, settings: AgentSettings) -> str | None:
+    """The name of one of Canter's algorithms that has this agent's networks and acts as it does, if any.
+
+    `settings` are those that will be stored, whatever a subclass passed on to its parent.
+    """
     name = parent_name(type(agent))
     if name is None or registered_name(type(agent)):
         return name
@@ -27,7 +31,7 @@ def stand_in(agent: Agent) -> str | None:
     used = _names_used(parent_class, _ACTING)
     if any(_found(type(agent), each) is not _found(parent_class, each) for each in used):
         return None
-    values = {setting: getattr(agent.given_settings, setting) for setting in settings_of(parent_class.Settings)}
+    values = {setting: getattr(settings, setting) for setting in settings_of(parent_class.Settings)}
     parent = build_agent(parent_class, agent.spaces, parent_class.Settings(**values), seed=0)
     same_attributes = all(
         _outline(getattr(agent, each, None)) == _outline(getattr(parent, each, None)) for each in used

@@ -31,7 +31,8 @@ class Collector:
         self.parts = actor.group("parts/")
         self._warming = None if actor.warming is None else actor.warming.numpy()
         self._memory = actor.group("memory/")
-        self._returns, self._lengths = np.zeros(self.count), np.zeros(self.count, np.int64)
+        self._ticks = 0  # Steps of all the streams together.
+        self._returns, self._began = np.zeros(self.count), np.zeros(self.count, np.int64)
         groups = {
             "obs": arrival.obs,
             "info": arrival.info,
@@ -58,27 +59,28 @@ class Collector:
     def record(self, steps_taken: int) -> None:
         """Records every stream's arrival. Those beyond `steps_taken` spent the step on a reset."""
         self._returns += self.arrival.reward
-        self._lengths += 1
+        self._ticks += 1
         if steps_taken < self.count:
             self._forget(np.flatnonzero(self.arrival.first).tolist())
         self.journal.append_all()
 
     def episode(self, stream: int, step: int, info: dict[str, float]) -> Episode:
-        return Episode(step, self._returns.item(stream), self._lengths.item(stream), info)
+        return Episode(step, self._returns.item(stream), self._ticks - self._began.item(stream), info)
 
     def _forget(self, streams: Sequence[int]) -> None:
         for stream in streams:
-            self._returns[stream] = self._lengths[stream] = 0
+            self._returns[stream], self._began[stream] = 0, self._ticks
             for memory in self._memory.values():
                 memory[stream] = 0
 
     def _arrays(self) -> dict[str, Array]:
-        return self.actor.outputs | {"returns": self._returns, "lengths": self._lengths}
+        return self.actor.outputs | {"returns": self._returns, "began": self._began}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"arrays": self._arrays(), "random": self.random.state_dict()}
+        return {"arrays": self._arrays(), "ticks": self._ticks, "random": self.random.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, array in self._arrays().items():
             array[...] = state["arrays"][name]
+        self._ticks = state["ticks"]
         self.random.load_state_dict(state["random"])

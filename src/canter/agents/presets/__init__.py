@@ -8,11 +8,12 @@ from canter.core.errors import SettingError, suggestion
 
 
 def presets_of(algorithm: str | None) -> dict[str, dict[str, Any]]:
-    """A table that says `like = "other"` starts from that one."""
+    """A table that says `like = "table"`, or `like = "algorithm.table"`, starts from that one."""
     file = resources.files(__name__) / f"{algorithm}.toml"
     presets: dict[str, dict[str, Any]] = {}
     for name, table in tomllib.loads(file.read_text("utf-8") if file.is_file() else "").items():
-        presets[name] = presets.get(table.pop("like", None), {}) | table
+        owner, _, like = table.pop("like", "").rpartition(".")
+        presets[name] = ((presets_of(owner) if owner else presets)[like] if like else {}) | table
     return presets
 
 
