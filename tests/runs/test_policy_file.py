@@ -77,7 +77,7 @@ class MDQN(DQN):
 
 
 class OtherOptimizer(DQN):
-    def make_optimizer(self, parameters):
+    def make_optimizer(self, parameters, lr):
         return torch.optim.RMSprop(parameters, lr=0.01)
 
 

@@ -134,11 +134,12 @@ class StepBuffer:
         journal, gamma = self.journal, self.reading.gamma
         rewards = journal.take("reward", window.rows)
         self.reading.shape_in_place(rewards)
-        delay = np.arange(len(rewards)).reshape(-1, *[1] * window.length.ndim)
-        self._reward[...] = (rewards * gamma**delay * (delay < window.length)).sum(0)
+        rewards[1:] *= window.rows[1:] != window.rows[:-1]
+        powers = gamma ** np.arange(len(rewards) + 1)
+        self._reward[...] = (rewards.T @ powers[:-1]).T
         self._terminated[...] = journal.take("terminated", window.rows[-1])
         self._truncated[...] = journal.take("truncated", window.rows[-1])
-        self._discount[...] = gamma**window.length * ~self._terminated
+        self._discount[...] = powers.take(window.length) * ~self._terminated
 
     def record(self, obs: Obs, next_obs: Obs) -> Batch:
         return Batch(obs=obs, next_obs=next_obs, extras=dict(self.extras), info=self._info, **self._fields)

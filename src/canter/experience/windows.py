@@ -20,29 +20,29 @@ class Windows:
 
     def __init__(self, journal: Journal, steps: int) -> None:
         self.journal, self.steps = journal, steps
-        self._ahead = np.zeros(journal.capacity, np.int32)  # Zero until the next row of the stream has come.
+        self._ahead = np.zeros(journal.capacity, np.int32)  # To the next step of the episode; zero if there is none.
+        self._open = np.zeros(journal.capacity, bool)  # The next step is still to come.
         self._linked = 0
 
     def after(self, rows: Array) -> Window:
-        journal = self.journal
         self._link()
-        chain, length, complete = [rows], np.ones(rows.shape, np.int64), np.ones(rows.shape, bool)
-        for _ in range(self.steps - 1):
-            rows = chain[-1]
-            following = rows + self._ahead.take(rows % journal.capacity)
-            ended = journal.take("terminated", rows) | journal.take("truncated", rows)
-            complete &= ended | (following > rows)
-            goes_on = (following > rows) & ~ended & ~journal.take("first", following)
-            length += goes_on
-            chain.append(np.where(goes_on, following, rows))
-        return Window(np.stack(chain), length, complete)
+        capacity, chain = self.journal.capacity, np.empty((self.steps, *rows.shape), np.int64)
+        chain[0] = rows
+        for step in range(1, self.steps):
+            rows = np.add(rows, self._ahead.take(rows % capacity), out=chain[step])
+        length = (chain[:-1] != chain[1:]).sum(0) + 1
+        return Window(chain, length, complete=~self._open.take(chain[-2] % capacity))
 
     def _link(self) -> None:
         journal = self.journal
-        if self._linked < journal.stop:
-            rows = np.arange(max(self._linked, journal.start), journal.stop)
-            before = journal.previous(rows)
-            held = (before >= journal.start) & (before < rows)
-            self._ahead[rows % journal.capacity] = 0
-            self._ahead[before[held] % journal.capacity] = (rows - before)[held]
-            self._linked = journal.stop
+        if self._linked == journal.stop:
+            return
+        rows, self._linked = np.arange(max(self._linked, journal.start), journal.stop), journal.stop
+        slots, columns = rows % journal.capacity, journal.columns
+        self._ahead[slots] = 0
+        self._open[slots] = ~(columns["terminated"].take(slots) | columns["truncated"].take(slots))
+        back = columns["back"].take(slots)
+        has_predecessor = (back > 0) & (rows - back >= journal.start)
+        before = (rows - back)[has_predecessor] % journal.capacity
+        self._ahead[before] = (back * ~columns["first"].take(slots))[has_predecessor] * self._open.take(before)
+        self._open[before] = False

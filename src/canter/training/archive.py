@@ -27,7 +27,7 @@ class Archive:
         stored, code = config.split()
         self._description: dict[str, Any] = {
             "algorithm": config.algorithm,
-            "stand_in": stand_in(agent) or "",
+            "stand_in": stand_in(agent, config.agent) or "",
             "settings": stored,
             "code": code,
             "env": config.env_name,
