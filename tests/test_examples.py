@@ -1,0 +1,75 @@
+"""Every example runs, and those that extend Canter are compiled and learn."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import canter
+from canter.accel import Accelerator
+from canter.envs.probes import CueMatching, Recall
+from canter.training import engine
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    used = Accelerator()
+    monkeypatch.setattr(engine, "Accelerator", lambda: used)
+    return used
+
+
+def run_script(name, steps, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, steps])
+    return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
+def cue_matching():
+    from gymnasium.spaces import Box, Discrete
+
+    return CueMatching(Box(0, 1, (3,)), Discrete(3))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        (f"{EXAMPLES}/own_parts.py:BottleneckDQN", {"warmup_steps": 100, "hidden": (16,), "batch_size": 16}),
+        (f"{EXAMPLES}/reinforce.py:Reinforce", {"rollout_steps": 16}),
+        ("ppo", {"encoder": f"{EXAMPLES}/own_parts.py:NormalizedEncoder", "rollout_steps": 32}),
+    ],
+)
+def test_own_parts_compile_and_learn(algorithm, settings, accelerator):
+    run = canter.train(algorithm, cue_matching, steps=3000, compile="on", eval_every_steps=0, **settings)
+    assert canter.evaluate(run.policy, cue_matching, episodes=20).mean == 1
+    assert any(program.name.endswith(".update") for program in accelerator.programs)
+    assert not any(program.left_to_pytorch for program in accelerator.programs)
+    assert not accelerator.fallbacks
+
+
+def test_munchausen_gets_nested_observations_masks_and_memory_unchanged(accelerator):
+    small = {"hidden": (32,), "memory_size": 16, "sequence_steps": 8, "burn_in_steps": 2, "batch_size": 64}
+    algorithm = f"{EXAMPLES}/munchausen.py:MDQN"
+    run = canter.train(algorithm, Recall, steps=6000, memory="gru", lr=3e-3, compile="on", eval_every_steps=0, **small)
+    assert canter.evaluate(canter.load(run.path), Recall, episodes=40).mean == 1
+    assert not accelerator.fallbacks
+
+
+def test_the_callback_reaches_a_harder_level(monkeypatch, capsys):
+    run_script("callback.py", "20k", monkeypatch)
+    assert "Reached level 0" not in (output := capsys.readouterr().out)
+    assert "Reached level" in output
+
+
+def test_the_own_loop_learns_for_its_steps(monkeypatch):
+    learner = run_script("own_loop.py", "1050", monkeypatch)["learner"]
+    assert (learner.step, len(learner.run.episodes), learner.run.metrics["updates"].max()) == (1050, 5, 50)
+
+
+def test_the_battery_takes_its_agent_and_its_rule_as_they_are():
+    example = runpy.run_path(str(EXAMPLES / "battery.py"))
+    battery, rule = example["Battery"], example["MovingAverageRule"](window=24, margin=0.15)
+    run = canter.train("ppo", battery, memory="gru", steps=256, rollout_steps=16, epochs=1, eval_every_steps=0)
+    assert canter.evaluate(run.policy, battery, episodes=2).lengths.tolist() == [168, 168]  # No illegal action.
+    assert canter.evaluate(rule, battery, episodes=10).mean > 0
