@@ -1,0 +1,127 @@
+"""Repeating, resuming and loading, with nested observations, masks and memory on. The tests share their runs."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from outcomes import StopAt, assert_same_run, differing, final_state, no_stray_warnings
+
+import canter
+from canter.envs.probes import Recall
+
+pytestmark = [
+    no_stray_warnings,
+    pytest.mark.filterwarnings("ignore:All . episodes were identical"),  # Recall has few different ones.
+    pytest.mark.xdist_group("invariants"),
+]
+
+HALFWAY = 88  # In the middle of an episode, of a rollout and of a row of metrics.
+
+RESUME = """
+import warnings
+from subjects import Subject
+import canter
+warnings.simplefilter("error", canter.CanterWarning)
+warnings.filterwarnings("ignore", "All . episodes were identical")
+for subject in {subjects!r}:
+    try:
+        subject.train_with_everything(out=str(subject))
+    except Exception as error:
+        print(subject, repr(error))
+"""
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    return functools.cache(lambda subject: subject.train_with_everything(out=folder / str(subject)))
+
+
+@pytest.fixture(scope="module")
+def resumed(selected, tmp_path_factory):
+    """The folder in which one new process has continued everyone's stopped run, and what it said."""
+    folder = tmp_path_factory.mktemp("resumed")
+    for subject in selected:
+        assert subject.train_with_everything(out=folder / str(subject), callbacks=[StopAt(HALFWAY)]).steps == HALFWAY
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "random"}
+    command = [sys.executable, "-c", RESUME.format(subjects=selected)]
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, check=False)
+    return folder, done.stdout + done.stderr
+
+
+def test_same_seed_gives_same_bits(anyone, unbroken):
+    assert unbroken(anyone).metrics["updates"].max() > 1
+    assert_same_run(anyone.train_with_everything().path, unbroken(anyone).path)
+
+
+def test_another_seed_gives_other_bits(anyone, unbroken):
+    other = anyone.train_with_everything(seed=1, eval_every_steps=0)
+    assert differing(final_state(other.path), final_state(unbroken(anyone).path))
+    assert not other.episodes.equals(unbroken(anyone).episodes)
+
+
+def test_a_run_resumed_in_a_new_process_equals_the_unbroken_one(anyone, unbroken, resumed):
+    folder, output = resumed
+    print(output)
+    assert_same_run(folder / str(anyone), unbroken(anyone).path)
+
+
+def play(subject, policy, episodes=6):
+    """What the policy met and did in each episode. Random legal actions move the environment, whatever it does."""
+    env, played = Recall(**subject.recall_kwargs), []
+    for seed in range(episodes):
+        (obs, info), ended = env.reset(seed=seed), False
+        env.action_space.seed(seed)
+        policy.reset()
+        played.append([])
+        while not ended:
+            mask = info.get("action_mask")
+            played[-1].append((obs, mask, policy.inspect(obs, mask), policy(obs, mask)))
+            obs, _, ended, _, info = env.step(env.action_space.sample(mask))
+    return played
+
+
+@pytest.mark.parametrize("sample", [False, True], ids=["greedy", "sampling"])
+def test_a_loaded_policy_acts_like_the_live_agent(anyone, unbroken, sample):
+    run = unbroken(anyone)
+    live = canter.Policy(run.agent, run.policy.codec, sample=sample)
+    np.testing.assert_equal(play(anyone, canter.load(run.path, sample=sample)), play(anyone, live))
+
+
+def test_actions_are_legal(anyone, unbroken):
+    """Recall raises on any other, so the run itself has shown this of warm-up, exploration and evaluation."""
+    run, env = unbroken(anyone), Recall(**anyone.recall_kwargs)
+    assert run.metrics["eval_return"].count() == 3
+    assert run.policy.masked == env.masked
+    for episode in play(anyone, canter.load(run.path, sample=True)):
+        for _, mask, _, action in episode:
+            assert env.action_space.contains(action)
+            assert mask is None or mask[action]
+    if env.masked:
+        with pytest.raises(canter.CanterError, match="trained with action masks"):
+            run.policy(env.reset(seed=0)[0])
+
+
+def test_an_exported_policy_acts_like_the_live_agent(anyone, unbroken):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    run = unbroken(anyone)
+    canter.export(run.path, "policy.onnx")
+    session = onnxruntime.InferenceSession("policy.onnx")
+    ports = json.loads(session.get_modelmeta().custom_metadata_map["canter"])["inputs"]
+    live = canter.Policy(run.agent, run.policy.codec)
+
+    for episode in play(anyone, live):
+        feed = {name: np.zeros((1, *port["shape"]), port["dtype"]) for name, port in ports.items()}
+        for obs, mask, _, action in episode:
+            leaves = live.codec.encode(obs) | {"mask": mask}
+            for name, port in ports.items():
+                if port["role"] != "memory":
+                    feed[name][0] = leaves[port["key"]]
+            found, *memory = session.run(None, feed)
+            np.testing.assert_allclose(found[0], action, atol=2e-5)
+            names = [output.name.removeprefix("next_") for output in session.get_outputs()[1:]]
+            feed |= dict(zip(names, memory, strict=True))

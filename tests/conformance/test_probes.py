@@ -1,0 +1,45 @@
+"""Tasks whose values and best actions are known."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from outcomes import no_stray_warnings
+
+import canter
+from canter.envs.probes import ConstantReward, CueMatching, DelayedReward, SignedReward
+
+pytestmark = no_stray_warnings
+
+# With a negligible temperature, a soft value is the plain one.
+PLAIN_VALUES = {"steps": 800, "gamma": 0.5, "epochs": 6, "alpha": 1e-4, "learn_alpha": False}
+
+
+def values(subject, probe, observations, **kwargs):
+    policy = subject.train(probe, env_kwargs={"continuous": subject.continuous, **kwargs}, **PLAIN_VALUES).policy
+    return [policy.inspect(np.array([obs], np.float32))["value"] for obs in observations]
+
+
+def test_a_termination_stops_the_bootstrap(subject):
+    assert values(subject, ConstantReward, [0], ending="terminated") == pytest.approx([1], abs=0.05)
+
+
+def test_a_time_limit_does_not_stop_the_bootstrap(subject):
+    assert values(subject, ConstantReward, [0], ending="truncated") == pytest.approx([2], abs=0.1)  # 1 + 1/2 + ...
+
+
+def test_the_value_depends_on_the_observation(subject):
+    assert values(subject, SignedReward, [-1, 1]) == pytest.approx([-1, 1], abs=0.05)
+
+
+def test_a_later_reward_is_discounted(subject):
+    assert values(subject, DelayedReward, [0, 1]) == pytest.approx([0.5, 1], abs=0.05)
+
+
+def test_the_better_action_is_chosen(subject):
+    def make():
+        return CueMatching(
+            spaces.Box(-1, 1, (2,)), spaces.Box(-2, 6, (1,)) if subject.continuous else spaces.Discrete(3)
+        )
+
+    policy = subject.train(make, steps=1_200, epochs=4).policy
+    assert canter.evaluate(policy, make, episodes=12).returns.min() >= 0.9
