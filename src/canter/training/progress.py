@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     import rich.progress
 
 _LINE_EVERY_SECONDS = 10.0
-_FIRST_LINE_SECONDS = 3.0  # Long enough for the rate to mean something.
+_FIRST_LINE_SECONDS = 3.0
+_LEAST_RATE_SECONDS = 0.5  # Over less than this, a rate means nothing.
 _RATE_SECONDS = 20.0  # The rate is measured over about this long, so that a warm-up soon drops out of it.
 
 
@@ -53,7 +54,7 @@ class Progress:
         self._marks = [mark for mark in self._marks[:-1] if now - mark[0] < _RATE_SECONDS] + self._marks[-1:]
         self._marks.append((now, step))
         since, from_step = self._marks[0]
-        if step == from_step:
+        if step == from_step or (now - since < _LEAST_RATE_SECONDS and not last):
             return
         rate = (step - from_step) / max(now - since, 1e-9)
         left = timedelta(seconds=round(max(0, self.budget - step) / rate))
