@@ -28,7 +28,9 @@ def score(task, seed):
     settings = {"threads": 1, "eval_every_steps": None if task["best"] else 0} | task.get("settings", {})
     with tempfile.TemporaryDirectory() as out:
         began = time.process_time()
-        run = canter.train(task["algorithm"], task["env"], seed=seed, out=out, wrappers=wrappers, progress=False, **settings)
+        run = canter.train(
+            task["algorithm"], task["env"], seed=seed, out=out, wrappers=wrappers, progress=False, **settings
+        )
         seconds = time.process_time() - began
         policy = canter.load(out, best=task["best"])
     mean = canter.evaluate(policy, task["env"], wrappers=wrappers, episodes=task["episodes"], seed=1000 + seed).mean

@@ -7,7 +7,23 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from canter.agents import A2C, C51, DDPG, DQN, IQN, PPO, PQN, QRDQN, SAC, TD3, NaiveQ, NStepDQN, OptionCritic, QLearning, Rainbow
+from canter.agents import (
+    A2C,
+    C51,
+    DDPG,
+    DQN,
+    IQN,
+    PPO,
+    PQN,
+    QRDQN,
+    SAC,
+    TD3,
+    NaiveQ,
+    NStepDQN,
+    OptionCritic,
+    QLearning,
+    Rainbow,
+)
 from canter.agents.building import build_agent
 from canter.core.random import Random
 from canter.core.records import Batch, Obs
@@ -224,7 +240,9 @@ def test_the_first_step_of_ppo_has_a2cs_gradient(shared):
 @pytest.mark.parametrize("settings", [{}, {"shared": True}, {"critic_lr": 0.5}])
 def test_each_weight_of_ppo_has_exactly_one_optimizer(settings):
     agent = make(PPO, **settings)
-    owned = [id(each) for optimizer in (agent.optimizer, agent.critic_optimizer) if optimizer for each in optimizer.weights]
+    owned = [
+        id(each) for optimizer in (agent.optimizer, agent.critic_optimizer) if optimizer for each in optimizer.weights
+    ]
     assert sorted(owned) == sorted(id(each) for each in agent.parameters() if each.requires_grad)
 
 
@@ -242,7 +260,9 @@ def test_a_step_past_the_target_kl_is_not_taken(settings, moves):
     agent = make(PPO, **settings)
     before = [weights(agent.actor), weights(agent.critic)]
     agent.update(on_policy_batch(agent, shift=0.5), Random(0))
-    assert [not torch.equal(*pair) for pair in zip(before, map(weights, (agent.actor, agent.critic)), strict=True)] == moves
+    assert [
+        not torch.equal(*pair) for pair in zip(before, map(weights, (agent.actor, agent.critic)), strict=True)
+    ] == moves
 
 
 def test_value_clipping_takes_the_worse_error():
@@ -255,7 +275,11 @@ def test_one_option_is_a2c():
     a2c = make(A2C, shared=True, gae_lambda=1, value_weight=1, entropy_weight=0.01)
     options = make(OptionCritic, options=1, switching_cost=0)
     network = options.network
-    for ours, theirs in ((network.body, a2c.actor.body), (network.q, a2c.critic.head), (network.policies, a2c.actor.head)):
+    for ours, theirs in (
+        (network.body, a2c.actor.body),
+        (network.q, a2c.critic.head),
+        (network.policies, a2c.actor.head),
+    ):
         ours.load_state_dict(theirs.state_dict())
     options.network_target.follow()
     batch = on_policy_batch(a2c)

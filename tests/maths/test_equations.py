@@ -73,7 +73,9 @@ def test_the_kl_estimate_is_never_negative():
 
 
 def test_standardizing_ignores_padding_and_survives_no_spread():
-    assert standardize(tensor([1.0, 3.0, 99.0]), tensor([1.5, 1.5, 0.0]))[:2].tolist() == pytest.approx([-0.70711, 0.70711], abs=1e-5)
+    assert standardize(tensor([1.0, 3.0, 99.0]), tensor([1.5, 1.5, 0.0]))[:2].tolist() == pytest.approx(
+        [-0.70711, 0.70711], abs=1e-5
+    )
     assert standardize(tensor([4.0, 4.0]), torch.ones(2)).tolist() == [0, 0]
     assert standardize(tensor([4.0]), torch.ones(1)).tolist() == [4]
 

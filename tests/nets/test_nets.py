@@ -186,7 +186,9 @@ def test_a_network_that_fits_is_found_for_any_image(shape):
     assert 0 < convolutions(shape)(torch.zeros(1, *shape)).shape[1] <= 64 * 144
 
 
-@pytest.mark.parametrize(("vision", "features"), [("nature", 3136), ("gamma", 3136), ("hadamax", 7744), ("small", 48672)])
+@pytest.mark.parametrize(
+    ("vision", "features"), [("nature", 3136), ("gamma", 3136), ("hadamax", 7744), ("small", 48672)]
+)
 def test_the_published_bodies_have_their_sizes(vision, features):
     assert convolutions((4, 84, 84), vision)(torch.zeros(1, 4, 84, 84)).shape == (1, features)
 

@@ -8,7 +8,7 @@ import re
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, dataclass_transform
+from typing import Annotated, Any, cast, dataclass_transform
 
 from canter.core.coercion import coerce
 from canter.core.errors import CanterError, SettingError, suggestion
@@ -108,8 +108,12 @@ class Settings:
         return {name: getattr(self, name) for name in settings_of(type(self))}
 
 
-@functools.cache
 def settings_of(cls: type[Settings]) -> dict[str, Setting]:
+    return _read_settings(cast(Any, cls))
+
+
+@functools.cache
+def _read_settings(cls: type[Settings]) -> dict[str, Setting]:
     hints = [typing.get_type_hints(owner, include_extras=True) for owner in cls.__mro__]
     return {
         field.name: Setting(

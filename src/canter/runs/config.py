@@ -16,8 +16,6 @@ from canter.runs.record import RECORD_TABLE, Record, require_code, split_setting
 from canter.runs.settings import OF_ONE_START, RunSettings
 from canter.runs.settings_file import line_of, read_settings_file
 
-_NEEDS_MEMORY = ("memory_size", "sequence_steps", "burn_in_steps")
-
 
 @dataclass(frozen=True)
 class Config:
@@ -80,13 +78,15 @@ def resolve_config(
         preset, tuned = choose_preset(
             parent_name(agent_class), asked.preset, source.id if source else None, source.family if source else None
         )
+        tuned = (source.protocol_settings if source else {}) | tuned
         values = tuned | _only(given, of_agent) | _only(asked.as_dict(), given) | {"preset": preset}
         run, agent = RunSettings(**_only(values, of_run)), agent_class.Settings(**_only(values, of_agent))
     except BadValueError as error:
         raise located(error.setting, str(error)) from None
-    for name in _NEEDS_MEMORY:
-        if name in given and agent.memory is None and getattr(agent, name) != of_agent[name].default:
-            raise located(name, f'{name} applies only to an agent with memory. Add memory="gru" or "lstm".')
+    # A run's own config.toml lists every setting, so only a value that the user changed is a mistake.
+    for name, reason in agent.inapplicable().items():
+        if name in given and getattr(agent, name) != of_agent[name].read(tuned.get(name, of_agent[name].default)):
+            raise located(name, f"{name}={given[name]!r} cannot apply to {algorithm_name(agent_class)}: {reason}.")
     return Config(agent_class, env, source, _eval_source(source, run), run, agent)
 
 

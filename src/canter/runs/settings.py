@@ -29,7 +29,7 @@ class RunSettings(Settings):
     info_keys: tuple[str, ...] = ()  # Entries of info that the agent gets as batch.info.
     log_info: tuple[str, ...] = ()  # Entries of info to log when an episode ends.
 
-    device: str = "cpu"  # cpu, cuda, cuda:N, or auto: a GPU for images if there is one.
+    device: str = "cpu"  # cpu, cuda, cuda:N, or auto: a GPU for large images if there is one.
     threads: Annotated[int, Within(1, 1024)] | None = None  # None: chosen by the size of an update.
     compile: Literal["auto", "on", "off"] = "auto"  # auto compiles unless the run is too short to repay it.
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from canter.agents.registry import registered_name
 from canter.core.errors import RunError, warn
-from canter.core.schedule import Schedule
 from canter.core.settings import plain, settings_of
 from canter.envs.diagnosis import describe_leaf, describe_part
 from canter.runs.config import Config
@@ -43,7 +42,7 @@ def make_record(config: Config, world: World, choices: Choices, fingerprints: di
 def users_code(config: Config) -> dict[str, str]:
     """Callbacks are left out: one that only watches or stops a run is no reason to refuse it."""
     values = config.values()
-    sources = [source._env for source in (config.source, config.eval_source) if source]
+    sources = [source.maker for source in (config.source, config.eval_source) if source]
     return fingerprint_code(config.agent_class, *sources, *(values[name] for name in config.split()[1]))
 
 
@@ -96,8 +95,8 @@ def warn_of_changes(stored: Mapping[str, Any], before: Record, now: Record, conf
     if isinstance(old_budget, int) and old_budget != budget:
         jumps = [
             f"{name} goes from {each.at(step, old_budget):.3g} to {each.at(step, budget):.3g}"
-            for name, each in config.agent.as_dict().items()
-            if isinstance(each, Schedule) and each.depends_on_budget
+            for name, each in config.agent.schedules().items()
+            if each.depends_on_budget
         ]
         if jumps:
             warn(

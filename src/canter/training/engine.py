@@ -9,16 +9,18 @@ import torch
 
 from canter.accel import Accelerator, find_compiler
 from canter.agents.agent import Agent
-from canter.agents.settings import ReplaySettings
+from canter.agents.settings import ReplaySettings, WholeRolloutSettings
 from canter.core.errors import SettingError
 from canter.core.marks import active_engine
 from canter.core.seeds import derive_seed
 from canter.runs.config import Config
 
-_THREADED_WORK = 3e7  # Weights times batch size, from which a second thread pays.
+# Waiting threads spin, which costs far more on a busy machine than they gain on small work.
+_THREADED_WORK = 2e8  # Weights times batch size.
+_THREADED_IMAGE = 4096  # Values in one observation.
 _MOST_THREADS = 8
 # Rough costs in seconds, which only have to place a run on the right side of a few seconds.
-_EAGER_ACT, _EAGER_UPDATE, _COMPILING = 3e-4, 2e-3, 4.0
+_EAGER_ACT, _EAGER_UPDATE, _COMPILING = 4e-4, 3e-3, 3.0
 
 
 @dataclass(frozen=True)
@@ -29,19 +31,26 @@ class Choices:
 
 
 def choose(config: Config, agent: Agent, streams: int) -> Choices:
-    run, has_images = config.run, any(leaf.kind == "image" for leaf in agent.spaces.leaves)
+    run = config.run
+    has_images = any(leaf.kind == "image" and leaf.size >= _THREADED_IMAGE for leaf in agent.spaces.leaves)
     work = config.agent.batch_size * sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = run.threads or (min(cores, _MOST_THREADS) if has_images or work >= _THREADED_WORK else 1)
+    threads = run.threads or (usable_threads() if has_images or work >= _THREADED_WORK else 1)
     device = run.device if run.device != "auto" else "cuda" if has_images and torch.cuda.is_available() else "cpu"
     wanted = run.compile == "on" or (run.compile == "auto" and _eager_seconds(config, streams) > _COMPILING)
     return Choices(device, threads, compiled=wanted and device == "cpu")
+
+
+def usable_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_THREADS)
 
 
 def _eager_seconds(config: Config, streams: int) -> float:
     steps, settings = config.run.steps, config.agent
     if isinstance(settings, ReplaySettings):
         updates = max(0, steps - settings.warmup_steps) * settings.updates_per_round / settings.update_every_steps
+    elif isinstance(settings, WholeRolloutSettings):
+        updates = steps / (streams * settings.rollout_steps)
     else:
         updates = steps * getattr(settings, "epochs", 1) / settings.batch_size
     return steps / streams * _EAGER_ACT + updates * _EAGER_UPDATE
@@ -114,7 +123,7 @@ class Engine:
         programs = self.accelerator.programs if self.accelerator else []
         return sum(program.trace_seconds + program.build_seconds for program in programs)
 
-    def recheck(self) -> None:
-        """Notices Python attributes that changed since they were compiled in, as by a callback."""
+    def recheck(self, retrace: bool = False) -> None:
+        """Notices Python attributes that changed since they were compiled in; with `retrace`, globals too."""
         if self.accelerator is not None:
-            self.accelerator.recheck()
+            self.accelerator.recheck(retrace=retrace)

@@ -23,7 +23,7 @@ from canter.training.updater import Updater
 from canter.training.world import World
 
 _GLANCE_EVERY_SECONDS = 0.25
-_RECHECK_EVERY_STEPS = 50_000
+_RECHECK_EVERY_STEPS, _RETRACE_EVERY_STEPS = 5_000, 250_000
 
 
 class Loop:
@@ -47,11 +47,14 @@ class Loop:
         self.evaluation: Evaluation | None = None  # The latest, if this process made one.
         self.best_return: float | None = None
         self.step, self.stopped = 0, False
-        self.done_at = dict.fromkeys(("log", "evaluate", "keep", "recheck", "checkpoint"), 0)
+        self.done_at = dict.fromkeys(("log", "evaluate", "keep", "recheck", "retrace", "checkpoint"), 0)
         self._next_chore = 0.0
         self._next_glance, self._saved_at = 0.0, time.monotonic()
         moving = {name: schedule for name, schedule in agent.schedules.items() if not schedule.constant}
-        self._moving = [(getattr(agent.settings, name), schedule) for name, schedule in moving.items()]
+        # Set at every step, and an array is filled ten times as fast as a tensor.
+        values = (getattr(agent.settings, name) for name in moving)
+        fills = (value.numpy().fill if value.is_cpu else value.fill_ for value in values)
+        self._moving = list(zip(fills, moving.values(), strict=True))
 
     def log(self, name: str, value: float) -> None:
         self.tally.add({name: float(value)})
@@ -98,8 +101,8 @@ class Loop:
                 self.checkpoint()
 
     def set_schedules(self) -> None:
-        for now, schedule in self._moving:
-            now.fill_(schedule.at(self.step, self.settings.steps))
+        for fill, schedule in self._moving:
+            fill(schedule.at(self.step, self.settings.steps))
 
     def _do_chores(self) -> None:
         settings = self.settings
@@ -108,6 +111,7 @@ class Loop:
             "evaluate": (settings.eval_period if self.evaluator else 0, self.evaluate),
             "keep": (settings.keep_policy_every_steps, lambda: self.save_policy(kept=True)),
             "recheck": (_RECHECK_EVERY_STEPS, self.engine.recheck),
+            "retrace": (_RETRACE_EVERY_STEPS, lambda: self.engine.recheck(retrace=True)),
             "checkpoint": (settings.checkpoint_every_steps, self.checkpoint),
         }
         for name, (period, chore) in chores.items():

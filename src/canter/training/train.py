@@ -9,6 +9,7 @@ from canter.core.errors import SettingError
 from canter.envs.stepping import Envs, open_envs
 from canter.runs.config import Config, resolve_config
 from canter.training.callbacks import Callback
+from canter.training.engine import usable_threads
 from canter.training.evaluator import AbandonedError
 from canter.training.loop import Loop
 from canter.training.run import Run
@@ -68,7 +69,12 @@ class _Training:
         config, asked = self.config, self.config.agent.num_envs
         assert config.source is not None
         opened = open_envs(
-            config.source, config.run.env_options, count=asked, seed=config.run.seed, workers=config.run.env_workers
+            config.source,
+            config.run.env_options,
+            count=asked,
+            seed=config.run.seed,
+            workers=config.run.env_workers,
+            threads=config.run.threads or usable_threads(),
         )
         self.envs = self.session.resources.enter_context(opened)
         if self.count_was_given and self.envs.count != asked:
