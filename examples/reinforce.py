@@ -12,7 +12,7 @@ class Reinforce(canter.Agent):
     class Settings(canter.RolloutSettings):
         num_envs: int = 4
         rollout_steps: int = 256
-        lr: canter.Schedule = "1e-2:0"
+        lr: canter.Schedule = canter.Schedule("1e-2:0")
         entropy_weight: float = 0.01  # The weight of the entropy bonus.
 
     def __init__(self, spaces, settings):

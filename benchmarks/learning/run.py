@@ -17,6 +17,7 @@ import tomllib
 from pathlib import Path
 
 import canter
+from canter.accel import Accelerator
 from canter.envs.probes import Rescaled
 
 HERE = Path(__file__).parent
@@ -33,7 +34,8 @@ def score(task, seed):
         )
         seconds = time.process_time() - began
         policy = canter.load(out, best=task["best"])
-    mean = canter.evaluate(policy, task["env"], wrappers=wrappers, episodes=task["episodes"], seed=1000 + seed).mean
+    with Accelerator():
+        mean = canter.evaluate(policy, task["env"], wrappers=wrappers, episodes=task["episodes"], seed=1000 + seed).mean
     return {"steps": run.steps, "score": round(mean / task.get("rescale", (0, 1))[1], 2), "seconds": round(seconds)}
 
 

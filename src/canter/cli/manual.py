@@ -37,7 +37,7 @@ def agent_groups(settings: type[Settings]) -> dict[str, list[str]]:
 
     shared = settings_of(AgentSettings)
     of_stores = settings_of(RolloutSettings) | settings_of(ReplaySettings)
-    names = settings_of(settings)  # type: ignore[arg-type]
+    names = settings_of(settings)
     groups = {
         "This algorithm": [name for name in names if name not in of_stores],
         "Experience": [name for name in names if name in of_stores and name not in shared],

@@ -39,7 +39,7 @@ def open_policy(path: str, typed: Mapping[str, Any], kind: type[Options]) -> tup
     """Besides the options of `kind`, flags may name again any code that the user's algorithm was given."""
     from canter.runs.policy_file import PolicyFile, find_policy_file, load
 
-    known = settings_of(kind)  # type: ignore[arg-type]
+    known = settings_of(kind)
     file = find_policy_file(path, known["best"].read(typed.get("best", False)))
     stored = PolicyFile.read(file)
     code = {name: value for name, value in typed.items() if name in stored.code and name not in known}

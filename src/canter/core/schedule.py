@@ -78,6 +78,5 @@ class Schedule:
         return hash(str(self))
 
     if TYPE_CHECKING:
-        # Tells type checkers what an agent reads from such a setting, and what a user may write to it.
+        # Tells type checkers what an agent reads from such a setting.
         def __get__(self, settings: object, owner: type) -> Tensor: ...
-        def __set__(self, settings: object, value: "float | str | Schedule") -> None: ...

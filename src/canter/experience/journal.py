@@ -61,11 +61,11 @@ class Journal:
             self.stop += 1
 
     def take(self, name: str, rows: Array) -> Array:
-        return self.columns[name].take(rows % self.capacity, 0)  # type: ignore[no-any-return]
+        return self.columns[name].take(rows % self.capacity, 0)
 
     def previous(self, rows: Array) -> Array:
         """The row before each in its stream, in whatever episode. A stream's very first row gives itself."""
-        return rows - self.take("back", rows)  # type: ignore[no-any-return]
+        return rows - self.take("back", rows)
 
     def frames(self, rows: Array, count: int) -> Array:
         """The `count` rows that end at each, oldest first, padded with the episode's first. [...] -> [..., count]."""

@@ -39,8 +39,8 @@ class Rollout:
         rows = rows[~self.journal.take("first", rows)][: self.size]
         self.used = int(rows[-1]) + 1
         self._rows = rows[np.argsort(self.journal.take("stream", rows), kind="stable")]
-        rows = self._rows.reshape(self.streams, self.steps).T
-        self._whole.fill(rows, self.journal.previous(rows))
+        grid = self._rows.reshape(self.streams, self.steps).T
+        self._whole.fill(grid, self.journal.previous(grid))
 
     def as_one_batch(self, **extras: Tensor) -> Batch:
         """The whole rollout to take one step on: `batch` with these extras, or with memory its sequences."""

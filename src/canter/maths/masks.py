@@ -21,7 +21,7 @@ def is_legal(scores: Tensor) -> Tensor:
 
 def combine_masks(mask: Tensor, choices: tuple[int, ...]) -> Tensor:
     """A combination is legal if each of its choices is. [..., sum(choices)] -> [..., prod(choices)]."""
-    combined, *others = mask.split(list(choices), -1)
+    combined, *others = mask.split_with_sizes(choices, -1)
     for other in others:
         combined = (combined[..., :, None] & other[..., None, :]).flatten(-2)
     return combined

@@ -73,7 +73,7 @@ class Body(nn.Module):
         leading = leaves[self.anchor.name].shape[:axes]
         rows = {name: leaves[name].flatten(0, axes - 1) for name in self.inputs.shapes}
         encoded: Tensor = self.embed(self.encoder(self.inputs(rows)))
-        return encoded if axes == 1 else encoded.unflatten(0, leading)  # type: ignore[no-untyped-call,no-any-return]
+        return encoded if axes == 1 else encoded.unflatten(0, leading)  # type: ignore[no-untyped-call]
 
     def _recall(self, obs: Obs) -> Tensor:
         """The present beside the memory, so that what needs no memory is learned as fast as without."""

@@ -50,7 +50,7 @@ class GRU(Cell):
 
     def step(self, drive: Tensor, state: Tensor) -> Tensor:
         widths = [2 * self.size, self.size]
-        gate_drive, new_drive = drive.split(widths, -1)
+        gate_drive, new_drive = drive.split_with_sizes(widths, -1)
         gate_echo, new_echo = self.from_state(state).split(widths, -1)
         reset, keep = (gate_drive + gate_echo).sigmoid().chunk(2, -1)
         new: Tensor = (new_drive + reset * new_echo).tanh()

@@ -44,7 +44,7 @@ class Optimizer(nn.Module):
 
     def per_weight(self, flat: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each weight with its part of a flat vector."""
-        parts = flat.split([weight.numel() for weight in self.weights])  # type: ignore[no-untyped-call]
+        parts = flat.split_with_sizes([weight.numel() for weight in self.weights])
         return [(weight, part.view(weight.shape)) for weight, part in zip(self.weights, parts, strict=True)]
 
 

@@ -11,6 +11,7 @@ class Target(nn.Module):
     """A frozen copy of a network, called like it, that follows it when told to."""
 
     online: nn.Module
+    network: Any  # Of the online network's class.
 
     def __init__(self, online: nn.Module) -> None:
         super().__init__()
