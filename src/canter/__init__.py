@@ -27,6 +27,7 @@ __all__ = [
     "evaluate",
     "export",
     "load",
+    "record",
     "tensor_only",
     "train",
 ]
@@ -48,6 +49,7 @@ _HOMES = {
     "evaluate": "training.evaluation",
     "export": "runs.export",
     "load": "runs.policy_file",
+    "record": "training.recording",
     "train": "training.train",
 }
 
@@ -63,6 +65,7 @@ if TYPE_CHECKING:
     from canter.training.callbacks import Callback
     from canter.training.evaluation import Evaluation, evaluate
     from canter.training.learner import Learner
+    from canter.training.recording import record
     from canter.training.run import Run
     from canter.training.train import train
 else:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -5,10 +6,12 @@ import numpy as np
 import pytest
 
 from canter.core.errors import CanterError, SettingError
+from canter.envs.graphics import headless_backend
 from canter.envs.options import EnvOptions
 from canter.envs.source import EnvSource
 from canter.envs.stepping import open_envs
 
+SWING_UP = "dm_control/cartpole-swingup-v0"
 MINATAR = ["Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"]
 
 
@@ -30,7 +33,8 @@ def test_minatar_resumes_although_actions_stick(game, advance):
 
 
 @pytest.mark.parametrize("env_id", ["MinAtar/Breakout-v1", "MinAtar/Seaquest-v0"])
-def test_minatar_plays_as_its_own_wrapper_does(env_id):
+def test_minatar_plays_as_its_own_wrapper_does(env_id, monkeypatch):
+    monkeypatch.setitem(sys.modules, "seaborn", None)  # It only draws with it, and the import takes seconds.
     from minatar.gym import BaseEnv
 
     source = EnvSource(env_id)
@@ -78,3 +82,52 @@ def test_a_missing_package_names_its_extra(env_id, module, extra, monkeypatch):
 def test_a_near_miss_is_offered_the_id():
     with pytest.raises(SettingError, match="Did you mean 'MinAtar/SpaceInvaders-v1'"):
         EnvSource("MinAtar/SpaceInvaders")
+
+
+def test_control_from_states_resumes_in_a_worker(advance):
+    source = EnvSource(SWING_UP, {"task_kwargs": {"time_limit": 0.3}})
+    assert (source.family, source.protocol_settings) == ("dm-control", {})
+    assert set(source.make().observation_space) == {"position", "velocity"}
+    assert_resumes(source, advance, 44, workers=1)
+
+
+def test_a_repeated_action_sums_its_rewards_and_stops_at_the_time_limit():
+    kwargs = {"task_kwargs": {"time_limit": 0.05}}
+    single, triple = (EnvSource(SWING_UP, kwargs | {"action_repeat": repeat}).make() for repeat in (1, 3))
+    single.reset(seed=2)
+    triple.reset(seed=2)
+    ticks, steps = ([env.step(np.ones(1)) for _ in range(count)] for env, count in ((single, 5), (triple, 2)))
+    rewards = [tick[1] for tick in ticks]
+    assert [step[1:4] for step in steps] == [(sum(rewards[:3]), False, False), (sum(rewards[3:]), False, True)]
+
+
+@pytest.mark.skipif(not headless_backend(), reason="There is neither EGL nor OSMesa to draw with.")
+def test_control_from_pixels_resumes(advance):
+    source = EnvSource(SWING_UP, {"pixels": True})
+    assert (source.family, source.protocol_settings) == ("dm-control-pixels", {"frame_stack": 3})
+    with source.make() as env:
+        first, _ = env.reset(seed=0)
+        assert (first.shape, first.dtype, env.metadata["render_fps"]) == ((84, 84, 3), np.uint8, 50)
+        assert any((env.step(np.ones(1))[0] != first).any() for _ in range(5))
+    assert_resumes(source, advance, 4)
+
+
+def test_control_leaves_the_process_as_it_was_and_says_when_it_cannot_draw():
+    script = f"""
+import logging, os
+from canter.envs.source import EnvSource
+before = dict(os.environ)
+env = EnvSource({SWING_UP!r}, dict(pixels=True)).make()
+assert (dict(os.environ), logging.root.handlers) == (before, [])
+env.reset()
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | {"MUJOCO_GL": "off"}
+    )
+    assert "EnvError: dm_control/cartpole-swingup-v0 cannot draw" in result.stderr
+
+
+@pytest.mark.parametrize("kwargs", [{"action_repeat": 0}, {"pixels": "yes"}, {"camera_id": 9}, {"pixel": True}])
+def test_control_refuses_bad_arguments(kwargs):
+    with pytest.raises(SettingError, match=f"env_kwargs has '?{next(iter(kwargs))}"):
+        EnvSource(SWING_UP, kwargs).make()

@@ -18,6 +18,7 @@ COMMANDS = {
     "train": "Train an algorithm on an environment",
     "resume": "Continue or extend a run",
     "eval": "Score a trained policy",
+    "record": "Film a trained policy as MP4, GIF or PNG frames",
     "export": "Write a trained policy as ONNX",
     "check": "Find what is wrong or slow about an environment",
     "list": "Show the algorithms and their presets",

@@ -20,14 +20,26 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None, **positionals: str) -> None:
         usage = " ".join(["%(prog)s", *map(str.upper, positionals), "[flags]"])
         super().__init__(prog=f"canter {command}", usage=usage, description=description)
-        self._count = len(positionals)
+        self._count = self._most = len(positionals)
+        self._repeated: re.Pattern[str] | None = None
         self._shapes: dict[str, Shape] = {"help": "switch"}
         for name, meaning in positionals.items():
             self.add_argument(name, metavar=name.upper(), help=meaning)
 
+    def optional(self, name: str, meaning: str) -> None:
+        """Adds a last positional that may be left out."""
+        self._most += 1
+        self.usage = str(self.usage).replace("[flags]", f"[{name.upper()}] [flags]")
+        self.add_argument(name, nargs="?", metavar=name.upper(), help=meaning)
+
+    def repeat_last(self, pattern: str) -> None:
+        """Further words in which `pattern` is found are joined to the last positional, with commas."""
+        self._repeated = re.compile(pattern)
+        self.usage = str(self.usage).replace(" [flags]", "... [flags]")
+
     def accept(self, settings: type[Settings]) -> None:
         """Lets these settings be typed, without listing them in the help."""
-        for name, setting in settings_of(settings).items():  # type: ignore[arg-type]
+        for name, setting in settings_of(settings).items():
             self._shapes[name] = shape_of(setting)
             if self._shapes[name] == "switch":
                 self._shapes.setdefault(f"no_{name}", "switch")
@@ -37,7 +49,7 @@ class Parser(argparse.ArgumentParser):
     ) -> None:
         """Accepts the settings, and lists `names`, or else all, under a heading of the help."""
         self.accept(settings)
-        known, meanings = settings_of(settings), meanings_of(settings)  # type: ignore[arg-type]
+        known, meanings = settings_of(settings), meanings_of(settings)
         group = self.add_argument_group(title)
         for name in known if names is None else names:
             setting, flag = known[name], name.replace("_", "-")
@@ -59,7 +71,10 @@ class Parser(argparse.ArgumentParser):
         if any(flag.name == "help" for flag in flags):
             self.print_help()
             self.exit()
-        if len(positionals) > self._count:
+        extra = positionals[self._most :]
+        if extra and self._repeated and all(map(self._repeated.search, extra)):
+            positionals[self._most - 1 :] = [",".join(positionals[self._most - 1 :])]
+        elif extra:
             self.error(f"{' '.join(positionals)!r} has words that belong to no flag; flags begin with --")
         arguments = self.parse_args(["--", *positionals] if positionals else [])
         typed: dict[str, Any] = {}

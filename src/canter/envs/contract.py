@@ -5,7 +5,7 @@ from typing import Any
 
 from gymnasium import wrappers
 
-from canter.core.errors import EnvError
+from canter.core.errors import CanterError, EnvError
 
 _NORMALISERS = {
     wrappers.NormalizeObservation: "normalize_obs",
@@ -19,7 +19,7 @@ def checked_reset(env: Any, seed: Any, where: str, **options: Any) -> tuple[Any,
     try:
         result = env.reset(seed=seed, **options)
     except Exception as error:
-        error.add_note(f"{where}: raised by reset().")
+        _locate(error, f"{where}: raised by reset().")
         raise
     # A vector environment may give a list of infos.
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | list)):
@@ -35,7 +35,12 @@ def explain_step(error: Exception, where: str) -> None:
             f"{where}: step() returned four values, as in the old Gym API. Return "
             "(obs, reward, terminated, truncated, info): terminated when the task ends, truncated when time runs out."
         ) from None
-    error.add_note(f"{where}: raised by step().")
+    _locate(error, f"{where}: raised by step().")
+
+
+def _locate(error: Exception, note: str) -> None:
+    if not isinstance(error, CanterError):  # Canter's own name their cause.
+        error.add_note(note)
 
 
 def layers(env: Any) -> Iterator[Any]:

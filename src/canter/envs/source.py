@@ -57,7 +57,6 @@ class EnvSource:
         else:
             raise _not_an_env(f"The environment is {env!r:.80}")
         self.maker: Any = env  # A spec, a callable or the instance.
-        self._env = env
 
     @property
     def family(self) -> str | None:
@@ -78,8 +77,13 @@ class EnvSource:
             instance: AnyEnv = self.maker
             return instance
         kwargs = self.env_kwargs | ({"render_mode": render_mode} if render_mode else {})
+        # A maker that takes no render_mode may still build an environment that reads the attribute.
+        takes_mode = not render_mode or _accepts(self.maker.entry_point if self.id else self.maker, "render_mode")
+        late_mode = None if takes_mode else kwargs.pop("render_mode")
         with quiet_mujoco():
             env = self._from_spec(kwargs) if self.id else self._from_callable(index, kwargs)
+        if late_mode:
+            env.unwrapped.render_mode = late_mode
         if self._made.get(id(env.unwrapped)) is env.unwrapped:
             raise EnvError(
                 f"{self.name} returned the same environment twice, so its copies would share one state. "
@@ -96,13 +100,9 @@ class EnvSource:
     def _from_callable(self, index: int, kwargs: dict[str, Any]) -> AnyEnv:
         if "index" in parameters(self.maker):
             kwargs = {"index": index, **kwargs}
-        # A maker that takes no render_mode may still build an environment that reads the attribute.
-        late_mode = None if _accepts(self.maker, "render_mode") else kwargs.pop("render_mode", None)
         env = self.maker(**kwargs)
         if not isinstance(env, gymnasium.Env | VectorEnv):
             raise _not_an_env(f"{self.name} returned {env!r:.80}")
-        if late_mode:
-            env.unwrapped.render_mode = late_mode
         return env
 
     def _finish(self, env: AnyEnv) -> AnyEnv:

@@ -11,6 +11,7 @@ from canter.agents.registry import ALGORITHMS, algorithm_name, find_algorithm, p
 from canter.agents.settings import AgentSettings, ReplaySettings, RolloutSettings
 from canter.core.errors import SettingError, suggestion
 from canter.core.settings import BadValueError, settings_of
+from canter.envs.curriculum import split_tasks, task_sources
 from canter.envs.source import EnvSource
 from canter.runs.record import RECORD_TABLE, Record, require_code, split_settings
 from canter.runs.settings import OF_ONE_START, RunSettings
@@ -21,7 +22,7 @@ from canter.runs.settings_file import line_of, read_settings_file
 class Config:
     agent_class: type[Agent]
     env: Any  # As the user gave it; None for a Learner.
-    source: EnvSource | None
+    tasks: tuple[EnvSource, ...]  # Several for a curriculum, and none for a Learner.
     eval_source: EnvSource | None  # None where there is nothing that may be evaluated on.
     run: RunSettings
     agent: AgentSettings
@@ -31,8 +32,12 @@ class Config:
         return algorithm_name(self.agent_class)
 
     @property
+    def source(self) -> EnvSource | None:
+        return self.tasks[0] if self.tasks else None
+
+    @property
     def env_name(self) -> str:
-        return self.source.name if self.source else "Learner"
+        return ",".join(task.name for task in self.tasks) or "Learner"
 
     @property
     def title(self) -> str:
@@ -44,7 +49,7 @@ class Config:
     @property
     def env_is_id(self) -> bool:
         """Whether the name alone builds the environment, without importing anything that the name says."""
-        return self.source is not None and self.source.id is not None and self.env == self.source.id
+        return bool(self.tasks) and split_tasks(self.env) == [task.id for task in self.tasks]
 
     def split(self) -> tuple[dict[str, Any], dict[str, str]]:
         """The settings that are stored; and names for those that hold the user's code."""
@@ -74,7 +79,8 @@ def resolve_config(
             raise located(name, _no_such_setting(name, agent_class))
     try:
         asked = RunSettings(**_only(given, of_run))
-        source = None if env is None else EnvSource(env, asked.env_kwargs, asked.wrappers)
+        tasks = () if env is None else task_sources(env, asked.env_kwargs, asked.wrappers)
+        source = tasks[0] if tasks else None
         preset, tuned = choose_preset(
             parent_name(agent_class), asked.preset, source.id if source else None, source.family if source else None
         )
@@ -87,7 +93,7 @@ def resolve_config(
     for name, reason in agent.inapplicable().items():
         if name in given and getattr(agent, name) != of_agent[name].read(tuned.get(name, of_agent[name].default)):
             raise located(name, f"{name}={given[name]!r} cannot apply to {algorithm_name(agent_class)}: {reason}.")
-    return Config(agent_class, env, source, _eval_source(source, run), run, agent)
+    return Config(agent_class, env, tasks, _eval_source(source, run), run, agent)
 
 
 def _only(values: Mapping[str, Any], names: Mapping[str, Any]) -> dict[str, Any]:

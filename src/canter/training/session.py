@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from canter.agents.building import build_agent
 from canter.core.errors import CanterError, FormatError, RunError, warn
+from canter.envs.source import EnvSource
 from canter.runs.config import Config
 from canter.runs.folder import RunFolder
 from canter.runs.logs import RunLog
@@ -43,6 +44,7 @@ class Session:
         self.folder = RunFolder.claim(config.run.out, config.title.replace(" on ", "-"), config.run.restart)
         self._before: tuple[dict[str, Any], Record] | None = None
         self._began_at = time.monotonic()
+        self._eval_resources = self.resources.enter_context(ExitStack())
 
     def start(self, open_world: Callable[[], World], place_world: PlaceWorld) -> None:
         """`place_world` is called once `self.loop` is ready."""
@@ -72,10 +74,22 @@ class Session:
             continuity.check_same_spaces(self.folder, record, world)
             choices = Choices(record.device, record.threads, record.compiled)
         engine = Engine(choices, config.run.seed)
-        self.loop = loop = Loop(config, world, agent.to(choices.device), engine, archive, self.callbacks)
+        self.loop = Loop(config, world, agent.to(choices.device), engine, archive, self.callbacks)
         if config.eval_source is not None and config.run.eval_period:
-            env = self.resources.enter_context(opened(config.eval_source, index=loop.collector.count))
-            loop.evaluator = Evaluator(env, agent, world.codec, config.run, self.request)
+            self._evaluate_on(config.eval_source)
+
+    def _evaluate_on(self, source: EnvSource) -> None:
+        loop = self.loop
+        self._eval_resources.close()
+        env = self._eval_resources.enter_context(opened(source, index=loop.collector.count))
+        loop.evaluator = Evaluator(env, loop.agent, loop.world.codec, self.config.run, self.request)
+
+    def follow_task(self, source: EnvSource, begins: bool) -> None:
+        """Without an `eval_env`, a curriculum is judged on its current task, where earlier scores mean nothing."""
+        if self.loop.evaluator is not None and self.config.run.eval_env is None:
+            self._evaluate_on(source)
+            if begins:
+                self.loop.best_return = None
 
     def _place(self, place_world: PlaceWorld) -> None:
         loop, config = self.loop, self.config

@@ -6,6 +6,7 @@ from typing import Any
 
 from canter.agents.agent import Agent
 from canter.core.errors import SettingError
+from canter.envs.curriculum import Curriculum
 from canter.envs.stepping import Envs, open_envs
 from canter.runs.config import Config, resolve_config
 from canter.training.callbacks import Callback
@@ -28,8 +29,9 @@ def train(
     """Trains an algorithm on an environment, or continues the run that is in `out`.
 
     `algorithm` is a name or an agent class. `env` is an id, a class or function that makes environments,
-    `file.py:name`, or an instance. Settings come from the algorithm's defaults, then the environment's preset,
-    then the TOML file `config`, then the keywords. `canter train ALGORITHM --help` lists them.
+    `file.py:name`, or an instance; a list is a curriculum, which gives each member an equal part of the steps.
+    Settings come from the algorithm's defaults, then the environment's preset, then the TOML file `config`,
+    then the keywords. `canter train ALGORITHM --help` lists them.
     """
     if env is None:
         raise SettingError("train needs an environment. To step one yourself, use canter.Learner.")
@@ -37,7 +39,7 @@ def train(
 
 
 class _Training:
-    envs: Envs
+    envs: Envs | Curriculum
 
     def __init__(self, config: Config, callbacks: Iterable[Callback], count_was_given: bool) -> None:
         self.config, self.count_was_given = config, count_was_given
@@ -65,18 +67,15 @@ class _Training:
         finally:
             session.close()
 
-    def _open(self) -> Envs:
-        config, asked = self.config, self.config.agent.num_envs
-        assert config.source is not None
-        opened = open_envs(
-            config.source,
-            config.run.env_options,
-            count=asked,
-            seed=config.run.seed,
-            workers=config.run.env_workers,
-            threads=config.run.threads or usable_threads(),
-        )
-        self.envs = self.session.resources.enter_context(opened)
+    def _open(self) -> Envs | Curriculum:
+        tasks, run, asked = self.config.tasks, self.config.run, self.config.agent.num_envs
+        threads = run.threads or usable_threads()
+        copies = {"count": asked, "seed": run.seed, "workers": run.env_workers, "threads": threads}
+        if len(tasks) == 1:
+            self.envs = open_envs(tasks[0], run.env_options, **copies)
+        else:
+            self.envs = Curriculum(tasks, run.env_options, budget=run.steps, on_task=self.session.follow_task, **copies)
+        self.session.resources.callback(self.envs.close)
         if self.count_was_given and self.envs.count != asked:
             raise SettingError(
                 f"num_envs={asked} cannot apply: what you handed over has {self.envs.count}, and is not copied. "
@@ -94,7 +93,7 @@ class _Training:
         return envs.inexact_reason
 
 
-def _drive(loop: Loop, envs: Envs, request: StopRequest) -> None:
+def _drive(loop: Loop, envs: Envs | Curriculum, request: StopRequest) -> None:
     collector = loop.collector
     loop.advance()  # An evaluation may have been abandoned.
     while loop.running and request.signal is None:

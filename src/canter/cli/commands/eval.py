@@ -9,20 +9,28 @@ from canter.cli.parser import Parser
 from canter.cli.stored import PolicyOptions, code_among, env_as_code, open_policy
 from canter.core.coercion import Code
 from canter.core.settings import Count, CountOrZero, settings_of
+from canter.envs.curriculum import split_tasks
 from canter.envs.episodes import MAX_EPISODE_STEPS
+from canter.envs.source import EnvSource
 from canter.runs.settings import RunSettings
 
 if TYPE_CHECKING:
+    from canter.runs.policy import Policy
     from canter.runs.policy_file import PolicyFile
+    from canter.training.evaluation import Evaluation
 
 
-class Options(PolicyOptions):
-    episodes: Count = 100  # How many to play.
+class PlayOptions(PolicyOptions):
     seed: CountOrZero = 0  # Policies that are given the same seed meet the same episodes.
     max_steps: Count = MAX_EPISODE_STEPS  # An episode that has not ended by then is stopped.
     env: str | None = None  # Another environment; or the run's again, if it is your own code.
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # Arguments for building it, on top of the run's.
     wrappers: tuple[Code, ...] = ()  # The run's wrappers again, or others; "" for none.
+
+
+class Options(PlayOptions):
+    episodes: Count = 100  # How many to play.
+    render: bool = False  # Show the episodes in a window, at the environment's own speed.
     json: bool = False  # Print JSON, with every episode's return.
 
 
@@ -31,19 +39,9 @@ def run(words: Sequence[str]) -> int:
     parser.offer("Flags", Options)
     arguments, typed = parser.read(words)
 
-    from canter.training.evaluation import evaluate
-
     policy, stored, options = open_policy(arguments.path, typed, Options)
-    env, env_kwargs = _environment(arguments.path, stored, options, typed)
-    result = evaluate(
-        policy,
-        env,
-        episodes=options.episodes,
-        seed=options.seed,
-        env_kwargs=env_kwargs,
-        wrappers=options.wrappers,
-        max_steps=options.max_steps,
-    )
+    env, env_kwargs = environment(arguments.path, stored, options, typed)
+    result = _play(policy, EnvSource(env, env_kwargs, options.wrappers), options)
     if options.json:
         print_json(
             {
@@ -65,16 +63,29 @@ def run(words: Sequence[str]) -> int:
     return 0
 
 
-def _environment(
-    path: str, stored: "PolicyFile", options: Options, typed: Mapping[str, Any]
+def _play(policy: "Policy", source: EnvSource, options: Options) -> "Evaluation":
+    from canter.training.evaluation import evaluate_on, opened
+    from canter.training.recording import play_on
+    from canter.training.screens import window_screen
+
+    counts = {"episodes": options.episodes, "seed": options.seed, "max_steps": options.max_steps}
+    if options.render:
+        return play_on(window_screen(source.name), policy, source, **counts)
+    with opened(source) as env:
+        return evaluate_on(policy, env, **counts)
+
+
+def environment(
+    path: str, stored: "PolicyFile", options: PlayOptions, typed: Mapping[str, Any]
 ) -> tuple[str, dict[str, Any]]:
     from canter.runs.record import require_code
 
     known = settings_of(RunSettings)
     code = stored.code | code_among(stored.settings, known)
-    env = options.env or stored.env
+    tasks = split_tasks(stored.env)
+    env = options.env or tasks[-1]
     # The run's arguments are for the run's environment, from whichever file that now comes.
-    same = env.rpartition(":")[2] == stored.env.rpartition(":")[2]
+    same = env.rpartition(":")[2] in [task.rpartition(":")[2] for task in tasks]
     needed = {name: code[name] for name in ("wrappers", *["env_kwargs"] * same) if name in code}
     named = {name: value for name, value in typed.items() if name != "env" or options.env}
     require_code(env_as_code(stored.env, stored.env_is_id) | needed, named, path)

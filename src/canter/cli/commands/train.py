@@ -20,8 +20,9 @@ def run(words: Sequence[str]) -> int:
         "train",
         __doc__,
         algorithm=f"{', '.join(ALGORITHMS)}, or your own as file.py:Class",
-        env="a Gymnasium id, or your own as file.py:name or module:name",
+        env="a Gymnasium id, or your own as file.py:name or module:name; several make a curriculum",
     )
+    parser.repeat_last(r":|-v\d+")
     parser.epilog = "Defaults are in brackets. A preset for the environment comes before them: see `canter list`."
     parser.accept(Options)
     parser.accept(RunSettings)

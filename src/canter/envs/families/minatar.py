@@ -43,7 +43,7 @@ def _game_class(game: str) -> Any:
     return runpy.run_path(str(Path(package.origin).with_name("environments") / f"{game}.py"))["Env"]
 
 
-class MinAtarGame(gymnasium.Env[Array, int]):
+class MinAtarGame(gymnasium.Env[Array, Any]):
     """Unlike MinAtar's own wrapper, it does not let a sticky action outlive its episode."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
@@ -65,7 +65,7 @@ class MinAtarGame(gymnasium.Env[Array, int]):
         self._moves = self._game.minimal_action_set() if use_minimal_action_set else _ALL_ACTIONS
         self._stickiness = sticky_action_prob
         self._move = 0
-        self.observation_space = spaces.Box(0, 1, tuple(self._game.state_shape()), np.bool_)  # type: ignore[arg-type]
+        self.observation_space = spaces.Box(0, 1, tuple(self._game.state_shape()), np.bool_)
         self.action_space = spaces.Discrete(len(self._moves))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:

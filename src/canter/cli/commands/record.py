@@ -1,0 +1,43 @@
+"""Films a trained policy, by default in the environment that it was trained in. It needs no display."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import canter
+from canter.cli.commands.eval import PlayOptions, environment
+from canter.cli.output import print_rows
+from canter.cli.parser import Parser
+from canter.cli.stored import open_policy
+from canter.core.settings import Count, Positive
+
+
+class Options(PlayOptions):
+    episodes: Count = 1  # How many to film.
+    fps: Positive | None = None  # Frames a second. None: the environment's own rate.
+
+
+def run(words: Sequence[str]) -> int:
+    parser = Parser("record", __doc__, path="a run's folder, or a policy.safetensors file")
+    parser.optional("out", "an .mp4 or .gif file; for PNG frames, a folder or a pattern such as frames/%%04d.png")
+    parser.epilog = "Without OUT, it writes video.mp4 in the run's folder."
+    parser.offer("Flags", Options)
+    arguments, typed = parser.read(words)
+
+    policy, stored, options = open_policy(arguments.path, typed, Options)
+    env, env_kwargs = environment(arguments.path, stored, options, typed)
+    path = Path(arguments.path).expanduser()
+    out = arguments.out or (path if path.is_dir() else path.parent) / "video.mp4"
+    result = canter.record(
+        policy,
+        env,
+        out,
+        episodes=options.episodes,
+        seed=options.seed,
+        env_kwargs=env_kwargs,
+        wrappers=options.wrappers,
+        max_steps=options.max_steps,
+        fps=options.fps,
+    )
+    frames = result.lengths.sum() + len(result.lengths)
+    print_rows(f"Wrote {out}", [("return", str(result)), ("frames", f"{frames:,}")])
+    return 0

@@ -1,0 +1,184 @@
+"""A list of tasks that share a run's budget in equal consecutive parts."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from canter.core.arrival import Array, Arrival
+from canter.core.errors import SettingError, warn
+from canter.core.seeds import derive_seed
+from canter.envs.diagnosis import describe_leaf, describe_part
+from canter.envs.options import EnvOptions
+from canter.envs.reader import new_arrival
+from canter.envs.source import EnvSource
+from canter.envs.stepping import Envs, open_envs
+
+
+def split_tasks(env: Any) -> list[Any]:
+    """The members of a list, or of a text with commas. Any other environment is the only task."""
+    if isinstance(env, str) and "," in env and not Path(env.rpartition(":")[0]).is_file():
+        return [name.strip() for name in env.split(",")]
+    return list(env) if isinstance(env, list | tuple) else [env]
+
+
+def task_sources(env: Any, env_kwargs: Mapping[str, Any], wrappers: Iterable[Any]) -> tuple[EnvSource, ...]:
+    tasks = tuple(EnvSource(task, env_kwargs, wrappers) for task in split_tasks(env))
+    if not tasks:
+        raise SettingError("The list of environments is empty: give at least one.")
+    if len(tasks) > 1 and any(task.is_instance for task in tasks):
+        raise SettingError("A curriculum builds each task when its turn comes, so list ids or makers, not instances.")
+    return tasks
+
+
+class Curriculum:
+    """Is stepped as `Envs` is, and keeps one `arrival` for all tasks. Only the current task's environments are open.
+
+    `on_task(source, begins)` is told of each later task: as it begins, or as a resumed run goes back to it.
+    """
+
+    def __init__(
+        self,
+        tasks: Sequence[EnvSource],
+        options: EnvOptions,
+        *,
+        budget: int,
+        count: int,
+        seed: int,
+        workers: int = 0,
+        threads: int = 1,
+        on_task: Callable[[EnvSource, bool], object] = lambda source, begins: None,
+    ) -> None:
+        self._tasks, self._budget, self._on_task = tasks, budget, on_task
+        self.fingerprint = _compare(tasks, options, seed)
+        self._open: Callable[[int], Envs] = lambda index: open_envs(
+            tasks[index], options, count=count, seed=derive_seed(seed, "task", index), workers=workers, threads=threads
+        )
+        self.index = 0  # Of the current task.
+        self._envs = self._open(0)
+        self.codec, self.count = self._envs.codec, self._envs.count
+        if budget < len(tasks) * self.count:
+            self.close()
+            raise SettingError(
+                f"steps={budget} leaves no step for some of the {len(tasks)} tasks, with {self.count} parallel "
+                f"environments. Give at least {len(tasks) * self.count:,}."
+            )
+        self.arrival = new_arrival(self.codec.spaces, self.count, _info_shapes(self._envs.arrival))
+        self.ended: list[int] = []
+        self._cut = False  # The latest step was its task's last.
+
+    @property
+    def steps(self) -> int:
+        return self._envs.steps
+
+    @property
+    def inexact_reason(self) -> str | None:
+        return self._envs.inexact_reason
+
+    def reset(self) -> None:
+        self._envs.reset()
+        self._copy_arrival()
+
+    def step(self, parts: Mapping[str, Array]) -> int:
+        taken = self._envs.step(parts)
+        self._copy_arrival()
+        self.ended = self._envs.ended
+        self._cut = taken > 0 and self._due_index() > self.index
+        if self._cut:
+            arrival = self.arrival
+            arrival.truncated[:] = ~(arrival.terminated | arrival.first)
+            self.ended = [stream for stream in range(self.count) if not arrival.first[stream]]
+        return taken
+
+    def restart(self) -> list[int]:
+        if self._cut:
+            self._switch(self._due_index(), begins=True)
+            self.reset()
+            return list(range(self.count))
+        if restarted := self._envs.restart():
+            self._copy_arrival()
+        return restarted
+
+    def episode_info(self, index: int) -> dict[str, float]:
+        return self._envs.episode_info(index) if index in self._envs.ended else {}
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._envs.call(name, *args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"task": self.index, "budget": self._budget, "envs": self._envs.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        if state["task"] != self.index:
+            self._switch(state["task"], begins=False)
+        exact = self._envs.load_state_dict(state["envs"])
+        self._copy_arrival()
+        if state["budget"] != self._budget:
+            until = max(self.steps, self._budget * (self.index + 1) // len(self._tasks))
+            warn(
+                f"The curriculum's boundaries move to equal parts of {self._budget:,} steps, and it never goes back: "
+                f"task {self.index + 1} of {len(self._tasks)}, {self._tasks[self.index].name}, "
+                f"now lasts until step {until:,}."
+            )
+        return exact
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _due_index(self) -> int:
+        """The last steps may overshoot the budget."""
+        return min(self.steps * len(self._tasks) // self._budget, len(self._tasks) - 1)
+
+    def _switch(self, index: int, *, begins: bool) -> None:
+        steps = self.steps
+        self._envs.close()
+        self.index, self._envs, self._cut = index, self._open(index), False
+        self._envs.steps = steps
+        self._on_task(self._tasks[index], begins)
+
+    def _copy_arrival(self) -> None:
+        for ours, theirs in zip(_arrays(self.arrival), _arrays(self._envs.arrival), strict=True):
+            ours[...] = theirs
+
+
+def _arrays(arrival: Arrival) -> list[Array]:
+    flags = [arrival.first, arrival.terminated, arrival.truncated, *([] if arrival.mask is None else [arrival.mask])]
+    return [*arrival.obs.values(), *arrival.info.values(), arrival.reward, *flags]
+
+
+def _info_shapes(arrival: Arrival) -> dict[str, tuple[int, ...]]:
+    return {key: values.shape[1:] for key, values in arrival.info.items()}
+
+
+def _compare(tasks: Sequence[EnvSource], options: EnvOptions, seed: int) -> str | None:
+    """Refuses tasks that one agent cannot share. Returns a hash of their first observations, if those repeat."""
+    trials = []
+    for task in tasks:
+        # Of two copies, so that a vector environment's own count shows.
+        with open_envs(task, options, count=2, seed=seed) as envs:
+            trials.append(envs)
+        if _outline(envs) != _outline(trials[0]):
+            raise SettingError(
+                "A curriculum's tasks must have the same spaces, masks and info_keys, and as many copies.\n"
+                f"  {tasks[0].name} has {_describe(trials[0])}\n  {task.name} has {_describe(envs)}\n"
+                "Wrap them to agree, or train on each in a run of its own."
+            )
+    prints = [trial.fingerprint for trial in trials]
+    return None if None in prints else hashlib.blake2b(repr(prints).encode(), digest_size=16).hexdigest()
+
+
+def _outline(envs: Envs) -> tuple[Any, ...]:
+    return envs.codec.spaces, envs.count, _info_shapes(envs.arrival)
+
+
+def _describe(envs: Envs) -> str:
+    spaces = envs.codec.spaces
+    words = [f"{leaf.name}: {describe_leaf(leaf)}" for leaf in spaces.leaves]
+    words += [f"{part.name}: {describe_part(part)}" for part in spaces.parts] + ["masks"] * spaces.masked
+    return "; ".join(words + [f"info[{key!r}]: shape {shape}" for key, shape in _info_shapes(envs.arrival).items()])

@@ -1,0 +1,48 @@
+"""Drawing frames where there is no display."""
+
+import contextlib
+import ctypes.util
+import os
+import sys
+from collections.abc import Iterator
+
+from canter.core.errors import EnvError
+
+# What is set here, and what MuJoCo and Gymnasium set in turn.
+_VARIABLES = ("MUJOCO_GL", "PYOPENGL_PLATFORM", "SDL_VIDEODRIVER", "SDL_AUDIODRIVER", "PYGAME_HIDE_SUPPORT_PROMPT")
+
+
+def has_display() -> bool:
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")))
+
+
+def headless_backend() -> str | None:
+    """MuJoCo's name for an installed OpenGL library that needs no display."""
+    return next((name.lower() for name in ("EGL", "OSMesa") if ctypes.util.find_library(name)), None)
+
+
+@contextlib.contextmanager
+def offscreen() -> Iterator[None]:
+    """Simulators read their backend from the environment variables, which are put back afterwards. The user's win."""
+    before = {name: os.environ.get(name) for name in _VARIABLES}
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if sys.platform == "linux" and not os.environ.get("DISPLAY") and "MUJOCO_GL" not in os.environ:
+        os.environ["MUJOCO_GL"] = headless_backend() or "off"
+    if not has_display():
+        os.environ["SDL_VIDEODRIVER"] = "dummy"
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def no_opengl(name: str, error: Exception) -> EnvError:
+    return EnvError(
+        f"{name} cannot draw, since OpenGL did not start ({error}). Without a display, install Mesa's EGL "
+        "(on Debian: libegl1 and libgl1-mesa-dri), or install libosmesa6 and set MUJOCO_GL=osmesa."
+    )

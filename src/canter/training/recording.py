@@ -1,0 +1,120 @@
+"""Plays a policy for people to watch."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.error import DependencyNotInstalled
+from gymnasium.vector import VectorEnv
+
+from canter.core.arrival import Array
+from canter.core.errors import EnvError, SettingError, missing_extra
+from canter.envs.episodes import MAX_EPISODE_STEPS
+from canter.envs.graphics import no_opengl, offscreen
+from canter.envs.slots import FirstSlot
+from canter.envs.source import AnyEnv, EnvSource
+from canter.training.evaluation import Evaluation, evaluate_on, opened
+from canter.training.screens import Screen, Show, file_screen
+
+_USUAL_FPS = 30
+_LEAST_SIDE = 400  # A smaller frame is enlarged by a whole factor, until its longer side has this many pixels.
+_REMEDY = (
+    "Give it a render_mode argument, and a render() that returns an array [height, width, 3] of uint8 "
+    'when that is "rgb_array". An instance must have been built with that mode.'
+)
+
+
+def record(
+    policy: Callable[..., Any],
+    env: Any,
+    path: str | Path,
+    *,
+    episodes: int = 1,
+    seed: int = 0,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Iterable[Any] = (),
+    max_steps: int = MAX_EPISODE_STEPS,
+    fps: float | None = None,
+) -> Evaluation:
+    """Films the episodes that `evaluate` would play, and returns their scores. It needs no display.
+
+    `path` ends in .mp4 or .gif; for PNG frames it is a folder, or a pattern such as "frames/%04d.png".
+    `fps` is by default the environment's own rate.
+    """
+    if fps is not None and not (isinstance(fps, int | float) and 0.1 <= fps <= 1_000):
+        raise SettingError(f"fps={fps!r} is not a frame rate: give a number from 0.1 to 1,000.")
+    screen, source = file_screen(Path(path).expanduser()), EnvSource(env, env_kwargs, wrappers)
+    return play_on(screen, policy, source, episodes=episodes, seed=seed, max_steps=max_steps, fps=fps)
+
+
+def play_on(
+    screen: Screen,
+    policy: Callable[..., Any],
+    source: EnvSource,
+    *,
+    episodes: int,
+    seed: int,
+    max_steps: int,
+    fps: float | None = None,
+) -> Evaluation:
+    with (
+        offscreen(),
+        opened(source, render_mode="rgb_array") as env,
+        screen(fps or env.metadata.get("render_fps") or _USUAL_FPS) as show,
+    ):
+        return evaluate_on(policy, _Filmed(env, source, show), episodes=episodes, seed=seed, max_steps=max_steps)
+
+
+class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """After each reset and step, shows what is rendered: in colour, at one size, and large enough to watch."""
+
+    def __init__(self, env: AnyEnv, source: EnvSource, show: Show) -> None:
+        super().__init__(FirstSlot(env) if isinstance(env, VectorEnv) else env)
+        self._subject, self._show = env, show
+        self._name, self._uses_opengl = source.name, source.family == "mujoco"
+        self._shape: tuple[int, ...] | None = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        result = self.env.reset(seed=seed)
+        self._show(self._frame())
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._show(self._frame())
+        return result
+
+    def _frame(self) -> Array:
+        frame = self._colours(self._render())
+        self._shape = self._shape or frame.shape
+        if frame.shape != self._shape:
+            raise EnvError(f"{self._name} rendered a frame of {frame.shape} after {self._shape}: keep to one size.")
+        factor = -(-_LEAST_SIDE // max(frame.shape[:2]))
+        return frame.repeat(factor, 0).repeat(factor, 1)
+
+    def _render(self) -> Any:
+        try:
+            rendered: Any = self._subject.render()
+        except NotImplementedError:
+            raise EnvError(f"{self._name} cannot render: it has no render() method. {_REMEDY}") from None
+        except DependencyNotInstalled:
+            raise missing_extra("video", f"Rendering {self._name}") from None
+        except Exception as error:
+            if self._uses_opengl:
+                raise no_opengl(self._name, error) from error
+            raise
+        return rendered[0] if isinstance(self._subject, VectorEnv) and isinstance(rendered, tuple | list) else rendered
+
+    def _colours(self, rendered: Any) -> Array:
+        is_array = isinstance(rendered, np.ndarray) and rendered.size and rendered.dtype.kind in "biuf"
+        if not (is_array and rendered.ndim >= 2 and rendered.shape[2:] in ((), (1,), (3,), (4,))):
+            found = f"an array of shape {rendered.shape}" if isinstance(rendered, np.ndarray) else f"{rendered!r:.60}"
+            raise EnvError(f"{self._name} cannot render: its render() returned {found}. {_REMEDY}")
+        frame: Array = np.atleast_3d(rendered)[..., :3]
+        if frame.dtype.kind in "bf" and frame.max() <= 1:
+            frame = np.rint(frame * 255.0)
+        if frame.dtype != np.uint8:
+            frame = frame.clip(0, 255).astype(np.uint8)
+        return np.broadcast_to(frame, (*frame.shape[:2], 3))
