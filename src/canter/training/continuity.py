@@ -42,7 +42,7 @@ def make_record(config: Config, world: World, choices: Choices, fingerprints: di
 def users_code(config: Config) -> dict[str, str]:
     """Callbacks are left out: one that only watches or stops a run is no reason to refuse it."""
     values = config.values()
-    sources = [source.maker for source in (config.source, config.eval_source) if source]
+    sources = [source.maker for source in (*config.tasks, config.eval_source) if source]
     return fingerprint_code(config.agent_class, *sources, *(values[name] for name in config.split()[1]))
 
 
