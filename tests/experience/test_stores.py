@@ -149,6 +149,15 @@ def test_three_step_returns_by_hand(ending, reward, discount):
     assert (batch.reward[first].unique().tolist(), batch.discount[first].unique().tolist()) == ([reward], [discount])
 
 
+def test_a_lost_life_ends_a_window_although_the_episode_goes_on():
+    feeder = Feeder(1, 10)
+    for row, earned in enumerate((1.0, 2.0, 4.0), 1):
+        feeder.put(0, row, reward=earned, terminated=row == 2)
+        feeder.journal.append_all()
+    batch = feeder.replay(n=3).sample(30)
+    assert set(zip(batch.reward.tolist(), batch.discount.tolist(), strict=True)) == {(1 + 0.5 * 2, 0), (2, 0)}
+
+
 def test_each_step_of_a_window_is_clipped_before_the_sum():
     feeder = Feeder(1, 10)
     for earned in (7.0, -30.0):
