@@ -65,7 +65,8 @@ class Gather:
 
     def upload(self) -> None:
         for tensor, shared in self._uploads:
-            tensor.copy_(shared)
+            # Through a pinned copy, so that the buffer can be refilled while the device is still busy.
+            tensor.copy_(shared.pin_memory(), non_blocking=True)
 
 
 class ObsBuffer:

@@ -19,7 +19,7 @@ class Journal:
     def __init__(self, sources: dict[str, Array], capacity: int) -> None:
         """`sources` are arrays [N, ...] that the caller refills; `append` copies from them."""
         count = len(sources["first"])
-        self.capacity = capacity
+        self._sources, self.capacity = sources, capacity
         self.stop = 0  # The number of the next row.
         self._floor = 0
         self._newest: list[int | None] = [None] * count  # Each stream's latest row.
@@ -36,6 +36,13 @@ class Journal:
     def start(self) -> int:
         """The number of the oldest row that is still held."""
         return max(self._floor, self.stop - self.capacity)
+
+    def sequel(self, capacity: int) -> "Journal":
+        """An empty journal that goes on where this one stops, so that its rows can be written here later."""
+        sequel = Journal(self._sources, capacity)
+        sequel._floor = sequel.stop = self.stop
+        sequel._newest = list(self._newest)
+        return sequel
 
     def append_all(self) -> None:
         """Adds a row for every stream."""

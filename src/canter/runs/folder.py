@@ -35,6 +35,7 @@ class RunFolder:
         self.curve_path = self.path / "curve.png"
         self.episodes_path = self.path / EPISODES_FILE
         self.metrics_path = self.path / METRICS_FILE
+        self.log_path = self.path / "canter.log"
         self.checkpoints_path = self.path / "checkpoints"
         self.moved_to: Path | None = None  # Where the claim put the run that was here before.
         self._lock: filelock.BaseFileLock | None = None
@@ -166,7 +167,8 @@ class RunFolder:
         self._made.append(old)
 
     def _run_files(self) -> list[Path]:
-        named = (self.config_path, self.curve_path, self.episodes_path, self.metrics_path, self.checkpoints_path)
+        logs = (self.episodes_path, self.metrics_path, self.log_path)
+        named = (self.config_path, self.curve_path, self.checkpoints_path, *logs)
         return [*filter(Path.exists, named), *self.path.glob("policy*.safetensors"), *self.path.glob(EVENTS_PATTERN)]
 
 

@@ -10,6 +10,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from canter.core.errors import FormatError, RunError, warn
 from canter.runs.files import replacing, sync_folder, write_error
 
@@ -21,6 +24,7 @@ METRICS_FILE = "metrics.csv"
 EVENTS_PATTERN = "events.out.tfevents.[0-9][0-9][0-9][0-9][0-9][0-9].canter"
 
 _EPISODE_COLUMNS = {"step": "int64", "return": "float64", "length": "int64"}
+_BINS = 30
 
 
 class RunLog:
@@ -55,7 +59,15 @@ class RunLog:
             self._metrics.add_columns(row)
             cells = (repr(row[name]) if name in row else "" for name in self._metrics.columns[1:])
             self._metrics.append(",".join([str(step), *cells]) + "\n")
-            self._events.append(int(step), row)
+            self._events.append(int(step), [{"tag": name, "simple_value": value} for name, value in row.items()])
+
+    def histogram(self, step: int, name: str, values: ArrayLike) -> None:
+        """Add a histogram of the finite values, if there are any, to TensorBoard's events."""
+        numbers = np.asarray(values, np.float64).ravel()
+        numbers = numbers[np.isfinite(numbers)]
+        if numbers.size:
+            with self._writing():
+                self._events.append(int(step), [{"tag": _on_one_line(name), "histo": _histogram(numbers)}])
 
     def flush(self) -> None:
         """Let readers see everything logged so far."""
@@ -161,8 +173,8 @@ class _Events:
         # A TensorBoard that is already running has read the abandoned steps; this makes it drop them.
         self._write(step=next_step, session_log={"status": SessionLog.START})
 
-    def append(self, step: int, values: Mapping[str, float]) -> None:
-        self._write(step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in values.items()]})
+    def append(self, step: int, values: list[dict[str, Any]]) -> None:
+        self._write(step=step, summary={"value": values})
         self._next_step = step + 1
 
     def state_dict(self) -> dict[str, int]:
@@ -172,6 +184,13 @@ class _Events:
         from tensorboard.compat.proto.event_pb2 import Event
 
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def _histogram(numbers: np.ndarray) -> dict[str, Any]:
+    low, high = numbers.min(), numbers.max()
+    counts, edges = np.histogram(numbers, np.linspace(low, high, 1 + (_BINS if low < high else 1)))
+    totals = {"num": numbers.size, "sum": numbers.sum(), "sum_squares": np.square(numbers).sum()}
+    return {"min": low, "max": high, "bucket_limit": edges[1:].tolist(), "bucket": counts.tolist(), **totals}
 
 
 def _is_sound(state: Mapping[str, Any]) -> bool:

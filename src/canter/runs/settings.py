@@ -32,6 +32,7 @@ class RunSettings(Settings):
     device: str = "cpu"  # cpu, cuda, cuda:N, or auto: a GPU for large images if there is one.
     threads: Annotated[int, Within(1, 1024)] | None = None  # None: chosen by the size of an update.
     compile: Literal["auto", "on", "off"] = "auto"  # auto compiles unless the run is too short to repay it.
+    asynchronous: bool = False  # Learn in a second thread while the environments step, on slightly older weights.
 
     progress: bool = True  # Show progress and a summary.
     log_every_steps: Count = 2_000  # Steps between two rows of metrics.csv.

@@ -1,4 +1,4 @@
-"""Writes a run's checkpoints and policies."""
+"""Writes a run's checkpoints, policies and text log."""
 
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,15 @@ from canter.runs.config import Config
 from canter.runs.folder import RunFolder
 from canter.runs.policy_file import PolicyFile
 from canter.runs.portability import stand_in
+from canter.runs.text_log import TextLog
 from canter.runs.weights import learned_weights
 
 _RECORDED_ROWS, _RECORDED_BYTES = 64, 2**18
 
 
 class Archive:
-    def __init__(self, folder: RunFolder, config: Config, agent: Agent, codec: Codec) -> None:
-        self.folder, self.agent = folder, agent
+    def __init__(self, folder: RunFolder, text_log: TextLog, config: Config, agent: Agent, codec: Codec) -> None:
+        self.folder, self.text_log, self.agent = folder, text_log, agent
         self.checkpoints = Checkpoints(folder.checkpoints_path)
         stored, code = config.split()
         self._description: dict[str, Any] = {

@@ -7,19 +7,25 @@ from canter.core.errors import SettingError, suggestion, warn
 from canter.runs.files import pack_tree
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+    from torch import Tensor
+
     from canter.agents.agent import Agent
     from canter.runs.policy import Policy
     from canter.training.collector import Episode
     from canter.training.evaluation import Evaluation
 
-_HOOKS = ("on_step", "on_episode", "on_update", "on_evaluation", "on_end")
+_HOOKS = ("on_step", "on_episode", "on_update", "on_metrics", "on_evaluation", "on_end")
 
 
 class Training(Protocol):
     """The run in progress, as a callback sees it."""
 
     step: int
-    agent: "Agent"
+
+    @property
+    def agent(self) -> "Agent":
+        """In an asynchronous run, asking for this or the policy waits until the learner is idle."""
 
     @property
     def policy(self) -> "Policy":
@@ -27,6 +33,9 @@ class Training(Protocol):
 
     def log(self, name: str, value: float) -> None:
         """Adds a value to the metrics. The values between two rows are averaged."""
+
+    def log_histogram(self, name: str, values: "ArrayLike | Tensor") -> None:
+        """Adds a histogram of the finite values to TensorBoard, at this step."""
 
     def stop(self) -> None:
         """Ends the run after this step. The same command again continues it."""
@@ -56,6 +65,9 @@ class Callback:
     def on_update(self, training: Training, metrics: dict[str, float]) -> None:
         """After each update."""
 
+    def on_metrics(self, training: Training, row: dict[str, float]) -> None:
+        """After each row of metrics.csv, those of evaluations included. It has `step` and the cells that are filled."""
+
     def on_evaluation(self, training: Training, evaluation: "Evaluation") -> None:
         """After each evaluation."""
 
@@ -69,6 +81,7 @@ class Callbacks:
     on_step: list[Callable[..., None]]
     on_episode: list[Callable[..., None]]
     on_update: list[Callable[..., None]]
+    on_metrics: list[Callable[..., None]]
     on_evaluation: list[Callable[..., None]]
     on_end: list[Callable[..., None]]
 

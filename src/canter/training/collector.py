@@ -43,6 +43,7 @@ class Collector:
         columns |= {name: getattr(arrival, name) for name in ("first", "reward", "terminated", "truncated")}
         columns |= {"action": actor.outputs["action"]} | ({} if arrival.mask is None else {"mask": arrival.mask})
         self.journal = make_journal(columns, config.agent)
+        self.inbox = self.journal  # Where new rows go. It is another journal while a second thread reads this one.
 
     def act(self, step: int) -> dict[str, Array]:
         """The parts of every stream's next action. They are refilled by the next call."""
@@ -54,7 +55,7 @@ class Collector:
     def begin(self, streams: Sequence[int]) -> None:
         """Records that these streams' arrivals are the first of new episodes."""
         self._forget(streams)
-        self.journal.append(streams)
+        self.inbox.append(streams)
 
     def record(self, steps_taken: int) -> None:
         """Records every stream's arrival. Those beyond `steps_taken` spent the step on a reset."""
@@ -62,7 +63,7 @@ class Collector:
         self._ticks += 1
         if steps_taken < self.count:
             self._forget(np.flatnonzero(self.arrival.first).tolist())
-        self.journal.append_all()
+        self.inbox.append_all()
 
     def episode(self, stream: int, step: int, info: dict[str, float]) -> Episode:
         return Episode(step, self._returns.item(stream), self._ticks - self._began.item(stream), info)

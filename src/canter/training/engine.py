@@ -83,7 +83,8 @@ class Engine:
     def __init__(self, choices: Choices, seed: int) -> None:
         check_device(choices.device)
         self.choices = choices
-        self.accelerator = Accelerator() if choices.compiled else None
+        self._accelerators: list[Accelerator] = []
+        self.accelerator = self.add_accelerator()
         self.is_compiling = choices.compiled and find_compiler() is not None
         on_gpu = choices.device != "cpu"
         if on_gpu:
@@ -92,6 +93,13 @@ class Engine:
         self._generator = torch.cuda.default_generators[index] if on_gpu else torch.default_generator
         self._waiting = torch.Generator(choices.device).manual_seed(derive_seed(seed, "torch")).get_state()
         self._entered: ExitStack | None = None
+
+    def add_accelerator(self) -> Accelerator | None:
+        """Each thread needs its own. None for an eager run."""
+        if not self.choices.compiled:
+            return None
+        self._accelerators.append(Accelerator())
+        return self._accelerators[-1]
 
     def __enter__(self) -> None:
         self._entered = stack = ExitStack()
@@ -120,10 +128,10 @@ class Engine:
         self.generator_state, self._waiting = self._waiting, self.generator_state
 
     def compiling_seconds(self) -> float:
-        programs = self.accelerator.programs if self.accelerator else []
+        programs = (program for accelerator in self._accelerators for program in accelerator.programs)
         return sum(program.trace_seconds + program.build_seconds for program in programs)
 
     def recheck(self, retrace: bool = False) -> None:
         """Notices Python attributes that changed since they were compiled in; with `retrace`, globals too."""
-        if self.accelerator is not None:
-            self.accelerator.recheck(retrace=retrace)
+        for accelerator in self._accelerators:
+            accelerator.recheck(retrace=retrace)

@@ -19,7 +19,7 @@ from canter.training.callbacks import Callback
 from canter.training.run import Run
 from canter.training.session import Session
 
-_ONLY_VALUES = {"num_envs": 1, "env_kwargs": {}, "env_workers": 0}
+_ONLY_VALUES = {"num_envs": 1, "env_kwargs": {}, "env_workers": 0, "asynchronous": False}
 
 
 class Learner:
@@ -82,10 +82,8 @@ class Learner:
             raise SettingError("This Learner was not told of masks. Build it with masks=True.")
         continues = stream.in_episode and stream.is_at(obs)
         if not continues:
-            if stream.in_episode and self._resumed:
-                warn("The resume is not exact: the run was saved in mid-episode, and you start a new one.")
-            elif stream.in_episode:
-                warn("act() got another observation than the last next_obs, so the episode was dropped for a new one.")
+            if stream.in_episode:
+                self._warn_of_dropped_episode()
             stream.in_episode = stream.acted = False
             stream.reader.write_reset(0, obs, None, mask)
         with self._working():
@@ -141,6 +139,13 @@ class Learner:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _warn_of_dropped_episode(self) -> None:
+        with self._session.text_log.noting_warnings():
+            if self._resumed:
+                warn("The resume is not exact: the run was saved in mid-episode, and you start a new one.")
+            else:
+                warn("act() got another observation than the last next_obs, so the episode was dropped for a new one.")
+
     def _finish(self) -> None:
         with self._working():
             self.run = self._session.finish()
@@ -153,7 +158,7 @@ class Learner:
             state = "is closed" if self._closed else "failed in an earlier call"
             raise RunError(f"This Learner {state}. Build a new one with the same `out` to continue the run.")
         self._in_doubt = True
-        with self._loop.engine:
+        with self._loop.engine, self._session.text_log.noting_warnings():
             yield
         self._in_doubt = False
 

@@ -2,9 +2,11 @@
 
 import math
 import time
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 
 from canter.agents.agent import Agent
 from canter.runs.config import Config
@@ -18,12 +20,14 @@ from canter.training.engine import Engine
 from canter.training.evaluation import Evaluation
 from canter.training.evaluator import Evaluator
 from canter.training.progress import Progress
+from canter.training.schedules import Schedules
 from canter.training.tally import Tally
 from canter.training.updater import Updater
 from canter.training.world import World
 
 _GLANCE_EVERY_SECONDS = 0.25
 _RECHECK_EVERY_STEPS, _RETRACE_EVERY_STEPS = 5_000, 250_000
+_HISTOGRAMS_EVERY_ROWS = 10
 
 
 class Loop:
@@ -32,32 +36,60 @@ class Loop:
     logs: RunLog  # Opened once it is known where the run goes on from.
 
     def __init__(
-        self, config: Config, world: World, agent: Agent, engine: Engine, archive: Archive, callbacks: Callbacks
+        self,
+        config: Config,
+        world: World,
+        agent: Agent,
+        engine: Engine,
+        archive: Archive,
+        callbacks: Callbacks,
+        acting: Agent | None = None,
     ) -> None:
-        self.settings, self.world, self.agent, self.engine = config.run, world, agent, engine
+        """`acting` chooses the actions in the agent's place."""
+        acting = agent if acting is None else acting
+        self.settings, self.world, self._agent, self.engine = config.run, world, agent, engine
         self.archive, self.callbacks = archive, callbacks
-        self.collector = Collector(agent, world.arrival, config, engine.choices.device)
+        self.collector = Collector(acting, world.arrival, config, engine.choices.device)
         self.updater = Updater(
             agent, self.collector.journal, self.collector.count, config.run.seed, engine.choices.device
         )
-        self.policy = Policy(agent, world.codec)
-        self.progress = Progress(config.run.steps, config.run.progress, engine.compiling_seconds)
+        self._policy = Policy(agent, world.codec)
+        self.progress = Progress(
+            config.run.steps, config.run.progress, engine.compiling_seconds, archive.text_log.write
+        )
         self.tally = Tally()
         self.evaluator: Evaluator | None = None
         self.evaluation: Evaluation | None = None  # The latest, if this process made one.
         self.best_return: float | None = None
         self.step, self.stopped = 0, False
-        self.done_at = dict.fromkeys(("log", "evaluate", "keep", "recheck", "retrace", "checkpoint"), 0)
+        self.done_at = dict.fromkeys(("log", "histograms", "evaluate", "keep", "recheck", "retrace", "checkpoint"), 0)
         self._next_chore = 0.0
         self._next_glance, self._saved_at = 0.0, time.monotonic()
-        moving = {name: schedule for name, schedule in agent.schedules.items() if not schedule.constant}
-        # Set at every step, and an array is filled ten times as fast as a tensor.
-        values = (getattr(agent.settings, name) for name in moving)
-        fills = (value.numpy().fill if value.is_cpu else value.fill_ for value in values)
-        self._moving = list(zip(fills, moving.values(), strict=True))
+        self._schedules = Schedules(acting, config.run.steps)
+
+    @property
+    def agent(self) -> Agent:
+        self.settle()
+        return self._agent
+
+    @property
+    def policy(self) -> Policy:
+        self.settle()
+        return self._policy
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Encloses all calls of `advance`, for a loop that learns in a thread of its own."""
+        return nullcontext()
+
+    def settle(self) -> None:
+        """Returns when nothing is changing the agent, which in this loop is always."""
 
     def log(self, name: str, value: float) -> None:
         self.tally.add({name: float(value)})
+
+    def log_histogram(self, name: str, values: ArrayLike | torch.Tensor) -> None:
+        numbers = values.double().numpy(force=True) if isinstance(values, torch.Tensor) else values
+        self.logs.histogram(self.step, name, numbers)
 
     def stop(self) -> None:
         self.stopped = True
@@ -85,33 +117,40 @@ class Loop:
     def advance(self) -> None:
         """Does all that is due. Afterwards, and if an evaluation is abandoned, the run is safe to save."""
         step = self.step
-        self.set_schedules()
-        if step >= self.updater.due:
-            for metrics in self.updater.learn(step):
-                self.tally.add(metrics)
-                for hook in self.callbacks.on_update:
-                    hook(self, metrics)
-        if step >= self._next_chore:
-            self._do_chores()
+        self._schedules.move_to(step)
+        if step >= (updater := self.updater).due:
+            for metrics in updater.learn(step):
+                self._report_update(updater.read(metrics, updater.updates, step))
+        self._do_chores()
+        self._glance()
+
+    def set_schedules(self) -> None:
+        self._schedules.move_to(self.step)
+
+    def _report_update(self, metrics: dict[str, float]) -> None:
+        self.tally.add(metrics)
+        for hook in self.callbacks.on_update:
+            hook(self, metrics)
+
+    def _glance(self) -> None:
         if (now := time.monotonic()) >= self._next_glance:
             self._next_glance = now + _GLANCE_EVERY_SECONDS
-            self.progress.update(step, self.tally.recent_return)
+            self.progress.update(self.step, self.tally.recent_return)
             self.logs.flush()
             if now - self._saved_at >= (self.settings.checkpoint_every_seconds or math.inf):
                 self.checkpoint()
 
-    def set_schedules(self) -> None:
-        for fill, schedule in self._moving:
-            fill(schedule.at(self.step, self.settings.steps))
-
     def _do_chores(self) -> None:
+        if self.step < self._next_chore:
+            return
         settings = self.settings
         chores = {
             "log": (settings.log_every_steps, self.write_metrics),
+            "histograms": (_HISTOGRAMS_EVERY_ROWS * settings.log_every_steps, self.write_histograms),
             "evaluate": (settings.eval_period if self.evaluator else 0, self.evaluate),
             "keep": (settings.keep_policy_every_steps, lambda: self.save_policy(kept=True)),
-            "recheck": (_RECHECK_EVERY_STEPS, self.engine.recheck),
-            "retrace": (_RETRACE_EVERY_STEPS, lambda: self.engine.recheck(retrace=True)),
+            "recheck": (_RECHECK_EVERY_STEPS, self._recheck),
+            "retrace": (_RETRACE_EVERY_STEPS, lambda: self._recheck(retrace=True)),
             "checkpoint": (settings.checkpoint_every_steps, self.checkpoint),
         }
         for name, (period, chore) in chores.items():
@@ -120,10 +159,24 @@ class Loop:
                 self.done_at[name] = self.step
         self._next_chore = min((self.step // period + 1) * period for period, _ in chores.values() if period)
 
+    def _recheck(self, retrace: bool = False) -> None:
+        self.engine.recheck(retrace)
+
     def write_metrics(self) -> None:
         if means := self.tally.take_means():
             schedules = {name: each.at(self.step, self.settings.steps) for name, each in self.agent.schedules.items()}
-            self.logs.metrics(self.step, {"updates": self.updater.updates} | schedules | means)
+            self._write_row({"updates": self.updater.updates} | schedules | means)
+
+    def _write_row(self, values: dict[str, Any]) -> None:
+        self.logs.metrics(self.step, values)
+        for hook in self.callbacks.on_metrics:
+            hook(self, {"step": self.step} | {name: float(value) for name, value in values.items()})
+
+    def write_histograms(self) -> None:
+        self.log_histogram("recent_returns", list(self.tally.recent_returns))
+        for name, weight in self.agent.named_parameters():
+            if weight.requires_grad:
+                self.log_histogram(f"weights/{name}", weight)
 
     def evaluate(self, may_be_best: bool = True) -> None:
         assert self.evaluator is not None
@@ -131,7 +184,8 @@ class Loop:
         self.done_at["evaluate"] = self.step
         row = {"eval_return": evaluation.mean, "eval_length": evaluation.lengths.mean()}
         success = {} if evaluation.success_rate is None else {"eval_success_rate": evaluation.success_rate}
-        self.logs.metrics(self.step, row | success)
+        self.archive.text_log.write(f"Evaluated at step {self.step:,}: {evaluation}")
+        self._write_row(row | success)
         # A tie goes to the later policy, which has had more training.
         if self.best_return is None or (may_be_best and evaluation.mean >= self.best_return):
             self.best_return = evaluation.mean
@@ -168,7 +222,8 @@ class Loop:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The world and the logs are their owners' to restore."""
-        self.step, self.done_at, self.best_return = state["step"], state["done_at"], state["best_return"]
+        self.step, self.best_return = state["step"], state["best_return"]
+        self.done_at |= state["done_at"]
         load_arrays(self.agent, state["agent"])
         self.engine.generator_state = torch.from_numpy(state["torch_generator"])
         for name, part in self._parts().items():

@@ -38,6 +38,7 @@ def describe_start(config: Config, loop: Loop, folder: RunFolder) -> str:
         f"{count} environment{'s' * (count > 1)}",
         "compiled" if loop.engine.is_compiling else "eager",
         f"{choices.threads} thread{'s' * (choices.threads > 1)}" if choices.device == "cpu" else choices.device,
+        *["asynchronous"] * config.run.asynchronous,
         *["action masks"] * loop.agent.spaces.masked,
     ]
     verb = f"Continuing {config.title} from step {loop.step:,}" if loop.step else f"Training {config.title}"
@@ -90,6 +91,8 @@ def _close_the_books(loop: Loop) -> Evaluation | None:
     for hook in loop.callbacks.on_end:
         hook(loop)
     loop.write_metrics()
+    if loop.done_at["histograms"] < loop.step:
+        loop.write_histograms()
     if not early:
         loop.checkpoint()
     loop.logs.flush()

@@ -15,6 +15,7 @@ from canter.runs.folder import RunFolder
 from canter.runs.logs import RunLog
 from canter.runs.policy_file import PolicyFile, init_from
 from canter.runs.record import Record, read_config, write_config
+from canter.runs.text_log import TextLog
 from canter.runs.weights import load_arrays, mismatch, whole_state
 from canter.training import continuity
 from canter.training.archive import Archive
@@ -23,6 +24,7 @@ from canter.training.engine import Choices, Engine, choose, using_threads
 from canter.training.evaluation import opened
 from canter.training.evaluator import Evaluator
 from canter.training.loop import Loop
+from canter.training.pipeline import AsynchronousLoop
 from canter.training.run import Run, describe_start, wrap_up
 from canter.training.signals import StopRequest
 from canter.training.world import World
@@ -42,6 +44,7 @@ class Session:
         self.fingerprints = continuity.users_code(config)
         self.already_finished = False
         self.folder = RunFolder.claim(config.run.out, config.title.replace(" on ", "-"), config.run.restart)
+        self.text_log = TextLog(self.folder.log_path)
         self._before: tuple[dict[str, Any], Record] | None = None
         self._began_at = time.monotonic()
         self._eval_resources = self.resources.enter_context(ExitStack())
@@ -52,9 +55,10 @@ class Session:
             if self.folder.has_run:
                 self._before = read_config(self.folder.config_path)
                 continuity.check_same_run(self.folder, *self._before, self.config, self.fingerprints)
-            self._build(open_world())
-            with self.loop.engine:
-                self._place(place_world)
+            with self.text_log.noting_warnings():
+                self._build(open_world())
+                with self.loop.engine:
+                    self._place(place_world)
         except BaseException:
             self.resources.close()
             self.folder.discard()
@@ -64,7 +68,7 @@ class Session:
         config = self.config
         with using_threads(1):  # Initial weights must not depend on the machine's size.
             agent = build_agent(config.agent_class, world.codec.spaces, config.agent, config.run.seed)
-            archive = Archive(self.folder, config, agent, world.codec)
+            archive = Archive(self.folder, self.text_log, config, agent, world.codec)
         if self._before is None:
             choices = choose(config, agent, len(world.arrival.first))
             if config.run.init_from is not None:
@@ -74,7 +78,8 @@ class Session:
             continuity.check_same_spaces(self.folder, record, world)
             choices = Choices(record.device, record.threads, record.compiled)
         engine = Engine(choices, config.run.seed)
-        self.loop = Loop(config, world, agent.to(choices.device), engine, archive, self.callbacks)
+        kind = AsynchronousLoop if config.run.asynchronous else Loop
+        self.loop = kind(config, world, agent.to(choices.device), engine, archive, self.callbacks)
         if config.eval_source is not None and config.run.eval_period:
             self._evaluate_on(config.eval_source)
 
@@ -115,7 +120,8 @@ class Session:
         loop.logs = RunLog(self.folder.path, None if state is None else state["logs"])
         self.resources.callback(loop.logs.close)
         loop.set_schedules()
-        loop.progress.say(describe_start(config, loop, self.folder))
+        self.text_log.open(banner := describe_start(config, loop, self.folder))
+        loop.progress.say(banner)
 
     def _restore(self) -> dict[str, Any] | None:
         loop = self.loop
@@ -155,13 +161,15 @@ class Session:
     def finish(self) -> Run:
         """Evaluates, saves and draws. After a callback's stop, a later start undoes all but the checkpoint."""
         run = wrap_up(self.config, self.loop, self.folder, self.already_finished, time.monotonic() - self._began_at)
+        self.text_log.write(run.summary)
         if self.config.run.progress and not self.already_finished:
             print(run.summary, flush=True)
         return run
 
     def pause(self) -> None:
         self.loop.checkpoint()
-        print(f"Saved at step {self.loop.step:,}. To continue: {self._resume_command()}", file=sys.stderr, flush=True)
+        self.text_log.write(text := f"Saved at step {self.loop.step:,}. To continue: {self._resume_command()}")
+        print(text, file=sys.stderr, flush=True)
 
     def close(self) -> None:
         try:

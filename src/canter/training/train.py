@@ -1,5 +1,6 @@
 """Training on environments that Canter steps."""
 
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -50,10 +51,10 @@ class _Training:
         session.start(self._open, self._place)
         loop, request = session.loop, session.request
         try:
-            with loop.engine, request.listening():
+            with loop.engine, request.listening(), session.text_log.noting_warnings():
                 try:
                     if not session.already_finished:
-                        with loop.progress.showing():
+                        with loop.progress.showing(), loop.stepping():
                             _drive(loop, self.envs, request)
                     if request.signal is None:
                         run = session.finish()
@@ -64,6 +65,9 @@ class _Training:
                     pass
                 session.pause()
                 request.leave()
+        except Exception:
+            session.text_log.write(f"Failed at step {loop.step:,}.\n{traceback.format_exc()}")
+            raise
         finally:
             session.close()
 

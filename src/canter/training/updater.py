@@ -11,6 +11,7 @@ from canter.agents.settings import ReplaySettings, RolloutSettings
 from canter.core.arrival import Array
 from canter.core.errors import RunError, SettingError
 from canter.core.random import Random
+from canter.core.records import Metrics
 from canter.core.seeds import derive_generator
 from canter.experience.batches import Reading
 from canter.experience.experience import Experience
@@ -48,8 +49,8 @@ class Updater:
     def updates(self) -> int:
         return self._experience.updates
 
-    def learn(self, step: int) -> Iterator[dict[str, float]]:
-        """Runs the rounds that are due, and yields the metrics of each update."""
+    def learn(self, step: int) -> Iterator[Metrics]:
+        """Runs the rounds that are due, and yields the metrics of each update, for `read`."""
         agent, experience = self.agent, self._experience
         fresh = None
         if not self._measured or self.journal.stop - self._measured >= self._measure_every:
@@ -65,13 +66,13 @@ class Updater:
             self.due += self.period
             experience.previous_step, experience.step = experience.step, step
             try:
-                yield from self._round(step)
+                yield from self._round()
             except NothingToSampleError:
                 continue
         if fresh is not None:
             self._measure_observations(fresh)
 
-    def _round(self, step: int) -> Iterator[dict[str, float]]:
+    def _round(self) -> Iterator[Metrics]:
         agent, experience = self.agent, self._experience
         prioritized = self._replay if self._replay and self._replay.priorities else None
         if prioritized:
@@ -83,7 +84,6 @@ class Updater:
             raise SettingError(f"{type(agent).__name__}.learn must `yield` the metrics of each update.")
         for metrics in updates:
             experience.updates += 1
-            numbers = self._as_numbers(metrics, step)
             if prioritized and "priority" not in metrics:
                 raise SettingError(
                     f"priority_exponent cannot apply to {type(agent).__name__}: its updates must give a metric "
@@ -91,9 +91,11 @@ class Updater:
                 )
             if prioritized:
                 prioritized.prioritize(metrics["priority"])
-            yield numbers
+            yield metrics
 
-    def _as_numbers(self, metrics: dict[str, Any], step: int) -> dict[str, float]:
+    @staticmethod
+    def read(metrics: dict[str, Any], update: int, step: int) -> dict[str, float]:
+        """An update's metrics as numbers. One that is not finite stops the run."""
         numbers = {
             name: value if isinstance(value, int | float) else value.item()
             for name, value in metrics.items()
@@ -102,7 +104,7 @@ class Updater:
         if not math.isfinite(sum(numbers.values())):
             faults = " and ".join(f"{name} became {x}" for name, x in numbers.items() if not math.isfinite(x))
             raise RunError(
-                f"The run stopped because {faults} in update {self.updates:,}, at step {step:,}. The last checkpoint "
+                f"The run stopped because {faults} in update {update:,}, at step {step:,}. The last checkpoint "
                 "is as it was. Lower lr, set max_grad_norm, turn on normalize_obs and normalize_reward, "
                 "or look for a log or a division in your own equations."
             )

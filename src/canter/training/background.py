@@ -1,0 +1,114 @@
+"""A second thread that computes, one job at a time, beside the one that steps the environments."""
+
+import importlib
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from canter.accel.graph import NotCompilableError
+from canter.accel.nesting import Nest
+from canter.core.marks import active_engine
+from canter.training.engine import Engine, using_threads
+
+
+class Background:
+    """Its methods are for the thread that entered `running`, here called the foreground.
+
+    Tracing a method sets flags of the whole process and rewinds its global generators, which an environment may be
+    drawing from. So a call that may be traced waits until the foreground rests, in `give_way` or `wait`.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.cancelled = False  # A job should return when it sees this.
+        self._threads, self._accelerator = engine.choices.threads, engine.add_accelerator()
+        self._job: Future[None] | None = None
+        self._traced: set[Hashable] = set()
+        self._change = threading.Condition()
+        self._foreground_rests = self._needs_quiet = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The last job is finished on leaving, or after an exception cancelled. The thread ends either way."""
+        importlib.import_module("scipy.linalg")  # Loads the BLAS of compiled code, so that it is limited too.
+        # Compiled calls set BLAS's threads and put them back, which two at once could leave wrong for good.
+        with (
+            threadpool_limits(1, "blas"),
+            using_threads(1),
+            ThreadPoolExecutor(1, "canter-learner", self._prepare_thread) as self._executor,
+        ):
+            try:
+                yield
+                self.wait()
+            finally:
+                with self._change:
+                    self.cancelled = self._foreground_rests = True
+                    self._change.notify_all()
+
+    def start(self, job: Callable[[], None]) -> None:
+        self._job = self._executor.submit(job)
+        self._job.add_done_callback(lambda _: self._announce())
+
+    def wait(self) -> None:
+        """Returns when the job is done, or raises what it raised."""
+        if self._job is not None:
+            self._rest_until(self._job.done)
+            self._job.result()
+
+    def give_way(self) -> None:
+        if self._needs_quiet:
+            self._rest_until(lambda: not self._needs_quiet)
+
+    def expect_tracing(self) -> None:
+        self._traced.clear()
+
+    def _rest_until(self, condition: Callable[[], bool]) -> None:
+        with self._change:
+            self._foreground_rests = True
+            self._change.notify_all()
+            self._change.wait_for(condition)
+            self._foreground_rests = False
+
+    def _announce(self) -> None:
+        with self._change:
+            self._change.notify_all()
+
+    def _prepare_thread(self) -> None:
+        torch.get_num_threads()  # A thread's first question sets its count, and would undo the next line.
+        torch.set_num_threads(self._threads)
+        if self._accelerator is None:
+            return
+        with self._accelerator:
+            accelerated = active_engine.get()
+        assert accelerated is not None
+
+        def call(function: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            key = function, id(module), torch.is_grad_enabled(), module.training, _signature(args, kwargs)
+            if key in self._traced:
+                return accelerated(function, module, args, kwargs)
+            self._traced.add(key)
+            with self._quiet():
+                return accelerated(function, module, args, kwargs)
+
+        active_engine.set(call)
+
+    @contextmanager
+    def _quiet(self) -> Iterator[None]:
+        with self._change:
+            self._needs_quiet = True
+            self._change.wait_for(lambda: self._foreground_rests)
+        try:
+            yield
+        finally:
+            self._needs_quiet = False
+            self._announce()
+
+
+def _signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    with suppress(NotCompilableError):
+        return Nest((args, tuple(kwargs.items()))).signature()
+    return None
