@@ -1,6 +1,8 @@
 """Each algorithm, with its novelty switched off, is a simpler one: same weights, batch and draws, in float64."""
 
 import dataclasses
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,11 +27,13 @@ from canter.agents import (
     Rainbow,
 )
 from canter.agents.building import build_agent
+from canter.agents.registry import ALGORITHMS
 from canter.core.random import Random
 from canter.core.records import Batch, Obs
 from canter.core.spaces import ActionPart, Leaf, Spaces
 from canter.maths.distributional import midpoints
 from canter.maths.losses import select
+from canter.nets.optimizers import Optimizer
 
 VECTOR = Leaf(name="obs", kind="number", shape=(3,), dtype="float32")
 STATE = Leaf(name="obs", kind="category", shape=(), dtype="int64", sizes=(5,), starts=(0,))
@@ -114,6 +118,40 @@ def test_noisy_layers_explore_and_learn_but_not_in_evaluation(cls):
     before = agent.q.body.hidden[0].weight_sigma.clone()
     assert agent.update(batch, random)["priority"].shape == (1,)
     assert not torch.equal(agent.q.body.hidden[0].weight_sigma, before)
+
+
+def test_noisy_layers_act_without_epsilon():
+    agent = make(DQN, noisy=True, epsilon=1)
+    for name, weight in agent.named_parameters():
+        weight.data *= "sigma" not in name
+    obs = batch_for(agent, (50,)).obs
+    assert torch.equal(agent.act(obs, Random(0), greedy=False).action, agent.q(obs).argmax(-1))
+
+
+@pytest.mark.parametrize("size", [1, 5])
+@pytest.mark.parametrize("cls", [DQN, C51, QRDQN, IQN])
+def test_each_sample_has_its_own_action_and_priority(cls, size):
+    agent = make(cls, dueling=True, hidden=(8, 8))
+    batch = batch_for(agent, (size,))
+    assert agent.act(batch.obs, Random(0), greedy=True).action.shape == (size,)
+    assert agent.update(batch, Random(0))["priority"].unique().shape == (size,)
+
+
+@pytest.mark.parametrize("cls", [NaiveQ, DQN, C51, QRDQN, IQN])
+def test_only_the_prediction_builds_a_graph_and_not_the_choice_of_the_next_action(cls):
+    agent, graphs = make(cls, hidden=(8, 8)), []
+    agent.q.head.register_forward_hook(lambda module, inputs, output: graphs.append(output.requires_grad))
+    agent.update(batch_for(agent), Random(0))
+    assert sorted(graphs) == [False, True]
+
+
+def test_munchausen_without_its_bonus_tends_to_dqn_as_it_cools():
+    munchausen = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "munchausen.py"))["MDQN"]
+    dqn = make(DQN, double=False)
+    batch = batch_for(dqn, (50,))
+    gaps = [make(munchausen, bonus=0, temperature=t).target(batch) - dqn.target(batch) for t in (1, 0.1, 1e-9)]
+    assert gaps[0].max() > gaps[1].max() > 1e-3
+    assert_close(gaps[2], torch.zeros(50), **EXACT)
 
 
 def test_noise_of_size_zero_is_no_noise():
@@ -237,12 +275,15 @@ def test_the_first_step_of_ppo_has_a2cs_gradient(shared):
         assert_close(weights(getattr(ppo, network)), weights(getattr(a2c, network)), **EXACT)
 
 
-@pytest.mark.parametrize("settings", [{}, {"shared": True}, {"critic_lr": 0.5}])
-def test_each_weight_of_ppo_has_exactly_one_optimizer(settings):
-    agent = make(PPO, **settings)
-    owned = [
-        id(each) for optimizer in (agent.optimizer, agent.critic_optimizer) if optimizer for each in optimizer.weights
-    ]
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [(name, {"memory": "gru"}) for name, entry in ALGORITHMS.items() if entry.sees == "any"]
+    + [("a2c", {"shared": True}), ("ppo", {"shared": True}), ("ppo", {"critic_lr": 0.5})],
+    ids=str,
+)
+def test_each_weight_has_exactly_one_optimizer(name, settings):
+    agent = make(ALGORITHMS[name].load(), **settings)
+    owned = [id(each) for part in agent.modules() if isinstance(part, Optimizer) for each in part.weights]
     assert sorted(owned) == sorted(id(each) for each in agent.parameters() if each.requires_grad)
 
 
@@ -354,6 +395,14 @@ def test_alpha_rises_when_entropy_is_below_its_target(target_entropy, rises):
     agent = make(SAC, target_entropy=target_entropy, alpha=0.5)
     agent.update(batch_for(agent), Random(0))
     assert (agent.alpha > 0.5) == rises
+
+
+def test_small_importance_weights_do_not_shift_the_entropy_that_alpha_aims_at():
+    plain, weighted = make(SAC), make(SAC)
+    batch = batch_for(plain)
+    plain.update(batch, Random(0))
+    weighted.update(dataclasses.replace(batch, weight=batch.weight / 4), Random(0))
+    assert_close(weighted.alpha, plain.alpha, **EXACT)
 
 
 def test_an_actors_step_leaves_the_critics_alone():

@@ -1,11 +1,12 @@
 """What every algorithm must do. One joins by being registered.
 
 A test that takes `anyone` is a quick invariant, and always runs on all algorithms. One that takes `subject` runs on
-a representative of each family, and with `--everything` on all.
+a representative of each family, and with `--everything` on all. A `variant` is an algorithm with options switched on.
+The viewers meet real pictures, and only with `--everything`.
 """
 
 import pytest
-from subjects import subjects
+from subjects import subjects, variants
 
 from canter.agents.registry import ALGORITHMS
 
@@ -21,14 +22,22 @@ def everyone(config):
 
 
 def pytest_generate_tests(metafunc):
-    if "anyone" in metafunc.fixturenames:
-        metafunc.parametrize("anyone", everyone(metafunc.config), ids=str)
-    if "subject" in metafunc.fixturenames:
-        metafunc.parametrize("subject", subjects(covered(metafunc.config), both_kinds=True), ids=str)
+    config = metafunc.config
+    thorough = subjects(covered(config), both_kinds=True)
+    viewers = [each for each in thorough if config.getoption("everything") and not each.tabular]
+    casts = {
+        "anyone": everyone(config),
+        "subject": thorough,
+        "variant": variants(),
+        "discrete_viewer": [each for each in viewers if not each.continuous],
+        "continuous_viewer": [each for each in viewers if each.continuous],
+    }
+    for name in casts.keys() & metafunc.fixturenames:
+        metafunc.parametrize(name, casts[name], ids=str)
 
 
 @pytest.fixture(scope="session")
 def selected(request):
-    """The values of `anyone` in the tests that are to run."""
-    items = (item for item in request.session.items if "anyone" in getattr(item, "fixturenames", ()))
+    """The values of `anyone` in the tests of resuming that are to run."""
+    items = (item for item in request.session.items if "resumed" in getattr(item, "fixturenames", ()))
     return list(dict.fromkeys(item.callspec.params["anyone"] for item in items))

@@ -5,7 +5,6 @@ import pytest
 from outcomes import final_state, no_stray_warnings
 
 import canter
-from canter.envs.probes import Recall
 
 pytestmark = no_stray_warnings
 
@@ -23,13 +22,20 @@ class Witness(canter.Callback):
 
 @pytest.mark.parametrize("features", ["vectors", "everything"])
 def test_compiled_agrees_with_eager(subject, features):
+    assert_compiled_agrees_with_eager(subject, features)
+
+
+def test_options_compile_and_agree_with_eager(variant):
+    assert_compiled_agrees_with_eager(variant, "vectors")
+
+
+def assert_compiled_agrees_with_eager(subject, features):
     def train(compile_):
         witness = Witness()
         settings = {"compile": compile_, "callbacks": [witness], "steps": 96, "lr": 1e-3, "eval_every_steps": 0}
         if features == "everything":
             return subject.train_with_everything(**settings), witness
-        plain = subject.recall_kwargs | {"nested": False, "masked": False}
-        return subject.train(Recall, env_kwargs=plain, **settings), witness
+        return subject.train(subject.recall(nested=False, masked=False), **settings), witness
 
     (eager, slow), (compiled, fast) = train("off"), train("on")
 

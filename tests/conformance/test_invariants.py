@@ -5,13 +5,14 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 from outcomes import StopAt, assert_same_run, differing, final_state, no_stray_warnings
 
 import canter
-from canter.envs.probes import Recall
 
 pytestmark = [
     no_stray_warnings,
@@ -70,9 +71,14 @@ def test_a_run_resumed_in_a_new_process_equals_the_unbroken_one(anyone, unbroken
     assert_same_run(folder / str(anyone), unbroken(anyone).path)
 
 
+def test_options_resume_to_the_bit(variant):
+    assert variant.train_with_everything(out="resumed", callbacks=[StopAt(HALFWAY)]).steps == HALFWAY
+    assert_same_run(variant.train_with_everything(out="resumed").path, variant.train_with_everything().path)
+
+
 def play(subject, policy, episodes=6):
     """What the policy met and did in each episode. Random legal actions move the environment, whatever it does."""
-    env, played = Recall(**subject.recall_kwargs), []
+    env, played = subject.recall()(), []
     for seed in range(episodes):
         (obs, info), ended = env.reset(seed=seed), False
         env.action_space.seed(seed)
@@ -94,16 +100,28 @@ def test_a_loaded_policy_acts_like_the_live_agent(anyone, unbroken, sample):
 
 def test_actions_are_legal(anyone, unbroken):
     """Recall raises on any other, so the run itself has shown this of warm-up, exploration and evaluation."""
-    run, env = unbroken(anyone), Recall(**anyone.recall_kwargs)
+    run, env = unbroken(anyone), anyone.recall()()
     assert run.metrics["eval_return"].count() == 3
-    assert run.policy.masked == env.masked
+    assert run.policy.masked == env.unwrapped.masked
     for episode in play(anyone, canter.load(run.path, sample=True)):
         for _, mask, _, action in episode:
             assert env.action_space.contains(action)
             assert mask is None or mask[action]
-    if env.masked:
+    if env.unwrapped.masked:
         with pytest.raises(canter.CanterError, match="trained with action masks"):
             run.policy(env.reset(seed=0)[0])
+
+
+class Filmed(gymnasium.Wrapper):
+    render_mode = "rgb_array"
+
+    def render(self):
+        return np.full((8, 8, 3), self.unwrapped.time, np.uint8)
+
+
+def test_an_episode_can_be_recorded(anyone, unbroken):
+    filmed = canter.record(unbroken(anyone).policy, Filmed(anyone.recall()()), "frames")
+    assert len(list(Path("frames").glob("*.png"))) == filmed.lengths.sum() + 1 == 4
 
 
 def test_an_exported_policy_acts_like_the_live_agent(anyone, unbroken):

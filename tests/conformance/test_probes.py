@@ -12,11 +12,12 @@ pytestmark = no_stray_warnings
 
 # With a negligible temperature, a soft value is the plain one.
 PLAIN_VALUES = {"steps": 800, "gamma": 0.5, "epochs": 6, "alpha": 1e-4, "learn_alpha": False}
+PLAIN_VALUES |= {"support": (-25, 25)}  # A constant reward is normalised to 10, so its value reaches 20.
 
 
 def values(subject, probe, observations, **kwargs):
-    policy = subject.train(probe, env_kwargs={"continuous": subject.continuous, **kwargs}, **PLAIN_VALUES).policy
-    return [policy.inspect(np.array([obs], np.float32))["value"] for obs in observations]
+    policy = subject.train(subject.probe(probe, continuous=subject.continuous, **kwargs), **PLAIN_VALUES).policy
+    return [policy.inspect(subject.sees(np.array([obs], np.float32)))["value"] for obs in observations]
 
 
 def test_a_termination_stops_the_bootstrap(subject):
@@ -36,10 +37,7 @@ def test_a_later_reward_is_discounted(subject):
 
 
 def test_the_better_action_is_chosen(subject):
-    def make():
-        return CueMatching(
-            spaces.Box(-1, 1, (2,)), spaces.Box(-2, 6, (1,)) if subject.continuous else spaces.Discrete(3)
-        )
-
+    actions = spaces.Box(-2, 6, (1,)) if subject.continuous else spaces.Discrete(3)
+    make = subject.probe(CueMatching, spaces.Box(-1, 1, (2,)), actions)
     policy = subject.train(make, steps=1_200, epochs=4).policy
     assert canter.evaluate(policy, make, episodes=12).returns.min() >= 0.9

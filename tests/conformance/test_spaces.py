@@ -10,11 +10,13 @@ from canter.envs.probes import CueMatching
 
 pytestmark = no_stray_warnings
 
+COUNTABLE = Tuple((Discrete(3, start=-1), Dict(grid=MultiDiscrete([[2, 3], [4, 2]]), flags=MultiBinary(3))))
+PICTURE = Box(0, 255, (10, 12, 3), np.uint8)
 EVERY_LEAF = Dict(
     scalar=Box(-np.inf, np.inf, (), np.float64),
     counts=Box(0, 900, (2, 2), np.int32),
-    inner=Tuple((Discrete(3, start=-1), Dict(grid=MultiDiscrete([[2, 3], [4, 2]]), flags=MultiBinary(3)))),
-    picture=Box(0, 255, (10, 12, 3), np.uint8),
+    inner=COUNTABLE,
+    picture=PICTURE,
 )
 LOPSIDED = Box(np.array([0, -30], np.float32), np.array([0.1, -10], np.float32))
 
@@ -43,7 +45,18 @@ def assert_trains_and_acts(subject, observation_space, action_space):
 @pytest.mark.parametrize("case", CASES)
 def test_takes_the_spaces_it_claims(subject, case):
     observation_space, discrete, continuous = CASES[case]
+    if subject.tabular and not isinstance(observation_space, Discrete):
+        observation_space = COUNTABLE
     assert_trains_and_acts(subject, observation_space, continuous if subject.continuous else discrete)
+
+
+def test_a_small_image_is_taken_or_refused_with_an_algorithm_that_fits(anyone):
+    action_space = LOPSIDED if anyone.continuous else Discrete(2)
+    if anyone.tabular:
+        with pytest.raises(canter.CanterError, match=r"needs discrete observations.*dqn"):
+            anyone.train(lambda: CueMatching(PICTURE, action_space))
+    else:
+        assert_trains_and_acts(anyone, PICTURE, action_space)
 
 
 def test_mixed_actions_are_taken_or_refused_with_an_algorithm_that_fits(subject):

@@ -1,6 +1,11 @@
 """Each registered algorithm, as the conformance suite trains it."""
 
+import functools
 from dataclasses import dataclass
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
 
 import canter
 from canter.agents.registry import ALGORITHMS
@@ -8,7 +13,7 @@ from canter.core.settings import settings_of
 from canter.envs.probes import Recall
 from canter.runs.settings import RunSettings
 
-# An algorithm gets those of these settings that it has.
+# An algorithm gets those of these settings that apply to it.
 TINY = {
     "progress": False,
     "eval_every_steps": 0,
@@ -26,34 +31,64 @@ TINY = {
     "target_every_steps": 32,
     "tau": 0.1,
     "epsilon": "1:0.2@50%",
+    "memory_size": 16,
+    "sequence_steps": 4,
+    "burn_in_steps": 1,
+    "acting_quantiles": 8,
 }
-TINY_MEMORY = {"memory_size": 16, "sequence_steps": 4, "burn_in_steps": 1}
 
-# What one algorithm needs in every test. With `"memory": None`, the tests of memory are skipped.
-OVERRIDES = {}
+# What one algorithm needs in every test, whatever the test asks for.
+OFTEN = {"rollout_steps": 2}  # With one update on each rollout, it takes short ones to get as many as the others.
+OVERRIDES = {
+    "q-learning": {"lr": 0.5, "rollout_steps": 1},
+    "naive-q": OFTEN,
+    "nstep-dqn": OFTEN,
+    "a2c": OFTEN,
+    "option-critic": OFTEN | {"activation": "tanh"},  # ReLUs without biases learn nothing from a probe's lone zero.
+    "iqn": {"hidden": (32, 32)},  # The first is the trunk.
+}
+
+# The options that no algorithm's defaults switch on.
+VARIANTS = {
+    "sac-priorities": ("sac", {"n_step": 3, "priority_exponent": 0.5}),
+    "td3-priorities": ("td3", {"n_step": 3, "priority_exponent": 0.5}),
+    "ddpg-ou": ("ddpg", {"noise": "ou", "noise_std": "0.5:0.1"}),
+    "ppo-shared": ("ppo", {"shared": True, "clip_value": True, "return_lambda": 1, "normalize_advantage": "rollout"}),
+    "ppo-stop": ("ppo", {"target_kl": 1e-5}),
+    "ppo-skip-actor": ("ppo", {"target_kl": 1e-5, "critic_lr": 2e-3, "kl_mode": "skip-actor"}),
+}
 
 
 @dataclass(frozen=True)
 class Subject:
     name: str
     continuous: bool  # The kind of action that the probes offer it.
+    variant: str | None = None
 
     def __str__(self):
-        return f"{self.name}-continuous" if self.continuous and self.takes == "any" else self.name
+        return self.variant or (f"{self.name}-continuous" if self.continuous and self.takes == "any" else self.name)
 
     @property
     def takes(self):
         return ALGORITHMS[self.name].takes
 
-    def has(self, setting):
-        """Whether a test is free to choose this setting."""
-        known = settings_of(RunSettings) | settings_of(ALGORITHMS[self.name].load().Settings)
-        return setting in known and setting not in OVERRIDES.get(self.name, {})
+    @property
+    def tabular(self):
+        return ALGORITHMS[self.name].sees == "discrete"
+
+    def applicable(self, wishes):
+        """Those that the algorithm has, and that the others do not leave without effect."""
+        settings_class = ALGORITHMS[self.name].load().Settings
+        own = {name: value for name, value in wishes.items() if name in settings_of(settings_class)}
+        usable = (own.keys() - settings_class(**own).inapplicable().keys()) | settings_of(RunSettings).keys()
+        return {name: value for name, value in wishes.items() if name in usable}
+
+    def has(self, setting, value):
+        return setting in self.applicable({setting: value})
 
     def settings(self, **wishes):
-        remembers = wishes.get("memory") and self.has("memory")
-        wishes = TINY | (TINY_MEMORY if remembers else {}) | wishes
-        return {name: value for name, value in wishes.items() if self.has(name)} | OVERRIDES.get(self.name, {})
+        fixed = OVERRIDES.get(self.name, {}) | (VARIANTS[self.variant][1] if self.variant else {})
+        return self.applicable(TINY | wishes | fixed) | fixed
 
     def train(self, env, *, callbacks=(), **wishes):
         return canter.train(self.name, env, callbacks=callbacks, **self.settings(**wishes))
@@ -62,14 +97,48 @@ class Subject:
         """A few updates with nested observations, masks, both kinds of memory and evaluation."""
         features = {"memory": "gru", "frame_stack": 2, "eval_every_steps": 64, "eval_episodes": 6}
         short = {"steps": 160, "update_every_steps": 16, "log_every_steps": 48, "replay_capacity": 100}
-        return self.train(Recall, env_kwargs=self.recall_kwargs, **features | short | wishes)
+        return self.train(self.recall(), **features | short | wishes)
 
-    @property
-    def recall_kwargs(self):
-        return {"delay": 2, "continuous": self.continuous}
+    def probe(self, probe, *args, **kwargs):
+        """What makes the probe, with observations that this algorithm can see."""
+        return functools.partial(*([rounded] if self.tabular else []), probe, *args, **kwargs)
+
+    def recall(self, delay=2, **kwargs):
+        return self.probe(Recall, delay, self.continuous, **kwargs)
+
+    def sees(self, obs):
+        return in_halves(obs) if self.tabular else obs
 
 
 def subjects(names, both_kinds):
     """An algorithm that takes any action meets discrete ones, and with `both_kinds` continuous ones too."""
     kinds = {"discrete": [False], "continuous": [True], "any": [False, True] if both_kinds else [False]}
     return [Subject(name, continuous) for name in names for continuous in kinds[ALGORITHMS[name].takes]]
+
+
+def variants():
+    return [Subject(name, ALGORITHMS[name].takes == "continuous", variant) for variant, (name, _) in VARIANTS.items()]
+
+
+def rounded(probe, *args, **kwargs):
+    """The probe with each number of its observations, which all lie in [-1, 1], as one of five categories."""
+    env = probe(*args, **kwargs)
+    return gymnasium.wrappers.TransformObservation(env, in_halves, _space_in_halves(env.observation_space))
+
+
+def in_halves(obs):
+    if isinstance(obs, dict):
+        return {key: in_halves(member) for key, member in obs.items()}
+    if isinstance(obs, tuple):
+        return tuple(map(in_halves, obs))
+    return np.rint(2 * obs).astype(np.int64) if np.asarray(obs).dtype.kind == "f" else obs
+
+
+def _space_in_halves(space):
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict({key: _space_in_halves(member) for key, member in space.items()})
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(map(_space_in_halves, space))
+    if isinstance(space, spaces.Box):
+        return spaces.MultiDiscrete(np.full(space.shape, 5), start=np.full(space.shape, -2))
+    return space

@@ -50,6 +50,8 @@ class AgentSettings(Settings):
     def inapplicable(self) -> dict[str, str]:
         """The settings that the others leave without effect, and why. Changing one of them is an error."""
         reasons = {"vision": "your encoder takes its place"} if self.encoder else {}
+        if self.optimizer == "sgd":
+            reasons["optimizer_eps"] = "sgd divides by nothing"
         if self.memory is None:
             reasons |= dict.fromkeys(_OF_MEMORY, 'the agent has no memory; add memory="gru" or "lstm"')
         return reasons

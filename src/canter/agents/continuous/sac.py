@@ -35,6 +35,10 @@ class SAC(Agent):
         learn_alpha: bool = True  # Adjust the temperature to keep the entropy at its target.
         target_entropy: float | None = None  # None: minus the number of dimensions of an action.
 
+        def inapplicable(self) -> dict[str, str]:
+            idle = () if self.learn_alpha else ("target_entropy",)
+            return super().inapplicable() | dict.fromkeys(idle, "the temperature is fixed; set learn_alpha=True")
+
     settings: Settings
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
@@ -90,7 +94,7 @@ class SAC(Agent):
         actor_loss = self.actor_loss(batch, action, log_prob)
         self.actor_optimizer.step(actor_loss)
         # 3. Cool when entropy is above its target, warm when below; then let the target critics follow.
-        entropy = -batch.mean(log_prob).detach()
+        entropy = -batch.mean(log_prob).detach() / batch.weight.mean()  # Priorities' weights average less than one.
         if self.settings.learn_alpha:
             self.alpha_optimizer.step(self.log_alpha * (entropy - self.target_entropy))
         self.critics_target.follow(self.settings.tau)

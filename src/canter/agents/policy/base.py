@@ -4,6 +4,7 @@ from torch import Tensor
 
 from canter.agents.agent import Agent
 from canter.agents.settings import Rate, RolloutSettings
+from canter.core.errors import SettingError
 from canter.core.marks import tensor_only
 from canter.core.random import Random
 from canter.core.records import Batch, Decision, Obs
@@ -33,6 +34,8 @@ class ActorCritic(Agent):
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
+        if settings.initial_log_std and not spaces.numbers:
+            raise SettingError("initial_log_std cannot apply: no action is continuous. Explore with entropy_weight.")
         body = self.make_body().init_orthogonal()
         self.actor = PolicyNetwork(body, spaces, settings.initial_log_std)
         self.critic = ValueNetwork(body if settings.shared else self.make_body(critic=True).init_orthogonal())

@@ -31,6 +31,7 @@ class C51(DQN):
 
     settings: Settings
     q: CategoricalNetwork
+    _has_warned = False
 
     def make_network(self) -> CategoricalNetwork:
         body, atoms = self.make_body(linear=self.linear), torch.linspace(*self.settings.support, self.settings.atoms)
@@ -39,7 +40,7 @@ class C51(DQN):
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         yield from super().learn(experience)
-        if experience.crossed(self.settings.target_every_steps):
+        if not self._has_warned:
             self._warn_if_returns_leave_support(*experience.return_range)
 
     def target(self, batch: Batch) -> Tensor:
@@ -51,7 +52,8 @@ class C51(DQN):
 
     def critic_loss(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:
         """The cross-entropy. The priority is the KL divergence, which unlike it can reach zero."""
-        target = self.target(batch).detach()
+        with torch.no_grad():
+            target = self.target(batch)
         loss = -(target * select_row(self.q.logits(batch.obs), batch.action).log_softmax(-1)).sum(-1)
         return loss, loss + (target * target.clamp(min=1e-30).log()).sum(-1)
 
@@ -59,6 +61,7 @@ class C51(DQN):
         low, high = self.settings.support
         margin = (high - low) / 4
         if lowest < low - margin or highest > high + margin:
+            self._has_warned = True
             warn(
                 f"Discounted returns lie well outside support={self.settings.support}, so the best and worst cannot "
                 "be told apart. Widen support, or set normalize_reward=True."

@@ -7,6 +7,7 @@ settings. The last two are the replay's work, and reach this file only as a batc
 from collections.abc import Iterator
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 
 from canter.agents.settings import Rate, ReplaySettings
@@ -71,7 +72,9 @@ class DQN(QAgent):
 
     def critic_loss(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:
         """Each sample's loss, and the size of its error, which becomes its priority."""
-        error = td_error(select(self.q(batch.obs), batch.action), self.target(batch))
+        with torch.no_grad():
+            target = self.target(batch)
+        error = td_error(select(self.q(batch.obs), batch.action), target)
         return huber(error) if self.settings.loss == "huber" else error.square() / 2, error.abs()
 
     @tensor_only

@@ -5,6 +5,7 @@ Unlike the paper it acts on evenly spaced fractions, not drawn ones, so that its
 
 from typing import Annotated, Literal
 
+import torch
 from torch import Tensor
 
 from canter.agents.value.dqn import DQN
@@ -60,7 +61,9 @@ class IQN(DQN):
         return batch.reward[..., None] + batch.discount[..., None] * next_quantiles
 
     def critic_loss(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:
+        with torch.no_grad():
+            target = self.target(batch, random)
         fractions = self.fractions(batch, self.settings.quantiles, random)
         quantiles = select_row(self.q.quantiles(batch.obs, fractions), batch.action)
-        loss = quantile_loss(quantiles, fractions, self.target(batch, random), smooth=self.settings.loss == "huber")
+        loss = quantile_loss(quantiles, fractions, target, smooth=self.settings.loss == "huber")
         return loss, loss

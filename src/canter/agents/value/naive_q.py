@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from canter.agents.settings import Rate, WholeRolloutSettings
@@ -34,7 +35,9 @@ class NaiveQ(QAgent):
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
-        error = td_error(select(self.q(batch.obs), batch.action), self.target(batch))
+        with torch.no_grad():
+            target = self.target(batch)
+        error = td_error(select(self.q(batch.obs), batch.action), target)
         loss = batch.mean(error.square() / 2)
         self.optimizer.step(loss)
         return {"critic_loss": loss}

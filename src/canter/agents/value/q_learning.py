@@ -32,7 +32,8 @@ class QLearning(Agent):
         initial_q: float = 0.0  # What the table starts with. A high value makes every action get tried.
 
         def inapplicable(self) -> dict[str, str]:
-            return super().inapplicable() | dict.fromkeys(NETWORK_SETTINGS, "a table is not a network; use dqn")
+            reasons = super().inapplicable() | dict.fromkeys(NETWORK_SETTINGS, "a table is not a network; use dqn")
+            return reasons | {"memory": "a table has no recurrent state; use frame_stack, or dqn"}
 
     settings: Settings
 

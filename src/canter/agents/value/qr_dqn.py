@@ -2,6 +2,7 @@
 
 from typing import Annotated, Literal
 
+import torch
 from torch import Tensor
 
 from canter.agents.value.dqn import DQN
@@ -35,7 +36,9 @@ class QRDQN(DQN):
         return batch.reward[..., None] + batch.discount[..., None] * next_quantiles
 
     def critic_loss(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:
+        with torch.no_grad():
+            target = self.target(batch)
         quantiles = select_row(self.q.quantiles(batch.obs), batch.action)
         fractions = midpoints(self.settings.quantiles).to(quantiles)
-        loss = quantile_loss(quantiles, fractions, self.target(batch), smooth=self.settings.loss == "huber")
+        loss = quantile_loss(quantiles, fractions, target, smooth=self.settings.loss == "huber")
         return loss, loss
