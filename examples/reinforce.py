@@ -17,7 +17,8 @@ class Reinforce(canter.Agent):
 
     def __init__(self, spaces, settings):
         super().__init__(spaces, settings)
-        self.actor = PolicyNetwork(self.make_body(), spaces)
+        body = self.make_body()
+        self.actor = PolicyNetwork(body, self.make_head(body.features, spaces.policy_outputs), spaces)
         self.optimizer = self.make_optimizer(self.actor.parameters(), self.settings.lr)
 
     def act(self, obs, random, greedy):

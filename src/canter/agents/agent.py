@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from canter.agents.settings import AgentSettings
 from canter.core.marks import is_tensor_only, tensor_only
 from canter.core.random import Random
-from canter.core.records import Decision, Metrics, Obs
+from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
 from canter.nets.actions import Takes
@@ -103,6 +103,14 @@ class Agent(nn.Module):
             key=key,
             critic=critic,
         )
+
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        """The last layer of the network that acts. [..., features] -> [..., outputs]."""
+        return nn.Linear(features, outputs)
+
+    def sample(self, experience: Experience) -> Batch:
+        """The next batch from the replay."""
+        return experience.replay.sample(self.settings.batch_size)
 
     def make_optimizer(self, parameters: Iterable[Tensor], lr: Tensor) -> Optimizer:
         """An override may also return a `torch.optim` optimiser: it is adapted when stored on the agent."""

@@ -8,11 +8,13 @@ from torch import nn
 from canter.agents.agent import Agent
 from canter.agents.registry import algorithm_name, algorithms_that_fit, misfit
 from canter.agents.settings import AgentSettings
-from canter.core.errors import SettingError
+from canter.core.errors import SettingError, warn
 from canter.core.seeds import derive_seed
 from canter.core.spaces import Spaces
 from canter.nets.body import Body
+from canter.nets.optimizers import Optimizer
 from canter.nets.target import Target
+from canter.nets.torch_optimizer import TorchOptimizer
 
 
 def build_agent(agent_class: type[Agent], spaces: Spaces, settings: AgentSettings, seed: int) -> Agent:
@@ -34,7 +36,32 @@ def build_agent(agent_class: type[Agent], spaces: Spaces, settings: AgentSetting
     for setting in ("memory", "encoder"):
         if getattr(settings, setting) and not bodies:
             raise SettingError(f"{setting} cannot apply to {name}: build its networks on self.make_body().")
+    _check_optimizers(agent, name)
     return agent
+
+
+def _check_optimizers(agent: Agent, name: str) -> None:
+    """Each of these mistakes would train on without a sign, and learn less or resume wrongly."""
+    for attribute, value in vars(agent).items():
+        held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+        if not attribute.startswith("_") and any(isinstance(each, Optimizer | torch.optim.Optimizer) for each in held):
+            raise SettingError(
+                f"{name}.{attribute} hides optimisers from checkpoints. Give each an attribute of its own."
+            )
+    optimizers = [module for module in agent.modules() if isinstance(module, Optimizer)]
+    trained, weights = {weight for each in optimizers for weight in each.weights}, dict(agent.named_parameters())
+    if trained - set(weights.values()):
+        raise SettingError(
+            f"{name} has an optimiser for weights that it no longer holds, so their replacements would never be "
+            "trained. Build the network in an override such as make_head, not after super().__init__."
+        )
+    idle = [place for place, weight in weights.items() if weight.requires_grad and weight not in trained]
+    if optimizers and idle:
+        warn(f"{name}'s {idle[0]} has no optimiser, so it is never trained. Give it one, or freeze it.")
+    lr = agent.schedules.get("lr")
+    groups = [group for each in optimizers if isinstance(each, TorchOptimizer) for group in each.inner.param_groups]
+    if lr and not lr.constant and groups and not any(isinstance(group.get("lr"), torch.Tensor) for group in groups):
+        warn(f"{name}'s optimiser has a fixed rate, so lr={lr} is ignored. Hand it the `lr` tensor itself.")
 
 
 def bodies_of(module: nn.Module) -> Iterator[Body]:

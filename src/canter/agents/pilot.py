@@ -9,6 +9,7 @@ from canter.core.marks import tensor_only
 from canter.core.random import Random
 from canter.core.records import Decision, Obs
 from canter.nets.actions import ActionMap
+from canter.nets.body import Body
 from canter.nets.layers import evaluating
 
 Memory = dict[str, Tensor]
@@ -24,8 +25,10 @@ class Pilot(nn.Module):
         self.agent, self.actions = agent, ActionMap(agent.spaces, agent.takes)
         self.leaves = agent.spaces.leaves if critics else agent.spaces.policy_leaves
         self.frames = agent.settings.frame_stack
-        bodies = dict.fromkeys(bodies_of(agent))  # Two networks may share one.
-        self.recurrent = [body for body in bodies if body.cell and (critics or not body.critic)]
+        bodies: dict[str, Body] = {}
+        for body in bodies_of(agent):  # Networks may share one, and a copy reads the original's state.
+            bodies.setdefault(body.key, body)
+        self.recurrent = [body for body in bodies.values() if body.cell and (critics or not body.critic)]
         states = {body.key: (body.cell.state_size,) for body in self.recurrent if body.cell}
         self.carry_shapes = states | agent.carry_shapes()
 

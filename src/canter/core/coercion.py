@@ -1,10 +1,12 @@
 """Turns what a user gave, as Python, TOML or the text of a flag, into the type that a setting declares."""
 
+import enum
 import json
 import os
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from canter.core.code import load_object
@@ -32,6 +34,8 @@ def coerce(value: Any, kind: Any) -> Any:
         return _table(value, arguments[1] if arguments else Any)
     if origin is Callable:
         return _code(value)
+    if isinstance(kind, enum.EnumType):
+        return value if isinstance(value, kind) else kind[_one_of_values(value, tuple(kind.__members__))]
     parse = _PARSERS.get(kind)
     return value if parse is None else parse(value)
 
@@ -63,8 +67,8 @@ def _one_of_values(value: Any, allowed: tuple[Any, ...]) -> Any:
 
 
 def _items(value: Any, kinds: tuple[Any, ...], container: type | None) -> list[Any]:
-    if isinstance(value, str):
-        value = [item.strip() for item in value.strip().strip("[]()").split(",") if item.strip()]
+    if value is None or isinstance(value, str):
+        value = [item.strip() for item in (value or "").strip().strip("[]()").split(",") if item.strip()]
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, type) else [value]
     if container is not tuple or not kinds or kinds[-1] is Ellipsis:
         kinds = (kinds[0] if kinds else Any,) * len(items)
@@ -77,6 +81,8 @@ def _items(value: Any, kinds: tuple[Any, ...], container: type | None) -> list[A
 
 
 def _table(value: Any, kind: Any) -> dict[str, Any]:
+    if value is None:
+        return {}
     if isinstance(value, str):
         try:
             value = json.loads(value)
@@ -111,5 +117,6 @@ _PARSERS: dict[Any, Callable[[Any], Any]] = {
     int: parse_whole,
     float: parse_real,
     str: _text,
+    Path: lambda value: Path(_text(value)),
     Schedule: Schedule,
 }

@@ -1,6 +1,7 @@
 """Frozen dataclasses that are the one source of keywords, flags, TOML keys and their help."""
 
 import dataclasses
+import enum
 import functools
 import inspect
 import math
@@ -58,6 +59,13 @@ class Setting:
         """Whether text given to it would be imported."""
         return any(typing.get_origin(kind) is Callable for kind in _parts_of(self.kind))
 
+    def accepts(self, given: Any) -> bool:
+        try:
+            self.read(given)
+        except BadValueError:
+            return False
+        return True
+
     def read(self, given: Any) -> Any:
         try:
             value = coerce(given, self.kind)
@@ -89,6 +97,9 @@ class Settings:
                     f"Write it as `{name}: {_annotation_for(cls, name, value)} = {value!r}`."
                 )
         dataclass(frozen=True, kw_only=True, init=False)(cls)
+        # So that a `@dataclass(frozen=True)` of the author's own neither fails nor skips the checks.
+        del cls.__setattr__, cls.__delattr__
+        cls.__init__ = cls.__init__  # type: ignore[method-assign]
 
     def __init__(self, **values: Any) -> None:
         known = settings_of(type(self))
@@ -98,8 +109,11 @@ class Settings:
             value = values.get(name, setting.default)
             if value is dataclasses.MISSING:
                 raise SettingError(f"The setting {name!r} has no default: give it a value.")
-            object.__setattr__(self, name, setting.read(value))
+            vars(self)[name] = setting.read(value)
         self.__post_init__()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(f"Settings are frozen, so {name!r} cannot be assigned.")
 
     def __post_init__(self) -> None:
         """The place for checks that involve several settings."""
@@ -142,6 +156,8 @@ def plain(value: Any) -> Any:
     """A setting's value as TOML and JSON can hold it, and as `Setting.read` takes it back."""
     if value is None:
         return "none"
+    if isinstance(value, enum.Enum):
+        return value.name
     if isinstance(value, Schedule):
         return value.start if value.constant else str(value)
     return [plain(item) for item in value] if isinstance(value, tuple | list) else value

@@ -69,6 +69,11 @@ class Spaces:
         return math.prod(self.choices)
 
     @property
+    def policy_outputs(self) -> int:
+        """A logit for each value of each choice, and a mean for each number."""
+        return sum(self.choices) + self.numbers
+
+    @property
     def bounded(self) -> bool:
         return all(math.isfinite(bound) for part in self.parts for bound in (*part.low, *part.high))
 

@@ -60,6 +60,7 @@ def play(
     episodes: int,
     seed: int,
     max_steps: int | None = None,
+    stop_when_capped: bool = False,
     on_step: Callable[[Played], object] | None = None,
     options: EnvOptions | None = None,
 ) -> list[Episode]:
@@ -71,16 +72,21 @@ def play(
     if episodes < 1 or limit < 1:
         raise SettingError(f"episodes={episodes} and max_steps={limit}: both must be at least 1.")
     player = _Player(FirstSlot(env) if isinstance(env, VectorEnv) else env, policy, options or EnvOptions(), on_step)
-    played = [player.play(number, derive_seed(seed, "evaluation", number), limit) for number in range(episodes)]
+    played: list[tuple[Episode, int]] = []
+    for number in range(episodes):
+        played.append(player.play(number, derive_seed(seed, "evaluation", number), limit))
+        if stop_when_capped and played[-1][0].capped:
+            break
     results = [episode for episode, _ in played]
     if any(episode.capped for episode in results):
         warn(
             f"An episode had not ended after {limit:,} steps, so it was capped there and its return is partial. "
-            "Give the environment a time limit, as with gymnasium.wrappers.TimeLimit."
+            + "No further ones were played. " * (len(played) < episodes)
+            + "Give the environment a time limit, as with gymnasium.wrappers.TimeLimit."
         )
-    if episodes > 1 and len(set(played)) == 1:
+    if len(played) > 1 and len(set(played)) == 1:
         warn(
-            f"All {episodes} episodes were identical, step for step, so their spread says nothing. "
+            f"All {len(played)} episodes were identical, step for step, so their spread says nothing. "
             "If the environment should vary, draw its randomness from self.np_random after super().reset(seed=seed)."
         )
     return results

@@ -80,12 +80,7 @@ class ActionMap(nn.Module):
 
     def forward(self, action: Tensor) -> dict[str, Tensor]:
         count = len(self.spaces.choices)
-        flat: dict[str, Tensor] = {}
-        if self.as_index:
-            choices = action[:, None] if count == 1 else action[:, None] // self.strides % self.sizes
-            flat["choice"] = choices + self.starts
-        elif count:
-            flat["choice"] = action[:, :count].long() + self.starts
+        flat = {"choice": self._choices(action) + self.starts} if count else {}
         if self.spaces.numbers:
             flat["number"] = (self.centre + self.reach * action[:, count:]).clamp(self.low, self.high)
         parts, used = {}, dict.fromkeys(flat, 0)
@@ -93,6 +88,17 @@ class ActionMap(nn.Module):
             start, used[part.kind] = used[part.kind], used[part.kind] + part.size
             parts[part.name] = flat[part.kind][:, start : used[part.kind]].reshape(-1, *part.shape)
         return parts
+
+    def obeys(self, action: Tensor, mask: Tensor) -> Tensor:
+        """Whether every one of these actions is legal."""
+        assert self.grid is not None
+        return self.grid(mask, False).gather(-1, self._choices(action)[..., None]).all()
+
+    def _choices(self, action: Tensor) -> Tensor:
+        count = len(self.spaces.choices)
+        if not self.as_index:
+            return action[:, :count].long()
+        return action[:, None] if count == 1 else action[:, None] // self.strides % self.sizes
 
     def uniform(self, count: int, mask: Tensor | None, random: Random) -> Tensor:
         """`count` legal actions drawn uniformly, in the agent's form."""

@@ -45,9 +45,16 @@ class Body(nn.Module):
         self.inputs = Inputs(leaves, frames, normalize)
         images = [leaf.name for leaf in leaves if leaf.kind == "image"]
         self.users_encoder = encoder is not None
+        if isinstance(encoder, nn.Module):
+            raise SettingError(
+                f"encoder takes a class, which each network builds anew: pass {type(encoder).__name__} itself."
+            )
         shapes = dict(self.inputs.shapes)
         self.encoder = encoder(shapes) if encoder else DefaultEncoder(shapes, images, vision, layer_norm)
         width = self._encoder_width()
+        for layer in self.encoder.modules():  # What its author froze keeps its batch statistics too.
+            if (weights := list(layer.parameters())) and not any(weight.requires_grad for weight in weights):
+                layer.eval()
         self.embed = mlp([width, memory_size] if memory else [], activation, layer_norm=layer_norm)
         self.cell = CELLS[memory](memory_size, memory_size) if memory else None
         width = 2 * memory_size if memory else width

@@ -33,10 +33,10 @@ class ValueNetwork(nn.Module):
 class PolicyNetwork(nn.Module):
     """A distribution over any action space: categorical choices, and Gaussian numbers with a learned deviation."""
 
-    def __init__(self, body: Body, spaces: Spaces, log_std: float = 0.0) -> None:
+    def __init__(self, body: Body, head: nn.Module, spaces: Spaces, log_std: float = 0.0) -> None:
+        """The head gives `spaces.policy_outputs` numbers: each choice's logits, and then the means."""
         super().__init__()
-        self.body, self.logits = body, sum(spaces.choices)
-        self.head = orthogonal(nn.Linear(body.features, self.logits + spaces.numbers), gain=0.01)
+        self.body, self.head, self.logits = body, head, sum(spaces.choices)
         self.log_std = nn.Parameter(torch.full((spaces.numbers,), log_std)) if spaces.numbers else None
         one_choice = len(spaces.choices) == 1 and not spaces.numbers
         self.grid = ChoiceGrid(spaces.choices) if spaces.choices and not one_choice else None
@@ -55,9 +55,10 @@ class PolicyNetwork(nn.Module):
 class SquashedPolicyNetwork(nn.Module):
     """A distribution over [-1, 1] whose deviation depends on the observation."""
 
-    def __init__(self, body: Body, spaces: Spaces) -> None:
+    def __init__(self, body: Body, head: nn.Module) -> None:
+        """The head gives the means, and then the logarithms of the deviations."""
         super().__init__()
-        self.body, self.head = body, nn.Linear(body.features, 2 * spaces.numbers)
+        self.body, self.head = body, head
 
     def forward(self, obs: Obs) -> SquashedGaussian:
         mean, log_std = self.head(self.body(obs)).chunk(2, -1)

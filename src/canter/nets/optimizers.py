@@ -18,9 +18,20 @@ class Optimizer(nn.Module):
         self.weights = [weight for weight in dict.fromkeys(parameters) if weight.requires_grad]
         self.max_grad_norm = max_grad_norm
 
-    def step(self, loss: Tensor, when: Tensor | None = None) -> None:
-        """Descends the loss in this optimiser's weights and no others. Where `when` is false, nothing changes."""
-        self.apply(torch.autograd.grad(loss, self.weights, allow_unused=True, materialize_grads=True), when)
+    def step(self, loss: Tensor | None = None, when: Tensor | None = None) -> None:
+        """Descends the loss in this optimiser's weights and no others. Where `when` is false, nothing changes.
+
+        Without a loss, it uses up the gradients that `backward()` left.
+        """
+        if loss is not None:
+            self.apply(torch.autograd.grad(loss, self.weights, allow_unused=True, materialize_grads=True), when)
+            return
+        self.apply([torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in self.weights], when)
+        self.zero_grad()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for weight in self.weights:
+            weight.grad = None
 
     @torch.no_grad()
     def apply(self, grads: Sequence[Tensor], when: Tensor | None = None) -> None:  # type: ignore[override]

@@ -28,8 +28,7 @@ class TorchOptimizer(Optimizer):
         for weight, part in self.per_weight(gradient):
             weight.grad = part
         self.inner.step()
-        for weight in self.weights:
-            weight.grad = None
+        self.zero_grad()
         for (index, key, _), buffer in zip(self.entries, self.buffers(), strict=True):
             if (value := self.inner.state[self.weights[index]][key]) is not buffer:
                 buffer.copy_(torch.as_tensor(value))

@@ -17,6 +17,22 @@ from canter.runs.record import RECORD_TABLE, Record, require_code, split_setting
 from canter.runs.settings import OF_ONE_START, RunSettings
 from canter.runs.settings_file import line_of, read_settings_file
 
+# What other libraries call some settings, where no likeness of spelling would find ours.
+_NAMES_ELSEWHERE = {
+    "total_timesteps": "steps",
+    "learning_rate": "lr",
+    "n_envs": "num_envs",
+    "n_steps": "rollout_steps",
+    "net_arch": "hidden",
+    "buffer_size": "replay_capacity",
+    "learning_starts": "warmup_steps",
+    "train_freq": "update_every_steps",
+    "gradient_steps": "updates_per_round",
+    "ent_coef": "entropy_weight",
+    "vf_coef": "value_weight",
+    "clip_range": "clip",
+}
+
 
 @dataclass(frozen=True)
 class Config:
@@ -66,6 +82,8 @@ def resolve_config(
     _check_settings_class(agent_class)
     from_file = {} if file is None else _read_file(file, explicit)
     given = from_file | dict(explicit)
+    if "device" in given:
+        given["device"] = str(given["device"])  # It may be a torch.device.
 
     def located(name: str, message: str) -> SettingError:
         if file is None or name in explicit or name not in from_file:
@@ -85,6 +103,8 @@ def resolve_config(
             parent_name(agent_class), asked.preset, source.id if source else None, source.family if source else None
         )
         tuned = (source.protocol_settings if source else {}) | tuned
+        # A subclass may give a setting another type, such as a float for a schedule. Then its own default stands.
+        tuned = {name: value for name, value in tuned.items() if name not in of_agent or of_agent[name].accepts(value)}
         values = tuned | _only(given, of_agent) | _only(asked.as_dict(), given) | {"preset": preset}
         run, agent = RunSettings(**_only(values, of_run)), agent_class.Settings(**_only(values, of_agent))
     except BadValueError as error:
@@ -111,12 +131,16 @@ def _eval_source(source: EnvSource | None, run: RunSettings) -> EnvSource | None
     if run.eval_env is not None:
         if source is not None and source.is_instance and run.eval_env is source.make():
             raise SettingError("eval_env is the very environment that is trained on. Give it an instance of its own.")
-        return EnvSource(run.eval_env, wrappers=run.wrappers)
+        try:
+            return EnvSource(run.eval_env, run.eval_env_kwargs, run.wrappers)
+        except SettingError as error:
+            raise SettingError(f"For eval_env: {error}".replace("env_kwargs", "eval_env_kwargs")) from None
     if source is not None and not source.is_instance:
-        return source
-    if run.eval_every_steps:
+        changed = run.env_kwargs | run.eval_env_kwargs
+        return EnvSource(source.maker, changed, run.wrappers) if run.eval_env_kwargs else source
+    if run.eval_every_steps or run.eval_env_kwargs:
         raise SettingError(
-            "eval_every_steps needs an environment to evaluate on, and the one in training may not be disturbed. "
+            "Evaluation needs an environment to play in, and the one in training may not be disturbed. "
             "Give eval_env, or pass a class or function that makes copies."
         )
     return None
@@ -132,6 +156,10 @@ def _check_settings_class(agent_class: type[Agent]) -> None:
     for parent in agent_class.__bases__:
         if issubclass(parent, Agent) and not issubclass(settings, parent.Settings):
             raise SettingError(f"{name}.Settings must derive from {parent.__name__}.Settings, whose values it needs.")
+    for owner in agent_class.__mro__:
+        for stray, value in vars(owner).items():
+            if stray in settings_of(settings) and isinstance(value, int | float | str | tuple):
+                raise SettingError(f"{owner.__name__}.{stray} would be ignored: move it into `class Settings`.")
     for clash in settings_of(settings).keys() & settings_of(RunSettings).keys():
         raise SettingError(f"{name}.Settings declares {clash!r}, which is a setting of every run. Rename it.")
 
@@ -140,8 +168,8 @@ def _no_such_setting(name: str, agent_class: type[Agent]) -> str:
     valid = [*settings_of(RunSettings), *settings_of(agent_class.Settings)]
     owners = [other for other, entry in ALGORITHMS.items() if name in settings_of(entry.load().Settings)]
     belongs = f" It is a setting of {' and '.join(owners)}." if owners else ""
-    algorithm = algorithm_name(agent_class)
+    algorithm, meant = algorithm_name(agent_class), _NAMES_ELSEWHERE.get(name, "")
     return (
-        f"{algorithm} has no setting {name!r}.{belongs}{suggestion(name, valid)} "
+        f"{algorithm} has no setting {name!r}.{belongs}{suggestion(meant if meant in valid else name, valid)} "
         f"`canter train {algorithm} --help` lists its settings."
     )

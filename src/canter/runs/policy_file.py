@@ -23,8 +23,9 @@ from canter.envs.codec import Codec
 from canter.runs.files import load_tree, save_tree
 from canter.runs.folder import RunFolder
 from canter.runs.policy import Policy
+from canter.runs.portability import understood_by
 from canter.runs.record import require_code
-from canter.runs.weights import learned_weights, load_arrays, mismatch, surplus
+from canter.runs.weights import learned_weights, load_arrays, mismatch, schedule_values, surplus
 
 _KIND = "policy"
 _ALLOWANCE, _ALLOWANCE_FOR_OWN_CODE = 2**22, 2**26  # Numbers that a network may take without storing them.
@@ -102,6 +103,8 @@ def load(
 
     # A setting that takes code would import whatever the file gave it.
     values = {name: value for name, value in stored.settings.items() if name in known and not known[name].takes_code}
+    if algorithm is None and stored.algorithm != stored.stand_in:
+        values = understood_by(agent_class, values)
     try:
         settings = agent_class.Settings(**values, **code)
     except SettingError as error:
@@ -113,13 +116,13 @@ def load(
     with _Budget(16 * held + allowance, file) as budget:  # Optimisers and targets take a few times the weights.
         budget.spend(len(codec.spaces.choices) * max(codec.spaces.choices, default=0))  # Choices are padded to a grid.
         agent = build_agent(agent_class, codec.spaces, settings, seed=0)
-    needed = learned_weights(agent)
-    if reason := mismatch(needed, stored.weights) or surplus(needed, stored.weights):
+    needed, weights = learned_weights(agent), schedule_values(agent) | stored.weights
+    if reason := mismatch(needed, weights) or surplus(needed, weights):
         raise FormatError(
             f"The weights in {file} do not fit {agent_class.__name__}: {reason}. "
             f"Load it with the algorithm ({stored.algorithm}) and the encoder that it was trained with."
         )
-    load_arrays(agent, {name: stored.weights[name] for name in needed})
+    load_arrays(agent, {name: weights[name] for name in needed})
     return Policy(agent.eval(), codec, recorded=stored.recorded, sample=sample, seed=seed)
 
 

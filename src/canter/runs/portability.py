@@ -1,7 +1,7 @@
 """Decides whether the policy of a user's subclass can be loaded without the subclass."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -11,10 +11,11 @@ from canter.agents.agent import Agent
 from canter.agents.building import build_agent
 from canter.agents.registry import ALGORITHMS, parent_name, registered_name
 from canter.agents.settings import AgentSettings
+from canter.core.errors import SettingError
 from canter.core.settings import settings_of
 from canter.nets.optimizers import Optimizer
 from canter.nets.target import Target
-from canter.runs.weights import learned_weights, mismatch
+from canter.runs.weights import learned_weights, mismatch, schedule_values
 
 _ACTING = ("act", "inspect", "value", "carry_shapes", "takes")
 
@@ -31,16 +32,25 @@ def stand_in(agent: Agent, settings: AgentSettings) -> str | None:
     used = _names_used(parent_class, _ACTING)
     if any(_found(type(agent), each) is not _found(parent_class, each) for each in used):
         return None
-    values = {setting: getattr(settings, setting) for setting in settings_of(parent_class.Settings)}
-    parent = build_agent(parent_class, agent.spaces, parent_class.Settings(**values), seed=0)
+    try:
+        inherited = parent_class.Settings(**understood_by(parent_class, settings.as_dict()))
+        parent = build_agent(parent_class, agent.spaces, inherited, seed=0)
+    except SettingError:
+        return None
     same_attributes = all(
         _outline(getattr(agent, each, None)) == _outline(getattr(parent, each, None)) for each in used
     )
     networks = dict(_networks(agent))
     same_networks = all(networks.get(place) == layer for place, layer in _networks(parent))
-    fits = mismatch(learned_weights(parent), learned_weights(agent)) is None
+    fits = mismatch(learned_weights(parent), schedule_values(parent) | learned_weights(agent)) is None
     same_constants = _constants(parent).items() <= _constants(agent).items()
     return name if same_attributes and same_networks and same_constants and fits else None
+
+
+def understood_by(parent_class: type[Agent], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a subclass's settings that its parent has, with values that it allows too."""
+    known = settings_of(parent_class.Settings)
+    return {name: value for name, value in values.items() if name in known and known[name].accepts(value)}
 
 
 def _constants(agent: Agent) -> dict[str, bytes]:

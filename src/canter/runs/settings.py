@@ -21,6 +21,7 @@ class RunSettings(Settings):
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # Arguments for building the environment.
     wrappers: tuple[Code, ...] = ()  # Applied in order, to the evaluation environment too.
     eval_env: Any | None = None  # Another environment to evaluate on, such as held-out data.
+    eval_env_kwargs: dict[str, Any] = field(default_factory=dict)  # Its arguments; without it, changes to env_kwargs.
     env_workers: Annotated[int, Within(0, 1024)] = 0  # Processes that step the environments; 0 for none.
     masks: bool = True  # Obey an action mask, if the environment has one.
     critic_only: tuple[str, ...] = ()  # Observation keys that the policy does without.

@@ -23,6 +23,11 @@ def learned_weights(agent: Agent) -> dict[str, Array]:
     return {name: array for name, array in whole_state(agent).items() if not name.startswith(left_out)}
 
 
+def schedule_values(agent: Agent) -> dict[str, Array]:
+    """These may be missing from a subclass's weights, if it made a constant of a schedule."""
+    return {name: array for name, array in whole_state(agent).items() if name.startswith("scheduled.")}
+
+
 def mismatch(needed: Mapping[str, Array], given: Mapping[str, Any]) -> str | None:
     """The first reason why `given` cannot fill `needed`, or None if it can."""
     for name, array in needed.items():

@@ -13,7 +13,7 @@ from canter.nets.layers import evaluating
 
 
 class Actor(nn.Module):
-    """Reads the arrival's arrays, and refills `outputs`: `action`, `extras/...`, `parts/...` and `memory/...`."""
+    """Reads the arrival's arrays, and refills `outputs`: `action`, `legal`, `extras/...`, `parts/...` and `memory/...`."""
 
     def __init__(self, agent: Agent, arrival: Arrival, device: str, warms_up: bool) -> None:
         super().__init__()
@@ -50,9 +50,10 @@ class Actor(nn.Module):
                 self.warming.to(self.device), self.pilot.actions.uniform(self.count, mask, random), action
             )
         groups = {"extras": decision.extras, "parts": self.pilot.actions(action), "memory": memory}
-        return {"action": action} | {
-            f"{kind}/{name}": each for kind, group in groups.items() for name, each in group.items()
-        }
+        outputs = {f"{kind}/{name}": each for kind, group in groups.items() for name, each in group.items()}
+        return (
+            outputs | {"action": action} | ({} if mask is None else {"legal": self.pilot.actions.obeys(action, mask)})
+        )
 
     def _check(self, action: Tensor) -> None:
         actions = self.pilot.actions

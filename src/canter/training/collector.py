@@ -8,6 +8,7 @@ import numpy as np
 
 from canter.agents.agent import Agent
 from canter.core.arrival import Array, Arrival
+from canter.core.errors import RunError
 from canter.core.random import Random
 from canter.runs.config import Config
 from canter.training.actor import Actor
@@ -30,6 +31,7 @@ class Collector:
         self.random = Random(config.run.seed, "acting", device)
         self.parts = actor.group("parts/")
         self._warming = None if actor.warming is None else actor.warming.numpy()
+        self._legal = actor.outputs.get("legal", True)
         self._memory = actor.group("memory/")
         self._ticks = 0  # Steps of all the streams together.
         self._returns, self._began = np.zeros(self.count), np.zeros(self.count, np.int64)
@@ -50,6 +52,11 @@ class Collector:
         if self._warming is not None:
             self._warming[()] = step < self.warmup_steps
         self.actor.step(self.random)
+        if not self._legal:
+            raise RunError(
+                f"The agent chose an illegal action at step {step:,}. Its `act` must obey obs.mask, as "
+                "canter.maths.masks.mask_scores does. If it does, its network's outputs are no longer finite."
+            )
         return self.parts
 
     def begin(self, streams: Sequence[int]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from canter.analysis.intervals import mean_interval
 from canter.core.arrival import Array
@@ -14,6 +15,7 @@ from canter.core.numbers import parse_whole
 from canter.envs.episodes import MAX_EPISODE_STEPS, Episode, play
 from canter.envs.options import EnvOptions
 from canter.envs.source import AnyEnv, EnvSource
+from canter.envs.trees import name_paths
 from canter.runs.policy import Policy
 
 
@@ -82,10 +84,17 @@ def evaluate_on(policy: Callable[..., Any], env: AnyEnv, *, episodes: int, seed:
         episodes, seed, max_steps = map(parse_whole, given.values())
     except ValueError as expected:
         raise SettingError(f"Each of {given} must be {expected}.") from None
+    unseen: set[str] = set()
     if isinstance(policy, Policy):
         policy.check_fit(env)
         policy.reset(seed=seed)
-    return Evaluation.of(play(env, policy, episodes=episodes, seed=seed, max_steps=max_steps, options=EnvOptions()))
+        space = env.single_observation_space if isinstance(env, VectorEnv) else env.observation_space
+        unseen = set(name_paths(space, "obs").values()) - {leaf.name for leaf in policy.codec.spaces.policy_leaves}
+    endless = max_steps == MAX_EPISODE_STEPS  # An episode that long will hardly be the only one.
+    options = EnvOptions(drop_keys=tuple(unseen))
+    return Evaluation.of(
+        play(env, policy, episodes=episodes, seed=seed, max_steps=max_steps, stop_when_capped=endless, options=options)
+    )
 
 
 @contextmanager

@@ -1,15 +1,21 @@
 """Evaluation during a run, on an environment and episodes of its own."""
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 
 from canter.agents.agent import Agent
+from canter.core.errors import EnvError
 from canter.core.seeds import derive_seed
 from canter.envs.codec import Codec
 from canter.envs.episodes import Played, play, random_policy
 from canter.envs.source import AnyEnv
+from canter.envs.trees import name_paths, walk
 from canter.runs.policy import Policy
 from canter.runs.settings import RunSettings
 from canter.training.evaluation import Evaluation
@@ -26,6 +32,7 @@ class Evaluator:
     def __init__(self, env: AnyEnv, agent: Agent, codec: Codec, settings: RunSettings, request: StopRequest) -> None:
         self.env, self.policy, self.settings, self.request = env, Policy(agent, codec), settings, request
         self.policy.check_fit(env)
+        _check_observations(env, codec)
         self.seed = derive_seed(settings.seed, "evaluation")
 
     def score(self, longest_episode: int) -> Evaluation:
@@ -35,27 +42,46 @@ class Evaluator:
         return self._play(random_policy(self.env, self.seed), longest_episode)
 
     def _play(self, policy: Callable[..., Any], longest_episode: int) -> Evaluation:
-        """Episodes are capped at twice training's longest, or the time limit. If none has ended yet, one is tried."""
+        """Episodes are capped at twice training's longest, or the time limit. If none has ended, one capped will do."""
         time_limit = getattr(self.env.spec, "max_episode_steps", None) or 0
         cap = max(_LEAST_CAP, 2 * longest_episode, time_limit)
-
-        def episodes(count: int) -> Evaluation:
-            with torch.random.fork_rng(devices=[]):
-                played = play(
-                    self.env,
-                    policy,
-                    episodes=count,
-                    seed=self.seed,
-                    max_steps=cap,
-                    on_step=self._give_way,
-                    options=self.settings.env_options,
-                )
-            return Evaluation.of(played)
-
-        if not (longest_episode or time_limit) and (trial := episodes(1)).capped:
-            return trial
-        return episodes(self.settings.eval_episodes)
+        with _global_generators_kept():
+            played = play(
+                self.env,
+                policy,
+                episodes=self.settings.eval_episodes,
+                seed=self.seed,
+                max_steps=cap,
+                stop_when_capped=not longest_episode,
+                on_step=self._give_way,
+                options=self.settings.env_options,
+            )
+        return Evaluation.of(played)
 
     def _give_way(self, played: Played) -> None:
         if self.request.signal is not None:
             raise AbandonedError
+
+
+def _check_observations(env: AnyEnv, codec: Codec) -> None:
+    space = env.single_observation_space if isinstance(env, VectorEnv) else env.observation_space
+    names = name_paths(space, "obs")
+    shapes = {names[path]: end.shape for path, end in walk(space)}
+    for leaf in codec.spaces.policy_leaves:
+        if shapes.get(leaf.name) != leaf.shape:
+            raise EnvError(
+                f"eval_env observes {space}, but the policy needs {leaf.name!r} with shape {leaf.shape}. "
+                "Give it the observation space of the environment in training."
+            )
+
+
+@contextmanager
+def _global_generators_kept() -> Iterator[None]:
+    """An environment that seeds one of these in `reset` would otherwise set training back to the same episodes."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)

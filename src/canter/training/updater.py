@@ -44,6 +44,7 @@ class Updater:
         self._measured = 0  # Rows before this one are in the statistics.
         self._measure_every = min(_MEASURE_EVERY_ROWS, journal.capacity // 4)
         self._discounted_sums = [0.0] * streams
+        self._scale_is_known = not settings.normalize_reward
 
     @property
     def updates(self) -> int:
@@ -53,7 +54,7 @@ class Updater:
         """Runs the rounds that are due, and yields the metrics of each update, for `read`."""
         agent, experience = self.agent, self._experience
         fresh = None
-        if not self._measured or self.journal.stop - self._measured >= self._measure_every:
+        if not self._measured or self.journal.stop - self._measured >= self._measure_every or self._first_reward():
             fresh = np.arange(max(self._measured, self.journal.start), self.journal.stop)
             self._measured = self.journal.stop
             self._measure_rewards(fresh)
@@ -72,6 +73,13 @@ class Updater:
         if fresh is not None:
             self._measure_observations(fresh)
 
+    def _first_reward(self) -> bool:
+        """A rare first reward must set the scale before it is learned from."""
+        self._scale_is_known = self._scale_is_known or bool(self.agent.reward_scale.peak > 0)
+        return (
+            not self._scale_is_known and self.journal.take("reward", np.arange(self._measured, self.journal.stop)).any()
+        )
+
     def _round(self) -> Iterator[Metrics]:
         agent, experience = self.agent, self._experience
         prioritized = self._replay if self._replay and self._replay.priorities else None
@@ -84,6 +92,8 @@ class Updater:
             raise SettingError(f"{type(agent).__name__}.learn must `yield` the metrics of each update.")
         for metrics in updates:
             experience.updates += 1
+            if not isinstance(metrics, dict):
+                raise SettingError(f"{type(agent).__name__}'s update must give a dict of metrics, not {metrics!r:.60}.")
             if prioritized and "priority" not in metrics:
                 raise SettingError(
                     f"priority_exponent cannot apply to {type(agent).__name__}: its updates must give a metric "
@@ -96,11 +106,17 @@ class Updater:
     @staticmethod
     def read(metrics: dict[str, Any], update: int, step: int) -> dict[str, float]:
         """An update's metrics as numbers. One that is not finite stops the run."""
-        numbers = {
-            name: value if isinstance(value, int | float) else value.item()
-            for name, value in metrics.items()
-            if name != "priority"
-        }
+        try:
+            numbers = {
+                name: value if isinstance(value, int | float) else value.item()
+                for name, value in metrics.items()
+                if name != "priority"
+            }
+        except (RuntimeError, ValueError):
+            shapes = {name: tuple(getattr(value, "shape", ())) for name, value in metrics.items() if name != "priority"}
+            raise SettingError(
+                f"Each metric must be one number, but their shapes are {shapes}. Use batch.mean."
+            ) from None
         if not math.isfinite(sum(numbers.values())):
             faults = " and ".join(f"{name} became {x}" for name, x in numbers.items() if not math.isfinite(x))
             raise RunError(

@@ -47,7 +47,7 @@ class DDPG(Agent):
     def make_actor(self) -> nn.Module:
         """obs -> [..., D] in [-1, 1]."""
         body = self.make_body()
-        return nn.Sequential(body, nn.Linear(body.features, self.spaces.numbers), nn.Tanh())
+        return nn.Sequential(body, self.make_head(body.features, self.spaces.numbers), nn.Tanh())
 
     def make_critics(self) -> nn.Module:
         """(obs, action) -> [K, ...]."""
@@ -69,7 +69,7 @@ class DDPG(Agent):
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         for _ in range(self.settings.updates_per_round):
-            batch = experience.replay.sample(self.settings.batch_size)
+            batch = self.sample(experience)
             yield self.update_critics(batch, experience.random) | self.update_actor(batch)
 
     def target(self, batch: Batch, random: Random) -> Tensor:

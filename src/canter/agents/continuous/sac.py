@@ -43,14 +43,18 @@ class SAC(Agent):
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
-        self.actor = SquashedPolicyNetwork(self.make_body(), spaces)
-        self.critics = self.make_critics()
+        self.actor, self.critics = self.make_actor(), self.make_critics()
         self.critics_target = Target(self.critics)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.alpha)))
         self.target_entropy = -spaces.numbers if settings.target_entropy is None else settings.target_entropy
         self.actor_optimizer = self.make_optimizer(self.actor.parameters(), self.settings.lr)
         self.critic_optimizer = self.make_optimizer(self.critics.parameters(), self.settings.lr)
         self.alpha_optimizer = self.make_optimizer([self.log_alpha], self.settings.lr)
+
+    def make_actor(self) -> nn.Module:
+        """obs -> a SquashedGaussian."""
+        body = self.make_body()
+        return SquashedPolicyNetwork(body, self.make_head(body.features, 2 * self.spaces.numbers))
 
     def make_critics(self) -> nn.Module:
         """(obs, action) -> [K, ...]."""
@@ -67,7 +71,7 @@ class SAC(Agent):
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         for _ in range(self.settings.updates_per_round):
-            yield self.update(experience.replay.sample(self.settings.batch_size), experience.random)
+            yield self.update(self.sample(experience), experience.random)
 
     def target(self, batch: Batch, random: Random) -> Tensor:
         """The soft Bellman target."""

@@ -25,7 +25,7 @@ class TD3(DDPG):
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         for _ in range(self.settings.updates_per_round):
-            batch = experience.replay.sample(self.settings.batch_size)
+            batch = self.sample(experience)
             metrics = self.update_critics(batch, experience.random)
             if (experience.updates + 1) % self.settings.actor_every_updates == 0:
                 metrics = metrics | self.update_actor(batch)

@@ -1,6 +1,6 @@
 """What A2C and PPO share: an actor, a critic, and advantages from a rollout."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter.agents.agent import Agent
 from canter.agents.settings import Rate, RolloutSettings
@@ -13,8 +13,9 @@ from canter.core.settings import NonNegative, Positive, Share
 from canter.core.spaces import Spaces
 from canter.maths.distributions import Distribution
 from canter.maths.returns import generalized_advantage, lambda_return
+from canter.nets.body import Body
 from canter.nets.heads import PolicyNetwork, ValueNetwork
-from canter.nets.layers import Activation, evaluating
+from canter.nets.layers import Activation, evaluating, orthogonal
 
 
 class ActorCritic(Agent):
@@ -37,8 +38,16 @@ class ActorCritic(Agent):
         if settings.initial_log_std and not spaces.numbers:
             raise SettingError("initial_log_std cannot apply: no action is continuous. Explore with entropy_weight.")
         body = self.make_body().init_orthogonal()
-        self.actor = PolicyNetwork(body, spaces, settings.initial_log_std)
-        self.critic = ValueNetwork(body if settings.shared else self.make_body(critic=True).init_orthogonal())
+        head = self.make_head(body.features, spaces.policy_outputs)
+        self.actor = PolicyNetwork(body, head, spaces, settings.initial_log_std)
+        self.critic = self.make_critic(body if settings.shared else self.make_body(critic=True).init_orthogonal())
+
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        """Small weights, so that the first policy is nearly uniform."""
+        return orthogonal(nn.Linear(features, outputs), gain=0.01)
+
+    def make_critic(self, body: Body) -> ValueNetwork:
+        return ValueNetwork(body)
 
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
         policy = self.actor(obs)

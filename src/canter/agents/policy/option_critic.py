@@ -33,11 +33,11 @@ from canter.nets.target import Target
 class OptionNetwork(nn.Module):
     """Each option's value [..., O], its probability of ending [..., O], and its policy's logits [..., O, A]."""
 
-    def __init__(self, body: Body, spaces: Spaces, options: int) -> None:
+    def __init__(self, body: Body, policies: nn.Module, spaces: Spaces, options: int) -> None:
         super().__init__()
         self.body, self.choices, self.options = body, spaces.choices, options
         self.q, self.ending = nn.Linear(body.features, options), nn.Linear(body.features, options)
-        self.policies = orthogonal(nn.Linear(body.features, options * spaces.combinations), gain=0.01)
+        self.policies = policies
 
     def forward(self, obs: Obs) -> tuple[Tensor, Tensor, Tensor]:
         features = self.body(obs)
@@ -70,11 +70,16 @@ class OptionCritic(Agent):
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
-        self.network = OptionNetwork(self.make_body().init_orthogonal(), spaces, settings.options)
+        body = self.make_body().init_orthogonal()
+        policies = self.make_head(body.features, settings.options * spaces.combinations)
+        self.network = OptionNetwork(body, policies, spaces, settings.options)
         self.network_target = Target(self.network)
         self.optimizer = self.make_optimizer(self.network.parameters(), self.settings.lr)
         self.register_buffer("numbers", torch.arange(settings.options), persistent=False)
         self.register_buffer("start_rate", torch.ones(()))  # A running share of the steps at which an option starts.
+
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        return orthogonal(nn.Linear(features, outputs), gain=0.01)
 
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:
         """The current option, one-hot and so all zeros at an episode's start; and the chance that it has lasted."""

@@ -26,6 +26,8 @@ class PPO(ActorCritic):
         lr: Rate = Schedule("1e-3:0")
         critic_lr: Rate | None = None  # Gives the critic an optimiser of its own. None: one for both networks.
         epochs: Count = 10  # Passes over each rollout.
+        gae_lambda: float = 0.98
+        entropy_weight: Rate = Schedule(0.01)
         clip: Rate = Schedule(0.2)  # How far from 1 the ratio of new to old probability is rewarded.
         clip_value: bool = False  # Nor is the critic rewarded for moving further than `clip`.
         normalize_advantage: Literal["batch", "rollout", "off"] = "batch"  # Over what advantages are standardised.

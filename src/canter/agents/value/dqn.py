@@ -62,7 +62,7 @@ class DQN(QAgent):
         if experience.crossed(self.settings.target_every_steps):
             self.q_target.follow()
         for _ in range(self.settings.updates_per_round):
-            yield self.update(experience.replay.sample(self.settings.batch_size), experience.random)
+            yield self.update(self.sample(experience), experience.random)
 
     def target(self, batch: Batch) -> Tensor:
         """The reward, plus the discounted value of the best next action."""
