@@ -72,12 +72,12 @@ def test_every_network_takes_a_head_of_ones_own(name):
 
 @pytest.mark.parametrize(("parent", "env"), [(DQN, "CartPole-v1"), (SAC, "Pendulum-v1")])
 def test_a_sampler_is_one_method(parent, env):
-    class Rewardless(parent):
+    class Inflated(parent):
         def sample(self, experience):
             batch = super().sample(experience)
-            return dataclasses.replace(batch, weight=torch.zeros_like(batch.weight))
+            return dataclasses.replace(batch, reward=batch.reward + 1e4)
 
-    assert canter.train(Rewardless, env, **REPLAY).metrics["critic_loss"].tolist() == [0]
+    assert canter.train(Inflated, env, **REPLAY).metrics["critic_loss"].item() > 9000
 
 
 def test_a_head_that_is_swapped_in_too_late_is_refused_and_an_idle_network_is_warned_of():
