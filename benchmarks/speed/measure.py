@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from workloads import WORKLOADS, Workload
+from workloads import AS_THE_PEERS, WORKLOADS, Workload
 
 # For each optimiser: the steps that it has taken, and the number of weights that it moves.
 Counts = list[tuple[int, int]]
@@ -47,8 +47,11 @@ def train_canter(workload: Workload, steps: int, marks: list[int]) -> list[dict[
                 readings.append(reading(training.step, counts(training.agent)))
 
     readings: list[dict[str, Any]] = []
-    as_the_peers = {"preset": "none", "eval_every_steps": 0, "normalize_obs": False, "normalize_reward": False}
-    as_the_peers |= {"double": False} if workload.algorithm == "dqn" else {}
+    as_the_peers = dict(AS_THE_PEERS)
+    if workload.algorithm == "dqn":
+        as_the_peers |= {"double": False}
+    elif workload.is_atari:
+        as_the_peers |= {"activation": "relu", "shared": True}
     timed = {"compile": "on", "callbacks": [Stopwatch()]} if marks else {}
     with tempfile.TemporaryDirectory() as out:
         settings = workload.settings | as_the_peers | timed
@@ -92,7 +95,6 @@ def train_peer(
     library: Any, counts: Callable[[Any], Counts], workload: Workload, steps: int, marks: list[int]
 ) -> list[dict[str, Any]]:
     from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.env_util import make_vec_env
 
     class Stopwatch(BaseCallback):
         def _on_step(self) -> bool:
@@ -102,14 +104,27 @@ def train_peer(
 
     readings: list[dict[str, Any]] = []
     settings = dict(workload.settings)
-    envs = make_vec_env(workload.env, settings.pop("num_envs"), seed=0)
-    policy = {"net_arch": settings.pop("hidden")}
+    envs, hidden = peer_envs(workload, settings.pop("num_envs")), settings.pop("hidden")
+    kind, policy = "CnnPolicy" if workload.is_atari else "MlpPolicy", {"net_arch": hidden}
+    if workload.is_atari and library.__name__ == "stable_baselines3":  # Its encoder includes the hidden layer.
+        policy = {"net_arch": [], "features_extractor_kwargs": {"features_dim": hidden[0]}}
     keywords = {PEER_NAMES[name]: value for name, value in settings.items()}
     keywords |= {"exploration_initial_eps": settings["epsilon"]} if "epsilon" in settings else {}
     algorithm = getattr(library, workload.algorithm.upper())
-    model = algorithm("MlpPolicy", envs, policy_kwargs=policy, seed=0, device="cpu", **keywords)
+    model = algorithm(kind, envs, policy_kwargs=policy, seed=0, device="cpu", **keywords)
     model.learn(steps, callback=Stopwatch() if marks else None)
     return readings or [reading(model.num_timesteps, counts(model))]
+
+
+def peer_envs(workload: Workload, count: int) -> Any:
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    if not workload.is_atari:
+        return make_vec_env(workload.env, count, seed=0)
+    import ale_py  # noqa: F401  Registers the games.
+
+    return VecFrameStack(make_atari_env(workload.env, count, seed=0), 4)
 
 
 SIDES = {

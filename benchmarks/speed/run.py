@@ -20,6 +20,7 @@ from pathlib import Path
 from workloads import WHOLE_PROCESS, WHOLE_PROCESS_STEPS, WORKLOADS
 
 TITLES = {"canter": "Canter", "sb3": "Stable-Baselines3", "sbx": "SBX"}
+FEATURES = ["asynchrony", "rainbow-replay", "replay-at-scale"]  # Functions of features.py.
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -101,13 +102,16 @@ def print_rates(races: dict[str, dict[str, Result]], sides: list[str]) -> None:
     for name, results in races.items():
         peers = [result.rate for side, result in results.items() if side != "canter"]
         ratio = f"{results['canter'].rate / max(peers):.2f}" if peers and "canter" in results else ""
-        work = results[sides[0]].work
-        cells = [f"{result.rate:,.0f}{on_threads(result)}" for result in results.values()]
+        work, columns = next(iter(results.values())).work, [results.get(side) for side in sides]
+        cells = [f"{result.rate:,.0f}{on_threads(result)}" if result else "-" for result in columns]
         rates.append([f"`{name}`", *cells, ratio, f"{work.steps:,}", f"{work.updates:,}", f"{work.parameters:,}"])
-        start_ups.append([f"`{name}`", *(f"{result.start_up:.1f}" for result in results.values())])
+        start_ups.append([f"`{name}`", *(f"{result.start_up:.1f}" if result else "-" for result in columns)])
     header = ["Workload", *titles, "Canter / fastest peer", "Steps", "Updates", "Parameters"]
     print_table("Steps a second, in the steady state:", header, rates)
     print_table("Seconds of start-up and compilation:", ["Workload", *titles], start_ups)
+    for name, results in races.items():
+        for side in (side for side in sides if side not in results):
+            print(f"{TITLES[side]} is left out of `{name}`, since it has no such network.\n")
 
 
 def print_whole(results: dict[str, Result], steps: int) -> None:
@@ -124,6 +128,14 @@ def print_whole(results: dict[str, Result], steps: int) -> None:
     print_table(caption, ["Library", "Seconds", "Share of Stable-Baselines3's time", "Peak memory, MB"], rows)
 
 
+def print_features(names: list[str], scale: float) -> None:
+    """In this process, and so after the others, whose peak memory would otherwise start from this one's."""
+    import features
+
+    for name in names:
+        print_table(*getattr(features, name.replace("-", "_"))(scale))
+
+
 def processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
@@ -132,7 +144,7 @@ def processor() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    choices = [*WORKLOADS, "whole-process"]
+    choices = [*WORKLOADS, "whole-process", *FEATURES]
     parser.add_argument("--workloads", nargs="+", choices=choices, default=choices)
     parser.add_argument("--sides", nargs="+", choices=TITLES, default=list(TITLES))
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="the Python that has the peers")
@@ -142,9 +154,10 @@ def main() -> None:
 
     races, whole = {}, {}
     for name, workload in WORKLOADS.items():
-        if name in arguments.workloads:
+        entrants = [side for side in sides if side in workload.sides]
+        if name in arguments.workloads and entrants:
             long = workload.short + workload.whole_rounds((workload.long - workload.short) * arguments.scale)
-            races[name] = race(sides, arguments.peers, name, long, [workload.short, long])
+            races[name] = race(entrants, arguments.peers, name, long, [workload.short, long])
     steps = WORKLOADS[WHOLE_PROCESS].whole_rounds(WHOLE_PROCESS_STEPS * arguments.scale)
     if "whole-process" in arguments.workloads:
         whole = race([side for side in sides if side != "sbx"], arguments.peers, WHOLE_PROCESS, steps, [])
@@ -153,9 +166,11 @@ def main() -> None:
         print_rates(races, sides)
     if whole:
         print_whole(whole, steps)
+    if chosen := [name for name in FEATURES if name in arguments.workloads and "canter" in sides]:
+        print_features(chosen, arguments.scale)
     results = [result for each in (*races.values(), whole) for result in each.values()]
-    versions = ", ".join(dict.fromkeys(version for result in results for version in result.versions))
-    print(f"{processor()}, {CORES} cores, {platform.system()}; Python {platform.python_version()}, {versions}.")
+    versions = [f"Python {platform.python_version()}", *(version for result in results for version in result.versions)]
+    print(f"{processor()}, {CORES} cores, {platform.system()}; {', '.join(dict.fromkeys(versions))}.")
 
 
 if __name__ == "__main__":
