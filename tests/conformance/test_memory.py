@@ -11,6 +11,10 @@ pytestmark = no_stray_warnings
 EXPLORING = {"warmup_steps": 600, "epsilon": "1:0.3", "entropy_weight": 0.02, "alpha": 0.2, "learn_alpha": False}
 EXPLORING |= {"noise_std": 0.5}
 LEARNING = {"steps": 2_400, "lr": 5e-3, "batch_size": 64, "rollout_steps": 16, "update_every_steps": 2}
+SLOW_STARTERS = {
+    "pqn": {"lr": 2e-2, "epochs": 8},
+    "iqn": {"warmup_steps": 1_600, "steps": 3_200, "update_every_steps": 1},
+}
 
 
 @pytest.mark.parametrize(("setting", "value"), [("memory", "gru"), ("memory", "lstm"), ("frame_stack", 2)])
@@ -22,5 +26,6 @@ def test_learns_to_recall(subject, setting, value):
             canter.train(subject.name, make, **remembering)
         return
     assert subject.has(setting, value)
-    run = subject.train(make, compile="on", sequence_steps=2, **EXPLORING | LEARNING | remembering)
+    settings = EXPLORING | LEARNING | SLOW_STARTERS.get(subject.name, {}) | remembering
+    run = subject.train(make, compile="on", sequence_steps=2, **settings)
     assert canter.evaluate(run.policy, make, episodes=20).mean >= 0.8

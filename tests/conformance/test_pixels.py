@@ -29,7 +29,7 @@ def assert_learns_from_pixels(viewer, env_id, family, **wishes):
 def test_breakout(discrete_viewer):
     pytest.importorskip("ale_py")
     few_updates = {"num_envs": 8, "rollout_steps": 8, "warmup_steps": 1_000, "update_every_steps": 256}
-    small = {"steps": 2_000, "replay_capacity": 1_500, "target_every_steps": 500}
+    small = {"steps": 2_000, "replay_capacity": 1_500, "target_every_steps": 500, "acting_quantiles": 4}
     run = assert_learns_from_pixels(discrete_viewer, "ALE/Breakout-v5", "atari", **few_updates | small)
     assert run.agent.settings.frame_stack == 4
     assert len(run.episodes) > 0

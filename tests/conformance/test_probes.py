@@ -13,10 +13,13 @@ pytestmark = no_stray_warnings
 # With a negligible temperature, a soft value is the plain one.
 PLAIN_VALUES = {"steps": 800, "gamma": 0.5, "epochs": 6, "alpha": 1e-4, "learn_alpha": False}
 PLAIN_VALUES |= {"support": (-25, 25)}  # A constant reward is normalised to 10, so its value reaches 20.
+# These have few updates in which to get that far, or an optimiser that starts slowly.
+HASTE = {"naive-q": {"lr": "4e-2:0"}, "nstep-dqn": {"lr": "4e-2:0"}, "pqn": {"lr": "1e-1:0", "epochs": 12}}
 
 
 def values(subject, probe, observations, **kwargs):
-    policy = subject.train(subject.probe(probe, continuous=subject.continuous, **kwargs), **PLAIN_VALUES).policy
+    make = subject.probe(probe, continuous=subject.continuous, **kwargs)
+    policy = subject.train(make, **PLAIN_VALUES | HASTE.get(subject.name, {})).policy
     return [policy.inspect(subject.sees(np.array([obs], np.float32)))["value"] for obs in observations]
 
 

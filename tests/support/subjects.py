@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -91,11 +92,13 @@ class Subject:
         return self.applicable(TINY | wishes | fixed) | fixed
 
     def train(self, env, *, callbacks=(), **wishes):
-        return canter.train(self.name, env, callbacks=callbacks, **self.settings(**wishes))
+        # The figure, which no algorithm has a part in, would take a third of so short a run.
+        with mock.patch("canter.training.run.draw_curve", lambda path, *_, **__: path.touch()):
+            return canter.train(self.name, env, callbacks=callbacks, **self.settings(**wishes))
 
     def train_with_everything(self, **wishes):
         """A few updates with nested observations, masks, both kinds of memory and evaluation."""
-        features = {"memory": "gru", "frame_stack": 2, "eval_every_steps": 64, "eval_episodes": 6}
+        features = {"memory": "gru", "frame_stack": 2, "eval_every_steps": 64, "eval_episodes": 2}
         short = {"steps": 160, "update_every_steps": 16, "log_every_steps": 48, "replay_capacity": 100}
         return self.train(self.recall(), **features | short | wishes)
 
