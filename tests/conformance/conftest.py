@@ -1,8 +1,8 @@
 """What every algorithm must do. One joins by being registered.
 
 A test that takes `anyone` is a quick invariant, and always runs on all algorithms. One that takes `subject` runs on
-a representative of each family, and with `--everything` on all. A `variant` is an algorithm with options switched on.
-The viewers meet real pictures, and only with `--everything`.
+a representative of each family, and with `--everything` on all. Only then do those run that take a `variant`,
+which has options switched on, or a viewer, which meets real pictures.
 """
 
 import pytest
@@ -22,13 +22,13 @@ def everyone(config):
 
 
 def pytest_generate_tests(metafunc):
-    config = metafunc.config
+    config, everything = metafunc.config, metafunc.config.getoption("everything")
     thorough = subjects(covered(config), both_kinds=True)
-    viewers = [each for each in thorough if config.getoption("everything") and not each.tabular]
+    viewers = [each for each in thorough if everything and not each.tabular]
     casts = {
         "anyone": everyone(config),
         "subject": thorough,
-        "variant": variants(),
+        "variant": variants() if everything else [],
         "discrete_viewer": [each for each in viewers if not each.continuous],
         "continuous_viewer": [each for each in viewers if each.continuous],
     }
