@@ -49,8 +49,18 @@ class ServedPolicy:
             case "noise", "uniform":
                 return self.generator.random(port["shape"], np.float32)
             case "mask", _ if mask is not None:
-                return mask
+                return flatten(self.action_space, mask)
         raise ValueError("This policy needs a mask: one flag for each value of each choice.")
+
+
+def flatten(space, mask):
+    """A mask that is nested like its action space, as one row of flags."""
+    if isinstance(mask, dict):
+        mask = [mask[key] for key in space["keys"]]
+    if np.isscalar(mask[0]):
+        return mask
+    members = space.get("members", [space] * len(mask))
+    return np.concatenate([flatten(member, each) for member, each in zip(members, mask, strict=True)])
 
 
 def assemble(space, parts):

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from canter.core.errors import RunError
+from canter.core.tagged import tag_as_text
 from canter.envs.options import EnvOptions
 from canter.envs.source import EnvSource
 from canter.envs.stepping import journal, open_envs
@@ -217,20 +218,45 @@ def test_the_fingerprint_shows_other_data_behind_the_environment():
     assert other.fingerprint not in (None, envs.fingerprint)
 
 
-def test_luck_in_an_unseeded_environment_is_not_taken_for_other_data():
-    class Coin(Drifting):
-        def __init__(self, tosses):
-            super().__init__()
-            self.tosses = iter(tosses * 10)
+def test_state_that_shows_only_in_earlier_rewards_makes_the_resume_inexact(advance):
+    class Tiring(Drifting):
+        def step(self, action):
+            reward, self.note = self.note or 0.0, None
+            return super().step(action)[0], reward, False, False, {}
 
-        def reset(self, *, seed=None, options=None):
-            return [next(self.tosses)], {}
+    def used():
+        (env := Tiring()).note = 1.0
+        return env
 
-    envs, copy = opened(lambda: Coin([0, 0, 1]), count=1), opened(lambda: Coin([1, 1, 1, 0]), count=1)
+    envs = opened(used)
     envs.reset()
-    assert not copy.load_state_dict(envs.state_dict())
-    assert envs.fingerprint is not None
-    assert copy.fingerprint is None
+    advance(envs, 3)
+    resume_inexactly(envs, opened(Tiring), "another observation or reward")
+
+
+def test_a_checkpoint_cannot_have_a_method_of_gymnasiums_called():
+    envs, copy = opened(Drifting), opened(Drifting)
+    envs.reset()
+    state = envs.state_dict()
+    calls = [[0, "set_wrapper_attr", tag_as_text((("note", "changed"), {}))]]
+    state["journal"]["calls"] = np.frombuffer(json.dumps(calls).encode(), np.uint8)
+    copy.load_state_dict(state)
+    assert copy.call("note") == [None] * 3
+
+
+def test_masks_are_read_from_an_attribute():
+    class Masked(Drifting):
+        action_masks = np.array([True, False])
+
+        def step(self, action):
+            self.action_masks = ~self.action_masks
+            return super().step(action)
+
+    envs = opened(Masked, count=1)
+    envs.reset()
+    assert envs.arrival.mask.tolist() == [[True, False]]
+    envs.step(dict.fromkeys([part.name for part in envs.codec.spaces.parts], 0))
+    assert envs.arrival.mask.tolist() == [[False, True]]
 
 
 def test_another_count_is_refused():

@@ -76,6 +76,12 @@ def test_the_served_file_acts_as_the_policy_on_new_observations(runs, serve, tmp
     assert [path.name for path in tmp_path.iterdir()] == ["p.onnx"]
 
 
+def test_the_served_file_takes_a_mask_that_is_nested_like_the_action(runs, serve, tmp_path):
+    served = serve(canter.export(runs["dqn"].path, tmp_path / "p.onnx").path)
+    action, _ = served.act(CASES["dqn"][0].sample(), (np.int8([0, 1]), np.int8([1, 0, 0])))
+    assert action.tolist() == [2, -1]
+
+
 def test_names_shapes_and_dtypes(runs, serve, tmp_path):
     import onnx
 

@@ -8,7 +8,7 @@ from types import ModuleType
 import numpy as np
 import pytest
 
-from canter.runs.fingerprint import code_changes, fingerprint_code
+from canter.runs.fingerprint import code_changes, fingerprint_code, mark_varying
 from canter.runs.folder import RunFolder
 
 SOURCE = '''
@@ -99,9 +99,9 @@ def fingerprint(source):
         ("* scale", "/ scale", ["bonus"]),
         ("math.sin", "math.cos", ["bonus"]),
         ("scale=2", "scale=3", ["bonus"]),
-        ("0.25", "0.5", ["Base"]),
+        ("0.25", "0.5", ["Base.friction"]),
         ("GRAVITY * Mode", "GRAVITY + Mode", ["Base.weight"]),
-        ("0.03", "0.04", ["Env.Settings"]),
+        ("0.03", "0.04", ["Env.Settings.temperature"]),
         ("[64]", "[32]", ["Env.Settings.<lambda>"]),
         ("range(3)", "range(4)", ["Env.step"]),
         ("bonus(x) for", "-bonus(x) for", ["Env.step"]),
@@ -128,7 +128,36 @@ def test_running_changes_nothing():
     make_env().step(1)
     callback()
     assert (namespace["calls"], namespace["aliased"][0], len(namespace["aliased"])) == (1, 1, 2)
-    assert fingerprint_code(*namespace["roots"]) == before
+    after = fingerprint_code(*namespace["roots"])
+    assert code_changes(before, after) == ["aliased changed"]  # Under another name, so only running shows it.
+    assert code_changes(mark_varying(before, after), after) == []
+
+
+@pytest.mark.parametrize(
+    ("source", "names"),
+    [
+        ("class Env:\n REWARDS = [VALUE, 0]", ["Env.REWARDS"]),
+        ("GRID = np.array([[VALUE, 0.0]])\ndef Env(): return GRID[0, 1]", ["GRID"]),
+        ("TABLE = {'a': {'b': VALUE}}\ndef Env(): return TABLE['a']['b']", ["TABLE"]),
+        ("ROW = [VALUE]\ndef Env(self): self.row = ROW", ["ROW"]),
+        ("config = Config(VALUE, 0)\ndef Env(): return config.fee", ["config.fee"]),
+        ("config = Config(0, VALUE)\ndef Env(): return config.fee", []),
+        ("TABLE = {'a': [VALUE]}\ndef Env(): TABLE['a'].append(1)", []),
+        ("LOOP = [VALUE]\nLOOP.append(LOOP)\ndef Env(): return LOOP", ["LOOP"]),
+        ("def Env(path=os.path.abspath('VALUE')): return path", []),
+    ],
+)
+def test_data_is_hashed_unless_the_code_changes_it(source, names):
+    start = "import dataclasses, os, numpy as np\nConfig = dataclasses.make_dataclass('Config', ['fee', 'steps'])\n"
+    old, new = (fingerprint_code(run(start + source.replace("VALUE", value))["Env"]) for value in "12")
+    assert code_changes(old, new) == [f"{name} changed" for name in names]
+
+
+def test_what_a_bystander_assigns_is_left_out():
+    names = run("class Env:\n level = 0\ndef promote(): Env.level += 1")
+    before = fingerprint_code(names["Env"], bystanders=[names["promote"]])
+    names["promote"]()
+    assert code_changes(before, fingerprint_code(names["Env"])) == []
 
 
 def test_same_in_a_file_a_command_and_notebook_cells(tmp_path):

@@ -132,7 +132,7 @@ def test_restart_does_not_move_the_working_folder(monkeypatch):
         claim(".", restart=True)
 
 
-def test_policies_from_before_a_first_checkpoint_are_moved_aside():
+def test_policies_without_their_run_are_moved_aside():
     with claim() as folder:
         folder.best_policy_path.write_text("best")
     with claim() as folder:

@@ -129,8 +129,8 @@ def test_code_edited_in_a_notebook_cell_is_refused_unless_allowed():
         names = {"__name__": "__main__", "canter": canter}
         source = f"""
 class Mine(canter.agents.PPO):
-    def critic_loss(self, batch):{comment}
-        return {weight} * super().critic_loss(batch)
+    def critic_loss(self, *arguments):{comment}
+        return {weight} * super().critic_loss(*arguments)
 """
         exec(source, names)
         return names["Mine"]

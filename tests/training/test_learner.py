@@ -1,8 +1,13 @@
+import signal
+from pathlib import Path
+
+import numpy as np
 import pytest
-from outcomes import assert_same_run, no_stray_warnings
-from quick import SETTINGS
+from outcomes import assert_same_run, checkpoint_steps, no_stray_warnings
+from quick import SETTINGS, At
 
 import canter
+from canter.cli import main
 from canter.envs.probes import Recall
 
 pytestmark = no_stray_warnings
@@ -76,3 +81,36 @@ def test_misuse_is_explained():
     unmasked = canter.Learner("dqn", driver.env.observation_space, driver.env.action_space, progress=False)
     with unmasked, pytest.raises(canter.CanterError, match="masks=True"):
         driver.drive(unmasked, 1)
+
+
+def test_ctrl_c_inside_a_call_waits_for_its_end_and_the_run_is_saved(capsys):
+    interrupt, driver = At(11, lambda _: signal.raise_signal(signal.SIGINT)), Driver()
+    with pytest.raises(KeyboardInterrupt), driver.learner(callbacks=[interrupt]) as learner:
+        driver.drive(learner, 20)
+    assert checkpoint_steps("run") == [11]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert main(["resume", "run"]) == 1
+    assert "only your own loop" in capsys.readouterr().err
+
+
+def test_masks_that_are_missing_unexpected_or_at_odds_are_explained():
+    driver = Driver()
+    mask = driver.info["action_mask"]
+    Path("masks.toml").write_text("masks = true")
+    spaces = driver.env.observation_space, driver.env.action_space
+    with canter.Learner("dqn", *spaces, config="masks.toml", progress=False) as learner:
+        learner.act(driver.obs, mask)
+        with pytest.raises(canter.CanterError, match=r"observe\(\) needs the mask"):
+            learner.observe(0.0, driver.obs, False)
+        learner.observe(0.0, driver.obs, False, mask=np.eye(len(mask))[0])
+        with pytest.raises(canter.CanterError, match="another mask"):
+            learner.act(driver.obs, np.eye(len(mask))[1])
+    with canter.Learner("dqn", *spaces, progress=False) as learner:
+        learner.act(driver.obs)
+        with pytest.raises(canter.CanterError, match="masks=True"):
+            learner.observe(0.0, driver.obs, False, info=driver.info)
+
+
+def test_wrappers_that_would_wrap_nothing_are_refused():
+    with pytest.raises(canter.CanterError, match="only to a Learner's eval_env"):
+        Driver().learner(wrappers=[lambda env: env])

@@ -15,11 +15,11 @@ MASK_METHOD = "action_masks"
 
 
 def mask_method(env: gymnasium.Env[Any, Any], info: Mapping[str, Any]) -> Callable[[], Any] | None:
-    """The environment's `action_masks`, unless its observation or its first `info` already has the mask."""
+    """Reads `action_masks`, a method or an attribute, unless the observation or the first `info` has the mask."""
     if has_mask_key(env.observation_space) or MASK_KEY in info or not env.has_wrapper_attr(MASK_METHOD):
         return None
     method: Callable[[], Any] = env.get_wrapper_attr(MASK_METHOD)
-    return method
+    return method if callable(method) else lambda: env.get_wrapper_attr(MASK_METHOD)
 
 
 def find_mask(obs: Any, info: Mapping[str, Any], method: Callable[[], Any] | None) -> Any:

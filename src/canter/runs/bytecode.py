@@ -12,9 +12,10 @@ _SYNONYMS = {"LOAD_METHOD": "LOAD_ATTR"}
 _CLASS_LABELS = {"__doc__", "__qualname__", "__firstlineno__"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
-_READING_OPERATIONS = {"GET_ITER", "CONTAINS_OP", "UNPACK_SEQUENCE", "DICT_MERGE", "LIST_EXTEND"}
-_READING_ATTRIBUTES = {"get", "items", "keys", "values", "index", "count", "copy", "shape", "size"}
-_READING_FUNCTIONS = {"len", "sum", "min", "max", "sorted", "enumerate", "list", "tuple", "dict", "array", "tensor"}
+_CHANGING_METHODS = {
+    *("append", "extend", "insert", "add", "update", "setdefault", "sort", "reverse", "fill"),
+    *("pop", "popitem", "remove", "discard", "clear"),
+}
 
 
 def operations(code: CodeType) -> list[tuple[str, object]]:
@@ -61,11 +62,13 @@ def assigned_names(code: CodeType) -> Iterator[str]:
                     yield following.argval
 
 
-def escaping_names(code: CodeType) -> Iterator[str]:
-    """The outside names whose objects the code may change in place, since it does more than plainly read them."""
-    for instructions, index in _uses(code):
-        if not _only_reads(instructions, index):
-            yield instructions[index].argval
+def mutated_names(code: CodeType) -> Iterator[str]:
+    """The variables and attributes whose objects the code plainly changes in place."""
+    for inner, _ in _nested(code):
+        instructions = _instructions(inner)
+        for index, instruction in enumerate(instructions):
+            if _name(instruction) in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR") and _mutates(instructions, index):
+                yield instruction.argval
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
@@ -110,20 +113,16 @@ def _is_shared(load: dis.Instruction) -> bool:
     return name in ("cls", "__class__")
 
 
-def _only_reads(instructions: list[dis.Instruction], index: int) -> bool:
-    """Follow the stack from a load to the operation that takes the value off it."""
-    following = instructions[index + 1]
-    if _name(following) == "LOAD_ATTR":
-        return following.argval in _READING_ATTRIBUTES
-    if following.opname in _READING_OPERATIONS:
-        return True
-    if following.opname in ("PRECALL", "CALL") and following.arg == 1:
-        return instructions[index - 1].argval in _READING_FUNCTIONS
+def _mutates(instructions: list[dis.Instruction], index: int) -> bool:
+    """Follow the stack from a load, through subscripts, to the operation that takes the value off it."""
     above = 0
-    for instruction in instructions[index + 1 :]:
-        if above == 1 and (instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"):
+    for instruction in itertools.islice(instructions, index + 1, None):
+        name = _name(instruction)
+        if above == 0 and name == "LOAD_ATTR":
+            return instruction.argval in _CHANGING_METHODS
+        if above == 1 and name in ("STORE_SUBSCR", "DELETE_SUBSCR", "COPY"):  # A copy begins `x[key] += 1`.
             return True
         above += dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
-        if above <= 0:
+        if above < 0 or (above == 0 and name != "BINARY_SUBSCR" and instruction.argrepr != "[]"):
             break
     return False

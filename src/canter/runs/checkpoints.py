@@ -122,7 +122,8 @@ class Checkpoints:
         if damage:
             raise RunError(
                 f"Every checkpoint in {self.folder} is damaged. {' '.join(dict.fromkeys(damage.values()))} "
-                "Restore the folder from a copy, or start again with restart=True (--restart), which moves it aside."
+                "Restore the folder from a copy, or start again with restart=True (--restart), which moves it aside. "
+                f"Add init_from={str(self.folder.parent)!r} (--init-from) to keep what its policy has learned."
             )
         return 0, None, damage
 

@@ -1,14 +1,16 @@
 """Fingerprints of the user's own code, so that a run is not continued with other equations.
 
-Whatever running may change is left out, because a resume must not be refused for it: variables that the
-code assigns, the attributes of objects, and containers that the code does more than read.
+Whatever running changes is marked as varying, because a resume must not be refused for it: what the code is
+written to assign or change, and what has in fact changed by the time of a checkpoint.
 """
 
+import argparse
 import dataclasses
 import enum
 import functools
 import hashlib
 import inspect
+import itertools
 import os
 import sys
 import sysconfig
@@ -16,36 +18,55 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 
 from canter.runs import bytecode
 
 _PYTHON = "the version of Python"  # Bytecode differs between minor versions.
 _SCALARS = (type(None), type(...), bool, int, float, complex, str, bytes, range, slice)
+_CONTAINERS = (tuple, list, set, frozenset, dict)
 _HEAP_TYPE = 1 << 9  # The flag of every class made by a `class` statement.
+_VARIES = "varies"
+_MOST_ITEMS, _MOST_NUMBERS = 20_000, 2**22  # Of one constant, and of one array: each checkpoint hashes them again.
 
 
-def fingerprint_code(*objects: object) -> dict[str, str]:
-    """A hash, by name, of each of the user's functions, classes and constants that `objects` lead to."""
-    survey = _Walk(objects, assigned=set(), escaping=set())
-    hashes = _Walk(
+def fingerprint_code(
+    *objects: object, arguments: Mapping[str, object] | None = None, bystanders: Iterable[object] = ()
+) -> dict[str, str]:
+    """A hash, by name, of each of the user's functions, classes and constants that `objects` lead to.
+
+    `arguments` are hashed by their contents. The code of `bystanders` is only searched for what it changes.
+    """
+    codes = _Walk([*objects, *bystanders], arguments or {}, assigned=set(), mutated=set()).codes
+    walk = _Walk(
         objects,
-        assigned={name for code in survey.codes for name in bytecode.assigned_names(code)},
-        escaping={name for code in survey.codes for name in bytecode.escaping_names(code)},
-    ).hashes
-    return {**dict(sorted(hashes.items())), _PYTHON: "{}.{}".format(*sys.version_info)} if hashes else {}
+        arguments or {},
+        assigned={name for code in codes for name in bytecode.assigned_names(code)},
+        mutated={name for code in codes for name in bytecode.mutated_names(code)},
+    )
+    return dict(sorted(walk.hashes.items())) | ({_PYTHON: "{}.{}".format(*sys.version_info)} if walk.codes else {})
+
+
+def mark_varying(hashes: Mapping[str, str], later: Mapping[str, str]) -> dict[str, str]:
+    """`hashes`, with a mark on all that the run has changed between taking them and taking `later`."""
+    return {name: hashes[name] if hashes.get(name) == later.get(name) else _VARIES for name in {**hashes, **later}}
+
+
+def varying(hashes: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in hashes.items() if value == _VARIES}
 
 
 def code_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     """What differs between two fingerprints, as phrases such as "MDQN.target changed"."""
-    if old and new and old.get(_PYTHON) != new.get(_PYTHON):
-        return [f"{_PYTHON} changed from {old.get(_PYTHON)} to {new.get(_PYTHON)}, so the code cannot be compared"]
+    if _PYTHON in old and _PYTHON in new and old[_PYTHON] != new[_PYTHON]:
+        return [f"{_PYTHON} changed from {old[_PYTHON]} to {new[_PYTHON]}, so the code cannot be compared"]
     return [
         f"{name} {'is new' if name not in old else 'is gone' if name not in new else 'changed'}"
-        for name in sorted({*old, *new} - {_PYTHON})
+        for name in sorted({*old, *new} - {_PYTHON, *varying(old), *varying(new)})
         if old.get(name) != new.get(name)
     ]
 
@@ -53,24 +74,29 @@ def code_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
 class _Walk:
     """Hashes everything reachable. Definitions refer to each other by name, so an edit shows only where it is."""
 
-    def __init__(self, objects: Iterable[object], assigned: set[str], escaping: set[str]) -> None:
+    def __init__(
+        self, objects: Iterable[object], arguments: Mapping[str, object], assigned: set[str], mutated: set[str]
+    ) -> None:
         self.hashes: dict[str, str] = {}
         self.codes: list[CodeType] = []
-        self._assigned, self._escaping = assigned, escaping
+        self._assigned, self._mutated = assigned, mutated
         self._names: dict[int, str] = {}
         self._variables: dict[tuple[str, str], str] = {}
         self._pending: deque[FunctionType | type] = deque()
         for root in _flatten(objects):
-            description = self._describe(root)
+            self._describe(root)
             if isinstance(root, functools.partial):  # Its arguments are written nowhere else.
-                self._record(self._free_name(f"partial({self._describe(root.func)})"), description)
+                self._variable(f"partial({self._describe(root.func)})", self._contents((root.args, root.keywords)))
+        for name in sorted(arguments):
+            self._variable(name, self._contents(arguments[name], opens_objects=True))
         while self._pending:
             item = self._pending.popleft()
             parts = self._class_parts(item) if isinstance(item, type) else self._function_parts(item)
             self._record(self._names[id(item)], "\n".join(parts))
 
     def _record(self, name: str, description: str) -> None:
-        self.hashes[name] = hashlib.sha256(description.encode(errors="backslashreplace")).hexdigest()[:16]
+        digest = hashlib.sha256(description.encode(errors="backslashreplace")).hexdigest()[:16]
+        self.hashes[name] = _VARIES if description is _VARIES else digest
 
     def _free_name(self, name: str) -> str:
         free, number = name, 1
@@ -86,11 +112,17 @@ class _Walk:
             return f"{self._describe(type(value))}({self._describe(value.value)})"
         if isinstance(value, np.generic):
             return repr(value.item())
+        if isinstance(value, str | Path):
+            # Absolute paths tend to be made from `__file__`, and change when a project moves.
+            return "a path" if os.path.isabs(value) and len(str(value)) > 1 else repr(str(value))
         if type(value) in _SCALARS:
             return hex(value) if type(value) is int else repr(value)
         if isinstance(value, CodeType):
             count = value.co_argcount + value.co_kwonlyargcount
-            steps = [f"{name} {self._describe(argument)}" for name, argument in bytecode.operations(value)]
+            steps = [
+                (name, argument if isinstance(argument, str) else self._describe(argument))
+                for name, argument in bytecode.operations(value)
+            ]
             return f"code{value.co_varnames[:count]}{steps}"
         if isinstance(value, ModuleType):
             return "a module" if _is_own_module(value.__name__, vars(value)) else value.__name__
@@ -119,46 +151,62 @@ class _Walk:
         for path in bytecode.outside_names(code):
             yield from self._follow(path, scope)
 
-    def _follow(self, path: list[str], scope: Mapping[str, Any]) -> Iterator[str]:
-        """Describe what a dotted name stands for, looking inside the user's own modules."""
+    def _follow(self, path: list[str], scope: Mapping[str, Any], owner: str = "") -> Iterator[str]:
+        """Describe what a dotted name stands for, looking inside the user's own modules and records."""
         name, *attributes = path
-        if name not in scope or name in self._assigned or name.startswith("__"):
+        if name not in scope or name.startswith("__"):
             return
         value = scope[name]
-        if attributes and isinstance(value, ModuleType) and _is_own_module(value.__name__, vars(value)):
-            self._escaping.add(attributes[0])  # Uses through a module are not traced.
+        if name in self._assigned or (name in self._mutated and _is_data(value)):
+            yield self._variable(owner + name, _VARIES)
+        elif attributes and isinstance(value, ModuleType) and _is_own_module(value.__name__, vars(value)):
             yield from self._follow(attributes, vars(value))
-        elif (constant := self._constant(name, value)) is not None:
-            if (name, constant) not in self._variables:
-                self._variables[name, constant] = self._free_name(name)
-                self._record(self._variables[name, constant], constant)
-            yield self._variables[name, constant]
+        elif attributes and attributes[0] in (fields := _fields(value) or {}):  # The others may be another's concern.
+            yield from self._follow(attributes, fields, f"{owner}{name}.")
+        elif _is_data(value):
+            yield self._variable(owner + name, self._contents(value))
         else:
-            yield "a path" if _is_location(value) else self._describe(value)
+            yield self._describe(value)
 
-    def _constant(self, name: str, value: Any) -> str | None:
-        """Describe data that stays as it is while the code runs; None for anything else."""
-        if _is_plain(value) and not _is_location(value):
-            return self._describe(value)
-        if name in self._escaping:
-            return None
-        if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "biuf":  # Rows would be views.
-            return f"{value.dtype} {hashlib.sha256(value.tobytes()).hexdigest()}"
-        if type(value) in (list, set, dict):
-            entries = value.values() if isinstance(value, dict) else value
-            if all(_is_plain(entry) or isinstance(entry, type | FunctionType) for entry in entries):
-                items = value.items() if isinstance(value, dict) else value
-                return self._describe(frozenset(items) if isinstance(value, set) else tuple(items))
-        return None
+    def _variable(self, name: str, description: str) -> str:
+        if (name, description) not in self._variables:
+            self._variables[name, description] = self._free_name(name)
+            self._record(self._variables[name, description], description)
+        return self._variables[name, description]
+
+    def _contents(self, value: object, opens_objects: bool = False) -> str:
+        """Describe data with all that it holds, outermost first, as far as `_MOST_ITEMS`."""
+        items: list[Any] = [value]
+        parts = []
+        for item in items:
+            inner: Any = _fields(item)
+            if inner is None and opens_objects and _is_own(type(item)) and not isinstance(item, enum.Enum):
+                inner = getattr(item, "__dict__", None)
+            if isinstance(item, _CONTAINERS):
+                inner = item
+            if inner is None:
+                parts.append(_describe_array(item) if _is_array(item) else self._describe(item))
+                continue
+            parts.append(f"{self._describe(type(item))} of {len(inner)}")
+            if isinstance(inner, dict):
+                inner = itertools.chain.from_iterable(sorted(inner.items(), key=lambda pair: self._describe(pair[0])))
+            elif isinstance(inner, set | frozenset):
+                inner = sorted(inner, key=self._describe)
+            items.extend(itertools.islice(inner, _MOST_ITEMS - len(items)))
+        return "\n".join(parts)
 
     def _class_parts(self, cls: type) -> Iterator[str]:
         yield self._describe(cls.__bases__)
-        for name, value in sorted(vars(cls).items()):
-            is_label = name.startswith("__") and not isinstance(value, FunctionType | classmethod | staticmethod)
-            if not (is_label or name in self._assigned or _is_generated(name, value) or _is_location(value)):
-                yield f"{name} = {self._describe(value)}"
+        attributes = dict(vars(cls))
         for field in vars(cls).get("__dataclass_fields__", {}).values():
-            yield f"{field.name}: {self._describe((field.default, field.default_factory))}"
+            attributes[field.name] = field.default_factory if field.default is dataclasses.MISSING else field.default
+        for name, value in sorted(attributes.items()):
+            if _is_label(name, value) or _is_generated(name, value):
+                continue
+            if name in self._assigned or _is_data(value):  # Under a name of its own, which may be marked as varying.
+                list(self._follow([name], attributes, f"{self._names[id(cls)]}."))
+            else:
+                yield f"{name} = {self._describe(value)}"
 
 
 def _flatten(objects: Iterable[object]) -> Iterator[object]:
@@ -193,15 +241,39 @@ def _fixed_contents(value: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def _is_plain(value: object) -> bool:
-    if isinstance(value, tuple | frozenset):
-        return all(map(_is_plain, value))
-    return type(value) in _SCALARS or isinstance(value, np.generic)
+def _fields(value: Any) -> dict[str, Any] | None:
+    """What a dataclass or a namespace holds."""
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return vars(value) if isinstance(value, SimpleNamespace | argparse.Namespace) else None
 
 
-def _is_location(value: object) -> bool:
-    """Absolute paths tend to be made from `__file__`, and change when a project moves."""
-    return isinstance(value, str) and os.path.isabs(value) and len(value) > 1
+def _is_data(value: object) -> bool:
+    is_plain = type(value) in _SCALARS or isinstance(value, (*_CONTAINERS, np.generic, Path))
+    return is_plain or _is_array(value) or _fields(value) is not None
+
+
+def _is_array(value: object) -> bool:
+    """NumPy's arrays, PyTorch's tensors and pandas' tables."""
+    return isinstance(value, np.ndarray | torch.Tensor) or hasattr(type(value), "to_numpy")
+
+
+def _describe_array(value: Any) -> str:
+    try:
+        array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):  # A sparse tensor, say.
+        return "an array"
+    if array.dtype.hasobject:  # Its bytes are addresses.
+        sample = array.flat[:: array.size // _MOST_ITEMS + 1]
+        return f"{array.shape} {[item for item in sample if isinstance(item, str | int | float)]}"
+    sample = array.flat[:: array.size // _MOST_NUMBERS + 1]
+    return f"{array.dtype} {array.shape} {hashlib.sha256(sample.tobytes()).hexdigest()}"
+
+
+def _is_label(name: str, value: object) -> bool:
+    """Whether a class's attribute is bookkeeping: Python's, an enum's, or the `metadata` that Gymnasium adds to."""
+    is_reserved = name == "metadata" or name.startswith("__") or name[0] == name[-1] == "_"
+    return is_reserved and not isinstance(value, FunctionType | classmethod | staticmethod)
 
 
 def _is_generated(name: str, value: object) -> bool:

@@ -45,6 +45,18 @@ class RunFolder:
     def kept_policy_path(self, step: int) -> Path:
         return self.path / f"policy-{step}.safetensors"
 
+    def remove_kept_policies(self, after_step: int) -> None:
+        for path in list(self.path.glob("policy-*.safetensors")):
+            if (match := re.fullmatch(r"policy-([0-9]+)", path.stem)) and int(match[1]) > after_step:
+                path.unlink()
+
+    @property
+    def has_episodes(self) -> bool:
+        if not self.episodes_path.is_file():
+            return False
+        with self.episodes_path.open("rb") as file:
+            return bool(file.readline() and file.readline())
+
     @property
     def has_run(self) -> bool:
         """Whether there is a checkpoint or a final policy. A run that was killed before either counts as none."""
@@ -117,8 +129,9 @@ class RunFolder:
     def _take(self, restart: bool) -> None:
         self._refuse_foreign_files()
         self._acquire()
-        # Policies from before a first checkpoint cannot be continued, and must not pass for the new run's.
-        abandoned = not self.has_run and any(self.path.glob("policy*.safetensors"))
+        # A run that died before its first checkpoint starts again in place. Any other policies are worth keeping.
+        died_early = self.config_path.is_file() and not self.policy_path.exists()
+        abandoned = not (self.has_run or died_early) and any(self.path.glob("policy*.safetensors"))
         if abandoned or (restart and self._run_files()):
             self._move_aside()
             self._acquire()

@@ -1,19 +1,21 @@
 """A run's config.toml: its settings, which are a valid settings file, and a table of what else it depends on."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from canter.core.code import describe
 from canter.core.errors import FormatError, SettingError
 from canter.core.settings import plain
+from canter.core.tagged import tag, untag
+from canter.runs.checkpoints import Checkpoints
 from canter.runs.files import FORMAT_VERSION
 from canter.runs.settings_file import read_settings_file, write_settings_file
 
 RECORD_TABLE = "canter"
+_MAX_SETTING_BYTES = 100_000  # A settings file has a limit of its own.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,43 +41,77 @@ class Record:
             raise FormatError(
                 f"{path} has format {version}, and this Canter reads up to {FORMAT_VERSION}. Upgrade Canter to open it."
             )
-        for field in dataclasses.fields(cls):
-            kind = getattr(field.type, "__origin__", field.type)
-            if version != FORMAT_VERSION or not isinstance(table.get(field.name), kind):  # type: ignore[arg-type]
-                raise FormatError(
-                    f"{path} has no whole [{RECORD_TABLE}] table, so it is damaged or not a run's. "
-                    "Restore it from a copy, or choose another folder."
-                )
-        return cls(**{field.name: table[field.name] for field in dataclasses.fields(cls)})
+        kinds: dict[str, Any] = {field.name: getattr(field.type, "__origin__", field.type) for field in fields(cls)}
+        is_whole = version == FORMAT_VERSION and all(isinstance(table.get(name), kind) for name, kind in kinds.items())
+        if not (is_whole and 1 <= table["threads"] <= 1024):
+            raise FormatError(
+                f"{path} has no sound [{RECORD_TABLE}] table, so it is damaged or not a run's. "
+                "Restore it from a copy; or, if it is the config.toml of a run that has checkpoints, delete it."
+            )
+        return cls(**{name: table[name] for name in kinds})
+
+    def as_table(self) -> dict[str, Any]:
+        return {"format": FORMAT_VERSION, **asdict(self)}
+
+    @property
+    def masked(self) -> bool:
+        return "; masks #" in self.spaces
 
 
 def write_config(path: Path, stored: Mapping[str, Any], record: Record) -> None:
-    write_settings_file(path, stored, {RECORD_TABLE: {"format": FORMAT_VERSION, **dataclasses.asdict(record)}})
+    write_settings_file(path, stored, {RECORD_TABLE: record.as_table()})
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], Record]:
-    values = read_settings_file(path)
+    return _apart(read_settings_file(path), path)
+
+
+def checkpointed_config(folder: Path) -> tuple[dict[str, Any], Record] | None:
+    """The copy in the newest whole checkpoint, which no edit or damage can have changed unseen."""
+    state = Checkpoints(folder).peek()
+    return None if state is None else _apart(state.get("config", {}), folder)
+
+
+def _apart(values: dict[str, Any], path: Path) -> tuple[dict[str, Any], Record]:
     return values, Record.from_table(values.pop(RECORD_TABLE, None), path)
 
 
 def split_settings(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The settings that can be stored, in plain form; and names for those that hold code or objects."""
+    """The settings that can be stored, in plain form; and names for those that hold code, objects or much data."""
     stored, code = {}, {}
     for name, value in values.items():
         if name == "eval_env" and isinstance(value, str) and ":" in value:
             code[name] = value
-            continue
-        try:
-            text = json.dumps(plain(value), default=_as_python)
-        except (TypeError, ValueError):
-            items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else [value]
-            code[name] = ", ".join(
-                repr(item) if isinstance(item, str | int | float) else describe(item) for item in items
-            )
+        elif (text := _as_json(value)) is not None:
+            stored[name] = json.loads(text)
+        elif isinstance(value, dict):
+            code[name] = ", ".join(f"{key}={_name_of(value[key])}" for key in sorted(value))
         else:
-            # TOML has no None. A table that holds one is kept as JSON, which a table's setting also takes.
-            stored[name] = text if isinstance(value, dict) and "null" in text else json.loads(text)
+            code[name] = ", ".join(map(_name_of, value if isinstance(value, tuple) else [value]))
     return stored, code
+
+
+def restore_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored settings, with the entries of each table as the types that they were."""
+    return {
+        name: {key: untag(item) for key, item in value.items()} if isinstance(value, dict) else value
+        for name, value in stored.items()
+    }
+
+
+def _as_json(value: Any) -> str | None:
+    try:
+        if isinstance(value, dict):
+            text = json.dumps({key: tag(item) for key, item in value.items()})
+        else:
+            text = json.dumps(plain(value), default=_as_python)
+    except (TypeError, ValueError, RecursionError):
+        return None
+    return text if len(text) <= _MAX_SETTING_BYTES else None
+
+
+def _name_of(value: Any) -> str:
+    return f"{value!r:.200}" if isinstance(value, str | int | float | Path) else describe(value)
 
 
 def require_code(code: Mapping[str, str], given: Mapping[str, Any], path: str | Path) -> None:

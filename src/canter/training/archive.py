@@ -1,5 +1,6 @@
 """Writes a run's checkpoints, policies and text log."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from canter.envs.codec import Codec
 from canter.experience.journal import Journal
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.config import Config
+from canter.runs.files import write_atomically
 from canter.runs.folder import RunFolder
 from canter.runs.policy_file import PolicyFile
 from canter.runs.portability import stand_in
@@ -22,7 +24,17 @@ _RECORDED_ROWS, _RECORDED_BYTES = 64, 2**18
 
 
 class Archive:
-    def __init__(self, folder: RunFolder, text_log: TextLog, config: Config, agent: Agent, codec: Codec) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        text_log: TextLog,
+        config: Config,
+        agent: Agent,
+        codec: Codec,
+        describe_run: Callable[[], dict[str, Any]],
+    ) -> None:
+        """`describe_run` gives the copy of config.toml that goes into each checkpoint."""
+        self._describe_run = describe_run
         self.folder, self.text_log, self.agent = folder, text_log, agent
         self.checkpoints = Checkpoints(folder.checkpoints_path)
         stored, code = config.split()
@@ -38,7 +50,17 @@ class Archive:
 
     def save_checkpoint(self, step: int, state: dict[str, Any], journal: Journal) -> None:
         self._refuse_broken_weights(step)
-        self.checkpoints.save(step, state, journal)
+        path = self.folder.best_policy_path
+        best = np.fromfile(path, np.uint8) if path.is_file() else None
+        self.checkpoints.save(step, state | {"config": self._describe_run(), "best_policy": best}, journal)
+
+    def rewind_policies(self, state: dict[str, Any] | None) -> None:
+        """Leaves the best and the kept policies as they were at a checkpoint, or at the start."""
+        self.folder.remove_kept_policies(after_step=0 if state is None else state["step"])
+        if state is None or state["best_policy"] is None:
+            self.folder.best_policy_path.unlink(missing_ok=True)
+        else:
+            write_atomically(self.folder.best_policy_path, state["best_policy"].tobytes())
 
     def save_policy(self, path: Path, step: int, journal: Journal) -> None:
         self._refuse_broken_weights(step)

@@ -1,10 +1,13 @@
 """Hooks into a run."""
 
-from collections.abc import Callable, Iterable, Iterator
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from canter.core.errors import SettingError, suggestion, warn
-from canter.runs.files import pack_tree
+from canter.core.tagged import STORABLE, tag, untag
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -41,7 +44,7 @@ class Training(Protocol):
         """Ends the run after this step. The same command again continues it."""
 
     def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Calls a method of every training environment, and gives their results."""
+        """Calls a method of every training environment, and gives their results. A resume repeats the call."""
 
 
 class Callback:
@@ -49,7 +52,7 @@ class Callback:
 
     @property
     def state(self) -> Any:
-        """A dict at first. It is saved with each checkpoint, so it may hold numbers, text, lists, dicts and arrays."""
+        """A dict at first. Each checkpoint saves it, so it may hold numbers, text, lists, tuples, dicts, arrays."""
         return vars(self).setdefault("state", {})
 
     @state.setter
@@ -85,38 +88,84 @@ class Callbacks:
     on_evaluation: list[Callable[..., None]]
     on_end: list[Callable[..., None]]
 
-    def __init__(self, callbacks: Iterable[Callback] | Callback) -> None:
-        self._callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-        for callback in self._callbacks:
-            if not isinstance(callback, Callback):
-                raise SettingError(f"callbacks takes instances of canter.Callback subclasses, not {callback!r}.")
-            for name in dir(callback):
-                if name.startswith("on_") and name not in _HOOKS and callable(getattr(callback, name)):
-                    raise SettingError(
-                        f"{type(callback).__name__}.{name} would never be called.{suggestion(name, _HOOKS)} "
-                        f"The hooks are {', '.join(_HOOKS)}."
-                    )
+    def __init__(self, callbacks: Iterable[Callback] | Callback | None) -> None:
+        self.named: dict[str, Callback] = {}
+        kinds: list[str] = []
+        for callback in callbacks if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]:
+            _check(callback)
+            if "state" not in vars(callback) and not isinstance(inspect.getattr_static(callback, "state"), property):
+                callback.state = copy.deepcopy(callback.state)  # Written in the class, and so shared by its instances.
+            kinds.append(kind := type(callback).__name__)
+            self.named[kind if kinds.count(kind) == 1 else f"{kind} {kinds.count(kind)}"] = callback
         for hook in _HOOKS:
-            bound = (getattr(callback, hook) for callback in self._callbacks)
-            setattr(self, hook, [each for each in bound if getattr(each, "__func__", None) is not vars(Callback)[hook]])
+            bound = {name: getattr(callback, hook) for name, callback in self.named.items()}
+            own = [name for name in bound if getattr(bound[name], "__func__", None) is not vars(Callback)[hook]]
+            setattr(self, hook, [functools.partial(self._call, name, bound[name]) for name in own])
+        self._called_last = ""
+        self._env_callers: set[str] = set()
+        self._unstorable: set[str] = set()
+        self.reason_to_withhold_calls: str | None = None  # Why a resume must not repeat calls to the environments.
 
-    def _named(self) -> Iterator[tuple[str, Callback]]:
-        seen: list[str] = []
-        for callback in self._callbacks:
-            seen.append(name := type(callback).__name__)
-            yield name if seen.count(name) == 1 else f"{name} {seen.count(name)}", callback
+    def _call(self, name: str, hook: Callable[..., None], *arguments: Any) -> None:
+        self._called_last = name
+        hook(*arguments)
+
+    def note_call_to_envs(self) -> None:
+        self._env_callers.add(self._called_last)
 
     def check_storable(self) -> None:
-        """Now, rather than at the first checkpoint."""
-        pack_tree({"callbacks": self.state_dict()}, "checkpoint")
+        """Before the run starts, when a refusal costs nothing."""
+        for name, callback in self.named.items():
+            try:
+                tag(callback.state)
+            except TypeError as error:
+                raise SettingError(f"Cannot store the {error} in {name}'s state. Use only {STORABLE}.") from None
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: callback.state for name, callback in self._named()}
+        """A state that cannot be stored is left out with a warning, since it is not worth the run."""
+        states = {}
+        for name, callback in self.named.items():
+            try:
+                states[name] = tag(callback.state)
+            except TypeError as error:
+                states[name] = None
+                if name not in self._unstorable:
+                    self._unstorable.add(name)
+                    warn(f"Cannot store the {error} in {name}'s state, which a resume will lack. Use only {STORABLE}.")
+        return {"states": states, "env_callers": sorted(self._env_callers)}
 
-    def load_state_dict(self, states: dict[str, Any]) -> None:
-        present = dict(self._named())
-        for name, state in states.items():
-            if name in present:
-                present[name].state = state
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for name, state in saved["states"].items():
+            if name in self.named and state is not None:
+                self.named[name].state = untag(state)
+            elif name in self.named:
+                warn(f"The state of the callback {name} could not be stored, so it starts afresh.")
             elif not isinstance(state, dict) or state:
                 warn(f"The run had a callback {name} with a state, and continues without it. Pass it in `callbacks`.")
+        callers = set(saved["env_callers"])
+        if callers and callers <= self.named.keys():
+            self._env_callers = callers
+        else:
+            absent = " and ".join(sorted(callers - self.named.keys()))
+            self.reason_to_withhold_calls = (
+                f"the callback {absent} is not passed again, so the calls made to the environments are not repeated"
+            )
+
+
+def _check(callback: object) -> None:
+    if not isinstance(callback, Callback):
+        raise SettingError(f"callbacks takes instances of canter.Callback subclasses, not {callback!r}.")
+    kind = type(callback).__name__
+    for name in dir(callback):
+        if name.startswith("on_") and name not in _HOOKS and callable(getattr(callback, name)):
+            raise SettingError(
+                f"{kind}.{name} would never be called.{suggestion(name, _HOOKS)} The hooks are {', '.join(_HOOKS)}."
+            )
+    for hook in _HOOKS:
+        parameters = list(inspect.signature(vars(Callback)[hook]).parameters)
+        try:
+            inspect.signature(getattr(callback, hook)).bind(*parameters[1:])
+        except TypeError:
+            raise SettingError(
+                f"{kind}.{hook} has the wrong parameters. Write `def {hook}({', '.join(parameters)})`."
+            ) from None

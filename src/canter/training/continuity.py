@@ -3,7 +3,7 @@
 import hashlib
 import json
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib import metadata
 from typing import Any
 
@@ -14,12 +14,14 @@ from canter.envs.diagnosis import describe_leaf, describe_part
 from canter.runs.config import Config
 from canter.runs.fingerprint import code_changes, fingerprint_code
 from canter.runs.folder import RunFolder
-from canter.runs.record import Record
+from canter.runs.policy_file import PolicyFile
+from canter.runs.record import Record, checkpointed_config, read_config, restore_settings
 from canter.runs.settings import CHANGEABLE
 from canter.training.engine import Choices
 from canter.training.world import World
 
 _RESTART = "To start again and move the old run aside, add restart=True (--restart); or choose another `out`."
+_COPIES_BEFORE_BLAMING_DATA = 5
 
 
 def make_record(config: Config, world: World, choices: Choices, fingerprints: dict[str, str]) -> Record:
@@ -39,36 +41,53 @@ def make_record(config: Config, world: World, choices: Choices, fingerprints: di
     )
 
 
-def users_code(config: Config) -> dict[str, str]:
-    """Callbacks are left out: one that only watches or stops a run is no reason to refuse it."""
+def users_code(config: Config, callbacks: Iterable[object]) -> dict[str, str]:
+    """Callbacks are not hashed: one that only watches or stops a run is no reason to refuse it."""
     values = config.values()
-    sources = [source.maker for source in (*config.tasks, config.eval_source) if source]
-    return fingerprint_code(config.agent_class, *sources, *(values[name] for name in config.split()[1]))
+    code, tables = [config.agent_class], {}
+    for source in filter(None, (*config.tasks, config.eval_source)):
+        code.append(source.maker.entry_point if source.id else source.maker)
+        if source.id:
+            tables[source.id] = source.maker.kwargs | {"max_episode_steps": source.maker.max_episode_steps}
+    for name in config.split()[1]:
+        code.append(values[name])
+        if isinstance(values[name], dict):
+            tables[name] = values[name]
+    arguments = {f"{key} of {name}": value for name, table in tables.items() for key, value in table.items()}
+    return fingerprint_code(*code, arguments=arguments, bystanders=callbacks)
 
 
-def check_same_run(
-    folder: RunFolder, stored: Mapping[str, Any], record: Record, config: Config, fingerprints: dict[str, str]
-) -> None:
-    """All that can be compared before an environment is built."""
+def stored_run(folder: RunFolder) -> tuple[dict[str, Any], Record]:
+    """The run's settings and record, from a file with a checksum wherever one has them."""
+    if folder.config_path.exists():
+        _, record = read_config(folder.config_path)  # A newer format is refused here.
+    return checkpointed_config(folder.checkpoints_path) or (PolicyFile.read(folder.policy_path).settings, record)
+
+
+def check_same_settings(folder: RunFolder, stored: Mapping[str, Any], record: Record, config: Config) -> None:
     own_class = registered_name(config.agent_class) is None
     if _last_name(record.algorithm) != _last_name(config.algorithm) or own_class != (":" in record.algorithm):
         _refuse(folder, [f"the algorithm was {record.algorithm}, and is now {config.algorithm}"])
     # The same class may be named in several ways, so only ids are compared by name.
-    if record.env != config.env_name and (record.env_is_id or config.env_is_id):
+    has_id = record.env_is_id or config.env_is_id or ":" not in record.env + config.env_name  # Instances have ids too.
+    if record.env != config.env_name and has_id:
         _refuse(folder, [f"the environment was {record.env}, and is now {config.env_name}"])
     now, code = config.split()
-    now |= {name: _last_name(reference) for name, reference in code.items()}
+    now = restore_settings(now) | {name: _last_name(reference) for name, reference in code.items()}
     # A setting that the run's release did not have yet counts as having had its default.
     kinds: list[type] = [type(config.run), type(config.agent)]
     before = {name: plain(each.default) for kind in kinds for name, each in settings_of(kind).items()}
-    before |= dict(stored) | {name: _last_name(reference) for name, reference in record.code.items()}
+    before |= restore_settings(stored) | {name: _last_name(reference) for name, reference in record.code.items()}
     differences = [
         f"{name} was {before[name]}, and is now {value}"
         for name, value in now.items()
-        if name not in CHANGEABLE and before[name] != value
+        if name not in CHANGEABLE and not _are_equal(before[name], value)
     ]
     if differences:
         _refuse(folder, differences)
+
+
+def check_same_code(folder: RunFolder, record: Record, config: Config, fingerprints: dict[str, str]) -> None:
     if (changes := code_changes(record.fingerprints, fingerprints)) and not config.run.allow_code_change:
         _refuse(folder, changes, "If the edit is harmless, add allow_code_change=True (--allow-code-change). ")
 
@@ -78,8 +97,12 @@ def check_same_spaces(folder: RunFolder, record: Record, world: World) -> None:
         _refuse(folder, [f"the spaces were {record.spaces}", f"they are now {_describe_spaces(world)}"])
 
 
-def check_same_data(folder: RunFolder, record: Record, world: World) -> None:
-    if record.first_observation and world.fingerprint not in (None, record.first_observation):
+def check_same_data(
+    folder: RunFolder, record: Record, world: World, fresh_fingerprint: Callable[[], str | None]
+) -> None:
+    """An environment that draws from an unseeded generator starts differently too, but then so do its copies."""
+    differs = record.first_observation and world.fingerprint not in (None, record.first_observation)
+    if differs and all(fresh_fingerprint() == world.fingerprint for _ in range(_COPIES_BEFORE_BLAMING_DATA)):
         _refuse(folder, ["the environment's first seeded observation differs, so the data behind it has changed"])
 
 
@@ -108,6 +131,15 @@ def warn_of_changes(stored: Mapping[str, Any], before: Record, now: Record, conf
 def _refuse(folder: RunFolder, differences: list[str], remedy: str = "") -> None:
     listed = "".join(f"\n  - {difference}" for difference in differences[:12])
     raise RunError(f"{folder.path} holds a different run:{listed}\n{remedy}{_RESTART}")
+
+
+def _are_equal(old: Any, new: Any) -> bool:
+    """As `==`, except that NaN equals itself."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(_are_equal(old[key], new[key]) for key in old)
+    if isinstance(old, list | tuple) and type(old) is type(new):
+        return len(old) == len(new) and all(map(_are_equal, old, new))
+    return bool(old == new or (old != old and new != new))
 
 
 def _last_name(reference: str) -> str:

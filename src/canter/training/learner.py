@@ -9,15 +9,19 @@ import numpy as np
 from gymnasium import Space
 
 from canter.agents.agent import Agent
-from canter.core.errors import RunError, SettingError, warn
+from canter.core.errors import EnvError, RunError, SettingError, warn
 from canter.envs.codec import Codec
+from canter.envs.observations import MASK_KEY
 from canter.envs.options import EnvOptions
 from canter.envs.reader import Reader, logged_numbers
 from canter.runs.config import resolve_config
 from canter.runs.policy import Policy
+from canter.runs.record import RECORD_TABLE, Record
+from canter.runs.settings_file import read_settings_file
 from canter.training.callbacks import Callback
 from canter.training.run import Run
 from canter.training.session import Session
+from canter.training.signals import deferring_ctrl_c
 
 _ONLY_VALUES = {"num_envs": 1, "env_kwargs": {}, "env_workers": 0, "asynchronous": False}
 
@@ -36,15 +40,18 @@ class Learner:
         action_space: Space[Any],
         *,
         config: str | Path | None = None,
-        callbacks: Iterable[Callback] = (),
+        callbacks: Iterable[Callback] | None = (),
         **settings: Any,
     ) -> None:
         resolved = resolve_config(algorithm, None, {"num_envs": 1, **settings}, config)
         values = resolved.values()
         for name in [name for name, only in _ONLY_VALUES.items() if values[name] != only]:
             raise SettingError(f"{name} cannot apply to a Learner, which has one stream that you step. Leave it out.")
+        if resolved.run.wrappers and resolved.run.eval_env is None:
+            raise SettingError("wrappers apply only to a Learner's eval_env. Wrap the environment in your own loop.")
         options = resolved.run.env_options
-        codec = Codec.from_spaces(observation_space, action_space, options, masked="masks" in settings)
+        masked = "masks" in settings or (config is not None and _speaks_of_masks(config))
+        codec = Codec.from_spaces(observation_space, action_space, options, masked)
         self._stream = _Stream(codec, options)
         self._session = Session(resolved, callbacks)
         self._session.start(lambda: self._stream, self._stream.load_state_dict)
@@ -73,14 +80,16 @@ class Learner:
     def policy(self) -> Policy:
         return self._loop.policy if self.run is None else self.run.policy
 
+    @deferring_ctrl_c()
     def act(self, obs: Any, mask: Any = None) -> Any:
         """The action to take. An observation other than the last `next_obs` starts a new episode."""
         if self.run is not None:
             return self.run.policy(obs, mask)
         stream, collector = self._stream, self._loop.collector
-        if mask is not None and not stream.codec.masked and self._loop.settings.masks:
-            raise SettingError("This Learner was not told of masks. Build it with masks=True.")
+        self._refuse_unexpected(mask)
         continues = stream.in_episode and stream.is_at(obs)
+        if continues and mask is not None and not stream.has_mask(mask):
+            raise EnvError("act() got another mask than observe() did for this observation. Give both the same one.")
         if not continues:
             if stream.in_episode:
                 self._warn_of_dropped_episode()
@@ -94,6 +103,7 @@ class Learner:
             stream.in_episode, stream.acted, self._resumed = True, True, False
         return stream.codec.decode(collector.parts, 0)
 
+    @deferring_ctrl_c()
     def observe(
         self,
         reward: float,
@@ -111,6 +121,11 @@ class Learner:
         stream, loop = self._stream, self._loop
         if not stream.acted:
             raise RunError("observe() tells what an action led to, so call act() before each observe().")
+        if mask is None and isinstance(info, Mapping):
+            mask = info.get(MASK_KEY)
+        self._refuse_unexpected(mask)
+        if mask is None and stream.codec.masked and not terminated and stream.codec.mask_in(next_obs) is None:
+            raise EnvError(f"observe() needs the mask of next_obs too. Pass it as mask=, or in info[{MASK_KEY!r}].")
         stream.reader.steps = loop.step
         stream.reader.write_step(0, next_obs, reward, terminated, truncated, info, mask)
         ended = {0: logged_numbers(info or {}, loop.settings.log_info)} if terminated or truncated else {}
@@ -139,6 +154,13 @@ class Learner:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _refuse_unexpected(self, mask: Any) -> None:
+        codec = self._stream.codec
+        if mask is not None and not codec.masked and codec.spaces.choices and self._loop.settings.masks:
+            raise SettingError(
+                "This Learner was not told of masks. Build it with masks=True, or with masks=False to ignore them."
+            )
+
     def _warn_of_dropped_episode(self) -> None:
         with self._session.text_log.noting_warnings():
             if self._resumed:
@@ -163,6 +185,12 @@ class Learner:
         self._in_doubt = False
 
 
+def _speaks_of_masks(config: str | Path) -> bool:
+    values = read_settings_file(config)
+    # A run's own config.toml lists every setting, whether it was given or not.
+    return Record.from_table(values[RECORD_TABLE], config).masked if RECORD_TABLE in values else "masks" in values
+
+
 class _Stream:
     """The user's loop, as a run sees its world."""
 
@@ -175,6 +203,9 @@ class _Stream:
 
     def is_at(self, obs: Any) -> bool:
         return all(np.array_equal(leaf, self.arrival.obs[name][0]) for name, leaf in self.codec.encode(obs).items())
+
+    def has_mask(self, mask: Any) -> bool:
+        return self.arrival.mask is None or np.array_equal(self.codec.encode_mask(mask), self.arrival.mask[0])
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         raise RunError(f"A Learner has no environments to call {name} of. Call it in your own loop.")

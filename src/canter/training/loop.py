@@ -9,6 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from canter.agents.agent import Agent
+from canter.core.errors import SettingError
 from canter.runs.config import Config
 from canter.runs.logs import RunLog
 from canter.runs.policy import Policy
@@ -28,6 +29,7 @@ from canter.training.world import World
 _GLANCE_EVERY_SECONDS = 0.25
 _RECHECK_EVERY_STEPS, _RETRACE_EVERY_STEPS = 5_000, 250_000
 _HISTOGRAMS_EVERY_ROWS = 10
+_COLUMNS = {"step", "updates", "return", "length", "eval_return", "eval_length", "eval_success_rate"}
 
 
 class Loop:
@@ -62,7 +64,9 @@ class Loop:
         self.evaluation: Evaluation | None = None  # The latest, if this process made one.
         self.best_return: float | None = None
         self.step, self.stopped = 0, False
-        self.done_at = dict.fromkeys(("log", "histograms", "evaluate", "keep", "recheck", "retrace", "checkpoint"), 0)
+        tasks = ("log", "histograms", "evaluate", "keep", "recheck", "retrace", "checkpoint", "end")
+        self.done_at = dict.fromkeys(tasks, 0)
+        self._own_columns = {*_COLUMNS, *agent.schedules}
         self._next_chore = 0.0
         self._next_glance, self._saved_at = 0.0, time.monotonic()
         self._schedules = Schedules(acting, config.run.steps)
@@ -85,6 +89,8 @@ class Loop:
         """Returns when nothing is changing the agent, which in this loop is always."""
 
     def log(self, name: str, value: float) -> None:
+        if name in self._own_columns:
+            raise SettingError(f"The run logs {name!r} itself. Give your value another name, such as 'my_{name}'.")
         self.tally.add({name: float(value)})
 
     def log_histogram(self, name: str, values: ArrayLike | torch.Tensor) -> None:
@@ -95,6 +101,7 @@ class Loop:
         self.stopped = True
 
     def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        self.callbacks.note_call_to_envs()
         return self.world.call(method, *args, **kwargs)
 
     @property
@@ -109,6 +116,8 @@ class Loop:
             episode = self.collector.episode(stream, self.step, info)
             self.logs.episode(self.step, episode.return_, episode.length)
             self.tally.add_episode(episode)
+            if "is_success" in info:
+                self._own_columns.add("success_rate")
             for hook in self.callbacks.on_episode:
                 hook(self, episode)
         for hook in self.callbacks.on_step:
@@ -129,6 +138,7 @@ class Loop:
 
     def _report_update(self, metrics: dict[str, float]) -> None:
         self.tally.add(metrics)
+        self._own_columns.update(metrics)
         for hook in self.callbacks.on_update:
             hook(self, metrics)
 
@@ -163,6 +173,8 @@ class Loop:
         self.engine.recheck(retrace)
 
     def write_metrics(self) -> None:
+        if not self.done_at["log"]:
+            self.callbacks.state_dict()  # Warns of what cannot be stored, long before the first checkpoint would.
         if means := self.tally.take_means():
             schedules = {name: each.at(self.step, self.settings.steps) for name, each in self.agent.schedules.items()}
             self._write_row({"updates": self.updater.updates} | schedules | means)
@@ -221,10 +233,9 @@ class Loop:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The world and the logs are their owners' to restore."""
+        """The world, the logs and PyTorch's generator are their owners' to restore."""
         self.step, self.best_return = state["step"], state["best_return"]
         self.done_at |= state["done_at"]
         load_arrays(self.agent, state["agent"])
-        self.engine.generator_state = torch.from_numpy(state["torch_generator"])
         for name, part in self._parts().items():
             part.load_state_dict(state[name])

@@ -53,16 +53,10 @@ def wrap_up(config: Config, loop: Loop, folder: RunFolder, already_finished: boo
     chance = None if already_finished else _close_the_books(loop)
     episodes, metrics = read_episodes(folder.episodes_path), read_metrics(folder.metrics_path)
     if not already_finished:
-        evaluated = metrics.dropna(subset="eval_return") if "eval_return" in metrics else None
-        with replacing(folder.curve_path) as temporary:
-            draw_curve(
-                temporary,
-                episodes["step"],
-                episodes["return"],
-                title=config.title,
-                evaluations=None if evaluated is None else (evaluated["step"], evaluated["eval_return"]),
-                random_return=chance.mean if chance else None,
-            )
+        try:
+            _draw(folder.curve_path, config.title, episodes, metrics, chance)
+        except Exception as error:  # No picture is worth the policy.
+            warn(f"The learning curve could not be drawn: {error}")
         loop.save_policy()
         if not (loop.updater.updates or loop.stopped):
             warn(
@@ -74,6 +68,19 @@ def wrap_up(config: Config, loop: Loop, folder: RunFolder, already_finished: boo
     policy = Policy(loop.agent.clone().cpu().eval(), loop.world.codec, recorded=recorded)
     summary = _summary(config, loop, folder, chance, seconds)
     return Run(folder.path, loop.step, policy, loop.agent, episodes, metrics, summary)
+
+
+def _draw(path: Path, title: str, episodes: "pd.DataFrame", metrics: "pd.DataFrame", chance: Evaluation | None) -> None:
+    evaluated = metrics.dropna(subset="eval_return") if "eval_return" in metrics else None
+    with replacing(path) as temporary:
+        draw_curve(
+            temporary,
+            episodes["step"],
+            episodes["return"],
+            title=title,
+            evaluations=None if evaluated is None else (evaluated["step"], evaluated["eval_return"]),
+            random_return=chance.mean if chance else None,
+        )
 
 
 def _close_the_books(loop: Loop) -> Evaluation | None:
@@ -88,8 +95,16 @@ def _close_the_books(loop: Loop) -> Evaluation | None:
             loop.evaluate(may_be_best=not early)
         elif loop.evaluation is None:  # An earlier process logged it.
             loop.evaluation = loop.evaluator.score(loop.tally.longest_episode)
-    for hook in loop.callbacks.on_end:
-        hook(loop)
+    if loop.callbacks.on_end and loop.done_at["end"] < loop.step:
+        if not early:
+            loop.checkpoint()
+        try:
+            for hook in loop.callbacks.on_end:
+                hook(loop)
+        except Exception:
+            loop.save_policy()
+            raise
+    loop.done_at["end"] = loop.step
     loop.write_metrics()
     if loop.done_at["histograms"] < loop.step:
         loop.write_histograms()

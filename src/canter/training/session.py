@@ -1,20 +1,26 @@
 """One process's part in a run: claims the folder, starts or continues, and wraps up."""
 
+import dataclasses
 import shlex
 import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, TypeAlias
 
+import torch
+
 from canter.agents.building import build_agent
-from canter.core.errors import CanterError, FormatError, RunError, warn
+from canter.core.errors import CanterError, FormatError, RunError, SettingError, warn
 from canter.envs.source import EnvSource
+from canter.envs.stepping import Envs
 from canter.runs.config import Config
+from canter.runs.fingerprint import mark_varying, varying
 from canter.runs.folder import RunFolder
 from canter.runs.logs import RunLog
 from canter.runs.policy_file import PolicyFile, init_from
-from canter.runs.record import Record, read_config, write_config
+from canter.runs.record import RECORD_TABLE, Record, read_config, write_config
 from canter.runs.text_log import TextLog
 from canter.runs.weights import load_arrays, mismatch, whole_state
 from canter.training import continuity
@@ -37,11 +43,13 @@ class Session:
     """Build it, then call `start` and in the end `close`. If building or starting fails, no folder is left."""
 
     loop: Loop
+    _record: Record
 
-    def __init__(self, config: Config, callbacks: Iterable[Callback]) -> None:
+    def __init__(self, config: Config, callbacks: Iterable[Callback] | None) -> None:
         self.config, self.request, self.resources = config, StopRequest(), ExitStack()
         self.callbacks = Callbacks(callbacks)
-        self.fingerprints = continuity.users_code(config)
+        self.fingerprints = continuity.users_code(config, self.callbacks.named.values())
+        self._settings = config.split()[0]  # Taken now, since an environment may change its arguments.
         self.already_finished = False
         self.folder = RunFolder.claim(config.run.out, config.title.replace(" on ", "-"), config.run.restart)
         self.text_log = TextLog(self.folder.log_path)
@@ -49,14 +57,21 @@ class Session:
         self._began_at = time.monotonic()
         self._eval_resources = self.resources.enter_context(ExitStack())
 
-    def start(self, open_world: Callable[[], World], place_world: PlaceWorld) -> None:
-        """`place_world` is called once `self.loop` is ready."""
+    def start(
+        self,
+        open_world: Callable[[], World],
+        place_world: PlaceWorld,
+        fresh_fingerprint: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        """`place_world` is called once `self.loop` is ready. `fresh_fingerprint` gives that of a second world."""
         try:
-            if self.folder.has_run:
-                self._before = read_config(self.folder.config_path)
-                continuity.check_same_run(self.folder, *self._before, self.config, self.fingerprints)
+            self._compare_with_folder()
             with self.text_log.noting_warnings():
-                self._build(open_world())
+                world = open_world()
+                if self._before is not None:
+                    continuity.check_same_spaces(self.folder, self._before[1], world)
+                    continuity.check_same_data(self.folder, self._before[1], world, fresh_fingerprint)
+                self._build(world)
                 with self.loop.engine:
                     self._place(place_world)
         except BaseException:
@@ -64,18 +79,40 @@ class Session:
             self.folder.discard()
             raise
 
+    def _compare_with_folder(self) -> None:
+        folder = self.folder
+        if folder.has_run:
+            self._before = stored, record = continuity.stored_run(folder)
+            continuity.check_same_settings(folder, stored, record, self.config)
+            continuity.check_same_code(folder, record, self.config, self.fingerprints)
+            self.fingerprints |= varying(record.fingerprints)
+        elif folder.has_episodes and folder.config_path.is_file():
+            # It died before its first checkpoint, and starts again. Its code may have been mended meanwhile.
+            continuity.check_same_settings(folder, *read_config(folder.config_path), self.config)
+
+    def _describe_run(self) -> dict[str, Any]:
+        now = continuity.users_code(self.config, self.callbacks.named.values())
+        self.fingerprints = mark_varying(self.fingerprints, now)
+        record = dataclasses.replace(self._record, fingerprints=self.fingerprints)
+        return self._settings | {RECORD_TABLE: record.as_table()}
+
+    def _follow_move(self, path: str) -> str:
+        """Where a path into the folder leads, now that a restart may have moved the old run aside."""
+        old, folder = Path(path).expanduser().resolve(), self.folder.path.resolve()
+        moved_to = self.folder.moved_to
+        return str(moved_to / old.relative_to(folder)) if moved_to and old.is_relative_to(folder) else path
+
     def _build(self, world: World) -> None:
         config = self.config
         with using_threads(1):  # Initial weights must not depend on the machine's size.
             agent = build_agent(config.agent_class, world.codec.spaces, config.agent, config.run.seed)
-            archive = Archive(self.folder, self.text_log, config, agent, world.codec)
+            archive = Archive(self.folder, self.text_log, config, agent, world.codec, self._describe_run)
         if self._before is None:
             choices = choose(config, agent, len(world.arrival.first))
             if config.run.init_from is not None:
-                init_from(agent, config.run.init_from)
+                init_from(agent, self._follow_move(config.run.init_from))
         else:
             record = self._before[1]
-            continuity.check_same_spaces(self.folder, record, world)
             choices = Choices(record.device, record.threads, record.compiled)
         engine = Engine(choices, config.run.seed)
         kind = AsynchronousLoop if config.run.asynchronous else Loop
@@ -87,6 +124,8 @@ class Session:
         loop = self.loop
         self._eval_resources.close()
         env = self._eval_resources.enter_context(opened(source, index=loop.collector.count))
+        if isinstance(loop.world, Envs) and loop.world.holds(env):
+            raise SettingError("eval_env is the very environment that is trained on. Give it an instance of its own.")
         loop.evaluator = Evaluator(env, loop.agent, loop.world.codec, self.config.run, self.request)
 
     def follow_task(self, source: EnvSource, begins: bool) -> None:
@@ -100,9 +139,8 @@ class Session:
         loop, config = self.loop, self.config
         state = None if self._before is None else self._restore()
         self.already_finished = self._before is not None and self._is_finished(state is not None)
-        inexact_reason = place_world(None if state is None else state["world"])
-        if self._before is not None:
-            continuity.check_same_data(self.folder, self._before[1], loop.world)
+        if state is None:
+            place_world(None)
         if self.already_finished:
             print(
                 f"{self.folder.path} is already finished, at {loop.step:,} steps. Give it more steps to extend it, "
@@ -110,13 +148,16 @@ class Session:
                 file=sys.stderr,
             )
             return
-        if inexact_reason:
-            warn(f"The resume is not exact, and starts new episodes: {inexact_reason}.")
-        record = continuity.make_record(config, loop.world, loop.engine.choices, self.fingerprints)
+        if state is not None:
+            if inexact_reason := place_world(state["world"]):
+                warn(f"The resume is not exact, and starts new episodes: {inexact_reason}.")
+            loop.engine.generator_state = torch.from_numpy(state["torch_generator"])  # A replay may draw from it.
+        self._record = record = continuity.make_record(config, loop.world, loop.engine.choices, self.fingerprints)
         if self._before is not None:
             continuity.warn_of_changes(*self._before, record, config, loop.step)
         self.callbacks.check_storable()
-        write_config(self.folder.config_path, config.split()[0], record)
+        write_config(self.folder.config_path, self._settings, record)
+        loop.archive.rewind_policies(state)
         loop.logs = RunLog(self.folder.path, None if state is None else state["logs"])
         self.resources.callback(loop.logs.close)
         loop.set_schedules()
@@ -141,9 +182,11 @@ class Session:
         return state
 
     def _is_finished(self, has_checkpoint: bool) -> bool:
-        """The final policy is the last thing that a run writes."""
+        """The final policy is the last thing that a run writes, unless `on_end` failed."""
         loop, budget = self.loop, self.config.run.steps
         if has_checkpoint:
+            if self.callbacks.on_end and loop.done_at["end"] < loop.step:
+                return False
             try:
                 return budget <= loop.step == PolicyFile.read(self.folder.policy_path).step
             except CanterError:  # Missing or damaged, and written again from the checkpoint.
@@ -181,7 +224,7 @@ class Session:
         config, out = self.config, str(self.folder.path)
         code = config.split()[1] | ({"algorithm": config.algorithm} if ":" in config.algorithm else {})
         code |= {} if config.env_is_id else {"env": config.env_name}
-        if self.callbacks.state_dict() or not all(".py:" in reference for reference in code.values()):
+        if self.callbacks.named or not all(".py:" in reference for reference in code.values()):
             return f"run the same code again with out={out!r}"
         flags = [word for name, each in code.items() for word in (f"--{name.replace('_', '-')}", each)]
         return shlex.join(["canter", "resume", out, *flags])

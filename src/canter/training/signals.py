@@ -8,6 +8,30 @@ from types import FrameType
 from typing import NoReturn
 
 
+@contextmanager
+def deferring_ctrl_c() -> Iterator[None]:
+    """The program's own handler hears a first Ctrl-C at the end of the block, and a second one at once."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    heard: list[FrameType | None] = []
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if heard:
+            handler(number, heard.pop())
+        else:
+            heard.append(frame)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if heard:
+            handler(signal.SIGINT, heard.pop())
+
+
 class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None

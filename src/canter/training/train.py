@@ -24,7 +24,7 @@ def train(
     env: Any,
     *,
     config: str | Path | None = None,
-    callbacks: Iterable[Callback] = (),
+    callbacks: Iterable[Callback] | None = (),
     **settings: Any,
 ) -> Run:
     """Trains an algorithm on an environment, or continues the run that is in `out`.
@@ -42,13 +42,13 @@ def train(
 class _Training:
     envs: Envs | Curriculum
 
-    def __init__(self, config: Config, callbacks: Iterable[Callback], count_was_given: bool) -> None:
+    def __init__(self, config: Config, callbacks: Iterable[Callback] | None, count_was_given: bool) -> None:
         self.config, self.count_was_given = config, count_was_given
         self.session = Session(config, callbacks)
 
     def run(self) -> Run:
         session = self.session
-        session.start(self._open, self._place)
+        session.start(self._open, self._place, self._fresh_fingerprint)
         loop, request = session.loop, session.request
         try:
             with loop.engine, request.listening(), session.text_log.noting_warnings():
@@ -71,14 +71,20 @@ class _Training:
         finally:
             session.close()
 
-    def _open(self) -> Envs | Curriculum:
-        tasks, run, asked = self.config.tasks, self.config.run, self.config.agent.num_envs
+    def _make_envs(self) -> Envs | Curriculum:
+        tasks, run, count = self.config.tasks, self.config.run, self.config.agent.num_envs
         threads = run.threads or usable_threads()
-        copies = {"count": asked, "seed": run.seed, "workers": run.env_workers, "threads": threads}
+        copies = {"count": count, "seed": run.seed, "workers": run.env_workers, "threads": threads}
         if len(tasks) == 1:
-            self.envs = open_envs(tasks[0], run.env_options, **copies)
-        else:
-            self.envs = Curriculum(tasks, run.env_options, budget=run.steps, on_task=self.session.follow_task, **copies)
+            return open_envs(tasks[0], run.env_options, **copies)
+        return Curriculum(tasks, run.env_options, budget=run.steps, on_task=self.session.follow_task, **copies)
+
+    def _fresh_fingerprint(self) -> str | None:
+        with self._make_envs() as envs:
+            return envs.fingerprint
+
+    def _open(self) -> Envs | Curriculum:
+        self.envs, asked = self._make_envs(), self.config.agent.num_envs
         self.session.resources.callback(self.envs.close)
         if self.count_was_given and self.envs.count != asked:
             raise SettingError(
@@ -91,8 +97,11 @@ class _Training:
         envs = self.envs
         if state is None:
             envs.reset()
-        elif envs.load_state_dict(state):
-            return None
+        else:
+            of_task = state["envs"] if isinstance(envs, Curriculum) else state
+            of_task["withhold_calls"] = self.session.callbacks.reason_to_withhold_calls
+            if envs.load_state_dict(state):
+                return None
         self.session.loop.collector.begin(range(envs.count))
         return envs.inexact_reason
 

@@ -78,7 +78,7 @@ def _play(policy: "Policy", source: EnvSource, options: Options) -> "Evaluation"
 def environment(
     path: str, stored: "PolicyFile", options: PlayOptions, typed: Mapping[str, Any]
 ) -> tuple[str, dict[str, Any]]:
-    from canter.runs.record import require_code
+    from canter.runs.record import require_code, restore_settings
 
     known = settings_of(RunSettings)
     code = stored.code | code_among(stored.settings, known)
@@ -89,5 +89,5 @@ def environment(
     needed = {name: code[name] for name in ("wrappers", *["env_kwargs"] * same) if name in code}
     named = {name: value for name, value in typed.items() if name != "env" or options.env}
     require_code(env_as_code(stored.env, stored.env_is_id) | needed, named, path)
-    kwargs = known["env_kwargs"].read(stored.settings.get("env_kwargs", {})) if same else {}
+    kwargs = known["env_kwargs"].read(restore_settings(stored.settings).get("env_kwargs", {})) if same else {}
     return env, kwargs | options.env_kwargs

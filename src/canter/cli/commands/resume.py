@@ -32,15 +32,22 @@ def run(words: Sequence[str]) -> int:
         raise SettingError("A run resumes in its own folder, so --out does not apply. Copy the folder first.")
 
     from canter.runs.folder import RunFolder
-    from canter.runs.record import read_config, require_code
+    from canter.runs.record import checkpointed_config, read_config, require_code, write_config
 
     folder = RunFolder(Path(arguments.folder).expanduser())
     if not folder.config_path.is_file():
-        raise CanterError(
-            f"There is no run in {folder.path}: it has no {folder.config_path.name}. "
-            "Name a run's folder, or start a run with `canter train`."
-        )
+        if (copy := checkpointed_config(folder.checkpoints_path)) is None:
+            raise CanterError(
+                f"There is no run in {folder.path}: it has no {folder.config_path.name} and no checkpoint. "
+                "Name a run's folder, or start a run with `canter train`."
+            )
+        write_config(folder.config_path, *copy)
     stored, record = read_config(folder.config_path)
+    if record.env == "Learner" and not record.env_is_id:
+        raise CanterError(
+            f"{folder.path} is the run of a Learner, which only your own loop can step. "
+            f"Run that program again with out={str(folder.path)!r}."
+        )
     code = record.code | env_as_code(record.env, record.env_is_id)
     if record.algorithm not in ALGORITHMS:
         code = {"algorithm": record.algorithm} | code

@@ -10,14 +10,12 @@ from canter.core.arrival import Array
 from canter.core.errors import RunError, SettingError, warn
 from canter.core.seeds import derive_seed
 from canter.envs.options import EnvOptions
-from canter.envs.source import EnvSource
+from canter.envs.source import AnyEnv, EnvSource
 from canter.envs.stepping.journal import Journal
 from canter.envs.stepping.plain import PlainStepper, close_all, make_plain
 from canter.envs.stepping.replay import Replay
 from canter.envs.stepping.stepper import Stepper, allocate, digest
 from canter.envs.stepping.vector import VectorStepper
-
-_RESETS_BEFORE_BLAMING_DATA = 20
 
 
 def open_envs(
@@ -102,7 +100,7 @@ class Envs:
         # A hash of the first seeded observations; None for an instance, or if seeding does not repeat.
         self.fingerprint = None if source.is_instance else digest(self.arrival.obs.values())
         if source.wrappers or not self._reseed_every_steps:  # A family that is slow to seed is known to repeat.
-            self._confirm_fingerprint(resets=1)
+            self._confirm_fingerprint()
 
     def reset(self) -> None:
         """Start new episodes everywhere."""
@@ -125,6 +123,7 @@ class Envs:
         self.steps += taken
         self._idle = 0
         self.ended = self._due = self._stepper.step(self.steps)
+        self._journal.rewards += self.arrival.reward
         return taken
 
     def restart(self) -> list[int]:
@@ -152,6 +151,10 @@ class Envs:
         self._journal.add_call(name, args, kwargs)
         return results
 
+    def holds(self, env: AnyEnv) -> bool:
+        """Whether `env` is one of these environments, under whatever wrappers."""
+        return self._stepper.holds(env.unwrapped)
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "steps": self.steps,
@@ -163,15 +166,15 @@ class Envs:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
-        """Go back to mid-episode and return True; or start new episodes, set `inexact_reason` and return False."""
+        """Go back to mid-episode and return True; or start new episodes, set `inexact_reason` and return False.
+
+        No call is repeated if `state["withhold_calls"]` gives a reason not to.
+        """
         if len(state["episodes"]) != self.count:
             raise RunError(
                 f"The run had {len(state['episodes'])} parallel environments and now has {self.count}: "
                 "resume it with the same number."
             )
-        if state["fingerprint"] not in (None, self.fingerprint):
-            # Either the data has changed, or an environment that ignores its seed repeated itself by luck.
-            self._confirm_fingerprint(_RESETS_BEFORE_BLAMING_DATA)
         self.steps, self._episodes, self._idle = state["steps"], list(state["episodes"]), state["idle"]
         self._untouched = False
         self._journal.load_state_dict(state["journal"])
@@ -193,24 +196,27 @@ class Envs:
         """Returns why the environments are not as they were, if they are not."""
         if self._is_instance:
             return "the environment was handed over as an instance, which is never made to replay actions"
+        if self._journal.calls and state.get("withhold_calls"):
+            self._journal.forget_calls()
+            return str(state["withhold_calls"])
         reason = self._journal.gap
-        if self.fingerprint is None or state["fingerprint"] is None:
+        if self.fingerprint is None or state["fingerprint"] != self.fingerprint:
             reason = "the environment does not start the same way twice from the same seed"
         replay = Replay(self._stepper, self._journal, self.steps, self._reseed_every_steps)
         if reason is None:
             replay.episodes(self._seeds(range(self.count)))
         replay.remaining_calls()
         reason = reason or replay.failure
-        if reason is None and self._arrival_digest() != state["arrival"]:
+        arrived = self._arrival_digest() == state["arrival"] and (replay.rewards == self._journal.rewards).all()
+        if reason is None and not arrived:
             return "the same seed and actions led the environment to another observation or reward"
         return reason
 
-    def _confirm_fingerprint(self, resets: int) -> None:
-        for _ in range(resets):
-            if self.fingerprint is not None:
-                self._stepper.reset(self._seeds(range(self.count)), self.steps)
-                if digest(self.arrival.obs.values()) != self.fingerprint:
-                    self.fingerprint = None
+    def _confirm_fingerprint(self) -> None:
+        if self.fingerprint is not None:
+            self._stepper.reset(self._seeds(range(self.count)), self.steps)
+            if digest(self.arrival.obs.values()) != self.fingerprint:
+                self.fingerprint = None
 
     def _seeds(self, indices: Iterable[int]) -> dict[int, int]:
         return {index: _episode_seed(self._seed, index, self._episodes[index]) for index in indices}

@@ -5,12 +5,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import Wrapper
+from gymnasium.vector import AsyncVectorEnv
 
 from canter.core.arrival import Array
+from canter.core.tagged import tag_as_text, untag
 
 MAX_ROUNDS = 200_000  # A longer episode would take too long to replay.
 MAX_ACTION_BYTES = 64 * 2**20
 MAX_CALL_BYTES = 8 * 2**20
+
+_GYMNASIUMS_NAMES = {*dir(Wrapper), *dir(AsyncVectorEnv)}
+_ONLY_READING = {"render", "render_mode", "metadata", "spec", "get_wrapper_attr", "has_wrapper_attr", "get_attr"}
 
 
 class Start(NamedTuple):
@@ -26,7 +32,7 @@ class Call(NamedTuple):
     arguments: str  # As JSON, which also keeps them from changing afterwards.
 
     def unpack(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        args, kwargs = _from_json(json.loads(self.arguments))
+        args, kwargs = untag(json.loads(self.arguments))
         return args, kwargs
 
 
@@ -36,6 +42,7 @@ class Journal:
     def __init__(self, actions: dict[str, Array], count: int) -> None:
         self.round = 0
         self.starts = [Start(0, 0)] * count
+        self.rewards = np.zeros(count)  # Each stream's sum since its start, which a replay has to reach too.
         self.calls: list[Call] = []
         self.lost_calls: str | None = None  # Why `calls` is not the whole history, if it is not.
         self._call_bytes = 0
@@ -56,20 +63,22 @@ class Journal:
     def add_starts(self, indices: Iterable[int]) -> None:
         start = Start(self.round, len(self.calls))
         for index in indices:
-            self.starts[index] = start
+            self.starts[index], self.rewards[index] = start, 0
 
     def seeded_long_ago(self, indices: Iterable[int], round_: int, rounds: int) -> list[int]:
         """Those streams that, at `round_`, had played at least `rounds` on their seed."""
         return [index for index in indices if round_ - self.starts[index].round >= rounds]
 
     def add_call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        if name.startswith("_"):
-            self.lost_calls = f"the private method {name} was called, and a checkpoint may name only public ones"
+        if name in _ONLY_READING:
+            return
+        if not _may_be_repeated(name):
+            self.lost_calls = f"{name} was called, and neither a private method nor one of Gymnasium's is repeated"
             return
         try:
-            call = Call(self.round, name, json.dumps(_to_json((args, dict(kwargs)))))
+            call = Call(self.round, name, tag_as_text((args, dict(kwargs))))
         except TypeError as error:
-            self.lost_calls = f"{name} was called with {error}, which cannot be stored"
+            self.lost_calls = f"{name} was called with an argument of type {error}, which cannot be stored"
             return
         self.calls.append(call)
         self._call_bytes += _size(call)
@@ -79,6 +88,9 @@ class Journal:
             self.calls = sorted(latest.values(), key=lambda call: call.round)
             self._call_bytes = sum(map(_size, self.calls))
             self.lost_calls = f"the calls to the environments outgrew their log of {MAX_CALL_BYTES >> 20} MB"
+
+    def forget_calls(self) -> None:
+        self.calls, self._call_bytes, self.lost_calls = [], 0, None
 
     @property
     def first_needed(self) -> int:
@@ -110,6 +122,7 @@ class Journal:
             "round": self.round,
             "oldest": self._oldest,
             "starts": np.array(self.starts, np.int64),
+            "rewards": self.rewards.copy(),
             "actions": np.frombuffer(b"".join(self._logs.values()), np.uint8).copy(),
             "calls": np.frombuffer(json.dumps(self.calls).encode(), np.uint8).copy(),
             "lost_calls": self.lost_calls,
@@ -118,8 +131,9 @@ class Journal:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.round, self._oldest, self.lost_calls = state["round"], state["oldest"], state["lost_calls"]
         self.starts = [Start(*start) for start in state["starts"].tolist()]
+        self.rewards[:] = state["rewards"]
         calls = [Call(*call) for call in json.loads(state["calls"].tobytes())]
-        self.calls = [call for call in calls if not call.name.startswith("_")]
+        self.calls = [call for call in calls if _may_be_repeated(call.name)]
         self._call_bytes = sum(map(_size, self.calls))
         rest = state["actions"]
         for name, log in self._logs.items():
@@ -131,25 +145,6 @@ def _size(call: Call) -> int:
     return len(call.name) + len(call.arguments) + 16
 
 
-def _to_json(value: Any) -> Any:
-    """Containers and arrays are tagged, so that each comes back as the type that it was."""
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if type(value) in (list, tuple):
-        return [type(value).__name__, [_to_json(item) for item in value]]
-    if type(value) is dict:
-        return ["dict", [_to_json(item) for item in value.items()]]
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        kind = "array" if isinstance(value, np.ndarray) else "scalar"
-        return [kind, value.ravel().tolist(), value.dtype.name, value.shape]
-    raise TypeError(f"an argument of type {type(value).__name__}")
-
-
-def _from_json(value: Any) -> Any:
-    match value:
-        case ["list" | "tuple" | "dict" as kind, items]:
-            return {"list": list, "tuple": tuple, "dict": dict}[kind](map(_from_json, items))
-        case [kind, items, dtype, shape]:
-            array = np.array(items, dtype).reshape(shape)
-            return array if kind == "array" else array[()]
-    return value
+def _may_be_repeated(name: str) -> bool:
+    """A checkpoint may name only the environment's own public methods."""
+    return not name.startswith("_") and name not in _GYMNASIUMS_NAMES

@@ -114,6 +114,9 @@ class PlainStepper(Stepper):
             results.append(found(*args, **kwargs) if callable(found) else found)
         return results
 
+    def holds(self, env: object) -> bool:
+        return any(own.unwrapped is env for own in self._envs.values())
+
     def close(self) -> None:
         if self._owned:
             close_all(self._envs)

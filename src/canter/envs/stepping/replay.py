@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Mapping
 
+import numpy as np
+
 from canter.envs.stepping.journal import Journal
 from canter.envs.stepping.stepper import Stepper
 
@@ -16,6 +18,7 @@ class Replay:
         self._steps = steps
         self._reseed_every_steps = reseed_every_steps
         self._calls = deque(journal.calls)
+        self.rewards = np.zeros(stepper.count)
         self.failure: str | None = None
 
     def episodes(self, seeds: Mapping[int, int]) -> None:
@@ -39,6 +42,7 @@ class Replay:
                     self._next_call()
                 together = {index: seeds[index] for index in waiting if journal.starts[index] == start}
                 (stepper.reset if len(together) == stepper.count else stepper.restart)(together, self._steps)
+                self.rewards[list(together)] = 0
                 running.update(waiting.popleft() for _ in together)
             while self._calls and self._calls[0].round <= round_:
                 self._next_call()
@@ -46,6 +50,7 @@ class Replay:
                 return
             journal.recall(round_)
             ended = stepper.step(self._steps, running if waiting else None)
+            self.rewards += stepper.arrival.reward
             reseeded = journal.seeded_long_ago(ended, round_ + 1, self._reseed_every_steps)
             if stepper.seeds_each_episode and running.intersection(reseeded):
                 self.failure = "an episode ended early when it was replayed"

@@ -81,5 +81,9 @@ class Stepper(ABC):
     @abstractmethod
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]: ...
 
+    def holds(self, env: object) -> bool:
+        """Whether this very environment, unwrapped, is among those stepped."""
+        return False
+
     @abstractmethod
     def close(self) -> None: ...

@@ -110,6 +110,10 @@ class VectorStepper(Stepper):
         found = getattr(inner, name)
         return [found(*args, **kwargs) if callable(found) else found] * self.count
 
+    def holds(self, env: object) -> bool:
+        inner = self._env.unwrapped
+        return inner is env or (isinstance(inner, SyncVectorEnv) and any(own.unwrapped is env for own in inner.envs))
+
     def close(self) -> None:
         if self._owned:
             self._env.close()
