@@ -17,7 +17,7 @@ from canter.runs.logs import RunLog, read_episodes, read_metrics
 
 def play(log, steps, sign=1):
     for step in steps:
-        log.episode(step, sign * step / 7, step, {})
+        log.episode(step, sign * step / 7, step)
         log.metrics(step, {"loss": sign * step, f"name {sign * step // 10}": 0.5})
 
 
@@ -32,7 +32,7 @@ def losses(events):
 def test_exact_text(tmp_path):
     with closing(RunLog(tmp_path)) as log:
         log.episode(np.int64(5), np.float32(0.5), 5, {"cost": 1.0})
-        log.episode(9, 0.1 + 0.2, 4, {})
+        log.episode(9, 0.1 + 0.2, 4)
         log.metrics(5, {"loss": np.float64(1.5)})
         log.metrics(9, {"eval/return": 3, "loss": math.nan})
         log.metrics(10, {"eval/return": -math.inf})
@@ -49,7 +49,7 @@ def test_floats_come_back_and_a_half_line_is_ignored(tmp_path):
         assert read_episodes(tmp_path / "episodes.csv").dtypes.tolist() == ["int64", "float64", "int64"]
         assert read_metrics(tmp_path / "metrics.csv").shape == (0, 1)
         for step, return_ in enumerate(returns):
-            log.episode(step, return_, 1, {})
+            log.episode(step, return_, 1)
     with (tmp_path / "episodes.csv").open("a") as file:
         file.write("500,1.5,2")
     assert read_episodes(tmp_path / "episodes.csv")["return"].tolist() == returns.tolist()
@@ -128,7 +128,7 @@ def test_episodes_are_not_kept_in_memory(tmp_path):
     with closing(RunLog(tmp_path)) as log:
         tracemalloc.start()
         for step in range(20_000):
-            log.episode(step, step / 7, 1, {})
+            log.episode(step, step / 7, 1)
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert peak < 50_000
@@ -142,7 +142,7 @@ from canter.core.errors import RunError
 from canter.runs.logs import RunLog
 log = RunLog(".")
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-for call in (lambda: log.episode(1, 2.5, 3, {}), lambda: log.metrics(1, {"loss": 2.0}), log.state_dict, log.close):
+for call in (lambda: log.episode(1, 2.5, 3), lambda: log.metrics(1, {"loss": 2.0}), log.state_dict, log.close):
     try:
         for _ in range(100_000):
             call()

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 OptimizerName = Literal["adam", "radam", "rmsprop", "centered-rmsprop", "sgd"]
+# The moments of a dead unit's weights would decay into subnormal numbers, on which processors are slow.
+_FLOOR = 1e-28
 
 
 class Optimizer(nn.Module):
@@ -129,8 +131,8 @@ class Adam(SGD):
     def moments(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """The running mean and root mean square, corrected for having started at zero."""
         self.count.add_(1)
-        self.mean.lerp_(gradient, 1 - self.betas[0])
-        self.square.lerp_(gradient.square(), 1 - self.betas[1])
+        self.mean.lerp_(gradient + _FLOOR, 1 - self.betas[0])
+        self.square.lerp_(gradient.square() + _FLOOR, 1 - self.betas[1])
         of_mean, of_square = ((1 / (1 - beta**self.count)).to(gradient.dtype) for beta in self.betas)
         return of_mean * self.mean, (of_square * self.square).sqrt()
 

@@ -22,7 +22,7 @@ class C51(DQN):
     class Settings(DQN.Settings):
         atoms: Annotated[int, Within(2, 4096)] = 51  # How many returns the grid has.
         support: tuple[float, float] = (-10.0, 10.0)  # Its ends. With normalize_reward, returns lie within these.
-        loss: Literal["cross-entropy"] = "cross-entropy"  # type: ignore[assignment]
+        loss: Literal["cross-entropy"] = "cross-entropy"  # type: ignore[assignment]  # The only one.
 
         def __post_init__(self) -> None:
             super().__post_init__()
