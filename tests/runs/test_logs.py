@@ -31,7 +31,7 @@ def losses(events):
 
 def test_exact_text(tmp_path):
     with closing(RunLog(tmp_path)) as log:
-        log.episode(np.int64(5), np.float32(0.5), 5, {"cost": 1.0})
+        log.episode(np.int64(5), np.float32(0.5), 5)
         log.episode(9, 0.1 + 0.2, 4)
         log.metrics(5, {"loss": np.float64(1.5)})
         log.metrics(9, {"eval/return": 3, "loss": math.nan})

@@ -25,7 +25,7 @@ pytestmark = no_stray_warnings
         ("ppo", "CartPole-v1", {"gama": 0.9}, "Did you mean 'gamma'"),
         ("ppo", "CartPole-v1", {"warmup_steps": 9}, "It is a setting of .*dqn"),
         ("ppo", "CartPole-v1", {"gamma": 1.5}, "at most 1"),
-        ("ppo", "CartPole-v1", {"memory_size": 8}, "only to an agent with memory"),
+        ("ppo", "CartPole-v1", {"memory_size": 8}, "the agent has no memory"),
         ("ppo", "CartPole-v1", {"device": "tpu"}, "must be cpu"),
         ("ppo", "CartPole-v1", {"init_from": "nowhere"}, "There is no nowhere"),
         ("ppo", "CartPole-v1", {"callbacks": [print]}, "instances of canter.Callback"),

@@ -13,7 +13,7 @@ from canter.core.errors import SettingError, suggestion
 from canter.core.settings import BadValueError, settings_of
 from canter.envs.curriculum import split_tasks, task_sources
 from canter.envs.source import EnvSource
-from canter.runs.record import RECORD_TABLE, Record, require_code, split_settings
+from canter.runs.record import RECORD_TABLE, Record, require_code, restore_settings, split_settings
 from canter.runs.settings import OF_ONE_START, RunSettings
 from canter.runs.settings_file import line_of, read_settings_file
 
@@ -124,6 +124,7 @@ def _read_file(file: str | Path, explicit: Mapping[str, Any]) -> dict[str, Any]:
     values = read_settings_file(file)
     if RECORD_TABLE in values:  # A run's own config.toml.
         require_code(Record.from_table(values.pop(RECORD_TABLE), file).code, {**values, **explicit}, file)
+        return restore_settings(values)
     return values
 
 
