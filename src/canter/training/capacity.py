@@ -8,6 +8,7 @@ from canter.runs.memory import available_memory, format_bytes
 
 _DEFAULT_ROWS = 1_000_000
 _DEFAULT_BYTES = 2 * 10**9
+_LEAST_ROWS, _LEAST_ROWS_BYTES = 2048, 2**24
 
 
 def make_journal(columns: dict[str, Array], settings: AgentSettings) -> Journal:
@@ -24,6 +25,8 @@ def make_journal(columns: dict[str, Array], settings: AgentSettings) -> Journal:
         if replay_rows > rows:
             rows, setting, rows_per_unit = replay_rows, "replay_capacity", 1
     reserve = 2 * streams * history
+    if setting == "rollout_steps":  # Statistics are measured in bulk, from rows that must still be there.
+        reserve = max(reserve, min(_LEAST_ROWS, _LEAST_ROWS_BYTES // row_bytes) - rows)
     needed, available = (rows + reserve) * row_bytes, available_memory()
     if needed > available:
         fitting = max(1, (int(0.8 * available) // row_bytes - reserve) // rows_per_unit)

@@ -54,7 +54,8 @@ class Updater:
         """Runs the rounds that are due, and yields the metrics of each update, for `read`."""
         agent, experience = self.agent, self._experience
         fresh = None
-        if not self._measured or self.journal.stop - self._measured >= self._measure_every or self._first_reward():
+        # While there are few rows, each doubling of them is worth measuring.
+        if self.journal.stop - self._measured >= min(self._measured, self._measure_every) or self._first_reward():
             fresh = np.arange(max(self._measured, self.journal.start), self.journal.stop)
             self._measured = self.journal.stop
             self._measure_rewards(fresh)
