@@ -101,3 +101,11 @@ def test_returns_that_leave_the_support_of_c51_get_one_warning(reward, settings,
         warnings.simplefilter("always", canter.CanterWarning)
         canter.train("c51", lambda: Rescaled(ConstantReward(), reward_scale=reward), **QUIET | small | settings)
     assert ["Widen support, or set normalize_reward" in str(each.message) for each in caught] == [True] * warns
+
+
+@pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {"q-learning", "naive-q"}))
+def test_each_deep_algorithm_has_presets_for_the_families_that_its_actions_suit(name):
+    suited = {"discrete": {"atari", "minatar"}, "continuous": {"mujoco", "dm-control", "dm-control-pixels"}}
+    takes, presets = ALGORITHMS[name].takes, presets_of(name)
+    assert suited.get(takes, suited["discrete"] | suited["continuous"]) <= presets.keys()
+    assert takes == "discrete" or presets["dm-control-pixels"]["vision"] == "small"

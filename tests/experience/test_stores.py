@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from canter.core.errors import SettingError
 from canter.experience.batches import Reading
 from canter.experience.journal import Journal
 from canter.experience.priorities import Priorities, SumTree
@@ -247,3 +248,40 @@ def test_a_journal_restored_from_its_rows_goes_on_like_the_original():
     for feeder in (original, restored):
         feeder.step(dict.fromkeys(range(3)), reward=1.0)
     np.testing.assert_equal(*(each.journal.read(stop - 37, stop + 3) for each in (original, restored)))
+
+
+@pytest.mark.parametrize("exponent", [0, 0.5])
+def test_rows_are_counted_exactly_past_the_reach_of_float32_and_int32(exponent):
+    feeder = Feeder(2, 40, frames=2)
+    feeder.journal.clear(2**31 - 9)
+    for stream in range(2):
+        feeder.begin(stream)
+    feeder.wander(30)
+    assert min(feeder.check(feeder.replay(n=2, exponent=exponent).sample(50), n=2)) > 2**31
+
+
+@pytest.mark.parametrize("sequence_steps", [None, 4])
+def test_prefetched_batches_take_turns_and_get_their_own_priorities(sequence_steps, monkeypatch):
+    monkeypatch.setattr("canter.experience.replay.PREFETCH_BYTES", 0)
+    feeder = Feeder(2, 400, frames=2)
+    feeder.wander(20)
+    replay, batches = feeder.replay(n=2, exponent=1.0, sequence_steps=sequence_steps), []
+    with replay.prefetching():
+        for round_ in range(1, 5):
+            batches.append(batch := replay.sample(8))
+            replay.rest()  # The next batch is now whole, and must have left this one alone.
+            feeder.check(batch, n=2)
+            replay.prioritize(torch.full(batch.weight.shape, 10.0 * round_))
+            drawn = (batch.action if sequence_steps is None else batch.action[-1]) - OFFSET
+            assert replay.priorities.tree.masses[drawn.numpy()] == pytest.approx(10 * round_ + 0.01)
+            feeder.wander(3)
+    assert batches[0] is batches[2] is not batches[1] is batches[3]
+
+
+def test_priorities_for_another_batch_than_the_last_are_refused():
+    feeder = Feeder(1, 40)
+    feeder.wander(20)
+    replay = feeder.replay(exponent=0.5)
+    replay.sample(4)
+    with pytest.raises(SettingError, match="sampled last"):
+        replay.prioritize(torch.ones(8))

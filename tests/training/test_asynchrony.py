@@ -221,3 +221,15 @@ def test_a_warning_of_the_learner_is_shown():
 def test_a_learner_in_the_users_own_loop_refuses_it():
     with pytest.raises(canter.CanterError, match="asynchronous cannot apply to a Learner"):
         canter.Learner("dqn", Box(0, 1, (2,)), Discrete(2), asynchronous=True)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings"),
+    [("rainbow", "CartPole-v1", {"atoms": 5}), ("td3", "Pendulum-v1", {"memory": "gru", "sequence_steps": 2})],
+)
+def test_prefetching_resumes_exactly_and_one_normalizer_counts_fresh_rows(algorithm, env, settings, monkeypatch):
+    monkeypatch.setattr("canter.experience.replay.PREFETCH_BYTES", 0)
+    unbroken = train(algorithm, env, out="unbroken", threads=1, **settings)
+    train(algorithm, env, threads=1, callbacks=[StopAt(150)], **settings)
+    assert_same_run(unbroken.path, train(algorithm, env, threads=1, **settings).path)
+    assert 165 < unbroken.agent.obs_statistics.moments[0].count <= 330 + len(unbroken.episodes) + 2

@@ -1,7 +1,9 @@
 import functools
 
 import gymnasium
+import numpy as np
 import pytest
+import torch
 
 import canter
 from canter.cli import main
@@ -82,3 +84,27 @@ def test_the_commands_take_several_environments(tmp_path, capsys):
     assert "task 2 of 2, FrozenLake8x8-v1, now lasts until step 48" in capsys.readouterr().err
     assert main(["eval", out, "--episodes", "1"]) == 0
     assert "on FrozenLake8x8-v1" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_no_replayed_stack_or_window_spans_two_tasks(asynchronous, tmp_path):
+    class Signed(Wage):
+        def reset(self, **kwargs):
+            return 0 * super().reset(**kwargs)[0] + self.wage, {}
+
+        def step(self, action):
+            return np.full(1, self.wage), *super().step(action)[1:]
+
+    seen = set()
+
+    class Watched(canter.agents.DQN):
+        def sample(self, experience):
+            batch = super().sample(experience)
+            rows = torch.cat([batch.obs.leaves["obs"], batch.next_obs.leaves["obs"]], 1).flatten(1)
+            seen.update(zip(map(frozenset, rows.tolist()), (batch.reward > 0).tolist(), strict=True))
+            return batch
+
+    tasks = [functools.partial(Signed, wage) for wage in (1.0, 0.0)]
+    replay = {"warmup_steps": 8, "frame_stack": 2, "n_step": 3, "hidden": (4,), "asynchronous": asynchronous}
+    canter.train(Watched, tasks, steps=46, compile="off", eval_every_steps=0, out=tmp_path / "run", **replay, **QUIET)
+    assert seen == {(frozenset([1.0]), True), (frozenset([0.0]), False)}

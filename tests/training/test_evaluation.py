@@ -68,3 +68,11 @@ def test_a_run_is_evaluated_on_eval_env():
 
     run = train(eval_env=held_out, eval_every_steps=240, eval_episodes=3)
     assert run.metrics["eval_return"].max() < 0 < run.episodes["return"].min()
+
+
+def test_an_atari_game_is_evaluated_to_its_own_limit(monkeypatch):
+    monkeypatch.setattr("canter.training.evaluator._LEAST_CAP", 5)
+    small = {"num_envs": 1, "rollout_steps": 2, "epochs": 1, "hidden": (4,), "threads": 1, "progress": False}
+    rules = {"max_num_frames_per_episode": 120, "noop_max": 0, "screen_size": 16}
+    run = canter.train("ppo", "ALE/Pong-v5", env_kwargs=rules, steps=2, eval_episodes=1, **small)
+    assert run.metrics["eval_length"].max() > 25

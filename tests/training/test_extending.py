@@ -192,3 +192,25 @@ def test_an_eval_env_that_cannot_serve_is_refused_before_training(kwargs, messag
 def test_another_librarys_name_for_a_setting_gets_ours():
     with pytest.raises(CanterError, match="Did you mean 'rollout_steps'"):
         resolve_config("ppo", "CartPole-v1", {"n_steps": 8})
+
+
+def test_an_override_of_a_hook_that_the_parent_lacks_is_warned_of():
+    class Astray(canter.agents.PQN):
+        def critic_loss(self, batch):
+            raise NotImplementedError
+
+    with pytest.warns(CanterWarning, match="critic_loss is never called"):
+        canter.train(Astray, "CartPole-v1", **ROLLOUT)
+
+
+def test_two_runs_in_one_process_keep_their_logs_apart(tmp_path):
+    env = ConstantReward()
+    learners = [
+        canter.Learner("dqn", env.observation_space, env.action_space, out=out, **REPLAY) for out in ("a1", "b2")
+    ]
+    for _ in range(64):
+        for learner in learners:
+            learner.act(obs := env.reset()[0])
+            learner.observe(1.0, obs, True)
+    logs = [(tmp_path / out / "canter.log").read_text() for out in ("a1", "b2")]
+    assert [("a1/curve.png" in log, "b2/curve.png" in log) for log in logs] == [(True, False), (False, True)]

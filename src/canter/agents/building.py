@@ -1,5 +1,6 @@
 """Builds an agent from its seed, and refuses what it cannot do."""
 
+import inspect
 from collections.abc import Iterator
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from canter.agents.agent import Agent
 from canter.agents.registry import algorithm_name, algorithms_that_fit, misfit
 from canter.agents.settings import AgentSettings
+from canter.core.code import names_in
 from canter.core.errors import SettingError, warn
 from canter.core.seeds import derive_seed
 from canter.core.spaces import Spaces
@@ -15,6 +17,8 @@ from canter.nets.body import Body
 from canter.nets.optimizers import Optimizer
 from canter.nets.target import Target
 from canter.nets.torch_optimizer import TorchOptimizer
+
+_HOOKS = ("critic_loss", "actor_loss", "make_network", "make_actor", "make_critic", "make_critics")
 
 
 def build_agent(agent_class: type[Agent], spaces: Spaces, settings: AgentSettings, seed: int) -> Agent:
@@ -32,12 +36,24 @@ def build_agent(agent_class: type[Agent], spaces: Spaces, settings: AgentSetting
             "Leave those keys out with drop_keys, or use an actor-critic such as ppo."
         )
     if settings.vision != "auto" and not any(leaf.kind == "image" for leaf in spaces.leaves):
-        raise SettingError(f"vision={settings.vision!r} cannot apply: no observation is an image. See `layouts`.")
+        raise SettingError(
+            f'vision={settings.vision!r} cannot apply: no observation is an image. Set vision="auto", or see `layouts`.'
+        )
     for setting in ("memory", "encoder"):
         if getattr(settings, setting) and not bodies:
             raise SettingError(f"{setting} cannot apply to {name}: build its networks on self.make_body().")
+    _check_hooks(agent_class)
     _check_optimizers(agent, name)
     return agent
+
+
+def _check_hooks(agent_class: type[Agent]) -> None:
+    """A method named like another algorithm's hook, which nothing in this one calls, is an override gone astray."""
+    methods = (each for owner in agent_class.__mro__ for each in vars(owner).values() if inspect.isfunction(each))
+    called = {name for method in methods for name in names_in(inspect.unwrap(method).__code__)}
+    for hook in _HOOKS:
+        if hasattr(agent_class, hook) and hook not in called:
+            warn(f"{agent_class.__name__}.{hook} is never called: its parent has no such method to override.")
 
 
 def _check_optimizers(agent: Agent, name: str) -> None:

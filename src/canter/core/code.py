@@ -6,7 +6,7 @@ import importlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from canter.core.errors import SettingError, suggestion
@@ -33,6 +33,14 @@ def describe(obj: Any) -> str:
     """A readable reference to a class or function, or to the class of anything else."""
     named = obj if hasattr(obj, "__qualname__") else type(obj)
     return f"{_typed_paths.get(named.__module__, named.__module__)}:{named.__qualname__}"
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that some code refers to, in its inner functions too."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
 
 
 def _load_file(location: str) -> ModuleType:

@@ -82,7 +82,7 @@ def play(
         warn(
             f"An episode had not ended after {limit:,} steps, so it was capped there and its return is partial. "
             + "No further ones were played. " * (len(played) < episodes)
-            + "Give the environment a time limit, as with gymnasium.wrappers.TimeLimit."
+            + "If it never ends, give the environment a time limit, as with gymnasium.wrappers.TimeLimit."
         )
     if len(played) > 1 and len(set(played)) == 1:
         warn(

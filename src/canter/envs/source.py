@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from canter.core.code import describe, load_object
-from canter.core.errors import EnvError, SettingError, suggestion
+from canter.core.errors import EnvError, SettingError, suggestion, warn
 from canter.envs.families import Env, Family, family_of, known_specs, quiet_mujoco
 
 AnyEnv: TypeAlias = Env | VectorEnv
@@ -208,6 +208,8 @@ def _find_spec(env_id: str) -> EnvSpec:
         for known, spec in specs.items()
         if not getattr(spec.entry_point, "__name__", "").startswith("_raise")
     }
+    if env_id in usable and usable[env_id].entry_point == "ale_py.env:AtariEnv":
+        warn(f"{env_id} skips a random number of frames, so it gets no protocol or preset. Use its NoFrameskip-v4 id.")
     if env_id in usable:
         return usable[env_id]
     if (newest := _newest_version(env_id, specs)) in usable:

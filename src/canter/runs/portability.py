@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -11,6 +10,7 @@ from canter.agents.agent import Agent
 from canter.agents.building import build_agent
 from canter.agents.registry import ALGORITHMS, parent_name, registered_name
 from canter.agents.settings import AgentSettings
+from canter.core.code import names_in
 from canter.core.errors import SettingError
 from canter.core.settings import settings_of
 from canter.nets.optimizers import Optimizer
@@ -71,15 +71,8 @@ def _names_used(cls: type, roots: tuple[str, ...]) -> set[str]:
             used.add(name)
             member = _found(cls, name)
             code = getattr(inspect.unwrap(getattr(member, "fget", member)), "__code__", None)
-            waiting.extend(_names_in(code) if code else ())
+            waiting.extend(names_in(code) if code else ())
     return used
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
 
 
 def _networks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -43,7 +43,8 @@ class Evaluator:
 
     def _play(self, policy: Callable[..., Any], longest_episode: int) -> Evaluation:
         """Episodes are capped at twice training's longest, or the time limit. If none has ended, one capped will do."""
-        time_limit = getattr(self.env.spec, "max_episode_steps", None) or 0
+        own_limit = getattr(self.env.unwrapped, "max_episode_steps", 0)  # An Atari game keeps its own.
+        time_limit = getattr(self.env.spec, "max_episode_steps", None) or own_limit or 0
         cap = max(_LEAST_CAP, 2 * longest_episode, time_limit)
         with _global_generators_kept():
             played = play(

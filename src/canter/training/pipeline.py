@@ -87,6 +87,10 @@ class AsynchronousLoop(Loop):
         return self.collector.inbox.read(self.collector.journal.stop, self.collector.inbox.stop)
 
     def _learn(self, ticks: list[tuple[int, int]], rows: dict[str, Array]) -> None:
+        with self.updater.prefetching():  # Ends with the lap, so that no checkpoint has a batch to save.
+            self._go_through(ticks, rows)
+
+    def _go_through(self, ticks: list[tuple[int, int]], rows: dict[str, Array]) -> None:
         """Runs in the learner's thread.
 
         Metrics are read only at the end. Reading waits for a GPU, and without that the next batches are gathered

@@ -28,7 +28,7 @@ _SHORTEST_GIF_MILLISECONDS = 20  # Browsers stretch shorter frames to 100.
 def file_screen(path: Path) -> Screen:
     """Chosen by the path's ending. Nothing appears under that path unless every frame was written."""
     suffix = path.suffix.lower()
-    if path.is_dir() or not suffix:
+    if path.is_dir() or not (suffix or _NUMBER.search(path.name)):
         return lambda fps: _pngs(path, "%06d.png")
     if suffix == ".png" and _NUMBER.search(path.name):
         return lambda fps: _pngs(path.parent, path.name)

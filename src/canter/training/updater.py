@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -71,8 +72,13 @@ class Updater:
                 yield from self._round()
             except NothingToSampleError:
                 continue
+        if self._replay is not None:
+            self._replay.rest()
         if fresh is not None:
             self._measure_observations(fresh)
+
+    def prefetching(self) -> AbstractContextManager[None]:
+        return self._replay.prefetching() if self._replay else nullcontext()
 
     def _first_reward(self) -> bool:
         """A rare first reward must set the scale before it is learned from."""

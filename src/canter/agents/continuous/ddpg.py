@@ -76,6 +76,9 @@ class DDPG(Agent):
         next_value: Tensor = self.critics_target(batch.next_obs, self.actor_target(batch.next_obs))[0]
         return batch.reward + batch.discount * next_value
 
+    def critic_loss(self, batch: Batch, error: Tensor) -> Tensor:
+        return batch.mean(error.square().sum(0) / 2)
+
     def actor_loss(self, batch: Batch) -> Tensor:
         return -batch.mean(self.critics(batch.obs, self.actor(batch.obs))[0])
 
@@ -84,7 +87,7 @@ class DDPG(Agent):
         with torch.no_grad():
             target = self.target(batch, random)
         error = td_error(self.critics(batch.obs, batch.action), target)  # [K, B]
-        loss = batch.mean(error.square().sum(0) / 2)
+        loss = self.critic_loss(batch, error)
         self.critic_optimizer.step(loss)
         return {"critic_loss": loss, "priority": error.abs().mean(0)}
 

@@ -37,7 +37,9 @@ class PPO(ActorCritic):
         def __post_init__(self) -> None:
             super().__post_init__()
             if self.shared and self.critic_lr is not None:
-                raise SettingError("critic_lr cannot combine with shared: a body has one optimiser. Drop one of them.")
+                raise SettingError(
+                    "critic_lr cannot combine with shared: a body has one optimiser. Drop it, or set shared=False."
+                )
             if self.kl_mode == "skip-actor" and (self.critic_lr is None or self.target_kl is None):
                 raise SettingError('kl_mode="skip-actor" needs target_kl, and critic_lr for the critic to train apart.')
 

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from canter.agents.agent import Agent
 from canter.agents.settings import AgentSettings
 from canter.core.random import Random
-from canter.core.records import Decision, Obs
+from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.schedule import Schedule
 from canter.core.settings import Within
 from canter.core.spaces import Spaces
+from canter.maths.losses import select, td_error
 from canter.maths.masks import epsilon_greedy
 from canter.nets.layers import Linear
 from canter.nets.values import Dueling, QNetwork
@@ -50,6 +51,12 @@ class QAgent(Agent):
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
         q = self.q(obs)
         return Decision(q.argmax(-1) if greedy else epsilon_greedy(q, self.settings.epsilon, random))
+
+    def fit(self, batch: Batch, target: Tensor) -> Metrics:
+        """One step down half the squared error of the chosen actions' values."""
+        loss = batch.mean(td_error(select(self.q(batch.obs), batch.action), target).square() / 2)
+        self.optimizer.step(loss)
+        return {"critic_loss": loss}
 
     def inspect(self, obs: Obs) -> dict[str, Tensor]:
         return {"q": self.q(obs)}

@@ -64,5 +64,5 @@ class C51(DQN):
             self._has_warned = True
             warn(
                 f"Discounted returns lie well outside support={self.settings.support}, so the best and worst cannot "
-                "be told apart. Widen support, or set normalize_reward=True."
+                f"be told apart. Widen support{'' if self.settings.normalize_reward else ', or set normalize_reward=True'}."
             )

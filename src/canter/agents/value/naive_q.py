@@ -12,7 +12,6 @@ from canter.core.random import Random
 from canter.core.records import Batch, Metrics
 from canter.core.schedule import Schedule
 from canter.experience.experience import Experience
-from canter.maths.losses import select, td_error
 
 
 class NaiveQ(QAgent):
@@ -37,7 +36,4 @@ class NaiveQ(QAgent):
     def update(self, batch: Batch, random: Random) -> Metrics:
         with torch.no_grad():
             target = self.target(batch)
-        error = td_error(select(self.q(batch.obs), batch.action), target)
-        loss = batch.mean(error.square() / 2)
-        self.optimizer.step(loss)
-        return {"critic_loss": loss}
+        return self.fit(batch, target)

@@ -12,7 +12,6 @@ from canter.core.records import Batch, Metrics
 from canter.core.schedule import Schedule
 from canter.core.settings import Count, Positive, Share
 from canter.experience.experience import Experience
-from canter.maths.losses import select, td_error
 from canter.maths.returns import lambda_return
 from canter.nets.layers import evaluating
 from canter.nets.optimizers import OptimizerName
@@ -51,7 +50,4 @@ class PQN(QAgent):
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
-        error = td_error(select(self.q(batch.obs), batch.action), batch.extras["return_"])
-        loss = batch.mean(error.square() / 2)
-        self.optimizer.step(loss)
-        return {"critic_loss": loss}
+        return self.fit(batch, batch.extras["return_"])

@@ -132,6 +132,7 @@ class AtariGame(gymnasium.Env[Array, int]):
         self.render_mode = render_mode
         chosen = Rules(**rules)
         self.metadata = self.metadata | {"render_fps": _FRAMES_PER_SECOND / chosen.frameskip}
+        self.max_episode_steps = -(-chosen.max_num_frames_per_episode // chosen.frameskip)
         self._console = Consoles(chosen, 1)
         # The engine shows only what it observes, so a twin plays along in colour.
         self._twin = Consoles(chosen, 1, colour=True) if render_mode else None

@@ -60,6 +60,12 @@ class MinAtarGame(gymnasium.Env[Array, Any]):
             raise SettingError(f"env_kwargs has game={game!r}: choose one of {', '.join(_GAMES)}.")
         if not isinstance(sticky_action_prob, int | float) or not 0 <= sticky_action_prob <= 1:
             raise SettingError(f"env_kwargs has sticky_action_prob={sticky_action_prob!r}: give a number from 0 to 1.")
+        for name, flag in (
+            ("use_minimal_action_set", use_minimal_action_set),
+            ("difficulty_ramping", difficulty_ramping),
+        ):
+            if not isinstance(flag, bool):
+                raise SettingError(f"env_kwargs has {name}={flag!r}: give true or false.")
         self.render_mode = render_mode
         self._game = _game_class(game)(ramping=difficulty_ramping)
         self._moves = self._game.minimal_action_set() if use_minimal_action_set else _ALL_ACTIONS
