@@ -111,7 +111,7 @@ def print_rates(races: dict[str, dict[str, Result]], sides: list[str]) -> None:
     print_table("Seconds of start-up and compilation:", ["Workload", *titles], start_ups)
     for name, results in races.items():
         for side in (side for side in sides if side not in results):
-            print(f"{TITLES[side]} is left out of `{name}`, since it has no such network.\n")
+            print(f"{TITLES[side]} is left out of `{name}`; workloads.py says why.\n")
 
 
 def print_whole(results: dict[str, Result], steps: int) -> None:

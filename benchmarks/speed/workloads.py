@@ -52,7 +52,12 @@ WORKLOADS = {
         "sac", "HalfCheetah-v5", _REPLAY | {"update_every_steps": 1, "batch_size": 256, "hidden": [256, 256]}, 130, 530
     ),
     "dqn-breakout": Workload(
-        "dqn", "BreakoutNoFrameskip-v4", _DQN | {"batch_size": 32, "hidden": [512], "replay_capacity": 10_000}, 140, 940
+        "dqn",
+        "BreakoutNoFrameskip-v4",
+        _DQN | {"batch_size": 32, "hidden": [512], "replay_capacity": 10_000},
+        140,
+        940,
+        sides=("canter", "sb3"),  # On a CPU, SBX's convolutions are over ten times slower than either's.
     ),
     "ppo-breakout": Workload(
         "ppo",

@@ -18,9 +18,9 @@ def test_the_summary_is_printed_once(canter, progress):
 
 def test_flags_override_the_file_and_the_file_the_preset(canter):
     Path("my settings.toml").write_text("seed = 5\ngamma = 0.5\nprogress = false\n")
-    done = canter("train --config 'my settings.toml' --no-normalize-advantage ppo CartPole-v1 TINY --seed 7 --out run")
+    done = canter("train --config 'my settings.toml' --no-normalize-reward ppo CartPole-v1 TINY --seed 7 --out run")
     stored = tomllib.loads(Path("run/config.toml").read_text())
-    assert (stored["seed"], stored["gamma"], stored["normalize_advantage"]) == (7, 0.5, False)
+    assert (stored["seed"], stored["gamma"], stored["normalize_reward"]) == (7, 0.5, False)
     assert stored["preset"] == "CartPole-v1"
     assert "curve.png" in done.out
 

@@ -106,8 +106,8 @@ class OtherAct(DQN):
 
 
 class OtherBody(DQN):
-    def make_body(self, hidden=None, *, critic=False):
-        body = super().make_body(hidden, critic=critic)
+    def make_body(self, *args, **kwargs):
+        body = super().make_body(*args, **kwargs)
         body.hidden[1] = nn.Sigmoid()
         return body
 

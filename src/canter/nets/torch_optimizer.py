@@ -21,10 +21,14 @@ class TorchOptimizer(Optimizer):
             for key, value in state.items():
                 self.entries.append((index, key, isinstance(value, Tensor)))
                 self.register_buffer(f"state{index}_{key}", torch.as_tensor(value))
+        self._lend_state()
 
-    def move(self, gradient: Tensor) -> None:
+    def _lend_state(self) -> None:
         for (index, key, is_tensor), buffer in zip(self.entries, self.buffers(), strict=True):
             self.inner.state[self.weights[index]][key] = buffer if is_tensor else buffer.item()
+
+    def move(self, gradient: Tensor) -> None:
+        self._lend_state()  # Again, since a change of device replaces buffers.
         for weight, part in self.per_weight(gradient):
             weight.grad = part
         self.inner.step()
