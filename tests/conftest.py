@@ -1,10 +1,12 @@
 """What every test runs under. Helpers that several files share are in `support/`, which is on the import path."""
 
 import os
+import signal
 
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with Ctrl-C ignored.
 
 
 def pytest_addoption(parser):
