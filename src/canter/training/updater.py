@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,8 @@ class Updater:
         """Runs the rounds that are due, and yields the metrics of each update, for `read`."""
         agent, experience = self.agent, self._experience
         fresh = None
-        if not self._measured or self.journal.stop - self._measured >= self._measure_every or self._first_reward():
+        # While there are few rows, each doubling of them is worth measuring.
+        if self.journal.stop - self._measured >= min(self._measured, self._measure_every) or self._first_reward():
             fresh = np.arange(max(self._measured, self.journal.start), self.journal.stop)
             self._measured = self.journal.stop
             self._measure_rewards(fresh)
@@ -70,8 +72,13 @@ class Updater:
                 yield from self._round()
             except NothingToSampleError:
                 continue
+        if self._replay is not None:
+            self._replay.rest()
         if fresh is not None:
             self._measure_observations(fresh)
+
+    def prefetching(self) -> AbstractContextManager[None]:
+        return self._replay.prefetching() if self._replay else nullcontext()
 
     def _first_reward(self) -> bool:
         """A rare first reward must set the scale before it is learned from."""
