@@ -148,7 +148,9 @@ def meanings_of(cls: type[Settings]) -> dict[str, str]:
             source = inspect.getsource(owner)
         except (OSError, TypeError):  # A class typed at a prompt has no source.
             continue
-        meanings.update(re.findall(r"^[ \t]+(\w+): .*?  # (?:type: ignore\S*  # )?(?!type: ignore)(.*)$", source, re.MULTILINE))
+        meanings.update(
+            re.findall(r"^[ \t]+(\w+): .*?  # (?:type: ignore\S*  # )?(?!type: ignore)(.*)$", source, re.MULTILINE)
+        )
     return {name: meanings.get(name, "") for name in settings_of(cls)}
 
 

@@ -167,7 +167,8 @@ def _compare(tasks: Sequence[EnvSource], options: EnvOptions, seed: int) -> str 
             raise SettingError(
                 "A curriculum's tasks must have the same spaces, masks and info_keys, and as many copies.\n"
                 f"  {tasks[0].name} has {_describe(trials[0])}\n  {task.name} has {_describe(envs)}\n"
-                "Wrap them to agree (Atari games do with full_action_space in env_kwargs), or train on each in a run of its own."
+                "Wrap them to agree (Atari games do with full_action_space in env_kwargs), "
+                "or train on each in a run of its own."
             )
     prints = [trial.fingerprint for trial in trials]
     return None if None in prints else hashlib.blake2b(repr(prints).encode(), digest_size=16).hexdigest()

@@ -92,7 +92,8 @@ class ActionMap(nn.Module):
     def obeys(self, action: Tensor, mask: Tensor) -> Tensor:
         """Whether every one of these actions is legal."""
         assert self.grid is not None
-        return self.grid(mask, False).gather(-1, self._choices(action)[..., None]).all()
+        legal: Tensor = self.grid(mask, False)
+        return legal.gather(-1, self._choices(action)[..., None]).all()
 
     def _choices(self, action: Tensor) -> Tensor:
         count = len(self.spaces.choices)

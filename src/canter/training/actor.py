@@ -13,7 +13,7 @@ from canter.nets.layers import evaluating
 
 
 class Actor(nn.Module):
-    """Reads the arrival's arrays, and refills `outputs`: `action`, `legal`, `extras/...`, `parts/...` and `memory/...`."""
+    """Reads the arrival, and refills `outputs`: `action`, `legal`, `extras/...`, `parts/...` and `memory/...`."""
 
     def __init__(self, agent: Agent, arrival: Arrival, device: str, warms_up: bool) -> None:
         super().__init__()

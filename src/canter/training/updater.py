@@ -83,9 +83,9 @@ class Updater:
     def _first_reward(self) -> bool:
         """A rare first reward must set the scale before it is learned from."""
         self._scale_is_known = self._scale_is_known or bool(self.agent.reward_scale.peak > 0)
-        return (
-            not self._scale_is_known and self.journal.take("reward", np.arange(self._measured, self.journal.stop)).any()
-        )
+        if self._scale_is_known:
+            return False
+        return bool(self.journal.take("reward", np.arange(self._measured, self.journal.stop)).any())
 
     def _round(self) -> Iterator[Metrics]:
         agent, experience = self.agent, self._experience

@@ -62,7 +62,8 @@ class C51(DQN):
         margin = (high - low) / 4
         if lowest < low - margin or highest > high + margin:
             self._has_warned = True
+            or_scale = "" if self.settings.normalize_reward else ", or set normalize_reward=True"
             warn(
                 f"Discounted returns lie well outside support={self.settings.support}, so the best and worst cannot "
-                f"be told apart. Widen support{'' if self.settings.normalize_reward else ', or set normalize_reward=True'}."
+                f"be told apart. Widen support{or_scale}."
             )
