@@ -135,8 +135,8 @@ def test_the_normaliser_counts_each_fresh_observation_once_and_no_replayed_one(a
     replay = {"warmup_steps": 0, "update_every_steps": 20, "updates_per_round": 2, "replay_capacity": 50}
     rounds = replay if algorithm in ("dqn", "td3") else {"rollout_steps": 10}
     kind = {"continuous": algorithm == "td3"}
-    (moments,) = train(algorithm, Counter, env_kwargs=kind, steps=80, num_envs=2, **rounds).agent.obs_statistics.moments
-    each_once = np.arange(41)
+    (moments,) = train(algorithm, Counter, env_kwargs=kind, steps=60, num_envs=2, **rounds).agent.obs_statistics.moments
+    each_once = np.arange(31)
     assert moments.count == 2 * len(each_once)
     assert (moments.mean.item(), moments.variance.item()) == pytest.approx((each_once.mean(), each_once.var()))
 

@@ -51,10 +51,12 @@ def test_a_missing_extra_is_refused_with_the_command_that_installs_it(monkeypatc
 
 def test_keywords_beat_the_file_which_beats_the_preset_which_beats_the_defaults():
     Path("mine.toml").write_text("epochs = 3\ngamma = 0.7\n")
-    run = canter.train("ppo", "CartPole-v1", config="mine.toml", gamma=0.6, compile="off", callbacks=[StopAt(1)])
+    run = canter.train(
+        "ppo", "Acrobot-v1", config="mine.toml", gamma=0.6, compile="off", eval_every_steps=0, callbacks=[StopAt(1)]
+    )
     stored = tomllib.loads((run.path / "config.toml").read_text())
-    assert [stored[name] for name in ("gamma", "epochs", "gae_lambda", "activation")] == [0.6, 3, 0.8, "tanh"]
-    assert run.path == Path("runs/ppo-CartPole-v1-1")
+    assert [stored[name] for name in ("gamma", "epochs", "gae_lambda", "activation")] == [0.6, 3, 0.94, "tanh"]
+    assert run.path == Path("runs/ppo-Acrobot-v1-1")
 
 
 def test_a_runs_own_config_gives_the_same_run():
@@ -180,7 +182,7 @@ import matplotlib.figure, pandas, scipy.special, sympy
 torch.set_num_threads(3)
 before = state()
 import canter
-canter.train("ppo", "CartPole-v1", steps=64, num_envs=2, epochs=1, compile="on", eval_episodes=2, progress=False)
+canter.train("ppo", "CartPole-v1", steps=64, rollout_steps=4, num_envs=2, epochs=1, compile="on", eval_episodes=2, progress=False)
 for name, now in state().items():
     if now != before[name]:
         print(name, [each for each in now if each not in before[name]])

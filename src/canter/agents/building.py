@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from canter.agents.agent import Agent
-from canter.agents.registry import algorithm_name, algorithms_that_fit, misfit
+from canter.agents.registry import algorithm_name, algorithms_that_fit, misfit, registered_name
 from canter.agents.settings import AgentSettings
 from canter.core.code import names_in
 from canter.core.errors import SettingError, warn
@@ -51,8 +51,9 @@ def _check_hooks(agent_class: type[Agent]) -> None:
     """A method named like another algorithm's hook, which nothing in this one calls, is an override gone astray."""
     methods = (each for owner in agent_class.__mro__ for each in vars(owner).values() if inspect.isfunction(each))
     called = {name for method in methods for name in names_in(inspect.unwrap(method).__code__)}
+    inherited = {name for owner in agent_class.__mro__ if registered_name(owner) for name in dir(owner)}
     for hook in _HOOKS:
-        if hasattr(agent_class, hook) and hook not in called:
+        if hasattr(agent_class, hook) and hook not in called | inherited:
             warn(f"{agent_class.__name__}.{hook} is never called: its parent has no such method to override.")
 
 
