@@ -182,7 +182,7 @@ import matplotlib.figure, pandas, scipy.special, sympy
 torch.set_num_threads(3)
 before = state()
 import canter
-canter.train("ppo", "CartPole-v1", steps=64, rollout_steps=4, num_envs=2, epochs=1, compile="on", eval_episodes=2, progress=False)
+canter.train("ppo", "CartPole-v1", steps=64, rollout_steps=4, epochs=1, compile="on", eval_episodes=2, progress=False)
 for name, now in state().items():
     if now != before[name]:
         print(name, [each for each in now if each not in before[name]])
