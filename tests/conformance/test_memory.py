@@ -12,6 +12,7 @@ EXPLORING = {"warmup_steps": 600, "epsilon": "1:0.3", "entropy_weight": 0.02, "a
 EXPLORING |= {"noise_std": 0.5}
 LEARNING = {"steps": 2_400, "lr": 5e-3, "batch_size": 64, "rollout_steps": 16, "update_every_steps": 2}
 SLOW_STARTERS = {
+    "naive-q": {"steps": 7_200},  # Its gradients barely reach back to the cue.
     "pqn": {"lr": 2e-2, "epochs": 8},
     "iqn": {"warmup_steps": 1_600, "steps": 3_200, "update_every_steps": 1},
 }

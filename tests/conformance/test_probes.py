@@ -42,5 +42,5 @@ def test_a_later_reward_is_discounted(subject):
 def test_the_better_action_is_chosen(subject):
     actions = spaces.Box(-2, 6, (1,)) if subject.continuous else spaces.Discrete(3)
     make = subject.probe(CueMatching, spaces.Box(-1, 1, (2,)), actions)
-    policy = subject.train(make, steps=1_200, epochs=4).policy
+    policy = subject.train(make, steps=1_200, epochs=4, noise_std=0.4).policy
     assert canter.evaluate(policy, make, episodes=12).returns.min() >= 0.9
