@@ -22,14 +22,20 @@ __all__ = [
     "RolloutSettings",
     "Run",
     "Schedule",
+    "Study",
     "Target",
     "agents",
+    "compare",
     "evaluate",
     "export",
+    "linear",
     "load",
+    "offline",
     "record",
+    "report",
     "tensor_only",
     "train",
+    "tune",
 ]
 
 # PyTorch takes seconds to import, so each of these waits until it is named.
@@ -45,16 +51,20 @@ _HOMES = {
     "ReplaySettings": "agents.settings",
     "RolloutSettings": "agents.settings",
     "Run": "training.run",
+    "Study": "studies.study",
     "Target": "nets.target",
+    "compare": "studies.compare",
     "evaluate": "training.evaluation",
     "export": "runs.export",
     "load": "runs.policy_file",
     "record": "training.recording",
+    "report": "studies.report",
     "train": "training.train",
+    "tune": "studies.tune",
 }
 
 if TYPE_CHECKING:
-    from canter import agents
+    from canter import agents, linear, offline
     from canter.agents.agent import Agent
     from canter.agents.settings import ReplaySettings, RolloutSettings
     from canter.core.records import Batch, Decision, Obs
@@ -62,6 +72,10 @@ if TYPE_CHECKING:
     from canter.runs.export import export
     from canter.runs.policy import Policy
     from canter.runs.policy_file import load
+    from canter.studies.compare import compare
+    from canter.studies.report import report
+    from canter.studies.study import Study
+    from canter.studies.tune import tune
     from canter.training.callbacks import Callback
     from canter.training.evaluation import Evaluation, evaluate
     from canter.training.learner import Learner
@@ -71,8 +85,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "agents":
-            return importlib.import_module("canter.agents")
+        if name in ("agents", "linear", "offline"):
+            return importlib.import_module(f"canter.{name}")
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("canter")
         if name not in _HOMES:

@@ -20,6 +20,10 @@ COMMANDS = {
     "eval": "Score a trained policy",
     "record": "Film a trained policy as MP4, GIF or PNG frames",
     "export": "Write a trained policy as ONNX",
+    "study": "Run algorithms x environments x settings x seeds",
+    "tune": "Search for good settings",
+    "report": "Write one HTML page on a folder of runs",
+    "estimate": "Estimate a policy's return from logged data",
     "check": "Find what is wrong or slow about an environment",
     "list": "Show the algorithms and their presets",
 }

@@ -1,0 +1,1 @@
+"""Many runs: grids, tuning, clusters and the report."""
