@@ -1,0 +1,1 @@
+"""Logged data, and what it says of a policy."""
