@@ -1,0 +1,124 @@
+"""What a linear learner is set: an MDP, two policies, features and a source of data."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from canter.core.arrival import Array
+from canter.core.errors import SettingError
+from canter.envs.finite import FiniteMDP, numbers, probabilities
+from canter.linear import exact
+
+
+class Task:
+    """Data are one unbroken trajectory of the behaviour policy, unless `states` or `dataset` is given.
+
+    target, behaviour   [S, A] or [A]   the target is uniform if left out, and the behaviour is the target
+    features            [S, F]          x(s); one-hot if left out
+    pair_features       [S, A, G]       y(s, a); if left out, a copy of x(s) for each action
+    weights, pair_weights   [F], [G]    where estimates of values start; 0 if left out
+    interest            [S] or a number     how much each state matters to emphatic methods
+    states              [S]             draw each transition's state independently, with these probabilities
+    dataset             a table         draw its rows: state, action, reward, next_state and, optionally, terminated
+    """
+
+    def __init__(
+        self,
+        mdp: FiniteMDP,
+        *,
+        target: ArrayLike | None = None,
+        behaviour: ArrayLike | None = None,
+        features: ArrayLike | None = None,
+        pair_features: ArrayLike | None = None,
+        weights: ArrayLike = 0.0,
+        pair_weights: ArrayLike = 0.0,
+        interest: ArrayLike = 1.0,
+        states: ArrayLike | None = None,
+        dataset: pd.DataFrame | Mapping[str, ArrayLike] | None = None,
+    ) -> None:
+        self._given = {name: value for name, value in locals().items() if name != "self"}
+        if not isinstance(mdp, FiniteMDP):
+            raise SettingError(f"A task needs a FiniteMDP, not {mdp!r:.80}. `from_env` makes one of an environment.")
+        if states is not None and dataset is not None:
+            raise SettingError("states and dataset are two sources of data: set one of them to None.")
+        size = mdp.states
+        self.mdp = mdp
+        self.target = mdp.policy(np.full(mdp.actions, 1 / mdp.actions) if target is None else target, "target")
+        self.behaviour = self.target if behaviour is None else mdp.policy(behaviour, "behaviour")
+        self.require_coverage(self.target, "the target policy")
+        self.features = numbers("features", np.eye(size) if features is None else features, (size, None))
+        width = self.features.shape[1]
+        pair_width = width * mdp.actions
+        if pair_features is not None:
+            self.pair_features = numbers("pair_features", pair_features, (size, mdp.actions, None))
+            pair_width = self.pair_features.shape[2]
+        self.weights = _vector("weights", weights, width)
+        self.pair_weights = _vector("pair_weights", pair_weights, pair_width)
+        self.interest = _vector("interest", interest, size)
+        if (self.interest < 0).any():
+            raise SettingError(f"interest is negative in state {self.interest.argmin()}: it must be at least 0.")
+        self.states = None if states is None else probabilities("states", states, (size,))
+        self.dataset = None if dataset is None else self._checked(dataset)
+
+    def replace(self, **changes: Any) -> "Task":
+        """The task that the same arguments give, but for these."""
+        return Task(**self._given | changes)
+
+    @cached_property
+    def pair_features(self) -> Array:
+        copies = np.einsum("sf,ab->safb", self.features, np.eye(self.mdp.actions))
+        return numbers("pair_features", copies.reshape(self.mdp.states, self.mdp.actions, -1))
+
+    @property
+    def is_trajectory(self) -> bool:
+        return self.states is None and self.dataset is None
+
+    @cached_property
+    def pair_distribution(self) -> Array:
+        """[S, A]: the long-run share of each pair in the data."""
+        if self.dataset is not None:
+            counts = np.zeros(self.target.shape)
+            np.add.at(counts, (self.dataset["state"], self.dataset["action"]), 1)
+            return np.asarray(counts / counts.sum())
+        states = exact.stationary(self.mdp, self.behaviour) if self.states is None else self.states
+        return states[:, None] * self.behaviour
+
+    @property
+    def distribution(self) -> Array:
+        """[S]: the long-run share of each state in the data."""
+        return np.asarray(self.pair_distribution.sum(1))
+
+    def require_coverage(self, policy: Array, name: str) -> None:
+        if len(missing := np.argwhere((policy > 0) & (self.behaviour == 0))):
+            state, action = missing[0]
+            raise SettingError(
+                f"The behaviour policy never takes action {action} in state {state}, and {name} does, so the data "
+                "cannot say what follows. Give that action a probability above 0 in behaviour."
+            )
+
+    def _checked(self, dataset: pd.DataFrame | Mapping[str, ArrayLike]) -> dict[str, Array]:
+        limits = {"state": self.mdp.states, "action": self.mdp.actions, "next_state": self.mdp.states, "terminated": 2}
+        for name in ("state", "action", "reward", "next_state"):
+            if name not in dataset:
+                raise SettingError(f"The dataset has no column {name!r}: it needs state, action, reward, next_state.")
+        columns = {"reward": numbers("The dataset's reward", dataset["reward"], (None,))}
+        for name, limit in limits.items():
+            given = dataset.get(name, np.zeros_like(columns["reward"]))
+            column = numbers(f"The dataset's {name}", given, columns["reward"].shape)
+            if len(wrong := column[~np.isin(column, range(limit))]):
+                raise SettingError(f"The dataset has {name} {wrong[0]:g}: it must be a whole number below {limit}.")
+            columns[name] = column.astype(bool if name == "terminated" else np.intp)
+        if len(rows := np.flatnonzero(self.behaviour[columns["state"], columns["action"]] == 0)):
+            raise SettingError(
+                f"Row {rows[0]} of the dataset has an action that the behaviour policy never takes in its state. "
+                "Set behaviour to the policy that made the data."
+            )
+        return columns
+
+
+def _vector(name: str, given: ArrayLike, size: int) -> Array:
+    return np.broadcast_to(numbers(name, given, (size,), ()), size)
