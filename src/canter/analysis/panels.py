@@ -1,0 +1,72 @@
+"""Panels of curves with bands, from a table."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from canter.analysis.style import Pen, add_caption, add_legend, label_axes, panel_grid, pens_for
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+def panels_figure(
+    table: pd.DataFrame,
+    *,
+    x_label: str,
+    y_label: str,
+    log_x: bool = False,
+    log_y: bool = False,
+    caption: str = "",
+    columns: int = 3,
+    pens: Mapping[str, Pen] | None = None,
+) -> "Figure":
+    """A panel for each `panel` of the table, and in it a curve of `y` over `x` for each `label`, in order of appearance.
+
+    Optional columns: `low` and `high` give a band, and `line` splits a label into several thin curves. A row without
+    an `x` is a level across the whole panel. A label has one pen throughout. All text is drawn as it is.
+    """
+    labels = list(dict.fromkeys(table["label"]))
+    pens = pens or pens_for(labels)
+    by_panel = table.groupby("panel", sort=False)
+    figure, panels = panel_grid([str(title) for title, _ in by_panel], columns=columns)
+    for axes, (_, rows) in zip(panels, by_panel, strict=True):
+        axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear", xmargin=0)
+        for _, curve in rows.groupby("label", sort=False):
+            _draw(axes, curve, pens[curve["label"].iloc[0]])
+        if not log_x:
+            _mark_linear_x(axes, in_thousands=rows["x"].max() >= 5000)
+        if not log_y:
+            axes.ticklabel_format(axis="y", useOffset=False)
+    label_axes(panels, x_label, y_label)
+    add_legend(figure, {str(label): pens[label] for label in labels})
+    add_caption(figure, caption)
+    return figure
+
+
+def _draw(axes: "Axes", curve: pd.DataFrame, pen: Pen) -> None:
+    band: dict[str, Any] = {"color": pen.colour, "alpha": 0.16, "linewidth": 0}
+    has_band = "low" in curve and curve["low"].notna().any()
+    if curve["x"].isna().all():
+        level = curve.iloc[0]
+        axes.axhline(level["y"], color=pen.colour, linestyle="--", linewidth=1.1)
+        if has_band:
+            axes.axhspan(level["low"], level["high"], **band)
+        return
+    if has_band:
+        axes.fill_between(curve["x"], curve["low"], curve["high"], **band)
+    lines = [line for _, line in curve.groupby("line", sort=False, dropna=False)] if "line" in curve else [curve]
+    weight: dict[str, Any] = {"linewidth": 1.5} if len(lines) == 1 else {"linewidth": 0.8, "alpha": 0.75}
+    for line in lines:
+        marker = "o" if line["y"].count() == 1 else ""  # A curve of one point would not show.
+        axes.plot(line["x"], line["y"], color=pen.colour, linestyle=pen.dashes, marker=marker, markersize=4, **weight)
+
+
+def _mark_linear_x(axes: "Axes", in_thousands: bool) -> None:
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    if in_thousands:
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
