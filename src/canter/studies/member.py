@@ -58,6 +58,7 @@ class Score:
     episode_seed: int = 0
     success_rate: float | None = None
     capped: int = 0  # Episodes that were stopped before they had ended.
+    fingerprint: str = ""  # Of a baseline and its environment, which have no run's folder to record them.
 
     @property
     def mean(self) -> float:

@@ -1,0 +1,136 @@
+"""One run of a study, in a form that can be sent to another process: trained or resumed, and then scored."""
+
+import copy
+import hashlib
+import inspect
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from canter.agents.agent import Agent
+from canter.core.code import load_object
+from canter.core.settings import settings_of
+from canter.envs.curriculum import split_tasks
+from canter.envs.episodes import MAX_EPISODE_STEPS, random_policy
+from canter.envs.source import AnyEnv, EnvSource
+from canter.runs.config import Config, resolve_config
+from canter.runs.fingerprint import fingerprint_code
+from canter.runs.folder import RunFolder
+from canter.runs.policy import Policy
+from canter.runs.policy_file import PolicyFile, load
+from canter.runs.record import read_config
+from canter.runs.settings import RunSettings
+from canter.studies.member import Score, clear_outcome, write_score
+from canter.training.callbacks import Callback
+from canter.training.engine import Choices, Engine
+from canter.training.evaluation import evaluate_on, opened
+from canter.training.train import train
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Training and its evaluations never meet these episodes. With seed 0 they are those of `canter eval`."""
+
+    episodes: int = 100
+    episode_seed: int = 0
+    best: bool = False  # The best-evaluated policy, in place of the final one.
+
+    @property
+    def policy(self) -> str:
+        return "best" if self.best else "final"
+
+    def gave(self, score: Score) -> bool:
+        played = len(score.returns)
+        is_whole = played == self.episodes or (score.capped > 0 and played < self.episodes)  # A cap ends the scoring.
+        return is_whole and (score.policy, score.episode_seed) == (self.policy, self.episode_seed)
+
+    def play(self, policy: Callable[..., Any], env: AnyEnv, step: int) -> Score:
+        result = evaluate_on(policy, env, episodes=self.episodes, seed=self.episode_seed, max_steps=MAX_EPISODE_STEPS)
+        return Score(result.returns.tolist(), step, self.policy, self.episode_seed, result.success_rate, result.capped)
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    algorithm: str | type[Agent]
+    env: Any
+    settings: Mapping[str, Any]  # As keywords of `train`, the seed among them.
+    scoring: Scoring = Scoring()
+    callbacks: tuple[Callback, ...] = ()  # Each run gets copies.
+    trained: bool = False  # The folder is known to hold this run, finished, so only the scoring is left.
+
+    @classmethod
+    def of(cls, folder: Path, config: Config, given: Iterable[str], scoring: Scoring) -> Self:
+        """`given` names the settings that the user chose. No file is read later, so editing one changes no run."""
+        values = config.values()
+        settings = {name: values[name] for name in given if name in values}
+        if config.run.eval_env is not None and config.eval_source is not None:
+            settings["eval_env"] = loaded_env(config.run.eval_env, config.eval_source)
+        tasks = list(map(loaded_env, split_tasks(config.env), config.tasks))
+        return cls(folder.absolute(), config.agent_class, tasks, settings, scoring)
+
+    def run(self, callbacks: Iterable[Callback] = ()) -> Score:
+        """Goes on from whatever is in the folder, and stores the score beside it."""
+        settings = {**self.settings, "out": self.folder, "restart": False, "progress": False}
+        settings["threads"] = settings.get("threads") or 1
+        if not self.trained:
+            train(self.algorithm, self.env, callbacks=[*copy.deepcopy(self.callbacks), *callbacks], **settings)
+        config, folder = resolve_config(self.algorithm, self.env, settings), RunFolder(self.folder)
+        compiled = read_config(folder.config_path)[1].compiled
+        with Engine(Choices("cpu", 1, compiled), config.run.seed), opened(scoring_source(self.env, config.run)) as env:
+            score = self.scoring.play(self._policy(config), env, PolicyFile.read(folder.policy_path).step)
+        return _stored(self.folder, score)
+
+    def _policy(self, config: Config) -> Policy:
+        own_code = config.split()[1].keys() & settings_of(config.agent_class.Settings).keys()
+        code = {name: getattr(config.agent, name) for name in own_code}
+        return load(self.folder, best=self.scoring.best, algorithm=config.agent_class, **code)
+
+
+@dataclass(frozen=True)
+class BaselineJob:
+    folder: Path  # Never made. It says where the score goes.
+    policy: Callable[..., Any] | None  # None acts at random.
+    source: EnvSource
+    seed: int
+    scoring: Scoring
+    fingerprint: str
+
+    def run(self) -> Score:
+        with Engine(Choices("cpu", 1, compiled=False), self.seed), opened(self.source) as env:
+            score = self.scoring.play(random_policy(env, self.seed) if self.policy is None else self.policy, env, 0)
+        return _stored(self.folder, replace(score, fingerprint=self.fingerprint))
+
+
+def baseline_fingerprint(policy: Callable[..., Any] | None, source: EnvSource) -> str:
+    """Changes with the user's code, constants and weights behind a baseline's score."""
+    owner = policy.__self__ if inspect.ismethod(policy) else policy
+    network = owner.agent if isinstance(owner, Policy) else owner
+    arguments = {
+        "policy": network.state_dict() if isinstance(network, torch.nn.Module) else owner,
+        "env": (source.id, source.maker.kwargs if source.id else None, source.env_kwargs),
+    }
+    maker = source.maker.entry_point if source.id else source.maker
+    hashes = fingerprint_code(policy, maker, source.wrappers, arguments=arguments)
+    return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()[:16]
+
+
+def scoring_source(env: Any, settings: RunSettings) -> EnvSource:
+    """`eval_env`, or else the environment of training; of a curriculum, the last."""
+    if settings.eval_env is not None:
+        return EnvSource(settings.eval_env, settings.eval_env_kwargs, settings.wrappers)
+    return EnvSource(split_tasks(env)[-1], settings.env_kwargs | settings.eval_env_kwargs, settings.wrappers)
+
+
+def loaded_env(env: Any, source: EnvSource) -> Any:
+    return load_object(env) if isinstance(env, str) and not source.id else env
+
+
+def _stored(folder: Path, score: Score) -> Score:
+    clear_outcome(folder)
+    write_score(folder, score)
+    return score
