@@ -25,11 +25,19 @@ _HADAMAX = ((32, 8, 4, 4, (0, 0)), (64, 4, 2, 2, (0, 1)), (64, 3, 3, 1, (1, 1)))
 _HADAMAX_FINE = ((16, 3, 3, 1, (1, 1)),)
 
 
+class Convolutions(nn.Sequential):
+    """Keeps each pixel's channels side by side in memory, which makes a first layer's gradient three times quicker."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        features: Tensor = super().forward(input.contiguous(memory_format=torch.channels_last))  # type: ignore[no-untyped-call]
+        return features
+
+
 def convolutions(shape: tuple[int, ...], vision: Vision = "auto", layer_norm: bool = False) -> nn.Sequential:
     """With "auto": the Nature network where it fits and a finer one elsewhere, then halving until the map is small."""
     channels, height, width = shape
     large = min(height, width) >= _LARGE_SIDE
-    layers = nn.Sequential()
+    layers = Convolutions()
     if vision == "hadamax":
         for outputs, *geometry in _HADAMAX if large else _HADAMAX_FINE:
             layers.append(HadamaxBlock(channels, outputs, *geometry))  # type: ignore[arg-type]
