@@ -80,6 +80,7 @@ class ReplaySettings(AgentSettings):
     replay_capacity: Count | None = None  # Observations kept. None: a million, or as many as fit in 2 GB.
     warmup_steps: CountOrZero = 1_000  # Act at random, without learning, for this long.
     update_every_steps: Count = 1  # Steps between two rounds of learning.
+    update_every_episodes: Count | None = None  # Count episodes between two rounds, instead of steps.
     updates_per_round: Count = 1  # Updates in each round.
     burn_in_steps: Annotated[int, Within(0, 256)] = 4  # With memory: steps that refresh it before a sequence.
     n_step: Short = 1  # Sum this many rewards before bootstrapping.
@@ -89,4 +90,9 @@ class ReplaySettings(AgentSettings):
 
     def inapplicable(self) -> dict[str, str]:
         idle = () if self.priority_exponent else ("priority_offset", "importance_exponent")
-        return super().inapplicable() | dict.fromkeys(idle, "replay is uniform; add priority_exponent=0.5")
+        reasons = super().inapplicable() | dict.fromkeys(idle, "replay is uniform; add priority_exponent=0.5")
+        if self.update_every_episodes:
+            reasons["update_every_steps"] = "update_every_episodes takes its place"
+        if isinstance(self, RolloutSettings):
+            reasons["update_every_episodes"] = "it learns after each rollout"
+        return reasons

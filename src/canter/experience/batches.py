@@ -111,6 +111,7 @@ class StepBuffer:
         self.weight[...] = 1
         self.extras, self._info = gather.group("extras/"), gather.group("info/")
         self._discounts = np.array([reading.gamma, 0], np.float32)
+        self._elapsed = gather.column("elapsed")[0] if "elapsed" in journal.columns else None
         self._fields = {
             "action": gather.column("action")[1],
             "reward": reward,
@@ -126,6 +127,8 @@ class StepBuffer:
         if window is None:
             self.reading.shape_in_place(self._reward)
             self._discounts.take(self._terminated.view(np.uint8), 0, self._discount, "clip")
+            if self._elapsed is not None:
+                self._discount[...] = self.reading.gamma**self._elapsed * ~self._terminated
         else:
             self._fold(window)
         self.gather.upload()
@@ -135,12 +138,20 @@ class StepBuffer:
         journal, gamma = self.journal, self.reading.gamma
         rewards = journal.take("reward", window.rows)
         self.reading.shape_in_place(rewards)
-        rewards[1:] *= window.rows[1:] != window.rows[:-1]
-        powers = gamma ** np.arange(len(rewards) + 1)
-        self._reward[...] = (rewards.T @ powers[:-1]).T
+        is_step = window.rows[1:] != window.rows[:-1]
+        rewards[1:] *= is_step
         self._terminated[...] = journal.take("terminated", window.rows[-1])
         self._truncated[...] = journal.take("truncated", window.rows[-1])
-        self._discount[...] = powers.take(window.length) * ~self._terminated
+        if self._elapsed is None:
+            powers = gamma ** np.arange(len(rewards) + 1)
+            self._reward[...] = (rewards.T @ powers[:-1]).T
+            self._discount[...] = powers.take(window.length) * ~self._terminated
+        else:
+            elapsed = journal.take("elapsed", window.rows)
+            elapsed[1:] *= is_step
+            powers = gamma ** elapsed.cumsum(0)
+            self._reward[...] = rewards[0] + (rewards[1:] * powers[:-1]).sum(0)
+            self._discount[...] = powers[-1] * ~self._terminated
 
     def record(self, obs: Obs, next_obs: Obs) -> Batch:
         return Batch(obs=obs, next_obs=next_obs, extras=dict(self.extras), info=self._info, **self._fields)

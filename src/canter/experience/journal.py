@@ -14,6 +14,8 @@ class Journal:
     observation is stored once, an episode's final one included; streams may advance at different rates;
     and a row never changes once written, which lets checkpoints save only the new ones. Rows are
     addressed by their number since the run began.
+
+    A column `elapsed`, if there is one, says how many of the environment's steps each row's step stands for.
     """
 
     def __init__(self, sources: dict[str, Array], capacity: int) -> None:
@@ -44,6 +46,16 @@ class Journal:
         sequel._newest = list(self._newest)
         return sequel
 
+    def holding(self, start: int, more: int) -> "Journal":
+        """This journal or a larger copy, which can take `more` rows and lose none from `start` on."""
+        start = max(start, self.start)
+        if self.stop + more - start <= self.capacity:
+            return self
+        larger = self.sequel(2 * (self.stop + more - start))
+        larger._floor = start
+        larger.write(start, self.read(start, self.stop))
+        return larger
+
     def append_all(self) -> None:
         """Adds a row for every stream."""
         slot, count = self.stop % self.capacity, len(self._newest)
@@ -67,8 +79,23 @@ class Journal:
                 column[self.stop % self.capacity] = source[stream]
             self.stop += 1
 
+    def extend(self, stream: int, rows: dict[str, Array]) -> None:
+        """Adds consecutive rows of one stream, given as columns."""
+        back, newest = np.ones(len(rows["first"]), np.int32), self._newest[stream]
+        back[0] = 0 if newest is None else self.stop - newest
+        self.write(self.stop, rows | {"back": back, "stream": np.full(len(back), stream, np.int32)})
+
     def take(self, name: str, rows: Array) -> Array:
         return self.columns[name].take(rows % self.capacity, 0)
+
+    def arrivals(self, start: int) -> Array:
+        """The rows from `start` on that are held, and at which a transition arrives."""
+        rows = np.arange(max(start, self.start), self.stop)
+        return rows[~self.take("first", rows)]
+
+    def ended(self, rows: Array) -> Array:
+        ended: Array = self.take("terminated", rows) | self.take("truncated", rows)
+        return ended
 
     def previous(self, rows: Array) -> Array:
         """The row before each in its stream, in whatever episode. A stream's very first row gives itself."""

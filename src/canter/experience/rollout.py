@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from canter.core.arrival import Array
+from canter.core.errors import warn
 from canter.core.records import Batch
 from canter.experience.batches import Reading, Transitions, padding_weights
 from canter.experience.journal import Journal
@@ -20,9 +22,15 @@ class Rollout:
     """
 
     def __init__(
-        self, journal: Journal, reading: Reading, generator: np.random.Generator, steps: int, streams: int
+        self,
+        journal: Journal,
+        reading: Reading,
+        generator: np.random.Generator,
+        steps: int,
+        streams: int,
+        uneven: bool = False,
     ) -> None:
-        self.journal, self.reading, self.generator = journal, reading, generator
+        self.journal, self.reading, self.generator, self.uneven = journal, reading, generator, uneven
         self.steps, self.streams, self.size = steps, streams, steps * streams
         self.used = 0  # Rows before this one were in earlier rollouts.
         self._whole = Transitions(journal, (steps, streams), reading)
@@ -34,9 +42,21 @@ class Rollout:
         """The whole rollout in order, [T, N]. Memory is as it was stored, so no gradient passes along time."""
         return self._whole.batch
 
+    def unused(self) -> Array:
+        """The rows of the transitions that no rollout has had."""
+        rows = self.journal.arrivals(self.used)
+        if self.uneven:
+            held = self.journal.frames(self.journal.previous(rows), self.reading.frames)[:, 0] >= self.journal.start
+            if not held.all():
+                warn(
+                    "An agent went so long between two decisions that the first was forgotten, so that step is "
+                    "not learned from. Raise rollout_steps, or let it decide more often."
+                )
+                rows = rows[held]
+        return rows
+
     def advance(self) -> None:
-        rows = np.arange(self.used, self.journal.stop)
-        rows = rows[~self.journal.take("first", rows)][: self.size]
+        rows = self.unused()[: self.size]
         self.used = int(rows[-1]) + 1
         self._rows = rows[np.argsort(self.journal.take("stream", rows), kind="stable")]
         grid = self._rows.reshape(self.streams, self.steps).T

@@ -5,6 +5,7 @@ from dataclasses import field
 from typing import Annotated, Any, Literal
 
 from canter.core.coercion import Code
+from canter.core.errors import SettingError
 from canter.core.settings import Count, CountOrZero, Positive, Settings, Within
 from canter.envs.options import EnvOptions
 
@@ -30,6 +31,12 @@ class RunSettings(Settings):
     info_keys: tuple[str, ...] = ()  # Entries of info that the agent gets as batch.info.
     log_info: tuple[str, ...] = ()  # Entries of info to log when an episode ends.
 
+    reward_shaping: Code | None = None  # Your function from a batch of steps to the rewards that the agent learns from.
+    compute_reward: Code | None = None  # With hindsight: takes the place of the environment's method of that name.
+    late_reward: Code | None = None  # Your function that scores a finished episode. For agents with a replay.
+    reward_workers: Annotated[int, Within(0, 1024)] | None = None  # Processes for it; 0 for none. None: one a core.
+    pending_episodes: CountOrZero = 8  # An episode's late reward is taken when this many more have ended.
+
     device: str = "cpu"  # cpu, cuda, cuda:N, or auto: a GPU for large images if there is one.
     threads: Annotated[int, Within(1, 1024)] | None = None  # None: chosen by the size of an update.
     compile: Literal["auto", "on", "off"] = "auto"  # auto compiles unless the run is too short to repay it.
@@ -42,6 +49,11 @@ class RunSettings(Settings):
     checkpoint_every_steps: CountOrZero = 100_000  # 0: not by steps. There is always one at the end.
     checkpoint_every_seconds: Positive | None = 300.0  # None: not by the clock.
     keep_policy_every_steps: CountOrZero = 0  # Keep a copy of the policy this often; 0 for never.
+
+    def __post_init__(self) -> None:
+        for name in ("reward_workers", "pending_episodes"):
+            if self.late_reward is None and getattr(self, name) != getattr(RunSettings, name):
+                raise SettingError(f"{name} cannot apply: there is no late_reward. Give one, or leave {name} out.")
 
     @property
     def env_options(self) -> EnvOptions:
@@ -61,6 +73,7 @@ CHANGEABLE = frozenset(
         "preset",  # Only the values that it gave matter.
         "progress",
         "env_workers",
+        "reward_workers",
         "log_every_steps",
         "eval_every_steps",
         "checkpoint_every_steps",

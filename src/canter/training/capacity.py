@@ -9,9 +9,11 @@ from canter.runs.memory import available_memory, format_bytes
 _DEFAULT_ROWS = 1_000_000
 _DEFAULT_BYTES = 2 * 10**9
 _LEAST_ROWS, _LEAST_ROWS_BYTES = 2048, 2**24
+_LONGEST_WAIT, _WAITING_BYTES = 2048, 2**28
 
 
-def make_journal(columns: dict[str, Array], settings: AgentSettings) -> Journal:
+def make_journal(columns: dict[str, Array], settings: AgentSettings, uneven: bool = False) -> Journal:
+    """With `uneven`, a stream may stand still while the others go on."""
     streams, row_bytes = len(columns["first"]), Journal.bytes_per_row(columns)
     # Each step may end an episode, and then takes two rows. The newest transitions need their history too.
     history = settings.frame_stack + 1
@@ -27,6 +29,8 @@ def make_journal(columns: dict[str, Array], settings: AgentSettings) -> Journal:
     reserve = 2 * streams * history
     if setting == "rollout_steps":  # Statistics are measured in bulk, from rows that must still be there.
         reserve = max(reserve, min(_LEAST_ROWS, _LEAST_ROWS_BYTES // row_bytes) - rows)
+        if uneven:  # A stream's last row must outlast its wait.
+            reserve = max(reserve, min(streams * _LONGEST_WAIT, _WAITING_BYTES // row_bytes))
     needed, available = (rows + reserve) * row_bytes, available_memory()
     if needed > available:
         fitting = max(1, (int(0.8 * available) // row_bytes - reserve) // rows_per_unit)

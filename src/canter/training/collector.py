@@ -1,8 +1,7 @@
 """Turns what environments hand over into rows of the journal, and into finished episodes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,14 +12,10 @@ from canter.core.random import Random
 from canter.runs.config import Config
 from canter.training.actor import Actor
 from canter.training.capacity import make_journal
+from canter.training.episode import Episode
 
-
-@dataclass(frozen=True)
-class Episode:
-    step: int  # The run's clock when it ended.
-    return_: float  # The undiscounted sum of raw rewards.
-    length: int
-    info: dict[str, float] = field(default_factory=dict)  # The entries that `log_info` names, and `is_success`.
+if TYPE_CHECKING:
+    from canter.training.late_rewards import LateRewards
 
 
 class Collector:
@@ -46,6 +41,12 @@ class Collector:
         columns |= {"action": actor.outputs["action"]} | ({} if arrival.mask is None else {"mask": arrival.mask})
         self.journal = make_journal(columns, config.agent)
         self.inbox = self.journal  # Where new rows go. It is another journal while a second thread reads this one.
+        self.late: LateRewards | None = None  # With it, rows wait there until their episode has been scored.
+        if config.run.late_reward is not None:
+            from canter.training import late_rewards
+
+            parts = {f"parts/{name}": part for name, part in self.parts.items()}
+            self.late = late_rewards.LateRewards(columns | parts, config.run)
 
     def act(self, step: int) -> dict[str, Array]:
         """The parts of every stream's next action. They are refilled by the next call."""
@@ -62,7 +63,7 @@ class Collector:
     def begin(self, streams: Sequence[int]) -> None:
         """Records that these streams' arrivals are the first of new episodes."""
         self._forget(streams)
-        self.inbox.append(streams)
+        (self.late or self.inbox).append(streams)
 
     def record(self, steps_taken: int) -> None:
         """Records every stream's arrival. Those beyond `steps_taken` spent the step on a reset."""
@@ -70,10 +71,27 @@ class Collector:
         self._ticks += 1
         if steps_taken < self.count:
             self._forget(np.flatnonzero(self.arrival.first).tolist())
-        self.inbox.append_all()
+        (self.late or self.inbox).append_all()
 
-    def episode(self, stream: int, step: int, info: dict[str, float]) -> Episode:
-        return Episode(step, self._returns.item(stream), self._ticks - self._began.item(stream), info)
+    def end(self, stream: int, step: int, info: dict[str, float]) -> Episode | None:
+        """The episode that has just ended; or None if it awaits a late reward, and will come from `deliver`."""
+        episode = Episode(step, self._returns.item(stream), self._ticks - self._began.item(stream), info)
+        if self.late is None:
+            return episode
+        self.late.end(stream, episode)
+        return None
+
+    def deliver(self, everything: bool) -> Iterator[Episode]:
+        """Stores the episodes whose late rewards are due, waiting for those if need be."""
+        for stream, rows, episode in self.late.deliver(everything) if self.late else ():
+            if self.inbox is not self.journal:  # An inbox is sized for the steps of a lap, and these are older.
+                self.inbox = self.inbox.holding(self.journal.stop, len(rows["first"]))
+            self.inbox.extend(stream, rows)
+            yield episode
+
+    def close(self) -> None:
+        if self.late:
+            self.late.close()
 
     def _forget(self, streams: Sequence[int]) -> None:
         for stream in streams:
@@ -85,10 +103,13 @@ class Collector:
         return self.actor.outputs | {"returns": self._returns, "began": self._began}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"arrays": self._arrays(), "ticks": self._ticks, "random": self.random.state_dict()}
+        late = {"late": self.late.state_dict()} if self.late else {}
+        return {"arrays": self._arrays(), "ticks": self._ticks, "random": self.random.state_dict()} | late
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, array in self._arrays().items():
             array[...] = state["arrays"][name]
         self._ticks = state["ticks"]
         self.random.load_state_dict(state["random"])
+        if self.late:
+            self.late.load_state_dict(state["late"])

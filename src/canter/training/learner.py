@@ -141,7 +141,7 @@ class Learner:
         if self._closed:
             return
         try:
-            if self.run is None and not self._in_doubt and self._loop.collector.journal.stop:
+            if self.run is None and not self._in_doubt and (self._loop.step or self._loop.collector.journal.stop):
                 with self._loop.engine:
                     self._loop.checkpoint()
         finally:
@@ -170,6 +170,8 @@ class Learner:
 
     def _finish(self) -> None:
         with self._working():
+            if self._loop.collector.late and not self._session.already_finished:
+                self._loop.advance()  # An earlier process may have failed on the last episodes.
             self.run = self._session.finish()
         self.close()
 

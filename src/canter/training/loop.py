@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from canter.agents.agent import Agent
 from canter.core.errors import SettingError
+from canter.envs.scoring import ScoringError
 from canter.runs.config import Config
 from canter.runs.logs import RunLog
 from canter.runs.policy import Policy
@@ -18,6 +19,7 @@ from canter.training.archive import Archive
 from canter.training.callbacks import Callbacks
 from canter.training.collector import Collector
 from canter.training.engine import Engine
+from canter.training.episode import Episode
 from canter.training.evaluation import Evaluation
 from canter.training.evaluator import Evaluator
 from canter.training.progress import Progress
@@ -52,9 +54,7 @@ class Loop:
         self.settings, self.world, self._agent, self.engine = config.run, world, agent, engine
         self.archive, self.callbacks = archive, callbacks
         self.collector = Collector(acting, world.arrival, config, engine.choices.device)
-        self.updater = Updater(
-            agent, self.collector.journal, self.collector.count, config.run.seed, engine.choices.device
-        )
+        self.updater = Updater(agent, self.collector.journal, self.collector.count, config, engine.choices.device)
         self._policy = Policy(agent, world.codec)
         self.progress = Progress(
             config.run.steps, config.run.progress, engine.compiling_seconds, archive.text_log.write
@@ -113,13 +113,8 @@ class Loop:
         self.step += steps_taken
         self.collector.record(steps_taken)
         for stream, info in ended.items():
-            episode = self.collector.episode(stream, self.step, info)
-            self.logs.episode(self.step, episode.return_, episode.length)
-            self.tally.add_episode(episode)
-            if "is_success" in info:
-                self._own_columns.add("success_rate")
-            for hook in self.callbacks.on_episode:
-                hook(self, episode)
+            if episode := self.collector.end(stream, self.step, info):
+                self._report_episode(episode)
         for hook in self.callbacks.on_step:
             hook(self)
 
@@ -127,6 +122,8 @@ class Loop:
         """Does all that is due. Afterwards, and if an evaluation is abandoned, the run is safe to save."""
         step = self.step
         self._schedules.move_to(step)
+        if self.collector.late:
+            self._take_late_rewards()
         if step >= (updater := self.updater).due:
             for metrics in updater.learn(step):
                 self._report_update(updater.read(metrics, updater.updates, step))
@@ -135,6 +132,27 @@ class Loop:
 
     def set_schedules(self) -> None:
         self._schedules.move_to(self.step)
+
+    def close(self) -> None:
+        self.collector.close()
+        self.updater.close()
+
+    def _take_late_rewards(self) -> None:
+        try:
+            for episode in self.collector.deliver(everything=self.step >= self.settings.steps):
+                self._report_episode(episode)
+        except ScoringError:
+            self.checkpoint()  # The episode is still pending, so a mended function goes on from here.
+            raise
+
+    def _report_episode(self, episode: Episode) -> None:
+        self.logs.episode(episode.step, episode.return_, episode.length)
+        self.tally.add_episode(episode)
+        self.tally.add({f"reward/{name}": total for name, total in episode.components.items()})
+        if "is_success" in episode.info:
+            self._own_columns.add("success_rate")
+        for hook in self.callbacks.on_episode:
+            hook(self, episode)
 
     def _report_update(self, metrics: dict[str, float]) -> None:
         self.tally.add(metrics)

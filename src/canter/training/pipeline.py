@@ -47,6 +47,8 @@ class AsynchronousLoop(Loop):
         self._learner.wait()
 
     def advance(self) -> None:
+        if self.collector.late:
+            self._take_late_rewards()
         self._ticks.append((self.step, self.collector.inbox.stop))
         if self.step >= self.settings.steps:
             self._take_results()

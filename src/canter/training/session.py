@@ -13,6 +13,7 @@ import torch
 
 from canter.agents.building import build_agent
 from canter.core.errors import CanterError, FormatError, RunError, SettingError, warn
+from canter.envs.scoring import scored
 from canter.envs.source import EnvSource
 from canter.envs.stepping import Envs
 from canter.runs.config import Config
@@ -117,6 +118,7 @@ class Session:
         engine = Engine(choices, config.run.seed)
         kind = AsynchronousLoop if config.run.asynchronous else Loop
         self.loop = kind(config, world, agent.to(choices.device), engine, archive, self.callbacks)
+        self.resources.callback(self.loop.close)
         if config.eval_source is not None and config.run.eval_period:
             self._evaluate_on(config.eval_source)
 
@@ -126,6 +128,7 @@ class Session:
         env = self._eval_resources.enter_context(opened(source, index=loop.collector.count))
         if isinstance(loop.world, Envs) and loop.world.holds(env):
             raise SettingError("eval_env is the very environment that is trained on. Give it an instance of its own.")
+        env = scored(env, self.config.run.late_reward, loop.world.codec, self.config.run.info_keys)
         loop.evaluator = Evaluator(env, loop.agent, loop.world.codec, self.config.run, self.request)
 
     def follow_task(self, source: EnvSource, begins: bool) -> None:

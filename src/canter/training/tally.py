@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from canter.training.collector import Episode
+from canter.training.episode import Episode
 
 _RECENT_EPISODES = 20
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from canter.experience.journal import Journal
 from canter.experience.priorities import Priorities
 from canter.experience.replay import NothingToSampleError, Replay
 from canter.experience.rollout import Rollout
+from canter.runs.config import Config
+from canter.training.pace import choose_pace
 
 _MEASURE_EVERY_ROWS = 512  # Statistics move slowly, and are cheaper in bulk.
 
@@ -27,21 +29,24 @@ _MEASURE_EVERY_ROWS = 512  # Statistics move slowly, and are cheaper in bulk.
 class Updater:
     """An agent with a rollout learns after each; one with only a replay learns every `update_every_steps`."""
 
-    def __init__(self, agent: Agent, journal: Journal, streams: int, seed: int, device: str) -> None:
+    def __init__(
+        self, agent: Agent, journal: Journal, streams: int, config: Config, device: str, uneven: bool = False
+    ) -> None:
+        """With `uneven`, the journal does not get one transition for each step of the clock."""
         self.agent, self.journal = agent, journal
-        settings = agent.given_settings
+        settings, seed = agent.given_settings, config.run.seed
         sequence_steps = settings.sequence_steps if settings.memory else None
         self._reading = Reading(settings.gamma, settings.frame_stack, sequence_steps, 1.0, settings.clip_reward, device)
         self._generator = derive_generator(seed, "sampling")
         self._replay, self._rollout = None, None
         if isinstance(settings, ReplaySettings):
             self._replay = _make_replay(journal, self._reading, self._generator, settings)
-            self.period = settings.update_every_steps
-            self.due = (settings.warmup_steps // self.period + 1) * self.period  # The step of the next round.
         if isinstance(settings, RolloutSettings):
-            self._rollout = Rollout(journal, self._reading, self._generator, settings.rollout_steps, streams)
-            self.due = self.period = self._rollout.size
+            self._rollout = Rollout(journal, self._reading, self._generator, settings.rollout_steps, streams, uneven)
+        self._pace = choose_pace(agent, journal, self._rollout, config.run)
+        self.due, self.period = self._pace.due, self._pace.period  # `learn` has nothing to do before step `due`.
         self._experience = Experience(self._rollout, self._replay, Random(seed, "learning", device))
+        self._resources = ExitStack()
         self._measured = 0  # Rows before this one are in the statistics.
         self._measure_every = min(_MEASURE_EVERY_ROWS, journal.capacity // 4)
         self._discounted_sums = [0.0] * streams
@@ -54,7 +59,9 @@ class Updater:
     def learn(self, step: int) -> Iterator[Metrics]:
         """Runs the rounds that are due, and yields the metrics of each update, for `read`."""
         agent, experience = self.agent, self._experience
-        fresh = None
+        rounds, self.due, fresh = self._pace.rounds(step), self._pace.due, None
+        if not rounds:
+            return
         # While there are few rows, each doubling of them is worth measuring.
         if self.journal.stop - self._measured >= min(self._measured, self._measure_every) or self._first_reward():
             fresh = np.arange(max(self._measured, self.journal.start), self.journal.stop)
@@ -65,8 +72,7 @@ class Updater:
             if agent.obs_statistics.empty:
                 self._measure_observations(fresh)
                 fresh = None
-        while self.due <= step:
-            self.due += self.period
+        for _ in range(rounds):
             experience.previous_step, experience.step = experience.step, step
             try:
                 yield from self._round()
@@ -79,6 +85,9 @@ class Updater:
 
     def prefetching(self) -> AbstractContextManager[None]:
         return self._replay.prefetching() if self._replay else nullcontext()
+
+    def close(self) -> None:
+        self._resources.close()
 
     def _first_reward(self) -> bool:
         """A rare first reward must set the scale before it is learned from."""
@@ -143,8 +152,12 @@ class Updater:
         running, gamma, sums = self._discounted_sums, self._reading.gamma, []
         streams, firsts, rewards = (self.journal.take(name, rows) for name in ("stream", "first", "reward"))
         rewards = np.sign(rewards) if self._reading.clip_reward else rewards
-        for stream, first, reward in zip(streams.tolist(), firsts.tolist(), rewards.tolist(), strict=True):
-            running[stream] = 0.0 if first else gamma * running[stream] + reward
+        discounts = np.full(len(rows), gamma)
+        if "elapsed" in self.journal.columns:
+            discounts **= self.journal.take("elapsed", rows)
+        steps = zip(streams.tolist(), firsts.tolist(), rewards.tolist(), discounts.tolist(), strict=True)
+        for stream, first, reward, discount in steps:
+            running[stream] = 0.0 if first else discount * running[stream] + reward
             if not first:
                 sums.append(running[stream])
         if sums and self.agent.given_settings.normalize_reward:
@@ -153,8 +166,7 @@ class Updater:
         self._experience.return_range = (min(sums, default=0) / divisor, max(sums, default=0) / divisor)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "due": self.due,
+        return self._pace.state_dict() | {
             "updates": self.updates,
             "learned_at": self._experience.step,
             "rollout_used": self._rollout.used if self._rollout else 0,
@@ -168,7 +180,8 @@ class Updater:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.due, self._experience.updates, self._measured = state["due"], state["updates"], state["measured"]
+        self._pace.load_state_dict(state)
+        self.due, self._experience.updates, self._measured = self._pace.due, state["updates"], state["measured"]
         self._experience.step, self._experience.return_range = state["learned_at"], tuple(state["return_range"])
         if self._replay is not None:
             self._replay.load_state_dict(state["replay"])

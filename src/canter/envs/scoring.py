@@ -1,0 +1,125 @@
+"""Late rewards: what the user's function is given of a finished episode, and what it must give back."""
+
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import gymnasium
+import numpy as np
+
+from canter.core.arrival import Array
+from canter.core.coercion import Code
+from canter.core.errors import RunError, SettingError
+from canter.envs.actions import ActionField, ActionNode
+from canter.envs.codec import Codec
+from canter.envs.source import AnyEnv
+
+
+class ScoringError(RunError):
+    """The user's `late_reward` failed on an episode."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trajectory:
+    """An episode of T steps. For a nested space, `obs` or `action` is a dict of arrays, by the keys that lead there."""
+
+    obs: Any  # [T + 1, ...], from the first observation to the final one.
+    action: Any  # [T, ...], in the environment's units.
+    reward: Array  # [T], what the environment itself gave.
+    info: dict[str, Array]  # [T, ...], for each of `info_keys`.
+    terminated: bool
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    @classmethod
+    def of(cls, columns: Mapping[str, Array]) -> Self:
+        """From T + 1 rows, each an observation with the step that led to it. The arrays are copied."""
+
+        def group(prefix: str, start: int) -> dict[str, Array]:
+            names = (name for name in columns if name.startswith(prefix))
+            return {name.removeprefix(prefix): columns[name][start:].copy() for name in names}
+
+        obs, parts = group("obs/", 0), group("parts/", 1)
+        return cls(
+            obs=obs["obs"] if list(obs) == ["obs"] else obs,
+            action=parts["action"] if list(parts) == ["action"] else parts,
+            reward=columns["reward"][1:].copy(),
+            info=group("info/", 1),
+            terminated=bool(columns["terminated"][-1]),
+        )
+
+
+def score(late_reward: Code, trajectory: Trajectory, name: str) -> dict[str, Array]:
+    """The components of an episode's late reward, each [T]. `name` is what messages call the episode."""
+    try:
+        result = late_reward(trajectory)
+    except (Exception, SystemExit):
+        raise ScoringError(f"late_reward failed on {name}:\n\n{traceback.format_exc()}") from None
+    if not isinstance(result, Mapping):
+        result = {"late": result}
+    return {str(key): _per_step(values, len(trajectory), f"{key!r} for {name}") for key, values in result.items()}
+
+
+def _per_step(given: Any, steps: int, label: str) -> Array:
+    try:
+        values = None if given is None else np.array(given, np.float64)
+    except (TypeError, ValueError, RuntimeError):
+        values = None
+    if values is None or values.shape != (steps,):
+        found = f"{given!r:.60}" if values is None or not values.ndim else f"values of shape {values.shape}"
+        raise ScoringError(
+            f"late_reward gave {found} as {label}, which has {steps} steps. Give one number for each step: "
+            "a score for the whole episode goes on its last step, with zeros before it."
+        )
+    if not (np.abs(values) <= np.finfo(np.float32).max).all():
+        raise ScoringError(f"late_reward gave a value that is not finite in {label}. Look for a division by zero.")
+    return values
+
+
+def scored(env: AnyEnv, late_reward: Code | None, codec: Codec, info_keys: Sequence[str]) -> AnyEnv:
+    """The environment to evaluate on: it pays each episode's late reward with its last step."""
+    if late_reward is None:
+        return env
+    if not isinstance(env, gymnasium.Env):
+        raise SettingError(
+            "With late_reward, only a plain Gymnasium environment can be evaluated on. "
+            "Give one as eval_env, or set eval_every_steps=0."
+        )
+    return _Scored(env, late_reward, codec, info_keys)
+
+
+class _Scored(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gymnasium.Env[Any, Any], late_reward: Code, codec: Codec, info_keys: Sequence[str]) -> None:
+        super().__init__(env)
+        self._late_reward, self._codec, self._info_keys = late_reward, codec, info_keys
+        self._rows: list[dict[str, Any]] = []
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._rows = [self._leaves(obs)]
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        row = dict(_parts(self._codec.action, action))
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        row |= {f"info/{key}": np.array(info[key], np.float32) for key in self._info_keys}
+        self._rows.append(row | self._leaves(obs) | {"reward": float(reward), "terminated": terminated})
+        late = 0.0
+        if terminated or truncated:
+            self._rows[0] = self._rows[1] | self._rows[0]  # No step led to the first row, so any will do.
+            trajectory = Trajectory.of({name: np.stack([row[name] for row in self._rows]) for name in self._rows[0]})
+            late = sum(each.sum() for each in score(self._late_reward, trajectory, "an evaluation episode").values())
+        return obs, float(reward) + float(late), terminated, truncated, info
+
+    def _leaves(self, obs: Any) -> dict[str, Any]:
+        return {f"obs/{name}": leaf for name, leaf in self._codec.encode(obs).items()}
+
+
+def _parts(node: ActionNode, action: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, ActionField):
+        yield f"parts/{node.part.name}", np.array(action, node.part.dtype)
+    else:
+        for key, member in zip(node.keys or range(len(node.members)), node.members, strict=True):
+            yield from _parts(member, action[key])

@@ -1,0 +1,93 @@
+"""Keeps episodes out of the journal until the user's function has scored them."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from canter.core.arrival import Array
+from canter.envs.scoring import Trajectory
+from canter.runs.settings import RunSettings
+from canter.training.episode import Episode
+from canter.training.scorers import Scorers
+
+
+@dataclass
+class _Pending:
+    number: int  # Counted from 1, as the rows of episodes.csv are.
+    stream: int
+    episode: Episode  # So far without its late reward.
+    rows: dict[str, Array]
+    result: Callable[[], dict[str, Array]] | None = None  # Waits for the components.
+
+
+class LateRewards:
+    """Takes rows as a journal does. Episodes leave in the order in which they ended, so timing decides nothing."""
+
+    def __init__(self, sources: dict[str, Array], settings: RunSettings) -> None:
+        assert settings.late_reward is not None
+        self._sources, self._most_pending = sources, settings.pending_episodes
+        self._scorers = Scorers(settings.late_reward, settings.reward_workers, settings.pending_episodes + 1)
+        self._running: list[list[dict[str, Array]]] = [[] for _ in sources["first"]]
+        self._pending: deque[_Pending] = deque()
+        self._ended = 0
+
+    def append_all(self) -> None:
+        self.append(range(len(self._running)))
+
+    def append(self, streams: Sequence[int]) -> None:
+        for stream in streams:
+            if self._sources["first"][stream]:
+                self._running[stream] = []  # An episode that was dropped halfway cannot be scored.
+            self._running[stream].append({name: source[stream].copy() for name, source in self._sources.items()})
+
+    def end(self, stream: int, episode: Episode) -> None:
+        self._ended += 1
+        self._pending.append(_Pending(self._ended, stream, episode, _stacked(self._running[stream])))
+        self._running[stream] = []
+
+    def deliver(self, everything: bool) -> Iterator[tuple[int, dict[str, Array], Episode]]:
+        """The stream, the rows and the report of each episode that is due. One that fails stays pending."""
+        pending = self._pending
+        if pending and pending[-1].result is None:
+            for each in pending:
+                name = f"episode {each.number:,} (it ended at step {each.episode.step:,})"
+                each.result = each.result or self._scorers.submit(Trajectory.of(each.rows), name)
+        while len(pending) > (0 if everything else self._most_pending):
+            assert pending[0].result is not None
+            components, due = pending[0].result(), pending.popleft()
+            due.rows["reward"][1:] += sum(components.values())
+            totals = {name: float(values.sum()) for name, values in components.items()}
+            report = replace(due.episode, return_=due.episode.return_ + sum(totals.values()), components=totals)
+            yield due.stream, due.rows, report
+
+    def close(self) -> None:
+        self._scorers.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Results are not saved: a resumed run asks for them again."""
+        return {
+            "ended": self._ended,
+            "running": [_stacked(rows) if rows else {} for rows in self._running],
+            "pending": [
+                [each.number, each.stream, asdict(each.episode) | {"info": list(each.episode.info.items())}, each.rows]
+                for each in self._pending
+            ],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._ended = state["ended"]
+        self._running = [
+            [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+            for columns in state["running"]
+        ]
+        self._pending = deque(
+            _Pending(number, stream, Episode(**episode | {"info": dict(episode["info"])}), rows)
+            for number, stream, episode, rows in state["pending"]
+        )
+
+
+def _stacked(rows: list[dict[str, Array]]) -> dict[str, Array]:
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}

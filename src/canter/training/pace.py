@@ -1,0 +1,118 @@
+"""When rounds of learning are due."""
+
+import math
+from typing import Any
+
+from canter.agents.agent import Agent
+from canter.agents.registry import algorithm_name
+from canter.agents.settings import ReplaySettings
+from canter.core.arrival import Array
+from canter.core.errors import SettingError
+from canter.experience.journal import Journal
+from canter.experience.rollout import Rollout
+from canter.runs.settings import RunSettings
+
+_CREDIT = 1.25  # The extra quarter pays off arrears.
+
+
+class Pace:
+    """A round every `period` steps. Subclasses count something else, and so look again after every step."""
+
+    def __init__(self, period: int = 1, warmup_steps: int = 0) -> None:
+        self.period = period
+        self.due = (warmup_steps // period + 1) * period  # No round is due before this step.
+
+    def rounds(self, step: int) -> int:
+        """How many to run now. They then count as done."""
+        count = max(0, (step - self.due) // self.period + 1)
+        self.due += count * self.period
+        return count
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"due": self.due}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.due = state["due"]
+
+
+class ByRollouts(Pace):
+    """A round whenever a rollout has its transitions."""
+
+    def __init__(self, rollout: Rollout) -> None:
+        super().__init__()
+        self._rollout = rollout
+
+    def rounds(self, step: int) -> int:
+        rollout, self.due = self._rollout, step + 1
+        return len(rollout.unused()) // rollout.size if rollout.journal.stop - rollout.used >= rollout.size else 0
+
+
+class _Counting(Pace):
+    """Owes a round for every so many of something that it counts in the journal's new rows."""
+
+    def __init__(self, journal: Journal, settings: ReplaySettings) -> None:
+        super().__init__()
+        self._journal, self._settings = journal, settings
+        self._seen = self._counted = self._paid = 0
+
+    def _new_rows(self) -> Array:
+        rows, self._seen = self._journal.arrivals(self._seen), self._journal.stop
+        return rows
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"pace": [self._seen, self._counted, self._paid]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._seen, self._counted, self._paid = state["pace"]
+
+
+class ByEpisodes(_Counting):
+    """A round for every `update_every_episodes` that end after the warm-up."""
+
+    def rounds(self, step: int) -> int:
+        assert self._settings.update_every_episodes is not None
+        self.due, rows = step + 1, self._new_rows()
+        if step > self._settings.warmup_steps:
+            self._counted += int(self._journal.ended(rows).sum())
+        owed = self._counted // self._settings.update_every_episodes - self._paid
+        self._paid += owed
+        return owed
+
+
+class ByCredits(_Counting):
+    """A round for every `update_every_steps` transitions that were delivered, as late rewards need it.
+
+    A delivery pays for little more than itself, so that learning never keeps the scorers waiting for long.
+    """
+
+    def __init__(self, journal: Journal, settings: ReplaySettings, budget: int) -> None:
+        super().__init__(journal, settings)
+        self._budget = budget
+
+    def rounds(self, step: int) -> int:
+        settings, self.due, delivered = self._settings, step + 1, len(self._new_rows())
+        self._counted += delivered
+        every = settings.update_every_steps
+        owed = max(0, self._counted // every - settings.warmup_steps // every - self._paid)
+        if step < self._budget:
+            owed = min(owed, math.ceil(_CREDIT * delivered / every)) if self._counted > settings.batch_size else 0
+        self._paid += owed
+        return owed
+
+
+def choose_pace(agent: Agent, journal: Journal, rollout: Rollout | None, run: RunSettings) -> Pace:
+    settings = agent.given_settings
+    if rollout is not None:
+        if run.late_reward is not None:
+            raise SettingError(
+                f"late_reward cannot apply to {algorithm_name(type(agent))}: it learns from fresh rollouts, which "
+                "cannot wait for their rewards. Use an agent with a replay, such as dqn or sac."
+            )
+        return ByRollouts(rollout) if rollout.uneven else Pace(rollout.size)
+    assert isinstance(settings, ReplaySettings)
+    if settings.update_every_episodes:
+        return ByEpisodes(journal, settings)
+    if run.late_reward is not None:
+        return ByCredits(journal, settings, run.steps)
+    return Pace(settings.update_every_steps, settings.warmup_steps)
