@@ -1,25 +1,40 @@
 """How a call and its outcome travel between a pool and its workers. Nothing here is ever stored."""
 
+import contextlib
+import dataclasses
 import functools
+import io
 import pickle
-from collections.abc import Callable
+import signal
+import typing
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self, cast
 
+import filelock
 from threadpoolctl import threadpool_limits
 
 from canter.core import code
-from canter.core.errors import RunError, SettingError
+from canter.core.errors import CanterWarning, RunError, SettingError, warn
+from canter.core.settings import Settings
 from canter.envs.source import EnvSource
 from canter.envs.stepping import parcel
+
+TERMINATED = 128 + signal.SIGTERM  # The exit code of a run that was asked to stop.
+_TURN_SECONDS = 600  # A network file system takes minutes to drop the locks of a machine that is gone.
 
 
 @dataclass(frozen=True)
 class Reply:
     value: bytes = b""
     error: tuple[bytes, str] | None = None
+    warnings: tuple[str, ...] = ()
 
     def open(self) -> Any:
+        for message in self.warnings:
+            warn(message)
         if self.error is not None:
             raise parcel.unpack_error(*self.error)
         return pickle.loads(self.value)
@@ -37,38 +52,85 @@ class Errand:
     call: bytes
     registry: bytes
     typed_paths: dict[str, str]  # So that a run records `file.py:Name` as it would in the user's process.
+    lock: Path | None = None  # Held during the call, so that a second attempt lets the first finish saving.
 
     @classmethod
-    def of(cls, call: Callable[[], Any], registry: bytes) -> Self:
+    def of(cls, call: Callable[[], Any], registry: bytes, lock: Path | None = None) -> Self:
         try:
-            return cls(parcel._dumps(call), registry, dict(code._typed_paths))
+            return cls(_dumps(call), registry, dict(code._typed_paths), lock)
         except Exception as error:
             raise SettingError(
                 f"Something that the runs need cannot be sent to another process: {error}. "
                 "Create such objects inside the class that uses them, or set jobs=1 and use no scheduler."
             ) from None
 
-    def unpack(self) -> Callable[[], Any]:
-        _adopt(self.registry)
-        code._typed_paths.update(self.typed_paths)
-        call: Callable[[], Any] = pickle.loads(self.call)
-        return call
-
     def perform(self) -> Reply:
-        try:
-            return Reply(parcel._dumps(with_one_thread(self.unpack())))
-        except Exception as error:
-            return Reply(error=parcel.pack_error(error))
-        except BaseException as error:
-            return Reply(error=parcel.pack_error(RunError(f"It was stopped before its end, by {error!r}.")))
+        with _turn(self.lock), _withholding_warnings() as messages:
+            try:
+                _adopt(self.registry)
+                code._typed_paths.update(self.typed_paths)
+                return Reply(_dumps(call_as_worker(pickle.loads(self.call))), None, tuple(messages))
+            except Exception as error:
+                return Reply(b"", parcel.pack_error(error), tuple(messages))
 
 
-def with_one_thread(call: Callable[[], Any]) -> Any:
+def call_as_worker(call: Callable[[], Any]) -> Any:
     """NumPy's sums depend on its thread count, which must therefore be the same in every kind of pool."""
-    with threadpool_limits(1, user_api="blas"):
-        return call()
+    try:
+        with threadpool_limits(1, user_api="blas"):
+            return call()
+    except SystemExit as error:
+        if error.code == TERMINATED:
+            raise
+        raise RunError(f"Its code called sys.exit({error.code!r}). Raise an exception there instead.") from error
+
+
+class _Pickler(parcel._ByValue):
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is dataclasses.MISSING:  # Fields are compared with it by identity.
+            return getattr, (dataclasses, "MISSING")
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and issubclass(obj, Settings) and reduced is not NotImplemented:
+            # Annotations that are text refer to the class's module, which does not travel with it.
+            attributes = reduced[2][0]
+            hints = typing.get_type_hints(obj, include_extras=True)
+            attributes["__annotations__"] = {name: hints[name] for name in obj.__annotations__}
+        return reduced
+
+
+def _dumps(obj: Any) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(obj)
+    return file.getvalue()
 
 
 @functools.lru_cache(maxsize=1)
 def _adopt(registry: bytes) -> None:
     parcel.unpack_source(registry)
+
+
+@contextlib.contextmanager
+def _turn(lock: Path | None) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        if lock is not None:
+            with contextlib.suppress(filelock.Timeout):  # The run then finds its folder in use, and says so.
+                held.enter_context(filelock.FileLock(lock, timeout=_TURN_SECONDS))
+        yield
+
+
+@contextlib.contextmanager
+def _withholding_warnings() -> Iterator[list[str]]:
+    """Canter's own warnings are for the user's process, whose filters and display apply to them."""
+    usual, messages = warnings.showwarning, list[str]()
+
+    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if issubclass(category, CanterWarning):
+            messages.append(str(message))
+        else:
+            usual(message, category, *place)
+
+    warnings.showwarning = show  # type: ignore[assignment]
+    try:
+        yield messages
+    finally:
+        warnings.showwarning = usual

@@ -1,8 +1,9 @@
 """Where many runs are trained: in this process, in local processes, or on a Dask cluster."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+import importlib.util
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -11,8 +12,9 @@ from typing import Any, Protocol, TypeVar
 import loky
 
 from canter.core.errors import SettingError, missing_extra
-from canter.studies.errands import with_one_thread
-from canter.studies.processes import ProcessPool
+from canter.runs.settings import RunSettings
+from canter.studies.errands import call_as_worker
+from canter.studies.processes import ProcessPool, Surroundings, import_path, visible_gpus
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -40,7 +42,7 @@ class SerialPool:
     def submit(self, function: Callable[..., Result], /, *args: Any) -> Future[Result]:
         future: Future[Result] = Future()
         try:
-            future.set_result(with_one_thread(functools.partial(function, *args)))
+            future.set_result(call_as_worker(functools.partial(function, *args)))
         except Exception as error:
             future.set_exception(error)
         return future
@@ -50,25 +52,32 @@ class SerialPool:
 
 
 @contextmanager
-def open_pool(jobs: int | None, scheduler: Any, shared_folder: str | Path, needs: Any = None) -> Iterator[Pool]:
-    """A pool for `jobs` calls at once; None fills the usable cores, or the cluster.
+def open_pool(
+    jobs: int | None, scheduler: Any, shared_folder: str | Path, needs: Any = None, runs: Collection[RunSettings] = ()
+) -> Iterator[Pool]:
+    """A pool for `jobs` calls at once; None is as many of the most demanding of `runs` as there is room for.
 
     `scheduler` is None, a Dask scheduler's address, or a `distributed.Client`, which stays open. Each of its workers
     must see `shared_folder`, and be able to import what the objects in `needs` are made of.
     """
     if jobs is not None and (isinstance(jobs, bool) or not isinstance(jobs, int) or not 1 <= jobs <= MOST_JOBS):
         raise SettingError(f"jobs={jobs!r} is not valid: it must be a whole number from 1 to {MOST_JOBS:,}.")
+    # A run's main thread waits while its environments' processes step, unless it learns in a thread of its own.
+    cores_each = max((max(run.threads or 1, run.env_workers) + run.asynchronous for run in runs), default=1)
+    devices = {run.device for run in runs} - {"cpu"}
+    any_gpu = bool(devices) and devices <= {"cuda", "auto"}  # A run that names its GPU must see them all.
     pool: Pool
     if scheduler is not None:
-        try:
-            from canter.studies.cluster import ClusterPool
-        except ModuleNotFoundError as error:
-            raise missing_extra("cluster", "A scheduler") from error
-        pool = ClusterPool(scheduler, jobs or 0, Path(shared_folder), needs)
-    elif (size := jobs or loky.cpu_count()) == 1:  # loky's count obeys affinity and a container's quota.
-        pool = SerialPool()
+        if importlib.util.find_spec("distributed") is None:
+            raise missing_extra("cluster", "A scheduler")
+        from canter.studies.cluster import ClusterPool
+
+        pool = ClusterPool(scheduler, Path(shared_folder), needs, jobs=jobs, cores_each=cores_each, any_gpu=any_gpu)
     else:
-        pool = ProcessPool(size)
+        gpus = visible_gpus() if any_gpu else []
+        cores = loky.cpu_count()  # It obeys affinity and a container's quota.
+        size = jobs or max(1, min(cores // cores_each, (len(gpus) if any_gpu else len(devices)) or cores))
+        pool = SerialPool() if size == 1 else ProcessPool(size, Surroundings(os.getcwd(), import_path(), gpus))
     with closing(pool):
         yield pool
 
@@ -77,9 +86,17 @@ def as_finished(
     pool: Pool, function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[tuple[Item, Future[Result]]]:
     """Each item with its finished call. An item is taken only when there is room for it."""
-    waiting, running = iter(items), dict[Future[Result], Item]()
+    return keep_busy(pool, function, functools.partial(next, iter(items), None))
+
+
+def keep_busy(
+    pool: Pool, function: Callable[[Item], Result], take: Callable[[], Item | None]
+) -> Iterator[tuple[Item, Future[Result]]]:
+    """As `as_finished`, for work that depends on results: `take` gives None while it has nothing to offer."""
+    running: dict[Future[Result], Item] = {}
     while True:
-        for item in itertools.islice(waiting, max(0, pool.size - len(running))):
+        size = pool.size
+        while len(running) < size and (item := take()) is not None:
             running[pool.submit(function, item)] = item
         if not running:
             return

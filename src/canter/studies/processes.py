@@ -1,155 +1,160 @@
-"""A pool of fresh local processes, which needs no server."""
+"""A pool of fresh local processes, which needs no server.
+
+The usual executors do not fit: they import `__main__` or replace their processes unasked, one death breaks them for
+all, and they cannot tell a call in progress to stop.
+"""
 
 import contextlib
 import functools
 import os
+import pickle
 import queue
 import signal
+import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, TypeVar
-
-import loky
-import psutil
 
 from canter.core.errors import RunError
 from canter.studies.errands import Errand, Reply, pack_registry
+from canter.studies.worker import GRACE_SECONDS
 
 Result = TypeVar("Result")
 
 _ATTEMPTS = 2
-_GRACE_SECONDS = 60.0  # For a run to save itself.
-_POLL_SECONDS = 0.1
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_COMMAND = (sys.executable, "-P", "-u", "-c", "__import__('canter.studies.worker').studies.worker.serve()")
 
-_busy = threading.Lock()  # In a worker: held during a call.
+
+@dataclass(frozen=True)
+class Surroundings:
+    """Where a process starts."""
+
+    folder: str
+    import_path: Sequence[str]
+    gpus: Sequence[str] = ()  # Each process sees one of these, in turn.
 
 
 class ProcessPool:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, surroundings: Surroundings) -> None:
         self.size = size
-        self._registry = pack_registry()
-        self._closing = threading.Event()
-        gpus = _visible_gpus()
-        self._workers = [_Worker(gpus[index % len(gpus)] if gpus else None) for index in range(size)]
-        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()  # One that has already started comes first.
-        for worker in reversed(self._workers):
-            self._idle.put(worker)
+        self._closed = threading.Event()
+        self._places = [_Place(surroundings, number, self._closed) for number in range(size)]
+        self._free: queue.PriorityQueue[int] = queue.PriorityQueue()  # Low numbers have already started a process.
+        for number in range(size):
+            self._free.put(number)
         self._threads = ThreadPoolExecutor(size, "canter-pool")
 
+    @functools.cached_property
+    def _registry(self) -> bytes:
+        return pack_registry()
+
     def submit(self, function: Callable[..., Result], /, *args: Any) -> Future[Result]:
-        return self._threads.submit(self._see_through, Errand.of(functools.partial(function, *args), self._registry))
+        errand = Errand.of(functools.partial(function, *args), self._registry)
+        return self._threads.submit(lambda: self._see_through(errand).open())
+
+    def send(self, errand: Errand) -> Future[Reply]:
+        return self._threads.submit(self._see_through, errand)
 
     def close(self) -> None:
-        self._closing.set()
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        deadline = time.monotonic() + _GRACE_SECONDS
+        self._closed.set()
         try:
-            while self._idle.qsize() < self.size and time.monotonic() < deadline:
-                for worker in self._workers:
-                    worker.ask_to_stop()
-                time.sleep(_POLL_SECONDS)
+            self._threads.shutdown(wait=False, cancel_futures=True)
+            processes = list(filter(None, (place.ask_to_leave() for place in self._places)))
+            deadline = time.monotonic() + GRACE_SECONDS
+            for process in processes:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(max(0.0, deadline - time.monotonic()))
         finally:  # A second Ctrl-C does not wait.
-            for worker in self._workers:
-                worker.kill()
+            for place in self._places:
+                place.clear()
             self._threads.shutdown()
-            for worker in self._workers:
-                worker.close()
 
-    def _see_through(self, errand: Errand) -> Any:
-        worker = self._idle.get()
+    def _see_through(self, errand: Errand) -> Reply:
+        place = self._places[number := self._free.get()]
         try:
             for _ in range(_ATTEMPTS):
-                try:
-                    return worker.perform(errand, self._closing).open()
-                except loky.BrokenProcessPool:
-                    worker.close()
+                with contextlib.suppress(EOFError, pickle.UnpicklingError, BrokenPipeError):
+                    return place.perform(errand)
+                status = place.clear(patience=1.0)
+            cause = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"left with exit code {status}"
             raise RunError(
-                f"Its process died {_ATTEMPTS} times. It may have crashed, or run out of memory: "
-                "lower `jobs`, or set jobs=1 to see it in this process."
+                f"Its process {cause}, in the last of {_ATTEMPTS} attempts. It may have crashed, or run out of "
+                "memory: lower `jobs`, or set jobs=1 to watch it in your own process."
             )
         finally:
-            self._idle.put(worker)
+            self._free.put(number)
 
 
-class _Worker:
-    """One process, started when it is first needed. A death breaks a whole executor, so each has its own."""
+class _Place:
+    """Holds one process at a time, which starts when it is needed."""
 
-    def __init__(self, gpu: str | None) -> None:
-        self._variables = dict.fromkeys(_THREAD_VARIABLES, "1") | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
-        self._executor: loky.ProcessPoolExecutor | None = None
-        self._process: psutil.Process | None = None
-        self._working = self._was_asked = False
+    def __init__(self, surroundings: Surroundings, number: int, closed: threading.Event) -> None:
+        self._folder, self._closed, gpus = surroundings.folder, closed, surroundings.gpus
+        self._variables = dict.fromkeys(_THREAD_VARIABLES, "1")
+        self._variables["PYTHONPATH"] = os.pathsep.join(surroundings.import_path)
+        if gpus:
+            self._variables["CUDA_VISIBLE_DEVICES"] = gpus[number % len(gpus)]
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.RLock()  # The pool closes from another thread than the one that performs.
 
-    def perform(self, errand: Errand, closing: threading.Event) -> Reply:
-        if self._executor is None and not closing.is_set():
-            self._executor = loky.ProcessPoolExecutor(1, env=self._variables)
-            self._process = psutil.Process(self._executor.submit(_settle_in, os.getpid()).result())
-        if self._executor is None or closing.is_set():
-            raise CancelledError
-        self._working = True
-        try:
-            reply: Reply = self._executor.submit(_perform, errand).result()
-            return reply
-        finally:
-            self._working = False
+    def perform(self, errand: Errand) -> Reply:
+        with self._lock:
+            if self._closed.is_set():
+                raise CancelledError
+            if self._process is None or self._process.poll() is not None:
+                self.clear()
+                # In a session of its own it does not hear the terminal's Ctrl-C, so only the pool acts on that.
+                self._process = subprocess.Popen(
+                    _COMMAND,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    cwd=self._folder,
+                    env=os.environ | self._variables,
+                    start_new_session=True,
+                )
+            errands, replies = self._process.stdin, self._process.stdout
+            assert errands is not None
+            assert replies is not None
+            errands.write(pickle.dumps(errand))
+            errands.flush()
+        reply: Reply = pickle.load(replies)
+        return reply
 
-    def ask_to_stop(self) -> None:
-        if self._working and self._process is not None and not self._was_asked:
-            self._was_asked = True
-            with contextlib.suppress(psutil.Error):
-                self._process.terminate()
+    def ask_to_leave(self) -> subprocess.Popen[bytes] | None:
+        with self._lock, contextlib.suppress(BrokenPipeError):
+            if self._process is not None and self._process.stdin is not None:
+                self._process.stdin.close()
+        return self._process
 
-    def kill(self) -> None:
-        if self._working and self._process is not None:
-            _kill_with_children(self._process)
+    def clear(self, patience: float = 0.0) -> int:
+        """Ends the process and all that it started, and gives its exit code."""
+        with self._lock:
+            process, self._process = self.ask_to_leave(), None
+            if process is None:
+                return 0
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(patience)
+            process.kill()
+            if hasattr(os, "killpg"):
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            status = process.wait()
+            if process.stdout is not None:
+                process.stdout.close()
+            return status
 
-    def close(self) -> None:
-        if self._executor is not None:
-            self._executor.shutdown()
-        self._executor = self._process = None
+
+def import_path() -> list[str]:
+    return [os.path.abspath(folder) for folder in sys.path]
 
 
-def _visible_gpus() -> list[str]:
+def visible_gpus() -> list[str]:
     import torch
 
     count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return [name.strip() for name in named.split(",")][:count] if named else [str(index) for index in range(count)]
-
-
-def _settle_in(parent: int) -> int:
-    # A terminal's Ctrl-C reaches every process. The pool alone acts on it, so that a run is asked only once.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_leave_with, args=(psutil.Process(parent),), daemon=True).start()
-    return os.getpid()
-
-
-def _perform(errand: Errand) -> Reply:
-    """SIGTERM unwinds the call. A run that is training listens for it itself, and saves first."""
-    with _busy:
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        try:
-            return errand.perform()
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def _leave_with(parent: psutil.Process) -> None:
-    this = psutil.Process()
-    with contextlib.suppress(psutil.Error):
-        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(5 * _POLL_SECONDS)
-    if _busy.locked():
-        this.terminate()
-    _busy.acquire(timeout=_GRACE_SECONDS)
-    _kill_with_children(this)
-
-
-def _kill_with_children(process: psutil.Process) -> None:
-    with contextlib.suppress(psutil.Error):
-        for each in (*process.children(recursive=True), process):
-            with contextlib.suppress(psutil.Error):
-                each.kill()

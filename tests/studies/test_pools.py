@@ -1,0 +1,203 @@
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import loky
+import psutil
+import pytest
+from waiting import is_gone, wait_until
+
+from canter import CanterError, CanterWarning
+from canter.core.errors import warn
+from canter.runs.checkpoints import Checkpoints
+from canter.runs.settings import RunSettings
+from canter.studies import pools
+from canter.studies.pools import as_finished, keep_busy, open_pool
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    with open_pool(2, None, tmp_path_factory.mktemp("pool")) as opened:
+        yield opened
+
+
+def test_calls_run_side_by_side_on_one_thread_each(pool, tmp_path):
+    def meet(name):
+        (tmp_path / name).touch()
+        wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+        print("Output is no reply.")
+        return os.getpid(), os.environ["OMP_NUM_THREADS"], sys.stdin.read()
+
+    pids, threads, typed = zip(*(future.result() for _, future in as_finished(pool, meet, "ab")), strict=True)
+    assert len({*pids, os.getpid()}) == 3
+    assert (threads, typed) == (("1", "1"), ("", ""))
+
+
+def test_an_exception_keeps_its_kind_text_and_traceback(pool):
+    def fail_here():
+        raise LookupError("no such gear")
+
+    with pytest.raises(LookupError, match="no such gear") as caught:
+        pool.submit(fail_here).result()
+    assert "in fail_here" in str(caught.value.__cause__)
+
+
+def test_a_warning_is_given_in_the_users_process(pool):
+    with pytest.warns(CanterWarning, match="not exact"):
+        pool.submit(warn, "not exact").result()
+
+
+def test_a_call_that_exits_fails_alone(pool):
+    for each in (pool, pools.SerialPool()):
+        with pytest.raises(CanterError, match=r"sys\.exit\(3\)"):
+            each.submit(sys.exit, 3).result()
+
+
+def test_what_cannot_be_sent_is_explained(pool):
+    with pytest.raises(CanterError, match=r"cannot be sent to another process.*lock"):
+        pool.submit(print, threading.Lock())
+
+
+def test_a_call_whose_process_dies_is_made_again_and_its_neighbour_goes_on(pool, tmp_path):
+    def die_once():
+        if not (tmp_path / "child").exists():
+            if (child := os.fork()) == 0:  # It inherits the pipes, as Gymnasium's asynchronous vectors do.
+                time.sleep(600)
+            (tmp_path / "child").write_text(str(child))
+            os.kill(os.getpid(), signal.SIGKILL)
+        (tmp_path / "again").touch()
+        return "survived"
+
+    def outlast():
+        with (tmp_path / "starts").open("a") as file:
+            file.write("x")
+        wait_until((tmp_path / "again").exists)
+
+    neighbour = pool.submit(outlast)
+    assert pool.submit(die_once).result() == "survived"
+    neighbour.result()
+    assert (tmp_path / "starts").read_text() == "x"
+    wait_until(lambda: is_gone(int((tmp_path / "child").read_text())))
+
+
+def test_a_call_that_always_kills_its_process_fails_with_the_cause(pool):
+    with pytest.raises(CanterError, match=r"Killed.*2 attempts.*memory"):
+        pool.submit(lambda: os.kill(os.getpid(), signal.SIGKILL)).result()
+    assert pool.submit(abs, -2).result() == 2
+
+
+def test_work_may_depend_on_results():
+    offered, seen = [1], []
+    for _, future in keep_busy(pools.SerialPool(), lambda n: 2 * n, lambda: offered.pop() if offered else None):
+        seen.append(future.result())
+        offered += [future.result()] * (future.result() < 8)
+    assert seen == [2, 4, 8]
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "size"),
+    [
+        ({}, ["0", "1"], 12),
+        ({"threads": 4}, [], 3),
+        ({"env_workers": 5, "asynchronous": True}, [], 2),
+        ({"threads": 64}, [], 1),
+        ({"device": "cuda"}, ["0", "1"], 2),
+        ({"device": "cuda", "threads": 12}, ["0", "1"], 1),
+        ({"device": "cuda:1"}, ["0", "1"], 1),
+        ({"device": "auto"}, [], 12),
+    ],
+)
+def test_the_default_size_fills_the_machine_and_no_more(monkeypatch, settings, gpus, size):
+    monkeypatch.setattr(loky, "cpu_count", lambda: 12)
+    monkeypatch.setattr(pools, "visible_gpus", lambda: gpus)
+    with open_pool(None, None, ".", runs=[RunSettings(), RunSettings(**settings)]) as opened:
+        assert opened.size == size
+
+
+def test_each_process_sees_one_gpu_and_none_outlives_the_pool(monkeypatch, tmp_path):
+    def meet(name):
+        (tmp_path / name).touch()
+        wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+        simulator = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        return os.environ["CUDA_VISIBLE_DEVICES"], os.getpid(), simulator.pid
+
+    monkeypatch.setattr(pools, "visible_gpus", lambda: ["3", "5"])
+    with open_pool(2, None, ".", runs=[RunSettings(device="cuda")]) as opened:
+        seen = sorted(future.result() for _, future in as_finished(opened, meet, "ab"))
+    assert [gpu for gpu, *_ in seen] == ["3", "5"]
+    wait_until(lambda: all(is_gone(pid) for _, *pids in seen for pid in pids))
+
+
+@pytest.mark.parametrize("jobs", [0, -1, 1.5, True, "2", 100_000])
+def test_a_wrong_count_is_refused(jobs):
+    with pytest.raises(CanterError, match="from 1 to 1,024"), open_pool(jobs, None, "."):
+        pass
+
+
+def start_script(text):
+    Path("script.py").write_text(textwrap.dedent(text))
+    return subprocess.Popen([sys.executable, "script.py"], start_new_session=True, stderr=subprocess.PIPE, text=True)
+
+
+def test_ctrl_c_saves_the_run_of_a_script_that_has_no_main_guard():
+    script = start_script("""
+        from __future__ import annotations
+        import os, pathlib
+        import canter
+        from canter.core.settings import Settings, Share
+        from canter.studies.pools import open_pool
+
+        with open("starts", "a") as file:
+            file.write("x")
+
+        class Mine(Settings):
+            bonus: Share = 0.5
+
+        def train():
+            class Announce(canter.Callback):
+                def on_step(self, training):
+                    if training.step == 8:
+                        pathlib.Path("pid").write_text(str(os.getpid()))
+
+            assert Mine(bonus="1").bonus == 1
+            canter.train("a2c", "CartPole-v1", steps="1B", out="run", compile="off", callbacks=[Announce()])
+
+        with open_pool(2, None, ".") as pool:
+            pool.submit(train).result()
+        """)
+    wait_until(lambda: script.poll() is not None or Path("pid").exists())
+    assert script.poll() is None, script.communicate()[1]
+    os.killpg(script.pid, signal.SIGINT)
+    errors = script.communicate()[1]
+    assert script.returncode == -signal.SIGINT, errors
+    assert "Saved at step" in errors
+    assert Checkpoints(Path("run/checkpoints")).steps()[-1] >= 8
+    assert Path("starts").read_text() == "x"
+    assert not psutil.pid_exists(int(Path("pid").read_text()))
+
+
+def test_workers_unwind_and_leave_when_the_script_is_killed():
+    script = start_script("""
+        import os, pathlib, subprocess, time
+        from canter.studies.pools import open_pool
+
+        def work():
+            try:
+                pathlib.Path("pids").write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}")
+                time.sleep(600)
+            finally:
+                pathlib.Path("saved").touch()
+
+        with open_pool(2, None, ".") as pool:
+            pool.submit(work).result()
+        """)
+    wait_until(lambda: Path("pids").exists() and Path("pids").read_text())
+    script.kill()
+    assert script.communicate()[1] == ""
+    assert Path("saved").exists()
+    wait_until(lambda: all(is_gone(int(pid)) for pid in Path("pids").read_text().split()))
