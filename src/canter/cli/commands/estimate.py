@@ -1,0 +1,56 @@
+"""Estimates a policy's discounted return or reward rate from logged data, without touching an environment."""
+
+from collections.abc import Sequence
+
+from canter.cli.output import print_json
+from canter.cli.parser import Parser
+from canter.cli.stored import PolicyOptions, open_policy
+from canter.core.settings import settings_of
+from canter.offline.estimation import METHODS, Question, estimate
+from canter.offline.fitting import FitSettings
+from canter.runs.policy_file import PolicyFile, find_policy_file
+
+
+class Options(PolicyOptions, Question):
+    methods: tuple[str, ...] = ()  # Names, or your own as file.py:Class. Empty: all that can answer.
+    json: bool = False  # Print JSON, with every seed's estimate.
+
+
+def run(words: Sequence[str]) -> int:
+    parser = Parser(
+        "estimate",
+        __doc__,
+        path="a run's folder, or a policy.safetensors file",
+        data="a Minari dataset's folder or local id, or a .npz file of columns",
+    )
+    parser.epilog = f"The methods are {', '.join(METHODS)}."
+    parser.offer("Flags", Options)
+    parser.offer("Fitting, where each method has its own defaults", FitSettings, defaults=False)
+    offered = set(settings_of(FitSettings))
+    for name, kind in METHODS.items():
+        if own := [setting for setting in settings_of(kind.Settings) if setting not in offered]:
+            parser.offer(f"Of {name} and its like", kind.Settings, own, defaults=False)
+            offered.update(own)
+    arguments, typed = parser.read(words)
+
+    # A flag that names one of the policy's own settings is for loading it. The rest are for the methods.
+    trained = PolicyFile.read(find_policy_file(arguments.path))
+    ours = settings_of(Options).keys() | ((trained.code | trained.settings).keys() - offered)
+    policy, stored, options = open_policy(arguments.path, {name: typed[name] for name in typed.keys() & ours}, Options)
+    asked = {name: getattr(options, name) for name in ("methods", *settings_of(Question))}
+    result = estimate(policy, arguments.data, **asked, **{name: typed[name] for name in typed.keys() - ours})
+    if options.json:
+        rows = result.table.to_dict("index")
+        print_json(
+            {
+                "algorithm": stored.algorithm,
+                "step": stored.step,
+                "gamma": result.gamma,
+                "transitions": result.transitions,
+                "episodes": result.episodes,
+                "methods": {name: rows[name] | {"values": each.tolist()} for name, each in result.values.items()},
+            }
+        )
+    else:
+        print(f"{stored.algorithm} after {stored.step:,} steps, on {arguments.data}\n{result}")
+    return 0

@@ -1,0 +1,106 @@
+"""Plays a policy, with noise if asked for, and logs its episodes as a Minari dataset."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from canter.core.errors import EnvError
+from canter.core.seeds import derive_generator
+from canter.core.settings import CountOrZero, Settings, Share
+from canter.envs.actions import action_tree
+from canter.envs.chance import RandomPolicy
+from canter.envs.episodes import MAX_EPISODE_STEPS
+from canter.envs.masks import find_mask, flatten_mask, mask_method
+from canter.envs.reader import as_flag, as_reward
+from canter.envs.slots import FirstSlot
+from canter.envs.source import EnvSource
+from canter.offline.datasets import writing
+from canter.training.evaluation import Evaluation, evaluate_on, opened
+
+
+class _Noise(Settings):
+    epsilon: Share
+    seed: CountOrZero
+
+
+def collect(
+    policy: Callable[..., Any],
+    env: Any,
+    path: str | Path,
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    epsilon: float = 0.0,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Iterable[Any] = (),
+    max_steps: int = MAX_EPISODE_STEPS,
+) -> Evaluation:
+    """Writes the episodes that `evaluate` would play to the new folder `path`, and returns their scores.
+
+    A share `epsilon` of the actions is replaced by legal ones drawn at random.
+    """
+    noise, source = _Noise(epsilon=epsilon, seed=seed), EnvSource(env, env_kwargs, wrappers)
+    with opened(source) as made:
+        single = FirstSlot(made) if isinstance(made, VectorEnv) else made
+        if not isinstance(single, gymnasium.Env):
+            raise EnvError(f"A Minari dataset holds one agent's episodes, and {source.name} has several agents.")
+        description = f"Played on {source.name} with Canter, with seed {noise.seed} and epsilon {noise.epsilon}."
+        with writing(Path(path).expanduser(), single, description) as add:
+            logged = _Logged(single, add, noise)
+            result = evaluate_on(policy, logged, episodes=episodes, seed=seed, max_steps=max_steps)
+            logged.hand_over()
+    return result
+
+
+class _Logged(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Keeps the episode in progress. What it keeps is converted only afterwards, once playing has checked it."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], add: Callable[..., None], noise: _Noise) -> None:
+        super().__init__(env)
+        self._add, self._epsilon = add, noise.epsilon
+        self._generator = derive_generator(noise.seed, "epsilon")
+        self._random, self._tree = RandomPolicy(env.action_space, noise.seed), action_tree(env.action_space)
+        self._steps: list[tuple[Any, ...]] = []
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self.hand_over()
+        result = self.env.reset(seed=seed)
+        self._seed, self._method = seed, mask_method(self.env, result[1])
+        self._seen = [self._look(*result)]
+        return result
+
+    def step(self, action: Any) -> Any:
+        if self._generator.random() < self._epsilon:
+            action = self._random(None, self._seen[-1][1])
+        taken = copy.deepcopy(action)
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self._steps.append((taken, reward, terminated))
+        self._seen.append(self._look(obs, info))
+        return obs, reward, terminated, truncated, info
+
+    def hand_over(self) -> None:
+        if not self._steps:
+            return
+        (obs, masks), (actions, rewards, ends) = zip(*self._seen, strict=True), zip(*self._steps, strict=True)
+        terminated = np.array([as_flag(each, "terminated") for each in ends])
+        is_last = np.arange(len(terminated)) == len(terminated) - 1
+        is_masked = masks[0] is not None and any(field.part.sizes for field in self._tree.fields())
+        self._add(
+            obs,
+            actions,
+            [flatten_mask(self._tree, mask) for mask in masks] if is_masked else [],
+            seed=self._seed,
+            rewards=np.array([as_reward(each) for each in rewards]),
+            terminations=terminated,
+            truncations=is_last & ~terminated,  # By the time limit, or at max_steps.
+        )
+        self._steps = []
+
+    def _look(self, obs: Any, info: Mapping[str, Any]) -> tuple[Any, Any]:
+        """Copies, since an environment may refill one array at every step."""
+        return copy.deepcopy((obs, find_mask(obs, info, self._method)))

@@ -1,0 +1,120 @@
+"""Whether the data show what follows the policy's actions. Where they do not, a network would make it up."""
+
+import numpy as np
+import torch
+
+from canter.core.arrival import Array
+from canter.core.errors import warn
+from canter.core.spaces import Leaf
+from canter.offline.logged import DataError
+from canter.offline.transitions import Table, Transitions, joined, rows_of
+
+_REMEDY = "Log a behaviour that explores, as `canter eval --dataset FOLDER --epsilon 0.3` does."
+_RARE = 0.01  # A gap that the policy meets more rarely than this passes without a word.
+_OFTEN = 10  # A state that was logged this often, never with some action, shows that the behaviour avoids it.
+_HORIZON = 100  # Steps for which the policy is followed through a table.
+_NEIGHBOURS, _QUERIES, _SEARCHED_VALUES = 50, 500, 2**22
+_ALIKE = 0.5  # Two continuous actions are alike within this many deviations.
+_THIN = 0.2  # The share of states without a like action among their neighbours, above which there is a warning.
+
+
+def check_coverage(data: Transitions) -> None:
+    """Refuses data that certainly lack an action of the policy, and warns of those that probably do."""
+    acting = np.flatnonzero(np.append(~data.terminated, np.ones(data.starts, bool)))  # Rows of `reached`.
+    for leaf in data.leaves:
+        if leaf.name in data.action:
+            taken, wanted = data.action[leaf.name], data.chosen[leaf.name][acting]
+            _check_values(leaf, taken.reshape(-1, leaf.size), wanted.reshape(-1, leaf.size))
+    if all(leaf.kind in ("category", "binary") for leaf in data.leaves):
+        _check_table(data)
+    elif not any(leaf.kind == "image" for leaf in data.leaves):  # Distances between pixels mean little.
+        _check_neighbours(data, acting)
+
+
+def _check_values(leaf: Leaf, taken: Array, wanted: Array) -> None:
+    """Each element of an action, whatever the state."""
+    for element, (logged, chosen) in enumerate(zip(taken.T, wanted.T, strict=True)):
+        name = leaf.name.removeprefix("action/") + (f"[{element}]" if leaf.size > 1 else "")
+        if leaf.kind == "category":
+            missing, limit = ~np.isin(chosen, logged), _RARE
+        else:  # A continuous value is never met exactly, so a network must be trusted a little beyond the data.
+            low, high = logged.min(), logged.max()
+            margin = (high - low) / 4 + 1e-4 * (1 + abs(high))
+            missing, limit = (chosen < low - margin) | (chosen > high + margin), _THIN
+        if missing.mean() > limit:
+            value = chosen[missing][0] if leaf.kind == "category" else f"near {chosen[missing][0]:.3g}"
+            raise DataError(
+                f"The behaviour never takes {name} {value}. The policy takes such an action at {missing.mean():.0%} "
+                f"of the logged observations, so the data cannot say what follows. {_REMEDY}"
+            )
+
+
+def _check_table(data: Transitions) -> None:
+    """With discrete spaces, the policy can be followed through the data to see whether it reaches a gap."""
+    count, draws = len(data), data.draws
+    chosen = {name: column.reshape(-1, *column.shape[2:]) for name, column in data.chosen.items()}
+    state, action = _numbered(joined(data.state, data.reached)), _numbered(joined(data.action, chosen))
+    keys = np.append(state[:count], state[count:].repeat(draws)) * (action.max() + 1) + action
+    pair = np.unique(keys, return_inverse=True)[1]
+    logged, wanted = pair[:count], pair[count:]
+    times = np.bincount(logged, minlength=pair.max() + 1)
+    is_gap = (times[wanted] == 0) & (np.bincount(state[:count], minlength=state.max() + 1) >= _OFTEN)[
+        state[count:]
+    ].repeat(draws)
+    if not is_gap.any():
+        return
+    arriving, met = np.append(np.zeros(count), np.full(data.starts, 1 / data.starts)), np.zeros(len(times))
+    for _ in range(_HORIZON):
+        leaving = np.bincount(wanted, arriving.repeat(draws) / draws, len(times))
+        met += leaving
+        through = leaving[logged] / times[logged]
+        restarting = through @ data.terminated * (data.gamma == 1) / data.starts
+        arriving = np.append(data.gamma * through * ~data.terminated, np.full(data.starts, restarting))
+    chance = met[np.unique(wanted[is_gap])].sum()
+    if chance > _RARE:
+        worst = np.argmax(met[wanted] * is_gap)
+        place = _described(rows_of(data.reached, worst // draws))
+        message = (
+            f"The behaviour never takes {_described(rows_of(chosen, worst))} at {place}, and the policy does. It meets "
+            f"such a gap with a chance of {chance:.0%}, and the data cannot say what follows. {_REMEDY}"
+        )
+        if chance > _THIN:
+            raise DataError(message)
+        warn(message)
+
+
+def _check_neighbours(data: Transitions, acting: Array) -> None:
+    """Elsewhere no state comes twice, so those near it stand in for it."""
+    generator, width = np.random.default_rng(0), sum(column[0].size for column in data.state.values())
+    rows = generator.permutation(len(data))[: min(_SEARCHED_VALUES // width, 20_000)]
+    asked = generator.choice(acting, _QUERIES)
+    known, places = _flat(rows_of(data.state, rows)), _flat(rows_of(data.reached, asked))
+    centre, unit = known.mean(0), np.where(known.std(0) > 0, known.std(0), 1)
+    distance = torch.cdist(*(torch.from_numpy((each - centre) / unit).float() for each in (places, known)))
+    near = rows[distance.topk(min(_NEIGHBOURS, len(rows)), largest=False).indices.numpy()]
+    covered = np.ones(_QUERIES, bool)
+    for name, column in data.action.items():
+        gap = (column[near] - data.chosen[name][asked, :1]).reshape(*near.shape, -1)
+        if column.dtype.kind == "f":  # Each number must lie among those of the neighbours, or nearly.
+            reach = _ALIKE * column.std(0).ravel() + 1e-4
+            covered &= ((gap.min(1) <= reach) & (gap.max(1) >= -reach)).all(-1)
+        else:
+            covered &= (gap == 0).any(1).all(-1)
+    if (thin := 1 - covered.mean()) > _THIN:
+        warn(
+            f"At {thin:.0%} of the logged observations, the behaviour takes no action like the policy's anywhere "
+            f"near, so the estimates rest on extrapolation. {_REMEDY}"
+        )
+
+
+def _flat(table: Table) -> Array:
+    return np.concatenate([column.reshape(len(column), -1) for column in table.values()], 1, dtype=np.float64)
+
+
+def _numbered(table: Table) -> Array:
+    """A number for each row, the same for equal rows."""
+    return np.unique(_flat(table), axis=0, return_inverse=True)[1].ravel()
+
+
+def _described(row: Table) -> str:
+    return ", ".join(f"{name.rpartition('/')[2]} {value.tolist()}" for name, value in row.items())

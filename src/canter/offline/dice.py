@@ -1,0 +1,92 @@
+"""Estimators that learn how much more often the policy meets each pair than the data do, and reweight the rewards.
+
+The papers' processes never end. Here a termination leads to a state with no reward or exit, whose share of the time
+is known exactly: it is counted in `duration`, so no network has to learn it. The ratio starts at 1.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from canter.core.arrival import Array
+from canter.core.records import Obs
+from canter.core.settings import NonNegative
+from canter.core.spaces import Leaf
+from canter.offline.fitting import FitSettings, Game, Scalar
+from canter.offline.transitions import Sample, Transitions
+
+
+class DICE(Game):
+    """`tau` is the ratio, and `f` the network that looks for where it is wrong."""
+
+    def __init__(self, leaves: Sequence[Leaf], gamma: float, settings: FitSettings) -> None:
+        super().__init__(leaves, gamma, settings)
+        self.tau, self.f = self.make_network(start=1), self.make_network()
+
+    def ratio(self, pair: Obs) -> Tensor:
+        tau: Tensor = self.tau(pair)
+        return tau
+
+    def inflow(self, sample: Sample, tau: Tensor) -> Tensor:
+        """The mean of f over where the policy arrives, from the starts and from the reweighted data."""
+        onward: Tensor = sample.discount * tau * self.f(sample.next_pair)
+        return onward + (1 - self.gamma) * self.f(sample.start_pair) if self.gamma < 1 else onward
+
+    def ratios(self, data: Transitions) -> Array:
+        """[N]."""
+        return self.outputs(self.ratio, data.pairs())
+
+    def estimate(self, data: Transitions) -> float:
+        """Divided by the weights' sum, which is 1 only if they are exact."""
+        tau = self.ratios(data)
+        return float((tau @ data.reward) / (tau @ data.duration))
+
+
+class GradientDICE(DICE):
+    """Zhang, Liu and Whiteson 2020."""
+
+    answers = ("return", "rate")
+
+    class Settings(FitSettings):
+        normalization_weight: NonNegative = 1.0  # How hard the mean ratio is pushed toward 1.
+
+    settings: Settings
+
+    def __init__(self, leaves: Sequence[Leaf], gamma: float, settings: Settings) -> None:
+        super().__init__(leaves, gamma, settings)
+        self.eta = Scalar()
+        self.play(minimizers=[self.tau], maximizers=[self.f, self.eta])
+
+    def penalty(self, tau: Tensor, f: Tensor) -> Tensor:
+        return f.square() / 2
+
+    def objective(self, sample: Sample) -> Tensor:
+        tau, f, eta = self.ratio(sample.pair), self.f(sample.pair), self.eta()
+        normalization = self.settings.normalization_weight * (eta * tau * sample.duration - eta - eta.square() / 2)
+        objective: Tensor = self.inflow(sample, tau) - tau * f - self.penalty(tau, f) + normalization
+        return objective
+
+
+class GenDICE(GradientDICE):
+    """Zhang, Dai, Li and Schuurmans 2020: a chi-squared divergence, which needs a ratio that is never negative."""
+
+    def ratio(self, pair: Obs) -> Tensor:
+        return super().ratio(pair).square()
+
+    def penalty(self, tau: Tensor, f: Tensor) -> Tensor:
+        return tau * f.square() / 4
+
+
+class DualDICE(DICE):
+    """Nachum, Chow, Dai and Li 2019. Nothing but the starts holds its ratio away from 0, so it needs gamma < 1."""
+
+    answers = ("return",)
+
+    def __init__(self, leaves: Sequence[Leaf], gamma: float, settings: FitSettings) -> None:
+        super().__init__(leaves, gamma, settings)
+        self.play(minimizers=[self.f], maximizers=[self.tau])
+
+    def objective(self, sample: Sample) -> Tensor:
+        tau = self.ratio(sample.pair)
+        objective: Tensor = tau * self.f(sample.pair) - self.inflow(sample, tau) - tau.abs() ** 3 / 3
+        return objective

@@ -1,0 +1,188 @@
+"""Off-policy evaluation: what a policy would earn, judged from the data of another."""
+
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pandas as pd
+
+from canter.core.arrival import Array
+from canter.core.code import load_object
+from canter.core.errors import SettingError, suggestion
+from canter.core.seeds import derive_seed
+from canter.core.settings import CountOrZero, Settings, Share, Within, settings_of
+from canter.offline.coverage import check_coverage
+from canter.offline.datasets import read_log
+from canter.offline.dice import DICE, DualDICE, GenDICE, GradientDICE
+from canter.offline.differential import DiffGQ1, DiffGQ2, DiffSGQ
+from canter.offline.fitting import Estimator, FitSettings, fit
+from canter.offline.following import follow
+from canter.offline.fqe import FQE
+from canter.offline.transitions import Transitions
+from canter.runs.policy import Policy
+from canter.runs.policy_file import load
+from canter.training.engine import using_threads
+from canter.training.evaluation import show_return
+
+METHODS: dict[str, type[Estimator]] = {
+    "fqe": FQE,
+    "diff-sgq": DiffSGQ,
+    "diff-gq1": DiffGQ1,
+    "diff-gq2": DiffGQ2,
+    "gradient-dice": GradientDICE,
+    "gen-dice": GenDICE,
+    "dual-dice": DualDICE,
+}
+_USUAL_GAMMA = 0.99
+
+
+class Question(Settings):
+    gamma: Share | None = None  # The discount of the return, below 1. None: 0.99.
+    rate: bool = False  # Estimate the long-run reward per step, and not the discounted return.
+    seeds: Annotated[int, Within(1, 1000)] = 3  # How often each method is fitted.
+    seed: CountOrZero = 0  # All of those fits derive from it.
+    progress: bool = True  # Show each fit's result as it comes.
+
+    def __post_init__(self) -> None:
+        if self.rate and self.gamma is not None:
+            raise SettingError("A reward rate has no discount: give gamma or rate, not both.")
+        if self.gamma == 1:
+            raise SettingError(
+                "gamma=1 is not valid: estimates look beyond time limits, where an undiscounted return need not be "
+                "finite. Choose gamma < 1, or ask for the reward per step with rate."
+            )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Estimates:
+    gamma: float | None  # None for a reward rate.
+    transitions: int
+    episodes: int
+    values: dict[str, Array]  # By method, one for each seed. NaN where the fit diverged.
+    ratios: dict[str, Array]  # By DICE method, [seeds, N]: each transition's weight under the policy.
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each method: the mean, std, min and max of the seeds that did not diverge, and how many did."""
+        seeds = pd.DataFrame(self.values)
+        table = seeds.agg(["mean", "std", "min", "max"]).T.assign(diverged=seeds.isna().sum())
+        return table.rename_axis("method")
+
+    def __str__(self) -> str:
+        asked = "Reward rate" if self.gamma is None else f"Discounted return (gamma {self.gamma})"
+        lines = [
+            f"{asked}, from {self.transitions:,} transitions in {self.episodes:,} episode{'s' * (self.episodes > 1)}"
+        ]
+        return "\n".join(lines + [f"  {name:<13} {_summary(values)}" for name, values in self.values.items()])
+
+    __repr__ = __str__
+
+
+def estimate(
+    policy: Policy | str | Path,
+    data: Any,
+    *,
+    gamma: float | None = None,
+    rate: bool = False,
+    methods: str | type[Estimator] | Iterable[str | type[Estimator]] = (),
+    seeds: int = 3,
+    seed: int = 0,
+    progress: bool = True,
+    **settings: Any,
+) -> Estimates:
+    """The policy's discounted return from the logged starts, or with `rate` its reward per step, with no time limit.
+
+    `policy` is a loaded policy or a run's folder. `data` is a Minari dataset (its folder, its local id or itself),
+    or the columns obs, action, reward, next_obs, terminated and truncated, in a dict or a .npz file. By default all
+    `methods` that can answer are used. Further `settings` go to each of them that has such a setting.
+    """
+    asked = Question(gamma=gamma, rate=rate, seeds=seeds, seed=seed, progress=progress)
+    kinds = _find_methods([methods] if isinstance(methods, str | type) else methods, asked.rate)
+    tuned = _settings_for(kinds, settings)
+    policy = load(policy) if isinstance(policy, str | Path) else policy
+    if not isinstance(policy, Policy):
+        raise SettingError(f"{policy!r:.80} is not one agent's policy. Give canter.load(folder), or a seat of a team.")
+    discount = 1.0 if asked.rate else _USUAL_GAMMA if asked.gamma is None else asked.gamma
+
+    values: dict[str, list[float]] = {name: [] for name in kinds}
+    ratios: dict[str, list[Array]] = {}
+    with using_threads(max(each.threads for each in tuned.values())):
+        transitions = follow(policy, read_log(data), discount, asked.seed)
+        check_coverage(transitions)
+        for name, kind in kinds.items():
+            for number in range(asked.seeds):
+                model, per_step = fit_estimator(kind, transitions, tuned[name], derive_seed(asked.seed, "fit", number))
+                values[name].append(per_step if asked.rate else per_step / (1 - discount))
+                if isinstance(model, DICE):
+                    ratios.setdefault(name, []).append(model.ratios(transitions).astype(np.float32))
+                if asked.progress:
+                    found = _summary(np.array(values[name][-1:]))
+                    print(f"{name}, fit {number + 1} of {asked.seeds}: {found}", file=sys.stderr, flush=True)
+    return Estimates(
+        gamma=None if asked.rate else discount,
+        transitions=len(transitions),
+        episodes=transitions.starts,
+        values={name: np.array(each) for name, each in values.items()},
+        ratios={name: np.array(each) for name, each in ratios.items()},
+    )
+
+
+def fit_estimator(
+    kind: type[Estimator], data: Transitions, settings: FitSettings, seed: int
+) -> tuple[Estimator, float]:
+    """The fitted estimator, and the reward per step that it finds: NaN if it diverged."""
+    scaled, mean, unit = data.standardized()
+    inputs = data.state | data.action
+    model, is_finite = fit(lambda: kind(data.leaves, data.gamma, settings), settings, inputs, scaled.samples, seed)
+    with np.errstate(all="ignore"):
+        found = model.estimate(scaled) if is_finite else math.nan
+    # No policy can earn outside the range of the rewards. An estimate far beyond it is on its way to overflow.
+    possible = scaled.reward / scaled.duration
+    margin = np.ptp(possible) or math.inf
+    return model, mean + unit * found if possible.min() - margin <= found <= possible.max() + margin else math.nan
+
+
+def _find_methods(given: Iterable[str | type[Estimator]], rate: bool) -> dict[str, type[Estimator]]:
+    question = "rate" if rate else "return"
+    able = {name: kind for name, kind in METHODS.items() if question in kind.answers}
+    names, found = {kind: name for name, kind in METHODS.items()}, {}
+    for each in given:
+        kind: Any = each
+        if isinstance(each, str):
+            kind = load_object(each) if ":" in each else METHODS.get(each.lower().replace("_", "-"))
+        if not (isinstance(kind, type) and issubclass(kind, Estimator)):
+            raise SettingError(
+                f"There is no method {each!r}.{suggestion(str(each), METHODS)} Choose from {', '.join(able)}, "
+                "or give a subclass of one."
+            )
+        name = names.get(kind, kind.__name__)
+        if question not in kind.answers:
+            wanted, other = ("a reward rate", "a discounted return")[:: 1 if rate else -1]
+            raise SettingError(f"{name} estimates {other}, not {wanted}. For that, choose from {', '.join(able)}.")
+        found[name] = kind
+    return found or able
+
+
+def _settings_for(kinds: Mapping[str, type[Estimator]], given: Mapping[str, Any]) -> dict[str, FitSettings]:
+    known = {name: settings_of(kind.Settings) for name, kind in kinds.items()}
+    usable = {setting for each in known.values() for setting in each}
+    for setting in given.keys() - usable:
+        nearest = suggestion(setting, usable | settings_of(Question).keys() | {"methods"})
+        raise SettingError(f"There is no setting {setting!r} for {', '.join(kinds)}.{nearest}")
+    return {
+        name: kind.Settings(**{setting: value for setting, value in given.items() if setting in known[name]})
+        for name, kind in kinds.items()
+    }
+
+
+def _summary(values: Array) -> str:
+    sound = values[np.isfinite(values)]
+    if not len(sound):
+        return "diverged"
+    notes = [f"{show_return(sound.min())} to {show_return(sound.max())} over {len(sound)} seeds"] * (len(sound) > 1)
+    notes += [f"{len(values) - len(sound)} of {len(values)} diverged"] * (len(sound) < len(values))
+    return show_return(sound.mean()) + (f" ({'; '.join(notes)})" if notes else "")

@@ -1,0 +1,162 @@
+"""Leads a policy through logged data, and asks it at each observation what it would do."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from canter.agents.pilot import Memory, Pilot
+from canter.core.arrival import Array
+from canter.core.random import Random
+from canter.core.spaces import Leaf
+from canter.envs.actions import ActionField, ActionNode, action_tree
+from canter.envs.diagnosis import describe_part
+from canter.envs.observations import ObsField, categories
+from canter.envs.trees import KeyPath, walk
+from canter.offline.logged import DataError, Log
+from canter.offline.transitions import Table, Transitions, chunks, joined, rows_of
+from canter.runs.policy import Policy
+
+_DRAWS = 16  # Of a policy that samples, at each observation.
+
+
+def follow(policy: Policy, log: Log, gamma: float, seed: int) -> Transitions:
+    """The state is all that the policy was trained on and the log holds: observation, mask and memory."""
+    codec = policy.codec
+    sees_all = all(log.find("obs", field.path) is not None for field in codec.fields)
+    fields = [field for field in codec.fields if sees_all or not field.leaf.critic_only]
+    _check_spaces(policy, fields, log)
+    if policy.sample and policy.agent.carry_shapes():
+        raise DataError(
+            f"When it samples, this policy carries a random {' and '.join(policy.agent.carry_shapes())} from step to "
+            "step, which the data do not record. Estimate its deterministic form, without sample."
+        )
+    passenger = _Passenger(policy, sees_all, seed)
+    obs, next_obs = (_named("obs", log.leaves(name, fields)) for name in ("obs", "next_obs"))
+    first = log.firsts(obs, next_obs, in_order=passenger.remembers)
+    if policy.masked:
+        obs["mask"], next_obs["mask"] = (mask.astype(np.uint8) for mask in log.masks(sum(codec.spaces.choices)))
+    if passenger.remembers:
+        before, after = passenger.memories(obs, first)
+        obs, next_obs = obs | before, next_obs | after
+
+    reached = joined(next_obs, rows_of(obs, first))
+    draws = [joined(*map(passenger.act, chunks(reached))) for _ in range(_DRAWS if policy.sample else 1)]
+    parts = list(_action_fields(codec.action))
+    return Transitions(
+        leaves=(*passenger.state_leaves(), *(field.leaf for field in parts)),
+        gamma=gamma,
+        state=passenger.state(obs),
+        action=log.leaves("action", parts),
+        reward=log.reward.astype(np.float64),
+        terminated=log.terminated,
+        reached=passenger.state(reached),
+        chosen={name: np.stack([draw[name] for draw in draws], 1) for name in draws[0]},
+    )
+
+
+class _Passenger:
+    """A policy that sees the logged episodes go by, and does not steer. Its tables name leaves `obs/x`, `memory/y`."""
+
+    def __init__(self, policy: Policy, sees_all: bool, seed: int) -> None:
+        self._device = policy.agent.reward_scale.divisor.device
+        self._pilot = Pilot(policy.agent, critics=sees_all).to(self._device)
+        self._policy, self._random = policy, Random(seed, "policy", self._device)
+        self._blank = self._arrays("memory", self._pilot.initial_memory(1))
+        self.remembers = bool(self._blank)
+
+    def act(self, table: Table) -> Table:
+        parts, _ = self._pilot.step(*self._inputs(table), self._random, not self._policy.sample)
+        for field in self._policy.codec.action.fields():
+            if field.part.kind == "number" and np.dtype(field.dtype).kind != "f":
+                parts[field.part.name] = parts[field.part.name].round()
+        return self._arrays("action", parts)
+
+    def memories(self, obs: Table, first: Array) -> tuple[Table, Table]:
+        """What it remembers on meeting each row's observation, and on meeting its successor. All episodes at once."""
+        before, after = ({name: row.repeat(len(first), 0) for name, row in self._blank.items()} for _ in range(2))
+        rows, goes_on = np.flatnonzero(first), np.append(~first[1:], False)
+        while len(rows):
+            steps = (
+                self._pilot.step(*self._inputs(each), self._random, True)
+                for each in chunks(rows_of(obs | before, rows))
+            )
+            for name, column in joined(*(self._arrays("memory", memory) for _, memory in steps)).items():
+                after[name][rows] = column
+                before[name][rows[goes_on[rows]] + 1] = column[goes_on[rows]]
+            rows = rows[goes_on[rows]] + 1
+        return before, after
+
+    def state_leaves(self) -> Iterator[Leaf]:
+        for leaf in self._pilot.leaves:
+            yield dataclasses.replace(leaf, name=f"obs/{leaf.name}")
+            for frame in range(self._pilot.frames - 1):
+                yield dataclasses.replace(leaf, name=f"frame{frame}/{leaf.name}")
+        for name, shape in self._pilot.carry_shapes.items():
+            yield Leaf(name=f"memory/{name}", kind="number", shape=shape, dtype="float32")
+        if self._policy.masked:
+            yield Leaf(name="mask", kind="binary", shape=(sum(self._policy.codec.spaces.choices),), dtype="uint8")
+
+    def state(self, table: Table) -> Table:
+        """The table with each earlier frame as a leaf of its own."""
+        earlier = {}
+        if self._pilot.frames > 1:
+            for name, stack in self._pilot.observe(*self._inputs(joined(table))).leaves.items():
+                for frame in range(self._pilot.frames - 1):
+                    earlier[f"frame{frame}/{name}"] = stack[:, frame].cpu().numpy().copy()
+        return {leaf.name: (table | earlier)[leaf.name] for leaf in self.state_leaves()}
+
+    def _inputs(self, table: Table) -> tuple[dict[str, Tensor], Tensor | None, Memory]:
+        groups: dict[str, dict[str, Tensor]] = {"obs": {}, "mask": {}, "memory": {}}
+        for name, column in table.items():
+            group, _, rest = name.partition("/")
+            groups[group][rest] = torch.from_numpy(column).to(self._device)
+        return groups["obs"], groups["mask"][""].bool() if groups["mask"] else None, groups["memory"]
+
+    def _arrays(self, group: str, tensors: dict[str, Tensor]) -> Table:
+        return _named(group, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
+
+
+def _named(group: str, table: Table) -> Table:
+    return {f"{group}/{name}": column for name, column in table.items()}
+
+
+def _action_fields(node: ActionNode, path: KeyPath = ()) -> Iterator[ObsField]:
+    """To a network that scores it, an action is more observation."""
+    if isinstance(node, ActionField):
+        part, name = node.part, f"action/{node.part.name}"
+        if part.kind == "number":
+            yield ObsField(path, Leaf(name=name, kind="number", shape=part.shape, dtype="float32"))
+        else:
+            values = {"sizes": part.sizes, "starts": part.starts}
+            yield ObsField(path, Leaf(name=name, kind="category", shape=part.shape, dtype="int64", **values))
+        return
+    for key, member in zip(node.keys or range(len(node.members)), node.members, strict=True):
+        yield from _action_fields(member, (*path, key))
+
+
+def _check_spaces(policy: Policy, fields: list[ObsField], log: Log) -> None:
+    """Minari stores every key as text and sorts them, so neither their type nor their order counts."""
+    remedy = "Use data from the environment, arguments and wrappers that it was trained with."
+    parts = policy.codec.spaces.parts
+    if log.action_space is not None and {field.part for field in action_tree(log.action_space).fields()} != set(parts):
+        raise DataError(
+            f"The dataset's actions ({log.action_space}) are not the policy's "
+            f"({'; '.join(map(describe_part, parts))}). {remedy}"
+        )
+    if log.observation_space is None:
+        return
+    ends = {tuple(map(str, path)): end for path, end in walk(log.observation_space)}
+    for field in fields:
+        leaf, end = field.leaf, ends.get(tuple(map(str, field.path)))
+        values = categories(end) if isinstance(end, spaces.Discrete | spaces.MultiDiscrete) else {}
+        found = getattr(end, "shape", None), values.get("sizes", ()), values.get("starts", ())
+        if found != (leaf.shape, leaf.sizes, leaf.starts):
+            wanted = f"has {' x '.join(map(str, leaf.sizes))} values" if leaf.sizes else f"has shape {leaf.shape}"
+            raise DataError(
+                f"The dataset's observations ({log.observation_space}) are not the policy's, "
+                f"for which {field.label} {wanted}. {remedy}"
+            )

@@ -1,0 +1,52 @@
+"""Fitted Q evaluation (Le, Voloshin and Yue 2019)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from canter.core.errors import warn
+from canter.core.marks import tensor_only
+from canter.core.settings import Count
+from canter.core.spaces import Leaf
+from canter.maths.losses import td_error
+from canter.nets.target import Target
+from canter.offline.fitting import Estimator, TargetSettings
+from canter.offline.transitions import Sample, Transitions
+
+_UNSEEN = 0.05  # The share of the discounted future that may lie beyond the last refresh.
+
+
+class FQE(Estimator):
+    """Fits the policy's action values, and reads them at the starts."""
+
+    answers = ("return",)
+
+    class Settings(TargetSettings):
+        target_every_updates: Count = 10
+
+    def __init__(self, leaves: Sequence[Leaf], gamma: float, settings: Settings) -> None:
+        super().__init__(leaves, gamma, settings)
+        self.q = self.make_network()
+        self.q_target, self.optimizer = Target(self.q), self.make_optimizer(self.q)
+        self.scale = (1 - gamma**2) ** 0.5  # Of rewards: a discounted sum of independent ones then varies by 1.
+        if gamma ** (refreshes := settings.updates // settings.target_every_updates) > _UNSEEN:
+            warn(
+                f"Fitted Q evaluation looks one step further at each refresh of its target, and {refreshes:,} are too "
+                f"few for gamma={gamma}. Raise updates to {3 * settings.target_every_updates / (1 - gamma):,.0f}."
+            )
+
+    def target(self, sample: Sample) -> Tensor:
+        next_q: Tensor = self.q_target(sample.next_pair)
+        return self.scale * sample.reward + sample.discount * next_q
+
+    @tensor_only
+    def update(self, sample: Sample) -> Tensor:
+        with torch.no_grad():
+            target = self.target(sample)
+        loss = td_error(self.q(sample.pair), target).square().mean() / 2
+        self.optimizer.step(loss)
+        return loss
+
+    def estimate(self, data: Transitions) -> float:
+        return float((1 - self.gamma) * self.outputs(self.q, data.start_pairs()).mean() / self.scale)

@@ -1,0 +1,167 @@
+"""Logged transitions as checked columns, wherever they came from."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from canter.core.arrival import Array
+from canter.core.errors import CanterError, EnvError, suggestion, warn
+from canter.envs.observations import MASK_KEY, ObsField, as_finite_float32, as_numbers
+from canter.envs.trees import KeyPath
+
+_NEEDED = ("obs", "action", "reward", "next_obs", "terminated")
+
+
+class DataError(CanterError):
+    """Logged data are malformed, or cannot answer what is asked of them."""
+
+
+@dataclass(frozen=True)
+class Log:
+    """N transitions. A nested column is a dict or tuple of columns, a list of rows, or several named `obs.key`."""
+
+    columns: Mapping[str, Any]
+    observation_space: Space[Any] | None = None  # Where the source declares them.
+    action_space: Space[Any] | None = None
+
+    def __post_init__(self) -> None:
+        given = sorted({str(name).partition(".")[0] for name in self.columns})
+        for name in _NEEDED:
+            if name not in given:
+                raise DataError(
+                    f"The data have no column {name!r}, only {', '.join(given) or 'none at all'}."
+                    f"{suggestion(name, set(given) - set(_NEEDED))} They need {', '.join(_NEEDED)}."
+                )
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    @cached_property
+    def reward(self) -> Array:
+        reward = _numbers(self.find("reward"), "reward")
+        if not reward.size:
+            raise DataError("The data hold no transitions. Log at least one episode.")
+        return per_row(reward, "reward", len(np.atleast_1d(reward)))
+
+    @cached_property
+    def terminated(self) -> Array:
+        return self.flags("terminated")
+
+    def find(self, name: str, path: KeyPath = ()) -> Any:
+        """A column, or one leaf of it, as it was given. None if it is not there."""
+        dotted = ".".join(map(str, (name, *path)))
+        if dotted in self.columns:
+            return self.columns[dotted]
+        try:
+            return _leaf_of(self.columns[name], path)
+        except (LookupError, TypeError):
+            return None
+
+    def flags(self, name: str, shape: tuple[int, ...] = (), path: KeyPath = ()) -> Array:
+        column = per_row(self.find(name, path), name, len(self), shape)
+        _require((column == 0) | (column == 1), column, name, "It must be true or false.")
+        return column.astype(bool)
+
+    def leaves(self, name: str, fields: Iterable[ObsField]) -> dict[str, Array]:
+        """Each leaf of a column, as [N, *shape] in its dtype."""
+        return {field.leaf.name: checked(self.find(name, field.path), name, field, len(self)) for field in fields}
+
+    def masks(self, size: int) -> tuple[Array, Array]:
+        """[N, size] for `obs` and for `next_obs`. After a termination nothing is chosen, so all is allowed."""
+        found = []
+        for name, beside in (("mask", "obs"), ("next_mask", "next_obs")):
+            place = (name, ()) if name in self.columns else (beside, (MASK_KEY,))
+            if self.find(*place) is None:
+                raise DataError(
+                    "The policy was trained with action masks, and the data have none. Give the columns mask and "
+                    f"next_mask; a Minari dataset holds them as {MASK_KEY!r} in its infos or observations."
+                )
+            found.append(self.flags(place[0], (size,), place[1]))
+        return found[0], found[1] | self.terminated[:, None]
+
+    def firsts(self, obs: dict[str, Array], next_obs: dict[str, Array], *, in_order: bool) -> Array:
+        """[N]: which rows begin an episode. With `in_order`, each other row must follow from the one before it."""
+        follows = np.ones(len(self), bool)
+        for name, column in obs.items():
+            follows[1:] &= (column[1:] == next_obs[name][:-1]).all(tuple(range(1, column.ndim)))
+        if "first" in self.columns:
+            first = self.flags("first")
+            if not first.any():
+                raise DataError("No row of the data is marked first. Mark those whose obs begins an episode.")
+            if not in_order:
+                return first
+            remedy = "This needs whole episodes, each in order and with its first row marked."
+            follows[0] = False
+        else:
+            cut = self.flags("truncated") if "truncated" in self.columns else np.zeros(len(self), bool)
+            first = np.append(True, (self.terminated | cut)[:-1])
+            after_cut = follows[1:][cut[:-1]]
+            if len(after_cut) > 2 and after_cut.all():
+                warn(
+                    "After every time limit, next_obs is the next episode's first observation. If the environment "
+                    "was reset there, log its final observation instead, or the estimates will be wrong."
+                )
+            remedy = (
+                "Put each episode's rows in order, and mark its last as terminated or truncated; "
+                "or add a column `first` that marks the rows whose obs begins an episode."
+            )
+        if not (follows | first).all():
+            row = np.argmin(follows | first)
+            raise DataError(f"Row {row} of the data neither begins an episode nor follows from the last row. {remedy}")
+        return first
+
+
+def per_row(given: Any, label: str, rows: int, shape: tuple[int, ...] = ()) -> Array:
+    """Finite numbers [rows, *shape]. Axes of length one may be added or left out."""
+    array, wanted = _numbers(given, label), (rows, *shape)
+    if [size for size in array.shape if size != 1] != [size for size in wanted if size != 1]:
+        raise DataError(
+            f"The data's {label} has shape {array.shape}, where {wanted} is needed. "
+            "Give one row for each reward, in the spaces that the policy was trained with."
+        )
+    array = array.reshape(wanted)
+    if array.dtype.kind == "f":
+        try:
+            as_finite_float32(array, f"The data's {label}")
+        except EnvError as error:
+            raise DataError(str(error)) from None
+    return array
+
+
+def checked(given: Any, name: str, field: ObsField, rows: int) -> Array:
+    """One leaf's column in its dtype, refused unless every row lies in its space."""
+    leaf, label = field.leaf, ".".join(map(str, (name, *field.path)))
+    column = per_row(given, label, rows, leaf.shape)
+    if leaf.dtype != "float32":
+        low = np.reshape(leaf.starts, leaf.shape) if leaf.sizes else 0
+        high = low + np.reshape(leaf.sizes, leaf.shape) if leaf.sizes else 256 if leaf.kind == "image" else 2
+        valid = (column >= low) & (column < high) & (column.dtype.kind != "f" or column % 1 == 0)
+        _require(valid, column, label, "The policy's space does not allow that: use data from its own environment.")
+    return np.ascontiguousarray(column, leaf.dtype)
+
+
+def _leaf_of(column: Any, path: KeyPath) -> Any:
+    if not path:
+        return column
+    if isinstance(column, Mapping | tuple):
+        return _leaf_of(column[path[0]], path[1:])
+    return _leaf_of([row[path[0]] for row in column], path[1:])
+
+
+def _numbers(given: Any, label: str) -> Array:
+    if given is None:
+        raise DataError(f"The data have no {label}. Log every part of the spaces that the policy was trained with.")
+    try:  # A table's column of arrays has the dtype object.
+        return as_numbers(list(given) if getattr(given, "dtype", None) == np.object_ else given, f"The data's {label}")
+    except EnvError:
+        raise DataError(f"The data's {label} is not an array of numbers with rows of one shape.") from None
+
+
+def _require(valid: Array, column: Array, label: str, remedy: str) -> None:
+    if not valid.all():
+        place = np.unravel_index(valid.argmin(), valid.shape)
+        raise DataError(f"Row {place[0]} of the data has {column[place]:g} in {label}. {remedy}")

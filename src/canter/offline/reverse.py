@@ -1,0 +1,161 @@
+"""Reverse TD with quantiles (Zhang, Veeriah and Whiteson 2020): what is collected on the way to a state."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Discrete
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from canter.agents.settings import Rate
+from canter.core.arrival import Array
+from canter.core.errors import SettingError, warn
+from canter.core.marks import tensor_only
+from canter.core.records import Obs
+from canter.core.schedule import Schedule
+from canter.core.settings import Count, CountOrZero, Positive, Settings, Within
+from canter.core.spaces import Leaf
+from canter.envs.codec import Codec
+from canter.envs.observations import ObsField
+from canter.envs.options import EnvOptions
+from canter.maths.distributional import midpoints, quantile_loss
+from canter.nets.layers import orthogonal
+from canter.nets.target import Target
+from canter.offline.datasets import read_log
+from canter.offline.fitting import Model, TargetSettings, fit
+from canter.offline.logged import DataError, Log, per_row
+from canter.offline.transitions import Gathered, Table, as_obs, chunks, joined
+
+Gamma = float | Callable[[Any], ArrayLike]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    obs: Obs
+    reward: Tensor
+    discount: Tensor  # Of the state that is left: the factor on all that was collected before it.
+    next_obs: Obs
+    weight: Tensor
+
+
+class ReverseTD(Model):
+    """Bootstraps from the predecessor: the prediction that moves is that of the state being entered."""
+
+    class Settings(TargetSettings):
+        updates: Count = 50_000
+        batch_size: int = 128
+        lr: Rate = Schedule("5e-3:0")
+        max_grad_norm: Positive | None = 0.5
+        target_every_updates: Count = 200
+        quantiles: Annotated[int, Within(1, 1024)] = 20  # How many describe each state's reverse return.
+        seed: CountOrZero = 0
+
+    fractions: Tensor
+
+    def __init__(self, leaves: Sequence[Leaf], settings: Settings) -> None:
+        super().__init__(leaves, settings)
+        body = self.make_body()
+        self.q = nn.Sequential(body, orthogonal(nn.Linear(body.features, settings.quantiles), gain=1e-3))
+        self.q_target, self.optimizer = Target(self.q), self.make_optimizer(self.q)
+        self.register_buffer("fractions", midpoints(settings.quantiles))
+
+    @tensor_only
+    def update(self, sample: Step) -> Tensor:
+        with torch.no_grad():
+            target = sample.reward[:, None] + sample.discount[:, None] * self.q_target(sample.obs)
+        error = quantile_loss(self.q(sample.next_obs), self.fractions, target) / len(self.fractions)
+        loss = (sample.weight * error).mean()
+        self.optimizer.step(loss)
+        return loss
+
+
+class _Window(Settings):
+    width: Positive
+    sigma: Positive
+
+
+class ReverseValues:
+    """The distribution of the reverse return G' = reward + gamma(obs) G, which is 0 at an episode's start."""
+
+    def __init__(self, model: ReverseTD, codec: Codec, gamma: Gamma) -> None:
+        self._model, self._codec, self._gamma = model, codec, gamma
+
+    def quantiles(self, obs: Any) -> Array:
+        """Of the reverse return on entering this observation. Their mean is its reverse value."""
+        return self._quantiles({name: leaf[None] for name, leaf in self._codec.encode(obs).items()})[0]  # type: ignore[no-any-return]
+
+    def anomalies(self, data: Any, *, width: float = 1.0, sigma: float = 1.0) -> Array:
+        """For each transition of whole episodes, the chance of a reverse return further than `width` from its own.
+
+        Each quantile counts as a normal distribution of deviation `sigma`. Both are in units of reward.
+        """
+        window, log = _Window(width=width, sigma=sigma), read_log(data)
+        _, next_obs, discount = _steps(log, self._codec.fields, self._gamma, in_order=True)
+        collected, so_far = np.zeros(len(log)), 0.0
+        for row, (reward, factor) in enumerate(zip(log.reward.tolist(), discount.tolist(), strict=True)):
+            collected[row] = so_far = reward + factor * so_far
+        gap = torch.from_numpy(collected[:, None] - self._quantiles(next_obs))
+        upper, lower = (torch.special.ndtr((gap + side) / window.sigma) for side in (window.width, -window.width))
+        return np.asarray(1 - (upper - lower).mean(-1).numpy())
+
+    def _quantiles(self, table: Table) -> Array:
+        return self._model.outputs(self._model.q, map(as_obs, chunks(table)))
+
+
+def reverse_values(
+    data: Any,
+    observation_space: Space[Any] | None = None,
+    *,
+    gamma: Gamma = 0.999,
+    weight: ArrayLike | None = None,
+    **settings: Any,
+) -> ReverseValues:
+    """Learns from the data that `estimate` takes. Columns, which do not declare it, need their `observation_space`.
+
+    `gamma` is a number, or a function from the column of observations (a dict of them by leaf, if they are
+    nested) to one number for each. `weight` is each transition's density
+    ratio, for the reverse values of another policy than the logged one.
+    """
+    tuned, log = ReverseTD.Settings(**settings), read_log(data)
+    space = log.observation_space if observation_space is None else observation_space
+    if not isinstance(space, Space):
+        raise SettingError("Columns do not say what their observations are: give their Gymnasium observation_space.")
+    codec = Codec.from_spaces(space, Discrete(1), EnvOptions(masks=False), masked=False)  # Actions play no part.
+    obs, next_obs, discount = _steps(log, codec.fields, gamma, in_order=False)
+    weights = np.ones(len(log)) if weight is None else per_row(weight, "weight", len(log))
+    if weights.min() < 0 or not weights.any():
+        raise DataError(
+            "weight must be a density ratio: never negative, and not 0 everywhere. Clip a learned one at 0."
+        )
+    steps = {"reward": log.reward, "discount": discount, "weight": weights}
+
+    def samples(size: int, generator: np.random.Generator) -> Iterator[Step]:
+        scalars = Gathered({name: column.astype(np.float32) for name, column in steps.items()}, size)
+        left, entered = Gathered(obs, size), Gathered(next_obs, size)
+        sample = Step(obs=as_obs(left.rows), next_obs=as_obs(entered.rows), **scalars.tensors())
+        while True:
+            row = generator.integers(len(log), size=size)
+            for each in (scalars, left, entered):
+                each.take(row)
+            yield sample
+
+    model, is_finite = fit(
+        lambda: ReverseTD(codec.spaces.leaves, tuned), tuned, joined(obs, next_obs), samples, tuned.seed
+    )
+    if not is_finite:
+        warn("Reverse TD diverged, so its quantiles mean nothing. Lower lr, or gamma.")
+    return ReverseValues(model, codec, gamma)
+
+
+def _steps(log: Log, fields: Sequence[ObsField], gamma: Gamma, *, in_order: bool) -> tuple[Table, Table, Array]:
+    """Observations, successors, and the discount of each state that is left: 0 where nothing came before it."""
+    obs, next_obs = log.leaves("obs", fields), log.leaves("next_obs", fields)
+    given = gamma(obs if fields[0].path else obs["obs"]) if callable(gamma) else np.full(len(log), gamma)
+    discount = per_row(given, "gamma", len(log))
+    if discount.min() < 0 or discount.max() > 1:
+        raise SettingError("gamma is not a discount: it must be at least 0 and at most 1, at every observation.")
+    return obs, next_obs, discount * ~log.firsts(obs, next_obs, in_order=in_order)

@@ -1,0 +1,139 @@
+"""What the estimators learn from: logged transitions, beside what the policy would have done next."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from canter.core.arrival import Array
+from canter.core.records import Obs
+from canter.core.spaces import Leaf
+
+Table: TypeAlias = dict[str, Array]  # Arrays with equally many rows, by leaf.
+
+_CHUNK_VALUES, _CHUNK_ROWS = 2**22, 4096  # At most this much goes through a network at once.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """B transitions, drawn independently. A pair is a state with an action: hand it to a network whole."""
+
+    pair: Obs  # (s, a), as logged.
+    reward: Tensor
+    discount: Tensor  # gamma, or 0 after a termination. For a reward rate it is always 1.
+    duration: Tensor  # How many steps the transition stands for: see `Transitions.duration`.
+    next_pair: Obs  # (s', a'), with a' from the policy.
+    start_pair: Obs  # (s0, a0): an episode's first state and the policy's action, whatever the rest of the row.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transitions:
+    """N transitions and S starts. At gamma = 1 the question is the reward rate, and terminations lead to a start."""
+
+    leaves: tuple[Leaf, ...]  # Of a pair.
+    gamma: float
+    state: Table  # [N, ...]
+    action: Table  # [N, ...]
+    reward: Array  # [N]
+    terminated: Array  # [N]
+    reached: Table  # [N + S, ...]: each transition's successor, and then the starts.
+    chosen: Table  # [N + S, K, ...]: K draws of the policy's action at each of those.
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    @property
+    def discount(self) -> Array:
+        return np.where(self.terminated & (self.gamma < 1), 0, self.gamma)
+
+    @property
+    def duration(self) -> Array:
+        """1 for each transition, and for a termination also the discounted eternity without reward that follows."""
+        return (1 - self.discount) / (1 - self.gamma) if self.gamma < 1 else np.ones(len(self))
+
+    @property
+    def starts(self) -> int:
+        return len(next(iter(self.reached.values()))) - len(self)
+
+    @property
+    def draws(self) -> int:
+        return int(next(iter(self.chosen.values())).shape[1])
+
+    def standardized(self) -> tuple["Transitions", float, float]:
+        """These transitions in units where the logged reward per step is 0 and varies by 1; and that mean and unit."""
+        mean = float(self.reward.mean() / self.duration.mean())
+        excess = self.reward - mean * self.duration
+        unit = float(excess.std())
+        return dataclasses.replace(self, reward=excess / (unit or 1)), mean, unit
+
+    def pairs(self) -> Iterator[Obs]:
+        """All logged pairs in order, some at a time."""
+        return map(as_obs, chunks(self.state | self.action))
+
+    def start_pairs(self) -> Iterator[Obs]:
+        """Every start with every draw of the policy's action."""
+        states = rows_of(self.reached, slice(len(self), None))
+        for draw in range(self.draws):
+            yield from map(as_obs, chunks(states | rows_of(self.chosen, np.s_[len(self) :, draw])))
+
+    def samples(self, size: int, generator: np.random.Generator) -> Iterator[Sample]:
+        """One sample, refilled for ever."""
+        count, starts, draws = len(self), self.starts, self.draws
+        steps = {"reward": self.reward, "discount": self.discount, "duration": self.duration}
+        scalars = Gathered({name: column.astype(np.float32) for name, column in steps.items()}, size)
+        logged = Gathered(self.state | self.action, size)
+        chosen = {name: column.reshape(-1, *column.shape[2:]) for name, column in self.chosen.items()}
+        ahead = [(Gathered(self.reached, size), Gathered(chosen, size)) for _ in range(2)]
+        next_pair, start_pair = (as_obs(state.rows | action.rows) for state, action in ahead)
+        sample = Sample(pair=as_obs(logged.rows), next_pair=next_pair, start_pair=start_pair, **scalars.tensors())
+        restarts = self.terminated & (self.gamma == 1)
+        while True:
+            row, (restart, start) = (
+                generator.integers(count, size=size),
+                count + generator.integers(starts, size=(2, size)),
+            )
+            scalars.take(row)
+            logged.take(row)
+            for (state, action), place in zip(ahead, (np.where(restarts[row], restart, row), start), strict=True):
+                state.take(place)
+                action.take(place if draws == 1 else place * draws + generator.integers(draws, size=size))
+            yield sample
+
+
+class Gathered:
+    """Rows of a table in fixed buffers, which compiled code reads in place."""
+
+    def __init__(self, table: Table, size: int) -> None:
+        self._table = table
+        self.rows = {name: np.zeros((size, *column.shape[1:]), column.dtype) for name, column in table.items()}
+
+    def take(self, index: Array) -> None:
+        for name, column in self._table.items():
+            column.take(index, 0, self.rows[name], "clip")  # The default mode would copy once more.
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: torch.from_numpy(rows) for name, rows in self.rows.items()}
+
+
+def as_obs(table: Table) -> Obs:
+    return Obs(leaves={name: torch.from_numpy(rows)[:, None] for name, rows in table.items()})
+
+
+def rows_of(table: Table, index: slice | Array | tuple[slice | Array | int, ...]) -> Table:
+    return {name: column[index] for name, column in table.items()}
+
+
+def joined(*tables: Table) -> Table:
+    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+
+
+def chunks(table: Table) -> Iterator[Table]:
+    """Copies, since PyTorch warns of the read-only arrays that a user may have given."""
+    columns = list(table.values())
+    size = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // sum(column[0].size for column in columns)))
+    for start in range(0, len(columns[0]), size):
+        yield {name: column[start : start + size].copy() for name, column in table.items()}
