@@ -1,96 +1,110 @@
-"""Trains what a file of tasks lists, scores each policy on fresh episodes, and prints the table of results.
+"""Runs one of the study files here, keeps its scores in results/NAME.csv, and holds them against marks/NAME.toml.
 
-    python benchmarks/learning/run.py presets [--only PATTERN] [--again]
+    python benchmarks/learning/run.py presets [--only PATTERN] [--stored] [--jobs N] [--out FOLDER]
 
-Each score is added to results/<name>.csv as it comes, and runs that are there already are skipped. The exit
-status is 1 if a mark is missed.
+The training is that of `canter study benchmarks/learning/presets.toml`, so what is finished in the study's folder is
+skipped. The exit status is 1 if a mark is missed or a run has no score.
 """
 
 import argparse
+import contextlib
 import csv
 import re
 import statistics
 import sys
-import tempfile
-import time
 import tomllib
 from pathlib import Path
 
-import canter
-from canter.accel import Accelerator
-from canter.envs.probes import Rescaled
+from canter.studies.compare import Launch
+from canter.studies.member import read_score, show_grid
+from canter.studies.study_file import read_study_file
 
-HERE = Path(__file__).parent
-COLUMNS = ("task", "seed", "steps", "score", "seconds")
-
-
-def score(task, seed):
-    wrappers = [lambda env: Rescaled(env, *task["rescale"])] if "rescale" in task else []
-    settings = {"threads": 1, "eval_every_steps": None if task["best"] else 0} | task.get("settings", {})
-    with tempfile.TemporaryDirectory() as out:
-        began = time.process_time()
-        run = canter.train(
-            task["algorithm"], task["env"], seed=seed, out=out, wrappers=wrappers, progress=False, **settings
-        )
-        seconds = time.process_time() - began
-        policy = canter.load(out, best=task["best"])
-    with Accelerator():
-        mean = canter.evaluate(policy, task["env"], wrappers=wrappers, episodes=task["episodes"], seed=1000 + seed).mean
-    return {"steps": run.steps, "score": round(mean / task.get("rescale", (0, 1))[1], 2), "seconds": round(seconds)}
+HERE = Path(__file__).resolve().parent
+COLUMNS = ("method", "env", "grid", "seed", "steps", "score", "score_seed")
 
 
-def verdict(task, scores):
-    """`needed` seeds must reach the mark; without that key, the median must."""
-    if "mark" not in task:
-        return "", True
-    if "needed" in task:
-        reached = sum(each >= task["mark"] for each in scores)
-        return f"{reached} of {len(scores)} reach {task['mark']}", reached >= task["needed"]
-    return f"mark {task['mark']}", statistics.median(scores) >= task["mark"]
+def key_of(member):
+    return member.method, member.env, show_grid(member.grid), member.seed
 
 
 def read_results(path):
-    with path.open(newline="") as file:
-        return {(row["task"], int(row["seed"])): row for row in csv.DictReader(file)}
+    rows = csv.DictReader(path.read_text().splitlines() if path.exists() else [])
+    return {(row["method"], row["env"], row["grid"], int(row["seed"])): row for row in rows}
 
 
-def write_results(path, results):
+def keep_results(path, runs, marks):
+    """Replaces the rows of these runs. One that failed loses its row."""
+    results = read_results(path)
+    for run in runs:
+        results.pop(key := key_of(run.member), None)
+        if score := read_score(run.folder):
+            mean = round(score.mean / marks.get(key[:2], {}).get("unit", 1), 2)
+            results[key] = dict(zip(COLUMNS, (*key, score.step, mean, score.episode_seed), strict=True))
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
         writer.writeheader()
         writer.writerows(results[key] for key in sorted(results))
 
 
+def read_marks(path, runs):
+    tables = tomllib.loads(path.read_text() if path.exists() else "")
+    marks = {(method, env): mark for method, envs in tables.items() for env, mark in envs.items()}
+    if strays := marks.keys() - {key_of(run.member)[:2] for run in runs}:
+        sys.exit(f"{path} has marks for what the study does not run: {sorted(strays)}")
+    return marks
+
+
+def verdict(mark, scores):
+    """`needed` seeds must reach the mark; without that key, the median must."""
+    if "mark" not in mark:
+        return "", True
+    if "needed" in mark:
+        reached = sum(each >= mark["mark"] for each in scores)
+        return f"{reached} of {len(scores)} reach {mark['mark']}", reached >= mark["needed"]
+    return str(mark["mark"]), statistics.median(scores) >= mark["mark"]
+
+
+def print_table(runs, results, marks):
+    """Gives whether every run has a score and every mark is met."""
+    all_met = True
+    print("| Task | Steps | Each seed | Median | Mark |\n|---|---|---|---|---|")
+    tasks = dict.fromkeys(key_of(run.member)[:3] for run in runs)
+    for task in tasks:
+        method, env, grid = task
+        rows = [results.get(key) for run in runs if (key := key_of(run.member))[:3] == task]
+        cells, met = ["", "", "", "no score"], False
+        if all(rows):
+            scores = [float(row["score"]) for row in rows]
+            words, met = verdict(marks.get((method, env), {}), scores)
+            cells = [f"{int(rows[0]['steps']):,}", ", ".join(f"{each:.4g}" for each in scores)]
+            cells += [f"{statistics.median(scores):.4g}", words + ("" if met else ", missed")]
+        print(f"| {method}{f' ({grid})' if grid else ''} {env} | {' | '.join(cells)} |")
+        all_met &= met
+    return all_met
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("name", choices=[path.stem for path in HERE.glob("*.toml")])
-    parser.add_argument("--only", default="", help="a regular expression for the tasks to run")
-    parser.add_argument("--again", action="store_true", help="replace results that are there")
+    parser.add_argument("name", choices=sorted(path.stem for path in HERE.glob("*.toml")))
+    parser.add_argument("--only", default="", help='a regular expression that is sought in "METHOD ENV"')
+    parser.add_argument("--stored", action="store_true", help="train nothing, and judge the scores that are kept")
+    parser.add_argument("--jobs", help="runs at once")
+    parser.add_argument("--out", type=lambda text: Path(text).resolve(), help="the study's folder")
     arguments = parser.parse_args()
-    tasks = tomllib.loads((HERE / f"{arguments.name}.toml").read_text())
-    common = {"best": False, "episodes": 100} | tasks.pop("all")
     path = HERE / "results" / f"{arguments.name}.csv"
-    if not path.exists():
-        write_results(path, {})
 
-    all_met = True
-    print("| Task | Steps | Each seed | Median | Seconds a run | |\n|---|---|---|---|---|---|")
-    for name, task in tasks.items():
-        if not re.search(arguments.only, name):
-            continue
-        task = common | task | {"settings": common.get("settings", {}) | task.get("settings", {})}
-        for seed in range(task["seeds"]):
-            if arguments.again or (name, seed) not in read_results(path):
-                row = {"task": name, "seed": seed} | score(task, seed)
-                write_results(path, read_results(path) | {(name, seed): row})
-        rows = [read_results(path)[name, seed] for seed in range(task["seeds"])]
-        scores = [float(row["score"]) for row in rows]
-        words, met = verdict(task, scores)
-        all_met &= met
-        cells = [name, f"{int(rows[0]['steps']):,}", ", ".join(f"{each:.4g}" for each in scores)]
-        cells += [f"{statistics.median(scores):.4g}", f"{statistics.median(int(row['seconds']) for row in rows):.0f}"]
-        print(f"| {' | '.join(cells)} | {words}{'' if met else ', missed'} |", flush=True)
-    return 0 if all_met else 1
+    with contextlib.chdir(HERE.parents[1]):  # The files name their code from the repository's root.
+        study = read_study_file(HERE / f"{arguments.name}.toml", {"algorithms": ()})
+        flags = {name: value for name in ("jobs", "out") if (value := getattr(arguments, name))}
+        launch = Launch(study.pop("algorithms"), study.pop("envs", None), study, flags)
+        marks = read_marks(HERE / "marks" / f"{arguments.name}.toml", launch.runs)
+        launch.runs = [run for run in launch.runs if re.search(arguments.only, " ".join(key_of(run.member)[:2]))]
+        if not launch.runs:
+            parser.error(f"no task matches {arguments.only!r}")
+        if not arguments.stored:
+            launch.run()
+            keep_results(path, launch.runs, marks)
+    return 0 if print_table(launch.runs, read_results(path), marks) else 1
 
 
 if __name__ == "__main__":

@@ -102,7 +102,9 @@ class BaselineJob:
 
     def run(self) -> Score:
         with Engine(Choices("cpu", 1, compiled=False), self.seed), opened(self.source) as env:
-            score = self.scoring.play(random_policy(env, self.seed) if self.policy is None else self.policy, env, 0)
+            # A copy, so that what a baseline remembers never depends on which runs shared its process.
+            policy = random_policy(env, self.seed) if self.policy is None else copy.deepcopy(self.policy)
+            score = self.scoring.play(policy, env, 0)
         return _stored(self.folder, replace(score, fingerprint=self.fingerprint))
 
 

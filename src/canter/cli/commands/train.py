@@ -5,10 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from canter.agents.registry import ALGORITHMS, find_algorithm
+from canter.cli.commands.study import run_and_summarize
 from canter.cli.manual import agent_groups, run_groups
 from canter.cli.parser import Parser
-from canter.core.settings import Settings
+from canter.core.errors import SettingError
+from canter.core.settings import Settings, settings_of
 from canter.runs.settings import RunSettings
+from canter.studies.settings import MethodSettings, StudySettings
+
+_OF_STUDIES = (settings_of(StudySettings) | settings_of(MethodSettings)).keys() - settings_of(RunSettings).keys()
 
 
 class Options(Settings):
@@ -24,8 +29,8 @@ def run(words: Sequence[str]) -> int:
     )
     parser.repeat_last(r":|-v\d+")
     parser.epilog = "Defaults are in brackets. A preset for the environment comes before them: see `canter list`."
-    parser.accept(Options)
-    parser.accept(RunSettings)
+    for settings in (Options, StudySettings, MethodSettings, RunSettings):
+        parser.accept(settings)
     if positionals := parser.peek(words)[0]:
         from canter.agents.settings import AgentSettings
 
@@ -40,8 +45,15 @@ def run(words: Sequence[str]) -> int:
     for title, names in run_groups().items():
         parser.offer(title, RunSettings, names)
     parser.offer("Settings file", Options)
+    parser.offer("Several runs, as with `canter study`", MethodSettings, ["seeds"], defaults=False)
 
     arguments, typed = parser.read(words)
+    if "seeds" in typed:
+        from canter.studies.compare import Launch
+
+        return run_and_summarize(Launch([arguments.algorithm], [arguments.env], typed))
+    for name in sorted(_OF_STUDIES & typed.keys() - settings_of(find_algorithm(arguments.algorithm).Settings).keys()):
+        raise SettingError(f"--{name.replace('_', '-')} is for several runs. Add --seeds N, or leave it out.")
     file = typed.pop("config", None)
     return train_and_summarize(arguments.algorithm, arguments.env, typed, file)
 

@@ -1,0 +1,168 @@
+"""Holds a plan against its folder and its environments before anything starts, and makes room for its runs."""
+
+import itertools
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from canter.agents.building import build_agent
+from canter.core.errors import CanterError, FormatError, RunError, SettingError
+from canter.envs.stepping import Envs, open_envs
+from canter.runs.checkpoints import Checkpoints
+from canter.runs.config import Config
+from canter.runs.files import DamagedFileError, write_error
+from canter.runs.folder import RunFolder
+from canter.runs.policy_file import PolicyFile
+from canter.runs.record import Record, read_config
+from canter.studies.job import BaselineJob, Job
+from canter.studies.member import Score, clear_outcome, read_failure, read_member, read_score, write_member
+from canter.studies.plan import Cell, Planned
+from canter.training import continuity
+from canter.training.engine import choose
+
+State = Literal["new", "started", "failed", "trained", "finished"]
+"""A trained run lacks only the score that is now asked for."""
+
+Kind = tuple[str, str, str]  # A method, an environment, and the device that is asked for.
+
+
+def state_of(run: Planned) -> State:
+    """Refuses a run whose folder holds one with other settings or other code."""
+    if run.cell.restart:
+        return "new"
+    folder, job, score = RunFolder(run.folder), run.cell.job, _sound_score(run)
+    unfinished: State = "failed" if read_failure(run.folder) else "started" if folder.has_run else "new"
+    if isinstance(job, BaselineJob):
+        if folder.has_run:
+            raise RunError(f"{run.folder} holds a trained run. Give the baseline {run.member.method} another label.")
+        return "finished" if score and job.scoring.gave(score) and score.fingerprint == job.fingerprint else unfinished
+    if not folder.has_run:
+        return unfinished
+    if _check_same_run(run, job) != run.member.steps:
+        return unfinished
+    if score is not None:
+        return "finished" if job.scoring.gave(score) else "trained"
+    return "trained" if unfinished == "started" and _has_final_policy(run) else unfinished
+
+
+def _has_final_policy(run: Planned) -> bool:
+    try:
+        return PolicyFile.read(RunFolder(run.folder).policy_path).step >= run.member.steps
+    except CanterError:
+        return False
+
+
+def _sound_score(run: Planned) -> Score | None:
+    try:
+        return read_score(run.folder)
+    except DamagedFileError:  # It is made again from the policy.
+        return None
+
+
+def _check_same_run(run: Planned, job: Job) -> int | None:
+    """Gives the budget that the stored run had."""
+    folder, config = RunFolder(run.folder), run.config
+    assert config is not None
+    try:
+        stored, record = read_config(folder.config_path)
+    except (FormatError, SettingError):  # The run itself may find a copy in a checkpoint, or else fails alone.
+        return None
+    try:
+        continuity.check_same_settings(folder, stored, record, config)
+        continuity.check_same_code(folder, record, config, continuity.users_code(config, job.callbacks))
+    except RunError as error:
+        error.add_note(f"In the table of {run.member.method} alone, restart keeps the other methods' runs.")
+        raise
+    budget, taken = stored.get("steps"), max(Checkpoints(folder.checkpoints_path).steps(), default=0)
+    if isinstance(budget, int) and min(budget, taken) > config.run.steps:
+        raise RunError(
+            f"{run.folder} has taken {taken:,} steps, so it cannot stand for a run of {config.run.steps:,}. "
+            f"Ask for steps={budget} again, or choose another `out`."
+        )
+    return budget
+
+
+def kind_of(cell: Cell) -> Kind:
+    return cell.member.method, cell.member.env, cell.config.run.device if cell.config else ""
+
+
+def rehearse(runs: Iterable[Planned]) -> dict[Kind, str]:
+    """Builds each method's agent once for each of its environments, and gives the device that it will train on.
+
+    A run that is already there stands for its kind, so that a change of the environment's data is noticed too.
+    """
+    first: dict[Kind, Planned] = {}
+    stored: dict[Kind, Planned] = {}
+    for run in runs:
+        if run.cell.config is not None:
+            first.setdefault(kind := kind_of(run.cell), run)
+            if kind not in stored and _record_of(run):
+                stored[kind] = run
+    return {kind: _rehearse(run) or kind[2] for kind, run in (first | stored).items()}
+
+
+def _record_of(run: Planned) -> Record | None:
+    folder = RunFolder(run.folder)
+    with suppress(FormatError, SettingError):
+        return read_config(folder.config_path)[1] if folder.has_run and not run.cell.restart else None
+    return None
+
+
+def _rehearse(run: Planned) -> str | None:
+    config, folder = run.config, RunFolder(run.folder)
+    assert config is not None
+    try:
+        with warnings.catch_warnings(action="ignore"), _open(config) as envs:  # The run gives its own warnings.
+            agent = build_agent(config.agent_class, envs.codec.spaces, config.agent, config.run.seed)
+            if (record := _record_of(run)) and len(config.tasks) == 1:
+                continuity.check_same_spaces(folder, record, envs)
+                continuity.check_same_data(folder, record, envs, lambda: _first_observation(config))
+            return choose(config, agent, envs.count).device
+    except SettingError as error:
+        raise SettingError(f"{error}\nThis is for {run.member.method} on {run.member.env}.") from None
+    except RunError:
+        raise
+    except Exception:  # No setting is wrong. The run will meet this itself, and fail without stopping the others.
+        return None
+
+
+def _open(config: Config) -> Envs:
+    return open_envs(config.tasks[0], config.run.env_options, count=config.agent.num_envs, seed=config.run.seed)
+
+
+def _first_observation(config: Config) -> str | None:
+    with _open(config) as envs:
+        return envs.fingerprint
+
+
+def move_aside(out: Path, runs: Sequence[Planned]) -> Path | None:
+    """Moves the earlier runs of the methods that restart to a sibling of `out`, where no report on it meets them."""
+    places = {Path(*run.member.place.parts[:2]) for run in runs if run.cell.restart}
+    if not (used := sorted(place for place in places if (out / place).exists())):
+        return None
+    for place in used:
+        for config in (out / place).rglob("config.toml"):
+            RunFolder.claim(config.parent, "", restart=False).release()  # Refuses a run that is in progress.
+    whole = out.resolve()
+    names = (whole.with_name(f"{whole.name}.old-{number}") for number in itertools.count(1))
+    aside = next(name for name in names if not os.path.lexists(name))
+    try:
+        for place in used:
+            (aside / place).parent.mkdir(parents=True, exist_ok=True)
+            (out / place).rename(aside / place)
+    except OSError as error:
+        raise write_error(aside, error) from error
+    return aside
+
+
+def enrol(run: Planned, state: State) -> None:
+    """Records the run in the study's folder, so that a report knows of it before it starts."""
+    with suppress(DamagedFileError):
+        if state == "finished" and read_member(run.folder) == run.member:
+            return
+    write_member(run.folder, run.member)
+    if state != "finished":
+        clear_outcome(run.folder)

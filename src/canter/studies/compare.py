@@ -1,0 +1,179 @@
+"""Runs a study: algorithms x environments x a grid of settings x seeds."""
+
+import sys
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from operator import methodcaller
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from canter.core.errors import CanterError, RunError, SettingError, warn
+from canter.core.settings import settings_of
+from canter.runs.files import write_error
+from canter.runs.folder import RunFolder, _make_numbered
+from canter.runs.settings import RunSettings
+from canter.studies.admission import State, enrol, kind_of, move_aside, rehearse, state_of
+from canter.studies.job import BaselineJob, Job
+from canter.studies.member import Score, write_failure
+from canter.studies.outline import outline
+from canter.studies.overview import Overview
+from canter.studies.plan import Planned, plan
+from canter.studies.pools import Pool, as_finished, open_pool
+from canter.studies.settings import StudySettings
+from canter.training.callbacks import Callback, Callbacks
+from canter.training.engine import check_device
+from canter.training.evaluation import show_return
+
+if TYPE_CHECKING:
+    from canter.studies.study import Study
+
+
+def compare(
+    algorithms: Any, envs: Any = None, *, callbacks: Iterable[Callback] | None = (), **settings: Any
+) -> "Study":
+    """Trains each algorithm on each environment with several seeds, and scores the policies on the same episodes.
+
+    `algorithms` lists names, agent classes and baselines, which are "random" or any callable from an observation to
+    an action. `envs` is one environment or a list, in which an inner list is a curriculum. Either may be a dict from
+    labels to those, or to dicts with settings of their own: `{"Double": {"algorithm": "dqn", "double": True}}`.
+
+    The keywords are those of `train`, with `seeds`, `grid={"lr": [1e-3, 3e-4]}`, `jobs`, `scheduler` and the rest that
+    `canter study --help` lists. The same call with the same `out` skips what is finished and resumes the rest.
+    """
+    launch = Launch(algorithms, envs, settings, callbacks=callbacks)
+    if launch.settings.dry_run:
+        print(launch.listing())
+    else:
+        launch.run()
+    return launch.study()
+
+
+class Launch:
+    """Building it checks everything and writes nothing. `overrides` come before all of the study's own settings."""
+
+    def __init__(
+        self,
+        algorithms: Any,
+        envs: Any,
+        shared: Mapping[str, Any],
+        overrides: Mapping[str, Any] | None = None,
+        callbacks: Iterable[Callback] | None = (),
+    ) -> None:
+        shared, overrides = dict(shared), dict(overrides or {})
+        own = {
+            name: each.pop(name) for each in (shared, overrides) for name in settings_of(StudySettings) if name in each
+        }
+        self.settings = settings = StudySettings(**own)
+        self.failures: list[Planned] = []
+        self.out = Path("runs", "study-0") if settings.out is None else Path(settings.out).expanduser()
+        if self.out.is_file() or RunFolder(self.out).has_run:
+            raise RunError(f"{self.out} is a file or a single run's folder. Choose another `out` for the study.")
+        pairs = outline(algorithms, envs, shared, overrides)
+        runs = plan(pairs, self.out, tuple(Callbacks(callbacks).named.values()))
+        self.runs = runs if settings.index is None else [self._pick(runs, settings.index)]
+        self.states: dict[Planned, State] = {run: state_of(run) if settings.out else "new" for run in self.runs}
+        self._devices = rehearse(self.runs)
+
+    def _pick(self, runs: Sequence[Planned], index: int) -> Planned:
+        if index >= len(runs):
+            raise SettingError(f"index={index} is not valid: the study's runs are numbered from 0 to {len(runs) - 1}.")
+        if self.settings.out is None:
+            raise SettingError(f"index={index} needs `out`, the folder that all the jobs share.")
+        if runs[index].cell.restart:
+            raise SettingError("With index, restart would move the other jobs' runs aside. Choose another `out`.")
+        return runs[index]
+
+    def listing(self) -> str:
+        numbered = enumerate(self.runs, self.settings.index or 0)
+        lines = [
+            f"{number:>5}  {self.states[run]:<8}  {run.member.title}"
+            + ("" if run.member.baseline else f", {run.member.steps:,} steps")
+            for number, run in numbered
+        ]
+        return "\n".join([*lines, self._headline()])
+
+    def run(self) -> None:
+        if self.settings.scheduler is None:
+            for device in {each.device for each in self.demands()} - {"auto"}:
+                check_device(device)
+        self._make_folder()
+        waiting = self._waiting
+        jobs = self.settings.jobs if self.settings.index is None else 1
+        needs = list({(run.member.method, run.member.env): run.cell.job for run in waiting}.values())
+        with open_pool(jobs, self.settings.scheduler if waiting else None, self.out, needs, self.demands()) as pool:
+            aside = move_aside(self.out, self.runs)
+            for run in self.runs:
+                enrol(run, self.states[run])
+            overview = Overview(self.runs, waiting, self.settings.progress)
+            if aside:
+                overview.say(f"The earlier runs are now in {aside}.")
+            overview.say(self._headline() + (f", {min(pool.size, len(waiting))} at a time" if waiting else ""))
+            if waiting:
+                self._see_through(waiting, pool, overview)
+
+    def _see_through(self, waiting: Sequence[Planned], pool: Pool, overview: Overview) -> None:
+        by_folder = {run.folder.absolute(): run for run in waiting}
+        try:
+            with overview.showing():
+                jobs = (self._job(overview.starting(run)) for run in waiting)
+                for job, future in as_finished(pool, methodcaller("run"), jobs):
+                    self._note_end(by_folder[job.folder], future, overview)
+        except (KeyboardInterrupt, SystemExit):
+            print(
+                f"Stopping with {overview.finished:,} of {overview.total:,} runs finished; those in progress save "
+                f"themselves. To continue, run the same again with out={str(self.out)!r}.",
+                file=sys.stderr,
+            )
+            raise
+
+    def demands(self) -> list[RunSettings]:
+        """The settings by which a pool is sized, with "auto" as the device that it will turn out to be."""
+        return [
+            replace(cell.config.run, device=self._devices[kind_of(cell)])
+            for cell in {run.cell for run in self._waiting}
+            if cell.config is not None
+        ]
+
+    @property
+    def _waiting(self) -> list[Planned]:
+        return [run for run in self.runs if self.states[run] != "finished"]
+
+    def study(self) -> "Study":
+        from canter.studies.study import Study  # The runs do not wait for the statistics to be imported.
+
+        return Study(self.out, [run.folder for run in self.runs])
+
+    def _headline(self) -> str:
+        place = "" if self.settings.dry_run and self.settings.out is None else f" in {self.out}"
+        count, left = len(self.runs), len(self._waiting)
+        return f"{count:,} run{'s' * (count > 1)}{place}: {count - left:,} finished, {left:,} to go"
+
+    def _make_folder(self) -> None:
+        try:
+            if self.settings.out is None:
+                self.out.parent.mkdir(exist_ok=True)
+                self.out = _make_numbered(self.out.parent, "study")
+                self.runs = [replace(run, folder=self.out / run.member.place) for run in self.runs]
+                self.states = dict.fromkeys(self.runs, "new")
+            self.out.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise write_error(self.out, error) from error
+
+    def _job(self, run: Planned) -> Job | BaselineJob:
+        job = run.job
+        return replace(job, trained=self.states[run] == "trained") if isinstance(job, Job) else job
+
+    def _note_end(self, run: Planned, future: Future[Score], overview: Overview) -> None:
+        error = future.exception()
+        overview.end(run, failed=error is not None)
+        if error is None:
+            overview.say(f"{run.member.title}: {show_return(future.result().mean)}")
+            return
+        self.failures.append(run)
+        cause, details = str(error), ""
+        if not isinstance(error, CanterError):
+            cause, details = f"{type(error).__name__}: {error}", "\n\n" + "".join(traceback.format_exception(error))
+        write_failure(run.folder, cause + details)
+        warn(f"{run.member.title} failed: {cause}" + f"\nThe traceback is in {run.folder}.failure.txt." * bool(details))

@@ -1,0 +1,101 @@
+"""One display of progress for a whole study. It reads the runs' own logs, so it works wherever they train."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from canter.runs.folder import RunFolder
+from canter.studies.plan import Planned
+
+_BAR_EVERY_SECONDS, _LINE_EVERY_SECONDS = 1.0, 30.0
+_TAIL_BYTES = 8192
+
+
+class Overview:
+    def __init__(self, runs: Sequence[Planned], waiting: Sequence[Planned], shown: bool) -> None:
+        self.total, self.finished, self.failed = len(runs), len(runs) - len(waiting), 0
+        self._shown = shown
+        self._budget = sum(run.member.steps for run in runs)
+        self._steps_at_start = {run: _steps_taken(run) for run in waiting}
+        self._steps_left = sum(run.member.steps - taken for run, taken in self._steps_at_start.items())
+        self._running: set[Planned] = set()
+        self._lock = threading.Lock()
+        self._first_seen: tuple[float, int] | None = None  # Starting up says nothing of the rate.
+
+    def say(self, text: str) -> None:
+        if self._shown:
+            print(text, file=sys.stderr, flush=True)
+
+    def starting(self, run: Planned) -> Planned:
+        with self._lock:
+            self._running.add(run)
+        return run
+
+    def end(self, run: Planned, failed: bool) -> None:
+        with self._lock:
+            self._running.remove(run)
+            self._steps_left -= run.member.steps - self._steps_at_start[run]
+            self.failed += failed
+            self.finished += not failed
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        """A thread draws it, because this one may be training."""
+        with ExitStack() as stack:
+            bar = None
+            if self._shown and sys.stderr.isatty():
+                columns = BarColumn(bar_width=16), TextColumn("{task.description}", markup=False)
+                console = Console(stderr=True)
+                bar = Progress(*columns, console=console, auto_refresh=False, redirect_stdout=sys.stdout.isatty())
+                stack.enter_context(bar).add_task("starting", total=self._budget or 1)
+                stack.callback(self._draw, bar)
+            if self._shown:
+                ended = threading.Event()
+                thread = threading.Thread(target=self._keep_drawing, args=(bar, ended), daemon=True)
+                thread.start()
+                stack.callback(thread.join)
+                stack.callback(ended.set)
+            yield
+
+    def _keep_drawing(self, bar: Progress | None, ended: threading.Event) -> None:
+        while not ended.wait(_BAR_EVERY_SECONDS if bar else _LINE_EVERY_SECONDS):
+            self._draw(bar)
+
+    def _draw(self, bar: Progress | None) -> None:
+        done, text = self.describe()
+        if bar is None:
+            self.say(text)
+        else:
+            bar.update(bar.task_ids[0], completed=done, description=text, refresh=True)
+
+    def describe(self) -> tuple[int, str]:
+        """The steps that are behind the study, and a line of text."""
+        with self._lock:
+            gained = sum(max(0, _steps_taken(run) - self._steps_at_start[run]) for run in self._running)
+            left, now = self._steps_left - gained, time.monotonic()
+            facts = [f"{self.finished:,}/{self.total:,} runs", f"{len(self._running)} running"]
+            facts += [f"{self.failed:,} failed"] * bool(self.failed)
+        facts.append(f"{1 - left / (self._budget or 1):.0%} of the steps")
+        if self._first_seen is None and gained:
+            self._first_seen = now, left
+        elif self._first_seen is not None and 0 < left < self._first_seen[1]:
+            since, left_then = self._first_seen
+            facts.append(f"{timedelta(seconds=round(left * (now - since) / (left_then - left)))} left")
+        return self._budget - left, "  ".join(facts)
+
+
+def _steps_taken(run: Planned) -> int:
+    """The step of the last whole row of its metrics."""
+    try:
+        with RunFolder(run.folder).metrics_path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            return min(int(file.read().split(b"\n")[-2].partition(b",")[0]), run.member.steps)
+    except (OSError, ValueError, IndexError):
+        return 0

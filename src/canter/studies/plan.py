@@ -1,0 +1,131 @@
+"""Every run of a study, with its settings resolved and checked."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from canter.core.errors import SettingError, suggestion
+from canter.core.settings import Setting, settings_of
+from canter.runs.config import Config, resolve_config
+from canter.runs.record import split_settings
+from canter.runs.settings import RunSettings
+from canter.runs.settings_file import read_settings_file
+from canter.studies.job import BaselineJob, Job, Scoring, baseline_fingerprint, scoring_source
+from canter.studies.member import Member, show_grid
+from canter.studies.outline import Pair, short_name
+from canter.studies.settings import MethodSettings, StudySettings
+from canter.training.callbacks import Callback
+
+_OWN_KEYS = ("algorithms", "envs", "grid", "on", "config", *settings_of(StudySettings), *settings_of(MethodSettings))
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """One method on one environment at one point of its grid. Its runs differ only in their seed."""
+
+    member: Member
+    job: Job | BaselineJob
+    config: Config | None  # None for a baseline.
+    restart: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Planned:
+    cell: Cell
+    member: Member
+    folder: Path
+
+    @property
+    def job(self) -> Job | BaselineJob:
+        job, folder = self.cell.job, self.folder.absolute()
+        if isinstance(job, BaselineJob):
+            return replace(job, folder=folder, seed=self.member.seed)
+        return replace(job, folder=folder, settings={**job.settings, "seed": self.member.seed})
+
+    @property
+    def config(self) -> Config | None:
+        config = self.cell.config
+        return config and replace(config, run=replace(config.run, seed=self.member.seed))
+
+
+def plan(pairs: Iterable[Pair], out: Path, callbacks: tuple[Callback, ...]) -> list[Planned]:
+    """Seed by seed, so that half a study is already a comparison, and further seeds leave the runs' numbers alone."""
+    columns = []
+    for pair in pairs:
+        seeds = pair.layer.seeds
+        for cell in _cells(pair, callbacks):
+            members = (replace(cell.member, seed=seed) for seed in seeds)
+            columns.append([Planned(cell, member, out / member.place) for member in members])
+    turns = (enumerate(column) for column in columns)
+    return [run for _, run in sorted(itertools.chain(*turns), key=lambda numbered: numbered[0])]
+
+
+def _cells(pair: Pair, callbacks: tuple[Callback, ...]) -> Iterator[Cell]:
+    places = set()
+    for point, values in pair.layer.points():
+        try:
+            cell = _cell(pair, point, values, callbacks)
+        except SettingError as error:
+            grid = f" ({show_grid(point):.200})" if point else ""
+            raise SettingError(f"{error}\nThis is for {pair.method}{grid} on {pair.env_label}.") from None
+        if cell.member.place in places:
+            raise SettingError(f"The grid of {pair.method} has {show_grid(cell.member.grid)} twice. Keep one of them.")
+        places.add(cell.member.place)
+        yield cell
+
+
+def _cell(pair: Pair, point: Mapping[str, Any], values: Mapping[str, Any], callbacks: tuple[Callback, ...]) -> Cell:
+    settings = dict(values)
+    own = MethodSettings(**{name: settings.pop(name) for name in settings_of(MethodSettings) if name in settings})
+    scoring, known = Scoring(own.score_episodes, own.score_seed, own.best), settings_of(RunSettings)
+    job: Job | BaselineJob
+    if pair.algorithm is None:
+        config, source = None, scoring_source(pair.env, RunSettings(**settings))
+        sources, steps = [source], 0
+        job = BaselineJob(Path(), pair.policy, source, 0, scoring, baseline_fingerprint(pair.policy, source))
+    else:
+        known = known | settings_of(pair.algorithm.Settings)
+        config, given = _resolve(pair, settings, known)
+        if own.best and not config.run.eval_period:
+            raise SettingError("best=True picks a policy by its evaluations, and eval_every_steps=0 makes none.")
+        sources, steps = [*config.tasks, *filter(None, [config.eval_source])], config.run.steps
+        job = replace(Job.of(Path(), config, given, scoring), callbacks=callbacks)
+    if any(source.is_instance for source in sources):
+        raise SettingError("Each run needs an environment of its own, so give an id, a class or a function.")
+    grid = {name: _as_stored(name, value, known) for name, value in point.items()}
+    return Cell(
+        Member(pair.method, pair.env_label, grid, 0, steps, config is None, pair.position), job, config, own.restart
+    )
+
+
+def _resolve(pair: Pair, settings: dict[str, Any], known: Mapping[str, Setting]) -> tuple[Config, Sequence[str]]:
+    """The run's settings, and the names of those that the user chose."""
+    assert pair.algorithm is not None
+    file = settings.pop("config", None)
+    if not isinstance(file, str | Path | None):
+        raise SettingError(f"config={file!r} is not valid: it must be the path of a settings file.")
+    try:
+        config = resolve_config(pair.algorithm, pair.env, settings, file)
+    except SettingError as error:
+        stray = next((name for name in settings if name not in known), None)
+        if stray is None:
+            raise
+        if (hint := suggestion(stray, [*known, *_OWN_KEYS])) != suggestion(stray, known):
+            raise SettingError(f"There is no setting {stray!r} here.{hint * (stray not in _OWN_KEYS)}") from None
+        raise SettingError(f"{error} What only some methods have goes in their own tables.") from None
+    config = replace(config, run=replace(config.run, threads=config.run.threads or 1))
+    return config, [*settings, *(read_settings_file(file) if file else ())]
+
+
+def _as_stored(name: str, value: Any, known: Mapping[str, Setting]) -> Any:
+    """One spelling for each value, so that "1e-3" and 0.001 are the same run."""
+    table, dot, key = name.partition(".")
+    read = known[table].read({key: value} if dot else value)
+    stored, code = split_settings({table: read})
+    if code and isinstance(read, dict):
+        return code[table].removeprefix(f"{key}=")
+    if code:
+        return ", ".join(map(short_name, read if isinstance(read, tuple) else [read]))
+    return stored[table][key] if dot else stored[table]
