@@ -12,8 +12,9 @@ from canter.core.errors import SettingError
 from canter.experience.batches import Reading
 from canter.experience.journal import Journal
 from canter.experience.priorities import Priorities, SumTree
-from canter.experience.replay import NothingToSampleError, Replay
+from canter.experience.replay import Replay
 from canter.experience.rollout import Rollout
+from canter.experience.sampler import NothingToSampleError
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 GAMMA = 0.5

@@ -5,7 +5,9 @@ from typing import Annotated
 from canter.core.coercion import Code
 from canter.core.errors import SettingError
 from canter.core.schedule import Schedule
-from canter.core.settings import Count, CountOrZero, Positive, Settings, Share, Within
+from canter.core.settings import Count, CountOrZero, NonNegative, Positive, Settings, Share, Within
+from canter.experience.hindsight import Strategy
+from canter.nets.curiosity import CuriosityKind
 from canter.nets.layers import Activation
 from canter.nets.memory import MemoryKind
 from canter.nets.optimizers import OptimizerName
@@ -16,6 +18,7 @@ Width = Annotated[int, Within(1, 65_536)]
 Short = Annotated[int, Within(1, 256)]
 _MOST_LAYERS = 64
 _OF_MEMORY = ("memory_size", "sequence_steps", "burn_in_steps")
+_OF_CURIOSITY = ("curiosity_weight", "curiosity_lr", "normalize_curiosity")
 NETWORK_SETTINGS = (
     *("hidden", "activation", "layer_norm", "vision", "encoder", "memory", *_OF_MEMORY),
     *("normalize_obs", "optimizer", "optimizer_eps", "max_grad_norm"),
@@ -42,6 +45,10 @@ class AgentSettings(Settings):
     normalize_obs: bool = True  # Standardise numbers by their running mean and deviation.
     normalize_reward: bool = True  # Divide rewards by the running deviation of their discounted sum.
     clip_reward: bool = False  # Learn from the sign of each reward. Reported returns stay raw.
+    curiosity: CuriosityKind | None = None  # Reward steps that a learned model predicts badly. Returns stay raw.
+    curiosity_weight: NonNegative = 0.01  # The reward for one unit of that model's error.
+    curiosity_lr: Positive = 1e-3  # That model's learning rate.
+    normalize_curiosity: bool = False  # The unit of its error is the running deviation.
 
     def __post_init__(self) -> None:
         if len(self.hidden) > _MOST_LAYERS:
@@ -54,6 +61,8 @@ class AgentSettings(Settings):
             reasons["optimizer_eps"] = "sgd divides by nothing"
         if self.memory is None:
             reasons |= dict.fromkeys(_OF_MEMORY, 'the agent has no memory; add memory="gru" or "lstm"')
+        if self.curiosity is None:
+            reasons |= dict.fromkeys(_OF_CURIOSITY, 'the agent has no curiosity; add curiosity="icm"')
         return reasons
 
     def schedules(self) -> dict[str, Schedule]:
@@ -87,10 +96,25 @@ class ReplaySettings(AgentSettings):
     priority_exponent: Share = 0.0  # Above 0, transitions are drawn by their error to this power.
     priority_offset: Positive = 0.01  # Added to each error, so that none is never drawn.
     importance_exponent: Annotated[Schedule, Within(0, 1)] = Schedule("0.4:1")  # How far weights undo that bias.
+    replay_newest: CountOrZero = 0  # Each batch has this many of the newest transitions (combined replay).
+    replay_episodes: Count | None = None  # Draw only from this many of the latest finished episodes.
+    hindsight: Strategy | None = None  # Replay steps with a goal that their episode achieved later, or at its end.
+    hindsight_share: Share = 0.8  # The share of a batch that gets such a goal.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        samples = max(1, self.batch_size // self.sequence_steps) if self.memory else self.batch_size
+        if self.replay_newest > samples:
+            raise SettingError(
+                f"replay_newest={self.replay_newest} is more than the {samples} "
+                f"{'sequences' if self.memory else 'transitions'} of a batch. Lower it, or raise batch_size."
+            )
 
     def inapplicable(self) -> dict[str, str]:
         idle = () if self.priority_exponent else ("priority_offset", "importance_exponent")
         reasons = super().inapplicable() | dict.fromkeys(idle, "replay is uniform; add priority_exponent=0.5")
+        if self.hindsight is None:
+            reasons["hindsight_share"] = 'no goal is relabelled; add hindsight="future"'
         if self.update_every_episodes:
             reasons["update_every_steps"] = "update_every_episodes takes its place"
         if isinstance(self, RolloutSettings):

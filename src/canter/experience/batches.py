@@ -9,7 +9,7 @@ from torch import Tensor
 from canter.core.arrival import Array
 from canter.core.records import Batch, History, Obs
 from canter.experience.journal import Journal
-from canter.experience.windows import Window
+from canter.experience.windows import Goals, Window
 
 
 @dataclass
@@ -23,10 +23,10 @@ class Reading:
     clip_reward: bool = False
     device: str = "cpu"
 
-    def shape_in_place(self, rewards: Array) -> None:
-        """Turns raw rewards into those that the agent learns from."""
-        if self.clip_reward:
-            np.sign(rewards, out=rewards)
+    def clip_in_place(self, rewards: Array) -> Array:
+        return np.sign(rewards, out=rewards) if self.clip_reward else rewards
+
+    def scale_in_place(self, rewards: Array) -> None:
         if self.reward_divisor != 1:
             rewards /= self.reward_divisor
 
@@ -36,6 +36,7 @@ class Gather:
 
     def __init__(self, journal: Journal, shape: tuple[int, ...], device: str) -> None:
         self.journal, self.shape, self.device = journal, shape, device
+        self.arrays: dict[str, Array] = {}  # By the name of their column.
         self._columns: list[tuple[Array, Array]] = []
         self._uploads: list[tuple[Tensor, Tensor]] = []
 
@@ -52,6 +53,7 @@ class Gather:
         column = self.journal.columns[name]
         array, tensor = self.buffer(column.dtype, *column.shape[1:])
         self._columns.append((column, array))
+        self.arrays[name] = array
         return array, tensor
 
     def group(self, prefix: str) -> dict[str, Tensor]:
@@ -79,8 +81,11 @@ class ObsBuffer:
         self.leaves, self.carry = self._stacked.group("obs/"), self._single.group("carry/")
         self.mask = self._single.column("mask")[1] if "mask" in journal.columns else None
 
-    def fill(self, rows: Array) -> None:
+    def fill(self, rows: Array, goals: Goals | None = None) -> None:
         self._stacked.fill(self.journal.frames(rows, self.frames))
+        if goals is not None:
+            shown = (rows >= goals.since).nonzero()
+            self._stacked.arrays[f"obs/{goals.leaf}"][shown] = goals.values[shown[-1], None]
         self._stacked.upload()
         if self.carry or self.mask is not None:
             self._single.fill(rows)
@@ -125,7 +130,7 @@ class StepBuffer:
     def fill(self, rows: Array, window: Window | None = None) -> None:
         self.gather.fill(rows)
         if window is None:
-            self.reading.shape_in_place(self._reward)
+            self.reading.scale_in_place(self.reading.clip_in_place(self._reward))
             self._discounts.take(self._terminated.view(np.uint8), 0, self._discount, "clip")
             if self._elapsed is not None:
                 self._discount[...] = self.reading.gamma**self._elapsed * ~self._terminated
@@ -135,13 +140,19 @@ class StepBuffer:
 
     def _fold(self, window: Window) -> None:
         """Makes several steps look like one, so that no loss has to know of them."""
-        journal, gamma = self.journal, self.reading.gamma
-        rewards = journal.take("reward", window.rows)
-        self.reading.shape_in_place(rewards)
+        journal, reading, gamma, last = self.journal, self.reading, self.reading.gamma, window.rows[-1]
+        if window.reward is None:
+            rewards = reading.clip_in_place(journal.take("reward", window.rows))
+        else:
+            rewards = window.reward.copy()
+        reading.scale_in_place(rewards)
         is_step = window.rows[1:] != window.rows[:-1]
         rewards[1:] *= is_step
-        self._terminated[...] = journal.take("terminated", window.rows[-1])
-        self._truncated[...] = journal.take("truncated", window.rows[-1])
+        if window.terminated is None:
+            self._terminated[...] = journal.take("terminated", last)
+            self._truncated[...] = journal.take("truncated", last)
+        else:
+            self._terminated[...], self._truncated[...] = window.terminated, journal.ended(last) & ~window.terminated
         if self._elapsed is None:
             powers = gamma ** np.arange(len(rewards) + 1)
             self._reward[...] = (rewards.T @ powers[:-1]).T
@@ -192,8 +203,9 @@ class Transitions:
             self._steps.continues[:-1] = self._linked[1:] = sources[1:] == rows[:-1]
         if weights is not None:
             self._steps.weight[...] = weights
-        self._obs.fill(sources)
-        self._next_obs.fill(rows if window is None else window.rows[-1])
+        goals = None if window is None else window.goals
+        self._obs.fill(sources, goals)
+        self._next_obs.fill(rows if window is None else window.rows[-1], goals)
         self._steps.fill(rows, window)
         return self.batch
 
@@ -226,7 +238,8 @@ class Sequences:
         self._steps.weight[...] = padding_weights(self.valid) * (1 if weights is None else weights)
         self._steps.continues[:-1] = self.valid[:-1] & self.valid[1:]
         self._next_position[...] = self._position + (1 if window is None else window.length)
-        self._history.fill(chain)
-        self._next_obs.fill(rows if window is None else window.rows[-1])
+        goals = None if window is None else window.goals
+        self._history.fill(chain, goals)
+        self._next_obs.fill(rows if window is None else window.rows[-1], goals)
         self._steps.fill(rows, window)
         return self.batch

@@ -1,10 +1,10 @@
-"""Replay of transitions or of sequences, drawn uniformly or by priority, over one step or several."""
+"""Replay of transitions, sequences or whole episodes, over one step or several."""
 
 import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -12,17 +12,16 @@ from torch import Tensor
 from canter.core.arrival import Array
 from canter.core.errors import SettingError
 from canter.core.records import Batch
-from canter.experience.batches import Reading, Sequences, Transitions
+from canter.experience.batches import Reading, Sequences, Transitions, padding_weights
+from canter.experience.episodes import Episodes
+from canter.experience.hindsight import Hindsight
 from canter.experience.journal import Journal
 from canter.experience.priorities import Priorities
-from canter.experience.windows import Windows
+from canter.experience.sampler import NothingToSampleError, Sampler
+from canter.experience.shaping import Shaper
+from canter.experience.windows import Window, Windows
 
-_MOST_ROUNDS = 200
 PREFETCH_BYTES = 2**18  # A smaller batch is gathered sooner than another thread is woken.
-
-
-class NothingToSampleError(Exception):
-    """No transition is whole yet, as at the very start of a run with n-step returns."""
 
 
 class _Draw(NamedTuple):
@@ -33,8 +32,6 @@ class _Draw(NamedTuple):
 
 
 class Replay:
-    """What is drawn is a row at which a transition arrives: a lone one, or the last of a sequence."""
-
     def __init__(
         self,
         journal: Journal,
@@ -44,7 +41,12 @@ class Replay:
         n_step: int = 1,
         burn_in: int = 0,
         priorities: Priorities | None = None,
+        newest: int = 0,
+        episodes: int | None = None,
+        hindsight: Hindsight | None = None,
+        shaper: Shaper | None = None,
     ) -> None:
+        """Each batch begins with the `newest` transitions. With `episodes`, it holds only that many, whole."""
         self.journal, self.reading, self.generator = journal, reading, generator
         self.n_step, self.burn_in, self.priorities = n_step, burn_in, priorities
         self.importance_exponent = 1.0
@@ -53,8 +55,14 @@ class Replay:
         self._last: _Draw | None = None
         self._gatherer: Executor | None = None
         self._ahead: dict[int, tuple[_Draw, Future[Batch]]] = {}  # By size.
-        self._waiting = np.zeros(0, np.int64)  # Rows that will get a priority once they are whole.
-        self._seen = 0  # Rows before this one have a priority, are waiting for one, or never will.
+        self._episode_buffers: dict[tuple[int, ...], Transitions] = {}  # By shape.
+        self._newest, self._most_episodes, self._hindsight, self._shaper = newest, episodes, hindsight, shaper
+        only_from = self._episodes if episodes else None
+        self.sampler = Sampler(journal, reading.frames, generator, self._windows, priorities, only_from)
+
+    @functools.cached_property
+    def _episodes(self) -> Episodes:
+        return Episodes(self.journal, self._most_episodes)
 
     def sample(self, batch_size: int) -> Batch:
         """Transitions [B], or for an agent with memory as many in sequences [T, B / T].
@@ -67,10 +75,25 @@ class Replay:
         else:
             self._last = self._draw(batch_size, spare=False)
             batch = self._last.gather()
-        if self._gatherer is not None and batch_size * self.reading.frames * self.journal.row_bytes >= PREFETCH_BYTES:
+        gatherer = None if self._newest else self._gatherer  # The newest rows may be yet to come.
+        if gatherer is not None and batch_size * self.reading.frames * self.journal.row_bytes >= PREFETCH_BYTES:
             following = self._draw(batch_size, spare=not self._last.spare)
-            self._ahead[batch_size] = following, self._gatherer.submit(following.gather)
+            self._ahead[batch_size] = following, gatherer.submit(following.gather)
         return batch
+
+    def sample_episodes(self, count: int) -> Batch:
+        """Finished episodes [T, count], all equally likely, as single steps from the first on. The rest is padding.
+
+        The batch is valid until the next call.
+        """
+        if (drawn := self._episodes.draw(count, self.generator)) is None:
+            raise NothingToSampleError
+        rows, valid = drawn
+        if rows.shape not in self._episode_buffers:
+            unrolled = self.reading.sequence_steps is not None
+            self._episode_buffers[rows.shape] = Transitions(self.journal, rows.shape, self.reading, unrolled=unrolled)
+        buffer = self._episode_buffers[rows.shape]
+        return buffer.fill(rows, self.journal.previous(rows), self._revised(rows, None), padding_weights(valid))
 
     @contextmanager
     def prefetching(self) -> Iterator[None]:
@@ -103,15 +126,24 @@ class Replay:
     def _draw(self, batch_size: int, spare: bool) -> _Draw:
         buffer = self._buffers.get((batch_size, spare)) or self._new_buffer(batch_size, spare)
         *steps, count = buffer.batch.weight.shape
-        choose = self._draw_uniformly if self.priorities is None else self._draw_by_priority
-        chain = choose(count, self.burn_in + steps[0] + 1 if steps else 2)  # Consecutive rows, oldest first.
-        rows, weights = chain[-1], None
-        if self.priorities is not None:
-            weights = self.priorities.weights(rows % self.journal.capacity, self.importance_exponent)
-        window = self._windows.after(np.stack(chain[-steps[0] :]) if steps else rows) if self._windows else None
+        length = self.burn_in + steps[0] + 1 if steps else 2
+        chain, window, weights = self.sampler.choose(count, length, self._newest, self.importance_exponent)
+        rows = chain[-1]
+        arrivals = np.stack(chain[-steps[0] :]) if steps else rows
+        if self._windows and (steps or window is None):
+            window = self._windows.after(arrivals)
+        window = self._revised(arrivals, window)
         if isinstance(buffer, Sequences):
             return _Draw(rows, buffer, spare, functools.partial(buffer.fill, np.stack(chain), window, weights))
         return _Draw(rows, buffer, spare, functools.partial(buffer.fill, rows, chain[0], window, weights))
+
+    def _revised(self, rows: Array, window: Window | None) -> Window | None:
+        """With new goals, and then with shaped rewards."""
+        if self._hindsight is not None:
+            window = self._hindsight.relabel(
+                window or Window.single(rows), self._episodes, self.reading, self.generator
+            )
+        return window if self._shaper is None else self._shaper.shape(window or Window.single(rows))
 
     def _new_buffer(self, batch_size: int, spare: bool) -> Transitions | Sequences:
         journal, reading, steps = self.journal, self.reading, self.reading.sequence_steps
@@ -121,61 +153,3 @@ class Replay:
             else Sequences(journal, (steps, max(1, batch_size // steps)), reading, self.burn_in, self.n_step)
         )
         return buffer
-
-    def _draw_uniformly(self, count: int, length: int) -> list[Array]:
-        start, stop = self.journal.start, self.journal.stop
-        found: list[Array] = []
-        for _ in range(_MOST_ROUNDS):
-            # With some to spare, one round is nearly always enough.
-            rows = (self.generator.random(count + count // 4 + 4) * (stop - start)).astype(np.int64) + start
-            chain, held = self._look_back(rows, length)
-            usable = (held & self._is_whole(rows)).nonzero()[0]
-            if not found and len(usable) >= count:
-                return [each.take(usable[:count]) for each in chain]
-            found.append(np.stack(chain)[:, usable])
-            if sum(each.shape[1] for each in found) >= count:
-                return list(np.concatenate(found, 1)[:, :count])
-        raise NothingToSampleError
-
-    def _draw_by_priority(self, count: int, length: int) -> list[Array]:
-        assert self.priorities is not None
-        start, capacity = self.journal.start, self.journal.capacity
-        self._admit_new_rows(self.priorities)
-        while self.priorities.tree.total > 0:
-            slots = self.priorities.draw(count, self.generator)
-            chain, held = self._look_back(start + (slots - start) % capacity, length)
-            if held.all():
-                return chain
-            self.priorities.tree.set(slots[~held], 0.0)  # What came before them has been overwritten.
-        raise NothingToSampleError
-
-    def _admit_new_rows(self, priorities: Priorities) -> None:
-        journal = self.journal
-        if self._seen == journal.stop:
-            return
-        new, self._seen = np.arange(max(self._seen, journal.start), journal.stop), journal.stop
-        rows = np.concatenate([self._waiting[self._waiting >= journal.start], new])
-        whole = self._is_whole(rows)
-        self._waiting = rows[~whole & ~journal.take("first", rows)]
-        priorities.admit(rows % journal.capacity, whole)
-
-    def _look_back(self, rows: Array, length: int) -> tuple[list[Array], Array]:
-        """The rows that lead up to each, and whether they are all still held, with their stacked frames."""
-        chain = [rows]
-        for _ in range(length - 1):
-            chain.insert(0, self.journal.previous(chain[0]))
-        return chain, self.journal.frames(chain[0], self.reading.frames)[:, 0] >= self.journal.start
-
-    def _is_whole(self, rows: Array) -> Array:
-        arrives = ~self.journal.take("first", rows)
-        return arrives & self._windows.after(rows).complete if self._windows else arrives
-
-    def state_dict(self) -> dict[str, Any]:
-        if self.priorities is None:
-            return {}
-        return {"priorities": self.priorities.state_dict(), "seen": self._seen, "waiting": self._waiting}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.priorities is not None:
-            self.priorities.load_state_dict(state["priorities"])
-            self._seen, self._waiting = state["seen"], state["waiting"]

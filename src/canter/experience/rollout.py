@@ -12,6 +12,8 @@ from canter.core.errors import warn
 from canter.core.records import Batch
 from canter.experience.batches import Reading, Transitions, padding_weights
 from canter.experience.journal import Journal
+from canter.experience.shaping import Shaper
+from canter.experience.windows import Window
 
 
 class Rollout:
@@ -28,14 +30,20 @@ class Rollout:
         generator: np.random.Generator,
         steps: int,
         streams: int,
+        *,
         uneven: bool = False,
+        shaper: Shaper | None = None,
     ) -> None:
+        """With `uneven`, a stream may stand still while the others go on."""
         self.journal, self.reading, self.generator, self.uneven = journal, reading, generator, uneven
         self.steps, self.streams, self.size = steps, streams, steps * streams
         self.used = 0  # Rows before this one were in earlier rollouts.
         self._whole = Transitions(journal, (steps, streams), reading)
         self._minibatches: dict[Any, Transitions] = {}
         self._rows = np.zeros(0, np.int64)  # Stream by stream.
+        self._grid = np.arange(self.size).reshape(streams, steps).T  # Where in those each entry of `batch` is.
+        self._shaper = shaper
+        self._shaped: Array | None = None  # Their rewards, fixed before anything is learned from them.
 
     @property
     def batch(self) -> Batch:
@@ -59,8 +67,13 @@ class Rollout:
         rows = self.unused()[: self.size]
         self.used = int(rows[-1]) + 1
         self._rows = rows[np.argsort(self.journal.take("stream", rows), kind="stable")]
-        grid = self._rows.reshape(self.streams, self.steps).T
-        self._whole.fill(grid, self.journal.previous(grid))
+        if self._shaper is not None:
+            self._shaped = self._shaper.rewards(self._rows)
+        grid = self._rows[self._grid]
+        self._whole.fill(grid, self.journal.previous(grid), self._window(self._grid))
+
+    def _window(self, places: Array) -> Window | None:
+        return None if self._shaped is None else Window.single(self._rows[places], self._shaped[places])
 
     def as_one_batch(self, **extras: Tensor) -> Batch:
         """The whole rollout to take one step on: `batch` with these extras, or with memory its sequences."""
@@ -94,4 +107,4 @@ class Rollout:
         for k, place in enumerate(places):
             for name, values in added.items():
                 values.take(place, 0, buffer.added[name], "clip")
-            yield buffer.fill(rows[k], sources[k], weights=padding_weights(valid[k]) if padded else None)
+            yield buffer.fill(rows[k], sources[k], self._window(place), padding_weights(valid[k]) if padded else None)

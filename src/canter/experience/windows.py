@@ -9,10 +9,32 @@ from canter.experience.journal import Journal
 
 
 @dataclass(frozen=True)
+class Goals:
+    """Goals to show in place of the stored ones, one for each of a batch's last axis."""
+
+    leaf: str
+    values: Array  # [B, ...]
+    since: Array  # [B]: the first row that shows it. For one that keeps its own goal, beyond all rows.
+
+
+@dataclass(frozen=True)
 class Window:
     rows: Array  # [n, ...]: each step's row. A window that is cut short repeats its last.
     length: Array  # [...]: how many steps it has.
     complete: Array  # [...]: it has all its steps, or has reached its episode's end.
+    # What is to be read in place of the journal's own, if anything.
+    reward: Array | None = None  # As `rows`. Clipped and shaped, but not scaled.
+    terminated: Array | None = None  # [...]: of the last step.
+    goals: Goals | None = None
+
+    @classmethod
+    def single(cls, rows: Array, reward: Array | None = None) -> "Window":
+        """Windows of one step."""
+        ones = np.ones(rows.shape, np.int64)
+        return cls(rows[None], ones, ones > 0, None if reward is None else reward[None])
+
+    def pick(self, which: Array) -> "Window":
+        return Window(self.rows.take(which, 1), self.length.take(which), self.complete.take(which))
 
 
 class Windows:

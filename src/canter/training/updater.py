@@ -16,18 +16,22 @@ from canter.core.records import Metrics
 from canter.core.seeds import derive_generator
 from canter.experience.batches import Reading
 from canter.experience.experience import Experience
+from canter.experience.hindsight import Hindsight
 from canter.experience.journal import Journal
 from canter.experience.priorities import Priorities
-from canter.experience.replay import NothingToSampleError, Replay
+from canter.experience.replay import Replay
 from canter.experience.rollout import Rollout
+from canter.experience.sampler import NothingToSampleError
+from canter.experience.shaping import Shaper
 from canter.runs.config import Config
 from canter.training.pace import choose_pace
+from canter.training.shaping import CuriosityTraining, build_hindsight
 
 _MEASURE_EVERY_ROWS = 512  # Statistics move slowly, and are cheaper in bulk.
 
 
 class Updater:
-    """An agent with a rollout learns after each; one with only a replay learns every `update_every_steps`."""
+    """Gives the agent its stores, as its settings ask for them, and keeps the pace of its rounds."""
 
     def __init__(
         self, agent: Agent, journal: Journal, streams: int, config: Config, device: str, uneven: bool = False
@@ -38,15 +42,21 @@ class Updater:
         sequence_steps = settings.sequence_steps if settings.memory else None
         self._reading = Reading(settings.gamma, settings.frame_stack, sequence_steps, 1.0, settings.clip_reward, device)
         self._generator = derive_generator(seed, "sampling")
-        self._replay, self._rollout = None, None
-        if isinstance(settings, ReplaySettings):
-            self._replay = _make_replay(journal, self._reading, self._generator, settings)
+        self._curiosity = CuriosityTraining(agent, journal, seed, device) if settings.curiosity else None
+        shapings = {"reward_shaping": config.run.reward_shaping} if config.run.reward_shaping else {}
+        shapings |= {"curiosity": self._curiosity.module.shape} if self._curiosity else {}
+        self._shaper = shaper = Shaper(journal, self._reading, shapings) if shapings else None
+        self._replay, self._rollout, reader = None, None, (journal, self._reading, self._generator)
         if isinstance(settings, RolloutSettings):
-            self._rollout = Rollout(journal, self._reading, self._generator, settings.rollout_steps, streams, uneven)
+            self._rollout = Rollout(*reader, settings.rollout_steps, streams, uneven=uneven, shaper=shaper)
         self._pace = choose_pace(agent, journal, self._rollout, config.run)
+        with ExitStack() as resources:
+            hindsight = build_hindsight(agent, config, streams + 1, resources)
+            if isinstance(settings, ReplaySettings):
+                self._replay = _make_replay(*reader, settings, hindsight, shaper)
+            self._resources = resources.pop_all()
         self.due, self.period = self._pace.due, self._pace.period  # `learn` has nothing to do before step `due`.
         self._experience = Experience(self._rollout, self._replay, Random(seed, "learning", device))
-        self._resources = ExitStack()
         self._measured = 0  # Rows before this one are in the statistics.
         self._measure_every = min(_MEASURE_EVERY_ROWS, journal.capacity // 4)
         self._discounted_sums = [0.0] * streams
@@ -66,12 +76,12 @@ class Updater:
         if self.journal.stop - self._measured >= min(self._measured, self._measure_every) or self._first_reward():
             fresh = np.arange(max(self._measured, self.journal.start), self.journal.stop)
             self._measured = self.journal.stop
-            self._measure_rewards(fresh)
             # Observations are measured after learning, so that a rollout is learned from as the policy saw it.
             # The first time is the exception: raw units would wreck the first updates.
-            if agent.obs_statistics.empty:
+            if is_first := agent.obs_statistics.empty:
                 self._measure_observations(fresh)
-                fresh = None
+            self._measure_rewards(fresh)
+            fresh = None if is_first else fresh
         for _ in range(rounds):
             experience.previous_step, experience.step = experience.step, step
             try:
@@ -117,7 +127,7 @@ class Updater:
                 )
             if prioritized:
                 prioritized.prioritize(metrics["priority"])
-            yield metrics
+            yield metrics | self._curiosity.update() if self._curiosity else metrics
 
     @staticmethod
     def read(metrics: dict[str, Any], update: int, step: int) -> dict[str, float]:
@@ -146,12 +156,17 @@ class Updater:
         statistics = self.agent.obs_statistics
         if statistics.names:
             leaves = {name: self.journal.take(f"obs/{name}", rows) for name in statistics.names}
-            statistics.absorb(leaves, self.agent.modules())
+            curious = self._curiosity.module.modules() if self._curiosity else ()
+            statistics.absorb(leaves, (*self.agent.modules(), *curious))
 
     def _measure_rewards(self, rows: Array) -> None:
         running, gamma, sums = self._discounted_sums, self._reading.gamma, []
         streams, firsts, rewards = (self.journal.take(name, rows) for name in ("stream", "first", "reward"))
-        rewards = np.sign(rewards) if self._reading.clip_reward else rewards
+        self._reading.clip_in_place(rewards)
+        if self._shaper is not None:  # The scale must fit what is learned from.
+            sources = self.journal.frames(self.journal.previous(rows), self._reading.frames)
+            whole = ~firsts & (sources[:, 0] >= self.journal.start)
+            rewards[whole] = self._shaper.rewards(rows[whole])
         discounts = np.full(len(rows), gamma)
         if "elapsed" in self.journal.columns:
             discounts **= self.journal.take("elapsed", rows)
@@ -170,7 +185,8 @@ class Updater:
             "updates": self.updates,
             "learned_at": self._experience.step,
             "rollout_used": self._rollout.used if self._rollout else 0,
-            "replay": self._replay.state_dict() if self._replay else {},
+            "replay": self._replay.sampler.state_dict() if self._replay else {},
+            "curiosity": self._curiosity.state_dict() if self._curiosity else {},
             "return_range": self._experience.return_range,
             "measured": self._measured,
             "discounted_sums": np.array(self._discounted_sums),
@@ -184,7 +200,9 @@ class Updater:
         self.due, self._experience.updates, self._measured = self._pace.due, state["updates"], state["measured"]
         self._experience.step, self._experience.return_range = state["learned_at"], tuple(state["return_range"])
         if self._replay is not None:
-            self._replay.load_state_dict(state["replay"])
+            self._replay.sampler.load_state_dict(state["replay"])
+        if self._curiosity is not None:
+            self._curiosity.load_state_dict(state["curiosity"])
         if self._rollout is not None:
             self._rollout.used = state["rollout_used"]
         self._discounted_sums = state["discounted_sums"].tolist()
@@ -194,10 +212,24 @@ class Updater:
 
 
 def _make_replay(
-    journal: Journal, reading: Reading, generator: np.random.Generator, settings: ReplaySettings
+    journal: Journal,
+    reading: Reading,
+    generator: np.random.Generator,
+    settings: ReplaySettings,
+    hindsight: Hindsight | None,
+    shaper: Shaper | None,
 ) -> Replay:
     exponent = settings.priority_exponent
     priorities = Priorities(journal.capacity, exponent, settings.priority_offset) if exponent else None
     return Replay(
-        journal, reading, generator, n_step=settings.n_step, burn_in=settings.burn_in_steps, priorities=priorities
+        journal,
+        reading,
+        generator,
+        n_step=settings.n_step,
+        burn_in=settings.burn_in_steps,
+        priorities=priorities,
+        newest=settings.replay_newest,
+        episodes=settings.replay_episodes,
+        hindsight=hindsight,
+        shaper=shaper,
     )

@@ -1,0 +1,83 @@
+"""Replays a step as if its goal had been one that its episode went on to achieve (Andrychowicz et al. 2017)."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from canter.core.arrival import Array
+from canter.core.coercion import Code
+from canter.core.errors import EnvError
+from canter.experience.batches import Reading
+from canter.experience.episodes import Episodes
+from canter.experience.windows import Goals, Window
+
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+Strategy = Literal["future", "final"]
+
+
+class Hindsight:
+    """Relabels as a batch is drawn, so that nothing more is stored and each draw gets a new goal."""
+
+    def __init__(
+        self, strategy: Strategy, share: float, compute_reward: Code, compute_terminated: Code | None = None
+    ) -> None:
+        """Without `compute_terminated`, a step ends as it really did."""
+        self.strategy, self.share = strategy, share
+        self._reward = _GoalFunction(compute_reward, "compute_reward")
+        self._terminated = compute_terminated and _GoalFunction(compute_terminated, "compute_terminated")
+
+    def relabel(self, window: Window, episodes: Episodes, reading: Reading, generator: np.random.Generator) -> Window:
+        """For windows [B] or [T, B]. In a sequence, the steps of its last episode share one new goal."""
+        journal, rows = episodes.journal, window.rows
+        drawn = rows[0].reshape(-1, rows.shape[-1])[-1]
+        chance, reach = generator.random((2, len(drawn)))
+        chosen = episodes.finished(drawn) & (chance < self.share)
+        achievers = np.where(chosen, episodes.later(drawn, reach if self.strategy == "future" else 1.0), drawn)
+        since = np.where(chosen, episodes.origin(drawn), journal.stop)
+        goals = Goals(DESIRED, journal.take(f"obs/{ACHIEVED}", achievers), since)
+
+        reward, terminated = journal.take("reward", rows), journal.take("terminated", rows)
+        if chosen.any():
+            changed = (rows > since).nonzero()
+            info = {name[5:]: journal.take(name, rows[changed]) for name in journal.columns if name.startswith("info/")}
+            arguments = journal.take(f"obs/{ACHIEVED}", rows[changed]), goals.values[changed[-1]], info
+            reward[changed] = self._reward(*arguments)
+            if self._terminated:
+                terminated[changed] = self._terminated(*arguments)
+        # A window stops where the new goal ends the episode.
+        length = np.where(terminated.any(0), terminated.argmax(0) + 1, window.length)
+        rows = np.take_along_axis(rows, np.minimum(np.indices(rows.shape)[0], length - 1), 0)
+        return Window(rows, length, window.complete, reading.clip_in_place(reward), terminated.any(0), goals)
+
+
+class _GoalFunction:
+    """A method of a goal environment. By convention it takes whole batches, but many take one step only."""
+
+    def __init__(self, function: Code, name: str) -> None:
+        self._function, self._name, self._takes_batches = function, name, True
+
+    def __call__(self, achieved: Array, desired: Array, info: dict[str, Array]) -> Array:
+        if achieved.dtype == np.uint8:  # A difference would wrap around.
+            achieved, desired = achieved.astype(np.int16), desired.astype(np.int16)
+        count = len(achieved)
+        infos = [{key: values[index] for key, values in info.items()} for index in range(count)]
+        result: Any = None
+        if self._takes_batches:
+            try:
+                result = self._function(achieved, desired, np.array(infos))
+            except (TypeError, ValueError, LookupError):  # A real fault is raised again below.
+                result = None
+            self._takes_batches = np.shape(result) == (count,)
+        if not self._takes_batches:
+            result = list(map(self._one, achieved, desired, infos))
+        values = np.asarray(result, np.float32)
+        if values.shape != (count,) or not np.isfinite(values).all():
+            raise EnvError(f"{self._name} must give one finite number for each pair of goals, not {result[0]!r:.60}.")
+        return values
+
+    def _one(self, achieved: Array, desired: Array, info: dict[str, Any]) -> Any:
+        try:
+            return self._function(achieved, desired, info)
+        except KeyError as error:
+            error.add_note(f"With hindsight, {self._name} gets only those entries of info that `info_keys` names.")
+            raise

@@ -1,0 +1,131 @@
+"""Chooses the rows of a replay's batch: uniformly or by priority, the newest first if asked."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from canter.core.arrival import Array
+from canter.experience.episodes import Episodes
+from canter.experience.journal import Journal
+from canter.experience.priorities import Priorities
+from canter.experience.windows import Window, Windows
+
+_MOST_ROUNDS = 200
+
+
+class NothingToSampleError(Exception):
+    """No transition is whole yet, as at the very start of a run with n-step returns."""
+
+
+class Choice(NamedTuple):
+    chain: list[Array]  # Consecutive rows of each sample's stream, oldest first. The last are those drawn.
+    window: Window | None = None  # After the last, where choosing has already found it.
+    weights: Array | None = None
+
+
+class Sampler:
+    """What is drawn is a row at which a transition arrives: a lone one, or the last of a sequence."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        frames: int,
+        generator: np.random.Generator,
+        windows: Windows | None,
+        priorities: Priorities | None,
+        episodes: Episodes | None,
+    ) -> None:
+        """With `episodes`, only the steps of those that it keeps are drawn."""
+        self.journal, self._frames, self._generator = journal, frames, generator
+        self._windows, self._priorities, self._episodes = windows, priorities, episodes
+        self._waiting = np.zeros(0, np.int64)  # Rows that will get a priority once they are whole.
+        self._seen = 0  # Rows before this one have a priority, are waiting for one, or never will.
+
+    def choose(self, count: int, length: int, newest: int, importance_exponent: float) -> Choice:
+        """`count` chains of `length` rows. The first `newest` end at the newest transitions, and have weight 1."""
+        if self._priorities is not None:
+            self._admit_new_rows(self._priorities)
+        if not newest:
+            return self._draw(count, length, importance_exponent)
+        forced = self._newest(min(newest, count), length)
+        weights = np.ones(count)
+        if (rest := count - forced.shape[1]) > 0:
+            drawn = self._draw(rest, length, importance_exponent)
+            forced, weights[-rest:] = np.hstack([forced, drawn.chain]), 1 if drawn.weights is None else drawn.weights
+        return Choice(list(forced), None, weights)
+
+    def _admit_new_rows(self, priorities: Priorities) -> None:
+        journal = self.journal
+        if self._seen == journal.stop:
+            return
+        new, self._seen = np.arange(max(self._seen, journal.start), journal.stop), journal.stop
+        rows = np.concatenate([self._waiting[self._waiting >= journal.start], new])
+        whole, _ = self._are_whole(rows)
+        self._waiting = rows[~whole & ~journal.take("first", rows)]
+        priorities.admit(rows % journal.capacity, whole)
+
+    def _draw(self, count: int, length: int, importance_exponent: float) -> Choice:
+        priorities = self._priorities
+        if priorities is None:
+            return self._draw_uniformly(count, length)
+        start, capacity = self.journal.start, self.journal.capacity
+        while priorities.tree.total > 0:
+            slots = priorities.draw(count, self._generator)
+            chain, held = self._look_back(start + (slots - start) % capacity, length)
+            if held.all():
+                return Choice(chain, None, priorities.weights(slots, importance_exponent))
+            priorities.tree.set(slots[~held], 0.0)  # What came before them has been overwritten.
+        raise NothingToSampleError
+
+    def _draw_uniformly(self, count: int, length: int) -> Choice:
+        start, stop = self.journal.start, self.journal.stop
+        tries = count + count // 4 + 4  # With some to spare, one round is nearly always enough.
+        found: list[Array] = []
+        for _ in range(_MOST_ROUNDS):
+            if self._episodes is None:
+                rows = (self._generator.random(tries) * (stop - start)).astype(np.int64) + start
+            elif not len(rows := self._episodes.draw_steps(tries, self._generator)):
+                break
+            (chain, held), (whole, window) = self._look_back(rows, length), self._are_whole(rows)
+            usable = (held & whole).nonzero()[0]
+            if not found and len(usable) >= count:
+                usable = usable[:count]
+                return Choice([each.take(usable) for each in chain], window and window.pick(usable))
+            found.append(np.stack(chain)[:, usable])
+            if sum(each.shape[1] for each in found) >= count:
+                return Choice(list(np.concatenate(found, 1)[:, :count]))
+        raise NothingToSampleError
+
+    def _newest(self, count: int, length: int) -> Array:
+        """[length, count], or fewer if there are not yet as many."""
+        journal, reach = self.journal, 4 * count
+        while True:
+            rows = np.arange(max(journal.start, journal.stop - reach), journal.stop)
+            chain, held = self._look_back(rows, length)
+            usable = (held & self._are_whole(rows)[0]).nonzero()[0]
+            if len(usable) >= count or len(rows) < reach:
+                return np.stack(chain)[:, usable[-count:]]
+            reach *= 8
+
+    def _look_back(self, rows: Array, length: int) -> tuple[list[Array], Array]:
+        """The rows that lead up to each, and whether they are all still held, with their stacked frames."""
+        chain = [rows]
+        for _ in range(length - 1):
+            chain.insert(0, self.journal.previous(chain[0]))
+        held = self.journal.frames(chain[0], self._frames)[:, 0] >= self.journal.start
+        return chain, held if self._episodes is None else held & self._episodes.kept(rows)
+
+    def _are_whole(self, rows: Array) -> tuple[Array, Window | None]:
+        whole = ~self.journal.take("first", rows) if self._episodes is None else self._episodes.finished(rows)
+        window = self._windows and self._windows.after(rows)
+        return whole & window.complete if window else whole, window
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._priorities is None:
+            return {}
+        return {"priorities": self._priorities.state_dict(), "seen": self._seen, "waiting": self._waiting}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._priorities is not None:
+            self._priorities.load_state_dict(state["priorities"])
+            self._seen, self._waiting = state["seen"], state["waiting"]
