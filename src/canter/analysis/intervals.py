@@ -1,4 +1,4 @@
-"""Confidence intervals."""
+"""Confidence intervals of means, by Student's t."""
 
 import math
 
@@ -10,13 +10,43 @@ from canter.core.errors import SettingError
 
 def mean_interval(values: ArrayLike, level: float = 0.95) -> tuple[float, float]:
     """Student's t-interval of the mean. NaNs if there are fewer than two values, or one that is not finite."""
+    sample = np.asarray(values, dtype=np.float64).ravel()
+    if not _is_enough(sample):
+        return math.nan, math.nan
+    return _around(sample.mean(), sample.std(ddof=1) / math.sqrt(sample.size), sample.size - 1, level)
+
+
+def difference_interval(first: ArrayLike, second: ArrayLike, level: float = 0.95) -> tuple[float, float]:
+    """Welch's interval of the first mean less the second. NaNs where either has no `mean_interval`."""
+    return _around(*welch_terms(first, second), level)
+
+
+def welch_terms(first: ArrayLike, second: ArrayLike) -> tuple[float, float, float]:
+    """The difference of the means, its standard error, and Satterthwaite's degrees of freedom."""
+    a, b = (np.asarray(values, dtype=np.float64).ravel() for values in (first, second))
+    if not (_is_enough(a) and _is_enough(b)):
+        return math.nan, math.nan, math.nan
+    # Counted from one of the values, equal numbers have the same mean and no variance, with no rounding error.
+    a, b = a - a[0], b - a[0]
+    of_a, of_b = a.var(ddof=1) / a.size, b.var(ddof=1) / b.size
+    share = of_a / (of_a + of_b) if of_a + of_b else 0.5
+    degrees = 1 / (share**2 / (a.size - 1) + (1 - share) ** 2 / (b.size - 1))
+    return float(a.mean() - b.mean()), math.sqrt(of_a + of_b), float(degrees)
+
+
+def t_factor(degrees: ArrayLike, level: float = 0.95) -> np.ndarray:
+    """How many standard errors an interval reaches to each side."""
     from scipy.special import stdtrit  # Imports much faster than scipy.stats.
 
     if not 0 < level < 1:
         raise SettingError(f"level={level} is not a share: choose 0 < level < 1, such as 0.95.")
-    sample = np.asarray(values, dtype=np.float64).ravel()
-    if sample.size < 2 or not np.isfinite(sample).all():
-        return math.nan, math.nan
-    standard_error = sample.std(ddof=1) / math.sqrt(sample.size)
-    margin = stdtrit(sample.size - 1, (1 + level) / 2) * standard_error
-    return float(sample.mean() - margin), float(sample.mean() + margin)
+    return np.asarray(stdtrit(np.asarray(degrees, dtype=np.float64), (1 + level) / 2))
+
+
+def _around(estimate: float, standard_error: float, degrees: float, level: float) -> tuple[float, float]:
+    margin = t_factor(degrees, level) * standard_error
+    return float(estimate - margin), float(estimate + margin)
+
+
+def _is_enough(sample: np.ndarray) -> bool:
+    return sample.size > 1 and bool(np.isfinite(sample).all())

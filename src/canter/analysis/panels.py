@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+_LEVEL = "--"
+
 
 def panels_figure(
     table: pd.DataFrame,
@@ -23,13 +25,13 @@ def panels_figure(
     columns: int = 3,
     pens: Mapping[str, Pen] | None = None,
 ) -> "Figure":
-    """A panel for each `panel` of the table, and in it a curve of `y` over `x` for each `label`, in order of appearance.
+    """A panel for each `panel` of the table, with a curve of `y` over `x` for each `label`, in order of appearance.
 
     Optional columns: `low` and `high` give a band, and `line` splits a label into several thin curves. A row without
     an `x` is a level across the whole panel. A label has one pen throughout. All text is drawn as it is.
     """
-    labels = list(dict.fromkeys(table["label"]))
-    pens = pens or pens_for(labels)
+    has_curve = table["x"].notna().groupby(table["label"].to_numpy(), sort=False).any().to_dict()
+    pens = pens or pens_for(table["label"])
     by_panel = table.groupby("panel", sort=False)
     figure, panels = panel_grid([str(title) for title, _ in by_panel], columns=columns)
     for axes, (_, rows) in zip(panels, by_panel, strict=True):
@@ -41,7 +43,8 @@ def panels_figure(
         if not log_y:
             axes.ticklabel_format(axis="y", useOffset=False)
     label_axes(panels, x_label, y_label)
-    add_legend(figure, {str(label): pens[label] for label in labels})
+    shown = [(label, pen) for label, pen in pens.items() if label in has_curve]
+    add_legend(figure, {str(name): pen if has_curve[name] else Pen(pen.colour, _LEVEL) for name, pen in shown})
     add_caption(figure, caption)
     return figure
 
@@ -51,7 +54,7 @@ def _draw(axes: "Axes", curve: pd.DataFrame, pen: Pen) -> None:
     has_band = "low" in curve and curve["low"].notna().any()
     if curve["x"].isna().all():
         level = curve.iloc[0]
-        axes.axhline(level["y"], color=pen.colour, linestyle="--", linewidth=1.1)
+        axes.axhline(level["y"], color=pen.colour, linestyle=_LEVEL, linewidth=1.1)
         if has_band:
             axes.axhspan(level["low"], level["high"], **band)
         return

@@ -1,0 +1,151 @@
+"""The statistics of some runs, each worked out when it is first asked for."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+
+from canter.analysis.comparisons import Pair, judge, ranking, table_of_pairs
+from canter.analysis.scores import (
+    Ranges,
+    normalized,
+    samples_of,
+    score_ranges,
+    table_by_env,
+    table_of_profiles,
+    table_overall,
+)
+from canter.analysis.style import Pen, pens_for
+from canter.core.errors import SettingError, suggestion
+from canter.core.numbers import parse_real
+from canter.studies.results import Result, natural_order, printable
+from canter.studies.results_methods import differing_settings, grouped, named, show_value
+from canter.studies.results_search import read_results
+
+_RUN_COLUMNS = ("method", "algorithm", "env", "seed", "status", "step", "score", "latest", "problem", "path")
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    folder: Path
+    results: list[Result]
+    skipped: dict[Path, str]  # With the reason for each.
+    references: Ranges  # Those that the user gave.
+    # These two are of all that was read, so that a method has the same colour and normalised scores in a selection.
+    ranges: Ranges
+    all_pens: dict[str, Pen]
+    chosen_from: int = 0  # Among how many methods these were picked by their results.
+
+    @classmethod
+    def read(cls, folder: Path, runs: Iterable[Path] | None, references: Mapping[str, Any]) -> Self:
+        found, skipped = read_results(folder, runs)
+        results, repeats = named(found)
+        references = _checked(references, {run.env for run in results}) if results else {}
+        ranges = score_ranges(_final_scores(results)) | references
+        pens = pens_for(run.method for run in results)
+        return cls(folder, results, dict(sorted((skipped | repeats).items())), references, ranges, pens)
+
+    def picked(self, results: list[Result]) -> Self:
+        """A part that was chosen by its results, which the verdicts have to allow for."""
+        return replace(self, results=results, chosen_from=max(self.chosen_from, len(self.ranking)))
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        return _final_scores(self.results)
+
+    @cached_property
+    def normalized(self) -> pd.DataFrame:
+        return normalized(self.scores, self.ranges)
+
+    @cached_property
+    def ranking(self) -> list[str]:
+        return ranking(samples_of(self.normalized))
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        baselines = {run.method for run in self.results if run.baseline}
+        return judge(samples_of(self.scores), samples_of(self.normalized), baselines, self.chosen_from)
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        return table_by_env(self.scores)
+
+    @cached_property
+    def overall(self) -> pd.DataFrame:
+        return table_overall(self.normalized)
+
+    @cached_property
+    def profiles(self) -> pd.DataFrame:
+        return table_of_profiles(self.normalized)
+
+    @cached_property
+    def comparisons(self) -> pd.DataFrame:
+        return table_of_pairs(self.pairs)
+
+    @cached_property
+    def runs(self) -> pd.DataFrame:
+        names = differing_settings(self.results)
+        rows = [[*(getattr(run, c) for c in _RUN_COLUMNS), *map(run.settings.get, names)] for run in self.results]
+        return pd.DataFrame(rows, columns=[*_RUN_COLUMNS, *map(_as_column, names)])
+
+    @cached_property
+    def settings(self) -> pd.DataFrame:
+        started = [run for run in self.results if run.has_config]
+        names = differing_settings(started)
+        rows = [
+            [run.method, run.env, *(show_value(run.settings[name]) if name in run.settings else "" for name in names)]
+            for run, *_ in grouped(started, lambda run: (run.method, run.env))
+        ]
+        return pd.DataFrame(rows, columns=["method", "env", *map(_as_column, names)])
+
+    @property
+    def spans_envs(self) -> bool:
+        """Whether there is a result over several environments."""
+        return self.scores["env"].nunique() > 1 and not self.overall.empty
+
+    @property
+    def pens(self) -> dict[str, Pen]:
+        """The whole study's, unless it has so many methods that some of these would look alike."""
+        pens = {run.method: self.all_pens[run.method] for run in self.results}
+        return pens if len(set(pens.values())) == len(pens) else pens_for(pens)
+
+    def relative(self, path: Path) -> str:
+        return printable(str(path.relative_to(self.folder) if path.is_relative_to(self.folder) else path))
+
+
+def score_table(scores: Mapping[Result, float]) -> pd.DataFrame:
+    rows = [(run.method, run.env, score) for run, score in scores.items()]
+    return pd.DataFrame(rows, columns=["method", "env", "score"]).astype({"score": float})
+
+
+def _final_scores(results: list[Result]) -> pd.DataFrame:
+    by_env = sorted(results, key=lambda run: natural_order(run.env))
+    return score_table({run: run.score for run in by_env if run.has_score})
+
+
+def _as_column(setting: str) -> str:
+    return f"settings.{setting}" if setting in _RUN_COLUMNS else setting
+
+
+def _checked(references: Mapping[str, Any], envs: set[str]) -> dict[str, tuple[float, float]]:
+    """Entries for other environments are passed over, so that one table can serve a whole suite."""
+    if references and not envs & references.keys():
+        first = next(iter(references))
+        raise SettingError(f"normalize names {first!r}, but no run is on it.{suggestion(str(first), envs)}")
+    ranges = {}
+    for env in envs & references.keys():
+        try:
+            given = references[env]
+            low, high = map(parse_real, given.split(",") if isinstance(given, str) else given)
+            if low >= high:
+                raise ValueError
+        except (ValueError, TypeError):
+            raise SettingError(
+                f"normalize gives {env} {given!r}. Give the score that counts as 0 and a higher one that counts as 1, "
+                "such as (22, 500)."
+            ) from None
+        ranges[env] = low, high
+    return ranges

@@ -1,0 +1,89 @@
+"""Sorts runs into methods: those that differ only in their seed and environment."""
+
+import hashlib
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from canter.runs.settings import CHANGEABLE
+from canter.studies.results import Result, natural_order, printable
+
+# These change at most the last bits of what a run learns.
+_INCIDENTAL = (CHANGEABLE - {"steps"}) | {"seed", "eval_episodes", "device", "threads", "compile"}
+_CODE = "code"
+_MOST_NAMED, _LONGEST_VALUE = 3, 40
+
+
+def named(results: Sequence[Result]) -> tuple[list[Result], dict[Path, str]]:
+    """The runs with their `method`, in the order of the study's list; and those that only repeat another's seed."""
+    methods: dict[Result, str] = {}
+    for alike in grouped(results, lambda run: (run.algorithm, *_pairs(run, run.grid))):
+        names, is_abridged = _telling(alike)
+        for run in alike:
+            pairs = [*_pairs(run, [*run.grid, *names]), *["…"] * is_abridged]
+            methods[run] = f"{run.algorithm} ({', '.join(pairs)})" if pairs else run.algorithm
+
+    kept, repeats = [], {}
+    for same in grouped(results, lambda run: (methods[run], run.env, run.seed)):
+        first, *others = sorted(same, key=lambda run: (run.status != "finished", -run.step))
+        kept.append(replace(first, method=methods[first]))
+        repeats |= {run.path: f"It has the settings and seed of {printable(str(first.path))}." for run in others}
+
+    places = {runs[0].method: _place(runs) for runs in grouped(kept, lambda run: run.method)}
+    return sorted(kept, key=lambda run: (places[run.method], natural_order(run.env), run.seed)), repeats
+
+
+def differing_settings(results: Iterable[Result]) -> list[str]:
+    """The names that have several values among the runs that have them."""
+    values: dict[str, set[str]] = {}
+    for run in results:
+        for name, value in run.settings.items():
+            if name not in _INCIDENTAL or name in run.grid:
+                values.setdefault(name, set()).add(show_value(value))
+    return [name for name, seen in values.items() if len(seen) > 1]
+
+
+def show_value(value: Any) -> str:
+    """Short, and different for different values."""
+    text = printable(f"[{', '.join(map(str, value))}]" if isinstance(value, list | tuple) else str(value))
+    if len(text) > _LONGEST_VALUE:
+        return f"{text[: _LONGEST_VALUE - 10]}… #{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+    return text.lower() if value is None or isinstance(value, bool) else text
+
+
+def grouped(results: Iterable[Result], key: Callable[[Result], Hashable]) -> list[list[Result]]:
+    groups: dict[Hashable, list[Result]] = {}
+    for run in results:
+        groups.setdefault(key(run), []).append(run)
+    return list(groups.values())
+
+
+def _telling(alike: list[Result]) -> tuple[list[str], bool]:
+    """The settings that tell these runs apart, and whether more differ. Presets may differ between environments."""
+    groups = grouped((run for run in alike if run.has_config), lambda run: run.env)
+    differing = [name for runs in groups for name in differing_or_absent(runs)]
+    differing, needed = list(dict.fromkeys(differing)), []
+    for name in [*differing, _CODE]:
+        parts = [part for runs in groups for part in grouped(runs, lambda run: tuple(_pairs(run, [name])))]  # noqa: B023
+        if len(parts) > len(groups):
+            groups = parts
+            needed.append(name)
+    if len(differing) > _MOST_NAMED:
+        return needed, not set(differing) <= set(needed)
+    return differing + [_CODE] * (_CODE in needed), False
+
+
+def differing_or_absent(runs: list[Result]) -> list[str]:
+    """An argument of the environment may be given to some runs and not to others."""
+    names = dict.fromkeys(name for run in runs for name in run.settings if "." in name)
+    return [*differing_settings(runs), *(name for name in names if any(name not in run.settings for run in runs))]
+
+
+def _pairs(run: Result, names: Iterable[str]) -> list[str]:
+    values = {_CODE: run.code} | run.settings if run.has_config else run.settings
+    return [f"{name}={show_value(values[name])}" for name in names if name in values]
+
+
+def _place(runs: list[Result]) -> tuple[Any, ...]:
+    return min(run.position for run in runs), natural_order(runs[0].method)

@@ -1,0 +1,156 @@
+"""The results of many runs: tables, a verdict and figures."""
+
+import copy
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import pandas as pd
+
+from canter.analysis.style import format_of, save_figure
+from canter.core.errors import SettingError
+from canter.core.spreadsheet import write_csv
+from canter.runs.files import replacing, write_error
+from canter.studies import results_selection, study_figures, study_text
+from canter.studies.findings import Findings
+from canter.studies.results import printable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Study:
+    """The runs in a folder, at any depth, as they are now. They need not be a study's, nor finished.
+
+    `runs` limits it to those run folders. `normalize` gives environments the two scores that count as 0 and 1,
+    such as a random policy's and a human's; by default they are the worst and the best run's.
+
+    A *method* is an algorithm with one choice of settings. Only finished runs have a score.
+    """
+
+    def __init__(
+        self,
+        folder: str | Path,
+        runs: Iterable[str | Path] | None = None,
+        *,
+        normalize: Mapping[str, tuple[float, float]] | None = None,
+    ) -> None:
+        self.path = Path(folder).expanduser()
+        if not os.path.isdir(self.path):
+            raise SettingError(f"{self.path} is not a folder. Name one that holds runs, such as a study's `out`.")
+        if isinstance(runs, str | Path):
+            raise SettingError(f"runs={runs!r} is one path. Give a list of run folders.")
+        paths = None if runs is None else [Path(run).expanduser() for run in runs]
+        self._findings = Findings.read(self.path, paths, normalize or {})
+        if not self._findings.results:
+            reasons = f"\n{study_text.skipped_sheet(self._findings)}" if self._findings.skipped else ""
+            raise SettingError(f"{self.path} holds no run that can be read. Name a run's or a study's `out`.{reasons}")
+
+    @property
+    def runs(self) -> pd.DataFrame:
+        """A row for each run, with its status, its score, its path and the settings that differ."""
+        return self._findings.runs.copy()
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The mean, median and interquartile mean of each method on each environment, with bootstrap intervals."""
+        return self._findings.table.copy()
+
+    @property
+    def overall(self) -> pd.DataFrame:
+        """The same of normalised scores over all environments, for the methods that have finished on them all."""
+        return self._findings.overall.copy()
+
+    @property
+    def profiles(self) -> pd.DataFrame:
+        """For those methods, the share of runs whose normalised score is above each threshold."""
+        return self._findings.profiles.copy()
+
+    @property
+    def comparisons(self) -> pd.DataFrame:
+        """For pairs of methods: the difference, the probability of improvement, the test and its verdict."""
+        return self._findings.comparisons.copy()
+
+    @property
+    def settings(self) -> pd.DataFrame:
+        """The settings that differ, as text, for each trained method on each environment."""
+        return self._findings.settings.copy()
+
+    @property
+    def skipped(self) -> pd.DataFrame:
+        """The folders that are damaged, foreign or repeated, and why each was left out."""
+        return pd.DataFrame(list(self._findings.skipped.items()), columns=["path", "reason"])
+
+    @property
+    def verdict(self) -> str:
+        return study_text.verdict(self._findings)
+
+    def select(self, /, **wanted: Any) -> Self:
+        """The runs with all of these settings, or this `method`, `env`, `seed` or `status`.
+
+        A value is written as for `train`. A list allows any of its members, and a function decides for itself.
+        """
+        results = results_selection.matching(self._findings.results, wanted, keep=True)
+        return self._with(replace(self._findings, results=results))
+
+    def without(self, /, **unwanted: Any) -> Self:
+        """The runs that `select` would leave out."""
+        results = results_selection.matching(self._findings.results, unwanted, keep=False)
+        return self._with(replace(self._findings, results=results))
+
+    def best(self, count: int = 1, *, by: results_selection.Criterion = "mean", per_env: bool = False) -> Self:
+        """The `count` best settings of each algorithm, over all environments or on each.
+
+        `by` is the "mean", "median" or "iqm" of the scores, the "area" under the learning curve, or a function from
+        a run's table of episodes to a number. Verdicts allow for the choice.
+        """
+        return self._with(self._findings.picked(results_selection.best(self._findings, count, by, per_env)))
+
+    def plot(self, path: str | Path | None = None, kind: str = "curves", **options: Any) -> "Figure":
+        """Draws the learning "curves", the final "scores", their "overall" averages or their performance "profiles".
+
+        With `path`, saves it as .png, .svg or .pdf. Curves take the options `metric`, `show` ("mean", "median" or
+        "runs"), `band` ("interval", "error", "deviation" or "none"), `smooth`, `cut` and `top_seeds`.
+        """
+        format = None if path is None else format_of(path)
+        figure = study_figures.draw(self._findings, kind, options)
+        if path is not None:
+            with writing(path) as temporary:
+                save_figure(figure, temporary, format)
+        return figure
+
+    def save(self, folder: str | Path, format: str = "pdf") -> None:
+        """Writes the report's figures, and the tables as CSV files in which names stay text in a spreadsheet."""
+        format = format_of(f"figure.{format}")
+        for name, figure in study_figures.draw_all(self._findings):
+            with writing(Path(folder, f"{name}.{format}")) as temporary:
+                save_figure(figure, temporary, format)
+        for name in ("runs", "table", "overall", "profiles", "comparisons", "settings", "skipped"):
+            table = getattr(self, name).map(lambda cell: printable(str(cell)) if isinstance(cell, Path) else cell)
+            with writing(Path(folder, f"{name}.csv")) as temporary:
+                write_csv(table, temporary)
+
+    def __str__(self) -> str:
+        return study_text.summary(self._findings)
+
+    __repr__ = __str__
+
+    def _with(self, findings: Findings) -> Self:
+        part = copy.copy(self)
+        part._findings = findings
+        return part
+
+
+@contextmanager
+def writing(path: str | Path) -> Iterator[Path]:
+    """A temporary path that then replaces `path`, in a folder that is made if need be."""
+    path = Path(path).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise write_error(path, error) from error
+    with replacing(path) as temporary:
+        yield temporary

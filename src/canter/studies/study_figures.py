@@ -1,0 +1,163 @@
+"""A study's figures, each with a caption that says how it was made."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import pandas as pd
+
+from canter.analysis.alignment import Band, Curve, aligned, every_curve, mean_curve, median_curve
+from canter.analysis.dots import dots_figure
+from canter.analysis.estimates import RESAMPLES
+from canter.analysis.numbers import counted, spanned
+from canter.analysis.panels import panels_figure
+from canter.analysis.scores import samples_of
+from canter.core.errors import SettingError
+from canter.core.settings import Count, CountOrZero, Settings
+from canter.studies.findings import Findings
+from canter.studies.results import EVAL_RETURN, RETURN, Result, natural_order
+from canter.studies.results_methods import grouped
+from canter.studies.study_text import normalization
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_AVERAGES = {"mean": "Mean", "median": "Median", "iqm": "Interquartile mean"}
+
+_BOOTSTRAP = f"95% stratified bootstrap intervals ({RESAMPLES:,} resamples)"
+_BANDS = {"interval": "its 95% t-interval", "error": "one standard error", "deviation": "one standard deviation"}
+_Y_LABELS = {RETURN: "Return in training", EVAL_RETURN: "Return in evaluation"}
+_WINDOWS_IN_A_RUN = 20
+
+
+class CurveOptions(Settings):
+    metric: str = RETURN  # Of the training episodes; or a column of metrics.csv, such as eval_return.
+    show: Literal["mean", "median", "runs"] = "mean"  # What is drawn of each method's seeds.
+    band: Band = "interval"  # Around a mean: 95% t-interval, standard error or deviation. A median has quartiles.
+    smooth: CountOrZero | None = None  # Average over this many steps. None: a twentieth of the longest run.
+    cut: bool = False  # End each curve with its shortest run.
+    top_seeds: Count | None = None  # Draw only so many runs of each method: those with the best scores.
+
+
+def draw(findings: Findings, kind: str, options: Mapping[str, Any]) -> "Figure":
+    if kind == "curves":
+        return _curves_figure(findings, CurveOptions(**options))
+    if kind not in _OF_SCORES:
+        raise SettingError(f"There is no figure of kind={kind!r}. Choose from curves, {', '.join(_OF_SCORES)}.")
+    if options:
+        raise SettingError(f"Only curves take {' and '.join(options)}. Leave that out for kind={kind!r}.")
+    if (findings.table if kind == "scores" else findings.overall).empty:
+        lack = "run has finished" if findings.table.empty else "method has finished on every environment"
+        raise SettingError(f"There is nothing to draw for kind={kind!r}, since no {lack}. Draw the curves.")
+    return _OF_SCORES[kind](findings)
+
+
+def draw_all(findings: Findings) -> Iterator[tuple[str, "Figure"]]:
+    """Each figure that has something to show, with a name for it."""
+    for name, metric in (("training", RETURN), ("evaluation", EVAL_RETURN)):
+        if any(run.curve(metric) for run in findings.results):
+            yield name, _curves_figure(findings, CurveOptions(metric=metric))
+    if findings.ranking:
+        for kind in _OF_SCORES if findings.spans_envs else ["scores"]:
+            yield kind, _OF_SCORES[kind](findings)
+
+
+def _curves_figure(findings: Findings, options: CurveOptions) -> "Figure":
+    results = findings.results
+    curves = {run: curve for run in results if (curve := run.curve(options.metric))}
+    if not curves:
+        raise SettingError(
+            f"None of these runs has logged {options.metric!r}, so there is no curve. "
+            "Give a column of their metrics.csv as `metric`, or draw kind='scores'."
+        )
+    longest = {runs[0].env: max(curves[run].end for run in runs) for runs in grouped(curves, lambda run: run.env)}
+    windows = {
+        env: end // _WINDOWS_IN_A_RUN if options.smooth is None else options.smooth for env, end in longest.items()
+    }
+    if options.metric == EVAL_RETURN and options.smooth is None:
+        windows = dict.fromkeys(windows, 0)
+
+    levels = [run for run in results if run.baseline and run.has_score and run.env in longest]
+    levels = levels if options.metric in _Y_LABELS else []
+    parts, drawn = [], []
+    for runs in _by_panel([*curves, *levels]):
+        if runs[0].baseline:
+            part = _combined(pd.DataFrame([[run.score for run in runs]], index=[math.nan]), options, is_level=True)
+        else:
+            drawn.append([curves[run] for run in _top(runs, options.top_seeds)])
+            part = _combined(aligned(drawn[-1], windows[runs[0].env], options.cut), options)
+        parts.append(part.assign(panel=runs[0].env, label=runs[0].method))
+    caption = _curves_caption(drawn, set(windows.values()), options) + " Dashed levels are baselines." * bool(levels)
+    y_label = _Y_LABELS.get(options.metric, options.metric)
+    return panels_figure(pd.concat(parts), x_label="Steps", y_label=y_label, caption=caption, pens=findings.pens)
+
+
+def _scores_figure(findings: Findings) -> "Figure":
+    table, samples = findings.table, samples_of(findings.scores)
+    dots = [samples[method][env] for method, env in zip(table["method"], table["env"], strict=True)]
+    caption = (
+        f"Dots are the scores of {spanned(table['seeds'], 'seed')} for each method. Lines are means, and bars their "
+        f"95% bootstrap intervals ({RESAMPLES:,} resamples), which are too narrow at a few seeds."
+    )
+    rows = _as_bars(table, "mean").assign(panel=table["env"], dots=pd.Series(dots, dtype=object))
+    return dots_figure(rows, x_label="Score", caption=caption, pens=findings.pens)
+
+
+def _overall_figure(findings: Findings) -> "Figure":
+    rows = pd.concat(_as_bars(findings.overall, average).assign(panel=name) for average, name in _AVERAGES.items())
+    caption = f"{_basis(findings)} Bars are {_BOOTSTRAP}."
+    return dots_figure(rows, x_label="Normalised score", caption=caption, pens=findings.pens)
+
+
+def _profiles_figure(findings: Findings) -> "Figure":
+    rows = findings.profiles.rename(columns={"method": "label", "threshold": "x", "share": "y"})
+    return panels_figure(
+        rows.assign(panel=""),
+        x_label="Normalised score",
+        y_label="Share of runs that score higher",
+        caption=f"{_basis(findings)} Bands are pointwise {_BOOTSTRAP}.",
+        pens=findings.pens,
+    )
+
+
+_OF_SCORES = {"scores": _scores_figure, "overall": _overall_figure, "profiles": _profiles_figure}
+
+
+def _basis(findings: Findings) -> str:
+    table = findings.table[findings.table["method"].isin(findings.overall["method"])]
+    envs = counted(table["env"].nunique(), "environment")
+    return f"{spanned(table['seeds'], 'seed')} for each method on {envs}. {normalization(findings)}"
+
+
+def _by_panel(results: Iterable[Result]) -> list[list[Result]]:
+    return sorted(grouped(results, lambda run: (run.env, run.method)), key=lambda runs: natural_order(runs[0].env))
+
+
+def _top(runs: list[Result], count: int | None) -> list[Result]:
+    return runs if count is None else sorted(runs, key=lambda run: -run.score if run.has_score else math.inf)[:count]
+
+
+def _combined(runs: pd.DataFrame, options: CurveOptions, is_level: bool = False) -> pd.DataFrame:
+    if options.show == "runs":
+        return mean_curve(runs, "none") if is_level else every_curve(runs)
+    return (mean_curve if options.show == "mean" else median_curve)(runs, options.band)
+
+
+def _curves_caption(drawn: list[list[Curve]], windows: set[float], options: CurveOptions) -> str:
+    seeds = spanned(map(len, drawn), "seed")
+    seeds = seeds if options.top_seeds is None else f"the best {seeds}"
+    text = f"{'Each' if options.show == 'runs' else options.show.title()} of {seeds} for each method"
+    if options.show != "runs" and options.band != "none" and max(map(len, drawn)) > 1:
+        text += f", with {_BANDS[options.band] if options.show == 'mean' else 'the quartiles'}"
+    if any(windows):
+        last = counted(int(max(windows)), "step") if len(windows) == 1 else "twentieth of the steps"
+        text += f". Each run is averaged over the last {last}"
+    ends = ([curve.end for curve in curves] for curves in drawn)
+    if options.show != "runs" and any(min(each) < 0.99 * max(each) for each in ends):
+        text += ". Curves end with the shortest run" if options.cut else ". A shorter run counts only as far as it got"
+    return f"{text}."
+
+
+def _as_bars(table: pd.DataFrame, average: str) -> pd.DataFrame:
+    names = {"method": "label", average: "x", f"{average}_low": "low", f"{average}_high": "high"}
+    return table[list(names)].rename(columns=names)
