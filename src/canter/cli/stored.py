@@ -42,7 +42,7 @@ def open_policy(path: str, typed: Mapping[str, Any], kind: type[Options]) -> tup
     known = settings_of(kind)
     file = find_policy_file(path, known["best"].read(typed.get("best", False)))
     stored = PolicyFile.read(file)
-    code = {name: value for name, value in typed.items() if name in stored.code and name not in known}
+    code = {name: value for name, value in typed.items() if name in stored.code | stored.settings and name not in known}
     options = kind(**{name: value for name, value in typed.items() if name not in code})
     policy = load(file, algorithm=options.algorithm, encoder=options.encoder, sample=options.sample, **code)
     return policy, stored, options

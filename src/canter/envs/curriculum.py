@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from canter.core.arrival import Array, Arrival
+from canter.core.arrival import Array
 from canter.core.errors import SettingError, warn
 from canter.core.seeds import derive_seed
-from canter.envs.diagnosis import describe_leaf, describe_part
+from canter.envs.diagnosis import describe_groups
 from canter.envs.options import EnvOptions
-from canter.envs.reader import new_arrival
 from canter.envs.source import EnvSource
 from canter.envs.stepping import Envs, open_envs
+from canter.envs.stepping.stepper import allocate
 
 
 def split_tasks(env: Any) -> list[Any]:
@@ -56,14 +56,14 @@ class Curriculum:
         )
         self.index = 0  # Of the current task.
         self._envs = self._open(0)
-        self.codec, self.count = self._envs.codec, self._envs.count
+        self.codec, self.groups, self.count = self._envs.codec, self._envs.groups, self._envs.count
         if budget < len(tasks) * self.count:
             self.close()
             raise SettingError(
                 f"steps={budget} leaves no step for some of the {len(tasks)} tasks, with {self.count} parallel "
                 f"environments. Give at least {len(tasks) * self.count:,}."
             )
-        self.arrival = new_arrival(self.codec.spaces, self.count, _info_shapes(self._envs.arrival))
+        self.arrival = allocate(self._envs.survey, self.count)[0]
         self.ended: list[int] = []
         self._cut = False  # The latest step was its task's last.
 
@@ -143,17 +143,8 @@ class Curriculum:
         self._on_task(self._tasks[index], begins)
 
     def _copy_arrival(self) -> None:
-        for ours, theirs in zip(_arrays(self.arrival), _arrays(self._envs.arrival), strict=True):
+        for ours, theirs in zip(self.arrival.arrays(), self._envs.arrival.arrays(), strict=True):
             ours[...] = theirs
-
-
-def _arrays(arrival: Arrival) -> list[Array]:
-    flags = [arrival.first, arrival.terminated, arrival.truncated, *([] if arrival.mask is None else [arrival.mask])]
-    return [*arrival.obs.values(), *arrival.info.values(), arrival.reward, *flags]
-
-
-def _info_shapes(arrival: Arrival) -> dict[str, tuple[int, ...]]:
-    return {key: values.shape[1:] for key, values in arrival.info.items()}
 
 
 def _compare(tasks: Sequence[EnvSource], options: EnvOptions, seed: int) -> str | None:
@@ -175,11 +166,9 @@ def _compare(tasks: Sequence[EnvSource], options: EnvOptions, seed: int) -> str 
 
 
 def _outline(envs: Envs) -> tuple[Any, ...]:
-    return envs.codec.spaces, envs.count, _info_shapes(envs.arrival)
+    return [(group.agents, group.codec.spaces) for group in envs.groups], envs.count, envs.survey.info_shapes
 
 
 def _describe(envs: Envs) -> str:
-    spaces = envs.codec.spaces
-    words = [f"{leaf.name}: {describe_leaf(leaf)}" for leaf in spaces.leaves]
-    words += [f"{part.name}: {describe_part(part)}" for part in spaces.parts] + ["masks"] * spaces.masked
-    return "; ".join(words + [f"info[{key!r}]: shape {shape}" for key, shape in _info_shapes(envs.arrival).items()])
+    infos = [f"info[{key!r}]: shape {shape}" for key, shape in envs.survey.info_shapes.items()]
+    return "; ".join([describe_groups(envs.groups), *infos])

@@ -4,17 +4,21 @@ import math
 import time
 import traceback
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from canter.core.arrival import Array
+from canter.core.arrival import Array, Arrival
 from canter.core.errors import CanterError, CanterWarning
 from canter.core.spaces import ActionPart, Leaf, Spaces
 from canter.envs.chance import random_parts
 from canter.envs.options import EnvOptions
 from canter.envs.source import EnvSource
 from canter.envs.stepping import Envs, open_envs
+from canter.envs.stepping.stepper import in_group
+from canter.envs.teams.groups import Group
+from canter.envs.teams.team import name_some
 
 _SLOW_STEPS_PER_SECOND = 2_000  # Below this a step costs several times more than a message to a worker.
 
@@ -38,16 +42,25 @@ class Scale:
         self.count += values.size
 
 
+@dataclass(frozen=True)
+class Peers:
+    """Agents that would share a policy."""
+
+    agents: tuple[str, ...]
+    spaces: Spaces
+
+
 @dataclass
 class Diagnosis:
     """Whatever a fault kept from being measured is None or empty."""
 
     name: str
-    spaces: Spaces | None = None
+    spaces: Spaces | None = None  # Of a lone agent.
+    groups: dict[str, Peers] = field(default_factory=dict)  # Of several, by name.
     faults: list[str] = field(default_factory=list)  # Each would stop a run; with its remedy.
     warnings: list[str] = field(default_factory=list)  # Each would not; with its remedy.
     legal_share: float | None = None  # Of a mask's flags, on average.
-    scales: dict[str, Scale] = field(default_factory=dict)  # By leaf.
+    scales: dict[str, Scale] = field(default_factory=dict)  # By leaf; with several agents, by "group/leaf".
     reward: Scale | None = None
     seeding_repeats: bool | None = None  # None for an instance, too.
     resumes_exactly: bool | None = None
@@ -56,6 +69,11 @@ class Diagnosis:
     returns: list[float] = field(default_factory=list)  # Of a random policy's finished episodes.
     lengths: list[int] = field(default_factory=list)
     terminations: int = 0  # The other finished episodes were truncated.
+
+    @property
+    def all_spaces(self) -> dict[str, Spaces]:
+        """Each group's, by what its keys in `scales` begin with."""
+        return {"": self.spaces} if self.spaces else {f"{name}/": each.spaces for name, each in self.groups.items()}
 
     @property
     def episodes_end(self) -> bool:
@@ -85,11 +103,12 @@ def diagnose(source: EnvSource, options: EnvOptions, *, seconds: float = 3.0, ep
 
 def _examine(source: EnvSource, options: EnvOptions, diagnosis: Diagnosis, seconds: float, episodes: int) -> None:
     with open_envs(source, options, count=1, seed=0) as envs:
-        diagnosis.spaces = envs.codec.spaces
+        diagnosis.groups = {group.name: Peers(group.agents, group.codec.spaces) for group in envs.survey.team}
+        diagnosis.spaces = None if diagnosis.groups else envs.codec.spaces
         diagnosis.seeding_repeats = None if source.is_instance else envs.fingerprint is not None
         _play_at_random(envs, diagnosis, seconds, episodes)
         state = envs.state_dict()
-    diagnosis.warnings += _advice(diagnosis, envs.codec.spaces)
+    diagnosis.warnings += _advice(diagnosis)
     diagnosis.resumes_exactly = False
     if diagnosis.seeding_repeats:
         with open_envs(source, options, count=1, seed=0) as copy:
@@ -102,21 +121,21 @@ def _examine(source: EnvSource, options: EnvOptions, diagnosis: Diagnosis, secon
 
 
 def _play_at_random(envs: Envs, diagnosis: Diagnosis, seconds: float, episodes: int) -> None:
-    spaces, arrival, generator = envs.codec.spaces, envs.arrival, np.random.default_rng(0)
+    arrival, generator = envs.arrival, np.random.default_rng(0)
+    groups = list(zip(diagnosis.all_spaces.items(), arrival.groups or [arrival], strict=True))
     returns, lengths = np.zeros(envs.count), np.zeros(envs.count, int)
     legal, stepping_seconds = Scale(), 0.0
     deadline = time.perf_counter() + seconds
     envs.reset()
     midway = False  # Stopping in the middle of an episode leaves something to replay.
     while not envs.steps or (time.perf_counter() < deadline and not (len(diagnosis.returns) >= episodes and midway)):
-        for name, values in arrival.obs.items():
-            diagnosis.scales.setdefault(name, Scale()).add(values)
-        if arrival.mask is not None:
-            legal.add(arrival.mask)
-            diagnosis.legal_share = legal.mean
-        masks = [None] * envs.count if arrival.mask is None else list(arrival.mask)
-        drawn = [random_parts(spaces, generator, mask) for mask in masks]
-        parts = {part.name: np.concatenate([one[part.name] for one in drawn]) for part in spaces.parts}
+        parts: dict[str, Array] = {}
+        for number, ((prefix, spaces), own) in enumerate(groups):
+            _note_scales(own, prefix, diagnosis, legal)
+            masks = [None] * len(own.first) if own.mask is None else list(own.mask)
+            drawn = [random_parts(spaces, generator, mask) for mask in masks]
+            stacked = {part.name: np.concatenate([one[part.name] for one in drawn]) for part in spaces.parts}
+            parts |= in_group(stacked, number) if diagnosis.groups else stacked
 
         began = time.perf_counter()
         envs.step(parts)
@@ -138,7 +157,18 @@ def _play_at_random(envs: Envs, diagnosis: Diagnosis, seconds: float, episodes: 
         diagnosis.steps, diagnosis.steps_per_second = envs.steps, envs.steps / stepping_seconds
 
 
-def _advice(diagnosis: Diagnosis, spaces: Spaces) -> list[str]:
+def _note_scales(arrival: Arrival, prefix: str, diagnosis: Diagnosis, legal: Scale) -> None:
+    rows = np.arange(len(arrival.first)) if arrival.asked is None else np.flatnonzero(arrival.asked)
+    if not len(rows):
+        return
+    for name, values in arrival.obs.items():
+        diagnosis.scales.setdefault(prefix + name, Scale()).add(values[rows])
+    if arrival.mask is not None:
+        legal.add(arrival.mask[rows])
+        diagnosis.legal_share = legal.mean
+
+
+def _advice(diagnosis: Diagnosis) -> list[str]:
     advice = []
     if diagnosis.seeding_repeats is False:
         advice.append(
@@ -150,7 +180,7 @@ def _advice(diagnosis: Diagnosis, spaces: Spaces) -> list[str]:
             f"No episode ended in {diagnosis.steps:,} random steps. If episodes can go on for ever, there are no "
             "returns to report and evaluation is capped: add a time limit, as with gymnasium.wrappers.TimeLimit."
         )
-    if not spaces.bounded:
+    if not all(spaces.bounded for spaces in diagnosis.all_spaces.values()):
         advice.append(
             "Some actions have no bounds, so agents that squash their actions, such as SAC, refuse the environment. "
             "Give the action space finite bounds."
@@ -166,6 +196,17 @@ def _advice(diagnosis: Diagnosis, spaces: Spaces) -> list[str]:
             "Step several copies at once with num_envs and env_workers."
         )
     return advice
+
+
+def describe_groups(groups: Iterable[Group]) -> str:
+    """The spaces of each on one line, after its agents if it has several."""
+    words = []
+    for group in groups:
+        spaces = group.codec.spaces
+        words += [f"for {name_some(group.agents)}"] * bool(group.agents)
+        words += [f"{leaf.name}: {describe_leaf(leaf)}" for leaf in spaces.leaves]
+        words += [f"{part.name}: {describe_part(part)}" for part in spaces.parts] + ["masks"] * spaces.masked
+    return "; ".join(words)
 
 
 def describe_leaf(leaf: Leaf) -> str:

@@ -1,14 +1,9 @@
 """Playing whole episodes with any callable as the policy."""
 
-import functools
-import operator
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from canter.core.errors import EnvError, SettingError, warn
@@ -16,46 +11,58 @@ from canter.core.seeds import derive_seed
 from canter.envs.chance import RandomPolicy
 from canter.envs.contract import checked_reset, explain_step
 from canter.envs.families import Env
-from canter.envs.masks import find_mask, mask_method
-from canter.envs.observations import as_finite_float32, as_numbers, select_leaves
+from canter.envs.masks import mask_method
 from canter.envs.options import EnvOptions
 from canter.envs.reader import as_flag, as_reward, logged_numbers
+from canter.envs.seat import Seat
 from canter.envs.slots import FirstSlot
-from canter.envs.source import AnyEnv, parameters
-from canter.envs.trees import name_paths, walk
+from canter.envs.source import AnyEnv, spaces_of
+from canter.envs.teams.groups import options_for
+from canter.envs.teams.team import AgentId, Reports, Team, located
+from canter.envs.trees import name_paths
 
 MAX_EPISODE_STEPS = 100_000
+
+Players: TypeAlias = Callable[..., Any] | Mapping[Any, Any]
+"""A policy; or, with several agents, a policy for each."""
 
 
 @dataclass(frozen=True)
 class Episode:
     return_: float
     length: int
-    success: float | None  # The last step's info["is_success"], if it has one.
+    success: float | None  # The last step's info["is_success"], if it has one; or the share of agents with it.
     capped: bool  # It was stopped before it had ended.
+    agent_returns: tuple[tuple[AgentId, float], ...] = ()
 
 
 class Played(NamedTuple):
-    """One step, as the environment returned it."""
+    """One step, as the environment returned it; with several agents, to one of them."""
 
     episode: int
     step: int  # From 1 in each episode.
-    action: Any
-    next_obs: Any
+    action: Any  # None for an agent that was not asked.
+    next_obs: Any  # None for an agent that has neither ended nor is asked next.
     reward: float
     terminated: bool
     truncated: bool
     info: Mapping[str, Any]
+    agent: AgentId = None
 
 
-def random_policy(env: AnyEnv, seed: int) -> RandomPolicy:
-    """A policy that draws legal actions from a generator of its own."""
-    return RandomPolicy(env.single_action_space if isinstance(env, VectorEnv) else env.action_space, seed)
+def random_policy(env: AnyEnv, seed: int) -> Any:
+    """A policy that draws legal actions from a generator of its own; or, for a team, one for each agent."""
+    if not isinstance(env, Team):
+        return RandomPolicy(spaces_of(env)[1], seed)
+    return {
+        agent: RandomPolicy(env.spaces(agent)[1], derive_seed(seed, "seat", place))
+        for place, agent in enumerate(env.agents)
+    }
 
 
 def play(
     env: AnyEnv,
-    policy: Callable[..., Any],
+    policy: Any,
     *,
     episodes: int,
     seed: int,
@@ -66,12 +73,18 @@ def play(
 ) -> list[Episode]:
     """Episode k is seeded from (seed, k), so all policies meet the same ones. Of a vector, slot 0 plays.
 
-    Warns if an episode is capped at `max_steps`, or if all are identical. Of `options`, `masks` and `drop_keys` apply.
+    A team takes a policy for each of its agents. Warns if an episode is capped at `max_steps`, or if all are
+    identical. Of `options`, `masks` and `drop_keys` apply.
     """
     limit = MAX_EPISODE_STEPS if max_steps is None else max_steps
     if episodes < 1 or limit < 1:
         raise SettingError(f"episodes={episodes} and max_steps={limit}: both must be at least 1.")
-    player = _Player(FirstSlot(env) if isinstance(env, VectorEnv) else env, policy, options or EnvOptions(), on_step)
+    options = options or EnvOptions()
+    player = (
+        _TeamPlayer(env, policy, options, on_step)
+        if isinstance(env, Team)
+        else _Player(FirstSlot(env) if isinstance(env, VectorEnv) else env, policy, options, on_step)
+    )
     played: list[tuple[Episode, int]] = []
     for number in range(episodes):
         played.append(player.play(number, derive_seed(seed, "evaluation", number), limit))
@@ -87,7 +100,8 @@ def play(
     if len(played) > 1 and len(set(played)) == 1:
         warn(
             f"All {len(played)} episodes were identical, step for step, so their spread says nothing. "
-            "If the environment should vary, draw its randomness from self.np_random after super().reset(seed=seed)."
+            + "If the environment should vary, draw its randomness from self.np_random after super().reset(seed=seed)."
+            + ' In a game without chance, play against "random", or sample the actions.' * isinstance(env, Team)
         )
     return results
 
@@ -96,44 +110,31 @@ class _Player:
     def __init__(
         self, env: Env, policy: Callable[..., Any], options: EnvOptions, on_step: Callable[[Played], object] | None
     ) -> None:
-        self._env = env
-        self._policy = policy
-        self._on_step = on_step
-        self._takes_masks = options.masks and "mask" in parameters(policy) and getattr(policy, "masked", True)
-        # The policy may be one that reads text or graphs, so no codec is made: only the arrays are looked at.
-        names = name_paths(env.observation_space, "obs")
-        dropped = select_leaves("drop_keys", options.drop_keys, names.values())
-        self._arrays = [
-            (path, f"observation {names[path]!r}" if path else "the observation")
-            for path, end in walk(env.observation_space)
-            if isinstance(end, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
-            and names[path] not in dropped
-        ]
+        self._env, self._on_step = env, on_step
+        self._seat = Seat(policy, env.observation_space, options)
 
     def play(self, number: int, seed: int, limit: int) -> tuple[Episode, int]:
         """The episode, and a checksum of all that was observed in it."""
-        env, policy = self._env, self._policy
+        env, seat = self._env, self._seat
         where = f"Evaluation episode {number}, at step"
         obs, info = checked_reset(env, seed, f"{where} 0")
         method = mask_method(env, info)
-        if hasattr(policy, "reset"):
-            policy.reset()
+        seat.reset()
         try:
-            checksum = self._check(obs, 0)
+            checksum = seat.check(obs, 0)
         except EnvError as fault:
             raise EnvError(f"{where} 0: {fault}") from None
 
         return_ = 0.0
         for step in range(1, limit + 1):
-            mask = find_mask(obs, info, method) if self._takes_masks else None
-            action = policy(obs) if mask is None else policy(obs, mask=mask)
+            action = seat.act(obs, info, method)
             try:
                 obs, reward, terminated, truncated, info = env.step(action)
             except Exception as error:
                 explain_step(error, f"{where} {step}")
                 raise
             try:
-                checksum = self._check(obs, checksum)
+                checksum = seat.check(obs, checksum)
                 reward = as_reward(reward)
                 terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
             except EnvError as fault:
@@ -146,13 +147,48 @@ class _Player:
         success = logged_numbers(info, ()).get("is_success")
         return Episode(return_, step, success, capped=not (terminated or truncated)), checksum
 
-    def _check(self, obs: Any, checksum: int) -> int:
-        for path, label in self._arrays:
+
+class _TeamPlayer:
+    def __init__(
+        self,
+        team: Team,
+        policies: Mapping[AgentId, Callable[..., Any]],
+        options: EnvOptions,
+        on_step: Callable[[Played], object] | None,
+    ) -> None:
+        self._team, self._on_step = team, on_step
+        observed = {agent: team.spaces(agent)[0] for agent in team.agents}
+        self._seats = {
+            agent: Seat(policies[agent], space, options_for(options, name_paths(space, "obs").values()))
+            for agent, space in observed.items()
+        }
+
+    def play(self, number: int, seed: int, limit: int) -> tuple[Episode, int]:
+        team, seats = self._team, self._seats
+        where = f"Evaluation episode {number}, at step"
+        reports = team.reset(seed, f"{where} 0")
+        for seat in seats.values():
+            seat.reset()
+        checksum, returns = self._check(reports, 0, f"{where} 0"), dict.fromkeys(team.agents, 0.0)
+        for step in range(1, limit + 1):
+            actions = {agent: seats[agent].act(each.obs, each.info) for agent, each in reports.items() if each.asked}
+            reports = team.step(actions, f"{where} {step}")
+            checksum = self._check(reports, checksum, f"{where} {step}")
+            for agent, (obs, reward, terminated, truncated, _, info) in reports.items():
+                returns[agent] += reward
+                if self._on_step:
+                    action = actions.get(agent)
+                    self._on_step(Played(number, step, action, obs, reward, terminated, truncated, info, agent))
+            if team.over:
+                break
+        with located(f"{where} {step}", "step"):
+            success = team.outcome(()).get("is_success")
+        return Episode(sum(returns.values()), step, success, not team.over, tuple(returns.items())), checksum
+
+    def _check(self, reports: Reports, checksum: int, where: str) -> int:
+        for agent, report in reports.items():
             try:
-                array = as_numbers(functools.reduce(operator.getitem, path, obs), label)
-            except (LookupError, TypeError):
-                raise EnvError(f"{label} is missing. Return every key of the observation space, every time.") from None
-            if array.dtype.kind == "f" and 0 in np.isfinite(array).tobytes():
-                as_finite_float32(array, label)  # Raises, and says where.
-            checksum = zlib.crc32(array.tobytes(), checksum)
+                checksum = checksum if report.obs is None else self._seats[agent].check(report.obs, checksum)
+            except EnvError as fault:
+                raise EnvError(f"{where}: for agent {agent!r}, {fault}") from None
         return checksum

@@ -129,10 +129,15 @@ def observation_fields(space: Space[Any], options: EnvOptions, *, without_mask: 
 
 def select_leaves(setting: str, keys: Iterable[str], names: Collection[str]) -> set[str]:
     """The leaves that lie at or under any of the keys."""
-    reachable = {name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)}
+    reachable = reachable_keys(names)
     for key in keys:
         _require_known(setting, key, reachable)
     return {name for name in names for key in keys if f"{name}.".startswith(f"{key}.")}
+
+
+def reachable_keys(names: Iterable[str]) -> set[str]:
+    """The names of these leaves, and of all that holds them."""
+    return {name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)}
 
 
 def _require_known(setting: str, key: str, valid: Collection[str]) -> None:

@@ -1,6 +1,7 @@
 """The settings that say how an environment's data is read."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from canter.core.errors import SettingError, suggestion
 
@@ -15,6 +16,9 @@ class EnvOptions:
     info_keys: tuple[str, ...] = ()  # Entries of `info` that are stored with each step.
     log_info: tuple[str, ...] = ()  # Entries of `info` that are logged when an episode ends.
     layouts: dict[str, str] = field(default_factory=dict)  # By leaf: overrides the guess of what is an image.
+    groups: dict[str, list[Any]] = field(default_factory=dict)  # By name: agents that share a policy.
+    share_policy: bool = True  # So do other agents with equal spaces.
+    identity: bool = False  # A shared policy is told which agent it acts for.
 
     def __post_init__(self) -> None:
         for name in ("critic_only", "drop_keys", "info_keys", "log_info"):

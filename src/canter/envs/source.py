@@ -1,13 +1,14 @@
 """Every way to hand over an environment, as one thing that makes copies of it."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -16,10 +17,12 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from canter.core.code import describe, load_object
 from canter.core.errors import EnvError, SettingError, suggestion, warn
 from canter.envs.families import Env, Family, family_of, known_specs, quiet_mujoco
+from canter.envs.families.zoo import TeamSpec
+from canter.envs.teams.team import Team, team_class
 
-AnyEnv: TypeAlias = Env | VectorEnv
+AnyEnv: TypeAlias = Env | VectorEnv | Team
 
-_VERSION = re.compile(r"-v(\d+)$")
+_VERSION = re.compile(r"[-_]v(\d+)$")
 
 
 class EnvSource:
@@ -33,23 +36,24 @@ class EnvSource:
         self._made: weakref.WeakValueDictionary[int, AnyEnv] = weakref.WeakValueDictionary()
 
         if isinstance(env, str):
-            env = load_object(env) if ":" in env and not _VERSION.search(env) else _find_spec(env)
-        self.is_instance = isinstance(env, gymnasium.Env | VectorEnv)
+            env = load_object(env) if ":" in env and not re.search(r"-v\d+$", env) else _find_spec(env)
+        self.is_instance = _is_env(env)
         if isinstance(env, EnvSpec):
             self.name = self.id = env.id
             self._family = family_of(env, self.env_kwargs)
             if self._family:
                 self._family.require(env.id)
-            with _explaining_imports(env.id):
+            with _explaining_imports(env):
                 # Canter's own checks replace Gymnasium's, which cost time at every step.
                 env = dataclasses.replace(self_contained(env), disable_env_checker=True, order_enforce=False)
             # A class that passes its keywords on may say to what.
             taker = getattr(env.entry_point, "keywords_of", env.entry_point)
-            _check_kwargs(self.name, taker, {**env.kwargs, **self.env_kwargs}, also=("max_episode_steps",))
+            of_make = () if isinstance(env, TeamSpec) else ("max_episode_steps",)
+            _check_kwargs(self.name, taker, {**env.kwargs, **self.env_kwargs}, also=of_make)
         elif self.is_instance:
             if self.env_kwargs:
                 raise SettingError("env_kwargs cannot apply to an environment that is already built: pass its class.")
-            self.name = env.spec.id if env.spec else describe(env.unwrapped)
+            self.name = env.spec.id if getattr(env, "spec", None) else describe(env.unwrapped)
             env = self._finish(env)
         elif callable(env):
             self.name = describe(env.func if isinstance(env, functools.partial) else env)
@@ -70,6 +74,12 @@ class EnvSource:
     @property
     def reseed_every_steps(self) -> int:
         return self._family.reseed_every_steps if self._family else 0
+
+    def with_kwargs(self, changes: Mapping[str, Any]) -> "EnvSource":
+        """The same environment, of the same family, built with other arguments."""
+        changed = copy.copy(self)
+        changed.env_kwargs = EnvSource(self.maker, self.env_kwargs | dict(changes)).env_kwargs
+        return changed
 
     def make(self, index: int = 0, render_mode: str | None = None) -> AnyEnv:
         """A new copy, which the caller closes; or, for an instance, always that one."""
@@ -92,42 +102,58 @@ class EnvSource:
         self._made[id(env.unwrapped)] = env.unwrapped
         return self._finish(env)
 
-    def _from_spec(self, kwargs: dict[str, Any]) -> AnyEnv:
-        with _explaining_imports(self.name):
+    def _from_spec(self, kwargs: dict[str, Any]) -> Any:
+        if isinstance(self.maker, TeamSpec):
+            try:
+                return cast(Any, self.maker.entry_point)(**self.maker.kwargs | kwargs)
+            except TypeError as error:  # Their makers pass on any keyword.
+                if "unexpected keyword" not in str(error):
+                    raise
+                raise SettingError(f"env_kwargs does not fit {self.name}: {error}.") from None
+        with _explaining_imports(self.maker):
             env = gymnasium.make(self.maker, **kwargs)
         return self._family.protocol(env) if self._family and self._family.protocol else env
 
-    def _from_callable(self, index: int, kwargs: dict[str, Any]) -> AnyEnv:
+    def _from_callable(self, index: int, kwargs: dict[str, Any]) -> Any:
         if "index" in parameters(self.maker):
             kwargs = {"index": index, **kwargs}
         env = self.maker(**kwargs)
-        if not isinstance(env, gymnasium.Env | VectorEnv):
+        if not _is_env(env):
             raise _not_an_env(f"{self.name} returned {env!r:.80}")
         return env
 
-    def _finish(self, env: AnyEnv) -> AnyEnv:
+    def _finish(self, env: Any) -> AnyEnv:
         for wrapper in self.wrappers:
             env = wrapper(env)
-            if not isinstance(env, gymnasium.Env | VectorEnv):
+            if not _is_env(env):
                 raise _not_an_env(f"The wrapper {describe(wrapper)} returned {env!r:.80}")
+        if team := team_class(env):
+            return team(env, self.name)
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(env, name, None), gymnasium.Space):
                 raise EnvError(f"{self.name} has no {name}: set it in __init__, to one of gymnasium.spaces.")
         inner = env.unwrapped
-        if isinstance(inner, SyncVectorEnv) and len({id(copy.unwrapped) for copy in inner.envs}) < inner.num_envs:
+        if isinstance(inner, SyncVectorEnv) and len({id(each.unwrapped) for each in inner.envs}) < inner.num_envs:
             raise EnvError(f"The slots of {self.name} hold the same environment: build a new one for each.")
         if not _accepts(inner.reset, "seed"):
             raise EnvError(
                 f"{self.name}'s reset() takes no seed, as in the old Gym API. Declare it as "
                 "reset(self, *, seed=None, options=None), call super().reset(seed=seed), and return (obs, info)."
             )
-        return env
+        return cast(AnyEnv, env)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_made": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _made=weakref.WeakValueDictionary())
+
+
+def spaces_of(env: Env | VectorEnv) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
+    """Of one observation and of one action, in a vector environment too."""
+    if isinstance(env, VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
 
 
 def self_contained(spec: EnvSpec) -> EnvSpec:
@@ -171,27 +197,37 @@ def _wrapper(wrapper: Any) -> Callable[[AnyEnv], AnyEnv]:
     return loaded
 
 
+def _is_env(env: Any) -> bool:
+    return isinstance(env, gymnasium.Env | VectorEnv) or team_class(env) is not None
+
+
 def _not_an_env(found: str) -> EnvError:
-    return EnvError(f"{found}, which is not a Gymnasium environment. Derive its class from gymnasium.Env.")
+    return EnvError(
+        f"{found}, which is not a Gymnasium environment. Derive its class from gymnasium.Env, or with several agents "
+        "from pettingzoo.ParallelEnv or pettingzoo.AECEnv."
+    )
 
 
 @contextlib.contextmanager
-def _explaining_imports(env_id: str) -> Iterator[None]:
+def _explaining_imports(spec: EnvSpec) -> Iterator[None]:
     """For an id that needs a package, or a version of one, that is not installed."""
+    env_id = spec.id
     try:
         yield
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
         newest = _newest_version(env_id, gymnasium.registry)
         if newest not in (None, env_id):
             raise SettingError(f"{env_id} cannot be built: {error} Did you mean {newest!r}?") from None
+        if isinstance(error, ImportError) and isinstance(spec, TeamSpec):
+            raise EnvError(f"{env_id} needs a package that is not installed: {error}. See its documentation.") from None
         if isinstance(error, ImportError):
             raise
         raise EnvError(f"{env_id} cannot be built: {error}") from None
 
 
 def _newest_version(env_id: str, known: Mapping[str, EnvSpec]) -> str | None:
-    specs = [spec for spec in known.values() if _VERSION.sub("", spec.id) == _VERSION.sub("", env_id)]
-    return max(specs, key=lambda spec: spec.version or 0).id if specs else None
+    versions = [name for name in known if _VERSION.sub("", name) == _VERSION.sub("", env_id)]
+    return max(versions, key=lambda name: known[name].version or 0, default=None)
 
 
 def _find_spec(env_id: str) -> EnvSpec:

@@ -56,17 +56,24 @@ class _Chunk:
 
 
 @dataclass(frozen=True)
-class _Checkpoint:
-    state: Tree
+class _Store:
+    """Where the rows of one ring lie."""
+
     first_row: int
     chunks: list[_Chunk]
+
+
+@dataclass(frozen=True)
+class _Checkpoint:
+    state: Tree
+    stores: list[_Store]
 
 
 class Checkpoints:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
-        self._chunks: list[_Chunk] = []  # Of the checkpoint that was saved or loaded last.
-        self._chunks_by_step: dict[int, list[_Chunk]] = {}  # Spares reading a checkpoint to learn what it needs.
+        self._stores: list[_Store] = []  # Of the checkpoint that was saved or loaded last.
+        self._stores_by_step: dict[int, list[_Store]] = {}  # Spares reading a checkpoint to learn what it needs.
         self._damaged_steps: list[int] = []
 
     def steps(self) -> list[int]:
@@ -77,31 +84,33 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:012d}.safetensors"
 
-    def save(self, step: int, state: Tree, rows: Rows) -> None:
-        """Save `state`, and those of `rows` that were appended since the last save or load."""
+    def save(self, step: int, state: Tree, *rings: Rows) -> None:
+        """Save `state`, and those rows of each ring that were appended since the last save or load."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             sync_folder(self.folder.parent)
             # First, because a chunk written now could make one whole again, ahead of the run and its logs.
             while self._damaged_steps:
                 self.path(self._damaged_steps.pop()).unlink(missing_ok=True)
-            chunks = self._save_rows(rows)
-            tree = {"state": state, "first_row": rows.start, "chunks": [asdict(chunk) for chunk in chunks]}
+            before = self._stores or [_Store(0, [])] * len(rings)
+            stores = [self._save_rows(rows, store.chunks) for rows, store in zip(rings, before, strict=True)]
+            first, *others = map(asdict, stores)
+            tree = {"state": state} | first | ({"other_rows": others} if others else {})
             save_tree(self.path(step), tree, "checkpoint")
-            self._chunks = self._chunks_by_step[step] = chunks
+            self._stores = self._stores_by_step[step] = stores
             self._prune(step)
         except OSError as error:
             raise write_error(self.folder, error) from error
 
-    def load(self, rows: Rows) -> Tree | None:
-        """Fill `rows` from the newest whole checkpoint and return its state; None if there is no checkpoint."""
-        step, checkpoint, damage = self._newest_whole(lambda checkpoint: self._load_rows(checkpoint, rows))
+    def load(self, *rings: Rows) -> Tree | None:
+        """Fill the rings from the newest whole checkpoint and return its state; None if there is no checkpoint."""
+        step, checkpoint, damage = self._newest_whole(lambda checkpoint: self._load_rings(checkpoint, rings))
         if checkpoint is None:
             return None
         for damaged_step, error in damage.items():
             warn(f"The checkpoint of step {damaged_step:,} is damaged, so that of step {step:,} is used. {error}")
         self._damaged_steps = list(damage)
-        self._chunks = self._chunks_by_step[step] = checkpoint.chunks
+        self._stores = self._stores_by_step[step] = checkpoint.stores
         return checkpoint.state
 
     def peek(self) -> Tree | None:
@@ -128,27 +137,31 @@ class Checkpoints:
         return 0, None, damage
 
     def _read(self, step: int) -> _Checkpoint:
-        match load_tree(self.path(step), "checkpoint"):
-            case {"state": state, "first_row": int(first_row), "chunks": list(entries)}:
-                with suppress(TypeError):
-                    chunks = [_Chunk(**entry) for entry in entries]
-                    if _are_sound(chunks, first_row):
-                        return _Checkpoint(state, first_row, chunks)
+        tree = load_tree(self.path(step), "checkpoint")
+        with suppress(TypeError, LookupError, AttributeError):
+            entries = [tree, *tree.get("other_rows", ())]
+            stores = [_Store(each["first_row"], [_Chunk(**chunk) for chunk in each["chunks"]]) for each in entries]
+            if all(type(store.first_row) is int and _are_sound(store.chunks, store.first_row) for store in stores):
+                return _Checkpoint(tree["state"], stores)
         raise DamagedFileError(f"{self.path(step)} has no sound list of chunks.")
 
-    def _save_rows(self, rows: Rows) -> list[_Chunk]:
-        chunks = [chunk for chunk in self._chunks if rows.start < chunk.stop <= rows.stop]
+    def _save_rows(self, rows: Rows, saved: list[_Chunk]) -> _Store:
+        chunks = [chunk for chunk in saved if rows.start < chunk.stop <= rows.stop]
         rows_per_chunk = max(1, CHUNK_BYTES // max(1, rows.row_bytes))
         for start in range(chunks[-1].stop if chunks else rows.start, rows.stop, rows_per_chunk):
             stop = min(start + rows_per_chunk, rows.stop)
             packed = pack_tree(rows.read(start, stop), "rows")
             chunks.append(_Chunk(start, stop, packed.checksum))
             packed.write(self.folder / chunks[-1].name)
-        return chunks
+        return _Store(rows.start, chunks)
 
-    def _load_rows(self, checkpoint: _Checkpoint, rows: Rows) -> None:
-        rows.clear(checkpoint.first_row)
-        for chunk in checkpoint.chunks:
+    def _load_rings(self, checkpoint: _Checkpoint, rings: tuple[Rows, ...]) -> None:
+        for store, rows in zip(checkpoint.stores, rings, strict=True):
+            self._load_rows(store, rows)
+
+    def _load_rows(self, store: _Store, rows: Rows) -> None:
+        rows.clear(store.first_row)
+        for chunk in store.chunks:
             path = self.folder / chunk.name
             columns = load_tree(path, "rows", checksum=chunk.checksum)
             if not isinstance(columns, dict) or any(
@@ -156,25 +169,25 @@ class Checkpoints:
                 for column in columns.values()
             ):
                 raise DamagedFileError(f"{path} does not hold rows {chunk.start} to {chunk.stop}.")
-            start = max(chunk.start, checkpoint.first_row)  # The ring may have dropped the head of the oldest chunk.
+            start = max(chunk.start, store.first_row)  # The ring may have dropped the head of the oldest chunk.
             rows.write(start, {name: column[start - chunk.start :] for name, column in columns.items()})
 
     def _prune(self, newest: int) -> None:
         steps = self.steps()
         kept = [step for step in steps if step <= newest][:2]
-        self._chunks_by_step = {step: self._chunks_of(step) for step in kept}
+        self._stores_by_step = {step: self._stores_of(step) for step in kept}
         for step in set(steps) - set(kept):
             self.path(step).unlink()
-        needed = {chunk.name for chunks in self._chunks_by_step.values() for chunk in chunks}
+        needed = {chunk.name for stores in self._stores_by_step.values() for store in stores for chunk in store.chunks}
         for path in list(self.folder.glob("rows-*.safetensors")):
             if path.name not in needed:
                 path.unlink()
 
-    def _chunks_of(self, step: int) -> list[_Chunk]:
-        if step in self._chunks_by_step:
-            return self._chunks_by_step[step]
+    def _stores_of(self, step: int) -> list[_Store]:
+        if step in self._stores_by_step:
+            return self._stores_by_step[step]
         try:
-            return self._read(step).chunks
+            return self._read(step).stores
         except FormatError:
             return []
 

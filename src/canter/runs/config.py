@@ -137,8 +137,7 @@ def _eval_source(source: EnvSource | None, run: RunSettings) -> EnvSource | None
         except SettingError as error:
             raise SettingError(f"For eval_env: {error}".replace("env_kwargs", "eval_env_kwargs")) from None
     if source is not None and not source.is_instance:
-        changed = run.env_kwargs | run.eval_env_kwargs
-        return EnvSource(source.maker, changed, run.wrappers) if run.eval_env_kwargs else source
+        return source.with_kwargs(run.eval_env_kwargs) if run.eval_env_kwargs else source
     if run.eval_every_steps or run.eval_env_kwargs:
         raise SettingError(
             "Evaluation needs an environment to play in, and the one in training may not be disturbed. "

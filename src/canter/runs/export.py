@@ -15,12 +15,12 @@ import numpy as np
 import torch
 
 from canter.core.errors import CanterError, missing_extra
-from canter.envs.codec import Codec
 from canter.runs.export_check import Feed, check_agreement, example_feed
 from canter.runs.export_graph import PolicyGraph, Port
 from canter.runs.files import FORMAT_VERSION, replacing
 from canter.runs.policy import Policy
 from canter.runs.policy_file import load
+from canter.runs.team_policy import TeamPolicy
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -44,7 +44,8 @@ class Export:
 def export(policy: Policy | str | Path, path: str | Path, *, sample: bool | None = None) -> Export:
     """Writes a policy, or that of a run's folder or a policy file, as ONNX: raw observations in, real actions out.
 
-    With `sample`, or if the policy itself samples, the file takes its noise as an input.
+    With `sample`, or if the policy itself samples, the file takes its noise as an input. With several agents, give
+    one seat's policy; or the team's if they all share one, and the file then takes any `identity` as an input.
     """
     path = Path(path).expanduser()
     if path.is_dir() or path.suffix == ".safetensors":
@@ -58,10 +59,11 @@ def export(policy: Policy | str | Path, path: str | Path, *, sample: bool | None
         policy = load(policy) if isinstance(policy, str | os.PathLike) else policy
         if not isinstance(policy, Policy):
             raise CanterError(f"Cannot export a {type(policy).__name__}. Give a policy, such as run.policy, or a path.")
-        graph = PolicyGraph(policy.agent.clone().cpu(), policy.codec, policy.sample if sample is None else sample)
+        samples = policy.sample if sample is None else sample
+        graph = PolicyGraph(policy.agent.clone().cpu(), policy.codec, samples, policy.fixed)
         examples = example_feed(graph.eval(), policy.recorded)
         model = _with_ports(_trace(graph, examples), graph)
-        model.metadata_props.add(key="canter", value=json.dumps(_describe(graph, policy.codec)))
+        model.metadata_props.add(key="canter", value=json.dumps(_describe(graph, policy)))
         data = model.SerializeToString()
         checked = _replay(data, graph, examples)
         temporary.write_bytes(data)
@@ -135,12 +137,13 @@ def _with_ports(model: "ModelProto", graph: PolicyGraph) -> "ModelProto":
     return model
 
 
-def _describe(graph: PolicyGraph, codec: Codec) -> dict[str, Any]:
+def _describe(graph: PolicyGraph, policy: Policy) -> dict[str, Any]:
     inputs, outputs = (
         {name: dataclasses.asdict(port) for name, port in ports.items()} for ports in (graph.inputs, graph.outputs)
     )
-    spaces = codec.to_json()
-    return {"format": FORMAT_VERSION, "sample": graph.sample, "inputs": inputs, "outputs": outputs, "spaces": spaces}
+    team = {"agents": list(policy)} if isinstance(policy, TeamPolicy) else {}
+    ports = {"inputs": inputs, "outputs": outputs, "spaces": policy.codec.to_json()}
+    return {"format": FORMAT_VERSION, "sample": graph.sample} | ports | team
 
 
 def _replay(data: bytes, graph: PolicyGraph, examples: Feed) -> int:

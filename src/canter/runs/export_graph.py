@@ -39,27 +39,29 @@ class Draw:
 class PolicyGraph(nn.Module):
     """Takes a tensor for each of `inputs`, and gives one for each of `outputs`."""
 
-    def __init__(self, agent: Agent, codec: Codec, sample: bool) -> None:
+    def __init__(self, agent: Agent, codec: Codec, sample: bool, fixed: Mapping[str, int] | None = None) -> None:
+        """The `fixed` leaves are constants of the graph, and not inputs."""
         super().__init__()
-        self.pilot, self.sample = Pilot(agent, critics=False), sample
+        self.pilot, self.sample, self.fixed = Pilot(agent, critics=False), sample, dict(fixed or {})
         self.fields = {field.part.name: field for field in codec.action.fields()}
         memory = [
             Port("memory", name, tuple(blank.shape[1:]), blank.numpy().dtype.name)
             for name, blank in self.pilot.initial_memory(1).items()
         ]
         self.draws = _find_draws(self.pilot, sample)
-        fixed = {"mask": Port("mask", "mask", (sum(agent.spaces.choices),), "bool")} if codec.masked else {}
-        fixed |= {f"memory.{port.key}": port for port in memory}
+        others = {"mask": Port("mask", "mask", (sum(agent.spaces.choices),), "bool")} if codec.masked else {}
+        others |= {f"memory.{port.key}": port for port in memory}
         for kind in sorted({draw.kind for draw in self.draws}):
             width = sum(math.prod(draw.shape) for draw in self.draws if draw.kind == kind)
-            fixed[f"noise.{kind}"] = Port("noise", kind, (width,), "float32")
+            others[f"noise.{kind}"] = Port("noise", kind, (width,), "float32")
         next_memory = {f"next_memory.{port.key}": port for port in memory}
-        leaves = [Port("observation", leaf.name, leaf.shape, leaf.dtype) for leaf in self.pilot.leaves]
+        observed = (leaf for leaf in self.pilot.leaves if leaf.name not in self.fixed)
+        leaves = [Port("observation", leaf.name, leaf.shape, leaf.dtype) for leaf in observed]
         parts = [
             Port("action", name, field.part.shape, "int64" if is_rounded(field) else field.part.dtype)
             for name, field in self.fields.items()
         ]
-        self.inputs = _named(leaves, "obs.", taken={*fixed, *next_memory}) | fixed
+        self.inputs = _named(leaves, "obs.", taken={*others, *next_memory}) | others
         self.outputs = _named(parts, "action.", taken={*self.inputs, *next_memory}) | next_memory
 
     def step(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -67,6 +69,8 @@ class PolicyGraph(nn.Module):
         given: dict[str, dict[str, Tensor]] = {"observation": {}, "mask": {}, "memory": {}, "noise": {}}
         for port, tensor in zip(self.inputs.values(), tensors, strict=True):
             given[port.role][port.key] = tensor
+        for name, value in self.fixed.items():
+            given["observation"][name] = torch.full(tensors[0].shape[:1], value)
         noise, mask = _GivenNoise(given["noise"], self.draws), given["mask"].get("mask")
         parts, memory = self.pilot.step(given["observation"], mask, given["memory"], noise, not self.sample)
         return [(parts if port.role == "action" else memory)[port.key] for port in self.outputs.values()]

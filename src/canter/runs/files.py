@@ -6,7 +6,7 @@ import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -36,6 +36,18 @@ class DamagedFileError(FormatError):
 
     def __str__(self) -> str:
         return f"{self.finding} Check the path, or use another copy of the file."
+
+
+def fields_from(tree: Tree, kind: Any) -> dict[str, Any]:
+    """The entries of a tree for the fields of a dataclass. Raises a KeyError for one that is absent or ill typed."""
+    values = {}
+    for field in fields(kind):
+        value = tree.get(field.name, field.default) if isinstance(tree, dict) else MISSING
+        wanted: Any = getattr(field.type, "__origin__", field.type)
+        values[field.name] = value = tuple(value) if wanted is tuple and isinstance(value, list) else value
+        if not isinstance(value, wanted):
+            raise KeyError(field.name)
+    return values
 
 
 def write_error(path: Path, error: OSError) -> RunError:

@@ -72,7 +72,7 @@ class RunFolder:
             folder._make()
             if out is None:
                 parents = folder._made
-                folder = cls(_make_numbered(folder.path, name))
+                folder = cls(make_numbered(folder.path, name))
                 folder._made = [*parents, folder.path]
             folder._take(restart)
         except BaseException as error:
@@ -185,7 +185,7 @@ class RunFolder:
         return [*filter(Path.exists, named), *self.path.glob("policy*.safetensors"), *self.path.glob(EVENTS_PATTERN)]
 
 
-def _make_numbered(parent: Path, name: str) -> Path:
+def make_numbered(parent: Path, name: str) -> Path:
     """Make the folder after the highest-numbered one. Of two processes that try a name, `mkdir` lets one win."""
     stem = re.sub(r"[^\w.-]+", "-", name)[:60].strip(".-") or "run"
     taken = (re.fullmatch(rf"{re.escape(stem)}-([0-9]+)", path.name) for path in parent.iterdir())

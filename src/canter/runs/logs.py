@@ -30,13 +30,15 @@ _BINS = 30
 class RunLog:
     """Starts afresh, or with `state` goes back to the moment at which `state_dict` returned it."""
 
-    def __init__(self, folder: str | Path, state: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, folder: str | Path, state: Mapping[str, Any] | None = None, agents: Iterable[str] = ()) -> None:
+        """Each of `agents` gets a column of the episodes, for its own return."""
+        episode_columns = [*_EPISODE_COLUMNS, *(_on_one_line(f"return/{agent}") for agent in agents)]
         self._folder = Path(folder)
         state = state or {"episodes": 0, "metrics": 0, "names": [], "events": {"number": 0, "bytes": 0, "next_step": 0}}
         if not _is_sound(state):
             raise FormatError(f"The checkpoint's record of the logs in {folder} is damaged. Use restart=True.")
         with self._writing(), ExitStack() as stack:
-            self._episodes = _Table(self._folder / EPISODES_FILE, _EPISODE_COLUMNS, state["episodes"])
+            self._episodes = _Table(self._folder / EPISODES_FILE, episode_columns, state["episodes"])
             stack.callback(self._episodes.close)
             self._metrics = _Table(self._folder / METRICS_FILE, ["step", *state["names"]], state["metrics"])
             stack.callback(self._metrics.close)
@@ -44,9 +46,10 @@ class RunLog:
             stack.callback(self._events.file.close)
             self._open_files = stack.pop_all()
 
-    def episode(self, step: int, return_: float, length: int) -> None:
+    def episode(self, step: int, return_: float, length: int, agent_returns: Iterable[float] = ()) -> None:
+        shares = "".join(f",{float(each)!r}" for each in agent_returns) if agent_returns else ""
         try:  # Not `_writing`, which would double the cost of this call.
-            self._episodes.append(f"{step},{float(return_)!r},{length}\n")
+            self._episodes.append(f"{step},{float(return_)!r},{length}{shares}\n")
         except OSError as error:
             raise write_error(self._episodes.path, error) from error
 

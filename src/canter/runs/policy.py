@@ -1,11 +1,12 @@
 """A trained agent as a function from raw observations to valid actions."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from gymnasium.vector import VectorEnv
+from gymnasium import Space
 from torch import Tensor
 
 from canter.agents.agent import Agent
@@ -17,11 +18,10 @@ from canter.envs.actions import action_tree
 from canter.envs.codec import Codec
 from canter.envs.diagnosis import describe_part
 from canter.envs.observations import ObsField, as_numbers
-from canter.envs.source import AnyEnv
 from canter.maths.masks import is_legal
 from canter.nets.layers import evaluating
 
-_Inputs: TypeAlias = tuple[dict[str, Tensor], Tensor | None, Memory]  # Leaves, mask and memory.
+Inputs: TypeAlias = tuple[dict[str, Tensor], Tensor | None, Memory]  # Leaves, mask and memory.
 
 
 class Policy:
@@ -44,7 +44,8 @@ class Policy:
         self._device = agent.reward_scale.divisor.device
         self._sees_all = agent.spaces.policy_leaves == agent.spaces.leaves
         self._pilot = Pilot(agent, critics=self._sees_all).to(self._device)
-        self._fields = [field for field in codec.fields if not field.leaf.critic_only]
+        self.fixed: dict[str, int] = {}  # Leaves that never change, such as the identity of a seat.
+        self.observed = [field for field in codec.fields if not field.leaf.critic_only]
         self._random = Random(seed, "policy", self._device)
         self._memory: Memory | None = None  # None until the first call says how many streams there are.
 
@@ -52,6 +53,16 @@ class Policy:
     def masked(self) -> bool:
         """Whether it was trained with action masks, and so needs one with each observation."""
         return self.codec.masked
+
+    def __getitem__(self, agent: Hashable) -> "Policy":
+        """With several agents, the policy of one of them."""
+        raise CanterError(f"This policy plays one agent, so it has no seat {agent!r}. Call it with an observation.")
+
+    def told(self, fixed: Mapping[str, int]) -> "Policy":
+        """A copy that fills in these leaves itself."""
+        twin = copy.copy(self)
+        twin.fixed, twin.observed = dict(fixed), [field for field in self.observed if field.leaf.name not in fixed]
+        return twin
 
     def reset(self, rows: Sequence[int] | Array | None = None, *, seed: int | None = None) -> None:
         """Clears the memory: all of it, or that of these rows of a batch. `seed` restarts the noise for sampling."""
@@ -77,7 +88,7 @@ class Policy:
 
         Each row has a memory of its own. The result is an array, or a list if actions are nested.
         """
-        rows = _rows(observations, self._fields) if _is_columns(observations, self._fields) else list(observations)
+        rows = _rows(observations, self.observed) if _is_columns(observations, self.observed) else list(observations)
         if masks is None and (within := self.codec.mask_in(observations)) is not None:
             masks = _split(within)
         masks = [None] * len(rows) if masks is None else _split(masks) if isinstance(masks, Mapping) else list(masks)
@@ -114,9 +125,8 @@ class Policy:
             raise CanterError(f"This policy's memory has the shapes {expected}, not {found}. Use its own `memory`.")
         self._memory = {name: like.new_tensor(given[name].copy()) for name, like in blank.items()}
 
-    def check_fit(self, env: AnyEnv) -> None:
-        """Refuses an environment whose actions are not those that the policy was trained with."""
-        space = env.single_action_space if isinstance(env, VectorEnv) else env.action_space
+    def check_fit(self, space: Space[Any]) -> None:
+        """Refuses an action space that is not the one that the policy was trained with."""
         parts = tuple(field.part for field in action_tree(space).fields())
         if parts != self.codec.spaces.parts:
             was = "; ".join(map(describe_part, self.codec.spaces.parts))
@@ -125,15 +135,16 @@ class Policy:
                 "Give the environment, arguments and wrappers that it was trained with."
             )
 
-    def _act(self, inputs: _Inputs, sample: bool | None) -> dict[str, Array]:
+    def _act(self, inputs: Inputs, sample: bool | None) -> dict[str, Array]:
         greedy = not (self.sample if sample is None else sample)
         parts, self._memory = self._pilot.step(*inputs, self._random, greedy)
         return {name: part.cpu().numpy() for name, part in parts.items()}
 
-    def _inputs(self, rows: Sequence[Any], masks: Sequence[Any]) -> _Inputs:
+    def _inputs(self, rows: Sequence[Any], masks: Sequence[Any]) -> Inputs:
         leaves = {
-            field.leaf.name: self._stack([field.convert(field.pick(obs)) for obs in rows]) for field in self._fields
+            field.leaf.name: self._stack([field.convert(field.pick(obs)) for obs in rows]) for field in self.observed
         }
+        leaves |= {name: torch.full((len(rows),), value, device=self._device) for name, value in self.fixed.items()}
         mask = self._stack(list(map(self._flags, rows, masks))) if self.masked else None
         if not self.masked and any(each is not None for each in masks):
             mask = self._stack([self.codec.encode_mask(each) for each in masks])

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from canter.core.errors import FormatError, SettingError
 from canter.core.settings import plain
 from canter.core.tagged import tag, untag
 from canter.runs.checkpoints import Checkpoints
-from canter.runs.files import FORMAT_VERSION
+from canter.runs.files import FORMAT_VERSION, fields_from
 from canter.runs.settings_file import read_settings_file, write_settings_file
 
 RECORD_TABLE = "canter"
@@ -41,14 +42,14 @@ class Record:
             raise FormatError(
                 f"{path} has format {version}, and this Canter reads up to {FORMAT_VERSION}. Upgrade Canter to open it."
             )
-        kinds: dict[str, Any] = {field.name: getattr(field.type, "__origin__", field.type) for field in fields(cls)}
-        is_whole = version == FORMAT_VERSION and all(isinstance(table.get(name), kind) for name, kind in kinds.items())
-        if not (is_whole and 1 <= table["threads"] <= 1024):
-            raise FormatError(
-                f"{path} has no sound [{RECORD_TABLE}] table, so it is damaged or not a run's. "
-                "Restore it from a copy; or, if it is the config.toml of a run that has checkpoints, delete it."
-            )
-        return cls(**{name: table[name] for name in kinds})
+        with suppress(KeyError):
+            record = cls(**fields_from(table, cls))
+            if version == FORMAT_VERSION and 1 <= record.threads <= 1024:
+                return record
+        raise FormatError(
+            f"{path} has no sound [{RECORD_TABLE}] table, so it is damaged or not a run's. "
+            "Restore it from a copy; or, if it is the config.toml of a run that has checkpoints, delete it."
+        )
 
     def as_table(self) -> dict[str, Any]:
         return {"format": FORMAT_VERSION, **asdict(self)}

@@ -31,6 +31,12 @@ class RunSettings(Settings):
     info_keys: tuple[str, ...] = ()  # Entries of info that the agent gets as batch.info.
     log_info: tuple[str, ...] = ()  # Entries of info to log when an episode ends.
 
+    groups: dict[str, list[Any]] = field(default_factory=dict)  # By name: agents, or patterns, that share a policy.
+    share_policy: bool = True  # Other agents with equal spaces share a policy too. Without it, each has its own.
+    identity: bool = False  # Tell a shared policy which agent it acts for.
+    team_reward: bool = False  # Every agent learns from the sum of all agents' rewards.
+    discount_per: Literal["step", "decision"] = "step"  # What gamma applies to, for agents that act now and then.
+
     reward_shaping: Code | None = None  # Your function from a batch of steps to the rewards that the agent learns from.
     compute_reward: Code | None = None  # With hindsight: takes the place of the environment's method of that name.
     late_reward: Code | None = None  # Your function that scores a finished episode. For agents with a replay.
@@ -66,6 +72,9 @@ class RunSettings(Settings):
 
 OF_ONE_START = frozenset({"out", "restart", "allow_code_change"})
 """These describe a command, not a run, so they are not stored."""
+
+OF_TEAMS = ("groups", "share_policy", "identity", "team_reward", "discount_per")
+"""These apply only to an environment with several agents."""
 
 CHANGEABLE = frozenset(
     {

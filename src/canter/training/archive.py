@@ -1,6 +1,6 @@
 """Writes a run's checkpoints, policies and text log."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +9,13 @@ import numpy as np
 from canter.agents.agent import Agent
 from canter.core.arrival import Array
 from canter.core.errors import RunError
-from canter.envs.codec import Codec
+from canter.envs.teams.groups import Group
 from canter.experience.journal import Journal
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.config import Config
 from canter.runs.files import write_atomically
 from canter.runs.folder import RunFolder
-from canter.runs.policy_file import PolicyFile
+from canter.runs.policy_file import PolicyFile, StoredGroup
 from canter.runs.portability import stand_in
 from canter.runs.text_log import TextLog
 from canter.runs.weights import learned_weights
@@ -29,30 +29,30 @@ class Archive:
         folder: RunFolder,
         text_log: TextLog,
         config: Config,
-        agent: Agent,
-        codec: Codec,
+        agents: Sequence[Agent],
+        groups: Sequence[Group],
         describe_run: Callable[[], dict[str, Any]],
     ) -> None:
         """`describe_run` gives the copy of config.toml that goes into each checkpoint."""
         self._describe_run = describe_run
-        self.folder, self.text_log, self.agent = folder, text_log, agent
+        self.folder, self.text_log, self._agents, self._groups = folder, text_log, agents, groups
         self.checkpoints = Checkpoints(folder.checkpoints_path)
         stored, code = config.split()
+        stand_ins = {stand_in(agent, config.agent) for agent in agents}
         self._description: dict[str, Any] = {
             "algorithm": config.algorithm,
-            "stand_in": stand_in(agent, config.agent) or "",
+            "stand_in": stand_ins.pop() or "" if len(stand_ins) == 1 else "",
             "settings": stored,
             "code": code,
             "env": config.env_name,
             "env_is_id": config.env_is_id,
-            "spaces": codec.to_json(),
         }
 
-    def save_checkpoint(self, step: int, state: dict[str, Any], journal: Journal) -> None:
+    def save_checkpoint(self, step: int, state: dict[str, Any], journals: Sequence[Journal]) -> None:
         self._refuse_broken_weights(step)
         path = self.folder.best_policy_path
         best = np.fromfile(path, np.uint8) if path.is_file() else None
-        self.checkpoints.save(step, state | {"config": self._describe_run(), "best_policy": best}, journal)
+        self.checkpoints.save(step, state | {"config": self._describe_run(), "best_policy": best}, *journals)
 
     def rewind_policies(self, state: dict[str, Any] | None) -> None:
         """Leaves the best and the kept policies as they were at a checkpoint, or at the start."""
@@ -62,24 +62,34 @@ class Archive:
         else:
             write_atomically(self.folder.best_policy_path, state["best_policy"].tobytes())
 
-    def save_policy(self, path: Path, step: int, journal: Journal) -> None:
+    def save_policy(self, path: Path, step: int, journals: Sequence[Journal]) -> None:
         self._refuse_broken_weights(step)
-        weights, recorded = learned_weights(self.agent), self.recorded(journal)
-        PolicyFile(step=step, weights=weights, recorded=recorded, **self._description).write(path)
+        groups = [
+            StoredGroup(
+                spaces=group.codec.to_json(),
+                weights=learned_weights(agent),
+                recorded=recorded(agent, journal),
+                name=group.name,
+                agents=group.agents,
+                identity=group.identity,
+            )
+            for group, agent, journal in zip(self._groups, self._agents, journals, strict=True)
+        ]
+        PolicyFile.of(groups, step=step, **self._description).write(path)
 
     def _refuse_broken_weights(self, step: int) -> None:
         """A gradient can be NaN while its loss is still finite, and must not replace a good checkpoint."""
-        for name, weight in self.agent.named_parameters():
+        for name, weight in (each for agent in self._agents for each in agent.named_parameters()):
             if not weight.isfinite().all():
                 raise RunError(
                     f"The run stopped because {name} was no longer finite at step {step:,}. The last checkpoint is "
                     "as it was. Lower lr, or look for a square root or a log of zero in your own equations."
                 )
 
-    def recorded(self, journal: Journal) -> dict[str, Array]:
-        """A spread of the newest observations, as the policy sees them."""
-        names = [f"obs/{leaf.name}" for leaf in self.agent.spaces.policy_leaves]
-        names += ["mask"] * self.agent.spaces.masked
-        count = np.clip(_RECORDED_BYTES // sum(journal.columns[name][:1].nbytes for name in names), 2, _RECORDED_ROWS)
-        rows = np.unique(np.linspace(max(journal.start, journal.stop - 4096), journal.stop - 1, count, dtype=np.int64))
-        return {name: journal.take(name, rows[rows >= journal.start]) for name in names}
+
+def recorded(agent: Agent, journal: Journal) -> dict[str, Array]:
+    """A spread of the newest observations, as the policy sees them."""
+    names = [f"obs/{leaf.name}" for leaf in agent.spaces.policy_leaves] + ["mask"] * agent.spaces.masked
+    count = np.clip(_RECORDED_BYTES // sum(journal.columns[name][:1].nbytes for name in names), 2, _RECORDED_ROWS)
+    rows = np.unique(np.linspace(max(journal.start, journal.stop - 4096), journal.stop - 1, count, dtype=np.int64))
+    return {name: journal.take(name, rows[(rows >= journal.start) & (rows < journal.stop)]) for name in names}

@@ -31,6 +31,10 @@ class Training(Protocol):
         """In an asynchronous run, asking for this or the policy waits until the learner is idle."""
 
     @property
+    def agents(self) -> dict[str, "Agent"]:
+        """By group, for an environment whose agents do not all share one."""
+
+    @property
     def policy(self) -> "Policy":
         """Acts with the agent's current weights."""
 

@@ -10,7 +10,7 @@ from typing import Any
 from canter.agents.registry import registered_name
 from canter.core.errors import RunError, warn
 from canter.core.settings import plain, settings_of
-from canter.envs.diagnosis import describe_leaf, describe_part
+from canter.envs.diagnosis import describe_groups
 from canter.runs.config import Config
 from canter.runs.fingerprint import code_changes, fingerprint_code
 from canter.runs.folder import RunFolder
@@ -148,8 +148,6 @@ def _last_name(reference: str) -> str:
 
 
 def _describe_spaces(world: World) -> str:
-    spaces = world.codec.spaces
-    words = [f"{leaf.name}: {describe_leaf(leaf)}" for leaf in spaces.leaves]
-    words += [f"{part.name}: {describe_part(part)}" for part in spaces.parts] + ["masks"] * spaces.masked
-    digest = hashlib.sha256(json.dumps(world.codec.to_json(), sort_keys=True).encode()).hexdigest()
-    return f"{'; '.join(words)} #{digest[:16]}"
+    described = [group.codec.to_json() | ({"agents": group.agents} if group.agents else {}) for group in world.groups]
+    digest = hashlib.sha256("".join(json.dumps(each, sort_keys=True) for each in described).encode()).hexdigest()
+    return f"{describe_groups(world.groups)} #{digest[:16]}"

@@ -10,3 +10,4 @@ class Episode:
     length: int
     info: dict[str, float] = field(default_factory=dict)  # The entries that `log_info` names, and `is_success`.
     components: dict[str, float] = field(default_factory=dict)  # The sum of each component of its late reward.
+    agent_returns: dict[str, float] = field(default_factory=dict)  # With several agents: each one's share.

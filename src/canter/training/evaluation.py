@@ -1,39 +1,49 @@
 """Scores a policy on whole episodes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium.vector import VectorEnv
 
 from canter.analysis.intervals import mean_interval
 from canter.core.arrival import Array
 from canter.core.errors import SettingError
 from canter.core.numbers import parse_whole
-from canter.envs.episodes import MAX_EPISODE_STEPS, Episode, play
+from canter.envs.episodes import MAX_EPISODE_STEPS, Episode, Players, play
 from canter.envs.options import EnvOptions
 from canter.envs.source import AnyEnv, EnvSource
-from canter.envs.trees import name_paths
-from canter.runs.policy import Policy
+from canter.envs.teams.team import AgentId
+from canter.training.seating import seat
+from canter.training.step_table import StepTable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MOST_AGENTS_SHOWN = 12
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    returns: Array  # Each episode's undiscounted sum of raw rewards.
+    returns: Array  # Each episode's undiscounted sum of raw rewards; with several agents, of all of theirs.
     lengths: Array
-    success_rate: float | None  # The mean of info["is_success"] at the episodes' ends, if there is one.
+    success_rate: float | None  # The mean of info["is_success"] at the ends of episodes and agents, if there is one.
     capped: int  # How many episodes were stopped before they had ended.
+    agent_returns: dict[AgentId, Array] = field(default_factory=dict)  # With several agents: each one's share.
+    table: "pd.DataFrame | None" = field(default=None, repr=False)  # If asked for: a row for each step and agent.
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode]) -> "Evaluation":
+    def of(cls, episodes: Sequence[Episode], table: "pd.DataFrame | None" = None) -> "Evaluation":
         successes = [episode.success for episode in episodes if episode.success is not None]
+        shares = [dict(episode.agent_returns) for episode in episodes]
         return cls(
             returns=np.array([episode.return_ for episode in episodes]),
             lengths=np.array([episode.length for episode in episodes]),
             success_rate=sum(successes) / len(episodes) if successes else None,
             capped=sum(episode.capped for episode in episodes),
+            agent_returns={agent: np.array([each[agent] for each in shares]) for agent in shares[0]},
+            table=table,
         )
 
     @property
@@ -44,6 +54,11 @@ class Evaluation:
     def interval(self) -> tuple[float, float]:
         """The 95% t-interval of the mean."""
         return mean_interval(self.returns)
+
+    def rows_by_agent(self) -> list[tuple[str, str]]:
+        """For a summary: each agent's mean return, unless there are too many to read."""
+        rows = [(f"  {agent}", show_return(returns.mean())) for agent, returns in self.agent_returns.items()]
+        return rows if len(rows) <= _MOST_AGENTS_SHOWN else []
 
     def __str__(self) -> str:
         count = len(self.returns)
@@ -58,7 +73,7 @@ def show_return(value: float) -> str:
 
 
 def evaluate(
-    policy: Callable[..., Any],
+    policy: Players,
     env: Any,
     *,
     episodes: int = 100,
@@ -66,35 +81,40 @@ def evaluate(
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Iterable[Any] = (),
     max_steps: int = MAX_EPISODE_STEPS,
+    table: bool = False,
 ) -> Evaluation:
     """Plays `episodes` episodes, which are the same for every policy that is given the same `seed`.
 
     The policy is any callable from an observation to an action. If it has a `reset` method, that is called at
     each episode's start; if it has a `mask` parameter, it is given the environment's mask.
+    With several agents it plays every seat, or is a mapping from each agent to a policy or to "random".
+    With `table`, the result's `table` has a row for each step and agent.
     """
     with opened(EnvSource(env, env_kwargs, wrappers)) as made:
-        return evaluate_on(policy, made, episodes=episodes, seed=seed, max_steps=max_steps)
+        return evaluate_on(policy, made, episodes=episodes, seed=seed, max_steps=max_steps, table=table)
 
 
-def evaluate_on(policy: Callable[..., Any], env: AnyEnv, *, episodes: int, seed: int, max_steps: int) -> Evaluation:
-    if not callable(policy):
-        raise SettingError(f"{policy!r} is not a policy. Give a callable, such as canter.load(folder).")
+def evaluate_on(
+    policy: Players, env: AnyEnv, *, episodes: int, seed: int, max_steps: int, table: bool = False
+) -> Evaluation:
     given = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
     try:
         episodes, seed, max_steps = map(parse_whole, given.values())
     except ValueError as expected:
         raise SettingError(f"Each of {given} must be {expected}.") from None
-    unseen: set[str] = set()
-    if isinstance(policy, Policy):
-        policy.check_fit(env)
-        policy.reset(seed=seed)
-        space = env.single_observation_space if isinstance(env, VectorEnv) else env.observation_space
-        unseen = set(name_paths(space, "obs").values()) - {leaf.name for leaf in policy.codec.spaces.policy_leaves}
-    endless = max_steps == MAX_EPISODE_STEPS  # An episode that long will hardly be the only one.
-    options = EnvOptions(drop_keys=tuple(unseen))
-    return Evaluation.of(
-        play(env, policy, episodes=episodes, seed=seed, max_steps=max_steps, stop_when_capped=endless, options=options)
+    players, unseen = seat(policy, env, seed)
+    steps = StepTable() if table else None
+    played = play(
+        env,
+        players,
+        episodes=episodes,
+        seed=seed,
+        max_steps=max_steps,
+        stop_when_capped=max_steps == MAX_EPISODE_STEPS,  # An episode that long will hardly be the only one.
+        on_step=steps.add if steps else None,
+        options=EnvOptions(drop_keys=unseen),
     )
+    return Evaluation.of(played, steps.frame() if steps else None)
 
 
 @contextmanager

@@ -1,24 +1,24 @@
 """Evaluation during a run, on an environment and episodes of its own."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import VectorEnv
+from gymnasium import Space
 
-from canter.agents.agent import Agent
 from canter.core.errors import EnvError
 from canter.core.seeds import derive_seed
-from canter.envs.codec import Codec
-from canter.envs.episodes import Played, play, random_policy
-from canter.envs.source import AnyEnv
+from canter.envs.episodes import Played, Players, play, random_policy
+from canter.envs.source import AnyEnv, spaces_of
+from canter.envs.teams.team import Team
 from canter.envs.trees import name_paths, walk
 from canter.runs.policy import Policy
 from canter.runs.settings import RunSettings
 from canter.training.evaluation import Evaluation
+from canter.training.seating import seat
 from canter.training.signals import StopRequest
 
 _LEAST_CAP = 10_000
@@ -29,19 +29,24 @@ class AbandonedError(Exception):
 
 
 class Evaluator:
-    def __init__(self, env: AnyEnv, agent: Agent, codec: Codec, settings: RunSettings, request: StopRequest) -> None:
-        self.env, self.policy, self.settings, self.request = env, Policy(agent, codec), settings, request
-        self.policy.check_fit(env)
-        _check_observations(env, codec)
+    def __init__(self, env: AnyEnv, policy: Policy, settings: RunSettings, request: StopRequest) -> None:
+        self.env, self.policy, self.settings, self.request = env, policy, settings, request
         self.seed = derive_seed(settings.seed, "evaluation")
+        players: Any = seat(policy, env, self.seed)[0]
+        if isinstance(env, Team):
+            for agent in env.agents:
+                _check_observations(env.spaces(agent)[0], players[agent])
+        else:
+            _check_observations(spaces_of(env)[0], policy)
 
     def score(self, longest_episode: int) -> Evaluation:
-        return self._play(self.policy, longest_episode)
+        players, _ = seat(self.policy, self.env, self.seed)  # Restarts its noise, which no checkpoint has.
+        return self._play(players, longest_episode)
 
     def score_random(self, longest_episode: int) -> Evaluation:
         return self._play(random_policy(self.env, self.seed), longest_episode)
 
-    def _play(self, policy: Callable[..., Any], longest_episode: int) -> Evaluation:
+    def _play(self, policy: Players, longest_episode: int) -> Evaluation:
         """Episodes are capped at twice training's longest, or the time limit. If none has ended, one capped will do."""
         own_limit = getattr(self.env.unwrapped, "max_episode_steps", 0)  # An Atari game keeps its own.
         time_limit = getattr(self.env.spec, "max_episode_steps", None) or own_limit or 0
@@ -64,11 +69,10 @@ class Evaluator:
             raise AbandonedError
 
 
-def _check_observations(env: AnyEnv, codec: Codec) -> None:
-    space = env.single_observation_space if isinstance(env, VectorEnv) else env.observation_space
+def _check_observations(space: Space[Any], policy: Policy) -> None:
     names = name_paths(space, "obs")
     shapes = {names[path]: end.shape for path, end in walk(space)}
-    for leaf in codec.spaces.policy_leaves:
+    for leaf in (field.leaf for field in policy.observed):
         if shapes.get(leaf.name) != leaf.shape:
             raise EnvError(
                 f"eval_env observes {space}, but the policy needs {leaf.name!r} with shape {leaf.shape}. "

@@ -14,6 +14,7 @@ from canter.envs.codec import Codec
 from canter.envs.observations import MASK_KEY
 from canter.envs.options import EnvOptions
 from canter.envs.reader import Reader, logged_numbers
+from canter.envs.teams.groups import Group
 from canter.runs.config import resolve_config
 from canter.runs.policy import Policy
 from canter.runs.record import RECORD_TABLE, Record
@@ -141,7 +142,7 @@ class Learner:
         if self._closed:
             return
         try:
-            if self.run is None and not self._in_doubt and (self._loop.step or self._loop.collector.journal.stop):
+            if self.run is None and not self._in_doubt and (self._loop.step or self._loop.trainees[0].journal.stop):
                 with self._loop.engine:
                     self._loop.checkpoint()
         finally:
@@ -200,7 +201,7 @@ class _Stream:
 
     def __init__(self, codec: Codec, options: EnvOptions) -> None:
         self.codec, self.reader = codec, Reader(codec, 1, options)
-        self.arrival = self.reader.arrival
+        self.groups, self.arrival = (Group(codec),), self.reader.arrival
         self.in_episode = self.acted = False
 
     def is_at(self, obs: Any) -> bool:

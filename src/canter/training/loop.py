@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,7 +15,7 @@ from canter.envs.scoring import ScoringError
 from canter.runs.config import Config
 from canter.runs.logs import RunLog
 from canter.runs.policy import Policy
-from canter.runs.weights import load_arrays, whole_state
+from canter.runs.team_policy import policy_of
 from canter.training.archive import Archive
 from canter.training.callbacks import Callbacks
 from canter.training.collector import Collector
@@ -23,9 +24,9 @@ from canter.training.episode import Episode
 from canter.training.evaluation import Evaluation
 from canter.training.evaluator import Evaluator
 from canter.training.progress import Progress
-from canter.training.schedules import Schedules
 from canter.training.tally import Tally
-from canter.training.updater import Updater
+from canter.training.team_collector import TeamCollector
+from canter.training.trainee import Trainee, joined, only_agent, parted
 from canter.training.world import World
 
 _GLANCE_EVERY_SECONDS = 0.25
@@ -35,7 +36,10 @@ _COLUMNS = {"step", "updates", "return", "length", "eval_return", "eval_length",
 
 
 class Loop:
-    """Whoever steps the world calls `collector.act`, `arrive` and `advance` in turn. Callbacks see this object."""
+    """Whoever steps the world calls `collector.act`, `arrive` and `advance` in turn. Callbacks see this object.
+
+    It has a trainee for each group of agents that share a policy. A Gymnasium environment has one.
+    """
 
     logs: RunLog  # Opened once it is known where the run goes on from.
 
@@ -43,19 +47,26 @@ class Loop:
         self,
         config: Config,
         world: World,
-        agent: Agent,
+        agents: Sequence[Agent],
         engine: Engine,
         archive: Archive,
         callbacks: Callbacks,
-        acting: Agent | None = None,
+        acting: Sequence[Agent] | None = None,
     ) -> None:
-        """`acting` chooses the actions in the agent's place."""
-        acting = agent if acting is None else acting
-        self.settings, self.world, self._agent, self.engine = config.run, world, agent, engine
+        """`acting` choose the actions in the place of `agents`."""
+        self.settings, self.world, self.engine = config.run, world, engine
         self.archive, self.callbacks = archive, callbacks
-        self.collector = Collector(acting, world.arrival, config, engine.choices.device)
-        self.updater = Updater(agent, self.collector.journal, self.collector.count, config, engine.choices.device)
-        self._policy = Policy(agent, world.codec)
+        self.trainees = [
+            Trainee(config, world, number, *pair, engine.choices.device)
+            for number, pair in enumerate(zip(agents, acting or agents, strict=True))
+        ]
+        self.journals = [trainee.journal for trainee in self.trainees]
+        collectors = [trainee.collector for trainee in self.trainees]
+        self.seats = [agent for group in world.groups for agent in group.agents]
+        self.collector: Collector | TeamCollector = (
+            TeamCollector(world.groups, collectors) if self.seats else collectors[0]
+        )
+        self._policy = policy_of(world.groups, agents)
         self.progress = Progress(
             config.run.steps, config.run.progress, engine.compiling_seconds, archive.text_log.write
         )
@@ -66,15 +77,24 @@ class Loop:
         self.step, self.stopped = 0, False
         tasks = ("log", "histograms", "evaluate", "keep", "recheck", "retrace", "checkpoint", "end")
         self.done_at = dict.fromkeys(tasks, 0)
-        self._own_columns = {*_COLUMNS, *agent.schedules}
+        self._own_columns = {*_COLUMNS, *agents[0].schedules}
+        self._own_columns.update(f"{column}/{agent}" for column in ("return", "eval_return") for agent in self.seats)
+        self._own_columns.update(["decisions"] * bool(self.seats))
         self._next_chore = 0.0
         self._next_glance, self._saved_at = 0.0, time.monotonic()
-        self._schedules = Schedules(acting, config.run.steps)
+
+    @property
+    def agents(self) -> dict[str, Agent]:
+        self.settle()
+        return {trainee.group.name: trainee.agent for trainee in self.trainees}
 
     @property
     def agent(self) -> Agent:
-        self.settle()
-        return self._agent
+        return only_agent(self.agents)
+
+    @property
+    def updates(self) -> int:
+        return sum(trainee.updater.updates for trainee in self.trainees)
 
     @property
     def policy(self) -> Policy:
@@ -121,32 +141,34 @@ class Loop:
     def advance(self) -> None:
         """Does all that is due. Afterwards, and if an evaluation is abandoned, the run is safe to save."""
         step = self.step
-        self._schedules.move_to(step)
         if self.collector.late:
             self._take_late_rewards()
-        if step >= (updater := self.updater).due:
-            for metrics in updater.learn(step):
-                self._report_update(updater.read(metrics, updater.updates, step))
+        for trainee in self.trainees:
+            trainee.schedules.move_to(step)
+            if step >= (updater := trainee.updater).due:
+                for metrics in updater.learn(step):
+                    self._report_update(trainee.named(updater.read(metrics, updater.updates, step)))
         self._do_chores()
         self._glance()
 
     def set_schedules(self) -> None:
-        self._schedules.move_to(self.step)
+        for trainee in self.trainees:
+            trainee.schedules.move_to(self.step)
 
     def close(self) -> None:
-        self.collector.close()
-        self.updater.close()
+        for trainee in self.trainees:
+            trainee.close()
 
     def _take_late_rewards(self) -> None:
         try:
-            for episode in self.collector.deliver(everything=self.step >= self.settings.steps):
+            for episode in self.trainees[0].collector.deliver(everything=self.step >= self.settings.steps):
                 self._report_episode(episode)
         except ScoringError:
             self.checkpoint()  # The episode is still pending, so a mended function goes on from here.
             raise
 
     def _report_episode(self, episode: Episode) -> None:
-        self.logs.episode(episode.step, episode.return_, episode.length)
+        self.logs.episode(episode.step, episode.return_, episode.length, episode.agent_returns.values())
         self.tally.add_episode(episode)
         self.tally.add({f"reward/{name}": total for name, total in episode.components.items()})
         if "is_success" in episode.info:
@@ -194,8 +216,13 @@ class Loop:
         if not self.done_at["log"]:
             self.callbacks.state_dict()  # Warns of what cannot be stored, long before the first checkpoint would.
         if means := self.tally.take_means():
-            schedules = {name: each.at(self.step, self.settings.steps) for name, each in self.agent.schedules.items()}
-            self._write_row({"updates": self.updater.updates} | schedules | means)
+            self.settle()
+            row: dict[str, float] = {"updates": self.updates}
+            if isinstance(self.collector, TeamCollector):
+                row["decisions"] = self.collector.decisions
+            for name, schedule in self.trainees[0].agent.schedules.items():
+                row[name] = schedule.at(self.step, self.settings.steps)
+            self._write_row(row | means)
 
     def _write_row(self, values: dict[str, Any]) -> None:
         self.logs.metrics(self.step, values)
@@ -204,15 +231,18 @@ class Loop:
 
     def write_histograms(self) -> None:
         self.log_histogram("recent_returns", list(self.tally.recent_returns))
-        for name, weight in self.agent.named_parameters():
-            if weight.requires_grad:
-                self.log_histogram(f"weights/{name}", weight)
+        self.settle()
+        for trainee in self.trainees:
+            for name, weight in trainee.agent.named_parameters():
+                if weight.requires_grad:
+                    self.log_histogram(f"weights/{trainee.prefix}{name}", weight)
 
     def evaluate(self, may_be_best: bool = True) -> None:
         assert self.evaluator is not None
         self.evaluation = evaluation = self.evaluator.score(self.tally.longest_episode)
         self.done_at["evaluate"] = self.step
         row = {"eval_return": evaluation.mean, "eval_length": evaluation.lengths.mean()}
+        row |= {f"eval_return/{agent}": returns.mean() for agent, returns in evaluation.agent_returns.items()}
         success = {} if evaluation.success_rate is None else {"eval_success_rate": evaluation.success_rate}
         self.archive.text_log.write(f"Evaluated at step {self.step:,}: {evaluation}")
         self._write_row(row | success)
@@ -226,25 +256,23 @@ class Loop:
     def save_policy(self, *, best: bool = False, kept: bool = False) -> None:
         folder = self.archive.folder
         path = folder.best_policy_path if best else folder.kept_policy_path(self.step) if kept else folder.policy_path
-        self.archive.save_policy(path, self.step, self.collector.journal)
+        self.archive.save_policy(path, self.step, self.journals)
 
     def checkpoint(self) -> None:
         """Saves the run and, unless it is about to be wrapped up, its policy: a final policy marks a finished run."""
         self.done_at["checkpoint"] = self.step
-        self.archive.save_checkpoint(self.step, self.state_dict(), self.collector.journal)
+        self.archive.save_checkpoint(self.step, self.state_dict(), self.journals)
         if self.step < self.settings.steps:
             self.save_policy()
         self._saved_at = time.monotonic()
 
-    def _parts(self) -> dict[str, Any]:
-        return {"collector": self.collector, "updater": self.updater, "tally": self.tally, "callbacks": self.callbacks}
-
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._parts().items()} | {
+        return joined([trainee.state_dict() for trainee in self.trainees]) | {
+            "tally": self.tally.state_dict(),
+            "callbacks": self.callbacks.state_dict(),
             "step": self.step,
             "done_at": self.done_at,
             "best_return": self.best_return,
-            "agent": whole_state(self.agent),
             "torch_generator": self.engine.generator_state.numpy(),
             "world": self.world.state_dict(),
             "logs": self.logs.state_dict(),
@@ -254,6 +282,7 @@ class Loop:
         """The world, the logs and PyTorch's generator are their owners' to restore."""
         self.step, self.best_return = state["step"], state["best_return"]
         self.done_at |= state["done_at"]
-        load_arrays(self.agent, state["agent"])
-        for name, part in self._parts().items():
-            part.load_state_dict(state[name])
+        for trainee, own in zip(self.trainees, parted(state), strict=True):
+            trainee.load_state_dict(own)
+        self.tally.load_state_dict(state["tally"])
+        self.callbacks.load_state_dict(state["callbacks"])

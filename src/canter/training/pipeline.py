@@ -6,6 +6,7 @@ loop would have done with those rows. Laps end at fixed steps, so timing decides
 """
 
 import functools
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from canter.agents.agent import Agent
+from canter.agents.settings import RolloutSettings
 from canter.core.arrival import Array
 from canter.runs.config import Config
 from canter.training.archive import Archive
@@ -22,23 +24,37 @@ from canter.training.engine import Engine
 from canter.training.loop import Loop
 from canter.training.schedules import Schedules
 from canter.training.snapshot import Snapshot
+from canter.training.trainee import Trainee, joined, parted
 from canter.training.world import World
 
 LEAST_LAP_STEPS = 64  # Enough to repay waking a thread and copying the weights.
 
 
+_Ticks = list[tuple[int, int]]  # After each step of a lap: the clock, and the next row's number.
+
+
 class AsynchronousLoop(Loop):
     def __init__(
-        self, config: Config, world: World, agent: Agent, engine: Engine, archive: Archive, callbacks: Callbacks
+        self,
+        config: Config,
+        world: World,
+        agents: Sequence[Agent],
+        engine: Engine,
+        archive: Archive,
+        callbacks: Callbacks,
     ) -> None:
-        self._snapshot, self._learner = Snapshot(agent), Background(engine)
-        super().__init__(config, world, agent, engine, archive, callbacks, acting=self._snapshot.agent)
-        self._learning_schedules = Schedules(agent, config.run.steps)
-        self._lap_steps = -(-LEAST_LAP_STEPS // self.updater.period) * self.updater.period
+        snapshots, self._learner = list(map(Snapshot, agents)), Background(engine)
+        super().__init__(config, world, agents, engine, archive, callbacks, [each.agent for each in snapshots])
+        period = self.trainees[0].updater.period
+        if isinstance(config.agent, RolloutSettings):
+            period = config.agent.rollout_steps * self.collector.count
+        self._lap_steps = -(-LEAST_LAP_STEPS // period) * period
         self._lap_end = 0
-        self._ticks: list[tuple[int, int]] = []  # After each step of this lap: the clock, and the next row's number.
+        self._lanes = [
+            _Lane(trainee, snapshot, self._lap_steps, config.run.steps)
+            for trainee, snapshot in zip(self.trainees, snapshots, strict=True)
+        ]
         self._results: list[dict[str, float]] = []  # The metrics of the lap that the learner has.
-        self._open_inbox()
 
     def stepping(self) -> AbstractContextManager[None]:
         return self._learner.running()
@@ -49,7 +65,8 @@ class AsynchronousLoop(Loop):
     def advance(self) -> None:
         if self.collector.late:
             self._take_late_rewards()
-        self._ticks.append((self.step, self.collector.inbox.stop))
+        for lane in self._lanes:
+            lane.ticks.append((self.step, lane.trainee.collector.inbox.stop))
         if self.step >= self.settings.steps:
             self._take_results()
             self._hand_over()
@@ -68,11 +85,6 @@ class AsynchronousLoop(Loop):
         super()._recheck(retrace)
         self._learner.expect_tracing()
 
-    def _open_inbox(self, rows_waiting: int = 0) -> None:
-        # A step may end an episode, and then takes two rows. A lap's last tick overshoots, and a start adds rows.
-        capacity = rows_waiting + 2 * (self._lap_steps + 2 * self.collector.count)
-        self.collector.inbox = self.collector.journal.sequel(capacity)
-
     def _take_results(self) -> None:
         self.settle()
         results, self._results = self._results, []
@@ -80,25 +92,21 @@ class AsynchronousLoop(Loop):
             self._report_update(metrics)
 
     def _hand_over(self) -> None:
-        self._snapshot.refresh()
         self._lap_end = (self.step // self._lap_steps + 1) * self._lap_steps
-        ticks, self._ticks = self._ticks, []
-        self._learner.start(functools.partial(self._learn, ticks, self._waiting_rows()))
+        self._learner.start(functools.partial(self._learn, [lane.end_lap() for lane in self._lanes]))
 
-    def _waiting_rows(self) -> dict[str, Array]:
-        return self.collector.inbox.read(self.collector.journal.stop, self.collector.inbox.stop)
+    def _learn(self, laps: list[tuple[_Ticks, dict[str, Array]]]) -> None:
+        for lane, lap in zip(self._lanes, laps, strict=True):
+            with lane.trainee.updater.prefetching():  # Ends with the lap, so that no checkpoint has a batch to save.
+                self._go_through(lane, *lap)
 
-    def _learn(self, ticks: list[tuple[int, int]], rows: dict[str, Array]) -> None:
-        with self.updater.prefetching():  # Ends with the lap, so that no checkpoint has a batch to save.
-            self._go_through(ticks, rows)
-
-    def _go_through(self, ticks: list[tuple[int, int]], rows: dict[str, Array]) -> None:
+    def _go_through(self, lane: "_Lane", ticks: _Ticks, rows: dict[str, Array]) -> None:
         """Runs in the learner's thread.
 
         Metrics are read only at the end. Reading waits for a GPU, and without that the next batches are gathered
         and sent to it while it still works on earlier ones.
         """
-        journal, updater = self.collector.journal, self.updater
+        journal, updater = lane.trainee.journal, lane.trainee.updater
         first_row, unread = journal.stop, []
         try:
             for step, stop in ticks:
@@ -106,23 +114,20 @@ class AsynchronousLoop(Loop):
                     continue
                 new = slice(journal.stop - first_row, stop - first_row)
                 journal.write(journal.stop, {name: column[new] for name, column in rows.items()})
-                self._learning_schedules.move_to(step)
+                lane.schedules.move_to(step)
                 for metrics in updater.learn(step) if step >= updater.due else ():
                     if self._learner.cancelled:
                         return
                     kept = {name: x.detach().clone() if isinstance(x, Tensor) else x for name, x in metrics.items()}
                     unread.append((kept, updater.updates, step))
         finally:  # A loss that is not finite is the cause of whatever failed after it.
-            self._results = [updater.read(*update) for update in unread]
+            self._results += [lane.trainee.named(updater.read(*update)) for update in unread]
 
     def state_dict(self) -> dict[str, Any]:
         self.settle()
-        lap = {
+        lap = joined([lane.state_dict() for lane in self._lanes]) | {
             "end": self._lap_end,
-            "ticks": np.array(self._ticks, np.int64),
-            "rows": self._waiting_rows(),
             "results": [list(metrics.items()) for metrics in self._results],  # Pairs keep the order of columns.
-            "snapshot": self._snapshot.state_dict(),
         }
         return super().state_dict() | {"lap": lap}
 
@@ -130,7 +135,39 @@ class AsynchronousLoop(Loop):
         super().load_state_dict(state)
         lap = state["lap"]
         self._lap_end, self._results = lap["end"], [dict(pairs) for pairs in lap["results"]]
-        self._ticks = [(step, stop) for step, stop in lap["ticks"].tolist()]
-        self._snapshot.load_state_dict(lap["snapshot"])
-        self._open_inbox(len(lap["rows"]["first"]))
-        self.collector.inbox.write(self.collector.journal.stop, lap["rows"])
+        for lane, own in zip(self._lanes, parted(lap), strict=True):
+            lane.load_state_dict(own)
+
+
+class _Lane:
+    """One trainee's part in the lap that the environments are running."""
+
+    def __init__(self, trainee: Trainee, snapshot: Snapshot, lap_steps: int, budget: int) -> None:
+        self.trainee, self._snapshot = trainee, snapshot
+        self.schedules = Schedules(trainee.agent, budget)  # The learner's. The trainee's own are the snapshot's.
+        self.ticks: _Ticks = []
+        # A step may end an episode, and then takes two rows. A lap's last tick overshoots, and a start adds rows.
+        self._lap_rows = 2 * (lap_steps * (len(trainee.group.agents) or 1) + 2 * trainee.collector.count)
+        self._open_inbox()
+
+    def end_lap(self) -> tuple[_Ticks, dict[str, Array]]:
+        self._snapshot.refresh()
+        ticks, self.ticks = self.ticks, []
+        return ticks, self._waiting_rows()
+
+    def _open_inbox(self, rows_waiting: int = 0) -> None:
+        self.trainee.collector.inbox = self.trainee.journal.sequel(rows_waiting + self._lap_rows)
+
+    def _waiting_rows(self) -> dict[str, Array]:
+        inbox = self.trainee.collector.inbox
+        return inbox.read(self.trainee.journal.stop, inbox.stop)
+
+    def state_dict(self) -> dict[str, Any]:
+        ticks = np.array(self.ticks, np.int64)
+        return {"ticks": ticks, "rows": self._waiting_rows(), "snapshot": self._snapshot.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.ticks = [(step, stop) for step, stop in state["ticks"].tolist()]
+        self._snapshot.load_state_dict(state["snapshot"])
+        self._open_inbox(len(state["rows"]["first"]))
+        self.trainee.collector.inbox.write(self.trainee.journal.stop, state["rows"])

@@ -11,10 +11,11 @@ from gymnasium.vector import VectorEnv
 
 from canter.core.arrival import Array
 from canter.core.errors import EnvError, SettingError, missing_extra
-from canter.envs.episodes import MAX_EPISODE_STEPS
+from canter.envs.episodes import MAX_EPISODE_STEPS, Players
 from canter.envs.graphics import no_opengl, offscreen
 from canter.envs.slots import FirstSlot
 from canter.envs.source import AnyEnv, EnvSource
+from canter.envs.teams.team import Team
 from canter.training.evaluation import Evaluation, evaluate_on, opened
 from canter.training.screens import Screen, Show, file_screen
 
@@ -27,7 +28,7 @@ _REMEDY = (
 
 
 def record(
-    policy: Callable[..., Any],
+    policy: Players,
     env: Any,
     path: str | Path,
     *,
@@ -51,40 +52,58 @@ def record(
 
 def play_on(
     screen: Screen,
-    policy: Callable[..., Any],
+    policy: Players,
     source: EnvSource,
     *,
     episodes: int,
     seed: int,
     max_steps: int,
     fps: float | None = None,
+    table: bool = False,
 ) -> Evaluation:
     with (
         offscreen(),
         opened(source, render_mode="rgb_array") as env,
         screen(fps or env.metadata.get("render_fps") or _USUAL_FPS) as show,
     ):
-        return evaluate_on(policy, _Filmed(env, source, show), episodes=episodes, seed=seed, max_steps=max_steps)
+        filmed = _filmed(env, _Camera(env, source, show).shoot)
+        return evaluate_on(policy, filmed, episodes=episodes, seed=seed, max_steps=max_steps, table=table)
+
+
+def _filmed(env: AnyEnv, shoot: Callable[[], None]) -> AnyEnv:
+    """The environment, with `shoot` called after each reset and step."""
+    if not isinstance(env, Team):
+        return _Filmed(FirstSlot(env) if isinstance(env, VectorEnv) else env, shoot)
+    env.watch = shoot
+    return env
 
 
 class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """After each reset and step, shows what is rendered: in colour, at one size, and large enough to watch."""
-
-    def __init__(self, env: AnyEnv, source: EnvSource, show: Show) -> None:
-        super().__init__(FirstSlot(env) if isinstance(env, VectorEnv) else env)
-        self._subject, self._show = env, show
-        self._name, self._uses_opengl = source.name, source.family == "mujoco"
-        self._shape: tuple[int, ...] | None = None
+    def __init__(self, env: gymnasium.Env[Any, Any], shoot: Callable[[], None]) -> None:
+        super().__init__(env)
+        self._shoot = shoot
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         result = self.env.reset(seed=seed)
-        self._show(self._frame())
+        self._shoot()
         return result
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self._show(self._frame())
+        self._shoot()
         return result
+
+
+class _Camera:
+    """Shows what is rendered: in colour, at one size, and large enough to watch."""
+
+    def __init__(self, env: AnyEnv, source: EnvSource, show: Show) -> None:
+        self._subject, self._show = env, show
+        self._name, self._uses_opengl = source.name, source.family == "mujoco"
+        self._shape: tuple[int, ...] | None = None
+
+    def shoot(self) -> None:
+        self._show(self._frame())
 
     def _frame(self) -> Array:
         frame = self._colours(self._render())

@@ -8,13 +8,17 @@ from canter.agents.agent import Agent
 from canter.analysis.curves import draw_curve
 from canter.core.errors import warn
 from canter.envs.diagnosis import describe_leaf
+from canter.envs.teams.team import name_some
 from canter.runs.config import Config
 from canter.runs.files import replacing
 from canter.runs.folder import RunFolder
 from canter.runs.logs import read_episodes, read_metrics
 from canter.runs.policy import Policy
+from canter.runs.team_policy import policy_of
+from canter.training.archive import recorded
 from canter.training.evaluation import Evaluation, show_return
 from canter.training.loop import Loop
+from canter.training.trainee import Trainee, only_agent
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,26 +29,32 @@ class Run:
     path: Path
     steps: int  # Taken so far.
     policy: Policy = field(repr=False)
-    agent: Agent = field(repr=False)
-    episodes: "pd.DataFrame" = field(repr=False)  # step, return, length
+    agents: dict[str, Agent] = field(repr=False)  # By group.
+    episodes: "pd.DataFrame" = field(repr=False)  # step, return, length, and with several agents each one's return
     metrics: "pd.DataFrame" = field(repr=False)
     summary: str = field(repr=False)
+
+    @property
+    def agent(self) -> Agent:
+        return only_agent(self.agents)
 
 
 def describe_start(config: Config, loop: Loop, folder: RunFolder) -> str:
     choices, count = loop.engine.choices, loop.collector.count
+    groups = loop.world.groups
     facts = [
         f"preset {config.run.preset}" if config.run.preset else "default settings",
         f"{count} environment{'s' * (count > 1)}",
         "compiled" if loop.engine.is_compiling else "eager",
         f"{choices.threads} thread{'s' * (choices.threads > 1)}" if choices.device == "cpu" else choices.device,
         *["asynchronous"] * config.run.asynchronous,
-        *["action masks"] * loop.agent.spaces.masked,
+        *["action masks"] * any(group.codec.masked for group in groups),
     ]
     verb = f"Continuing {config.title} from step {loop.step:,}" if loop.step else f"Training {config.title}"
     lines = [f"The old run is now in {folder.moved_to}."] if folder.moved_to else []
     lines.append(f"{verb} in {folder.path} ({', '.join(facts)})")
-    images = [leaf for leaf in loop.agent.spaces.leaves if leaf.kind == "image"]
+    lines += [f"  policy {group.name}: {name_some(group.agents)}" for group in groups if group.agents]
+    images = [leaf for group in groups for leaf in group.codec.spaces.leaves if leaf.kind == "image"]
     lines += [f"  {leaf.name}: {describe_leaf(leaf)}; `layouts` overrides this guess" for leaf in images]
     return "\n".join(lines)
 
@@ -58,16 +68,24 @@ def wrap_up(config: Config, loop: Loop, folder: RunFolder, already_finished: boo
         except Exception as error:  # No picture is worth the policy.
             warn(f"The learning curve could not be drawn: {error}")
         loop.save_policy()
-        if not (loop.updater.updates or loop.stopped):
-            warn(
-                f"The run ended without a single update, so its policy is untrained: it took {loop.step:,} steps, and "
-                f"learning was next due at step {loop.updater.due:,}. Give it more steps, or a shorter "
-                f"{'warmup_steps' if loop.collector.warmup_steps else 'rollout_steps'}."
-            )
-    recorded = loop.archive.recorded(loop.collector.journal)
-    policy = Policy(loop.agent.clone().cpu().eval(), loop.world.codec, recorded=recorded)
+        for trainee in loop.trainees:
+            if not (trainee.updater.updates or loop.stopped):
+                _warn_of_no_update(trainee, loop.step)
+    agents = loop.agents
+    seen = [recorded(trainee.agent, trainee.journal) for trainee in loop.trainees]
+    policy = policy_of(loop.world.groups, [agent.clone().cpu().eval() for agent in agents.values()], seen)
     summary = _summary(config, loop, folder, chance, seconds)
-    return Run(folder.path, loop.step, policy, loop.agent, episodes, metrics, summary)
+    return Run(folder.path, loop.step, policy, agents, episodes, metrics, summary)
+
+
+def _warn_of_no_update(trainee: Trainee, step: int) -> None:
+    whose = f"the policy of {trainee.group.name}" if trainee.prefix else "its policy"
+    due = trainee.updater.due
+    wait = f"learning was next due at step {due:,}" if due > step + 1 else "gathered too little to learn from"
+    warn(
+        f"The run ended without a single update, so {whose} is untrained: it took {step:,} steps, and {wait}. "
+        f"Give it more steps, or a shorter {'warmup_steps' if trainee.collector.warmup_steps else 'rollout_steps'}."
+    )
 
 
 def _draw(path: Path, title: str, episodes: "pd.DataFrame", metrics: "pd.DataFrame", chance: Evaluation | None) -> None:
@@ -117,9 +135,9 @@ def _close_the_books(loop: Loop) -> Evaluation | None:
 def _summary(config: Config, loop: Loop, folder: RunFolder, chance: Evaluation | None, seconds: float) -> str:
     rows = {}
     if loop.evaluation is not None and chance is not None:
-        rows = {"return": str(loop.evaluation), "random policy": str(chance)}
+        rows = {"return": str(loop.evaluation), **dict(loop.evaluation.rows_by_agent()), "random policy": str(chance)}
     elif (recent := loop.tally.recent_return) is not None:
         rows = {"return": f"{show_return(recent)} (the last {len(loop.tally.recent_returns)} episodes of training)"}
     rows |= {"curve": str(folder.curve_path), "policy": str(folder.policy_path)}
-    heading = f"{config.title}: {loop.step:,} steps and {loop.updater.updates:,} updates, {seconds:.0f} s"
-    return "\n".join([heading, *(f"  {name:<14}{text}" for name, text in rows.items())])
+    heading = f"{config.title}: {loop.step:,} steps and {loop.updates:,} updates, {seconds:.0f} s"
+    return "\n".join([heading, *(f"  {name:<13} {text}" for name, text in rows.items())])

@@ -1,5 +1,6 @@
 """One process's part in a run: claims the folder, starts or continues, and wraps up."""
 
+import copy
 import dataclasses
 import shlex
 import sys
@@ -11,7 +12,6 @@ from typing import Any, TypeAlias
 
 import torch
 
-from canter.agents.building import build_agent
 from canter.core.errors import CanterError, FormatError, RunError, SettingError, warn
 from canter.envs.scoring import scored
 from canter.envs.source import EnvSource
@@ -23,7 +23,7 @@ from canter.runs.logs import RunLog
 from canter.runs.policy_file import PolicyFile, init_from
 from canter.runs.record import RECORD_TABLE, Record, read_config, write_config
 from canter.runs.text_log import TextLog
-from canter.runs.weights import load_arrays, mismatch, whole_state
+from canter.runs.weights import load_arrays
 from canter.training import continuity
 from canter.training.archive import Archive
 from canter.training.callbacks import Callback, Callbacks
@@ -34,6 +34,7 @@ from canter.training.loop import Loop
 from canter.training.pipeline import AsynchronousLoop
 from canter.training.run import Run, describe_start, wrap_up
 from canter.training.signals import StopRequest
+from canter.training.trainee import build_agents
 from canter.training.world import World
 
 PlaceWorld: TypeAlias = Callable[[dict[str, Any] | None], str | None]
@@ -106,18 +107,19 @@ class Session:
     def _build(self, world: World) -> None:
         config = self.config
         with using_threads(1):  # Initial weights must not depend on the machine's size.
-            agent = build_agent(config.agent_class, world.codec.spaces, config.agent, config.run.seed)
-            archive = Archive(self.folder, self.text_log, config, agent, world.codec, self._describe_run)
+            agents = build_agents(config, world.groups)
+            archive = Archive(self.folder, self.text_log, config, agents, world.groups, self._describe_run)
         if self._before is None:
-            choices = choose(config, agent, len(world.arrival.first))
+            choices = choose(config, agents[0], len(world.arrival.first))
             if config.run.init_from is not None:
-                init_from(agent, self._follow_move(config.run.init_from))
+                for agent, group in zip(agents, world.groups, strict=True):
+                    init_from(agent, self._follow_move(config.run.init_from), group.name)
         else:
             record = self._before[1]
             choices = Choices(record.device, record.threads, record.compiled)
         engine = Engine(choices, config.run.seed)
         kind = AsynchronousLoop if config.run.asynchronous else Loop
-        self.loop = kind(config, world, agent.to(choices.device), engine, archive, self.callbacks)
+        self.loop = kind(config, world, [agent.to(choices.device) for agent in agents], engine, archive, self.callbacks)
         self.resources.callback(self.loop.close)
         if config.eval_source is not None and config.run.eval_period:
             self._evaluate_on(config.eval_source)
@@ -128,8 +130,8 @@ class Session:
         env = self._eval_resources.enter_context(opened(source, index=loop.collector.count))
         if isinstance(loop.world, Envs) and loop.world.holds(env):
             raise SettingError("eval_env is the very environment that is trained on. Give it an instance of its own.")
-        env = scored(env, self.config.run.late_reward, loop.world.codec, self.config.run.info_keys)
-        loop.evaluator = Evaluator(env, loop.agent, loop.world.codec, self.config.run, self.request)
+        env = scored(env, self.config.run.late_reward, loop.world.groups[0].codec, self.config.run.info_keys)
+        loop.evaluator = Evaluator(env, copy.copy(loop.policy), self.config.run, self.request)
 
     def follow_task(self, source: EnvSource, begins: bool) -> None:
         """Without an `eval_env`, a curriculum is judged on its current task, where earlier scores mean nothing."""
@@ -161,7 +163,7 @@ class Session:
         self.callbacks.check_storable()
         write_config(self.folder.config_path, self._settings, record)
         loop.archive.rewind_policies(state)
-        loop.logs = RunLog(self.folder.path, None if state is None else state["logs"])
+        loop.logs = RunLog(self.folder.path, None if state is None else state["logs"], loop.seats)
         self.resources.callback(loop.logs.close)
         loop.set_schedules()
         self.text_log.open(banner := describe_start(config, loop, self.folder))
@@ -170,10 +172,8 @@ class Session:
     def _restore(self) -> dict[str, Any] | None:
         loop = self.loop
         try:
-            state: dict[str, Any] | None = loop.archive.checkpoints.load(loop.collector.journal)
+            state: dict[str, Any] | None = loop.archive.checkpoints.load(*loop.journals)
             if state is not None:
-                if reason := mismatch(whole_state(loop.agent), state["agent"]):
-                    raise ValueError(reason)
                 loop.load_state_dict(state)
         except CanterError:
             raise
@@ -200,7 +200,8 @@ class Session:
                 f"{self.folder.path} has no checkpoint to continue from. Start a new run from its weights, with "
                 f"init_from={str(self.folder.path)!r} and another `out`, or start again with restart=True (--restart)."
             )
-        load_arrays(loop.agent, policy.weights)
+        for agent, group in zip(loop.agents.values(), policy.groups, strict=True):
+            load_arrays(agent, group.weights)
         loop.step = policy.step
         return True
 

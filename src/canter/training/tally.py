@@ -26,6 +26,8 @@ class Tally:
         self.recent_returns.append(episode.return_)
         self.longest_episode = max(self.longest_episode, episode.length)
         self.add({"return": episode.return_, "length": episode.length})
+        if episode.agent_returns:
+            self.add({f"return/{agent}": return_ for agent, return_ in episode.agent_returns.items()})
         if episode.info:
             self.add({"success_rate" if key == "is_success" else f"info/{key}": x for key, x in episode.info.items()})
 

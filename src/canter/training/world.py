@@ -3,14 +3,14 @@
 from typing import Any, Protocol
 
 from canter.core.arrival import Arrival
-from canter.envs.codec import Codec
+from canter.envs.teams.groups import Group
 
 
 class World(Protocol):
     """Environments that Canter steps, or the user's own loop."""
 
     @property
-    def codec(self) -> Codec: ...
+    def groups(self) -> tuple[Group, ...]: ...
 
     @property
     def arrival(self) -> Arrival: ...

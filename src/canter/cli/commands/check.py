@@ -12,6 +12,7 @@ from canter.core.settings import Positive, Settings, settings_of
 from canter.envs.diagnosis import Diagnosis, Scale, describe_leaf, describe_part, diagnose
 from canter.envs.options import EnvOptions
 from canter.envs.source import EnvSource
+from canter.envs.teams.team import name_some
 from canter.runs.settings import RunSettings
 
 _OF_THE_ENV = ["env_kwargs", "wrappers", *(option.name for option in dataclasses.fields(EnvOptions))]
@@ -23,7 +24,7 @@ class Options(Settings):
 
 
 def run(words: Sequence[str]) -> int:
-    parser = Parser("check", __doc__, env="a Gymnasium id, or your own as file.py:name or module:name")
+    parser = Parser("check", __doc__, env="a Gymnasium or PettingZoo id, or your own as file.py:name or module:name")
     parser.offer("Flags", Options)
     parser.offer("The environment, as for training", RunSettings, _OF_THE_ENV)
     arguments, typed = parser.read(words)
@@ -35,7 +36,8 @@ def run(words: Sequence[str]) -> int:
 
     source = EnvSource(arguments.env, settings.env_kwargs, settings.wrappers)
     found = diagnose(source, settings.env_options, seconds=options.seconds)
-    algorithms = algorithms_that_fit(found.spaces) if found.spaces else []
+    fitting = [algorithms_that_fit(spaces) for spaces in found.all_spaces.values()] or [[]]
+    algorithms = [name for name in fitting[0] if all(name in each for each in fitting)]
     if options.json:
         print_json(_document(found, algorithms))
     else:
@@ -50,8 +52,11 @@ def _document(found: Diagnosis, algorithms: list[str]) -> dict[str, Any]:
 
 
 def _rows(found: Diagnosis, algorithms: list[str]) -> Iterator[tuple[str, str]]:
-    if spaces := found.spaces:
-        leaves = (f"{leaf.name}: {describe_leaf(leaf)}{_seen(found.scales.get(leaf.name))}" for leaf in spaces.leaves)
+    for prefix, spaces in found.all_spaces.items():
+        if peers := found.groups.get(prefix[:-1]):
+            yield "group", f"{prefix[:-1]}: {name_some(peers.agents)}"
+        seen = {leaf: _seen(found.scales.get(prefix + leaf.name)) for leaf in spaces.leaves}
+        leaves = (f"{leaf.name}: {describe_leaf(leaf)}{scale}" for leaf, scale in seen.items())
         yield "observation", "\n".join(leaves)
         yield "action", "\n".join(f"{part.name}: {describe_part(part)}" for part in spaces.parts)
         share = "" if found.legal_share is None else f"; {found.legal_share:.0%} of actions are legal on average"
@@ -67,7 +72,7 @@ def _rows(found: Diagnosis, algorithms: list[str]) -> Iterator[tuple[str, str]]:
         yield "seeding", ("repeats" if found.seeding_repeats else "does not repeat") + resumes
     if found.steps_per_second:
         yield "speed", f"{found.steps_per_second:,.0f} steps a second"
-    if spaces:
+    if found.all_spaces:
         yield "algorithms", ", ".join(algorithms)
     yield from (("warning", warning) for warning in found.warnings)
     yield from (("FAULT", fault) for fault in found.faults)

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from canter.cli.output import print_json, print_rows
 from canter.cli.parser import Parser
 from canter.cli.stored import PolicyOptions, code_among, env_as_code, open_policy
 from canter.core.coercion import Code
-from canter.core.settings import Count, CountOrZero, settings_of
+from canter.core.errors import SettingError
+from canter.core.settings import Count, CountOrZero, Share, settings_of
 from canter.envs.curriculum import split_tasks
-from canter.envs.episodes import MAX_EPISODE_STEPS
+from canter.envs.episodes import MAX_EPISODE_STEPS, Players
 from canter.envs.source import EnvSource
 from canter.runs.settings import RunSettings
 
@@ -26,12 +28,23 @@ class PlayOptions(PolicyOptions):
     env: str | None = None  # Another environment; or the run's again, if it is your own code.
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # Arguments for building it, on top of the run's.
     wrappers: tuple[Code, ...] = ()  # The run's wrappers again, or others; "" for none.
+    seats: dict[str, str] = field(default_factory=dict)  # By agent: another run that plays it, or random.
 
 
 class Options(PlayOptions):
     episodes: Count = 100  # How many to play.
     render: bool = False  # Show the episodes in a window, at the environment's own speed.
     json: bool = False  # Print JSON, with every episode's return.
+    csv: str | None = None  # Also write a table to this file, with a row for each step and agent.
+    dataset: str | None = None  # Also write the episodes to this new folder, as a Minari dataset.
+    epsilon: Share = 0.0  # With --dataset: the share of actions that are replaced by random ones.
+
+    def __post_init__(self) -> None:
+        if self.epsilon and self.dataset is None:
+            raise SettingError("--epsilon adds noise to a dataset: name its folder with --dataset.")
+        for flag in ("render", "csv", "seats"):
+            if getattr(self, flag) and self.dataset is not None:
+                raise SettingError(f"--{flag} and --dataset cannot be combined. Run the command once for each.")
 
 
 def run(words: Sequence[str]) -> int:
@@ -41,8 +54,9 @@ def run(words: Sequence[str]) -> int:
 
     policy, stored, options = open_policy(arguments.path, typed, Options)
     env, env_kwargs = environment(arguments.path, stored, options, typed)
-    result = _play(policy, EnvSource(env, env_kwargs, options.wrappers), options)
+    result = _play(policy, env, env_kwargs, options)
     if options.json:
+        by_agent = {str(agent): returns.tolist() for agent, returns in result.agent_returns.items()}
         print_json(
             {
                 "algorithm": stored.algorithm,
@@ -56,23 +70,75 @@ def run(words: Sequence[str]) -> int:
                 "returns": result.returns.tolist(),
                 "lengths": result.lengths.tolist(),
             }
+            | ({"agent_returns": by_agent} if by_agent else {})
         )
     else:
-        rows = [("return", str(result)), ("length", f"{result.lengths.mean():,.1f} steps on average")]
+        rows = [("return", str(result)), *result.rows_by_agent()]
+        rows += [("length", f"{result.lengths.mean():,.1f} steps on average")]
+        rows += [(label, path) for label, path in (("table", options.csv), ("dataset", options.dataset)) if path]
         print_rows(f"{stored.algorithm} after {stored.step:,} steps, on {env}", rows)
     return 0
 
 
-def _play(policy: "Policy", source: EnvSource, options: Options) -> "Evaluation":
+def _play(policy: "Policy", env: str, env_kwargs: dict[str, Any], options: Options) -> "Evaluation":
+    from canter.core.spreadsheet import write_csv
+    from canter.runs.files import replacing
+
+    if options.dataset is not None:
+        from canter.offline import collect
+
+        shared = {name: getattr(options, name) for name in ("episodes", "seed", "max_steps", "epsilon", "wrappers")}
+        return collect(policy, env, options.dataset, env_kwargs=env_kwargs, **shared)
+    source = EnvSource(env, env_kwargs, options.wrappers)
+    if options.csv is None:
+        return _evaluate(players(policy, options), source, options)
+    with replacing(_table_path(options.csv)) as temporary:
+        temporary.touch()  # A path that cannot be written fails before the work.
+        result = _evaluate(players(policy, options), source, options)
+        assert result.table is not None
+        write_csv(result.table, temporary)
+    return result
+
+
+def _table_path(name: str) -> Path:
+    from canter.runs.folder import RunFolder
+
+    path = Path(name).expanduser()
+    folder = RunFolder(path.parent)
+    if path.is_dir() or (path.exists() and path.suffix.lower() != ".csv"):
+        raise SettingError(f"{path} exists and is not a .csv file, so it is not replaced. Name a .csv file to write.")
+    if folder.config_path.exists() and path in (folder.episodes_path, folder.metrics_path):
+        raise SettingError(f"{path} is the log of a run, so it is not replaced. Name another .csv file to write.")
+    return path
+
+
+def _evaluate(policy: Players, source: EnvSource, options: Options) -> "Evaluation":
     from canter.training.evaluation import evaluate_on, opened
     from canter.training.recording import play_on
     from canter.training.screens import window_screen
 
-    counts = {"episodes": options.episodes, "seed": options.seed, "max_steps": options.max_steps}
+    given: dict[str, Any] = {name: getattr(options, name) for name in ("episodes", "seed", "max_steps")}
+    given["table"] = options.csv is not None
     if options.render:
-        return play_on(window_screen(source.name), policy, source, **counts)
+        return play_on(window_screen(source.name), policy, source, **given)
     with opened(source) as env:
-        return evaluate_on(policy, env, **counts)
+        return evaluate_on(policy, env, **given)
+
+
+def players(policy: "Policy", options: PlayOptions) -> Players:
+    """The policy, with others in the seats that were given away."""
+    from canter.runs.policy_file import load
+    from canter.runs.team_policy import TeamPolicy
+    from canter.training.seating import RANDOM
+
+    if not options.seats:
+        return policy
+    if not isinstance(policy, TeamPolicy):
+        raise SettingError("--seats is for a policy of several agents, and this one plays alone. Leave it out.")
+    others = {
+        agent: RANDOM if name == RANDOM else load(name, sample=options.sample) for agent, name in options.seats.items()
+    }
+    return {**policy, **others}
 
 
 def environment(

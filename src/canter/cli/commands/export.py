@@ -8,14 +8,18 @@ from canter.cli.parser import Parser
 from canter.cli.stored import PolicyOptions, open_policy
 
 
+class Options(PolicyOptions):
+    agent: str | None = None  # With several agents: the one whose policy to write.
+
+
 def run(words: Sequence[str]) -> int:
     parser = Parser(
         "export", __doc__, path="a run's folder, or a policy.safetensors file", out="the .onnx file to write"
     )
-    parser.offer("Flags", PolicyOptions)
+    parser.offer("Flags", Options)
     arguments, typed = parser.read(words)
-    policy, _, _ = open_policy(arguments.path, typed, PolicyOptions)
-    exported = canter.export(policy, arguments.out)
+    policy, _, options = open_policy(arguments.path, typed, Options)
+    exported = canter.export(policy if options.agent is None else policy[options.agent], arguments.out)
     rows = [
         (label, f"{name} [{', '.join(map(str, shape))}]")
         for label, shapes in (("input", exported.inputs), ("output", exported.outputs))

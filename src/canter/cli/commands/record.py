@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import canter
-from canter.cli.commands.eval import PlayOptions, environment
+from canter.cli.commands.eval import PlayOptions, environment, players
 from canter.cli.output import print_rows
 from canter.cli.parser import Parser
 from canter.cli.stored import open_policy
@@ -28,7 +28,7 @@ def run(words: Sequence[str]) -> int:
     path = Path(arguments.path).expanduser()
     out = arguments.out or (path if path.is_dir() else path.parent) / "video.mp4"
     result = canter.record(
-        policy,
+        players(policy, options),
         env,
         out,
         episodes=options.episodes,

@@ -16,6 +16,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from canter.core.errors import missing_extra
+from canter.envs.families import zoo
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 
@@ -91,6 +92,9 @@ FAMILIES = (
     Family("minatar", f"{__name__}.minatar", extra="minatar", modules=("minatar",), ids="minatar/"),
     replace(_DM_CONTROL, name="dm-control-pixels", switch="pixels", settings={"frame_stack": 3}),
     _DM_CONTROL,
+    Family("mpe", "mpe2", extra="multi-agent", modules=("pettingzoo", "mpe2"), ids="mpe/"),
+    Family("pettingzoo", "pettingzoo", extra="multi-agent", modules=("pettingzoo",), ids="(classic|butterfly|sisl)/"),
+    Family("flatland", f"{__name__}.flatland", extra="flatland", modules=("flatland", "pettingzoo")),
 )
 
 
@@ -102,11 +106,13 @@ def known_specs(env_id: str) -> dict[str, EnvSpec]:
             package = importlib.import_module(family.package)
             if family.package.startswith(__name__):
                 return {**gymnasium.registry, **package.specs()}
-    return dict(gymnasium.registry)
+    return dict(gymnasium.registry) if env_id in gymnasium.registry else {**zoo.specs(env_id), **gymnasium.registry}
 
 
 def family_of(spec: EnvSpec, env_kwargs: Mapping[str, Any]) -> Family | None:
     module = spec.entry_point.partition(":")[0] if isinstance(spec.entry_point, str) else ""
+    if isinstance(spec, zoo.TeamSpec) and spec.namespace == "mpe":  # Its entry points are functions of PettingZoo's.
+        module = "mpe2"
     for family in FAMILIES:
         if f"{module}.".startswith(f"{family.package}.") and (not family.switch or env_kwargs.get(family.switch)):
             return family

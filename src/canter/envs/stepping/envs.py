@@ -11,8 +11,9 @@ from canter.core.errors import RunError, SettingError, warn
 from canter.core.seeds import derive_seed
 from canter.envs.options import EnvOptions
 from canter.envs.source import AnyEnv, EnvSource
+from canter.envs.stepping.copies import close_all
 from canter.envs.stepping.journal import Journal
-from canter.envs.stepping.plain import PlainStepper, close_all, make_plain
+from canter.envs.stepping.making import make_copy, stepper_for
 from canter.envs.stepping.replay import Replay
 from canter.envs.stepping.stepper import Stepper, allocate, digest
 from canter.envs.stepping.vector import VectorStepper
@@ -66,8 +67,8 @@ def _open_stepper(source: EnvSource, options: EnvOptions, count: int, seed: int,
             envs = {0: first}
             if owned:
                 on_failure.callback(close_all, envs)
-                envs.update((index, make_plain(source, index)) for index in range(1, count))
-            stepper = PlainStepper(envs, options, first_seeds(len(envs)), owned=owned)
+                envs.update((index, make_copy(source, index)) for index in range(1, count))
+            stepper = stepper_for(envs, options, first_seeds(len(envs)), owned=owned)
             stepper.attach(*allocate(stepper.survey, len(envs)))
         on_failure.pop_all()
     return stepper
@@ -81,7 +82,8 @@ class Envs:
     """Call `reset` or `load_state_dict` once, then `step` and `restart` in turn, and read `arrival` after each."""
 
     def __init__(self, stepper: Stepper, source: EnvSource, seed: int) -> None:
-        self.codec = stepper.survey.codec
+        self.survey = stepper.survey
+        self.codec, self.groups = self.survey.codec, self.survey.groups
         self.count = stepper.count
         self.arrival = stepper.arrival
         self.steps = 0
@@ -98,7 +100,7 @@ class Envs:
         self._due: list[int] = []  # Ended, and not yet restarted.
         self._idle = 0  # How many streams will spend the next step on restarting.
         # A hash of the first seeded observations; None for an instance, or if seeding does not repeat.
-        self.fingerprint = None if source.is_instance else digest(self.arrival.obs.values())
+        self.fingerprint = None if source.is_instance else self._observed()
         if source.wrappers or not self._reseed_every_steps:  # A family that is slow to seed is known to repeat.
             self._confirm_fingerprint()
 
@@ -215,7 +217,7 @@ class Envs:
     def _confirm_fingerprint(self) -> None:
         if self.fingerprint is not None:
             self._stepper.reset(self._seeds(range(self.count)), self.steps)
-            if digest(self.arrival.obs.values()) != self.fingerprint:
+            if self._observed() != self.fingerprint:
                 self.fingerprint = None
 
     def _seeds(self, indices: Iterable[int]) -> dict[int, int]:
@@ -226,7 +228,11 @@ class Envs:
             self._episodes[index] += 1
         return self._seeds(indices)
 
+    def _observed(self) -> str:
+        return digest(leaf for arrival in (self.arrival, *self.arrival.groups) for leaf in arrival.obs.values())
+
     def _arrival_digest(self) -> str:
         arrival = self.arrival
         masks = [] if arrival.mask is None else [arrival.mask]
-        return digest([*arrival.obs.values(), *masks, arrival.first, arrival.reward, *arrival.info.values()])
+        own = [*arrival.obs.values(), *masks, arrival.first, arrival.reward, *arrival.info.values()]
+        return digest([*own, *(array for group in arrival.groups for array in group.arrays())])

@@ -3,15 +3,17 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from canter.core.arrival import Array, Arrival
 from canter.core.errors import EnvError
+from canter.core.spaces import Spaces
 from canter.envs.codec import Codec
 from canter.envs.reader import Allocate, Shape, new_arrival
+from canter.envs.teams.groups import Group
 
 Seeds: TypeAlias = Mapping[int, int | None]  # By stream. With None, its generator carries on.
 
@@ -23,13 +25,18 @@ class Survey:
     codec: Codec
     info_shapes: dict[str, Shape]
     warnings: list[str]
+    team: tuple[Group, ...] = ()  # Of a PettingZoo environment. `codec` is then the first group's.
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return self.team or (Group(self.codec),)
 
 
 def agreed(surveys: Mapping[int, Survey]) -> Survey:
     """The survey that all these environments, by index, must share."""
     (first_index, first), *others = surveys.items()
     for index, survey in others:
-        if (survey.codec, survey.info_shapes) != (first.codec, first.info_shapes):
+        if (survey.groups, survey.info_shapes) != (first.groups, first.info_shapes):
             raise EnvError(
                 f"Environments {first_index} and {index} differ in their spaces, masks or info_keys. "
                 "Make every copy declare the same ones."
@@ -39,9 +46,25 @@ def agreed(surveys: Mapping[int, Survey]) -> Survey:
 
 def allocate(survey: Survey, count: int, zeros: Allocate = np.zeros) -> tuple[Arrival, dict[str, Array]]:
     """The arrays that results come out of, and those that actions go into."""
-    spaces = survey.codec.spaces
-    arrival = new_arrival(spaces, count, survey.info_shapes, zeros)
-    return arrival, {part.name: zeros((count, *part.shape), part.dtype) for part in spaces.parts}
+    arrivals, actions = [], {}
+    for number, group in enumerate(survey.groups):
+        spaces, streams = group.codec.spaces, count * (len(group.agents) or 1)
+        arrival = new_arrival(spaces, streams, survey.info_shapes, zeros)
+        parts = {part.name: zeros((streams, *part.shape), part.dtype) for part in spaces.parts}
+        if not survey.team:
+            return arrival, parts
+        arrivals.append(replace(arrival, asked=zeros((streams,), "bool")))
+        actions |= in_group(parts, number)
+    return replace(new_arrival(Spaces(leaves=(), parts=()), count, {}, zeros), groups=tuple(arrivals)), actions
+
+
+def in_group(parts: Mapping[str, Array], number: int) -> dict[str, Array]:
+    """A group's parts under the names that they have among a whole team's."""
+    return {f"{number}/{name}": array for name, array in parts.items()}
+
+
+def of_group(actions: Mapping[str, Array], number: int) -> dict[str, Array]:
+    return {name.partition("/")[2]: array for name, array in actions.items() if name.startswith(f"{number}/")}
 
 
 def digest(arrays: Iterable[Array]) -> str:

@@ -11,11 +11,11 @@ from typing import Any
 
 import cloudpickle
 
-from canter.envs.families import Env
 from canter.envs.options import EnvOptions
+from canter.envs.stepping.copies import close_all
+from canter.envs.stepping.making import make_copy, stepper_for
 from canter.envs.stepping.memory import shared_arrays
 from canter.envs.stepping.parcel import pack_error, unpack_source
-from canter.envs.stepping.plain import PlainStepper, close_all, make_plain
 from canter.envs.stepping.stepper import Seeds, Survey
 
 _GRACE_SECONDS = 2.0
@@ -25,13 +25,13 @@ class Share:
     """Its methods are the commands that a worker takes."""
 
     def __init__(self, memory_descriptor: int) -> None:
-        self.envs: dict[int, Env] = {}
+        self.envs: dict[int, Any] = {}
         self._memory_descriptor = memory_descriptor
 
     def open(self, parcel: bytes, options: EnvOptions, seeds: Mapping[int, int]) -> Survey:
         source = unpack_source(parcel)
-        self.envs.update((index, make_plain(source, index)) for index in seeds)
-        self._stepper = PlainStepper(self.envs, options, seeds, owned=True)
+        self.envs.update((index, make_copy(source, index)) for index in seeds)
+        self._stepper = stepper_for(self.envs, options, seeds, owned=True)
         return self._stepper.survey
 
     def attach(self, count: int) -> None:

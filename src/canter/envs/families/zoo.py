@@ -1,0 +1,36 @@
+"""The ids of environments with several agents: PettingZoo's own, mpe2's, and Flatland."""
+
+import importlib
+import importlib.util
+import re
+import sys
+
+from gymnasium.envs.registration import EnvSpec
+
+_FLATLAND = f"{__package__}.flatland:Flatland"
+_VERSION = re.compile(r"_v(?=\d+$)")
+
+
+class TeamSpec(EnvSpec):
+    """Its entry point builds a PettingZoo environment, which `gymnasium.make` would refuse."""
+
+
+def specs(env_id: str) -> dict[str, EnvSpec]:
+    """Each by its full id, and in the spelling of `env_id`: without its namespace, or with `_v` for `-v`.
+
+    An environment that has both forms is given in the parallel one.
+    """
+    found: dict[str, EnvSpec] = {"Flatland-v0": TeamSpec("Flatland-v0", _FLATLAND)}
+    # PettingZoo's own ids are in lower case, and it takes a moment to import.
+    if not (("pettingzoo" in sys.modules or env_id.islower()) and importlib.util.find_spec("pettingzoo")):
+        return found
+    import pettingzoo
+
+    if importlib.util.find_spec("mpe2") and env_id not in pettingzoo.aec_registry:
+        importlib.import_module("mpe2")  # Registers its ids.
+    for known, spec in (pettingzoo.aec_registry | pettingzoo.parallel_registry).items():
+        cycles = {} if spec.max_cycles in (None, -1) else {"max_cycles": spec.max_cycles}
+        spelled = known if "/" in env_id else known.rpartition("/")[2]
+        spelled = re.sub(r"-v(?=\d+$)", "_v", spelled) if _VERSION.search(env_id) else spelled
+        found[spelled] = TeamSpec(known, spec.entry_point, kwargs=cycles | spec.kwargs)
+    return found

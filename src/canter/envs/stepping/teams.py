@@ -1,0 +1,163 @@
+"""Stepping PettingZoo environments, in which each agent of each copy is a stream of its group."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from canter.core.arrival import Array, Arrival
+from canter.core.errors import EnvError
+from canter.envs.masks import find_mask, flatten_mask
+from canter.envs.options import EnvOptions
+from canter.envs.reader import Reader
+from canter.envs.stepping.copies import CopiesStepper
+from canter.envs.stepping.stepper import Seeds, Survey, of_group
+from canter.envs.teams.groups import STATE_KEY, Group, form_groups
+from canter.envs.teams.team import AgentId, Report, Reports, Team, located
+
+
+class TeamStepper(CopiesStepper[Team]):
+    def _survey(self, index: int, seed: int) -> Survey:
+        team, options = self._envs[index], self._options
+        first = self._starts[index] = team.reset(seed, f"Environment {index}, at its first reset")
+        groups = form_groups(team, options, first)
+        known = {key: value for report in first.values() for key, value in report.info.items()}
+        return Survey(groups[0].codec, {key: np.shape(known.get(key, 0)) for key in options.info_keys}, [], groups)
+
+    def attach(self, arrival: Arrival, actions: dict[str, Array]) -> None:
+        self.arrival, self.actions, self.count = arrival, actions, len(arrival.first)
+        copies = range(min(self._envs), max(self._envs) + 1)
+        self._groups = [
+            _Seats(group, own, of_group(actions, number), self._options, copies)
+            for number, (group, own) in enumerate(zip(self.survey.groups, arrival.groups, strict=True))
+        ]
+        self._seats = {agent: (seats, place) for seats in self._groups for place, agent in enumerate(seats.agents)}
+        self._asked: dict[int, list[tuple[AgentId, _Seats, int]]] = {}
+        for index in self._envs:
+            self._put_start(index, self._starts.pop(index), f"Environment {index}, at its first reset")
+        self._check_finite()
+
+    def reset(self, seeds: Seeds, steps: int) -> None:
+        self._set_clock(steps)
+        for index, seed in seeds.items():
+            where = f"Environment {index}, after step {steps}"
+            self._put_start(index, self._envs[index].reset(seed, where), where)
+        self._check_finite()
+
+    def step(self, steps: int, only: Collection[int] | None = None) -> list[int]:
+        self._set_clock(steps)
+        for seats in self._groups:
+            seats.clear_step()
+        ended, arrival = [], self.arrival
+        for index, team in self._envs.items():
+            if only is None or index in only:
+                where = f"Environment {index}, at step {steps}"
+                reports = team.step({agent: seats.decode(row) for agent, seats, row in self._asked[index]}, where)
+                self._put(index, reports, where)
+                cut = team.over and any(report.truncated for report in reports.values())
+                arrival.first[index], arrival.reward[index] = False, sum(report.reward for report in reports.values())
+                arrival.terminated[index], arrival.truncated[index] = team.over and not cut, cut
+                if team.over:
+                    ended.append(index)
+                    with located(where, "step"):
+                        self.episode_infos[index] = team.outcome(self._options.log_info)
+        self._check_finite()
+        return ended
+
+    def _put_start(self, index: int, reports: Reports, where: str) -> None:
+        arrival = self.arrival
+        arrival.first[index], arrival.reward[index] = True, 0
+        arrival.terminated[index] = arrival.truncated[index] = False
+        for seats in self._groups:
+            seats.clear_episode(index)
+        self._put(index, reports, where)
+
+    def _put(self, index: int, reports: Reports, where: str) -> None:
+        asked = self._asked[index] = []
+        for agent, report in reports.items():
+            seats, place = self._seats[str(agent)]
+            row = index * len(seats.agents) + place
+            seats.put(row, report)
+            if report.asked:
+                asked.append((agent, seats, row))
+        if self.survey.groups[0].state:
+            with located(where, "state"):
+                state = {STATE_KEY: self._envs[index].env.state()}
+                for seats in self._groups:
+                    seats.put_state(index, state)
+
+    def _set_clock(self, steps: int) -> None:
+        for seats in self._groups:
+            seats.steps = steps
+
+    def _check_finite(self) -> None:
+        for seats in self._groups:
+            seats.check_finite()
+
+
+class _Seats(Reader):
+    """Writes one group's arrival."""
+
+    def __init__(
+        self, group: Group, arrival: Arrival, actions: Mapping[str, Array], options: EnvOptions, copies: range
+    ) -> None:
+        self.agents: Sequence[str] = group.agents
+        size = len(group.agents)
+        self._own = slice(copies.start * size, copies.stop * size)
+        super().__init__(group.own_codec, len(arrival.first), options, arrival, range(self._own.start, self._own.stop))
+        self.decode = group.codec.action.decoder(actions)
+        self._state = [field for field in group.codec.fields if field.leaf.name in group.state]
+        assert arrival.asked is not None
+        self._asked = arrival.asked
+        self._decided = [False] * len(arrival.first)  # In this episode.
+        self._of_one_step = [arrival.first, arrival.reward, arrival.terminated, arrival.truncated, arrival.asked]
+        # The network is run on every row, so those of absent agents hold a valid observation too.
+        categories = (leaf for leaf in group.codec.spaces.leaves if leaf.starts)
+        blanks: dict[str, Array] = {leaf.name: np.reshape(leaf.starts, leaf.shape) for leaf in categories}
+        blanks[group.identity] = np.arange(size)
+        self._blanks: list[tuple[Array, Any]] = [(leaf, blanks.get(name, 0)) for name, leaf in arrival.obs.items()]
+        self._blanks += [(array, 0) for array in (*self._of_one_step, *arrival.info.values())]
+        self._blanks += [] if arrival.mask is None else [(arrival.mask, True)]
+
+    def clear_step(self) -> None:
+        for array in self._of_one_step:
+            array[self._own] = 0
+
+    def clear_episode(self, index: int) -> None:
+        rows = self._rows_of(index)
+        self._decided[rows] = [False] * len(self.agents)
+        for array, blank in self._blanks:
+            array[rows] = blank
+
+    def put(self, row: int, report: Report) -> None:
+        obs, reward, terminated, truncated, asked, info = report
+        if not self._decided[row]:
+            if asked:
+                self._decided[row] = True
+                self.put_reset(row, obs, info, None)
+        elif obs is not None:
+            self.put_step(row, obs, reward, terminated, truncated, info, self._last_mask(report) if truncated else None)
+        else:
+            self._terminated[row], self._truncated[row] = terminated, truncated
+        self._reward[row], self._asked[row] = reward, asked
+
+    def put_state(self, index: int, state: Mapping[str, Any]) -> None:
+        for field in self._state:
+            self.arrival.obs[field.leaf.name][self._rows_of(index)] = field.convert(field.pick(state))
+
+    def located(self, index: int, fault: EnvError) -> EnvError:
+        copy, place = divmod(index, len(self.agents))
+        return EnvError(f"Environment {copy}, at step {self.steps}: for agent {self.agents[place]!r}, {fault}")
+
+    def _last_mask(self, report: Report) -> Array | None:
+        """Games give an empty mask to whoever is not to move, but a value is still read from a truncation."""
+        if not self.codec.masked:
+            return None
+        try:
+            flags = flatten_mask(self.codec.action, find_mask(report.obs, report.info, None))
+        except EnvError:
+            return None  # It is found again, and reported with its place.
+        return flags if flags.any() else ~flags
+
+    def _rows_of(self, index: int) -> slice:
+        return slice(index * len(self.agents), (index + 1) * len(self.agents))

@@ -1,0 +1,149 @@
+"""Which agents share a policy, and what that policy is shown."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from canter.core.errors import EnvError, SettingError, suggestion
+from canter.core.spaces import Leaf
+from canter.envs.codec import Codec
+from canter.envs.observations import MASK_KEY, ObsField, observation_fields, reachable_keys, select_leaves
+from canter.envs.options import EnvOptions
+from canter.envs.teams.team import AgentId, Reports, Team, name_some
+from canter.envs.trees import name_paths
+
+STATE_KEY = "state"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Those who share one policy. A Gymnasium environment has one group, without a name or named agents."""
+
+    codec: Codec
+    name: str = ""
+    agents: tuple[str, ...] = ()
+    identity: str = ""  # The leaf that holds an agent's place in `agents`, if the policy is told it.
+    state: tuple[str, ...] = ()  # The leaves that hold the environment's global state.
+
+    @property
+    def own_codec(self) -> Codec:
+        """Of only what is in an agent's observation."""
+        own = tuple(field for field in self.codec.fields if field.leaf.name not in (self.identity, *self.state))
+        return dataclasses.replace(self.codec, fields=own)
+
+
+def form_groups(team: Team, options: EnvOptions, first: Reports) -> tuple[Group, ...]:
+    """`first` is what a reset reported, which shows where there are masks."""
+    both = {agent: team.spaces(agent) for agent in team.agents}
+    leaves = {agent: name_paths(both[agent][0], "obs").values() for agent in team.agents}
+    everyones = {name for names in leaves.values() for name in names}
+    state = () if STATE_KEY in reachable_keys(everyones) else _state_fields(team, options)
+    everyones |= {field.leaf.name for field in state}
+    for setting in ("critic_only", "drop_keys", "layouts"):
+        select_leaves(setting, getattr(options, setting), everyones)
+
+    groups = []
+    for name, members in _members(both, options).items():
+        # A group that has yet to appear is taken to be like the others.
+        seen = [first[agent] for agent in members if agent in first and (first[agent].asked or first[agent].info)]
+        masked = any(MASK_KEY in report.info for report in seen or first.values())
+        try:
+            codec = Codec.from_spaces(*both[members[0]], options_for(options, leaves[members[0]]), masked)
+        except EnvError as fault:
+            raise EnvError(f"For agent {members[0]!r}: {fault}") from None
+        told = _identity_field(len(members), everyones) if options.identity and len(members) > 1 else None
+        codec = dataclasses.replace(codec, fields=(*codec.fields, *([told] if told else []), *state))
+        identity, state_leaves = told.leaf.name if told else "", tuple(field.leaf.name for field in state)
+        groups.append(Group(codec, name, tuple(map(str, members)), identity, state_leaves))
+    return tuple(groups)
+
+
+def _members(
+    both: Mapping[AgentId, tuple[Space[Any], Space[Any]]], options: EnvOptions
+) -> dict[str, Sequence[AgentId]]:
+    """The groups that the user named, and then the other agents by their spaces."""
+    groups: dict[str, Sequence[AgentId]] = {}
+    placed: dict[AgentId, str] = {}
+    for name, patterns in options.groups.items():
+        groups[name] = members = _matching(name, patterns, both)
+        for agent in members:
+            if placed.setdefault(agent, name) != name:
+                raise SettingError(f"groups puts {agent!r} in both {placed[agent]!r} and {name!r}: choose one.")
+            for kind, own, firsts in zip(("observes", "acts in"), both[agent], both[members[0]], strict=True):
+                if own != firsts:
+                    raise SettingError(
+                        f"The group {name!r} cannot share a policy: {members[0]!r} {kind} {firsts}, but {agent!r} "
+                        f"{kind} {own}. Put them in different groups, or wrap the environment so that they agree."
+                    )
+    alike: list[list[AgentId]] = []
+    for agent in both:
+        if agent not in placed:
+            peers = next((each for each in alike if options.share_policy and both[each[0]] == both[agent]), None)
+            if peers is None:
+                alike.append(peers := [])
+            peers.append(agent)
+    for members in alike:
+        first, stems = str(members[0]), {str(agent).rstrip("0123456789_- ") for agent in members}
+        stem = stems.pop() if len(stems) == 1 < len(members) else ""  # "train", for train_0 and train_1.
+        groups[stem if stem and stem not in groups else _unused(first, groups)] = members
+    return groups
+
+
+def _matching(name: str, patterns: Iterable[Any], agents: Collection[AgentId]) -> list[AgentId]:
+    chosen: set[AgentId] = set()
+    for pattern in map(str, patterns):
+        found = [agent for agent in agents if str(agent) == pattern]
+        found = found or [agent for agent in agents if fnmatchcase(str(agent), pattern)]
+        if not found:
+            raise SettingError(
+                f"groups puts {pattern!r} in {name!r}, but the agents are {name_some(agents)}."
+                f"{suggestion(pattern, map(str, agents))}"
+            )
+        chosen.update(found)
+    if not (name and chosen):
+        raise SettingError(f"groups has {name!r} with {len(chosen)} agents: give each group a name, and some agents.")
+    return [agent for agent in agents if agent in chosen]
+
+
+def options_for(options: EnvOptions, leaves: Collection[str]) -> EnvOptions:
+    """Agents may observe different keys, and a setting applies to those that have its."""
+    keys = reachable_keys(leaves)
+    return dataclasses.replace(
+        options,
+        critic_only=tuple(key for key in options.critic_only if key in keys),
+        drop_keys=tuple(key for key in options.drop_keys if key in keys),
+        layouts={name: layout for name, layout in options.layouts.items() if name in leaves},
+    )
+
+
+def _state_fields(team: Team, options: EnvOptions) -> tuple[ObsField, ...]:
+    if STATE_KEY not in options.critic_only:
+        return ()
+    try:
+        state = team.env.state()
+    except NotImplementedError:
+        raise SettingError(
+            f"critic_only names {STATE_KEY!r}, but {team.name} has no state(), and no agent observes such a key. "
+            "Give it a state() method and a state_space, or leave the setting out."
+        ) from None
+    declared = getattr(team.env, "state_space", None)
+    space = spaces.Dict({STATE_KEY: spaces.Box(-np.inf, np.inf, np.shape(state)) if declared is None else declared})
+    own = dataclasses.replace(options_for(options, name_paths(space, "").values()), critic_only=())
+    fields = observation_fields(space, own, without_mask=False)
+    return tuple(ObsField(field.path, dataclasses.replace(field.leaf, critic_only=True)) for field in fields)
+
+
+def _identity_field(count: int, taken: Collection[str]) -> ObsField:
+    name = _unused("identity", taken)
+    return ObsField((name,), Leaf(name=name, kind="category", shape=(), dtype="int64", sizes=(count,), starts=(0,)))
+
+
+def _unused(name: str, taken: Collection[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name

@@ -1,0 +1,251 @@
+"""A PettingZoo environment, parallel or turn-based, as steps at which some of its agents are asked to act."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+from gymnasium import Space
+
+from canter.core.errors import CanterError, EnvError, suggestion
+from canter.envs.reader import as_flag, as_reward, logged_numbers
+
+AgentId: TypeAlias = Hashable
+REQUIRED_KEY = "action_required"
+
+
+class Report(NamedTuple):
+    """What a step, or a reset, tells one agent."""
+
+    obs: Any  # It may be None unless the agent is asked.
+    reward: float
+    terminated: bool
+    truncated: bool  # False where `terminated` is set.
+    asked: bool  # The next step needs this agent's action.
+    info: Mapping[str, Any]
+
+
+Reports: TypeAlias = dict[AgentId, Report]
+
+
+class Team(ABC):
+    """An agent is reported from its first reward or appearance until it ends, which it does exactly once."""
+
+    spec = None
+
+    def __init__(self, env: Any, name: str) -> None:
+        self.env, self.name = env, name
+        self.agents: tuple[AgentId, ...] = tuple(getattr(env, "possible_agents", ()))
+        if not self.agents:
+            raise EnvError(f"{name} declares no agents. List every one that may appear in `possible_agents`.")
+        if len(set(map(str, self.agents))) < len(self.agents):
+            raise EnvError(f"{name} has the possible_agents {list(self.agents)}: give each a name of its own.")
+        self.watch: Callable[[], object] | None = None  # Called after each reset and step.
+        self._declared = set(self.agents)
+        self._playing: set[AgentId] = set()
+        self._ended: dict[AgentId, Mapping[str, Any]] = {}  # With each one's last info.
+
+    @property
+    def over(self) -> bool:
+        return not self._playing
+
+    def reset(self, seed: int | None, where: str) -> Reports:
+        self._playing, self._ended = set(), {}
+        with located(where, "reset"):
+            reports = self._reset(seed)
+            if self.over:
+                raise EnvError("reset() left no agent in `agents`. An episode begins with at least one.")
+        if self.watch:
+            self.watch()
+        return reports
+
+    def step(self, actions: Mapping[AgentId, Any], where: str) -> Reports:
+        """`actions` are those of the agents that were asked."""
+        with located(where, "step"):
+            reports = self._step(actions)
+        if self.watch:
+            self.watch()
+        return reports
+
+    def outcome(self, log_info: tuple[str, ...]) -> dict[str, float]:
+        """From the last info of each agent: the means of `log_info`, and the share of all who played that succeeded."""
+        found: dict[str, list[float]] = {}
+        for info in self._ended.values():
+            for key, number in logged_numbers(info, log_info).items():
+                found.setdefault(key, []).append(number)
+        everyone = len(self._ended) + len(self._playing)
+        return {key: sum(each) / (everyone if key == "is_success" else len(each)) for key, each in found.items()}
+
+    def spaces(self, agent: AgentId) -> tuple[Space[Any], Space[Any]]:
+        """Of its observations and of its actions."""
+        found = []
+        for kind in ("observation_space", "action_space"):
+            try:
+                space = getattr(self.env, kind)(agent)
+            except (AttributeError, KeyError, TypeError):
+                space = None
+            if not isinstance(space, Space):
+                raise EnvError(f"{self.name}'s {kind}({agent!r}) must be a method that gives one of gymnasium.spaces.")
+            found.append(space)
+        return found[0], found[1]
+
+    @abstractmethod
+    def _reset(self, seed: int | None) -> Reports: ...
+
+    @abstractmethod
+    def _step(self, actions: Mapping[AgentId, Any]) -> Reports: ...
+
+    @abstractmethod
+    def _is_asked(self, agent: AgentId, info: Mapping[str, Any]) -> bool: ...
+
+    def _report(
+        self,
+        observe: Callable[[AgentId], Any],
+        rewards: Mapping[AgentId, Any],
+        terminations: Mapping[AgentId, Any],
+        truncations: Mapping[AgentId, Any],
+        infos: Mapping[AgentId, Any],
+    ) -> Reports:
+        present = set(self.env.agents)
+        self._refuse_undeclared(present, "`agents` lists")
+        self._refuse_undeclared(rewards, "there is a reward for")
+        reports = {}
+        for agent in self.agents:
+            here = agent in present or agent in self._playing
+            if agent in self._ended or not (here or rewards.get(agent)):
+                continue
+            try:
+                info = infos.get(agent) or {}
+                if not isinstance(info, Mapping):
+                    raise EnvError(f"info is {info!r:.80}. Return a dict, which may be empty.")
+                terminated = here and as_flag(terminations.get(agent, False), "terminated")
+                truncated = here and not terminated and as_flag(truncations.get(agent, False), "truncated")
+                terminated |= here and not truncated and agent not in present  # It left without a word.
+                asked = here and not (terminated or truncated) and self._is_asked(agent, info)
+                obs = observe(agent) if asked or terminated or truncated else None
+                if asked and obs is None:
+                    raise EnvError("it must act, but has no observation. Give one to every agent in `agents`.")
+                reports[agent] = Report(obs, as_reward(rewards.get(agent, 0.0)), terminated, truncated, asked, info)
+            except EnvError as fault:
+                raise EnvError(f"for agent {agent!r}, {fault}") from None
+            if terminated or truncated:
+                self._playing.discard(agent)
+                self._ended[agent] = dict(info)
+            elif here:
+                self._playing.add(agent)
+        return reports
+
+    def _refuse_undeclared(self, agents: Collection[AgentId], finding: str) -> None:
+        for agent in agents:
+            if agent not in self._declared:
+                raise EnvError(
+                    f"{finding} the agent {agent!r}, which is not declared. Add it to possible_agents, "
+                    f"which has {name_some(self.agents)}.{suggestion(str(agent), map(str, self.agents))}"
+                )
+
+    # What Canter asks of any environment.
+
+    @property
+    def unwrapped(self) -> Any:
+        return self.env.unwrapped
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return getattr(self.env, "metadata", {})
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self.env, name) or hasattr(self.unwrapped, name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self.env if hasattr(self.env, name) else self.unwrapped, name)
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()
+
+
+class _Parallel(Team):
+    def _reset(self, seed: int | None) -> Reports:
+        obs, infos = _by_agent(self.env.reset(seed=seed), "reset", ("observations", "infos"))
+        self._refuse_undeclared(obs, "there is an observation for")
+        return self._report(obs.get, {}, {}, {}, infos)
+
+    def _step(self, actions: Mapping[AgentId, Any]) -> Reports:
+        names = ("observations", "rewards", "terminations", "truncations", "infos")
+        obs, *others = _by_agent(self.env.step(dict(actions)), "step", names)
+        self._refuse_undeclared(obs, "there is an observation for")
+        return self._report(obs.get, *others)
+
+    def _is_asked(self, agent: AgentId, info: Mapping[str, Any]) -> bool:
+        return as_flag(info.get(REQUIRED_KEY, True), f"info[{REQUIRED_KEY!r}]")
+
+
+class _TurnBased(Team):
+    """The empty step that a finished agent must take belongs to the move before it."""
+
+    _mover: AgentId
+
+    def _reset(self, seed: int | None) -> Reports:
+        self.env.reset(seed=seed)
+        return self._after_move({})
+
+    def _step(self, actions: Mapping[AgentId, Any]) -> Reports:
+        self.env.step(actions[self._mover])
+        return self._after_move(self.env.rewards)  # Of this move alone, unlike what `last()` gives.
+
+    def _after_move(self, rewards: Mapping[AgentId, Any]) -> Reports:
+        env, self._mover = self.env, None
+        reports = self._report(env.observe, rewards, env.terminations, env.truncations, env.infos)
+        for _ in self._ended:
+            if not (env.agents and env.agent_selection in self._ended):
+                break
+            env.step(None)
+        if not self.over:
+            self._mover = mover = env.agent_selection
+            self._refuse_undeclared([mover], "it is the turn of")
+            if mover not in self._playing:
+                raise EnvError(
+                    f"it is the turn of {mover!r}, which has finished or is not in `agents`. "
+                    "Begin step() with self._was_dead_step(action) for an agent that has finished."
+                )
+            reports[mover] = reports[mover]._replace(obs=env.observe(mover), asked=True, info=env.infos.get(mover, {}))
+        return reports
+
+    def _is_asked(self, agent: AgentId, info: Mapping[str, Any]) -> bool:
+        return False  # Whose turn it is shows only once the finished have left.
+
+
+def team_class(env: Any) -> type[Team] | None:
+    """None unless `env` is PettingZoo's, which is never imported just to ask."""
+    pettingzoo = sys.modules.get("pettingzoo")
+    if pettingzoo is None:
+        return None
+    if isinstance(env, pettingzoo.ParallelEnv):
+        return _Parallel
+    return _TurnBased if isinstance(env, pettingzoo.AECEnv) else None
+
+
+@contextmanager
+def located(where: str, method: str) -> Iterator[None]:
+    try:
+        yield
+    except EnvError as fault:
+        raise EnvError(f"{where}: {fault}") from None
+    except Exception as error:
+        if not isinstance(error, CanterError):
+            error.add_note(f"{where}: raised by {method}().")
+        raise
+
+
+def name_some(agents: Iterable[AgentId], most: int = 8) -> str:
+    names = list(map(str, agents))
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def _by_agent(result: Any, method: str, names: tuple[str, ...]) -> tuple[Mapping[AgentId, Any], ...]:
+    if isinstance(result, tuple) and len(result) == len(names) and all(isinstance(each, Mapping) for each in result):
+        return result
+    raise EnvError(f"{method}() must return ({', '.join(names)}), each a dict by agent, and gave {result!r:.80}.")

@@ -1,0 +1,120 @@
+"""Turns the steps of a team into each agent's transitions, which reach from one of its decisions to the next."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from canter.agents.agent import Agent
+from canter.core.arrival import Array, Arrival
+from canter.envs.stepping.stepper import in_group
+from canter.envs.teams.groups import Group
+from canter.experience.journal import Journal
+from canter.runs.config import Config
+from canter.training.capacity import make_journal
+from canter.training.collector import Collector
+from canter.training.episode import Episode
+
+
+class GroupCollector(Collector):
+    """A stream is one agent in one environment. While it waits, its action and memory stay, and its rewards add up."""
+
+    def __init__(self, agent: Agent, steps: Arrival, joint: Arrival, config: Config, device: str) -> None:
+        """`steps` is the group's share of `joint`."""
+        assert steps.asked is not None
+        self._steps, self._joint, self._asked = steps, joint, steps.asked
+        self._size = len(steps.first) // len(joint.first)
+        self._by_step, self._team_reward = config.run.discount_per == "step", config.run.team_reward
+        self._gamma = config.agent.gamma if self._by_step else 1.0
+        self._elapsed = np.zeros(len(steps.first), np.int32)  # Steps since each stream's last decision.
+        self.decisions = np.zeros((), np.int64)
+        closed = replace(steps, reward=np.zeros_like(steps.reward), truncated=np.zeros_like(steps.truncated))
+        super().__init__(agent, closed, config, device)
+        if not hasattr(Collector, "_make_journal"):
+            self.journal = self.inbox = self._make_journal(self.journal._sources, config)
+        self._held = [array for array in self.actor.outputs.values() if array.ndim]
+
+    def _make_journal(self, columns: dict[str, Array], config: Config) -> Journal:
+        elapsed = {"elapsed": self._elapsed} if self._by_step else {}
+        return make_journal(columns | elapsed, config.agent, uneven=True)
+
+    def act(self, step: int) -> dict[str, Array]:
+        """The network runs on every stream, so that its shapes never change. Only the asked keep the result."""
+        waiting = np.flatnonzero(~self._asked)
+        self.decisions += self.count - len(waiting)
+        if len(waiting) < self.count:
+            before = [(array, array[waiting]) for array in self._held] if len(waiting) else []
+            super().act(step)
+            for array, rows in before:
+                array[waiting] = rows
+        return self.parts
+
+    def begin(self, streams: Sequence[int]) -> None:
+        self._forget(streams)
+        self.arrival.truncated[streams] = False
+        self._append([stream for stream in streams if self._asked[stream]])
+
+    def record(self, steps_taken: int) -> None:
+        steps, joint, closed = self._steps, self._joint, self.arrival
+        self._returns += steps.reward
+        self._ticks += 1
+        reward = joint.reward.repeat(self._size) if self._team_reward else steps.reward
+        closed.reward[...] += self._gamma**self._elapsed * reward
+        self._elapsed += 1
+        # A curriculum cuts episodes short without the environment knowing.
+        closed.truncated[...] = steps.truncated | (joint.truncated.repeat(self._size) & self._asked & ~steps.first)
+        self._append(np.flatnonzero(self._asked | steps.terminated | steps.truncated).tolist())
+
+    def _append(self, streams: list[int]) -> None:
+        if not streams:
+            return
+        self.arrival.reward[self._steps.first] = 0  # What came before an agent's first decision is only reported.
+        if len(streams) == self.count:
+            self.inbox.append_all()
+        else:
+            self.inbox.append(streams)
+        self.arrival.reward[streams] = self._elapsed[streams] = 0
+
+    def _arrays(self) -> dict[str, Array]:
+        waiting = {"reward": self.arrival.reward, "elapsed": self._elapsed, "decisions": self.decisions}
+        return super()._arrays() | waiting
+
+
+class TeamCollector:
+    """Stands for all the groups' collectors. To its caller, as to a `Collector`'s, a stream is an environment."""
+
+    late = None
+
+    def __init__(self, groups: Sequence[Group], collectors: Sequence[Any]) -> None:
+        self._groups: list[tuple[Group, GroupCollector]] = list(zip(groups, collectors, strict=True))
+        self.count: int = collectors[0].count // len(groups[0].agents)
+        self.parts = {
+            name: part for number, each in enumerate(collectors) for name, part in in_group(each.parts, number).items()
+        }
+
+    @property
+    def decisions(self) -> int:
+        return sum(int(collector.decisions) for _, collector in self._groups)
+
+    def act(self, step: int) -> dict[str, Array]:
+        for _, collector in self._groups:
+            collector.act(step)
+        return self.parts
+
+    def begin(self, streams: Sequence[int]) -> None:
+        for group, collector in self._groups:
+            size = len(group.agents)
+            collector.begin([env * size + place for env in streams for place in range(size)])
+
+    def record(self, steps_taken: int) -> None:
+        for _, collector in self._groups:
+            collector.record(steps_taken)
+
+    def end(self, stream: int, step: int, info: dict[str, float]) -> Episode:
+        returns = {}
+        for group, collector in self._groups:
+            for place, agent in enumerate(group.agents):
+                own = collector.end(stream * len(group.agents) + place, step, info)
+                assert own is not None  # No reward comes late.
+                returns[agent] = own.return_
+        return Episode(step, sum(returns.values()), own.length, info, agent_returns=returns)

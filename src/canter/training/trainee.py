@@ -1,0 +1,90 @@
+"""One policy of a run, with what gathers its experience and what learns from it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from canter.agents.agent import Agent
+from canter.agents.building import build_agent
+from canter.core.errors import RunError, SettingError
+from canter.core.seeds import derive_seed
+from canter.envs.teams.groups import Group
+from canter.runs.config import Config
+from canter.runs.settings import OF_TEAMS, RunSettings
+from canter.runs.weights import load_arrays, mismatch, whole_state
+from canter.training.collector import Collector
+from canter.training.schedules import Schedules
+from canter.training.team_collector import GroupCollector
+from canter.training.updater import Updater
+from canter.training.world import World
+
+
+def build_agents(config: Config, groups: Sequence[Group]) -> list[Agent]:
+    """A new agent for each group."""
+    if not groups[0].agents:
+        for name in [name for name in OF_TEAMS if getattr(config.run, name) != getattr(RunSettings(), name)]:
+            raise SettingError(f"{name} cannot apply: it is for PettingZoo environments, and this has one agent.")
+    elif config.run.late_reward is not None:
+        raise SettingError("late_reward cannot apply to several agents: it scores the steps of one. Leave it out.")
+    agents = []
+    for number, group in enumerate(groups):
+        try:
+            agents.append(build_agent(config.agent_class, group.codec.spaces, config.agent, _seed(config, number)))
+        except SettingError as error:
+            raise SettingError(f"For {group.name}: {error}") if len(groups) > 1 else error from None
+    return agents
+
+
+def _seed(config: Config, number: int) -> int:
+    """By place and not by name, so that renaming agents changes nothing."""
+    return derive_seed(config.run.seed, "group", number) if number else config.run.seed
+
+
+def only_agent(agents: dict[str, Agent]) -> Agent:
+    if len(agents) > 1:
+        raise RunError(f"This run trains an agent for each of the groups {list(agents)}: take one from `agents`.")
+    return next(iter(agents.values()))
+
+
+class Trainee:
+    def __init__(self, config: Config, world: World, number: int, agent: Agent, acting: Agent, device: str) -> None:
+        """For the world's group of that number. `acting` chooses the actions: the agent, or a copy of it."""
+        self.group, self.agent = world.groups[number], agent
+        self.prefix = f"{self.group.name}/" if len(world.groups) > 1 else ""  # Of the names of its metrics.
+        config = dataclasses.replace(config, run=dataclasses.replace(config.run, seed=_seed(config, number)))
+        arrival, in_team = world.arrival, bool(self.group.agents)
+        self.collector = (
+            GroupCollector(acting, arrival.groups[number], arrival, config, device)
+            if in_team
+            else Collector(acting, arrival, config, device)
+        )
+        self.journal = self.collector.journal
+        self.updater = Updater(agent, self.journal, self.collector.count, config, device, uneven=in_team)
+        self.schedules = Schedules(acting, config.run.steps)
+
+    def named(self, metrics: dict[str, float]) -> dict[str, float]:
+        return {self.prefix + name: value for name, value in metrics.items()} if self.prefix else metrics
+
+    def close(self) -> None:
+        self.collector.close()
+        self.updater.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {"collector": self.collector.state_dict(), "updater": self.updater.state_dict()}
+        return parts | {"agent": whole_state(self.agent)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if reason := mismatch(whole_state(self.agent), state["agent"]):
+            raise ValueError(reason)
+        load_arrays(self.agent, state["agent"])
+        self.collector.load_state_dict(state["collector"])
+        self.updater.load_state_dict(state["updater"])
+
+
+def joined(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The states of all groups as one, in which the first stands where a lone agent's does."""
+    return states[0] | ({"other_groups": list(states[1:])} if states[1:] else {})
+
+
+def parted(state: dict[str, Any]) -> list[dict[str, Any]]:
+    return [state, *state.get("other_groups", ())]
