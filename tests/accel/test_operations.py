@@ -240,6 +240,8 @@ GROUPS = {
         indexed(lambda x, dim, index, values: x.scatter(dim, index, values)),
         indexed(lambda x, dim, index, values: with_gradients(lambda x: x.index_select(dim, index.flatten()))(x)),
         indexed(lambda x, dim, index, values: x.movedim(dim, 0)[index], least=-1),
+        along(lambda x, dim: [(*x.sort(dim=dim, descending=down, stable=True),) for down in (False, True)], ANY),
+        along(lambda x, dim: x.sort(dim=dim, stable=True).values),
         *map(advanced, [lambda x, i, j: x[i, j], lambda x, i, j: x[:, i, j], lambda x, i, j: x[i, :, j]]),
         advanced(lambda x, i, j: x.index_put((i, j), x[0, 0], accumulate=True)),
         advanced(lambda x, i, j: F.embedding(j % 4, x[0], padding_idx=1) * F.one_hot(j % 4, 4)),

@@ -180,6 +180,7 @@ COMPILES = {
     "sample": (lambda s, x, _: distributions.Categorical(logits=x).sample(), {}, ["multinomial"]),
     "unused sample": (lambda s, x, _: (torch.randn(3), torch.rand(2))[1], {}, ["rand", "randn"]),
     "sort": (lambda s, x, _: s.descend(s.net(x).sort().values[:, 0].sum()), {}, ["sort"]),
+    "long stable sort": (lambda s, x, _: x.repeat(1, 70).sort(stable=True).values, {}, ["sort"]),
     "batch norm": (
         through_layer,
         {"layer": lambda _: nn.BatchNorm1d(4)},

@@ -9,7 +9,7 @@ from canter.core.random import Random
 from canter.maths.distributional import midpoints, project, quantile_loss
 from canter.maths.distributions import Categorical, Gaussian, Hybrid, MultiCategorical, SquashedGaussian
 from canter.maths.losses import approximate_kl, clipped_surrogate, double_q_value, huber, standardize, td_error
-from canter.maths.masks import combine_masks, epsilon_greedy, mask_scores
+from canter.maths.masks import epsilon_greedy, is_legal, mask_combinations, mask_scores
 from canter.maths.noise import ornstein_uhlenbeck
 from canter.maths.returns import discounted_sum, generalized_advantage, lambda_return
 
@@ -88,7 +88,9 @@ def test_epsilon_greedy_explores_each_row_over_legal_actions_and_breaks_ties():
 
 
 def test_a_combination_is_legal_only_if_each_choice_is():
-    assert combine_masks(tensor([0, 1, 1, 0, 1]).bool(), (2, 3)).tolist() == [False, False, False, True, False, True]
+    mask, legal = tensor([0, 1, 1, 0, 1]).bool(), [False, False, False, True, False, True]
+    assert is_legal(mask_combinations(torch.zeros(6), mask, (2, 3))).tolist() == legal
+    assert is_legal(mask_combinations(torch.zeros(2, 6), mask, (2, 3))).tolist() == [legal] * 2
 
 
 def test_a_masked_categorical_ignores_the_illegal_action():

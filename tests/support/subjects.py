@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 import canter
 from canter.agents.registry import ALGORITHMS
+from canter.agents.targets import HardTargetSettings
 from canter.core.settings import settings_of
 from canter.envs.probes import Recall
 from canter.runs.settings import RunSettings
@@ -29,14 +30,14 @@ TINY = {
     "replay_capacity": 4_000,
     "warmup_steps": 48,
     "update_every_steps": 4,
-    "target_every_steps": 32,
-    "tau": 0.1,
+    "critic_hidden": None,
     "epsilon": "1:0.2@50%",
     "memory_size": 16,
     "sequence_steps": 4,
     "burn_in_steps": 1,
     "acting_quantiles": 8,
 }
+HARD, SOFT = {"target_every_steps": 32}, {"tau": 0.1}  # Each algorithm keeps its own kind of target.
 
 # What one algorithm needs in every test, whatever the test asks for.
 OFTEN = {"rollout_steps": 2}  # With one update on each rollout, it takes short ones to get as many as the others.
@@ -47,6 +48,7 @@ OVERRIDES = {
     "a2c": OFTEN,
     "option-critic": OFTEN | {"activation": "tanh"},  # ReLUs without biases learn nothing from a probe's lone zero.
     "iqn": {"hidden": (32, 32)},  # The first is the trunk.
+    "droq": {"updates_per_round": 2},
 }
 
 # The options that no algorithm's defaults switch on.
@@ -54,6 +56,12 @@ VARIANTS = {
     "sac-priorities": ("sac", {"n_step": 3, "priority_exponent": 0.5}),
     "td3-priorities": ("td3", {"n_step": 3, "priority_exponent": 0.5}),
     "ddpg-ou": ("ddpg", {"noise": "ou", "noise_std": "0.5:0.1"}),
+    "tqc-priorities": ("tqc", {"n_step": 3, "priority_exponent": 0.5}),
+    "sac-hard-targets": ("sac", {"target_every_steps": 32, "layer_norm": True}),
+    "dqn-munchausen-soft-targets": ("dqn", {"munchausen": True, "tau": 0.1}),
+    "qr-dqn-munchausen": ("qr-dqn", {"munchausen": True}),
+    "crossq-renormalised": ("crossq", {"renorm_after_batches": 2}),
+    "sunrise-random": ("sunrise", {"exploration": "random", "evaluation": "random", "disagreement": "each-action"}),
     "ppo-shared": ("ppo", {"shared": True, "clip_value": True, "return_lambda": 1, "normalize_advantage": "rollout"}),
     "ppo-stop": ("ppo", {"target_kl": 1e-5}),
     "ppo-skip-actor": ("ppo", {"target_kl": 1e-5, "critic_lr": 2e-3, "kl_mode": "skip-actor"}),
@@ -89,7 +97,8 @@ class Subject:
 
     def settings(self, **wishes):
         fixed = OVERRIDES.get(self.name, {}) | (VARIANTS[self.variant][1] if self.variant else {})
-        return self.applicable(TINY | wishes | fixed) | fixed
+        targets = HARD if issubclass(ALGORITHMS[self.name].load().Settings, HardTargetSettings) else SOFT
+        return self.applicable(TINY | targets | wishes | fixed) | fixed
 
     def train(self, env, *, callbacks=(), **wishes):
         # The figure, which no algorithm has a part in, would take a third of so short a run.

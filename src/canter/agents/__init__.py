@@ -15,17 +15,27 @@ __all__ = [
     "QRDQN",
     "SAC",
     "TD3",
+    "TQC",
+    "CrossQ",
+    "DroQ",
+    "FlashSAC",
     "NStepDQN",
     "NaiveQ",
     "OptionCritic",
     "QLearning",
     "Rainbow",
+    "Sunrise",
 ]
 
 if TYPE_CHECKING:
+    from canter.agents.continuous.crossq import CrossQ
     from canter.agents.continuous.ddpg import DDPG
+    from canter.agents.continuous.droq import DroQ
+    from canter.agents.continuous.flash_sac import FlashSAC
     from canter.agents.continuous.sac import SAC
+    from canter.agents.continuous.sunrise import Sunrise
     from canter.agents.continuous.td3 import TD3
+    from canter.agents.continuous.tqc import TQC
     from canter.agents.policy.a2c import A2C
     from canter.agents.policy.option_critic import OptionCritic
     from canter.agents.policy.ppo import PPO

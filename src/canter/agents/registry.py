@@ -44,6 +44,11 @@ ALGORITHMS = {
     "ddpg": Entry("continuous.ddpg", "DDPG", "continuous", "Deep deterministic policy gradients"),
     "td3": Entry("continuous.td3", "TD3", "continuous", "Twin delayed DDPG"),
     "sac": Entry("continuous.sac", "SAC", "continuous", "Soft actor-critic"),
+    "tqc": Entry("continuous.tqc", "TQC", "continuous", "SAC with truncated quantile critics"),
+    "crossq": Entry("continuous.crossq", "CrossQ", "continuous", "SAC with batch renormalisation and no targets"),
+    "droq": Entry("continuous.droq", "DroQ", "continuous", "SAC with dropout, and many updates a step"),
+    "flash-sac": Entry("continuous.flash_sac", "FlashSAC", "continuous", "SAC with bounded weights and returns"),
+    "sunrise": Entry("continuous.sunrise", "Sunrise", "continuous", "An ensemble of SAC learners"),
 }
 
 

@@ -22,6 +22,12 @@ def project(returns: Tensor, probabilities: Tensor, low: float, high: float) -> 
     return lower.scatter_add(-1, index + 1, probabilities * upper_share)
 
 
+def cross_entropy(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """From the target's probabilities; and the KL divergence, which unlike it can reach zero. [..., N] -> [...]."""
+    loss = -(target * logits.log_softmax(-1)).sum(-1)
+    return loss, loss + (target * target.clamp(min=1e-30).log()).sum(-1)
+
+
 def midpoints(count: int) -> Tensor:
     """The fractions in the middle of `count` equal slices of [0, 1]."""
     return (torch.arange(count) + 0.5) / count

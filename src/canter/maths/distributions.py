@@ -109,7 +109,10 @@ class SquashedGaussian:
 
     def sample(self, random: Random) -> tuple[Tensor, Tensor]:
         """A reparameterised action and its log-probability, which a saturated tanh could not give back later."""
-        noise = random.normal(self.mean.shape)
+        return self.at(random.normal(self.mean.shape))
+
+    def at(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The sample that this standard normal noise gives."""
         unsquashed = self.mean + self.log_std.exp() * noise
         log_density = -noise.square() / 2 - self.log_std - _LOG_SQRT_2PI
         log_slope = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))

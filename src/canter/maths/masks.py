@@ -19,12 +19,17 @@ def is_legal(scores: Tensor) -> Tensor:
     return scores != ILLEGAL
 
 
-def combine_masks(mask: Tensor, choices: tuple[int, ...]) -> Tensor:
-    """A combination is legal if each of its choices is. [..., sum(choices)] -> [..., prod(choices)]."""
+def mask_combinations(scores: Tensor, mask: Tensor | None, choices: tuple[int, ...]) -> Tensor:
+    """As `mask_scores`, for a score of each combination of choices, which is legal if each of its choices is.
+
+    The mask is [..., sum(choices)]. The scores are [..., prod(choices)], or several rows of those for each sample.
+    """
+    if mask is None:
+        return scores
     combined, *others = mask.split_with_sizes(choices, -1)
     for other in others:
         combined = (combined[..., :, None] & other[..., None, :]).flatten(-2)
-    return combined
+    return mask_scores(scores, combined if scores.dim() == mask.dim() else combined[..., None, :])
 
 
 def uniform_choice(legal: Tensor, random: Random) -> Tensor:

@@ -1,8 +1,15 @@
 """Exploration noise that is correlated in time."""
 
+import torch
 from torch import Tensor
 
 
 def ornstein_uhlenbeck(previous: Tensor, shock: Tensor, theta: float = 0.15, dt: float = 0.01) -> Tensor:
     """One step of a random walk that is pulled toward zero. `shock` is Gaussian noise, already times its sigma."""
     return previous - theta * dt * previous + shock * dt**0.5  # type: ignore[no-any-return]
+
+
+def zeta_steps(lots: Tensor, longest: int) -> Tensor:
+    """Durations from 1 to `longest`, each as likely as one over its square. Uniform draws [...] -> [...]."""
+    chances = torch.arange(1, longest + 1, device=lots.device).to(lots.dtype) ** -2
+    return 1 + (lots[..., None] >= (chances.cumsum(0) / chances.sum())[:-1]).sum(-1).to(lots.dtype)

@@ -1,8 +1,5 @@
 """The networks of actor-critics: a body, and a head that says what its features mean."""
 
-import functools
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
@@ -12,7 +9,7 @@ from canter.maths.distributions import Categorical, Distribution, Gaussian, Hybr
 from canter.maths.masks import ILLEGAL, mask_scores
 from canter.nets.actions import ChoiceGrid
 from canter.nets.body import Body
-from canter.nets.layers import Activation, EnsembleLinear, mlp, orthogonal
+from canter.nets.layers import orthogonal
 
 
 class ValueNetwork(nn.Module):
@@ -63,20 +60,3 @@ class SquashedPolicyNetwork(nn.Module):
     def forward(self, obs: Obs) -> SquashedGaussian:
         mean, log_std = self.head(self.body(obs)).chunk(2, -1)
         return SquashedGaussian(mean, log_std.clamp(-20, 2))
-
-
-class Critics(nn.Module):
-    """K estimates of a continuous action's value, on one body and in one batched product. -> [K, ...]."""
-
-    def __init__(
-        self, body: Body, spaces: Spaces, members: int, hidden: Sequence[int], activation: Activation, layer_norm: bool
-    ) -> None:
-        super().__init__()
-        self.body, self.members = body, members
-        widths, linear = [body.features + spaces.numbers, *hidden], functools.partial(EnsembleLinear, members)
-        self.head = mlp(widths, activation, linear, layer_norm).append(linear(widths[-1], 1))
-
-    def forward(self, obs: Obs, action: Tensor) -> Tensor:
-        rows = torch.cat([self.body(obs), action], -1).flatten(0, -2)
-        q: Tensor = self.head(rows.expand(self.members, -1, -1))
-        return q.reshape(self.members, *action.shape[:-1])

@@ -4,10 +4,10 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 Module = TypeVar("Module", bound=nn.Module)
 Linear = Callable[[int, int], nn.Module]
@@ -29,8 +29,8 @@ def mlp(
     layers = nn.Sequential()
     for inputs, outputs in itertools.pairwise(widths):
         layers.append(linear(inputs, outputs))
-        if layer_norm:  # The members of an ensemble must share no weights.
-            layers.append(nn.LayerNorm(outputs, elementwise_affine=not isinstance(layers[-1], EnsembleLinear)))
+        if layer_norm:
+            layers.append(nn.LayerNorm(outputs))
         layers.append(ACTIVATIONS[activation]())
     return layers
 
@@ -45,17 +45,17 @@ def orthogonal(module: Module, gain: float = math.sqrt(2)) -> Module:
     return module
 
 
-class EnsembleLinear(nn.Module):
-    """K independent linear layers as one batched product. [K, B, inputs] -> [K, B, outputs]."""
-
-    def __init__(self, members: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        bound = inputs**-0.5  # As nn.Linear starts.
-        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(members, 1, outputs).uniform_(-bound, bound))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x, self.weight)
+@contextmanager
+def switched(module: nn.Module, kind: type[nn.Module], **attributes: Any) -> Iterator[None]:
+    """In the block, the module's layers of this kind have these attributes in place of their class's."""
+    layers = [vars(layer) for layer in module.modules() if isinstance(layer, kind)]
+    for layer in layers:
+        layer.update(attributes)
+    try:
+        yield
+    finally:
+        for layer, name in itertools.product(layers, attributes):
+            layer.pop(name, None)
 
 
 @contextmanager

@@ -1,16 +1,17 @@
-"""Noisy layers (Fortunato et al. 2018), with factorised Gaussian noise."""
+"""Layers that draw noise, but only in a block that hands them a `Random`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from canter.core.random import Random
+from canter.nets.layers import switched
 
 
 class NoisyLinear(nn.Linear):
-    """A linear layer whose weights are perturbed inside `perturbed`, and are their means elsewhere."""
+    """Weights with factorised Gaussian noise inside `perturbed`, and their means elsewhere (Fortunato et al. 2018)."""
 
     def __init__(self, inputs: int, outputs: int, sigma: float = 0.5) -> None:
         super().__init__(inputs, outputs)
@@ -43,3 +44,22 @@ def perturbed(module: nn.Module, random: Random) -> Iterator[None]:
 
 def _signed_root(x: Tensor) -> Tensor:
     return x.sign() * x.abs().sqrt()
+
+
+class Dropout(nn.Module):
+    """Zeroes a share of its input inside `dropping`, afresh in each pass, and does nothing elsewhere."""
+
+    random: Random | None = None
+
+    def __init__(self, share: float) -> None:
+        super().__init__()
+        self.share = share
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.random is None:
+            return x
+        return torch.where(self.random.uniform(x.shape) < self.share, 0, x * (1 / (1 - self.share)))
+
+
+def dropping(module: nn.Module, random: Random) -> AbstractContextManager[None]:
+    return switched(module, Dropout, random=random)

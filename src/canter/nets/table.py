@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from canter.core.errors import SettingError
 from canter.core.records import Obs
 from canter.core.spaces import Spaces
-from canter.maths.masks import combine_masks, mask_scores
+from canter.maths.masks import mask_combinations
 
 _MOST_ENTRIES = 10**7
 
@@ -41,9 +41,7 @@ class QTable(nn.Module):
         return ((torch.cat(digits, -1) - self.starts) * self.strides).sum(-1)
 
     def forward(self, obs: Obs) -> Tensor:
-        return mask_scores(
-            self.values[self.row(obs)], None if obs.mask is None else combine_masks(obs.mask, self.choices)
-        )
+        return mask_combinations(self.values[self.row(obs)], obs.mask, self.choices)
 
     def add(self, obs: Obs, action: Tensor, change: Tensor) -> None:
         """Changes that fall on the same entry are averaged, so that a learning rate of 1 never overshoots."""

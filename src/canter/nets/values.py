@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from canter.core.records import Obs
 from canter.core.spaces import Spaces
 from canter.maths.distributional import midpoints
-from canter.maths.masks import combine_masks, mask_scores
+from canter.maths.masks import mask_combinations
 from canter.nets.body import Body
 from canter.nets.layers import Linear
 
@@ -38,7 +38,7 @@ class QNetwork(nn.Module):
         return self.masked(self.head(self.body(obs)), obs)
 
     def masked(self, q: Tensor, obs: Obs) -> Tensor:
-        return mask_scores(q, None if obs.mask is None else combine_masks(obs.mask, self.choices))
+        return mask_combinations(q, obs.mask, self.choices)
 
 
 class CategoricalNetwork(QNetwork):

@@ -4,8 +4,10 @@ import numpy as np
 import torch
 
 from canter.accel.graph import Shape, View
-from canter.accel.loops import Builder, Element, Formula, Operand, UnsupportedError, operand
+from canter.accel.loops import Builder, Element, Formula, Operand, UnsupportedError, operand, positions
 from canter.accel.operations.table import lowers
+
+LONGEST_SORT = 256  # Beyond it, comparing every pair is slower than PyTorch's sort.
 
 
 def _checked(b: Builder, index: View, x: View, axis: int, wraps: bool = False) -> View:
@@ -72,6 +74,29 @@ def scatter(
 @lowers("scatter_add")
 def scatter_add(b: Builder, out: View, x: View, dim: int, index: View, src: View) -> None:
     scatter(b, out, x, dim, index, src, reduce="add")
+
+
+@lowers("sort")
+def sort(b: Builder, out: tuple[View, View], x: View, dim: int, descending: bool, stable: bool = False) -> None:
+    """An element's rank is how many belong before it, which vectorises. Unless `stable`, only PyTorch knows ties."""
+    if not stable or not x.ndim or x.shape[dim] > LONGEST_SORT:
+        raise UnsupportedError
+    size, order = x.shape[dim], [*(axis for axis in range(x.ndim) if axis != dim % x.ndim), dim % x.ndim]
+    x, pairs = x.axes(order), (size, size)
+    is_earlier = b.map("{0} < {1}", positions(pairs, [0]), positions(pairs, [1]), out=b.empty(pairs, x.dtype))
+    other, own = x.unsqueeze(-1), x.unsqueeze(-2)
+    # NaN counts as the largest.
+    above, below = (f"(({a} > {c}) | (({a} != {a}) & ({c} == {c})))" for a, c in (("{0}", "{1}"), ("{1}", "{0}")))
+    precedes = b.map(
+        f"{below} | (({{2}} != 0) & !{above})",
+        *((own, other) if descending else (other, own)),
+        is_earlier,
+        out=b.empty((*x.shape, size), torch.int32),
+    )
+    rank = b.empty(x.shape, torch.int32)
+    b.reduce("sum", precedes, [x.ndim - 1], rank)
+    for result, source in zip(out, (x, positions(x.shape, [x.ndim - 1])), strict=True):
+        _put(b, _along(b, result.axes(order), -1, rank), source, accumulate=False)
 
 
 @lowers("index")

@@ -1,23 +1,24 @@
 """Deep deterministic policy gradients (Lillicrap et al. 2016)."""
 
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
 from canter.agents.settings import Rate, ReplaySettings
+from canter.agents.targets import SoftTargetSettings, copy_targets, mix_targets
 from canter.core.marks import tensor_only
 from canter.core.random import Random
 from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.schedule import Schedule
-from canter.core.settings import Within
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
 from canter.maths.losses import td_error
 from canter.maths.noise import ornstein_uhlenbeck
-from canter.nets.heads import Critics
+from canter.nets.critics import Critics
+from canter.nets.ensembles import ensemble_mlp
 from canter.nets.target import Target
 
 
@@ -27,11 +28,10 @@ class DDPG(Agent):
     takes = "continuous"
     critic_count: ClassVar[int] = 1
 
-    class Settings(ReplaySettings):
+    class Settings(ReplaySettings, SoftTargetSettings):
         lr: Rate = Schedule(1e-3)
         hidden: tuple[int, ...] = (128, 128)
         batch_size: int = 128
-        tau: Annotated[float, Within(0, 1, open_low=True)] = 0.005  # Share of each network mixed into its target.
         noise: Literal["gaussian", "ou"] = "gaussian"  # Exploration: fresh each step, or Ornstein-Uhlenbeck.
         noise_std: Rate = Schedule(0.1)  # Its size, where the bounds of an action count as -1 and 1.
 
@@ -52,7 +52,8 @@ class DDPG(Agent):
     def make_critics(self) -> nn.Module:
         """(obs, action) -> [K, ...]."""
         settings, body = self.settings, self.make_body(hidden=(), critic=True)
-        return Critics(body, self.spaces, self.critic_count, settings.hidden, settings.activation, settings.layer_norm)
+        widths = [body.features + self.spaces.numbers, *settings.hidden, 1]
+        return Critics(body, ensemble_mlp(self.critic_count, widths, settings.activation, settings.layer_norm))
 
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"noise": (self.spaces.numbers,)} if self.settings.noise == "ou" else {}
@@ -68,6 +69,7 @@ class DDPG(Agent):
         return Decision((action + noise).clamp(-1, 1), carry={"noise": noise})
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
+        copy_targets(self, experience)
         for _ in range(self.settings.updates_per_round):
             batch = self.sample(experience)
             yield self.update_critics(batch, experience.random) | self.update_actor(batch)
@@ -96,8 +98,7 @@ class DDPG(Agent):
         """The actor's step, after which both targets follow."""
         loss = self.actor_loss(batch)
         self.actor_optimizer.step(loss)
-        self.actor_target.follow(self.settings.tau)
-        self.critics_target.follow(self.settings.tau)
+        mix_targets(self)
         return {"actor_loss": loss}
 
     def value(self, obs: Obs) -> Tensor:

@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
-from canter.agents.settings import Rate, ReplaySettings
+from canter.agents.settings import Rate, ReplaySettings, Width
+from canter.agents.targets import SoftTargetSettings, copy_targets, mix_targets
 from canter.core.marks import tensor_only
 from canter.core.random import Random
 from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.schedule import Schedule
-from canter.core.settings import Positive, Within
+from canter.core.settings import Positive
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
 from canter.maths.losses import td_error
-from canter.nets.heads import Critics, SquashedPolicyNetwork
+from canter.nets.critics import Critics
+from canter.nets.ensembles import ensemble_mlp
+from canter.nets.heads import SquashedPolicyNetwork
 from canter.nets.target import Target
 
 
@@ -26,14 +28,18 @@ class SAC(Agent):
 
     takes = "continuous"
 
-    class Settings(ReplaySettings):
+    class Settings(ReplaySettings, SoftTargetSettings):
         lr: Rate = Schedule(1e-3)
         hidden: tuple[int, ...] = (128, 128)
         batch_size: int = 128
-        tau: Annotated[float, Within(0, 1, open_low=True)] = 0.005  # Share of the critics mixed into their targets.
+        critic_hidden: tuple[Width, ...] | None = None  # The widths of the critics' hidden layers. None: as hidden.
         alpha: Positive = 0.1  # The temperature at the start: what a unit of entropy is worth.
         learn_alpha: bool = True  # Adjust the temperature to keep the entropy at its target.
         target_entropy: float | None = None  # None: minus the number of dimensions of an action.
+
+        @property
+        def critic_widths(self) -> tuple[int, ...]:
+            return self.hidden if self.critic_hidden is None else self.critic_hidden
 
         def inapplicable(self) -> dict[str, str]:
             idle = () if self.learn_alpha else ("target_entropy",)
@@ -59,7 +65,8 @@ class SAC(Agent):
     def make_critics(self) -> nn.Module:
         """(obs, action) -> [K, ...]."""
         settings, body = self.settings, self.make_body(hidden=(), critic=True)
-        return Critics(body, self.spaces, 2, settings.hidden, settings.activation, settings.layer_norm)
+        widths = [body.features + self.spaces.numbers, *settings.critic_widths, 1]
+        return Critics(body, ensemble_mlp(2, widths, settings.activation, settings.layer_norm))
 
     @property
     def alpha(self) -> Tensor:
@@ -70,6 +77,7 @@ class SAC(Agent):
         return Decision(policy.mode() if greedy else policy.sample(random)[0])
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
+        copy_targets(self, experience)
         for _ in range(self.settings.updates_per_round):
             yield self.update(self.sample(experience), experience.random)
 
@@ -85,25 +93,38 @@ class SAC(Agent):
     def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Tensor:
         return batch.mean(self.alpha * log_prob - self.critics(batch.obs, action).amin(0))
 
+    def alpha_loss(self, entropy: Tensor) -> Tensor:
+        """Cools when the entropy is above its target, and warms when it is below."""
+        return self.log_alpha * (entropy - self.target_entropy)
+
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
-        # 1. Fit the critics to the target.
+        return self.update_critics(batch, random) | self.update_actor(batch, random)
+
+    @tensor_only
+    def update_critics(self, batch: Batch, random: Random) -> Metrics:
+        """Fits the critics to the target, and lets the target critics follow."""
         with torch.no_grad():
             target = self.target(batch, random)
         error = td_error(self.critics(batch.obs, batch.action), target)  # [K, B]
-        critic_loss = self.critic_loss(batch, error)
-        self.critic_optimizer.step(critic_loss)
-        # 2. Move the actor toward high value and high entropy.
+        loss = self.critic_loss(batch, error)
+        self.critic_optimizer.step(loss)
+        mix_targets(self)
+        return {"critic_loss": loss, "priority": error.abs().mean(0)}
+
+    @tensor_only
+    def update_actor(self, batch: Batch, random: Random) -> Metrics:
+        """Moves the actor toward high value and high entropy, and then adjusts the temperature."""
         action, log_prob = self.actor(batch.obs).sample(random)
-        actor_loss = self.actor_loss(batch, action, log_prob)
-        self.actor_optimizer.step(actor_loss)
-        # 3. Cool when entropy is above its target, warm when below; then let the target critics follow.
+        loss = self.actor_loss(batch, action, log_prob)
+        self.actor_optimizer.step(loss)
+        return {"actor_loss": loss} | self.update_alpha(batch, log_prob)
+
+    def update_alpha(self, batch: Batch, log_prob: Tensor) -> Metrics:
         entropy = -batch.mean(log_prob).detach() / batch.weight.mean()  # Priorities' weights average less than one.
         if self.settings.learn_alpha:
-            self.alpha_optimizer.step(self.log_alpha * (entropy - self.target_entropy))
-        self.critics_target.follow(self.settings.tau)
-        losses = {"critic_loss": critic_loss, "actor_loss": actor_loss}
-        return losses | {"entropy": entropy, "alpha": self.alpha, "priority": error.abs().mean(0)}
+            self.alpha_optimizer.step(self.alpha_loss(entropy))
+        return {"entropy": entropy, "alpha": self.alpha}
 
     def inspect(self, obs: Obs) -> dict[str, Tensor]:
         return dict(self.actor(obs).describe())

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from canter.agents.continuous.ddpg import DDPG
+from canter.agents.targets import copy_targets
 from canter.core.random import Random
 from canter.core.records import Batch, Metrics
 from canter.core.settings import Count, NonNegative
@@ -24,6 +25,7 @@ class TD3(DDPG):
     settings: Settings
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
+        copy_targets(self, experience)
         for _ in range(self.settings.updates_per_round):
             batch = self.sample(experience)
             metrics = self.update_critics(batch, experience.random)

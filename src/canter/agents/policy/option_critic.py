@@ -11,18 +11,19 @@ from torch import Tensor, nn
 
 from canter.agents.agent import Agent
 from canter.agents.settings import Rate, WholeRolloutSettings
+from canter.agents.targets import HardTargetSettings, copy_targets, mix_targets
 from canter.agents.value.base import Epsilon
 from canter.core.marks import tensor_only
 from canter.core.random import Random
 from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.schedule import Schedule
-from canter.core.settings import Count, Positive, Within
+from canter.core.settings import Positive, Within
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
 from canter.maths.distributional import select_row
 from canter.maths.distributions import Categorical
 from canter.maths.losses import select, td_error
-from canter.maths.masks import combine_masks, epsilon_greedy, mask_scores
+from canter.maths.masks import epsilon_greedy, mask_combinations
 from canter.maths.returns import lambda_return
 from canter.nets.body import Body
 from canter.nets.layers import orthogonal
@@ -41,8 +42,7 @@ class OptionNetwork(nn.Module):
 
     def forward(self, obs: Obs) -> tuple[Tensor, Tensor, Tensor]:
         features = self.body(obs)
-        legal = None if obs.mask is None else combine_masks(obs.mask, self.choices)[..., None, :]
-        logits = mask_scores(self.policies(features).unflatten(-1, (self.options, -1)), legal)
+        logits = mask_combinations(self.policies(features).unflatten(-1, (self.options, -1)), obs.mask, self.choices)
         return self.q(features), self.ending(features).sigmoid(), logits
 
 
@@ -51,7 +51,7 @@ class OptionCritic(Agent):
 
     takes = "discrete"
 
-    class Settings(WholeRolloutSettings):
+    class Settings(WholeRolloutSettings, HardTargetSettings):
         num_envs: int = 8
         rollout_steps: int = 5
         optimizer: OptimizerName = "rmsprop"
@@ -62,7 +62,6 @@ class OptionCritic(Agent):
         epsilon: Epsilon = Schedule("1:0.1@10%")  # The share of options that are chosen at random.
         switching_cost: float = 0.01  # What ending an option is charged; more makes options longer.
         entropy_weight: Rate = Schedule(0.01)  # The weight of the entropy bonus within options.
-        target_every_steps: Count = 1_000  # Steps between two copies of the network into the target.
 
     settings: Settings
     numbers: Tensor
@@ -97,8 +96,7 @@ class OptionCritic(Agent):
         return Decision(policy.mode() if greedy else policy.sample(random), {"option": option, "starts": ~stays}, carry)
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
-        if experience.crossed(self.settings.target_every_steps):
-            self.network_target.follow()
+        copy_targets(self, experience)
         rollout = experience.rollout
         yield self.update(rollout.as_one_batch(return_=self.target(rollout.batch)), experience.random)
 
@@ -126,6 +124,7 @@ class OptionCritic(Agent):
         }
         entropy = batch.mean(policy.entropy())
         self.optimizer.step(sum(losses.values()) - self.settings.entropy_weight * entropy)
+        mix_targets(self)
         self.start_rate.lerp_(batch.mean(batch.extras["starts"].float()), 0.05)
         use = {f"option_use/{k}": batch.mean((option == k).float()) for k in range(self.settings.options)}
         return losses | use | {"entropy": entropy, "option_duration": 1 / self.start_rate.clamp(min=1e-6)}

@@ -1,7 +1,8 @@
 """Deep Q-learning (Mnih et al. 2015).
 
-Double Q-learning (van Hasselt et al. 2016), dueling heads, noisy layers, n-step returns and priorities are
-settings. The last two are the replay's work, and reach this file only as a batch's discount and weight.
+Double Q-learning (van Hasselt et al. 2016), Munchausen targets (Vieillard et al. 2020), dueling heads, noisy layers,
+n-step returns and priorities are settings. The last two are the replay's work, and reach this file only as a batch's
+discount and weight.
 """
 
 from collections.abc import Iterator
@@ -11,15 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.settings import Rate, ReplaySettings
+from canter.agents.targets import HardTargetSettings, copy_targets, mix_targets
 from canter.agents.value.base import QAgent
+from canter.core.errors import SettingError
 from canter.core.marks import tensor_only
 from canter.core.random import Random
 from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.schedule import Schedule
-from canter.core.settings import Count, Positive
+from canter.core.settings import Positive, Share
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
 from canter.maths.losses import double_q_value, huber, select, td_error
+from canter.maths.munchausen import munchausen_bonus, soft_value
 from canter.nets.layers import Linear
 from canter.nets.noisy import NoisyLinear, perturbed
 from canter.nets.target import Target
@@ -28,19 +32,31 @@ from canter.nets.target import Target
 class DQN(QAgent):
     """Deep Q-learning from replay, for discrete actions."""
 
-    class Settings(QAgent.Settings, ReplaySettings):
+    class Settings(QAgent.Settings, ReplaySettings, HardTargetSettings):
         lr: Rate = Schedule("1e-3:1e-4")
         batch_size: int = 128
         hidden: tuple[int, ...] = (128, 128)
         max_grad_norm: Positive | None = 10.0
         update_every_steps: int = 4
-        target_every_steps: Count = 500  # Steps between two copies of the network into the target.
-        double: bool = True  # The network chooses the next action, and the target scores it.
+        target_every_steps: int = 500
+        double: bool | None = None  # The network picks the next action for the target. None: unless munchausen.
         noisy: bool = False  # Explore by learned noise in the weights, instead of by epsilon.
         loss: Literal["huber", "squared"] = "huber"  # What is made of the error.
+        munchausen: bool = False  # A soft target, with the action's log-probability added to its reward.
+        munchausen_bonus: Share = 0.9  # The weight of that log-probability.
+        munchausen_temperature: Positive = 0.03  # Of the softmax policy over the target's values.
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            if self.double is None:
+                vars(self)["double"] = not self.munchausen
+            if self.double and self.munchausen:
+                raise SettingError("double cannot combine with munchausen, which picks no action. Set double=False.")
 
         def inapplicable(self) -> dict[str, str]:
-            return super().inapplicable() | ({"epsilon": "noisy layers explore without it"} if self.noisy else {})
+            idle = () if self.munchausen else ("munchausen_bonus", "munchausen_temperature")
+            reasons = super().inapplicable() | dict.fromkeys(idle, "add munchausen=True")
+            return reasons | ({"epsilon": "noisy layers explore without it"} if self.noisy else {})
 
     settings: Settings
 
@@ -59,16 +75,23 @@ class DQN(QAgent):
             return Decision(self.q(obs).argmax(-1))
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
-        if experience.crossed(self.settings.target_every_steps):
-            self.q_target.follow()
+        copy_targets(self, experience)
         for _ in range(self.settings.updates_per_round):
             yield self.update(self.sample(experience), experience.random)
 
     def target(self, batch: Batch) -> Tensor:
         """The reward, plus the discounted value of the best next action."""
         next_q = self.q_target(batch.next_obs)
+        if self.settings.munchausen:
+            next_value = soft_value(next_q, self.settings.munchausen_temperature)
+            return self.munchausen_reward(batch) + batch.discount * next_value
         next_value = double_q_value(self.q(batch.next_obs), next_q) if self.settings.double else next_q.amax(-1)
         return batch.reward + batch.discount * next_value
+
+    def munchausen_reward(self, batch: Batch) -> Tensor:
+        """With the bonus for the stored action: the first of `n_step`, and also one that ended its episode."""
+        bonus = munchausen_bonus(self.q_target(batch.obs), batch.action, self.settings.munchausen_temperature)
+        return batch.reward + self.settings.munchausen_bonus * bonus
 
     def critic_loss(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:
         """Each sample's loss, and the size of its error, which becomes its priority."""
@@ -83,4 +106,5 @@ class DQN(QAgent):
             losses, priority = self.critic_loss(batch, random)
         loss = batch.mean(losses)
         self.optimizer.step(loss)
+        mix_targets(self)
         return {"critic_loss": loss, "priority": priority}

@@ -3,34 +3,34 @@
 Unlike the paper it acts on evenly spaced fractions, not drawn ones, so that its policy is deterministic.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from canter.agents.value.dqn import DQN
+from canter.agents.acting import OfActing
+from canter.agents.value.qr_dqn import QuantileAgent
 from canter.core.errors import SettingError
 from canter.core.random import Random
 from canter.core.records import Batch
-from canter.core.settings import Positive, Within
+from canter.core.settings import Within
 from canter.maths.distributional import quantile_loss, select_row
 from canter.nets.layers import mlp
 from canter.nets.values import ImplicitQuantileNetwork
 
 Samples = Annotated[int, Within(1, 1024)]
+Risk = Annotated[float, Within(0, 1, open_low=True)]
 
 
-class IQN(DQN):
+class IQN(QuantileAgent):
     """Q-learning with implicit quantiles, for discrete actions."""
 
-    class Settings(DQN.Settings):
+    class Settings(QuantileAgent.Settings):
         hidden: tuple[int, ...] = (64, 64)  # The widths of the hidden layers. The last follows the fraction's entry.
         batch_size: int = 64
-        max_grad_norm: Positive | None = None
         quantiles: Samples = 8  # Fractions drawn for the prediction, and as many for the target.
-        acting_quantiles: Samples = 32  # Fractions over which an action's value is averaged.
-        risk: Annotated[float, Within(0, 1, open_low=True)] = 1.0  # Act on this lowest share of returns (CVaR).
-        loss: Literal["huber", "absolute"] = "huber"  # type: ignore[assignment]
+        acting_quantiles: OfActing[Samples] = 32  # Fractions over which an action's value is averaged.
+        risk: OfActing[Risk] = 1.0  # Act on this lowest share of returns (CVaR).
 
         def __post_init__(self) -> None:
             super().__post_init__()
@@ -55,10 +55,9 @@ class IQN(DQN):
     def target(self, batch: Batch, random: Random) -> Tensor:  # type: ignore[override]
         """Samples of the return, from the best next action. [..., N]."""
         chooser = self.q if self.settings.double else self.q_target
-        best = chooser(batch.next_obs, self.fractions(batch, self.settings.acting_quantiles, random)).argmax(-1)
+        next_q = chooser(batch.next_obs, self.fractions(batch, self.settings.acting_quantiles, random))
         fractions = self.fractions(batch, self.settings.quantiles, random)
-        next_quantiles = select_row(self.q_target.network.quantiles(batch.next_obs, fractions), best)
-        return batch.reward[..., None] + batch.discount[..., None] * next_quantiles
+        return self.quantile_target(batch, next_q, self.q_target.network.quantiles(batch.next_obs, fractions))
 
     def critic_loss(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:
         with torch.no_grad():

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from canter.agents.settings import Rate, WholeRolloutSettings
+from canter.agents.targets import HardTargetSettings, copy_targets, mix_targets
 from canter.agents.value.base import QAgent
 from canter.core.marks import tensor_only
 from canter.core.random import Random
 from canter.core.records import Batch, Metrics
 from canter.core.schedule import Schedule
-from canter.core.settings import Count, Positive
+from canter.core.settings import Positive
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
 from canter.maths.returns import lambda_return
@@ -20,12 +21,11 @@ from canter.nets.target import Target
 class NStepDQN(QAgent):
     """Q-learning on short rollouts with a target network, for discrete actions."""
 
-    class Settings(WholeRolloutSettings, QAgent.Settings):
+    class Settings(WholeRolloutSettings, QAgent.Settings, HardTargetSettings):
         num_envs: int = 8
         rollout_steps: int = 5
         lr: Rate = Schedule("2e-3:0")
         max_grad_norm: Positive | None = 5.0
-        target_every_steps: Count = 1_000  # Steps between two copies of the network into the target.
 
     settings: Settings
 
@@ -34,8 +34,7 @@ class NStepDQN(QAgent):
         self.q_target = Target(self.q)
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
-        if experience.crossed(self.settings.target_every_steps):
-            self.q_target.follow()
+        copy_targets(self, experience)
         rollout = experience.rollout
         yield self.update(rollout.as_one_batch(return_=self.target(rollout.batch)), experience.random)
 
@@ -47,4 +46,6 @@ class NStepDQN(QAgent):
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
-        return self.fit(batch, batch.extras["return_"])
+        metrics = self.fit(batch, batch.extras["return_"])
+        mix_targets(self)
+        return metrics

@@ -10,16 +10,30 @@ from canter.core.random import Random
 from canter.core.records import Batch
 from canter.core.settings import Positive, Within
 from canter.maths.distributional import midpoints, quantile_loss, select_row
+from canter.maths.munchausen import soft_quantiles
 from canter.nets.values import QuantileNetwork
 
 
-class QRDQN(DQN):
-    """Q-learning by quantile regression, for discrete actions."""
+class QuantileAgent(DQN):
+    """What QR-DQN and IQN share."""
 
     class Settings(DQN.Settings):
         max_grad_norm: Positive | None = None
-        quantiles: Annotated[int, Within(1, 4096)] = 16  # How many are learned for each action.
         loss: Literal["huber", "absolute"] = "huber"  # type: ignore[assignment]
+
+    def quantile_target(self, batch: Batch, next_q: Tensor, next_quantiles: Tensor) -> Tensor:
+        """Samples of the return, under the policy of `next_q`. [..., A], [..., A, N] -> [..., N]."""
+        if self.settings.munchausen:
+            next_returns = soft_quantiles(next_quantiles, next_q, self.settings.munchausen_temperature)
+            return self.munchausen_reward(batch)[..., None] + batch.discount[..., None] * next_returns
+        return batch.reward[..., None] + batch.discount[..., None] * select_row(next_quantiles, next_q.argmax(-1))
+
+
+class QRDQN(QuantileAgent):
+    """Q-learning by quantile regression, for discrete actions."""
+
+    class Settings(QuantileAgent.Settings):
+        quantiles: Annotated[int, Within(1, 4096)] = 16  # How many are learned for each action.
 
     settings: Settings
     q: QuantileNetwork
@@ -31,9 +45,8 @@ class QRDQN(DQN):
 
     def target(self, batch: Batch) -> Tensor:
         """Samples of the return: one for each quantile of the best next action. [..., N]."""
-        best = (self.q if self.settings.double else self.q_target)(batch.next_obs).argmax(-1)
-        next_quantiles = select_row(self.q_target.network.quantiles(batch.next_obs), best)
-        return batch.reward[..., None] + batch.discount[..., None] * next_quantiles
+        next_q = (self.q if self.settings.double else self.q_target)(batch.next_obs)
+        return self.quantile_target(batch, next_q, self.q_target.network.quantiles(batch.next_obs))
 
     def critic_loss(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:
         with torch.no_grad():

@@ -1,0 +1,154 @@
+"""FlashSAC (Kim et al. 2026): SAC with categorical critics, and with every weight, feature and return kept bounded."""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated
+
+import torch
+from torch import Tensor, nn
+
+from canter.agents.continuous.sac import SAC
+from canter.agents.settings import Rate, Short, Width
+from canter.agents.support import SupportSettings, warn_if_returns_leave_support
+from canter.agents.targets import Tau, copy_targets, mix_targets
+from canter.core.errors import SettingError
+from canter.core.random import Random
+from canter.core.records import Batch, Decision, Metrics, Obs
+from canter.core.schedule import Schedule
+from canter.core.settings import Count, Positive, Within
+from canter.core.spaces import Spaces
+from canter.experience.experience import Experience
+from canter.maths.distributional import cross_entropy, project, select_row
+from canter.maths.distributions import SquashedGaussian
+from canter.maths.noise import zeta_steps
+from canter.nets.body import Body
+from canter.nets.critics import CategoricalCritics
+from canter.nets.ensembles import Ensemble
+from canter.nets.norms import measuring
+from canter.nets.unit import UnitLinear, project_weights, unit_trunk
+
+_TARGET_STD = 0.15
+
+
+class FlashActor(nn.Module):
+    def __init__(self, body: Body, head: nn.Module) -> None:
+        super().__init__()
+        self.body, self.head = body, head
+
+    def forward(self, obs: Obs, beside: Obs | None = None) -> SquashedGaussian:
+        """`beside` are further observations, which only share in the batch's statistics."""
+        features = self.body(obs)
+        outputs = self.head(features) if beside is None else self.head(torch.stack([features, self.body(beside)]))[0]
+        mean, spread = outputs.chunk(2, -1)
+        return SquashedGaussian(mean, -4 + 6 * spread.tanh())
+
+
+class FlashSAC(SAC):
+    """SAC with normalised residual networks and categorical critics, for bounded continuous actions."""
+
+    class Settings(SAC.Settings, SupportSettings):
+        lr: Rate = Schedule("3e-4:1.5e-4")
+        batch_size: Annotated[int, Within(2)] = 256
+        hidden: tuple[int, ...] = (32, 32)  # The actor's residual blocks, which all have one width.
+        critic_hidden: tuple[Width, ...] | None = (64, 64)  # Those of the critics. None: as hidden.
+        normalize_obs: bool = False
+        tau: Tau = 0.01
+        alpha: Positive = 0.01
+        target_entropy: float | None = None  # None: that of a Gaussian with a deviation of 0.15.
+        atoms: int = 101
+        support: tuple[float, float] = (-5.0, 5.0)
+        actor_every_updates: Count = 2  # Updates of the critics for each of the actor and the temperature.
+        longest_noise_steps: Short = 16  # Exploration holds its noise for a random time, up to this.
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            for name, widths in {"hidden": self.hidden, "critic_hidden": self.critic_widths}.items():
+                if len(set(widths)) != 1:
+                    raise SettingError(
+                        f"{name}={widths} does not fit flash-sac: give one width for each residual block, "
+                        "and the same for all, as in (64, 64)."
+                    )
+
+        def inapplicable(self) -> dict[str, str]:
+            return super().inapplicable() | {"layer_norm": "its layers are batch-normalised"}
+
+    settings: Settings
+    critics: CategoricalCritics
+    _has_warned = False
+
+    def __init__(self, spaces: Spaces, settings: Settings) -> None:
+        super().__init__(spaces, settings)
+        if settings.target_entropy is None:
+            self.target_entropy = spaces.numbers / 2 * math.log(2 * math.pi * math.e * _TARGET_STD**2)
+        self.reward_scale.bound = 5.0
+        project_weights(self)  # The targets' too, so that they start equal.
+
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        return UnitLinear(features, outputs, bias=True)
+
+    def make_actor(self) -> FlashActor:
+        body, widths = self.make_body(hidden=()), self.settings.hidden
+        trunk = unit_trunk(body.features, widths[0], len(widths), self.settings.activation)
+        return FlashActor(body, nn.Sequential(*trunk, self.make_head(widths[0], 2 * self.spaces.numbers)))
+
+    def make_critics(self) -> CategoricalCritics:
+        settings, body, widths = self.settings, self.make_body(hidden=(), critic=True), self.settings.critic_widths
+        trunk = unit_trunk(body.features + self.spaces.numbers, widths[0], len(widths), settings.activation, members=2)
+        head = Ensemble(2, *trunk, UnitLinear(widths[0], settings.atoms, members=2, bias=True))
+        return CategoricalCritics(body, head, torch.linspace(*settings.support, settings.atoms))
+
+    def carry_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The noise, and for how many more steps it is held."""
+        return {"noise": (self.spaces.numbers,), "held": ()}
+
+    def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
+        policy, held = self.actor(obs), obs.carry["held"]
+        if greedy:
+            return Decision(policy.mode())
+        noise = torch.where(held[..., None] > 0, obs.carry["noise"], random.normal(policy.mean.shape))
+        held = torch.where(held > 0, held, zeta_steps(random.uniform(held.shape), self.settings.longest_noise_steps))
+        return Decision(policy.at(noise)[0], carry={"noise": noise, "held": held - 1})
+
+    def learn(self, experience: Experience) -> Iterator[Metrics]:
+        copy_targets(self, experience)
+        for _ in range(self.settings.updates_per_round):
+            batch, is_due = self.sample(experience), experience.updates % self.settings.actor_every_updates == 0
+            metrics = self.update_actor(batch, experience.random) if is_due else {}
+            yield metrics | self.update_critics(batch, experience.random)
+        self._has_warned = self._has_warned or warn_if_returns_leave_support(self.settings, experience)
+
+    def target(self, batch: Batch, next_action: Tensor, log_prob: Tensor) -> Tensor:  # type: ignore[override]
+        """The soft return's distribution on the atoms, by the target critic with the lower mean. [..., N]."""
+        with measuring(self.critics_target):
+            _, logits = self.critics_target.network.jointly(batch, next_action)
+        lower = select_row(logits.movedim(0, -2), self.critics.value_of(logits).argmin(0))
+        next_returns = self.critics.atoms - self.alpha * log_prob[..., None]
+        returns = batch.reward[..., None] + batch.discount[..., None] * next_returns
+        return project(returns, lower.softmax(-1), *self.settings.support)
+
+    def critic_loss(self, batch: Batch, error: Tensor) -> Tensor:
+        """The error is each critic's cross-entropy."""
+        return batch.mean(error.mean(0))
+
+    def alpha_loss(self, entropy: Tensor) -> Tensor:
+        return self.log_alpha.exp() * (entropy - self.target_entropy)
+
+    def update_actor(self, batch: Batch, random: Random) -> Metrics:
+        with measuring(self.actor):
+            action, log_prob = self.actor(batch.obs, beside=batch.next_obs).sample(random)
+        loss = self.actor_loss(batch, action, log_prob)
+        self.actor_optimizer.step(loss)
+        project_weights(self.actor)
+        return {"actor_loss": loss} | self.update_alpha(batch, log_prob)
+
+    def update_critics(self, batch: Batch, random: Random) -> Metrics:
+        with torch.no_grad():
+            next_action, log_prob = self.actor(batch.next_obs).sample(random)
+            target = self.target(batch, next_action, log_prob)
+        with measuring(self.critics):
+            error, divergence = cross_entropy(self.critics.jointly(batch, next_action)[0], target)
+        loss = self.critic_loss(batch, error)
+        self.critic_optimizer.step(loss)
+        project_weights(self.critics)
+        mix_targets(self)
+        return {"critic_loss": loss, "priority": divergence.mean(0)}

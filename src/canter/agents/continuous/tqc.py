@@ -1,0 +1,70 @@
+"""Truncated quantile critics (Kuznetsov et al. 2020): SAC whose pessimism is how many of the top quantiles it drops."""
+
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from canter.agents.continuous.sac import SAC
+from canter.agents.targets import mix_targets
+from canter.core.errors import SettingError
+from canter.core.random import Random
+from canter.core.records import Batch, Metrics, Obs
+from canter.core.settings import CountOrZero, Within
+from canter.maths.distributional import midpoints, quantile_loss
+from canter.nets.critics import QuantileCritics
+from canter.nets.ensembles import ensemble_mlp
+
+
+class TQC(SAC):
+    """SAC with truncated quantile critics, for bounded continuous actions."""
+
+    class Settings(SAC.Settings):
+        critics: Annotated[int, Within(1, 64)] = 2  # How many there are.
+        quantiles: Annotated[int, Within(1, 1024)] = 25  # How many each critic learns.
+        dropped_quantiles: CountOrZero = 4  # How many of the highest, of all critics together, the target leaves out.
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            if self.dropped_quantiles >= self.critics * self.quantiles:
+                raise SettingError(
+                    f"dropped_quantiles={self.dropped_quantiles} leaves none of the {self.critics} x {self.quantiles} "
+                    "that the critics learn. Drop fewer: two for each critic is usual."
+                )
+
+    settings: Settings
+    critics: QuantileCritics
+
+    def make_critics(self) -> QuantileCritics:
+        settings, body = self.settings, self.make_body(hidden=(), critic=True)
+        widths = [body.features + self.spaces.numbers, *settings.critic_widths, settings.quantiles]
+        return QuantileCritics(body, ensemble_mlp(settings.critics, widths, settings.activation, settings.layer_norm))
+
+    def target(self, batch: Batch, random: Random) -> Tensor:
+        """Samples of the soft return: all critics' quantiles pooled, without the highest. [..., kept]."""
+        action, log_prob = self.actor(batch.next_obs).sample(random)
+        pooled = self.critics_target.network.outputs(batch.next_obs, action).movedim(0, -2).flatten(-2)
+        kept: Tensor = pooled.sort(stable=True).values[..., : pooled.shape[-1] - self.settings.dropped_quantiles]
+        return batch.reward[..., None] + batch.discount[..., None] * (kept - self.alpha * log_prob[..., None])  # type: ignore[no-any-return]
+
+    def critic_loss(self, batch: Batch, target: Tensor) -> Tensor:
+        """Each sample's quantile loss, averaged over critics, quantiles and the target's samples."""
+        quantiles, count = self.critics.outputs(batch.obs, batch.action), self.settings.quantiles
+        return quantile_loss(quantiles, midpoints(count).to(quantiles), target).mean(0) / count
+
+    def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Tensor:
+        """The target is pessimistic already, so the actor sees the mean of all quantiles."""
+        return batch.mean(self.alpha * log_prob - self.critics(batch.obs, action).mean(0))
+
+    def update_critics(self, batch: Batch, random: Random) -> Metrics:
+        with torch.no_grad():
+            target = self.target(batch, random)
+        losses = self.critic_loss(batch, target)
+        loss = batch.mean(losses)
+        self.critic_optimizer.step(loss)
+        mix_targets(self)
+        return {"critic_loss": loss, "priority": losses}
+
+    def value(self, obs: Obs) -> Tensor:
+        q: Tensor = self.critics(obs, self.actor(obs).mode())
+        return q.mean(0)

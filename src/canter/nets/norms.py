@@ -1,0 +1,86 @@
+"""Normalisations for one network, [..., width], or for the members of an ensemble, [K, B, width]."""
+
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, nn
+
+from canter.nets.layers import switched
+
+_MOMENTUM = 0.01
+
+
+def feature_shape(width: int, members: int | None) -> tuple[int, ...]:
+    """The shape of a weight for each feature."""
+    return (width,) if members is None else (members, 1, width)
+
+
+class BatchNorm(nn.Module):
+    """Batch normalisation (Ioffe and Szegedy 2015): by the batch inside `measuring`, elsewhere by running statistics.
+
+    It ignores `train()` and `eval()`, since one update passes through the same network in both ways.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    is_measuring = False
+    eps = 1e-5
+
+    def __init__(self, width: int, members: int | None = None) -> None:
+        super().__init__()
+        shape, self.first_axis = feature_shape(width, members), int(members is not None)
+        self.scale, self.shift = nn.Parameter(torch.ones(shape)), nn.Parameter(torch.zeros(shape))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.is_measuring:
+            return (x - self.mean) * (self.scale / (self.variance + self.eps).sqrt()) + self.shift
+        axes, rows = tuple(range(self.first_axis, x.dim() - 1)), x.numel() // self.mean.numel()
+        mean = x.mean(axes).view(self.mean.shape)
+        centred = x - mean
+        variance = centred.square().mean(axes).view(self.mean.shape)
+        deviation = (variance + self.eps).sqrt()
+        scale, shift = self.affine(mean.detach(), deviation.detach())
+        self.mean.lerp_(mean.detach(), _MOMENTUM)
+        self.variance.lerp_(variance.detach() * (rows / max(rows - 1, 1)), _MOMENTUM)
+        return centred * (scale / deviation) + shift
+
+    def affine(self, mean: Tensor, deviation: Tensor) -> tuple[Tensor, Tensor]:
+        """What scales and shifts a batch with these statistics, once it is standardised."""
+        return self.scale, self.shift
+
+
+class BatchRenorm(BatchNorm):
+    """Batch renormalisation (Ioffe 2017): after some batches, corrects each toward the running statistics."""
+
+    batches: Tensor
+    eps = 1e-3
+
+    def __init__(self, width: int, members: int | None = None, *, warmup_batches: int) -> None:
+        super().__init__(width, members)
+        self.warmup_batches = warmup_batches
+        self.register_buffer("batches", torch.zeros((), dtype=torch.int64))
+
+    def affine(self, mean: Tensor, deviation: Tensor) -> tuple[Tensor, Tensor]:
+        running_deviation, is_warm = (self.variance + self.eps).sqrt(), self.batches >= self.warmup_batches
+        ratio = torch.where(is_warm, (deviation / running_deviation).clamp(1 / 3, 3), 1.0)
+        offset = torch.where(is_warm, ((mean - self.mean) / running_deviation).clamp(-5, 5), 0.0)
+        self.batches += 1
+        return self.scale * ratio, self.scale * offset + self.shift
+
+
+def measuring(module: nn.Module) -> AbstractContextManager[None]:
+    """In the block, the module's `BatchNorm`s use each batch's statistics, and move their running ones."""
+    return switched(module, BatchNorm, is_measuring=True)
+
+
+class RMSNorm(nn.Module):
+    """Divides each row by its root mean square (Zhang and Sennrich 2019)."""
+
+    def __init__(self, width: int, members: int | None = None) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(feature_shape(width, members)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * self.scale
