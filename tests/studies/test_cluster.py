@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import dask
@@ -135,7 +136,7 @@ def test_code_that_the_workers_cannot_import_is_refused(cluster, tmp_path, monke
 def test_another_canter_is_refused_and_another_torch_is_noted(cluster, monkeypatch):
     versions = cluster_module._versions()
     monkeypatch.setattr(cluster_module, "_versions", lambda: versions | {"canter": "0.0"})
-    with pytest.raises(CanterError, match="this process has 0.0. Install"), open_pool(1, cluster.address, "study"):
+    with pytest.raises(CanterError, match=r"process has 0\.0\. Install"), open_pool(1, cluster.address, "study"):
         pass
     monkeypatch.setattr(cluster_module, "_versions", lambda: versions | {"torch": "1.0"})
     with pytest.warns(CanterWarning, match="has torch.*to the bit"), open_pool(1, cluster.address, "study"):
@@ -144,12 +145,13 @@ def test_another_canter_is_refused_and_another_torch_is_noted(cluster, monkeypat
 
 def test_a_late_worker_is_checked_and_a_lost_scheduler_stops_the_study(monkeypatch, tmp_path):
     with dask_cluster(workers=0) as empty, dask.config.set({"distributed.comm.timeouts.connect": "2s"}):
-        with monkeypatch.context() as patch:
+        with monkeypatch.context() as patch, ExitStack() as stack:
             patch.setattr(cluster_module, "_versions", lambda: {"Python": "2.7"})
-            with pytest.warns(CanterWarning, match="no workers yet"), open_pool(1, empty.address, "study") as pool:
-                empty.add_workers()
-                with pytest.raises(CanterError, match="has Python"):
-                    list(as_finished(pool, abs, [1]))
+            with pytest.warns(CanterWarning, match="no workers yet"):
+                pool = stack.enter_context(open_pool(1, empty.address, "study"))
+            empty.add_workers()
+            with pytest.raises(CanterError, match="has Python"):
+                list(as_finished(pool, abs, [1]))
         with open_pool(None, empty.address, "study") as pool:
             pool.submit(lingering(tmp_path))
             _, process = pids_of_lingering(tmp_path)

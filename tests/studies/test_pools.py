@@ -14,6 +14,7 @@ from waiting import is_gone, wait_until
 
 from canter import CanterError, CanterWarning
 from canter.core.errors import warn
+from canter.core.settings import Settings, Share
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.settings import RunSettings
 from canter.studies import pools
@@ -45,6 +46,15 @@ def test_an_exception_keeps_its_kind_text_and_traceback(pool):
     with pytest.raises(LookupError, match="no such gear") as caught:
         pool.submit(fail_here).result()
     assert "in fail_here" in str(caught.value.__cause__)
+
+
+def test_a_class_arrives_with_its_full_name_and_its_settings(pool):
+    class Outer:
+        class Mine(Settings):
+            bonus: "Share" = 0.5
+
+    name, values = pool.submit(lambda: (Outer.Mine.__qualname__, Outer.Mine(bonus="1").as_dict())).result()
+    assert (name, values) == (Outer.Mine.__qualname__, {"bonus": 1.0})
 
 
 def test_a_warning_is_given_in_the_users_process(pool):
@@ -95,7 +105,7 @@ def test_work_may_depend_on_results():
     offered, seen = [1], []
     for _, future in keep_busy(pools.SerialPool(), lambda n: 2 * n, lambda: offered.pop() if offered else None):
         seen.append(future.result())
-        offered += [future.result()] * (future.result() < 8)
+        offered.extend(seen[-1:] if seen[-1] < 8 else [])
     assert seen == [2, 4, 8]
 
 
@@ -146,17 +156,12 @@ def start_script(text):
 
 def test_ctrl_c_saves_the_run_of_a_script_that_has_no_main_guard():
     script = start_script("""
-        from __future__ import annotations
         import os, pathlib
         import canter
-        from canter.core.settings import Settings, Share
         from canter.studies.pools import open_pool
 
         with open("starts", "a") as file:
             file.write("x")
-
-        class Mine(Settings):
-            bonus: Share = 0.5
 
         def train():
             class Announce(canter.Callback):
@@ -164,7 +169,6 @@ def test_ctrl_c_saves_the_run_of_a_script_that_has_no_main_guard():
                     if training.step == 8:
                         pathlib.Path("pid").write_text(str(os.getpid()))
 
-            assert Mine(bonus="1").bonus == 1
             canter.train("a2c", "CartPole-v1", steps="1B", out="run", compile="off", callbacks=[Announce()])
 
         with open_pool(2, None, ".") as pool:

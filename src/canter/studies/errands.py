@@ -86,15 +86,18 @@ def call_as_worker(call: Callable[[], Any]) -> Any:
 
 
 class _Pickler(parcel._ByValue):
+    """Keeps what cloudpickle loses of a class that is sent by value."""
+
     def reducer_override(self, obj: Any) -> Any:
         if obj is dataclasses.MISSING:  # Fields are compared with it by identity.
             return getattr, (dataclasses, "MISSING")
         reduced = super().reducer_override(obj)
-        if isinstance(obj, type) and issubclass(obj, Settings) and reduced is not NotImplemented:
-            # Annotations that are text refer to the class's module, which does not travel with it.
+        if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) > 2:
             attributes = reduced[2][0]
-            hints = typing.get_type_hints(obj, include_extras=True)
-            attributes["__annotations__"] = {name: hints[name] for name in obj.__annotations__}
+            attributes["__qualname__"] = obj.__qualname__  # A run's fingerprints are kept under it.
+            if issubclass(obj, Settings):  # Annotations that are text refer to a module, which does not travel.
+                hints = typing.get_type_hints(obj, include_extras=True)
+                attributes["__annotations__"] = {name: hints[name] for name in obj.__annotations__}
         return reduced
 
 
