@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -111,10 +112,10 @@ class TeamCollector:
             collector.record(steps_taken)
 
     def end(self, stream: int, step: int, info: dict[str, float]) -> Episode:
-        returns = {}
+        returns, length = {}, 0
         for group, collector in self._groups:
             for place, agent in enumerate(group.agents):
                 own = collector.end(stream * len(group.agents) + place, step, info)
                 assert own is not None  # No reward comes late.
-                returns[agent] = own.return_
-        return Episode(step, sum(returns.values()), own.length, info, agent_returns=returns)
+                returns[agent], length = own.return_, own.length
+        return Episode(step, sum(returns.values()), length, info, agent_returns=returns)

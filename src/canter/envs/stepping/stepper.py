@@ -46,7 +46,8 @@ def agreed(surveys: Mapping[int, Survey]) -> Survey:
 
 def allocate(survey: Survey, count: int, zeros: Allocate = np.zeros) -> tuple[Arrival, dict[str, Array]]:
     """The arrays that results come out of, and those that actions go into."""
-    arrivals, actions = [], {}
+    arrivals: list[Arrival] = []
+    actions: dict[str, Array] = {}
     for number, group in enumerate(survey.groups):
         spaces, streams = group.codec.spaces, count * (len(group.agents) or 1)
         arrival = new_arrival(spaces, streams, survey.info_shapes, zeros)
