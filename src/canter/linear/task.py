@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from canter.core.arrival import Array
-from canter.core.errors import SettingError
+from canter.core.errors import SettingError, suggestion
 from canter.envs.finite import FiniteMDP, numbers, probabilities
 from canter.linear import exact
 
@@ -17,7 +17,8 @@ from canter.linear import exact
 class Task:
     """Data are one unbroken trajectory of the behaviour policy, unless `states` or `dataset` is given.
 
-    target, behaviour   [S, A] or [A]   the target is uniform if left out, and the behaviour is the target
+    target, behaviour   [S, A] or [A]   the target is uniform if left out; the behaviour is the target, or is counted
+                                        from the dataset
     features            [S, F]          x(s); one-hot if left out
     pair_features       [S, A, G]       y(s, a); if left out, a copy of x(s) for each action
     weights, pair_weights   [F], [G]    where estimates of values start; 0 if left out
@@ -48,7 +49,8 @@ class Task:
         size = mdp.states
         self.mdp = mdp
         self.target = mdp.policy(np.full(mdp.actions, 1 / mdp.actions) if target is None else target, "target")
-        self.behaviour = self.target if behaviour is None else mdp.policy(behaviour, "behaviour")
+        self.dataset = None if dataset is None else _columns(dataset, mdp)
+        self.behaviour = self._behaviour(behaviour)
         self.require_coverage(self.target, "the target policy")
         self.features = numbers("features", np.eye(size) if features is None else features, (size, None))
         width = self.features.shape[1]
@@ -62,10 +64,11 @@ class Task:
         if (self.interest < 0).any():
             raise SettingError(f"interest is negative in state {self.interest.argmin()}: it must be at least 0.")
         self.states = None if states is None else probabilities("states", states, (size,))
-        self.dataset = None if dataset is None else self._checked(dataset)
 
     def replace(self, **changes: Any) -> "Task":
         """The task that the same arguments give, but for these."""
+        for name in changes.keys() - self._given.keys():
+            raise SettingError(f"A task has no {name!r}.{suggestion(name, self._given)}")
         return Task(**self._given | changes)
 
     @cached_property
@@ -100,24 +103,38 @@ class Task:
                 "cannot say what follows. Give that action a probability above 0 in behaviour."
             )
 
-    def _checked(self, dataset: pd.DataFrame | Mapping[str, ArrayLike]) -> dict[str, Array]:
-        limits = {"state": self.mdp.states, "action": self.mdp.actions, "next_state": self.mdp.states, "terminated": 2}
-        for name in ("state", "action", "reward", "next_state"):
-            if name not in dataset:
-                raise SettingError(f"The dataset has no column {name!r}: it needs state, action, reward, next_state.")
-        columns = {"reward": numbers("The dataset's reward", dataset["reward"], (None,))}
-        for name, limit in limits.items():
-            given = dataset.get(name, np.zeros_like(columns["reward"]))
-            column = numbers(f"The dataset's {name}", given, columns["reward"].shape)
-            if len(wrong := column[~np.isin(column, range(limit))]):
-                raise SettingError(f"The dataset has {name} {wrong[0]:g}: it must be a whole number below {limit}.")
-            columns[name] = column.astype(bool if name == "terminated" else np.intp)
-        if len(rows := np.flatnonzero(self.behaviour[columns["state"], columns["action"]] == 0)):
+    def _behaviour(self, given: ArrayLike | None) -> Array:
+        table = self.target if given is None else self.mdp.policy(given, "behaviour")
+        if self.dataset is None:
+            return table
+        if given is None:
+            visits = self.distribution[:, None]
+            return np.asarray(np.divide(self.pair_distribution, visits, out=table.copy(), where=visits > 0))
+        if len(rows := np.flatnonzero(table[self.dataset["state"], self.dataset["action"]] == 0)):
             raise SettingError(
                 f"Row {rows[0]} of the dataset has an action that the behaviour policy never takes in its state. "
-                "Set behaviour to the policy that made the data."
+                "Set behaviour to the policy that made the data, or leave it out."
             )
-        return columns
+        return table
+
+
+def _columns(dataset: pd.DataFrame | Mapping[str, ArrayLike], mdp: FiniteMDP) -> dict[str, Array]:
+    for name in ("state", "action", "reward", "next_state"):
+        if not isinstance(dataset, pd.DataFrame | Mapping) or name not in dataset:
+            raise SettingError(
+                f"The dataset has no column {name!r}: give a DataFrame or dict of state, action, reward, next_state."
+            )
+    columns = {"reward": numbers("The dataset's reward", dataset["reward"], (None,))}
+
+    def whole(name: str, limit: int) -> Array:
+        column = numbers(f"The dataset's {name}", dataset[name], columns["reward"].shape)
+        if len(wrong := column[~np.isin(column, range(limit))]):
+            raise SettingError(f"The dataset has {name} {wrong[0]:g}: it must be a whole number from 0 to {limit - 1}.")
+        return column.astype(np.intp)
+
+    move = whole("state", mdp.states), whole("action", mdp.actions), whole("next_state", mdp.states)
+    terminated = whole("terminated", 2) == 1 if "terminated" in dataset else mdp.terminated[move]
+    return columns | dict(zip(("state", "action", "next_state"), move, strict=True), terminated=terminated)
 
 
 def _vector(name: str, given: ArrayLike, size: int) -> Array:

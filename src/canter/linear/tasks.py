@@ -72,7 +72,7 @@ def microdrone(*, target: float = 0.5, behaviour: float = 0.5) -> Task:
 
 
 def exit_chain(length: int = 6) -> Task:
-    """Action 1 walks along a chain whose end pays 1. Action 0 leaves at once, for 80% of what the whole walk is worth."""
+    """Action 1 walks along a chain whose end pays 1. Action 0 leaves at once, for 80% of the whole walk's worth."""
     length, gamma = Setting("length", Count, None, (Within(1),)).read(length), 0.99
     state = np.eye(length)
     transitions = np.stack([state[[0] * length], np.roll(state, 1, axis=1)], 1)

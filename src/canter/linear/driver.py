@@ -1,0 +1,116 @@
+"""Runs a learner on a task, for all runs and all values of its settings at once."""
+
+import inspect
+import itertools
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from canter.core.arrival import Array
+from canter.core.errors import SettingError
+from canter.core.settings import Count, CountOrZero, Settings
+from canter.linear.learner import Learner
+from canter.linear.result import Result
+from canter.linear.sampling import Behaviour, Draws, Transition, stream
+from canter.linear.task import Task
+
+_MEASUREMENTS = 100
+
+
+class _Plan(Settings):
+    steps: Count = 1
+    runs: Count
+    seed: CountOrZero
+    measure_every_steps: Count | None = None
+
+
+def run(
+    learner: type[Learner],
+    task: Task,
+    *,
+    steps: int | str,
+    runs: int = 10,
+    seed: int = 0,
+    measure_every_steps: int | None = None,
+    **settings: Any,
+) -> Result:
+    """A setting given as a list is swept, and each combination of values is a variant with `runs` runs.
+
+    A run has the same random numbers in every variant and with every learner. The error is measured a hundred times,
+    unless `measure_every_steps` says otherwise. A run that diverges is reported in the result, and disturbs no other.
+    """
+    plan = _Plan(steps=steps, runs=runs, seed=seed, measure_every_steps=measure_every_steps)
+    _check(learner, task)
+    swept = {name: _values(name, given) for name, given in settings.items() if _is_list(given)}
+    variants = [
+        learner.Settings(**settings | dict(zip(swept, values, strict=True))).as_dict()
+        for values in itertools.product(*swept.values())
+    ]
+    columns = {name: [np.inf if each[name] is None else each[name] for each in variants] for name in variants[0]}
+    batched = SimpleNamespace(**{name: np.repeat(column, plan.runs) for name, column in columns.items()})
+    model = learner(task, batched, Draws(plan.seed, "learner", plan.runs, len(variants)))
+    data = stream(task, Draws(plan.seed, "data", plan.runs, len(variants)), model.behaviour)
+    truth = np.asarray(model.truth())
+
+    marks = [*range(0, plan.steps, plan.measure_every_steps or -(-plan.steps // _MEASUREMENTS)), plan.steps]
+    measured = []
+    with np.errstate(all="ignore"):
+        for count in np.diff(marks, prepend=0):
+            for transition in itertools.islice(data, count):
+                model.update(transition)
+            measured.append(_measure(model, truth))
+    estimates, errors = (np.stack(part) for part in zip(*measured, strict=True))
+    shape = len(marks), len(variants), plan.runs
+    return Result(
+        learner=model,
+        variants=[{name: each[name] for name in swept} for each in variants],
+        steps=np.array(marks),
+        estimates=estimates.reshape(*shape, *truth.shape),
+        errors=errors.reshape(shape),
+        truth=truth,
+    )
+
+
+def transitions(
+    task: Task, *, runs: int = 10, seed: int = 0, behaviour: Behaviour | None = None
+) -> Iterator[Transition]:
+    """The endless data that `run` learns from. `behaviour` maps states [runs] to probabilities [A, runs]."""
+    plan = _Plan(runs=runs, seed=seed)
+    return stream(task, Draws(plan.seed, "data", plan.runs), behaviour or (lambda state: None))
+
+
+def _check(learner: type[Learner], task: Task) -> None:
+    if not (isinstance(learner, type) and issubclass(learner, Learner)):
+        raise SettingError(f"The learner must be a class such as canter.linear.TD, not {learner!r:.80}.")
+    if inspect.isabstract(learner):
+        missing = ", ".join(sorted(learner.__abstractmethods__))
+        raise SettingError(f"{learner.__name__} lacks {missing}. Define them, or derive it from a learner such as TD.")
+    if not isinstance(task, Task):
+        raise SettingError(f"The task must be a Task, such as tasks.baird() or Task(mdp), not {task!r:.80}.")
+    if learner.needs and task.is_trajectory != (learner.needs == "a trajectory"):
+        remedy = "states=task.distribution" if task.is_trajectory else "states=None, dataset=None"
+        raise SettingError(f"{learner.__name__} needs {learner.needs}. Give it task.replace({remedy}).")
+
+
+def _is_list(given: Any) -> bool:
+    return isinstance(given, list | tuple | range) or np.ndim(given) > 0
+
+
+def _values(name: str, given: Any) -> list[Any]:
+    if len(given) == 0:
+        raise SettingError(f"{name} is an empty list: give it at least one value.")
+    return list(given)
+
+
+def _measure(model: Learner, truth: Array) -> tuple[Array, Array]:
+    """The estimates [B, ...] and their errors [B], which are infinite where they are not numbers."""
+    estimate = np.array(model.estimate())
+    if estimate.shape != (wanted := (*truth.shape, len(model.streams))):
+        raise SettingError(
+            f"{type(model).__name__}.estimate gave shape {estimate.shape}. It must be {wanted}: that of the truth, "
+            "and then the batch."
+        )
+    error = model.error(estimate - truth[..., None])
+    return np.moveaxis(estimate, -1, 0), np.where(np.isfinite(error), error, np.inf)

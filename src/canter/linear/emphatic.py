@@ -1,0 +1,105 @@
+"""Truncated emphatic TD (Zhang and Whiteson 2022): weigh updates by a follow-on trace that keeps only recent ratios."""
+
+from collections import deque
+from typing import Annotated
+
+import numpy as np
+
+from canter.core.arrival import Array
+from canter.core.errors import SettingError
+from canter.core.settings import NonNegative, Positive, Share, Within
+from canter.linear.control import Control
+from canter.linear.learner import dot, project, softmax
+from canter.linear.sampling import Transition
+from canter.linear.td import TD
+
+Window = Annotated[int, Within(0, 1000)] | None
+
+
+class Trace:
+    """F = interest + factor * F, started `window` [B] steps ago.
+
+    A trace of n steps is one step added to the last trace of n - 1. Keeping all lengths needs no division, which a
+    ratio of 0 would spoil.
+    """
+
+    def __init__(self, window: Array) -> None:
+        self.longest = int(window[np.isfinite(window)].max(initial=0))
+        whole = self.longest + 1  # The row of the trace that is never cut.
+        self._traces = np.zeros((whole + 1, len(window)))
+        self._shorter = np.array([0, *range(self.longest), whole])
+        self._wanted = np.minimum(window, whole).astype(np.intp) * len(window) + np.arange(len(window))
+
+    def add(self, factor: Array, interest: Array) -> Array:
+        self._traces = interest + factor * self._traces.take(self._shorter, 0)
+        self._traces[0] = interest
+        return self._traces.take(self._wanted)
+
+
+class EmphaticTD(TD):
+    """Prediction. A window of 0 is off-policy TD, and None is full emphatic TD."""
+
+    needs = "a trajectory"
+
+    class Settings(TD.Settings):
+        lr: NonNegative = 0.1 * 2**-8
+        window: Window = 4  # How many ratios the trace keeps.
+        trace_gamma: Share = 1.0  # Replaces the discount inside the trace, where it is lower: ETD(0, beta).
+
+    def start(self) -> None:
+        super().start()
+        self.trace, self.factor = Trace(self.settings.window), self.batched(0)
+
+    def emphasis(self, t: Transition) -> Array:
+        trace = self.trace.add(self.factor, self.task.interest[t.state])
+        self.factor = np.minimum(t.discount, self.settings.trace_gamma) * t.rho
+        return trace
+
+
+class EmphaticSarsa(Control):
+    """Control: expected SARSA towards a softmax of its own action values. The trace includes this step's ratio.
+
+    The analysed form has `recompute=True` and a `radius`.
+    """
+
+    needs = "a trajectory"
+
+    class Settings(Control.Settings):
+        lr: NonNegative = 0.025
+        window: Window = 4  # How many ratios the trace keeps.
+        trace_gamma: Share = 1.0  # Replaces the discount inside the trace, where it is lower.
+        temperature: Positive = 0.01  # Of the target policy.
+        recompute: bool = False  # Take the window's ratios from the present weights, not from those of their time.
+        radius: Positive | None = None  # Of the ball that the weights are kept in.
+
+        def __post_init__(self) -> None:
+            if self.recompute and self.window is None:
+                raise SettingError("recompute=True would go through all past steps at each step: set a window.")
+
+    def start(self) -> None:
+        super().start()
+        self.trace, self.discount = Trace(self.settings.window), self.batched(0)
+        self.recent: deque[tuple[Transition, Array]] = deque(maxlen=self.trace.longest + 1)
+        self.recomputes = self.settings.recompute.any()
+
+    def update(self, t: Transition) -> None:
+        s, y, next_q = self.settings, self.y(t.state, t.action), self.q(t.next_state, self.w)
+        delta = t.reward + t.discount * dot(softmax(next_q / s.temperature), next_q) - dot(y, self.w)
+        self.w = project(self.w + s.lr * self.emphasis(t) * delta * y, s.radius)
+
+    def emphasis(self, t: Transition) -> Array:
+        trace = self.trace.add(self.discount * self.ratio(t), self.task.interest[t.state])
+        if self.recomputes:
+            self.recent.append((t, self.discount))
+            afresh = Trace(self.settings.window)
+            for past, discount in self.recent:
+                recomputed = afresh.add(discount * self.ratio(past, again=True), self.task.interest[past.state])
+            trace = np.where(self.settings.recompute, recomputed, trace)
+        self.discount = np.minimum(t.discount, self.settings.trace_gamma)  # 0 clears the window for a new episode.
+        return trace
+
+    def ratio(self, t: Transition, again: bool = False) -> Array:
+        """[B]: of the present target policy to the behaviour, as it was then or, `again`, as it is now."""
+        behaviour = self.behaviour(t.state) if again else None
+        chance = t.chance if behaviour is None else behaviour[t.action, self.streams]
+        return np.asarray(softmax(self.scores(t.state) / self.settings.temperature)[t.action, self.streams] / chance)

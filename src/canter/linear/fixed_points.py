@@ -1,0 +1,120 @@
+"""The weights that linear learners tend to as their steps shrink, and whether they get there.
+
+Where features are redundant the weights are not unique, and these are the shortest: compare `features @ weights`.
+A dataset gives only the distribution of pairs. What follows a pair is taken from the MDP.
+"""
+
+import numpy as np
+
+from canter.core.arrival import Array
+from canter.envs.finite import FiniteMDP
+from canter.linear import exact
+from canter.linear.task import Task
+
+_CUTOFF = 1e-10  # Of singular values, relative to the largest.
+
+
+def td(task: Task, *, ridge: float = 0.0, window: int | None = 0) -> Array:
+    """[F]: of TD; with a ridge, of TargetTD; with a window, of EmphaticTD."""
+    a, b = td_system(task, window=window)
+    return _inverse(ridge * np.eye(len(b)) - a) @ b
+
+
+def td_system(task: Task, *, window: int | None = 0) -> tuple[Array, Array]:
+    """A and b of the mean update A w + b. With `window=0` it is TD's, if the interest is 1."""
+    x, chain = task.features, exact.discounted_transitions(task.mdp, task.target)
+    if window is None:
+        weights = task.distribution * exact.emphasis(task.mdp, task.target, task.distribution, task.interest)
+    else:
+        weights = first = task.distribution * task.interest
+        for _ in range(window):
+            weights = first + weights @ chain
+    return x.T * weights @ (chain @ x - x), x.T * weights @ (task.target * task.mdp.mean_rewards).sum(1)
+
+
+def td_is_stable(task: Task, *, window: int | None = 0) -> bool:
+    """Whether small steps of the mean update converge."""
+    basis = _row_space(task.features)
+    return bool((np.linalg.eigvals(basis.T @ td_system(task, window=window)[0] @ basis).real < 0).all())
+
+
+def target_radius(task: Task, *, lr: float, tau: float, ridge: float) -> float:
+    """The spectral radius of TargetTD's mean step, without projections. It converges if this is below 1."""
+    x = task.features @ _row_space(task.features)
+    weighted, same = x.T * task.distribution, np.eye(x.shape[1])
+    bootstrap = weighted @ exact.discounted_transitions(task.mdp, task.target) @ x
+    w_step = np.hstack([same - lr * (weighted @ x + ridge * same), lr * bootstrap])
+    target_step = tau * w_step + (1 - tau) * np.hstack([0 * same, same])
+    return float(abs(np.linalg.eigvals(np.vstack([w_step, target_step]))).max())
+
+
+def gradient_dice(task: Task, *, ridge: float = 0.0, normalization: float = 1.0) -> Array:
+    """[G]."""
+    mdp, gamma = task.mdp, exact.single_gamma(task.mdp)
+    y, d, next_y = _pairs(task, mdp.restarting() if gamma == 1 else mdp)
+    starts = (1 - gamma) * (mdp.start[:, None] * task.target).ravel() @ y
+    mean = (normalization if gamma == 1 or not mdp.terminated.any() else 0) * d @ y
+    penalty = ridge * np.eye(len(mean)) + np.outer(mean, d @ y)
+    return _least_projected((y - gamma * next_y).T * d @ y, starts, y.T * d @ y, penalty, mean)
+
+
+def differential_system(task: Task) -> tuple[Array, Array]:
+    """A and b of DiffSGQ's mean update A u + b, where u is the rate followed by the weights."""
+    y, d, next_y = _pairs(task, task.mdp.restarting())
+    weighted = _with_one(y).T * d
+    return -weighted @ _with_one(y - next_y), weighted @ task.mdp.mean_rewards.ravel()
+
+
+def diff_gq1(task: Task, *, ridge: float = 0.0) -> tuple[float, Array]:
+    """The rate, and the weights [G]."""
+    y, d, _ = _pairs(task, task.mdp)
+    a, b = differential_system(task)
+    solution = _least_projected(-a, b, _with_one(y).T * d @ _with_one(y), np.diag([0] + [ridge] * y.shape[1]))
+    return float(solution[0]), solution[1:]
+
+
+def diff_gq2(task: Task, *, ridge: float = 0.0) -> tuple[float, Array]:
+    """The rate, and the weights [G]."""
+    y, d, next_y = _pairs(task, task.mdp.restarting())
+    centred, rewards = (y - d @ y).T * d, task.mdp.mean_rewards.ravel()
+    w = _least_projected(centred @ (y - next_y), centred @ rewards, y.T * d @ y, ridge * np.eye(y.shape[1]))
+    return float(d @ (rewards - (y - next_y) @ w)), w
+
+
+def reverse_td(task: Task) -> Array:
+    """[F], at `td_lambda=0`."""
+    x, (chain, arrivals) = task.features, exact.reverse_system(task.mdp, task.target)
+    return _inverse((x - chain @ x).T * exact.stationary(task.mdp, task.target) @ x) @ (arrivals @ x)
+
+
+def gem(task: Task, *, ridge: float = 0.0) -> Array:
+    """[F]."""
+    x, d, chain = task.features, task.distribution, exact.discounted_transitions(task.mdp, task.target)
+    return _least_projected((x - chain @ x).T * d @ x, d * task.interest @ x, x.T * d @ x, ridge * np.eye(x.shape[1]))
+
+
+def _pairs(task: Task, mdp: FiniteMDP) -> tuple[Array, Array, Array]:
+    """A row for each pair: its features, its share of the data, and the mean features of the target's next pair."""
+    rows = mdp.states * mdp.actions
+    next_y = (mdp.transitions * ~mdp.terminated) @ np.einsum("sa,sag->sg", task.target, task.pair_features)
+    return task.pair_features.reshape(rows, -1), task.pair_distribution.ravel(), next_y.reshape(rows, -1)
+
+
+def _least_projected(a: Array, b: Array, covariance: Array, penalty: Array, pull: Array | float = 0.0) -> Array:
+    """Minimises (a w - b) covariance^-1 (a w - b) + w penalty w - 2 pull w: what gradient-TD methods descend."""
+    weighted = a.T @ _inverse(covariance)
+    return np.asarray(_inverse(weighted @ a + penalty) @ (weighted @ b + pull))
+
+
+def _with_one(rows: Array) -> Array:
+    return np.column_stack([np.ones(len(rows)), rows])
+
+
+def _inverse(matrix: Array) -> Array:
+    return np.linalg.pinv(matrix, _CUTOFF)
+
+
+def _row_space(features: Array) -> Array:
+    """[F, rank]: the directions in which weights change an estimate."""
+    _, sizes, directions = np.linalg.svd(features, full_matrices=False)
+    return np.asarray(directions[sizes > _CUTOFF * sizes[0]].T)

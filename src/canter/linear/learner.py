@@ -1,0 +1,115 @@
+"""What every linear learner has. The batch B, of settings times runs, is the last axis of all that it holds.
+
+So a number is [B], a vector is [F, B], and `lr * delta * x` reads as it does on paper.
+"""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from canter.core import settings
+from canter.core.arrival import Array
+from canter.core.settings import NonNegative
+from canter.linear.sampling import Draws, Lottery, Transition
+from canter.linear.task import Task
+
+
+class Learner(ABC):
+    """`self.settings` has each setting as an array [B]. None, which means no limit, arrives as infinity."""
+
+    needs: ClassVar[Literal["a trajectory", "independent draws"] | None] = None
+    error_name: ClassVar[str] = "Distance from the truth"
+
+    class Settings(settings.Settings):
+        lr: NonNegative = 0.01
+
+    def __init__(self, task: Task, settings: Any, random: Draws) -> None:
+        self.task, self.settings, self.random = task, settings, random
+        self.streams = np.arange(len(settings.lr))
+        self.start()
+
+    @abstractmethod
+    def start(self) -> None:
+        """Makes the weights."""
+
+    @abstractmethod
+    def update(self, t: Transition) -> None: ...
+
+    @abstractmethod
+    def estimate(self) -> Array:
+        """[..., B]: what has been learned."""
+
+    @abstractmethod
+    def truth(self) -> ArrayLike:
+        """[...]: what the estimate should be."""
+
+    def error(self, gap: Array) -> Array:
+        """[B], from the estimate minus the truth."""
+        return norm(gap.reshape(-1, gap.shape[-1]))
+
+    def behaviour(self, state: Array) -> Array | None:
+        """[A, B]: the probabilities of the next actions, if the learner chooses them and not the task."""
+        return None
+
+    def batched(self, value: ArrayLike) -> Array:
+        """[...] -> [..., B]: a copy for each stream."""
+        return np.repeat(np.asarray(value, dtype=np.float64)[..., None], len(self.streams), -1)
+
+    def x(self, state: Array) -> Array:
+        """[F, B]: the features of states."""
+        return self._x.take(state, -1)
+
+    def y(self, state: Array, action: Array | None = None) -> Array:
+        """[G, B]: the features of pairs. Without an action, those of all actions: [G, A, B]."""
+        return self._y.take(state, -1) if action is None else self._y[:, action, state]
+
+    def q(self, state: Array, weights: Array) -> Array:
+        """[A, B]: each action's features times the weights [G, B]."""
+        return dot(self.y(state), weights[:, None])
+
+    def target_action(self, state: Array) -> Array:
+        """[B]: a draw from the target policy."""
+        return self._target.draw(self.random, state) % self.task.mdp.actions
+
+    @cached_property
+    def _x(self) -> Array:
+        return self.task.features.T.copy()
+
+    @cached_property
+    def _y(self) -> Array:
+        return self.task.pair_features.T.copy()
+
+    @cached_property
+    def _target(self) -> Lottery:
+        return Lottery(self.task.target)
+
+
+def dot(left: Array, right: Array) -> Array:
+    """[F, B], [F, B] -> [B]."""
+    product: Array = np.add.reduce(left * right)
+    return product
+
+
+def norm(vector: Array) -> Array:
+    """[F, B] -> [B]."""
+    return dot(vector, vector) ** 0.5
+
+
+def project(vector: Array, radius: Array) -> Array:
+    """The nearest point [F, B] in the ball of this radius."""
+    projected: Array = vector * np.fmin(1.0, radius / norm(vector))
+    return projected
+
+
+def log_softmax(scores: Array) -> Array:
+    """[A, B] -> [A, B]."""
+    return np.asarray(scores - np.logaddexp.reduce(scores))
+
+
+def softmax(scores: Array) -> Array:
+    """[A, B] -> [A, B]."""
+    weights = np.exp(scores - np.maximum.reduce(scores))
+    return np.asarray(weights / np.add.reduce(weights))

@@ -1,0 +1,100 @@
+"""What a linear learner achieved, as arrays, a table and a figure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from canter.analysis.panels import panels_figure
+from canter.analysis.style import save_figure
+from canter.core.arrival import Array
+from canter.core.errors import SettingError
+from canter.linear.learner import Learner
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_DIVERGED = 1000  # Times the scale of the task.
+_DRAWN = 1e-6, 1e6  # Likewise. Without limits, one exponential curve would flatten all the others.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """T measurements of V variants with R runs each."""
+
+    learner: Learner  # As it ended. Its stream `v * R + r` is run r of variant v.
+    variants: list[dict[str, Any]]  # [V]: the values of the swept settings.
+    steps: Array  # [T], from 0.
+    estimates: Array  # [T, V, R, ...]
+    errors: Array  # [T, V, R]; infinite after an overflow.
+    truth: Array  # [...]
+
+    @property
+    def diverged(self) -> Array:
+        """[V, R]: whether the last error is over 1,000 times the first errors, the largest true value, and 1."""
+        return np.asarray(self.errors[-1] > _DIVERGED * self._scale)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each variant: the median, least and greatest last error of its runs, and how many diverged."""
+        last = self.errors[-1]
+        summary = {"error": np.median(last, 1), "least": last.min(1), "greatest": last.max(1)}
+        settings = {name: _column([variant[name] for variant in self.variants]) for name in self.variants[0]}
+        return pd.DataFrame({**settings, **summary, "diverged": self.diverged.sum(1)})
+
+    def plot(self, path: str | Path | None = None) -> "Figure":
+        """Each variant's error over the steps. Saves it too, if given a .png, .svg or .pdf path."""
+        return plot({type(self.learner).__name__: [self]}, path)
+
+    def __repr__(self) -> str:
+        title = f"{type(self.learner).__name__}, {self.errors.shape[2]} runs of {self.steps[-1]:,} steps"
+        rows = self.table.to_string(index=False, float_format="{:.3g}".format)
+        return f"{title}. {self.learner.error_name}:\n{rows}"
+
+    @property
+    def _scale(self) -> float:
+        return float(max(1, self.errors[0].max(), abs(self.truth).max()))
+
+    def _curves(self, named: bool) -> pd.DataFrame:
+        """The median and the middle half of the runs, as `panels_figure` takes them."""
+        errors = self.errors.clip(*np.multiply(_DRAWN, self._scale))
+        low, median, high = np.quantile(errors, [0.25, 0.5, 0.75], axis=2).transpose(0, 2, 1).reshape(3, -1)
+        name = [type(self.learner).__name__] if named or not self.variants[0] else []
+        labels = [", ".join(name + [_worded(*setting) for setting in variant.items()]) for variant in self.variants]
+        steps = np.tile(self.steps, len(labels))
+        return pd.DataFrame(
+            {"label": np.repeat(labels, len(self.steps)), "x": steps, "y": median, "low": low, "high": high}
+        )
+
+
+def plot(panels: Mapping[str, Result | Sequence[Result]], path: str | Path | None = None) -> "Figure":
+    """A panel for each title, with a curve for each variant of its results."""
+    groups = {title: [given] if isinstance(given, Result) else given for title, given in panels.items()}
+    if not groups or not all(groups.values()):
+        raise SettingError("There is nothing to plot: give each title a result, as in plot({'Baird': [td, etd]}).")
+    curves = [
+        result._curves(named=len(results) > 1).assign(panel=title)
+        for title, results in groups.items()
+        for result in results
+    ]
+    figure = panels_figure(
+        pd.concat(curves),
+        x_label="Steps",
+        y_label=next(iter(groups.values()))[0].learner.error_name,
+        log_y=True,
+        caption="The median and the middle half of the runs. A curve stops rising or falling at a factor of a million.",
+    )
+    if path is not None:
+        save_figure(figure, path)
+    return figure
+
+
+def _column(values: list[Any]) -> "pd.Series[Any]":
+    return pd.Series(values, dtype=object if None in values else None)
+
+
+def _worded(name: str, value: Any) -> str:
+    return f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}"

@@ -1,0 +1,101 @@
+"""Reverse TD (Zhang, Veeriah and Whiteson 2020): what was collected on the way to a state.
+
+The discount is that of the state left, and the prediction updated is that of the state entered. Off-policy, updates are
+weighted by the exact `state_ratio` [S] of the two policies' distributions; a subclass may put an estimate there.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from canter.core.arrival import Array
+from canter.core.errors import SettingError
+from canter.core.settings import Count, NonNegative, Positive, Setting, Share, Within
+from canter.linear import exact
+from canter.linear.learner import Learner, dot
+from canter.linear.sampling import Transition
+
+
+class Reverse(Learner):
+    """What the scalar and the distributional form share."""
+
+    def start(self) -> None:
+        self.state_ratio = exact.ratio(exact.stationary(self.task.mdp, self.task.target), self.task.distribution)
+
+    def extend(self, t: Transition, collected: Array) -> Array:
+        """What has been collected after this step, given what had been before it. A new episode starts from 0."""
+        return np.asarray((t.reward + self.task.mdp.gamma[t.state] * collected) * ~t.terminated)
+
+    def truth(self) -> Array:
+        return exact.reverse_values(self.task.mdp, self.task.target)
+
+
+class ReverseTD(Reverse):
+    """Estimates the mean reverse return as `x.w`."""
+
+    class Settings(Reverse.Settings):
+        lr: NonNegative = 0.005
+        td_lambda: Share = 0.0  # The share of the true reverse return in the target. The rest is the prediction.
+
+    def start(self) -> None:
+        super().start()
+        task = self.task
+        if self.settings.td_lambda.any() and not (task.is_trajectory and np.allclose(task.target, task.behaviour)):
+            raise SettingError("td_lambda above 0 needs a trajectory of the target policy itself. Set td_lambda=0.")
+        self.w, self.collected = self.batched(task.weights), self.batched(0)
+
+    def update(self, t: Transition) -> None:
+        s, before, next_x = self.settings, dot(self.x(t.state), self.w), self.x(t.onward_state)
+        target = self.extend(t, before + s.td_lambda * (self.collected - before))
+        self.w += s.lr * t.rho * self.state_ratio[t.state] * (target - dot(next_x, self.w)) * next_x
+        self.collected = self.extend(t, self.collected)
+
+    def estimate(self) -> Array:
+        return self.task.features @ self.w
+
+
+class QuantileReverseTD(Reverse):
+    """Estimates N quantiles of the reverse return, with weights [F, N, B], by the quantile Huber loss."""
+
+    class Settings(Reverse.Settings):
+        lr: NonNegative = 0.1
+        quantiles: Count = 20
+
+    def start(self) -> None:
+        super().start()
+        if np.ptp(self.settings.quantiles):
+            raise SettingError("quantiles sets the shape of the weights, so it cannot be swept: give one number.")
+        count = self.settings.quantiles[0]
+        self.levels = (np.arange(count)[:, None] + 0.5) / count
+        self.w = self.batched(np.tile(self.task.weights[:, None], count))
+
+    def quantiles(self, state: Array) -> Array:
+        """[N, B]."""
+        return dot(self.x(state)[:, None], self.w)
+
+    def update(self, t: Transition) -> None:
+        gap = self.extend(t, self.quantiles(t.state))[:, None] - self.quantiles(t.onward_state)  # [N targets, N, B]
+        pull = (abs(self.levels - (gap < 0)) * gap.clip(-1, 1)).sum(0) / len(gap) ** 2
+        self.w += self.settings.lr * t.rho * self.state_ratio[t.state] * pull * self.x(t.onward_state)[:, None]
+
+    def estimate(self) -> Array:
+        return np.asarray(self.task.features @ self.w.mean(1))
+
+    def anomaly_scores(self, transitions: Iterable[Transition], width: float = 1.0, blur: float = 1.0) -> Array:
+        """[T, B]: after each step of a trajectory, the chance of a reverse return more than `width` from the real one.
+
+        Each quantile is blurred by a normal distribution of deviation `blur`. With the defaults the least is 0.317.
+        """
+        from scipy.special import ndtr
+
+        positive = (Within(0, open_low=True),)
+        width = Setting("width", Positive, None, positive).read(width)
+        blur = Setting("blur", Positive, None, positive).read(blur)
+        scores, collected = [], self.batched(0)
+        for t in transitions:
+            if len(t.state) not in (1, len(collected)):
+                raise SettingError(f"These transitions have {len(t.state)} runs: give 1, or {len(collected)}.")
+            collected = self.extend(t, collected)
+            gap = collected - self.quantiles(t.onward_state)
+            scores.append(1 - (ndtr((gap + width) / blur) - ndtr((gap - width) / blur)).mean(0))
+        return np.array(scores)

@@ -1,0 +1,107 @@
+"""Transitions of a task, drawn for B streams at once."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from canter.core.arrival import Array
+from canter.core.errors import SettingError
+from canter.core.seeds import derive_generator
+from canter.linear.task import Task
+
+Behaviour = Callable[[Array], Array | None]
+"""States [B] -> the probabilities [A, B] of the actions, or None for those of the task's behaviour policy."""
+
+_GRAIN = 2**32  # Uniform draws are multiples of its inverse, so that adding a row's number to one is exact.
+_BLOCK = 256
+
+
+class Transition(NamedTuple):
+    """One step of each stream. Every field is [B]."""
+
+    state: Array
+    action: Array
+    reward: Array
+    next_state: Array
+    terminated: Array
+    discount: Array  # The gamma of `next_state`, or 0 on termination.
+    onward_state: Array  # Where the process goes on: `next_state`, or a start state after a termination.
+    chance: Array  # The probability that the behaviour gave the action.
+    rho: Array  # The probability that the task's target policy gives it, over `chance`.
+
+
+class Draws:
+    """Random numbers [..., B]. Each run has its own, whatever else is in the batch, and its variants share them."""
+
+    def __init__(self, seed: int, purpose: str, runs: int, variants: int = 1) -> None:
+        self._generators = [derive_generator(seed, "linear", purpose, run) for run in range(runs)]
+        self._variants = variants
+        self._ready: list[Array] = []
+
+    def normal(self, *shape: int) -> Array:
+        return self._batched([generator.standard_normal(shape) for generator in self._generators])
+
+    def uniform(self, *shape: int) -> Array:
+        """In [0, 1)."""
+        if shape:
+            return self._batched([generator.integers(_GRAIN, size=shape) / _GRAIN for generator in self._generators])
+        if not self._ready:
+            self._ready = list(self.uniform(_BLOCK))
+        return self._ready.pop()
+
+    def _batched(self, by_run: list[Array]) -> Array:
+        return np.tile(np.stack(by_run, -1), self._variants)
+
+
+class Lottery:
+    """Draws from the rows of a table of probabilities [..., K], by one search through all rows laid end to end."""
+
+    def __init__(self, chances: Array) -> None:
+        sums = chances.reshape(-1, chances.shape[-1]).cumsum(1)
+        self._bounds = (np.arange(len(sums))[:, None] + sums / sums[:, -1:]).ravel()
+
+    def draw(self, random: Draws, row: Array | int = 0) -> Array:
+        """[B]: places in the flattened table, `row * K + outcome`."""
+        return self._bounds.searchsorted(row + random.uniform(), "right")
+
+
+def stream(task: Task, random: Draws, behaviour: Behaviour) -> Iterator[Transition]:
+    """Endless transitions from the task's source of data."""
+    mdp = task.mdp
+    starts, target, usual = Lottery(mdp.start), task.target.ravel(), task.behaviour.ravel()
+    actions, moves = Lottery(task.behaviour), Lottery(mdp.transitions)
+    states = None if task.states is None else Lottery(task.states)
+    rewards, endings = mdp.rewards.ravel(), mdp.terminated.ravel()
+    may_end = endings.any() or task.dataset is not None
+    state = starts.draw(random)
+    streams = np.arange(len(state))
+    while True:
+        # 1. A state, and an action in it.
+        if states is not None:
+            state = states.draw(random)
+        chances = behaviour(state)
+        if task.dataset is not None:
+            if chances is not None:
+                raise SettingError(
+                    "A learner cannot choose the actions of a dataset. Set own_share=0, or dataset=None."
+                )
+            rows = (random.uniform() * len(task.dataset["state"])).astype(np.intp)
+            state, action, reward, next_state, terminated = (
+                task.dataset[name][rows] for name in Transition._fields[:5]
+            )
+            pair = state * mdp.actions + action
+        else:
+            if chances is None:
+                pair = actions.draw(random, state)
+            else:
+                pair = state * mdp.actions + np.add.reduce(chances[:-1].cumsum(0) <= random.uniform())
+            # 2. What follows.
+            move = moves.draw(random, pair)
+            action, reward, next_state, terminated = pair % mdp.actions, rewards[move], move % mdp.states, endings[move]
+        discount, onward = mdp.gamma[next_state], next_state
+        if may_end:
+            discount, onward = discount * ~terminated, np.where(terminated, starts.draw(random), next_state)
+        chance = usual[pair] if chances is None else chances[action, streams]
+        yield Transition(state, action, reward, next_state, terminated, discount, onward, chance, target[pair] / chance)
+        state = onward

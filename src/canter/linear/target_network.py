@@ -1,0 +1,117 @@
+"""A slow target, two projections and a ridge against the deadly triad (Zhang, Yao and Whiteson 2021).
+
+With `tau=1` and `ridge=0` these are the ordinary algorithms.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from canter.core.arrival import Array
+from canter.core.errors import SettingError
+from canter.core.settings import NonNegative, Positive, Share
+from canter.envs.finite import FiniteMDP
+from canter.linear import exact
+from canter.linear.control import Control
+from canter.linear.learner import Learner, dot, project
+from canter.linear.sampling import Transition
+from canter.linear.td import TD
+
+
+class TargetSettings(Learner.Settings):
+    tau: Share = 0.01  # Share of the weights mixed into the target at each step.
+    ridge: NonNegative = 0.01
+    inner_radius: Positive | None = None  # Of the ball that the target sees the weights in.
+    outer_radius: Positive | None = None  # Of the ball that the target is kept in.
+
+    def __post_init__(self) -> None:
+        if self.outer_radius is not None and self.outer_radius <= (self.inner_radius or 0):
+            raise SettingError(f"outer_radius={self.outer_radius} must be above inner_radius={self.inner_radius}.")
+
+
+def follow(target: Array, w: Array, settings: Any) -> Array:
+    """The target's next value."""
+    return project(target + settings.tau * (project(w, settings.inner_radius) - target), settings.outer_radius)
+
+
+class TargetTD(TD):
+    """Estimates the target policy's values."""
+
+    class Settings(TargetSettings):
+        pass
+
+    def start(self) -> None:
+        super().start()
+        self.w_target = self.w.copy()
+
+    def update(self, t: Transition) -> None:
+        s, x = self.settings, self.x(t.state)
+        delta = t.reward + t.discount * dot(self.x(t.next_state), self.w_target) - dot(x, self.w)
+        self.w += s.lr * (t.rho * delta * x - s.ridge * self.w)
+        self.w_target = follow(self.w_target, self.w, s)
+
+
+class TargetQ(Control):
+    """Q-learning. Its own share of the behaviour comes from the target."""
+
+    class Settings(TargetSettings, Control.Settings):
+        tau: Share = 0.001
+
+    def start(self) -> None:
+        super().start()
+        self.w_target = self.w.copy()
+
+    def scores(self, state: Array) -> Array:
+        return self.q(state, self.w_target)
+
+    def update(self, t: Transition) -> None:
+        s, y = self.settings, self.y(t.state, t.action)
+        delta = t.reward + t.discount * self.scores(t.next_state).max(0) - dot(y, self.w)
+        self.w += s.lr * (delta * y - s.ridge * self.w)
+        self.w_target = follow(self.w_target, self.w, s)
+
+
+class DiffTargetQ(TargetQ):
+    """Estimates the best reward rate. The rate has a target too, which is projected together with the weights'."""
+
+    error_name = "Error of the reward rate"
+
+    class Settings(TargetQ.Settings):
+        tau: Share = 0.01
+
+    def start(self) -> None:
+        super().start()
+        self.rate, self.rate_target = self.batched([0, 0])
+
+    def update(self, t: Transition) -> None:
+        s, y = self.settings, self.y(t.state, t.action)
+        backup = t.reward + self.next_value(t.onward_state)
+        self.w += s.lr * ((backup - self.rate_target - dot(y, self.w)) * y - s.ridge * self.w)
+        self.rate += s.lr * (backup - dot(y, self.w_target) - self.rate)
+        target = follow(np.vstack([self.rate_target, self.w_target]), np.vstack([self.rate, self.w]), s)
+        self.rate_target, self.w_target = target[0], target[1:]
+
+    def next_value(self, state: Array) -> Array:
+        return np.asarray(self.scores(state).max(0))
+
+    def estimate(self) -> Array:
+        return np.asarray(self.rate)
+
+    def truth(self) -> ArrayLike:
+        mdp = self.task.mdp.restarting()
+        far_sighted = FiniteMDP(mdp.transitions, mdp.rewards, gamma=1 - 1e-7)  # Its best policy has the best rate.
+        return exact.reward_rate(mdp, exact.optimal_policy(far_sighted))
+
+
+class DiffTargetTD(DiffTargetQ):
+    """Estimates the reward rate of the task's target policy."""
+
+    def wanted_actions(self) -> Array:
+        return self.task.target
+
+    def next_value(self, state: Array) -> Array:
+        return dot(self.task.target.T[:, state], self.scores(state))
+
+    def truth(self) -> ArrayLike:
+        return exact.reward_rate(self.task.mdp, self.task.target)
