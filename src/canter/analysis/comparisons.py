@@ -37,6 +37,11 @@ class Pair:
     def is_conclusive(self) -> bool:
         return self.p_holm <= LEVEL
 
+    @property
+    def is_apart(self) -> bool:
+        """Whether its worst run beats the other's best, on every environment."""
+        return all(a.min() > b.max() for a, b in zip(self.first, self.second, strict=True))
+
 
 def ranking(normalized: Samples) -> list[str]:
     """The best mean first, among the methods that ran on equally many environments."""

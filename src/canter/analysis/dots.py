@@ -38,7 +38,7 @@ def dots_figure(table: pd.DataFrame, *, x_label: str, caption: str, pens: Mappin
         axes.spines["left"].set_visible(False)
         axes.tick_params(axis="y", length=0)
         axes.ticklabel_format(axis="x", useOffset=False)
-        axes.xaxis.set_major_locator(MaxNLocator(6 if len(panels) == 1 else 4))
+        axes.xaxis.set_major_locator(MaxNLocator(6 if len(panels) == 1 else 4, steps=[1, 2, 2.5, 5, 10]))
         axes.set_yticks(list(places.values()), [shorten(label, _LONGEST_LABEL) for label in places], **AS_TEXT)
         axes.set_ylim(len(places) - 0.5, -0.5)
     label_axes(panels, x_label, "")

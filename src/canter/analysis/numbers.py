@@ -3,12 +3,21 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
+from numpy.typing import ArrayLike
 
-def show_number(value: float) -> str:
-    """To three figures, or to the unit if there are more before the point. Empty for NaN."""
+
+def show_number(value: float, among: ArrayLike = ()) -> str:
+    """With the decimals that suit a table of `among`: three figures of the largest, and two of their range."""
     if math.isnan(value):
         return ""
-    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e9 else f"{value + 0.0:.3g}"
+    values = np.append(np.asarray(among, dtype=np.float64), value)
+    largest, spread = np.nanmax(np.abs(values)), np.nanmax(values) - np.nanmin(values)
+    if largest and not 1e-4 <= largest < 1e12:
+        return f"{value:.2e}"
+    needs = [figures - 1 - math.floor(math.log10(size)) for size, figures in ((largest, 3), (spread, 2)) if size]
+    decimals = max(0, min(max(needs), needs[0] + 3)) if needs else 0
+    return f"{value:z,.{decimals}f}"
 
 
 def show_p(p: float) -> str:
@@ -24,5 +33,5 @@ def counted(count: int, noun: str) -> str:
 
 def spanned(counts: Iterable[int], noun: str) -> str:
     """Such as "5 seeds" or "3 to 5 seeds"."""
-    least, *_, most = sorted([*counts] * 2)
-    return counted(most, noun) if least == most else f"{least:,} to {counted(most, noun)}"
+    distinct = sorted(set(counts))
+    return f"{distinct[0]:,} to " * (len(distinct) > 1) + counted(distinct[-1], noun)

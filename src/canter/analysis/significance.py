@@ -45,14 +45,14 @@ def permutation_test(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) 
     The test is exact if there are at most `PERMUTATIONS` ways to do so, and otherwise draws that many.
     """
     strata = [(np.concatenate([a, b]) - a[0], len(a)) for a, b in zip(first, second, strict=True)]
-    observed = sum(_differences(pooled, np.arange(count)) for pooled, count in strata)
+    observed = sum(pooled[:count].mean() - pooled[count:].mean() for pooled, count in strata)
     # Sums that are equal but for rounding are ties, which count against a difference.
     least = abs(observed) - 1e-9 * max(np.abs(pooled).max() for pooled, _ in strata)
+    differences = [_splits(len(pooled), count) @ pooled for pooled, count in strata]
     if math.prod(math.comb(len(pooled), count) for pooled, count in strata) <= PERMUTATIONS:
-        every = functools.reduce(np.add.outer, [_every_difference(*stratum) for stratum in strata])
-        return float(np.mean(np.abs(every) >= least))
+        return float(np.mean(np.abs(functools.reduce(np.add.outer, differences)) >= least))
     random = np.random.default_rng(0)
-    drawn = sum(_drawn_differences(*stratum, random) for stratum in strata)
+    drawn = sum(random.choice(each, PERMUTATIONS, replace=len(each) < PERMUTATIONS) for each in differences)
     return float((1 + np.sum(np.abs(drawn) >= least)) / (1 + PERMUTATIONS))
 
 
@@ -65,18 +65,16 @@ def holm(p_values: ArrayLike, tests: int = 0) -> np.ndarray:
     return p
 
 
-def _differences(pooled: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """The mean of the chosen scores less that of the others. pooled [N], chosen [..., n] -> [...]."""
-    count, total = chosen.shape[-1], pooled[chosen].sum(-1)
-    return np.asarray(total / count - (pooled.sum() - total) / (len(pooled) - count))
+@functools.lru_cache(maxsize=4)
+def _splits(runs: int, count: int) -> np.ndarray:
+    """A row for each way to give `count` runs to the first method, or for `PERMUTATIONS` ways drawn at random.
 
-
-def _every_difference(pooled: np.ndarray, count: int) -> np.ndarray:
-    return _differences(pooled, np.array(list(itertools.combinations(range(len(pooled)), count))))
-
-
-def _drawn_differences(pooled: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
-    if math.comb(len(pooled), count) <= PERMUTATIONS:  # Listing the ways is quicker than shuffling.
-        return random.choice(_every_difference(pooled, count), PERMUTATIONS)
-    orders = random.permuted(np.tile(np.arange(len(pooled)), (PERMUTATIONS, 1)), axis=1)
-    return _differences(pooled, orders[:, :count])
+    A row times the runs' scores is the difference of the two means.
+    """
+    if math.comb(runs, count) <= PERMUTATIONS:
+        chosen = np.array(list(itertools.combinations(range(runs), count)))
+    else:
+        chosen = np.random.default_rng(1).permuted(np.tile(np.arange(runs), (PERMUTATIONS, 1)), axis=1)[:, :count]
+    weights = np.full((len(chosen), runs), -1 / (runs - count))
+    np.put_along_axis(weights, chosen, 1 / count, axis=1)
+    return weights

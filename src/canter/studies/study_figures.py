@@ -20,6 +20,7 @@ from canter.studies.results_methods import grouped
 from canter.studies.study_text import normalization
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _AVERAGES = {"mean": "Mean", "median": "Median", "iqm": "Interquartile mean"}
@@ -63,33 +64,51 @@ def draw_all(findings: Findings) -> Iterator[tuple[str, "Figure"]]:
 
 
 def _curves_figure(findings: Findings, options: CurveOptions) -> "Figure":
-    results = findings.results
-    curves = {run: curve for run in results if (curve := run.curve(options.metric))}
+    curves = {run: curve for run in findings.results if (curve := run.curve(options.metric))}
     if not curves:
         raise SettingError(
             f"None of these runs has logged {options.metric!r}, so there is no curve. "
             "Give a column of their metrics.csv as `metric`, or draw kind='scores'."
         )
-    longest = {runs[0].env: max(curves[run].end for run in runs) for runs in grouped(curves, lambda run: run.env)}
     windows = {
-        env: end // _WINDOWS_IN_A_RUN if options.smooth is None else options.smooth for env, end in longest.items()
+        runs[0].env: _window(max(curves[run].end for run in runs), options)
+        for runs in grouped(curves, lambda run: run.env)
     }
-    if options.metric == EVAL_RETURN and options.smooth is None:
-        windows = dict.fromkeys(windows, 0)
+    is_return = options.metric in _Y_LABELS
+    levels = [run for run in findings.results if is_return and run.baseline and run.has_score and run.env in windows]
 
-    levels = [run for run in results if run.baseline and run.has_score and run.env in longest]
-    levels = levels if options.metric in _Y_LABELS else []
     parts, drawn = [], []
     for runs in _by_panel([*curves, *levels]):
         if runs[0].baseline:
-            part = _combined(pd.DataFrame([[run.score for run in runs]], index=[math.nan]), options, is_level=True)
+            values = pd.DataFrame([[run.score for run in runs]], index=[math.nan])
         else:
             drawn.append([curves[run] for run in _top(runs, options.top_seeds)])
-            part = _combined(aligned(drawn[-1], windows[runs[0].env], options.cut), options)
-        parts.append(part.assign(panel=runs[0].env, label=runs[0].method))
+            values = aligned(drawn[-1], windows[runs[0].env], options.cut)
+        extent = {"least": values.min(axis=None), "most": values.max(axis=None)}
+        parts.append(
+            _combined(values, options, runs[0].baseline).assign(panel=runs[0].env, label=runs[0].method, **extent)
+        )
+    table = pd.concat(parts)
     caption = _curves_caption(drawn, set(windows.values()), options) + " Dashed levels are baselines." * bool(levels)
     y_label = _Y_LABELS.get(options.metric, options.metric)
-    return panels_figure(pd.concat(parts), x_label="Steps", y_label=y_label, caption=caption, pens=findings.pens)
+    figure = panels_figure(table, x_label="Steps", y_label=y_label, caption=caption, pens=findings.pens)
+    for axes, (_, rows) in zip(figure.axes, table.groupby("panel", sort=False), strict=True):
+        _frame(axes, rows["least"].min(), rows["most"].max())
+    return figure
+
+
+def _window(longest: float, options: CurveOptions) -> float:
+    if options.smooth is not None:
+        return options.smooth
+    return 0 if options.metric.startswith("eval_") else longest // _WINDOWS_IN_A_RUN
+
+
+def _frame(axes: "Axes", least: float, most: float) -> None:
+    """The interval of two or three seeds can be many times as wide as the runs' range, and would flatten the curves."""
+    (bottom, top), margin = axes.get_ylim(), (most - least) / 10
+    axes.set_xlim(left=0)
+    if margin > 0:
+        axes.set_ylim(max(bottom, least - margin), min(top, most + margin))
 
 
 def _scores_figure(findings: Findings) -> "Figure":
@@ -137,7 +156,7 @@ def _top(runs: list[Result], count: int | None) -> list[Result]:
     return runs if count is None else sorted(runs, key=lambda run: -run.score if run.has_score else math.inf)[:count]
 
 
-def _combined(runs: pd.DataFrame, options: CurveOptions, is_level: bool = False) -> pd.DataFrame:
+def _combined(runs: pd.DataFrame, options: CurveOptions, is_level: bool) -> pd.DataFrame:
     if options.show == "runs":
         return mean_curve(runs, "none") if is_level else every_curve(runs)
     return (mean_curve if options.show == "mean" else median_curve)(runs, options.band)

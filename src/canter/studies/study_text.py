@@ -1,6 +1,5 @@
 """A study in words and in tables of text, for the terminal and the page alike."""
 
-import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -64,8 +63,8 @@ def pairs_sheet(findings: Findings) -> Sheet:
             row["method"],
             row["against"],
             *[str(row["envs"])] * (len(findings.ranges) > 1),
-            _with_interval(row, "difference"),
-            _with_interval(row, "probability"),
+            _with_interval(row, "difference", [row["difference_low"], row["difference_high"]]),
+            _with_interval(row, "probability", [1]),
             show_p(row["p_holm"]),
             row["verdict"],
         ]
@@ -106,9 +105,10 @@ def verdict(findings: Findings) -> str:
     wins = [pair for pair in pairs if pair.is_conclusive]
     if not wins:
         subject = f"{pairs[0].method} and {pairs[0].against}" if len(pairs) == 1 else "the methods"
-        return f"The comparison is inconclusive: there are too few seeds to tell {subject} apart, if they differ."
+        return f"The comparison is inconclusive: these seeds do not tell {subject} apart."
     if len(pairs) == 1:
-        return f"{wins[0].method} is better than {wins[0].against} (p: {show_p(wins[0].p_holm)})."
+        p = f"p = {show_p(wins[0].p_holm)}".replace("= <", "< ")
+        return f"{wins[0].method} is better than {wins[0].against} ({p})."
     counts = Counter(pair.method for pair in wins)
     leader = max(methods, key=counts.__getitem__)
     beaten = [pair.against for pair in wins if pair.method == leader]
@@ -134,6 +134,8 @@ def cautions(findings: Findings) -> list[str]:
     for setting in _OF_THE_TASK:
         if envs := [env for env, names in differing.items() if any(name.split(".")[0] == setting for name in names)]:
             found.append(f"The runs on {_some(envs)} differ in {setting}, which may account for a difference.")
+    if any(pair.is_apart and not pair.is_conclusive for pair in findings.pairs):
+        found.append("Some methods beat others in every run, but with this few seeds that can be luck.")
     if capped := [run for run in results if run.capped]:
         found.append(f"Episodes of {_methods(capped)} were stopped before they had ended.")
     return found
@@ -169,13 +171,17 @@ def normalization(findings: Findings) -> str:
 def _averages(title: str, table: pd.DataFrame, count: str) -> Sheet:
     """The best mean first."""
     ranked = table.sort_values("mean", ascending=False, kind="stable").to_dict("records")
-    rows = [[row["method"], f"{row[count]:,}", *(_with_interval(row, name) for name in AVERAGES)] for row in ranked]
+    extremes = [table["mean"].min(), table["mean"].max()]
+    rows = [
+        [row["method"], f"{row[count]:,}", *(_with_interval(row, name, extremes) for name in AVERAGES)]
+        for row in ranked
+    ]
     return Sheet(title, ["method", count, "mean", "median", "interquartile mean"], rows)
 
 
-def _with_interval(row: Any, name: str) -> str:
-    value, low, high = (row[f"{name}{end}"] for end in ("", "_low", "_high"))
-    return show_number(value) + ("" if math.isnan(low) else f" [{show_number(low)}, {show_number(high)}]")
+def _with_interval(row: Any, name: str, among: list[float]) -> str:
+    value, low, high = (show_number(row[f"{name}{end}"], among) for end in ("", "_low", "_high"))
+    return f"{value} [{low}, {high}]" if low else value
 
 
 def _paragraph(sentences: Iterable[str]) -> str:
