@@ -1,0 +1,147 @@
+"""Runs a tuning's trials. Each trains its seeds in stages, and after a stage it goes on only if it keeps up."""
+
+import math
+import shutil
+import statistics
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from canter.core.errors import CanterError, RunError
+from canter.core.settings import settings_of
+from canter.runs.folder import RunFolder
+from canter.runs.policy_file import PolicyFile
+from canter.studies.job import Job
+from canter.studies.member import Member, clear_outcome, record_failure, write_member
+from canter.studies.pools import Pool, keep_busy
+from canter.studies.search_space import SearchSpace, show_settings
+from canter.studies.trials import Journal, Status, Trial
+from canter.studies.tuning_folder import TuningFolder
+from canter.studies.tuning_settings import FIRST_TRIAL_SEED, TuningSettings
+from canter.training.callbacks import Callback, Training
+
+_STAGES = 3
+_MOST_FAILURES_IN_A_ROW = 10
+
+
+class _Pause(Callback):
+    """Schedules still span the whole run, so one that is paused and continued equals one that never was."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+    def on_step(self, training: Training) -> None:
+        if training.step >= self.step:
+            training.stop()
+
+
+@dataclass(frozen=True)
+class Leg:
+    """One seed of one trial, up to the end of a stage."""
+
+    job: Job
+    member: Member  # Its position is the trial's number.
+    step: int
+
+    def run(self) -> float:
+        write_member(self.job.folder, self.member)
+        is_last, arrived = self.step == self.member.steps, False
+        with suppress(CanterError):  # It may have come this far before an interruption.
+            arrived = PolicyFile.read(RunFolder(self.job.folder).policy_path).step >= self.step
+        score = replace(self.job, trained=arrived).run([] if is_last else [_Pause(self.step)]).mean
+        if not is_last:
+            clear_outcome(self.job.folder)  # A report would take it for a finished run's.
+        if not math.isfinite(score):
+            raise RunError(f"Its score is {score}. Check the rewards of the environment that it is scored on.")
+        return score
+
+
+@dataclass
+class _Stage:
+    trial: Trial
+    pending: int  # Legs that have not come back.
+    scores: list[float] = field(default_factory=list)
+    problem: str = ""
+
+
+class Search:
+    def __init__(
+        self, folder: TuningFolder, journal: Journal, space: SearchSpace, settings: TuningSettings, model: Leg
+    ) -> None:
+        """Every leg is made from `model`, which is a whole run with the default settings."""
+        self._folder, self._journal, self._space, self._settings, self._model = folder, journal, space, settings, model
+        self._seeds = range(FIRST_TRIAL_SEED, FIRST_TRIAL_SEED + settings.seeds)
+        self._steps, stages = model.member.steps, _STAGES if settings.prune else 1
+        self._ends = [self._steps * stage // stages for stage in range(1, stages + 1)]
+        trials = journal.trials()
+        self._interrupted = deque(trial for trial in trials if trial.status == "running")
+        self._unasked = max(0, int(min(settings.trials, space.size)) - len(trials))
+        self.total = len(trials) + self._unasked
+        self.done = len(trials) - len(self._interrupted)
+        self._ready: deque[Leg] = deque()
+        self._stages: dict[int, _Stage] = {}
+        self._failures_in_a_row = 0
+
+    def run(self, pool: Pool) -> None:
+        for leg, future in keep_busy(pool, Leg.run, self._take):
+            stage = self._stages[number := leg.member.position]
+            stage.pending -= 1
+            if (error := future.exception()) is None:
+                stage.scores.append(future.result())
+            else:
+                stage.problem = record_failure(leg.job.folder, error)
+                others = deque(each for each in self._ready if each.member.position != number)
+                stage.pending -= len(self._ready) - len(others)
+                self._ready = others
+            if stage.pending:
+                continue
+            del self._stages[number]
+            if stage.problem:
+                self._end(stage.trial, "failed", stage.problem)
+            else:
+                self._go_on(self._journal.report(stage.trial, leg.step, statistics.fmean(stage.scores)))
+
+    def _take(self) -> Leg | None:
+        """A trial is drawn only when the others leave a place empty, so that it can learn from more of them."""
+        while not self._ready and self._interrupted:
+            self._go_on(self._interrupted.popleft())
+        while not self._ready and self._unasked:
+            self._unasked -= 1
+            self._go_on(self._journal.ask(self._space, self._settings.seed))
+        return self._ready.popleft() if self._ready else None
+
+    def _go_on(self, trial: Trial) -> None:
+        if trial.step >= self._steps:
+            self._end(trial, "finished")
+        elif self._settings.prune and self._journal.is_behind(trial):
+            self._end(trial, "pruned")
+        else:
+            try:
+                self._line_up(trial)
+            except ValueError as error:  # A combination of settings that the checks at the start did not meet.
+                self._end(trial, "failed", str(error))
+
+    def _line_up(self, trial: Trial) -> None:
+        known, model = settings_of(type(self._space.base)), self._model
+        tuned = {name: known[name].read(value) for name, value in self._space.settings_at(trial.point).items()}
+        step = min(end for end in self._ends if end > trial.step)
+        for seed in self._seeds:
+            settings = {**model.job.settings, **tuned, "seed": seed}
+            job = replace(model.job, folder=self._folder.run_path(trial.number, seed), settings=settings)
+            self._ready.append(
+                Leg(job, replace(model.member, method=trial.name, seed=seed, position=trial.number), step)
+            )
+        self._stages[trial.number] = _Stage(trial, len(self._seeds))
+
+    def _end(self, trial: Trial, status: Status, problem: str = "") -> None:
+        trial = self._journal.end(trial, status, problem)
+        for seed in self._seeds:  # No run of it is continued, and replay buffers would fill the disk.
+            shutil.rmtree(RunFolder(self._folder.run_path(trial.number, seed)).checkpoints_path, ignore_errors=True)
+        self.done += 1
+        self._settings.say(f"[{self.done}/{self.total}] {trial}  ({show_settings(self._space.values_at(trial.point))})")
+        self._failures_in_a_row = self._failures_in_a_row + 1 if status == "failed" else 0
+        if self._failures_in_a_row == _MOST_FAILURES_IN_A_ROW:
+            raise RunError(
+                f"{_MOST_FAILURES_IN_A_ROW} trials failed in a row, so the search stops. Mend the cause or narrow the "
+                f"space; each failed run in {self._folder.runs_path} has its own. The last was: {problem}"
+            )

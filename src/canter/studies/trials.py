@@ -1,0 +1,193 @@
+"""A tuning's trials: Optuna chooses and prunes them, and its journal file holds them. One process writes it."""
+
+import json
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from canter.analysis.numbers import show_number
+from canter.core.errors import FormatError, missing_extra
+from canter.core.seeds import derive_seed
+from canter.runs.files import write_error
+from canter.studies.search_space import Choices, Point, Range, SearchSpace
+
+try:
+    import optuna
+    from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+    from optuna.storages.journal import JournalFileBackend, JournalStorage
+    from optuna.trial import FrozenTrial, TrialState
+except ModuleNotFoundError as error:
+    raise missing_extra("tune", "Tuning") from error
+
+FORMAT_VERSION = 1
+_NAME = "canter"  # Of Optuna's study, and of the attribute that says what it tunes.
+_RANDOM_TRIALS = 10  # Before the sampler goes by results.
+_UNPRUNED_TRIALS = 5  # So many must have finished before a median means anything.
+
+Status = Literal["running", "finished", "pruned", "failed"]
+_STATUSES: dict[TrialState, Status] = {
+    TrialState.RUNNING: "running",
+    TrialState.COMPLETE: "finished",
+    TrialState.PRUNED: "pruned",
+    TrialState.FAIL: "failed",
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    point: Point
+    status: Status
+    scores: dict[int, float]  # The mean over its seeds, at each step where it was scored.
+    problem: str
+
+    @property
+    def name(self) -> str:
+        return f"trial {self.number}"
+
+    @property
+    def step(self) -> int:
+        return max(self.scores, default=0)
+
+    @property
+    def score(self) -> float:
+        return self.scores.get(self.step, math.nan)
+
+    @property
+    def merit(self) -> tuple[float, float, int]:
+        """Of those that end equally well, as all do that solve a task, the one that learned sooner is better."""
+        return self.score, sum(self.scores.values()) / len(self.scores), -self.number
+
+    def __str__(self) -> str:
+        if self.status == "failed":
+            return f"{self.name} failed: {self.problem}"
+        return f"{self.name}: {show_number(self.score)}" + f", pruned at step {self.step:,}" * (self.status == "pruned")
+
+
+class Journal:
+    def __init__(self, path: Path, lock: Any) -> None:
+        """`lock` is already held, and is dropped if the process dies. Optuna's own would outlast a kill."""
+        self._path = path
+        try:
+            with self._writing():
+                _drop_torn_line(path)
+                self._storage = JournalStorage(JournalFileBackend(str(path), lock))
+                self._study = self._open()
+            self.definition: dict[str, Any] | None = self._study.user_attrs.get(_NAME)
+            if self.definition is not None and (version := self.definition["format"]) > FORMAT_VERSION:
+                raise FormatError(f"{path} has the newer format {version}. Upgrade Canter.")
+        except (ValueError, LookupError, TypeError, AssertionError, RecursionError) as error:
+            raise FormatError(
+                f"{path} is damaged or is not Canter's. Restore it from a copy, or start again with restart=True "
+                "(--restart)."
+            ) from error
+
+    def _open(self) -> optuna.Study:
+        pruner = optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS)
+        if optuna.get_all_study_names(self._storage):
+            return optuna.load_study(study_name=_NAME, storage=self._storage, pruner=pruner)
+        return optuna.create_study(study_name=_NAME, storage=self._storage, direction="maximize", pruner=pruner)
+
+    def define(self, definition: Mapping[str, Any]) -> None:
+        self.definition = json.loads(json.dumps({"format": FORMAT_VERSION, **definition}))
+        with self._writing():
+            self._study.set_user_attr(_NAME, self.definition)
+
+    def trials(self) -> list[Trial]:
+        return [_as_trial(each) for each in self._study.get_trials(deepcopy=False) if each.state in _STATUSES]
+
+    def ask(self, space: SearchSpace, seed: int) -> Trial:
+        """A new trial, unlike any other, which depends only on the seed and on what the journal holds.
+
+        It is drawn from a copy of the study, so that the journal gets it whole, in one line.
+        """
+        known = self._study.get_trials(deepcopy=False)
+        distributions = {name: _distribution(each) for name, each in space.dimensions.items()}
+        seed = derive_seed(seed, "trial", len(known))
+        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS, constant_liar=True)
+        copy = optuna.create_study(direction="maximize", sampler=sampler)
+        copy.add_trials(_as_worst(each) if each.state == TrialState.FAIL else each for each in known)
+        point, tried = copy.ask(distributions).params, [each.params for each in known]
+        copy.sampler = optuna.samplers.RandomSampler(seed)
+        while point in tried:
+            point = copy.ask(distributions).params
+        with self._writing():
+            self._study.add_trial(
+                optuna.create_trial(state=TrialState.RUNNING, params=point, distributions=distributions)
+            )
+        return self._read(len(known))
+
+    def report(self, trial: Trial, step: int, score: float) -> Trial:
+        with self._writing():
+            self._live(trial).report(score, step)
+        return self._read(trial.number)
+
+    def is_behind(self, trial: Trial) -> bool:
+        """Whether its best score so far is below the median that the finished trials had at its latest step."""
+        return self._live(trial).should_prune()
+
+    def end(self, trial: Trial, status: Status, problem: str = "") -> Trial:
+        state = next(state for state, each in _STATUSES.items() if each == status)
+        with self._writing():
+            if problem:
+                self._live(trial).set_user_attr("problem", problem)
+            self._study.tell(trial.number, trial.score if status == "finished" else None, state)
+        return self._read(trial.number)
+
+    def _id_of(self, number: int) -> int:
+        return self._storage.get_trial_id_from_study_id_trial_number(
+            self._storage.get_study_id_from_name(_NAME), number
+        )
+
+    def _live(self, trial: Trial) -> optuna.Trial:
+        return optuna.Trial(self._study, self._id_of(trial.number))
+
+    def _read(self, number: int) -> Trial:
+        return _as_trial(self._storage.get_trial(self._id_of(number)))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise write_error(self._path, error) from error
+
+
+@contextmanager
+def quiet_optuna() -> Iterator[None]:
+    before = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            yield
+    finally:
+        optuna.logging.set_verbosity(before)
+
+
+def _as_trial(frozen: FrozenTrial) -> Trial:
+    problem = frozen.user_attrs.get("problem", "")
+    return Trial(frozen.number, frozen.params, _STATUSES[frozen.state], dict(frozen.intermediate_values), problem)
+
+
+def _as_worst(failed: FrozenTrial) -> FrozenTrial:
+    """The sampler ignores failures, and would go back to settings that diverge. It ranks a trial like this last."""
+    return optuna.create_trial(state=TrialState.PRUNED, params=failed.params, distributions=failed.distributions)
+
+
+def _distribution(dimension: Choices | Range) -> BaseDistribution:
+    if isinstance(dimension, Choices):
+        return CategoricalDistribution(list(dimension.values))
+    if dimension.whole:
+        return IntDistribution(int(dimension.low), int(dimension.high), log=dimension.log)
+    return FloatDistribution(dimension.low, dimension.high, log=dimension.log)
+
+
+def _drop_torn_line(path: Path) -> None:
+    """A power cut or a full disk may leave half a line, which the next would be joined to."""
+    with path.open("a+b") as file:
+        file.seek(0)
+        file.truncate(file.read().rfind(b"\n") + 1)

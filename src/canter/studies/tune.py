@@ -1,0 +1,207 @@
+"""Searches for good settings, and then tests whether the winner really beats the default."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from canter.agents.agent import Agent
+from canter.agents.registry import find_algorithm
+from canter.analysis.numbers import counted
+from canter.core.errors import RunError, SettingError, suggestion
+from canter.core.seeds import derive_seed
+from canter.core.settings import settings_of
+from canter.core.spreadsheet import write_csv
+from canter.runs.config import resolve_config
+from canter.runs.files import replacing, write_error
+from canter.runs.folder import make_numbered
+from canter.runs.record import restore_settings, split_settings
+from canter.runs.settings import CHANGEABLE, OF_ONE_START, RunSettings
+from canter.runs.settings_file import read_settings_file
+from canter.studies.compare import Launch
+from canter.studies.job import Job
+from canter.studies.outline import MOST_RUNS, short_name
+from canter.studies.pools import open_pool
+from canter.studies.search import Leg, Search
+from canter.studies.search_space import read_space
+from canter.studies.study import Study
+from canter.studies.trials import Journal, Trial, quiet_optuna
+from canter.studies.tuning import DEFAULT, Tuning, ranked, table_of, verdict_on, write_best
+from canter.studies.tuning_folder import TuningFolder
+from canter.studies.tuning_settings import TuningSettings
+from canter.training.callbacks import Callback
+from canter.training.continuity import users_code
+from canter.training.engine import check_device
+
+_SCORING = ("best", "score_episodes", "score_seed")
+_WITHOUT_EFFECT_ON_SCORES = CHANGEABLE - {"steps", "eval_every_steps"}
+
+
+def tune(
+    algorithm: str | type[Agent],
+    env: Any,
+    *,
+    space: Mapping[str, Any] | None = None,
+    callbacks: Iterable[Callback] | None = (),
+    **settings: Any,
+) -> Tuning:
+    """Searches an algorithm's settings on one environment, and compares the winner with the default on fresh seeds.
+
+    `space` gives each setting a list of choices, a range such as `{"low": 1e-4, "high": 1e-2, "log": True}`, or "auto".
+    Without it, the usual settings are searched around their defaults. The keywords are those of `train`, which stay
+    fixed, with `trials`, `seeds`, `jobs` and the rest that `canter tune --help` lists. The same call with the same
+    `out` continues.
+    """
+    return Tuner(algorithm, env, space, settings, callbacks).run()
+
+
+class Tuner:
+    """Building it checks every setting and writes nothing."""
+
+    def __init__(
+        self,
+        algorithm: str | type[Agent],
+        env: Any,
+        space: Any,
+        given: Mapping[str, Any],
+        callbacks: Iterable[Callback] | None = (),
+    ) -> None:
+        own = settings_of(TuningSettings)
+        self.settings = settings = TuningSettings(**{name: given[name] for name in given if name in own})
+        if (runs := settings.trials * settings.seeds) > MOST_RUNS:
+            raise SettingError(f"trials x seeds is {runs:,} runs, past the limit of {MOST_RUNS:,}. Use fewer.")
+        fixed = {name: value for name, value in given.items() if name not in own}
+        _check_keys(find_algorithm(algorithm), env, fixed)
+        launch = Launch([algorithm], [env], fixed | settings.only(*_SCORING) | {"seeds": 1}, callbacks=callbacks)
+        cell, self._demands = launch.runs[0].cell, launch.demands()
+        assert isinstance(cell.job, Job)
+        assert cell.config is not None
+        # A run's own config.toml, given as `config`, also has its seed.
+        chosen = {name: value for name, value in cell.job.settings.items() if name not in own}
+        self._job, self._member, self._config = replace(cell.job, settings=chosen), cell.member, cell.config
+        self._typed = (read_settings_file(fixed["config"]) if fixed.get("config") else {}) | fixed
+        self.space = read_space(space, cell.config.agent, fixed)
+        if space is not None:
+            self.space.check(lambda values: resolve_config(self._job.algorithm, self._job.env, chosen | values))
+
+    def listing(self) -> str:
+        settings, width = self.settings, max(map(len, self.space.dimensions))
+        trials = counted(int(min(settings.trials, self.space.size)), "trial")
+        judged = f", judged on {short_name(env)}" if (env := self._config.run.eval_env) is not None else ""
+        heading = f"{self._config.title}{judged}: {trials} of {counted(settings.seeds, 'seed')}"
+        lines = (f"  {name:<{width}}  {dimension}" for name, dimension in self.space.dimensions.items())
+        return "\n".join([f"{heading} and {self._member.steps:,} steps", *lines])
+
+    def run(self) -> Tuning:
+        if self.settings.scheduler is None and (device := self._demands[0].device) != "auto":
+            check_device(device)
+        folder = TuningFolder(self._out())
+        with folder.claimed():
+            self.settings.say(f"Tuning {self.listing()}")
+            try:
+                with quiet_optuna():
+                    trials = ranked(self._search(folder, self._open_journal(folder)))
+                return self._conclude(folder, trials)
+            except (KeyboardInterrupt, SystemExit):
+                print(f"The tuning is saved. To continue, run it again with out={str(folder.path)!r}.", file=sys.stderr)
+                raise
+
+    def _out(self) -> Path:
+        if self.settings.out is not None:
+            return Path(self.settings.out).expanduser()
+        try:
+            Path("runs").mkdir(exist_ok=True)
+            return make_numbered(Path("runs"), "tuning")
+        except OSError as error:
+            raise write_error(Path("runs"), error) from error
+
+    def _open_journal(self, folder: TuningFolder) -> Journal:
+        """One that holds nothing but failures gives way, since the user has come back after mending their cause."""
+        trials = [] if self.settings.restart else Journal(folder.journal_path, folder.lock).trials()
+        has_only_failed = any(trial.status == "failed" for trial in trials) and not any(each.scores for each in trials)
+        if (self.settings.restart or has_only_failed) and (aside := folder.move_aside()):
+            self.settings.say(f"The earlier tuning is now in {aside}.")
+        journal, definition = Journal(folder.journal_path, folder.lock), self._definition()
+        if journal.definition is None or not journal.trials():
+            journal.define(definition)
+        else:
+            folder.check_same_tuning(journal.definition, definition, self._config.run.allow_code_change)
+        return journal
+
+    def _definition(self) -> dict[str, Any]:
+        stored, code = self._config.split()
+        values = stored | {name: short_name(reference) for name, reference in code.items()}
+        ignored = {*_WITHOUT_EFFECT_ON_SCORES, *self.space.dimensions, "seed"}
+        settings = {"the algorithm": self._member.method, "the environment": self._member.env}
+        settings |= {name: value for name, value in values.items() if name not in ignored}
+        return {
+            "settings": settings | self.settings.only("seeds", *_SCORING),
+            "space": {name: str(dimension) for name, dimension in self.space.dimensions.items()},
+            "code": users_code(self._config, self._job.callbacks),
+        }
+
+    def _search(self, folder: TuningFolder, journal: Journal) -> list[Trial]:
+        scoring = replace(self._job.scoring, episode_seed=derive_seed(self.settings.score_seed, "trials"))
+        model = Leg(replace(self._job, scoring=scoring), self._member, self._member.steps)
+        search = Search(folder, journal, self.space, self.settings, model)
+        if left := search.total - search.done:
+            with open_pool(self.settings.jobs, self.settings.scheduler, folder.path, model, self._demands) as pool:
+                self.settings.say(
+                    f"{counted(left, 'trial')} to go in {folder.path}, {counted(pool.size, 'run')} at a time"
+                )
+                search.run(pool)
+        return journal.trials()
+
+    def _conclude(self, folder: TuningFolder, trials: list[Trial]) -> Tuning:
+        table, winner = table_of(trials, self.space), trials[0]
+        with replacing(folder.table_path) as temporary:
+            write_csv(table, temporary)
+        if winner.status != "finished":
+            raise RunError(
+                f"Every trial failed; each run in {folder.runs_path} has its cause. For one: {winner.problem}"
+            )
+        best = self.space.settings_at(winner.point)
+        self.settings.say(f"The winner is {winner.name}. It now meets the default, on fresh seeds.")
+        study = self._compare(folder, winner.name, best)
+        verdict = verdict_on(winner, study)
+        write_best(folder.best_path, winner, verdict, *self._as_file(best))
+        defaults = {name: getattr(self.space.base, name) for name in self.space.dimensions}
+        return Tuning(folder.path, best, folder.best_path, table, study, verdict, defaults)
+
+    def _compare(self, folder: TuningFolder, name: str, best: Mapping[str, Any]) -> Study:
+        job = self._job
+        methods = {DEFAULT: {"algorithm": job.algorithm}, name: {"algorithm": job.algorithm, **best}}
+        own = self.settings.only(*_SCORING, "jobs", "scheduler", "progress")
+        own |= {"out": folder.comparison_path, "seeds": self.settings.fresh_seeds}
+        launch = Launch(methods, {self._member.env: {"env": job.env}}, {**job.settings, **own}, callbacks=job.callbacks)
+        launch.run()
+        return launch.study()
+
+    def _as_file(self, best: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """The winner's settings and the fixed ones, with code as the user named it; and those that have no such name."""
+        fixed = {name: value for name, value in self._job.settings.items() if name not in {*best, *OF_ONE_START}}
+        stored, code = split_settings({**best, **fixed})
+        typed = {name: {**self._typed, **best}[name] for name in code}
+        named = {name: value for name, value in typed.items() if _is_text(value)}
+        return restore_settings(stored) | named, [name for name in code if name not in named]
+
+
+def _check_keys(algorithm: type[Agent], env: Any, fixed: Mapping[str, Any]) -> None:
+    """In the words of a single run or of a tuning, before a study could object in its own."""
+    known = [*settings_of(RunSettings), *settings_of(algorithm.Settings), "config"]
+    for name in fixed:
+        if name == "grid":
+            raise SettingError("A tuning has no setting 'grid'. Give the choices as `space`, or run a study.")
+        hint = suggestion(name, [*known, *settings_of(TuningSettings), "space"])
+        if name not in known and hint != suggestion(name, known):
+            raise SettingError(f"A tuning has no setting {name!r}.{hint}")
+    if env is None:
+        raise SettingError("tune needs an environment.")
+    if not isinstance(file := fixed.get("config"), str | Path | None):
+        raise SettingError(f"config={file!r} is not valid: it must be the path of a settings file.")
+    resolve_config(algorithm, env, {name: value for name, value in fixed.items() if name != "config"}, file)
+
+
+def _is_text(value: Any) -> bool:
+    return all(isinstance(each, str) for each in (value if isinstance(value, list | tuple) else [value]))

@@ -1,0 +1,100 @@
+"""What a tuning found, as tables, in words and as a settings file."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from canter.analysis.comparisons import BETTER
+from canter.analysis.numbers import counted, show_number, show_p
+from canter.runs.files import replacing
+from canter.runs.settings_file import write_settings_file
+from canter.studies.search_space import SearchSpace, label_of
+from canter.studies.study import Study
+from canter.studies.study_text import Sheet
+from canter.studies.trials import Trial
+
+DEFAULT = "default"  # What the comparison calls the settings that the search started from.
+_COLUMNS = ("trial", "status", "score", "step", "problem")
+_LEADERS_SHOWN, _WIDTH = 5, 100
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tuning:
+    path: Path
+    best: dict[str, Any]  # The winner's values of the settings that were searched, as keywords of `train`.
+    config: Path  # A settings file with those and the fixed ones.
+    trials: pd.DataFrame  # The winner first. Their scores flatter the leaders, which were picked for them.
+    study: Study  # The winner and the default, on fresh seeds.
+    verdict: str
+    _defaults: dict[str, Any]
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count:,} {status}" for status, count in Counter(self.trials["status"]).items())
+        leaders = self.trials[self.trials["status"] == "finished"][:_LEADERS_SHOWN]
+        header = ["setting", DEFAULT, *(f"trial {number}" for number in leaders["trial"])]
+        rows = [
+            [name, label_of(default), *map(label_of, leaders[_column(name)])]
+            for name, default in self._defaults.items()
+        ]
+        parts = [
+            f"{self.path}: {counted(len(self.trials), 'trial')} ({counts})",
+            Sheet("The best trials", header, [*rows, ["score", "", *map(show_number, leaders["score"])]]),
+            self.study,
+            textwrap.fill(self.verdict, _WIDTH) + f"\nTo train with the winner, add: --config {self.config}",
+        ]
+        return "\n\n".join(map(str, parts))
+
+    __repr__ = __str__
+
+
+def ranked(trials: Sequence[Trial]) -> list[Trial]:
+    finished = sorted((trial for trial in trials if trial.status == "finished"), key=lambda trial: trial.merit)
+    return [*reversed(finished), *(trial for trial in trials if trial.status != "finished")]
+
+
+def table_of(trials: Sequence[Trial], space: SearchSpace) -> pd.DataFrame:
+    rows = [
+        [trial.number, trial.status, trial.score, trial.step, trial.problem]
+        + [each if isinstance(each, int | float) else label_of(each) for each in space.values_at(trial.point).values()]
+        for trial in trials
+    ]
+    return pd.DataFrame(rows, columns=[*_COLUMNS, *map(_column, space.dimensions)])
+
+
+def verdict_on(winner: Trial, study: Study) -> str:
+    """Only the fresh seeds count: the best of many noisy scores is too high, even if no setting matters at all."""
+    runs = study.runs
+    if failed := Counter(runs["method"][runs["status"] == "failed"]):
+        which = " and ".join(
+            f"{counted(count, 'run')} of {'the default' if method == DEFAULT else 'the winner'}"
+            for method, count in failed.items()
+        )
+        return f"There is no verdict on the tuning, since {which} failed on the fresh seeds."
+    means, pair = runs.groupby("method")["score"].mean(), study.comparisons.iloc[0]
+    facts = (
+        f"On {len(runs) // 2} fresh seeds the winner scores {show_number(means[winner.name])} and the default "
+        f"{show_number(means[DEFAULT])} (p: {show_p(pair['p'])}); in the search it scored {show_number(winner.score)}."
+    )
+    if pair["verdict"] != BETTER:
+        return f"Tuning is not shown to help. {facts} More fresh_seeds can show a smaller difference."
+    return f"Tuning did harm: keep the default. {facts}" if pair["method"] == DEFAULT else f"Tuning helped. {facts}"
+
+
+def write_best(path: Path, winner: Trial, verdict: str, values: Mapping[str, Any], unnamed: Collection[str]) -> None:
+    """`unnamed` are settings whose values a file cannot name, such as a class from a notebook."""
+    notes = [f"The settings of {winner.name}, for --config.", verdict]
+    if unnamed:
+        notes.append(f"Pass your own {' and '.join(unnamed)} again, beside this file.")
+    comment = textwrap.indent(textwrap.fill(" ".join(notes), _WIDTH), "# ")
+    with replacing(path) as temporary:
+        write_settings_file(temporary, values, {})
+        temporary.write_bytes(f"{comment}\n\n".encode() + temporary.read_bytes())
+
+
+def _column(setting: str) -> str:
+    return f"settings.{setting}" if setting in _COLUMNS else setting

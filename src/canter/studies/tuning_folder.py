@@ -1,0 +1,97 @@
+"""A tuning's folder, and the claim that gives it to one process.
+
+journal.jsonl        Optuna's journal: what is tuned, and every trial
+trials/N/seed-K/     the runs of trial N
+comparison/          a study of the winner and the default, on fresh seeds
+trials.csv           the trials, as a table
+best.toml            the winner, as a settings file
+"""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from canter.core.errors import RunError
+from canter.runs.files import write_error
+from canter.runs.fingerprint import code_changes
+from canter.runs.folder import RunFolder
+
+
+class TuningFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.journal_path, self.runs_path = path / "journal.jsonl", path / "trials"
+        self.comparison_path = path / "comparison"
+        self.table_path, self.best_path = path / "trials.csv", path / "best.toml"
+        self.lock = filelock.FileLock(path.absolute() / ".canter-tuning-lock", blocking=False)
+
+    @property
+    def _contents(self) -> list[Path]:
+        """The journal is last, so that a folder is still known for a tuning's if moving it aside is cut short."""
+        named = (self.best_path, self.table_path, self.comparison_path, self.runs_path, self.journal_path)
+        return list(filter(os.path.lexists, named))
+
+    def run_path(self, trial: int, seed: int) -> Path:
+        return self.runs_path.absolute() / str(trial) / f"seed-{seed}"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        if self.path.is_file() or RunFolder(self.path).has_run:
+            raise RunError(f"{self.path} is a file or a single run's folder. Choose another `out` for the tuning.")
+        if self._contents and not self.journal_path.exists():
+            raise RunError(
+                f"{self.path} holds {self._contents[0].name}, but no tuning's journal. Choose another `out`."
+            )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.lock.acquire()
+        except filelock.Timeout:
+            raise RunError(
+                f"{self.path} is in use by another tuning. Wait for that one, or choose another `out`. "
+                "To run more trials at once, use `jobs` or `scheduler`."
+            ) from None
+        except OSError as error:
+            raise write_error(self.path, error) from error
+        try:
+            yield
+        finally:
+            self.lock.release()
+
+    def move_aside(self) -> Path | None:
+        if not self._contents:
+            return None
+        whole = self.path.resolve()
+        names = (whole.with_name(f"{whole.name}.old-{number}") for number in itertools.count(1))
+        aside = next(name for name in names if not os.path.lexists(name))
+        try:
+            aside.mkdir()
+            for each in self._contents:
+                each.rename(aside / each.name)
+        except OSError as error:
+            raise write_error(aside, error) from error
+        return aside
+
+    def check_same_tuning(self, before: Mapping[str, Any], now: Mapping[str, Any], allow_code_change: bool) -> None:
+        """Scores of different tunings cannot be ranked together. A setting that a release added is no difference."""
+        differences = [
+            f"{name} was {before['settings'][name]}, and is now {value}"
+            for name, value in now["settings"].items()
+            if str(before["settings"].get(name, value)) != str(value)
+        ]
+        for name in sorted({*before["space"], *now["space"]}):
+            old, new = (each["space"].get(name, "nothing") for each in (before, now))
+            if old != new:
+                differences.append(f"for {name} the space had {old}, and now has {new}")
+        edits = [] if allow_code_change else code_changes(before["code"], now["code"])
+        if differences or edits:
+            listed = "".join(f"\n  - {difference}" for difference in (differences + edits)[:12])
+            remedy = "If the edit is harmless, add allow_code_change=True (--allow-code-change). " * (not differences)
+            raise RunError(
+                f"{self.path} holds a different tuning:{listed}\n{remedy}"
+                "To start again and move the old one aside, add restart=True (--restart); or choose another `out`."
+            )
