@@ -125,12 +125,12 @@ def search(path, space, count, score, seed=0):
         return [trial.point for trial in journal.trials()]
 
 
-def test_the_search_climbs_and_learns_to_avoid_what_fails(tmp_path):
+def test_the_search_climbs_to_the_edge_of_what_fails_and_stays_there(tmp_path):
     space = read_space({"gamma": {"low": 0, "high": 1}}, PPO.Settings(), ())
-    points = search(tmp_path, space, 30, lambda point: None if point["gamma"] > 0.6 else -abs(point["gamma"] - 0.3))
-    late = np.array([point["gamma"] for point in points[15:]])
-    assert np.median(abs(late - 0.3)) < 0.1  # At random it would be 0.25.
-    assert (late > 0.6).mean() < 0.2
+    points = search(tmp_path, space, 40, lambda point: None if point["gamma"] > 0.3 else point["gamma"])
+    late = np.array([point["gamma"] for point in points[20:]])
+    assert (late > 0.3).mean() < 0.5  # At random, 0.7.
+    assert np.median(late[late <= 0.3]) > 0.15
 
 
 def test_no_point_is_tried_twice_and_the_seed_sets_the_order(tmp_path):

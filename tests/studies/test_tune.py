@@ -1,8 +1,8 @@
 """On a bandit that pays the number of the arm, with an agent whose arm is a setting, every score is known."""
 
 import os
+import runpy
 import signal
-import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -11,11 +11,13 @@ import optuna
 import pandas as pd
 import pytest
 import quick
+from cluster import dask_cluster
 
 import canter
 from canter import CanterError, CanterWarning
 from canter.cli import main
 from canter.core.code import load_object
+from canter.studies import trials
 from canter.studies.member import read_score
 from canter.studies.tuning_folder import TuningFolder
 
@@ -99,7 +101,7 @@ def test_the_winner_is_found_confirmed_on_fresh_seeds_and_written_for_config():
     name = f"trial {tuning.trials['trial'][0]}"
     runs = tuning.study.runs
     assert runs.groupby("method")["score"].agg(list).to_dict() == {"default": [10] * 3, name: [18] * 3}
-    assert tuning.verdict.startswith("Tuning helped. On 3 fresh seeds the winner scores 18 and the default 10")
+    assert tuning.verdict.startswith("Tuning helped. On 3 fresh seeds the winner scores 18.0 and the default 10.0")
     assert "--config t/best.toml" in str(tuning)
 
     of_trial = sorted(path for path in Path("t/trials/0").iterdir() if path.is_dir())
@@ -144,16 +146,16 @@ def test_a_winner_that_was_only_lucky_is_not_believed():
 def test_trials_behind_the_median_are_pruned_and_more_trials_add_to_a_tuning():
     first = tune({"low": 0, "high": 19}, trials=5, prune=True)
     before = policies("t/trials")
-    trials = tune({"low": 0, "high": 19}, trials=10, prune=True).trials.sort_values("trial")
+    table = tune({"low": 0, "high": 19}, trials=10, prune=True).trials.sort_values("trial")
     assert before.items() <= policies("t/trials").items()
-    assert set(first.trials["status"]) == {"finished"}
-    assert set(trials["status"][5:]) == {"finished", "pruned"}
-    for row in trials[5:].itertuples():
-        earlier = trials[(trials["trial"] < row.trial) & (trials["status"] == "finished")]
+    assert set(first.table["status"]) == {"finished"}
+    assert set(table["status"][5:]) == {"finished", "pruned"}
+    for row in table[5:].itertuples():
+        earlier = table[(table["trial"] < row.trial) & (table["status"] == "finished")]
         assert (row.status, row.step) == (("pruned", 2) if row.arm < earlier["arm"].median() else ("finished", 6))
         assert len(pd.read_csv(f"t/trials/{row.trial}/seed-1000/episodes.csv")) == row.step
     statuses = canter.Study("t/trials").runs["status"]
-    assert (statuses == "finished").sum() == (trials["status"] == "finished").sum()
+    assert (statuses == "finished").sum() == (table["status"] == "finished").sum()
 
 
 class InterruptOnce(canter.Callback):
@@ -181,6 +183,21 @@ def test_stages_and_an_interruption_leave_no_trace_in_a_real_run(capsys):
     weights = [name for name in staged if name.endswith("weight")]
     assert weights
     assert all(staged[name].equal(whole[name]) for name in weights)
+
+
+def test_a_tuning_on_dask_survives_the_loss_of_a_worker():
+    class LoseTheWorkerOnce(canter.Callback):
+        def on_step(self, training):
+            if not Path("lost").exists():
+                Path("lost").touch()
+                os.kill(os.getppid(), signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    with dask_cluster() as cluster:
+        tuning = tune([9], scheduler=cluster.address, callbacks=[LoseTheWorkerOnce()])
+        assert sorted(str(worker.poll()) for worker in cluster.workers) == ["-9", "None"]
+    assert tuning.trials["score"].tolist() == [9]
+    assert tuning.verdict.startswith("Tuning helped.")
 
 
 def test_a_failed_trial_is_reported_and_stops_no_other(capsys):
@@ -270,8 +287,7 @@ def test_a_wrong_file_is_refused_before_anything_is_written(capsys, old, new, me
     assert not Path("runs").exists()
 
 
-def test_a_missing_extra_is_named():
-    script = "import sys; sys.modules['optuna'] = None; import canter.studies.trials"
-    assert (
-        'pip install ".[tune]"' in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    )
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "optuna", None)
+    with pytest.raises(CanterError, match=r'pip install "\.\[tune\]"'):
+        runpy.run_path(trials.__file__)

@@ -190,4 +190,7 @@ def _drop_torn_line(path: Path) -> None:
     """A power cut or a full disk may leave half a line, which the next would be joined to."""
     with path.open("a+b") as file:
         file.seek(0)
-        file.truncate(file.read().rfind(b"\n") + 1)
+        whole = [line for line in file if line.endswith(b"\n")]
+        for line in whole:  # Optuna passes over a damaged last line, until it has written another.
+            json.loads(line)
+        file.truncate(sum(map(len, whole)))

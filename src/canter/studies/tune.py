@@ -179,7 +179,7 @@ class Tuner:
         return launch.study()
 
     def _as_file(self, best: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """The winner's settings and the fixed ones, with code as the user named it; and those that have no such name."""
+        """The winner's settings and the fixed ones, with code as the user named it; and those with no such name."""
         fixed = {name: value for name, value in self._job.settings.items() if name not in {*best, *OF_ONE_START}}
         stored, code = split_settings({**best, **fixed})
         typed = {name: {**self._typed, **best}[name] for name in code}
