@@ -1,0 +1,40 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from canter.analysis.panels import panels_figure
+from canter.analysis.style import FORMATS, pens_for, save_figure
+
+
+def figure_of(*rows, **options):
+    table = pd.DataFrame(rows, columns=["panel", "label", "x", "y"])
+    return panels_figure(table, x_label="x", y_label="y", **options)
+
+
+def test_a_label_has_one_colour_in_every_panel():
+    figure = figure_of(("p", "a", 1, 1), ("p", "b", 1, 2), ("q", "b", 1, 3), ("q", "_level", np.nan, 4))
+    (a, b), (b_again, level) = (axes.lines for axes in figure.axes)
+    assert len({line.get_color() for line in (a, b, level)}) == 3
+    assert b_again.get_color() == b.get_color()
+    assert level.get_ydata() == [4, 4]
+    (legend,) = figure.legends
+    assert [text.get_text() for text in legend.get_texts()] == ["a", "b", "_level"]
+    assert [line.get_linestyle() for line in legend.get_lines()] == ["-", "-", level.get_linestyle()]
+
+
+def test_many_labels_look_different():
+    assert len(set(pens_for(map(str, range(28))).values())) == 28
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("format", FORMATS)
+def test_any_name_is_drawn_and_the_bytes_repeat(format):
+    name, files = r"$\nonsense{$ <b>&" + "long" * 50, [io.BytesIO(), io.BytesIO()]
+    for file in files:
+        save_figure(figure_of((name, name, 1, 1), (name, name, 2, 3), caption=name, log_x=True), file, format)
+    data = files[0].getvalue()
+    assert data == files[1].getvalue()
+    assert data.startswith({"png": b"\x89PNG", "svg": b"<?xml", "pdf": b"%PDF"}[format])
+    assert b"/Type3" not in data
