@@ -17,6 +17,13 @@ from canter.studies.member import find_members, read_failure, read_member, read_
 from canter.studies.overview import Overview
 
 
+def as_given(algorithms, env, **settings):
+    """Without the settings that make PPO quick."""
+    started = Launch(algorithms, env, {"seeds": 2, "jobs": 1, "out": "study"} | settings)
+    started.run()
+    return started
+
+
 def states(started):
     return list(started.states.values())
 
@@ -61,6 +68,7 @@ def test_ctrl_c_stops_the_study_and_the_same_call_ends_where_an_unbroken_one_doe
     assert_same_run(again.runs[1].folder, launch(seeds=[1], out="unbroken").runs[0].folder)
 
 
+@pytest.mark.filterwarnings("ignore:The budget changes")
 def test_more_steps_extend_the_runs_and_fewer_are_refused():
     launch(envs=Paid, seeds=1)
     (run,) = launch(envs=Paid, seeds=1, steps=160).runs
@@ -156,10 +164,20 @@ def test_scores_come_from_eval_env_or_else_the_last_task():
     assert scores[3:] == [100, 100, 100]
 
 
-def baselines(policies, env, **settings):
-    started = Launch(policies, env, {"seeds": 2, "jobs": 1, "out": "study"} | settings)
-    started.run()
-    return started
+def test_a_score_includes_the_late_reward():
+    dqn = {"dqn": {"steps": 40, "warmup_steps": 20, "hidden": 8, "eval_every_steps": 0}, "one": lambda obs: 1}
+    learned, fixed = means(as_given(dqn, Paid, seeds=1, score_episodes=2, late_reward=lambda episode: [100.0]))
+    assert 100.5 <= learned <= fixed == 101
+
+
+def test_a_team_is_trained_and_scored_beside_its_baselines():
+    env, short = "mpe/simple_speaker_listener-v4", {"env_kwargs": {"max_cycles": 5}}  # Two groups.
+    trained, _ = launch(["ppo", "random"], env, seeds=1, **short).runs
+    policy = canter.load(trained.folder)
+    again = launch({"ppo": {}, "random": {}, "stored": policy}, env, seeds=1, **short)
+    assert states(again) == ["finished", "finished", "new"]
+    expected = canter.evaluate(policy, env, episodes=3, **short).mean
+    assert means(again)[::2] == [pytest.approx(expected)] * 2
 
 
 class Coin:
@@ -171,10 +189,10 @@ class Coin:
 
 
 def test_a_baseline_starts_afresh_for_each_seed_and_is_scored_again_when_it_changes():
-    coin, other, coin_again, other_again = means(baselines([Coin(0.5), "random"], Paid, score_episodes=50))
+    coin, other, coin_again, other_again = means(as_given([Coin(0.5), "random"], Paid, score_episodes=50))
     assert coin == coin_again
     assert other != other_again
-    changed = baselines([Coin(1.0), "random"], Paid, score_episodes=50)
+    changed = as_given([Coin(1.0), "random"], Paid, score_episodes=50)
     assert states(changed) == ["new", "finished"] * 2
     assert means(changed) == [1, other, 1, other_again]
 
@@ -182,7 +200,7 @@ def test_a_baseline_starts_afresh_for_each_seed_and_is_scored_again_when_it_chan
 def test_a_trained_policy_is_a_baseline_too():
     policy = quick.train(steps=64).policy
     expected = canter.evaluate(policy, "CartPole-v1", episodes=3).mean
-    assert means(baselines({"deployed": policy}, "CartPole-v1", seeds=1, score_episodes=3)) == [pytest.approx(expected)]
+    assert means(as_given({"deployed": policy}, "CartPole-v1", seeds=1, score_episodes=3)) == [pytest.approx(expected)]
 
 
 def test_a_single_runs_folder_is_not_taken_for_a_study():

@@ -77,7 +77,7 @@ def test_arguments_of_an_environment_are_merged_and_varied_entry_by_entry():
     envs = {"paid": {"env": Paid, "env_kwargs": {"fails": False}}}
     runs = runs_of(["ppo", rule], envs, env_kwargs={"pay": 7}, grid={"env_kwargs": {"pay": [2, 3]}})
     assert [run.member.grid for run in runs] == [{"env_kwargs.pay": 2}, {"env_kwargs.pay": 3}] * 2
-    assert runs[1].config.run.env_kwargs == runs[3].job.source.env_kwargs == {"pay": 3, "fails": False}
+    assert runs[1].config.run.env_kwargs == runs[3].job.settings.env_kwargs == {"pay": 3, "fails": False}
 
 
 def test_a_value_is_the_same_run_however_it_is_spelled():
@@ -142,6 +142,10 @@ def test_the_limit_is_of_the_whole_study():
         ("ppo", [CART, "Acrobot-v9"], {}, "Did you mean 'Acrobot-v1'"),
         ("ppo", gymnasium.make(CART), {}, "an environment of its own"),
         (["dqn", "sac"], CART, {}, "sac does not fit this environment"),
+        (["dqn", "ppo"], CART, {"late_reward": rule}, "late_reward cannot apply to ppo"),
+        ("ppo", [CART, [CART, ACRO]], {}, f"This is for ppo on {CART} then {ACRO}"),
+        ("ppo", CART, {"init_from": "nowhere"}, "nowhere"),
+        ("dqn", CART, {"replay_capacity": 10**13}, "of memory"),
         (["dqn", "ppo"], CART, {"double": True}, "ppo has no setting 'double'.*their own tables"),
         ("ppo", CART, {"grid": {"gamma": [0.9, 2]}}, r"at most 1.\nThis is for ppo \(gamma=2\) on CartPole-v1"),
         ("ppo", CART, {"grid": {"gamma": [0.5, "0.50"]}}, "gamma=0.5 twice"),
@@ -172,6 +176,13 @@ def test_a_mistake_is_named_before_anything_is_written(algorithms, envs, setting
     with pytest.raises(canter.CanterError, match=message):
         canter.compare(algorithms, envs, **{"out": "study"} | settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_dry_run_may_be_made_on_a_machine_too_small_for_the_runs(capsys):
+    study = canter.compare("dqn", CART, seeds=2, replay_capacity=10**13, device="cuda:99", dry_run=True)
+    assert capsys.readouterr().out.splitlines()[-1] == "2 runs: 0 finished, 2 to go"
+    assert isinstance(study, canter.Study)
+    assert not Path("runs").exists()
 
 
 def test_the_pool_is_told_what_the_runs_will_really_use(monkeypatch):

@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 import quick
 
+import canter
 from canter.studies.compare import Launch
 
 SETTINGS = quick.SETTINGS | {"steps": 96, "seeds": 2, "jobs": 1, "score_episodes": 3, "out": "study"}
@@ -36,3 +37,29 @@ def launch(algorithms="ppo", envs="CartPole-v1", callbacks=(), **settings):
     started = Launch(algorithms, envs, SETTINGS | settings, callbacks=callbacks)
     started.run()
     return started
+
+
+def mixed_study(out, midway=lambda: None, **settings):
+    """Its code is local, as a script's or a notebook's is: no worker can import it.
+
+    `midway` is called in the last run that trains, between its checkpoints.
+    """
+    scale = 0.5
+
+    class Halved(canter.agents.DQN):
+        def target(self, batch):
+            return scale * super().target(batch)
+
+    class Interfere(canter.Callback):
+        def on_step(self, training):
+            if (type(training.agent).__name__, training.settings.seed, training.step) == ("Halved", 1, 100):
+                midway()
+
+    on_policy = {name: SETTINGS[name] for name in ("rollout_steps", "epochs")}
+    algorithms = {
+        "ppo": on_policy,
+        "halved": {"algorithm": Halved, "warmup_steps": 100, "replay_capacity": 500},
+        "lean": lambda obs: int(obs[2] > 0),
+    }
+    shared = {name: value for name, value in SETTINGS.items() if name not in on_policy}
+    return Launch(algorithms, "CartPole-v1", shared | {"steps": 160, "out": out} | settings, callbacks=[Interfere()])

@@ -1,32 +1,25 @@
-"""Holds a plan against its folder and its environments before anything starts, and makes room for its runs."""
+"""Holds a plan against its folder before anything starts, and makes room for its runs."""
 
 import itertools
 import os
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from canter.agents.building import build_agent
 from canter.core.errors import CanterError, FormatError, RunError, SettingError
-from canter.envs.stepping import Envs, open_envs
 from canter.runs.checkpoints import Checkpoints
-from canter.runs.config import Config
 from canter.runs.files import DamagedFileError, write_error
 from canter.runs.folder import RunFolder
 from canter.runs.policy_file import PolicyFile
-from canter.runs.record import Record, read_config
+from canter.runs.record import read_config
 from canter.studies.job import BaselineJob, Job
 from canter.studies.member import Score, clear_outcome, read_failure, read_member, read_score, write_member
-from canter.studies.plan import Cell, Planned
+from canter.studies.plan import Planned
 from canter.training import continuity
-from canter.training.engine import choose
 
 State = Literal["new", "started", "failed", "trained", "finished"]
 """A trained run lacks only the score that is now asked for."""
-
-Kind = tuple[str, str, str]  # A method, an environment, and the device that is asked for.
 
 
 def state_of(run: Planned) -> State:
@@ -83,59 +76,6 @@ def _check_same_run(run: Planned, job: Job) -> int | None:
             f"Ask for steps={budget} again, or choose another `out`."
         )
     return budget
-
-
-def kind_of(cell: Cell) -> Kind:
-    return cell.member.method, cell.member.env, cell.config.run.device if cell.config else ""
-
-
-def rehearse(runs: Iterable[Planned]) -> dict[Kind, str]:
-    """Builds each method's agent once for each of its environments, and gives the device that it will train on.
-
-    A run that is already there stands for its kind, so that a change of the environment's data is noticed too.
-    """
-    first: dict[Kind, Planned] = {}
-    stored: dict[Kind, Planned] = {}
-    for run in runs:
-        if run.cell.config is not None:
-            first.setdefault(kind := kind_of(run.cell), run)
-            if kind not in stored and _record_of(run):
-                stored[kind] = run
-    return {kind: _rehearse(run) or kind[2] for kind, run in (first | stored).items()}
-
-
-def _record_of(run: Planned) -> Record | None:
-    folder = RunFolder(run.folder)
-    with suppress(FormatError, SettingError):
-        return read_config(folder.config_path)[1] if folder.has_run and not run.cell.restart else None
-    return None
-
-
-def _rehearse(run: Planned) -> str | None:
-    config, folder = run.config, RunFolder(run.folder)
-    assert config is not None
-    try:
-        with warnings.catch_warnings(action="ignore"), _open(config) as envs:  # The run gives its own warnings.
-            agent = build_agent(config.agent_class, envs.codec.spaces, config.agent, config.run.seed)
-            if (record := _record_of(run)) and len(config.tasks) == 1:
-                continuity.check_same_spaces(folder, record, envs)
-                continuity.check_same_data(folder, record, envs, lambda: _first_observation(config))
-            return choose(config, agent, envs.count).device
-    except SettingError as error:
-        raise SettingError(f"{error}\nThis is for {run.member.method} on {run.member.env}.") from None
-    except RunError:
-        raise
-    except Exception:  # No setting is wrong. The run will meet this itself, and fail without stopping the others.
-        return None
-
-
-def _open(config: Config) -> Envs:
-    return open_envs(config.tasks[0], config.run.env_options, count=config.agent.num_envs, seed=config.run.seed)
-
-
-def _first_observation(config: Config) -> str | None:
-    with _open(config) as envs:
-        return envs.fingerprint
 
 
 def move_aside(out: Path, runs: Sequence[Planned]) -> Path | None:

@@ -1,7 +1,6 @@
 """Runs a study: algorithms x environments x a grid of settings x seeds."""
 
 import sys
-import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -9,18 +8,19 @@ from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from canter.core.errors import CanterError, RunError, SettingError, warn
+from canter.core.errors import RunError, SettingError, warn
 from canter.core.settings import settings_of
 from canter.runs.files import write_error
-from canter.runs.folder import RunFolder, _make_numbered
+from canter.runs.folder import RunFolder, make_numbered
 from canter.runs.settings import RunSettings
-from canter.studies.admission import State, enrol, kind_of, move_aside, rehearse, state_of
+from canter.studies.admission import State, enrol, move_aside, state_of
 from canter.studies.job import BaselineJob, Job
-from canter.studies.member import Score, write_failure
+from canter.studies.member import Score, record_failure
 from canter.studies.outline import outline
 from canter.studies.overview import Overview
 from canter.studies.plan import Planned, plan
 from canter.studies.pools import Pool, as_finished, open_pool
+from canter.studies.rehearsal import kind_of, rehearse
 from canter.studies.settings import StudySettings
 from canter.training.callbacks import Callback, Callbacks
 from canter.training.engine import check_device
@@ -51,7 +51,7 @@ def compare(
 
 
 class Launch:
-    """Building it checks everything and writes nothing. `overrides` come before all of the study's own settings."""
+    """Building it checks everything and writes nothing in `out`. `overrides` have the last word on every run."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Launch:
         runs = plan(pairs, self.out, tuple(Callbacks(callbacks).named.values()))
         self.runs = runs if settings.index is None else [self._pick(runs, settings.index)]
         self.states: dict[Planned, State] = {run: state_of(run) if settings.out else "new" for run in self.runs}
-        self._devices = rehearse(self.runs)
+        self._devices = rehearse(self.runs, elsewhere=settings.dry_run or settings.scheduler is not None)
 
     def _pick(self, runs: Sequence[Planned], index: int) -> Planned:
         if index >= len(runs):
@@ -154,7 +154,7 @@ class Launch:
         try:
             if self.settings.out is None:
                 self.out.parent.mkdir(exist_ok=True)
-                self.out = _make_numbered(self.out.parent, "study")
+                self.out = make_numbered(self.out.parent, "study")
                 self.runs = [replace(run, folder=self.out / run.member.place) for run in self.runs]
                 self.states = dict.fromkeys(self.runs, "new")
             self.out.mkdir(parents=True, exist_ok=True)
@@ -172,8 +172,4 @@ class Launch:
             overview.say(f"{run.member.title}: {show_return(future.result().mean)}")
             return
         self.failures.append(run)
-        cause, details = str(error), ""
-        if not isinstance(error, CanterError):
-            cause, details = f"{type(error).__name__}: {error}", "\n\n" + "".join(traceback.format_exception(error))
-        write_failure(run.folder, cause + details)
-        warn(f"{run.member.title} failed: {cause}" + f"\nThe traceback is in {run.folder}.failure.txt." * bool(details))
+        warn(f"{run.member.title} failed: {record_failure(run.folder, error)}")

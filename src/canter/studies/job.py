@@ -4,7 +4,8 @@ import copy
 import hashlib
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,10 +14,13 @@ import torch
 
 from canter.agents.agent import Agent
 from canter.core.code import load_object
+from canter.core.coercion import Code
 from canter.core.settings import settings_of
 from canter.envs.curriculum import split_tasks
-from canter.envs.episodes import MAX_EPISODE_STEPS, random_policy
+from canter.envs.episodes import MAX_EPISODE_STEPS, Players, random_policy
+from canter.envs.scoring import scored
 from canter.envs.source import AnyEnv, EnvSource
+from canter.envs.stepping import open_envs
 from canter.runs.config import Config, resolve_config
 from canter.runs.fingerprint import fingerprint_code
 from canter.runs.folder import RunFolder
@@ -24,6 +28,7 @@ from canter.runs.policy import Policy
 from canter.runs.policy_file import PolicyFile, load
 from canter.runs.record import read_config
 from canter.runs.settings import RunSettings
+from canter.runs.team_policy import TeamPolicy
 from canter.studies.member import Score, clear_outcome, write_score
 from canter.training.callbacks import Callback
 from canter.training.engine import Choices, Engine
@@ -48,7 +53,7 @@ class Scoring:
         is_whole = played == self.episodes or (score.capped > 0 and played < self.episodes)  # A cap ends the scoring.
         return is_whole and (score.policy, score.episode_seed) == (self.policy, self.episode_seed)
 
-    def play(self, policy: Callable[..., Any], env: AnyEnv, step: int) -> Score:
+    def play(self, policy: Players, env: AnyEnv, step: int) -> Score:
         result = evaluate_on(policy, env, episodes=self.episodes, seed=self.episode_seed, max_steps=MAX_EPISODE_STEPS)
         return Score(result.returns.tolist(), step, self.policy, self.episode_seed, result.success_rate, result.capped)
 
@@ -73,15 +78,22 @@ class Job:
         tasks = list(map(loaded_env, split_tasks(config.env), config.tasks))
         return cls(folder.absolute(), config.agent_class, tasks, settings, scoring)
 
-    def run(self, callbacks: Iterable[Callback] = ()) -> Score:
-        """Goes on from whatever is in the folder, and stores the score beside it."""
+    def keywords(self) -> dict[str, Any]:
+        """For `train`. A run takes no more cores than it was given, since others run beside it."""
         settings = {**self.settings, "out": self.folder, "restart": False, "progress": False}
         settings["threads"] = settings.get("threads") or 1
+        if settings.get("late_reward"):
+            settings["reward_workers"] = settings.get("reward_workers") or 0
+        return settings
+
+    def run(self, callbacks: Iterable[Callback] = ()) -> Score:
+        """Goes on from whatever is in the folder, and stores the score beside it."""
+        settings = self.keywords()
         if not self.trained:
             train(self.algorithm, self.env, callbacks=[*copy.deepcopy(self.callbacks), *callbacks], **settings)
         config, folder = resolve_config(self.algorithm, self.env, settings), RunFolder(self.folder)
         compiled = read_config(folder.config_path)[1].compiled
-        with Engine(Choices("cpu", 1, compiled), config.run.seed), opened(scoring_source(self.env, config.run)) as env:
+        with Engine(Choices("cpu", 1, compiled), config.run.seed), _scoring_env(self.env, config.run) as env:
             score = self.scoring.play(self._policy(config), env, PolicyFile.read(folder.policy_path).step)
         return _stored(self.folder, score)
 
@@ -95,29 +107,31 @@ class Job:
 class BaselineJob:
     folder: Path  # Never made. It says where the score goes.
     policy: Callable[..., Any] | None  # None acts at random.
-    source: EnvSource
+    env: Any
+    settings: RunSettings  # Only those that build the environment matter.
     seed: int
     scoring: Scoring
     fingerprint: str
 
     def run(self) -> Score:
-        with Engine(Choices("cpu", 1, compiled=False), self.seed), opened(self.source) as env:
+        with Engine(Choices("cpu", 1, compiled=False), self.seed), _scoring_env(self.env, self.settings) as env:
             # A copy, so that what a baseline remembers never depends on which runs shared its process.
             policy = random_policy(env, self.seed) if self.policy is None else copy.deepcopy(self.policy)
             score = self.scoring.play(policy, env, 0)
         return _stored(self.folder, replace(score, fingerprint=self.fingerprint))
 
 
-def baseline_fingerprint(policy: Callable[..., Any] | None, source: EnvSource) -> str:
+def baseline_fingerprint(policy: Callable[..., Any] | None, source: EnvSource, late_reward: Code | None) -> str:
     """Changes with the user's code, constants and weights behind a baseline's score."""
     owner = policy.__self__ if inspect.ismethod(policy) else policy
-    network = owner.agent if isinstance(owner, Policy) else owner
+    seats = [owner[agent] for agent in owner] if isinstance(owner, TeamPolicy) else [owner]
+    networks = [seat.agent if isinstance(seat, Policy) else seat for seat in seats]
     arguments = {
-        "policy": network.state_dict() if isinstance(network, torch.nn.Module) else owner,
+        "policy": [each.state_dict() if isinstance(each, torch.nn.Module) else each for each in networks],
         "env": (source.id, source.maker.kwargs if source.id else None, source.env_kwargs),
     }
     maker = source.maker.entry_point if source.id else source.maker
-    hashes = fingerprint_code(policy, maker, source.wrappers, arguments=arguments)
+    hashes = fingerprint_code(policy, maker, source.wrappers, late_reward, arguments=arguments)
     return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()[:16]
 
 
@@ -126,6 +140,19 @@ def scoring_source(env: Any, settings: RunSettings) -> EnvSource:
     if settings.eval_env is not None:
         return EnvSource(settings.eval_env, settings.eval_env_kwargs, settings.wrappers)
     return EnvSource(split_tasks(env)[-1], settings.env_kwargs | settings.eval_env_kwargs, settings.wrappers)
+
+
+@contextmanager
+def _scoring_env(env: Any, settings: RunSettings) -> Iterator[AnyEnv]:
+    """A score includes the late reward, as the evaluations during training do."""
+    source = scoring_source(env, settings)
+    with opened(source) as made:
+        if settings.late_reward is None:
+            yield made
+        else:
+            with open_envs(source, settings.env_options, count=1, seed=0) as sample:
+                codec = sample.groups[0].codec
+            yield scored(made, settings.late_reward, codec, settings.info_keys)
 
 
 def loaded_env(env: Any, source: EnvSource) -> Any:

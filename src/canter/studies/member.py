@@ -14,12 +14,13 @@ import dataclasses
 import hashlib
 import json
 import re
+import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from canter.core.errors import FormatError
+from canter.core.errors import CanterError, FormatError
 from canter.runs.files import DamagedFileError, write_atomically, write_error
 
 FORMAT_VERSION = 1
@@ -103,6 +104,16 @@ def write_score(run: Path, score: Score) -> None:
 
 def write_failure(run: Path, text: str) -> None:
     _write(_beside(run, _FAILURE), text)
+
+
+def record_failure(run: Path, error: BaseException) -> str:
+    """Gives the cause, and where the traceback is if the error is not one of Canter's own."""
+    if isinstance(error, CanterError):
+        write_failure(run, str(error))
+        return str(error)
+    cause = f"{type(error).__name__}: {error}"
+    write_failure(run, f"{cause}\n\n{''.join(traceback.format_exception(error))}")
+    return f"{cause}\nThe traceback is in {_beside(run, _FAILURE)}."
 
 
 def clear_outcome(run: Path) -> None:

@@ -86,7 +86,9 @@ class Pair:
     layer: Layer
 
 
-BASELINE_SETTINGS = (*settings_of(MethodSettings), "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs")
+_OF_ENVIRONMENTS = ("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs")
+_OF_LATE_REWARDS = ("late_reward", "info_keys", "drop_keys", "layouts")  # The last three shape what it is given.
+_OF_BASELINES = (*settings_of(MethodSettings), *_OF_ENVIRONMENTS, *_OF_LATE_REWARDS)
 
 
 def outline(algorithms: Any, envs: Any, shared: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[Pair]:
@@ -101,7 +103,7 @@ def outline(algorithms: Any, envs: Any, shared: Mapping[str, Any], overrides: Ma
                 "Use fewer seeds or a smaller grid, or search the settings with `canter tune`."
             )
     if all(pair.algorithm is None for pair in pairs):  # Otherwise a method that learns refuses what is unknown.
-        known = [*settings_of(RunSettings), *BASELINE_SETTINGS, *settings_of(StudySettings), "grid"]
+        known = [*settings_of(RunSettings), *_OF_BASELINES, *settings_of(StudySettings), "grid"]
         for name in sorted({*shared, *overrides} - {*known}):
             raise SettingError(f"Fixed policies have no setting {name!r}.{suggestion(name, known)}")
     return pairs
@@ -128,9 +130,9 @@ def _pairs(algorithms: Any, envs: Any, shared: Layer, overrides: Layer) -> Itera
             layer = shared | Layer.of(of_study, label) | own | overrides
             if algorithm is None:
                 for name in (*own.values, *own.grid):
-                    if name.partition(".")[0] not in BASELINE_SETTINGS:
+                    if name.partition(".")[0] not in _OF_BASELINES:
                         raise SettingError(f"{method} is a fixed policy, so {name} cannot apply to it. Remove that.")
-                layer = layer.only(BASELINE_SETTINGS)
+                layer = layer.only(_OF_BASELINES)
             yield Pair(method, position, algorithm, policy, label, env, layer)
 
 

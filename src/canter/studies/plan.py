@@ -82,9 +82,10 @@ def _cell(pair: Pair, point: Mapping[str, Any], values: Mapping[str, Any], callb
     scoring, known = Scoring(own.score_episodes, own.score_seed, own.best), settings_of(RunSettings)
     job: Job | BaselineJob
     if pair.algorithm is None:
-        config, source = None, scoring_source(pair.env, RunSettings(**settings))
-        sources, steps = [source], 0
-        job = BaselineJob(Path(), pair.policy, source, 0, scoring, baseline_fingerprint(pair.policy, source))
+        config, run = None, RunSettings(**settings)
+        sources, steps = [scoring_source(pair.env, run)], 0
+        fingerprint = baseline_fingerprint(pair.policy, sources[0], run.late_reward)
+        job = BaselineJob(Path(), pair.policy, pair.env, run, 0, scoring, fingerprint)
     else:
         known = known | settings_of(pair.algorithm.Settings)
         config, given = _resolve(pair, settings, known)

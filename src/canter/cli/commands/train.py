@@ -29,8 +29,8 @@ def run(words: Sequence[str]) -> int:
     )
     parser.repeat_last(r":|-v\d+")
     parser.epilog = "Defaults are in brackets. A preset for the environment comes before them: see `canter list`."
-    for settings in (Options, StudySettings, MethodSettings, RunSettings):
-        parser.accept(settings)
+    for accepted in (Options, StudySettings, MethodSettings, RunSettings):
+        parser.accept(accepted)
     if positionals := parser.peek(words)[0]:
         from canter.agents.settings import AgentSettings
 

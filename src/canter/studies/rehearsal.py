@@ -1,0 +1,89 @@
+"""Starts one run of each kind in a temporary folder, to meet what only a built environment and agent can show."""
+
+import tempfile
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import cast
+
+from canter.agents.settings import ReplaySettings
+from canter.core.errors import CanterError, EnvError, FormatError, RunError, SettingError
+from canter.runs.folder import RunFolder
+from canter.runs.record import Record, read_config
+from canter.studies.job import Job
+from canter.studies.plan import Cell, Planned
+from canter.training import continuity
+from canter.training.callbacks import Callback, Training
+from canter.training.engine import choose
+from canter.training.loop import Loop
+from canter.training.train import train
+
+Kind = tuple[str, str, str]  # A method, an environment, and the device that is asked for.
+
+_SMALL_REPLAY = 10_000
+
+
+def kind_of(cell: Cell) -> Kind:
+    return cell.member.method, cell.member.env, cell.config.run.device if cell.config else ""
+
+
+def rehearse(runs: Iterable[Planned], elsewhere: bool) -> dict[Kind, str]:
+    """Gives the device that each kind will train on. `elsewhere`: the runs need not fit this machine's memory.
+
+    A run that is already there stands for its kind, so that a change of the environment's data is noticed too.
+    """
+    first: dict[Kind, Planned] = {}
+    stored: dict[Kind, Planned] = {}
+    for run in runs:
+        if run.cell.config is not None:
+            first.setdefault(kind := kind_of(run.cell), run)
+            if kind not in stored and _record_of(run):
+                stored[kind] = run
+    return {kind: _rehearse(run, elsewhere) for kind, run in (first | stored).items()}
+
+
+def _record_of(run: Planned) -> Record | None:
+    folder = RunFolder(run.folder)
+    with suppress(FormatError, SettingError):
+        return read_config(folder.config_path)[1] if folder.has_run and not run.cell.restart else None
+    return None
+
+
+def _rehearse(run: Planned, elsewhere: bool) -> str:
+    config, job, record = run.config, run.job, _record_of(run)
+    assert config is not None
+    assert isinstance(job, Job)
+    changes: dict[str, object] = {"init_from": None} if record else {}
+    if (elsewhere or record) and isinstance(config.agent, ReplaySettings):
+        changes["replay_capacity"] = max(_SMALL_REPLAY, config.agent.warmup_steps, config.agent.batch_size)
+    try:
+        loop = _take_one_step(job, changes)
+    except Exception as error:
+        if isinstance(error, CanterError) and not isinstance(error, EnvError | RunError):
+            raise SettingError(f"{error}\nThis is for {run.member.method} on {run.member.env}.") from None
+        return config.run.device  # No setting is wrong. The run will meet this itself, and fail alone.
+    if record is not None:
+        folder = RunFolder(run.folder)
+        continuity.check_same_spaces(folder, record, loop.world)
+        continuity.check_same_data(folder, record, loop.world, lambda: _take_one_step(job, changes).world.fingerprint)
+    return choose(config, next(iter(loop.agents.values())), len(loop.world.arrival.first)).device
+
+
+class _Enough(Exception):
+    pass
+
+
+class _Curtain(Callback):
+    loop: Loop
+
+    def on_step(self, training: Training) -> None:
+        self.loop = cast(Loop, training)
+        raise _Enough
+
+
+def _take_one_step(job: Job, changes: dict[str, object]) -> Loop:
+    curtain = _Curtain()
+    with tempfile.TemporaryDirectory() as out, warnings.catch_warnings(action="ignore"), suppress(_Enough):
+        plainly = {"out": out, "device": "cpu", "compile": "off", "env_workers": 0}
+        train(job.algorithm, job.env, callbacks=[curtain], **job.keywords() | changes | plainly)
+    return curtain.loop
