@@ -1,109 +1,17 @@
 """The journal, its replay and its rollouts, against a naive store that keeps every step whole."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from feeder import GAMMA, OFFSET, Feeder, seeded, shapes
+from hypothesis import given
 from hypothesis import strategies as st
 
 from canter.core.errors import SettingError
 from canter.experience.batches import Reading
-from canter.experience.journal import Journal
-from canter.experience.priorities import Priorities, SumTree
-from canter.experience.replay import Replay
+from canter.experience.priorities import SumTree
 from canter.experience.rollout import Rollout
 from canter.experience.sampler import NothingToSampleError
-
-seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
-GAMMA = 0.5
-OFFSET = 2**40  # Far beyond what float32 can count.
-
-
-@dataclass
-class Step:
-    stream: int
-    stack: list
-    next_stack: list
-    reward: float
-    terminated: bool
-    truncated: bool
-    successor: "Step | None" = None
-
-
-class Feeder:
-    """Feeds a journal with counters. An observation is its row's number, and an action that of its arrival."""
-
-    def __init__(self, streams, capacity, frames=1, seed=0):
-        flags = {name: np.zeros(streams, bool) for name in ("first", "terminated", "truncated")}
-        counters = {name: np.zeros(streams, np.int64) for name in ("obs/x", "action", "carry/c")}
-        self.sources = flags | counters | {"reward": np.zeros(streams)}
-        self.journal, self.generator = Journal(self.sources, capacity), np.random.default_rng(seed)
-        self.frames, self.stacks, self.last, self.steps = frames, {}, {}, {}
-        for stream in range(streams):
-            self.begin(stream)
-
-    def put(self, stream, row, **values):
-        values |= dict.fromkeys(("obs/x", "action", "carry/c"), OFFSET + row)
-        for name, source in self.sources.items():
-            source[stream] = values.get(name, 0)
-
-    def begin(self, stream):
-        self.stacks[stream], self.last[stream] = [self.journal.stop] * self.frames, None
-        self.put(stream, self.journal.stop, first=True)
-        self.journal.append([stream])
-
-    def step(self, endings, reward=None):
-        """`endings` maps each stream that steps to None, "terminated" or "truncated"."""
-        for row, (stream, ending) in enumerate(endings.items(), self.journal.stop):
-            stack, earned = self.stacks[stream], float(self.generator.integers(-3, 9)) if reward is None else reward
-            self.stacks[stream] = [*stack[1:], row]
-            step = Step(stream, stack, self.stacks[stream], earned, ending == "terminated", ending == "truncated")
-            if self.last[stream]:
-                self.last[stream].successor = step
-            self.steps[row] = self.last[stream] = step
-            self.put(stream, row, reward=earned, terminated=step.terminated, truncated=step.truncated)
-        self.journal.append_all() if len(endings) == len(self.stacks) else self.journal.append(list(endings))
-        for stream, ending in endings.items():
-            if ending:
-                self.begin(stream)
-
-    def wander(self, ticks, in_step=False):
-        for _ in range(ticks):
-            streams = [each for each in self.stacks if in_step or self.generator.random() < 0.8]
-            self.step({each: self.generator.choice([*[None] * 6, "terminated", "truncated"]) for each in streams})
-
-    def window(self, row, n):
-        """None while it is incomplete."""
-        steps = [self.steps[row]]
-        while len(steps) < n and not (steps[-1].terminated or steps[-1].truncated):
-            if steps[-1].successor is None:
-                return None
-            steps.append(steps[-1].successor)
-        return steps
-
-    def check(self, batch, n=1):
-        """Compares each weighted sample with the naive store, and gives their rows."""
-        rows = []
-        for index in map(tuple, (batch.weight > 0).nonzero().tolist()):
-            rows.append(row := batch.action[index].item() - OFFSET)
-            steps = self.window(row, n)
-            assert (batch.obs.leaves["x"][index] - OFFSET).tolist() == steps[0].stack
-            assert (batch.next_obs.leaves["x"][index] - OFFSET).tolist() == steps[-1].next_stack
-            assert batch.obs.carry["c"][index] - OFFSET == steps[0].stack[-1]
-            assert batch.reward[index] == sum(GAMMA**k * step.reward for k, step in enumerate(steps))
-            assert batch.discount[index] == GAMMA ** len(steps) * (not steps[-1].terminated)
-            assert (batch.terminated[index], batch.truncated[index]) == (steps[-1].terminated, steps[-1].truncated)
-        return rows
-
-    def replay(self, n=1, exponent=0.0, sequence_steps=None, burn_in=0, **reading):
-        priorities = Priorities(self.journal.capacity, exponent, offset=0.01) if exponent else None
-        reading = Reading(GAMMA, self.frames, sequence_steps, **reading)
-        return Replay(self.journal, reading, np.random.default_rng(0), n_step=n, burn_in=burn_in, priorities=priorities)
-
-
-shapes = {"streams": st.integers(1, 3), "frames": st.integers(1, 3), "seed": st.integers(0, 999)}
 
 
 @seeded
@@ -164,7 +72,10 @@ def test_each_step_of_a_window_is_clipped_before_the_sum():
     feeder = Feeder(1, 10)
     for earned in (7.0, -30.0):
         feeder.step({0: None}, earned)
-    assert feeder.replay(n=2, clip_reward=True, reward_divisor=2.0).sample(1).reward.item() == (1 - 0.5) / 2
+    assert (
+        feeder.replay(n=2, reading={"clip_reward": True, "reward_divisor": 2.0}).sample(1).reward.item()
+        == (1 - 0.5) / 2
+    )
 
 
 @pytest.mark.parametrize("exponent", [0, 0.5])

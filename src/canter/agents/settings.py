@@ -47,7 +47,7 @@ class AgentSettings(Settings):
     clip_reward: bool = False  # Learn from the sign of each reward. Reported returns stay raw.
     curiosity: CuriosityKind | None = None  # Reward steps that a learned model predicts badly. Returns stay raw.
     curiosity_weight: NonNegative = 0.01  # The reward for one unit of that model's error.
-    curiosity_lr: Positive = 1e-3  # That model's learning rate.
+    curiosity_lr: Positive = 3e-3  # That model's learning rate.
     normalize_curiosity: bool = False  # The unit of its error is the running deviation.
 
     def __post_init__(self) -> None:

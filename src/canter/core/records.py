@@ -4,7 +4,18 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from canter.core.errors import SettingError
+
 Metrics = dict[str, Tensor]
+
+
+class MissingInfoError(SettingError, KeyError):
+    __str__ = Exception.__str__  # A KeyError would show its text in quotes.
+
+
+class Info(dict[str, Tensor]):
+    def __missing__(self, key: str) -> Tensor:
+        raise MissingInfoError(f"batch.info has no {key!r}. To keep that entry of info, add info_keys=({key!r},).")
 
 
 @dataclass(frozen=True, kw_only=True)

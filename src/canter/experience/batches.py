@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from canter.core.arrival import Array
-from canter.core.records import Batch, History, Obs
+from canter.core.records import Batch, History, Info, Obs
 from canter.experience.journal import Journal
 from canter.experience.windows import Goals, Window
 
@@ -114,7 +114,7 @@ class StepBuffer:
         self.continues, continues = gather.buffer(bool)
         self.weight, weight = gather.buffer(np.float32)
         self.weight[...] = 1
-        self.extras, self._info = gather.group("extras/"), gather.group("info/")
+        self.extras, self._info = gather.group("extras/"), Info(gather.group("info/"))
         self._discounts = np.array([reading.gamma, 0], np.float32)
         self._elapsed = gather.column("elapsed")[0] if "elapsed" in journal.columns else None
         self._fields = {

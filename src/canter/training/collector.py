@@ -9,6 +9,7 @@ from canter.agents.agent import Agent
 from canter.core.arrival import Array, Arrival
 from canter.core.errors import RunError
 from canter.core.random import Random
+from canter.experience.journal import Journal
 from canter.runs.config import Config
 from canter.training.actor import Actor
 from canter.training.capacity import make_journal
@@ -39,7 +40,7 @@ class Collector:
         columns = {f"{kind}/{name}": array for kind, group in groups.items() for name, array in group.items()}
         columns |= {name: getattr(arrival, name) for name in ("first", "reward", "terminated", "truncated")}
         columns |= {"action": actor.outputs["action"]} | ({} if arrival.mask is None else {"mask": arrival.mask})
-        self.journal = make_journal(columns, config.agent)
+        self.journal = self._make_journal(columns, config)
         self.inbox = self.journal  # Where new rows go. It is another journal while a second thread reads this one.
         self.late: LateRewards | None = None  # With it, rows wait there until their episode has been scored.
         if config.run.late_reward is not None:
@@ -47,6 +48,9 @@ class Collector:
 
             parts = {f"parts/{name}": part for name, part in self.parts.items()}
             self.late = late_rewards.LateRewards(columns | parts, config.run)
+
+    def _make_journal(self, columns: dict[str, Array], config: Config) -> Journal:
+        return make_journal(columns, config.agent)
 
     def act(self, step: int) -> dict[str, Array]:
         """The parts of every stream's next action. They are refilled by the next call."""

@@ -21,8 +21,6 @@ from canter.nets.curiosity import WIDTH, Curiosity
 from canter.nets.inputs import Standardize
 from canter.runs.config import Config
 
-_CURIOSITY_BATCH = 64
-
 
 class CuriosityTraining:
     """The module, and batches of its own from the journal, so that the agent's draws stay as they would be."""
@@ -32,10 +30,11 @@ class CuriosityTraining:
             torch.default_generator.manual_seed(derive_seed(seed, "curiosity", "weights"))
             self.module = build_curiosity(agent).to(device)
         reading = Reading(agent.settings.gamma, agent.settings.frame_stack, device=device)
+        self._batch_size = agent.settings.batch_size
         self._replay = Replay(journal, reading, derive_generator(seed, "curiosity", "sampling"))
 
     def update(self) -> Metrics:
-        return self.module.update(self._replay.sample(_CURIOSITY_BATCH))
+        return self.module.update(self._replay.sample(self._batch_size))
 
     def state_dict(self) -> dict[str, Any]:
         tensors = {name: tensor.numpy(force=True) for name, tensor in self.module.state_dict().items()}
@@ -60,6 +59,8 @@ def build_curiosity(agent: Agent) -> Curiosity:
         frames=settings.frame_stack,
         normalize=settings.normalize_obs,
     )
+    # Left free, the features grow for as long as the inverse model trains, and their size drowns what is new.
+    body.hidden.append(torch.nn.LayerNorm(WIDTH, elementwise_affine=False))
     # An agent that starts from a stored policy already has statistics.
     known = {layer.leaf_name: layer for layer in agent.modules() if isinstance(layer, Standardize)}
     for layer in body.modules():

@@ -70,7 +70,7 @@ class Updater:
         """Runs the rounds that are due, and yields the metrics of each update, for `read`."""
         agent, experience = self.agent, self._experience
         rounds, self.due, fresh = self._pace.rounds(step), self._pace.due, None
-        if not rounds:
+        if not (rounds and self.journal.stop):  # The agents of a group may all appear late.
             return
         # While there are few rows, each doubling of them is worth measuring.
         if self.journal.stop - self._measured >= min(self._measured, self._measure_every) or self._first_reward():
