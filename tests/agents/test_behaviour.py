@@ -8,11 +8,14 @@ import pytest
 import torch
 from gymnasium import spaces
 from outcomes import no_stray_warnings
+from subjects import without_curve
 from torch import nn
 
 import canter
 from canter.agents.registry import ALGORITHMS
+from canter.core.settings import settings_of
 from canter.envs.probes import ConstantReward, CueMatching, DelayedReward, Recall
+from canter.nets.target import Target
 
 pytestmark = no_stray_warnings
 
@@ -20,7 +23,8 @@ SMALL = {"hidden": (8,), "preset": "none", "compile": "off", "progress": False, 
 
 
 def train(algorithm, env="CartPole-v1", **settings):
-    return canter.train(algorithm, env, **SMALL | settings)
+    with without_curve():
+        return canter.train(algorithm, env, **SMALL | settings)
 
 
 def weights(module):
@@ -87,6 +91,71 @@ def test_targets_are_copied_when_the_summed_steps_cross_their_period(algorithm, 
 
     steps, copies = zip(*watch(algorithm, look, steps=54, num_envs=3, target_every_steps=16, **rounds), strict=True)
     assert [steps[number - 1] for number in changes(copies)] == [18, 36, 48]
+
+
+REPLAYING = {"warmup_steps": 0, "update_every_steps": 4, "batch_size": 4}
+ROLLING = {"num_envs": 1, "rollout_steps": 4}
+WITH_TARGETS = dict.fromkeys(("dqn", "c51", "qr-dqn", "iqn", "rainbow", "ddpg", "sac", "tqc", "sunrise"), REPLAYING) | {
+    "nstep-dqn": ROLLING,
+    "option-critic": ROLLING,
+    "td3": REPLAYING | {"actor_every_updates": 1},
+    "droq": REPLAYING | {"updates_per_round": 1},
+    "flash-sac": REPLAYING | {"critic_hidden": None},
+}
+
+
+def online_and_target_weights(algorithm, **settings):
+    def look(training, metrics):
+        targets = [module for module in training.agent.modules() if isinstance(module, Target)]
+        return torch.cat([weights(each.online) for each in targets]), torch.cat(list(map(weights, targets)))
+
+    env = "Pendulum-v1" if ALGORITHMS[algorithm].takes == "continuous" else "CartPole-v1"
+    seen = watch(algorithm, look, env, steps=20, lr=0.01, **WITH_TARGETS[algorithm] | settings)
+    return zip(*seen, strict=True)
+
+
+def test_every_algorithm_with_a_target_is_tried_with_both_kinds():
+    having = {name for name, entry in ALGORITHMS.items() if "tau" in settings_of(entry.load().Settings)}
+    assert having - {"crossq"} == WITH_TARGETS.keys()
+
+
+@pytest.mark.parametrize("algorithm", WITH_TARGETS)
+def test_soft_targets_take_a_share_after_each_update(algorithm):
+    online, target = online_and_target_weights(algorithm, tau=0.25)
+    assert changes(target) == [2, 3, 4, 5]
+    for update in range(1, 5):
+        torch.testing.assert_close(target[update], target[update - 1].lerp(online[update], 0.25))
+
+
+@pytest.mark.parametrize("algorithm", WITH_TARGETS)
+def test_hard_targets_are_whole_copies_and_still_in_between(algorithm):
+    online, target = online_and_target_weights(algorithm, target_every_steps=12)
+    assert changes(target) == [3]
+    assert torch.equal(target[2], online[1])
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "moves"),
+    [
+        ("crossq", {}, [3, 6]),
+        ("flash-sac", {"critic_hidden": None}, [3, 5, 7]),  # And the first.
+        ("droq", {"updates_per_round": 4, "update_every_steps": 4}, [4, 8]),
+    ],
+)
+def test_a_delayed_actor_and_its_temperature_move_only_in_their_updates(algorithm, settings, moves):
+    def look(training, metrics):
+        return weights(training.agent.critics), weights(training.agent.actor), training.agent.alpha
+
+    seen = watch(algorithm, look, "Pendulum-v1", steps=16, warmup_steps=8, batch_size=4, **settings)
+    critics, *delayed = zip(*seen, strict=True)
+    assert changes(critics) == [2, 3, 4, 5, 6, 7, 8]
+    assert [changes(each) for each in delayed] == [moves] * 2
+
+
+def test_droq_fits_its_critics_to_a_fresh_batch_each_time(monkeypatch):
+    rewards = spy_on(monkeypatch, "droq", "target", lambda agent, batch, random: tuple(batch.reward.tolist()))
+    train("droq", "Pendulum-v1", steps=51, warmup_steps=50, batch_size=8)
+    assert len(set(rewards)) == len(rewards) == 20
 
 
 def test_the_target_is_frozen_for_a_burst_however_short_its_period():

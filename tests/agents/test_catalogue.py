@@ -1,5 +1,6 @@
 """The registry, the presets, and what each algorithm refuses."""
 
+import functools
 import warnings
 from importlib import resources
 from pathlib import Path
@@ -70,6 +71,19 @@ def test_rainbow_has_its_published_rate_and_steps_on_atari():
         ("c51", "CartPole-v1", {"loss": "huber"}, "must be.*cross-entropy"),
         ("iqn", "CartPole-v1", {"hidden": ()}, "give hidden at least one width"),
         ("sac", "Pendulum-v1", {"learn_alpha": False, "target_entropy": -2}, "cannot apply.*set learn_alpha"),
+        ("dqn", "CartPole-v1", {"munchausen": True, "double": True}, "cannot combine.*Set double=False"),
+        ("dqn", "CartPole-v1", {"munchausen_bonus": 0.5}, "cannot apply.*add munchausen=True"),
+        ("c51", "CartPole-v1", {"munchausen": True}, "categorical target. Use dqn, qr-dqn or iqn"),
+        ("rainbow", "CartPole-v1", {"munchausen": True}, "categorical target. Use dqn, qr-dqn or iqn"),
+        ("dqn", "CartPole-v1", {"tau": 0.1, "target_every_steps": 9}, "cannot apply.*give one of the two"),
+        ("sac", "Pendulum-v1", {"tau": 0.1, "target_every_steps": 9}, "cannot apply.*give one of the two"),
+        ("crossq", "Pendulum-v1", {"tau": 0.1}, "cannot apply.*no target networks"),
+        ("crossq", "Pendulum-v1", {"batch_size": 1}, "batch_size=1 is not valid.*at least 2"),
+        ("tqc", "Pendulum-v1", {"quantiles": 2}, "leaves none of the 2 x 2.*Drop fewer"),
+        ("flash-sac", "Pendulum-v1", {"hidden": (8, 16)}, "one width for each residual block"),
+        ("flash-sac", "Pendulum-v1", {"critic_hidden": ()}, "one width for each residual block"),
+        ("sunrise", "Pendulum-v1", {"member": 3}, "no member=3: they count from 0 to 2"),
+        ("sunrise", "Pendulum-v1", {"exploration": "random", "optimism": 5}, "cannot apply.*ucb"),
         ("td3", "CartPole-v1", {}, "only continuous actions.*dqn"),
         ("option-critic", "Pendulum-v1", {}, "only discrete actions.*td3"),
         ("q-learning", "CartPole-v1", {}, "needs discrete observations.*dqn"),
@@ -101,6 +115,14 @@ def test_returns_that_leave_the_support_of_c51_get_one_warning(reward, settings,
         warnings.simplefilter("always", canter.CanterWarning)
         canter.train("c51", lambda: Rescaled(ConstantReward(), reward_scale=reward), **QUIET | small | settings)
     assert ["Widen support, or set normalize_reward" in str(each.message) for each in caught] == [True] * warns
+
+
+def test_flash_sac_gets_that_warning_too():
+    small = {"steps": 12, "warmup_steps": 8, "hidden": (4,), "critic_hidden": None, "batch_size": 4}
+    large = functools.partial(Rescaled, ConstantReward(continuous=True), reward_scale=100)
+    with pytest.warns(canter.CanterWarning, match="Widen support") as caught:
+        canter.train("flash-sac", large, normalize_reward=False, **QUIET | small)
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {"q-learning", "naive-q"}))

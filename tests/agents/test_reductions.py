@@ -1,11 +1,13 @@
 """Each algorithm, with its novelty switched off, is a simpler one: same weights, batch and draws, in float64."""
 
 import dataclasses
+import math
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
+from equations import EXACT, STATE, batch_for, make, shake, weights, with_extras
 from torch import nn
 from torch.testing import assert_close
 
@@ -26,66 +28,14 @@ from canter.agents import (
     QLearning,
     Rainbow,
 )
-from canter.agents.building import build_agent
 from canter.agents.registry import ALGORITHMS
 from canter.core.random import Random
-from canter.core.records import Batch, Obs
-from canter.core.spaces import ActionPart, Leaf, Spaces
+from canter.core.records import Obs
 from canter.maths.distributional import midpoints
 from canter.maths.losses import select
 from canter.nets.optimizers import Optimizer
 
-VECTOR = Leaf(name="obs", kind="number", shape=(3,), dtype="float32")
-STATE = Leaf(name="obs", kind="category", shape=(), dtype="int64", sizes=(5,), starts=(0,))
-CHOICE = ActionPart(name="action", kind="choice", shape=(), sizes=(3,), starts=(0,))
-NUMBERS = ActionPart(name="action", kind="number", shape=(2,), low=(-1, -1), high=(1, 1))
-EXACT = {"atol": 1e-8, "rtol": 0}
-
-
-@pytest.fixture(autouse=True)
-def float64(monkeypatch):
-    torch.manual_seed(0)
-    torch.set_default_dtype(torch.float64)
-    monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
-    yield
-    torch.set_default_dtype(torch.float32)
-
-
-def make(cls, leaf=VECTOR, **settings):
-    """With plain SGD at rate 1 and no clipping, a change of weights is a gradient."""
-    spaces = Spaces(leaves=(leaf,), parts=(NUMBERS if cls.takes == "continuous" else CHOICE,))
-    plain = {"hidden": (8,), "activation": "tanh", "optimizer": "sgd", "lr": 1.0, "max_grad_norm": None}
-    return build_agent(cls, spaces, cls.Settings(**plain | settings), seed=0)
-
-
-def batch_for(agent, shape=(6,), **fields):
-    def obs():
-        leaf = agent.spaces.leaves[0]
-        return Obs(leaves={"obs": torch.randn(*shape, 1, 3) if leaf is VECTOR else torch.randint(5, (*shape, 1))})
-
-    terminated = torch.rand(shape) < 0.3
-    continues = ~terminated
-    continues[-1] = False
-    action = 2 * torch.rand(*shape, 2) - 1 if agent.spaces.numbers else torch.randint(3, shape)
-    return Batch(
-        **{"obs": obs(), "action": action, "reward": torch.randn(shape), "discount": 0.9 * ~terminated}
-        | {"next_obs": obs(), "terminated": terminated, "truncated": torch.zeros(shape).bool()}
-        | {"continues": continues, "weight": torch.ones(shape), "extras": {}, "info": {}}
-        | fields
-    )
-
-
-def with_extras(batch, **extras):
-    return dataclasses.replace(batch, extras=batch.extras | extras)
-
-
-def weights(module):
-    return nn.utils.parameters_to_vector(module.parameters()).detach()
-
-
-def shake(module):
-    for weight in module.parameters():
-        weight.data += 0.3 * torch.randn_like(weight)
+pytestmark = pytest.mark.usefixtures("float64")
 
 
 def test_the_dqn_target_uses_the_target_network_and_double_only_changes_the_choice():
@@ -146,12 +96,46 @@ def test_only_the_prediction_builds_a_graph_and_not_the_choice_of_the_next_actio
 
 
 def test_munchausen_without_its_bonus_tends_to_dqn_as_it_cools():
-    munchausen = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "munchausen.py"))["MDQN"]
     dqn = make(DQN, double=False)
-    batch = batch_for(dqn, (50,))
-    gaps = [make(munchausen, bonus=0, temperature=t).target(batch) - dqn.target(batch) for t in (1, 0.1, 1e-9)]
+    batch, without = batch_for(dqn, (50,)), {"munchausen": True, "munchausen_bonus": 0}
+    gaps = [make(DQN, munchausen_temperature=t, **without).target(batch) - dqn.target(batch) for t in (1, 0.1, 1e-9)]
     assert gaps[0].max() > gaps[1].max() > 1e-3
     assert_close(gaps[2], torch.zeros(50), **EXACT)
+
+
+def test_the_munchausen_setting_equals_the_example_and_reads_only_the_target_network():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "munchausen.py"))["MDQN"]
+    subclass = make(example, bonus=0.7, temperature=0.2)
+    setting = make(DQN, munchausen=True, munchausen_bonus=0.7, munchausen_temperature=0.2)
+    shake(setting.q)
+    batch = batch_for(setting, (50,))
+    assert_close(setting.target(batch), subclass.target(batch), **EXACT)
+
+
+def test_the_munchausen_target_by_hand_has_its_bonus_clipped_and_on_a_last_step_too():
+    agent = make(DQN, munchausen=True, munchausen_bonus=0.5, munchausen_temperature=0.5)
+    head = agent.q_target.network.head
+    head.weight.zero_()
+    head.bias.copy_(0.5 * torch.tensor([0.49, 0.5, 0.01]).log() + 2)  # These are the policy; the soft value is 2.
+    steps = {"action": torch.tensor([1, 1, 2]), "reward": torch.ones(3), "discount": torch.tensor([0.5, 0, 0])}
+    expected = [1 + math.log(0.5) / 4 + 1, 1 + math.log(0.5) / 4, 1 - 0.5]
+    assert agent.target(batch_for(agent, (3,), **steps)).tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("cls", [QRDQN, IQN])
+def test_munchausen_quantiles_have_the_mean_of_the_munchausen_target(cls, masked, monkeypatch):
+    counts = {"quantiles": 4} | ({"acting_quantiles": 4} if cls is IQN else {})
+    agent = make(cls, hidden=(8, 8), munchausen=True, munchausen_temperature=0.2, **counts)
+    monkeypatch.setattr(IQN, "fractions", lambda self, batch, count, random: midpoints(count))
+    shake(agent.q)
+    batch = batch_for(agent)
+    if masked:
+        mask = torch.tensor([True, False, True]).expand(6, 3)
+        batch = dataclasses.replace(batch, next_obs=dataclasses.replace(batch.next_obs, mask=mask))
+    target = agent.target(batch, Random(0)) if cls is IQN else agent.target(batch)
+    assert (target.std(-1) > 0).tolist() == (batch.discount > 0).tolist()
+    assert_close(target.mean(-1), DQN.target(agent, batch), **EXACT)
 
 
 def test_noise_of_size_zero_is_no_noise():

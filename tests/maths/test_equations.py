@@ -8,9 +8,10 @@ from torch.testing import assert_close
 from canter.core.random import Random
 from canter.maths.distributional import midpoints, project, quantile_loss
 from canter.maths.distributions import Categorical, Gaussian, Hybrid, MultiCategorical, SquashedGaussian
+from canter.maths.ensembles import bootstrap_means
 from canter.maths.losses import approximate_kl, clipped_surrogate, double_q_value, huber, standardize, td_error
 from canter.maths.masks import epsilon_greedy, is_legal, mask_combinations, mask_scores
-from canter.maths.noise import ornstein_uhlenbeck
+from canter.maths.noise import ornstein_uhlenbeck, zeta_steps
 from canter.maths.returns import discounted_sum, generalized_advantage, lambda_return
 
 
@@ -146,3 +147,12 @@ def test_the_unsmoothed_quantile_loss_is_least_at_the_quantiles():
 
 def test_one_ornstein_uhlenbeck_step():
     assert ornstein_uhlenbeck(tensor(2.0), tensor(0.5)).item() == pytest.approx(2 - 2 * 0.15 * 0.01 + 0.05)
+
+
+def test_each_member_averages_over_its_own_samples_without_the_padding():
+    losses, mask = tensor([[1.0] * 3, [3.0] * 3, [50.0] * 3]), tensor([[1, 0, 0], [1, 1, 0], [1, 1, 1]]).bool()
+    assert bootstrap_means(losses, mask, weight=tensor([1.5, 1.5, 0])).tolist() == [2, 3, 0]
+
+
+def test_durations_end_at_the_longest_whatever_the_draw():
+    assert zeta_steps(tensor([0, 0.6311, 0.6313, 1 - 2**-24]), 16).tolist() == [1, 1, 2, 16]

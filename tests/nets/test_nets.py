@@ -13,14 +13,17 @@ from canter.core.records import History, Obs
 from canter.core.spaces import ActionPart, Leaf, Spaces
 from canter.nets.actions import ActionMap
 from canter.nets.body import Body
+from canter.nets.ensembles import ensemble_mlp, only
 from canter.nets.inputs import Inputs
 from canter.nets.layers import evaluating
 from canter.nets.memory import GRU, LSTM
-from canter.nets.noisy import NoisyLinear, perturbed
+from canter.nets.noisy import Dropout, NoisyLinear, dropping, perturbed
+from canter.nets.norms import BatchNorm, BatchRenorm, RMSNorm, measuring
 from canter.nets.optimizers import OPTIMIZERS, Adam
 from canter.nets.statistics import Moments, ObsStatistics, RewardScale
 from canter.nets.target import Target
 from canter.nets.torch_optimizer import TorchOptimizer
+from canter.nets.unit import UnitLinear, project_weights
 from canter.nets.values import Dueling
 from canter.nets.vision import HadamaxBlock, convolutions
 
@@ -230,3 +233,62 @@ def test_a_users_encoder_keeps_its_weights_and_must_give_flat_features():
     assert all(weight is not body.encoder.weight for weight in Adam(body.parameters(), 0.1).weights)
     with pytest.raises(SettingError, match=r"gave shape \(2, 2, 1\)"):
         Body([VECTOR], hidden=(), activation="tanh", encoder=Unflat)
+
+
+def test_an_ensemble_is_its_members_side_by_side_and_only_picks_one():
+    ensemble, x = ensemble_mlp(3, [4, 5, 2], "tanh", layer_norm=True), torch.randn(6, 7, 4)
+    first, norm, _, last = ensemble
+    for weight in norm.parameters():
+        weight.data.normal_()
+    for k in range(3):
+        hidden = nn.functional.layer_norm(x @ first.weight[k] + first.bias[k], (5,), norm.scale[k, 0], norm.shift[k, 0])
+        expected = hidden.tanh() @ last.weight[k] + last.bias[k]
+        with only(ensemble, k):
+            assert_close(ensemble(x), expected[None])
+        assert_close(ensemble(x)[k], expected)
+        assert_close(ensemble.each(torch.stack([x * (each == k) for each in range(3)]))[k], expected)
+
+
+def test_dropout_keeps_the_mean_and_needs_a_source_of_noise():
+    layer, x = Dropout(0.2), torch.ones(10_000)
+    with dropping(layer, Random(0)):
+        first, second = layer(x), layer(x)
+    assert (first.unique().tolist(), first.mean().item()) == ([0, 1.25], pytest.approx(1, abs=0.02))
+    assert not torch.equal(first, second)
+    assert torch.equal(layer(x), x)
+
+
+@pytest.mark.parametrize("make", [BatchNorm, functools.partial(BatchRenorm, warmup_batches=3)], ids=["plain", "renorm"])
+def test_batch_norm_and_renorm_in_its_warm_up_equal_pytorchs_for_each_member(make):
+    alone, ensemble = make(4), make(4, 2)
+    stock = nn.BatchNorm1d(4, eps=alone.eps, momentum=0.01)
+    for _ in range(3):
+        x = (3 * torch.randn(2, 6, 4) + 1).requires_grad_()
+        with measuring(alone), measuring(ensemble):
+            outputs = [stock(x[1]), alone(x[1].view(3, 2, 4)).view(6, 4), ensemble(x)[1]]
+        slopes = [torch.autograd.grad(output.exp().sum(), x)[0] for output in outputs]
+        assert_close((outputs[1:], slopes[1:]), (outputs[:1] * 2, slopes[:1] * 2))
+    assert_close([alone(x[1]), ensemble(x)[1]], [stock.eval()(x[1])] * 2)
+
+
+@pytest.mark.parametrize(
+    ("batch", "expected"),
+    [([1, 5], [1, 5]), ([4, 16], [2, 8]), ([-0.1, 0.1], [-0.3178, 0.3178])],
+    ids=["within the limits", "far and wide", "narrow"],
+)
+def test_renormalisation_corrects_toward_the_running_statistics_within_limits(batch, expected):
+    layer, x = BatchRenorm(1, warmup_batches=0), tensor(batch).float()[:, None].requires_grad_()
+    with measuring(layer):
+        output = layer(x)[:, 0]
+    assert output.tolist() == pytest.approx(expected, rel=1e-3)
+    assert torch.autograd.grad(output.sum(), x)[0].abs().max() < 1e-5  # The correction passes no gradient.
+
+
+def test_projection_by_hand_for_each_member_and_never_of_a_bias():
+    linear, norm, rms = UnitLinear(2, 1, members=2, bias=True), BatchNorm(2), RMSNorm(2)
+    linear.weight.data, linear.bias.data = tensor([[[3.0], [4]], [[0], [-2]]]), tensor([[[7.0]], [[7]]])
+    norm.scale.data, norm.shift.data, rms.scale.data = tensor([3.0, 0]), tensor([0.0, 4]), tensor([3.0, 4])
+    project_weights(layers := nn.ModuleList([linear, norm, rms]))
+    expected = [0.6, 0.8, 0, -1, 7, 7, 0.8485, 0, 0, 1.1314, 0.8485, 1.1314]
+    assert nn.utils.parameters_to_vector(layers.parameters()).tolist() == pytest.approx(expected, abs=1e-4)
+    assert_close(rms(x := torch.randn(3, 2)), nn.functional.rms_norm(x, (2,), rms.scale, 1e-6))

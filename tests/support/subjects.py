@@ -101,8 +101,7 @@ class Subject:
         return self.applicable(TINY | targets | wishes | fixed) | fixed
 
     def train(self, env, *, callbacks=(), **wishes):
-        # The figure, which no algorithm has a part in, would take a third of so short a run.
-        with mock.patch("canter.training.run.draw_curve", lambda path, *_, **__: path.touch()):
+        with without_curve():
             return canter.train(self.name, env, callbacks=callbacks, **self.settings(**wishes))
 
     def train_with_everything(self, **wishes):
@@ -120,6 +119,11 @@ class Subject:
 
     def sees(self, obs):
         return in_halves(obs) if self.tabular else obs
+
+
+def without_curve():
+    """The figure, which no algorithm has a part in, would take a third of a short run."""
+    return mock.patch("canter.training.run.draw_curve", lambda path, *_, **__: path.touch())
 
 
 def subjects(names, both_kinds):

@@ -1,0 +1,53 @@
+"""Agents and batches for checking equations exactly. Use them with the `float64` fixture of tests/agents."""
+
+import dataclasses
+
+import torch
+from torch import nn
+
+from canter.agents.building import build_agent
+from canter.core.records import Batch, Obs
+from canter.core.spaces import ActionPart, Leaf, Spaces
+
+VECTOR = Leaf(name="obs", kind="number", shape=(3,), dtype="float32")
+STATE = Leaf(name="obs", kind="category", shape=(), dtype="int64", sizes=(5,), starts=(0,))
+CHOICE = ActionPart(name="action", kind="choice", shape=(), sizes=(3,), starts=(0,))
+NUMBERS = ActionPart(name="action", kind="number", shape=(2,), low=(-1, -1), high=(1, 1))
+EXACT = {"atol": 1e-8, "rtol": 0}
+
+
+def make(cls, leaf=VECTOR, **settings):
+    """With plain SGD at rate 1 and no clipping, a change of weights is a gradient."""
+    spaces = Spaces(leaves=(leaf,), parts=(NUMBERS if cls.takes == "continuous" else CHOICE,))
+    plain = {"hidden": (8,), "activation": "tanh", "optimizer": "sgd", "lr": 1.0, "max_grad_norm": None}
+    return build_agent(cls, spaces, cls.Settings(**plain | settings), seed=0)
+
+
+def batch_for(agent, shape=(6,), **fields):
+    def obs():
+        leaf = agent.spaces.leaves[0]
+        return Obs(leaves={"obs": torch.randn(*shape, 1, 3) if leaf is VECTOR else torch.randint(5, (*shape, 1))})
+
+    terminated = torch.rand(shape) < 0.3
+    continues = ~terminated
+    continues[-1] = False
+    action = 2 * torch.rand(*shape, 2) - 1 if agent.spaces.numbers else torch.randint(3, shape)
+    return Batch(
+        **{"obs": obs(), "action": action, "reward": torch.randn(shape), "discount": 0.9 * ~terminated}
+        | {"next_obs": obs(), "terminated": terminated, "truncated": torch.zeros(shape).bool()}
+        | {"continues": continues, "weight": torch.ones(shape), "extras": {}, "info": {}}
+        | fields
+    )
+
+
+def with_extras(batch, **extras):
+    return dataclasses.replace(batch, extras=batch.extras | extras)
+
+
+def weights(module):
+    return nn.utils.parameters_to_vector(module.parameters()).detach()
+
+
+def shake(module):
+    for weight in module.parameters():
+        weight.data += 0.3 * torch.randn_like(weight)
