@@ -1,6 +1,6 @@
 """Measures how often the 95% intervals hold the true value, on simulated scores.
 
-python benchmarks/statistics/intervals.py [--trials 1000]
+python benchmarks/statistics/intervals.py [--trials 500]
 """
 
 import argparse
@@ -47,7 +47,7 @@ def coverage(name, seeds, envs, trials):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--trials", type=int, default=500)
     trials = parser.parse_args().trials
     names = ["mean", "median", "iqm", "difference", "probability", "mean, by t", "difference, by Welch"]
     for envs, count in ((1, trials), (ENVS, trials // 2)):

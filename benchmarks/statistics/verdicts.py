@@ -1,6 +1,6 @@
 """Measures how often some pair of identical methods gets a winner, and how often a real difference is found.
 
-python benchmarks/statistics/verdicts.py [--trials 10000]
+python benchmarks/statistics/verdicts.py [--trials 4000]
 """
 
 import argparse
@@ -15,7 +15,7 @@ from canter.analysis.comparisons import judge
 from canter.analysis.significance import LEVEL, holm, welch_test
 
 ENVS, METHODS = 3, 4
-SLOWER = 5  # Permutation tests get so many times fewer trials.
+SLOWER = 4  # Permutation tests get so many times fewer trials.
 
 
 def declared(name, seeds, envs, trials, advantage=0.0):
@@ -43,7 +43,7 @@ def declared_by_welch_alone(name, seeds, trials):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--trials", type=int, default=10000)
+    parser.add_argument("--trials", type=int, default=4000)
     trials, cells = parser.parse_args().trials, []
     for methods, envs in ((2, 1), (METHODS, 1), (2, ENVS), (METHODS, ENVS)):
         count = trials if envs == 1 else trials // SLOWER

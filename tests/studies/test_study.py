@@ -160,7 +160,7 @@ def test_curves_have_a_panel_for_each_environment_and_colours_that_outlast_a_sel
     assert curves[1].get_xydata()[-1].tolist() == [1000, 37]
     assert level.get_ydata() == pytest.approx([0.1, 0.1])
     assert caption(figure) == (
-        "Mean of 3 seeds for each method, with its 95% t-interval. Each run is averaged over the last 50 steps. "
+        "Mean of 3 seeds for each method, with one standard error. Each run is averaged over the last 50 steps. "
         "Dashed levels are baselines."
     )
 
@@ -171,12 +171,12 @@ def test_curves_have_a_panel_for_each_environment_and_colours_that_outlast_a_sel
         ({"show": "runs"}, [10, 11, 90], "Each of 3 seeds"),
         ({"show": "median"}, [11], "Median of 3 seeds for each method, with the quartiles"),
         (
-            {"top_seeds": 2, "band": "error"},
+            {"top_seeds": 2, "band": "interval"},
             [50.5],
-            "Mean of the best 2 seeds for each method, with one standard error",
+            "Mean of the best 2 seeds for each method, with its 95% t-interval",
         ),
         ({"smooth": "1k"}, [37 * 0.55], "the last 1,000 steps"),
-        ({"metric": "loss", "smooth": 0}, [-37], "t-interval."),
+        ({"metric": "loss", "smooth": 0}, [-37], "standard error."),
     ],
 )
 def test_options_of_curves(grid, options, ends, words):
@@ -192,7 +192,6 @@ def test_an_unfinished_run_counts_as_far_as_it_got():
     assert whole.axes[0].lines[0].get_xydata()[-1].tolist() == [1000, 10]
     assert cut.axes[0].lines[0].get_xydata()[-1].tolist() == [500, 10]
     assert "as far as it got" in caption(whole)
-    assert whole.axes[0].get_ylim()[1] < 17  # The interval of two seeds reaches past 70.
 
 
 def test_figures_of_scores_show_the_tables(grid):
@@ -201,6 +200,10 @@ def test_figures_of_scores_show_the_tables(grid):
     assert [line.get_xdata().tolist() for line in maze.lines[2:4]] == [[37, 37], [10, 11, 90]]
     shares = np.concatenate([line.get_ydata() for line in grid.plot(kind="profiles").axes[0].lines])
     assert shares.tolist() == grid.profiles["share"].tolist()
+
+
+def test_baselines_have_no_curves_so_their_scores_are_drawn(grid):
+    assert caption(grid.select(method="random").plot()).startswith("Dots are the scores of 3 seeds")
 
 
 @pytest.mark.parametrize(

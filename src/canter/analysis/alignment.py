@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from canter.analysis.intervals import t_factor
 
-Band: TypeAlias = Literal["interval", "error", "deviation", "none"]
+Band: TypeAlias = Literal["error", "deviation", "interval", "none"]
 
 _BINS, _POINTS = 1_000, 200
 

@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 
 
 def show_number(value: float, among: ArrayLike = ()) -> str:
-    """With the decimals that suit a table of `among`: three figures of the largest, and two of their range."""
+    """To three figures; or with the decimals that give three to the largest of `among`, and two to their range."""
     if math.isnan(value):
         return ""
-    values = np.append(np.asarray(among, dtype=np.float64), value)
+    values = np.asarray(among if np.size(among) else value, dtype=np.float64)
     largest, spread = np.nanmax(np.abs(values)), np.nanmax(values) - np.nanmin(values)
     if largest and not 1e-4 <= largest < 1e12:
         return f"{value:.2e}"

@@ -1,7 +1,7 @@
 """Panels of curves with bands, from a table."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 import pandas as pd
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_LEVEL = "--"
+_LEVEL: Final = "--"
 
 
 def panels_figure(
@@ -37,7 +37,7 @@ def panels_figure(
     for axes, (_, rows) in zip(panels, by_panel, strict=True):
         axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear", xmargin=0)
         for _, curve in rows.groupby("label", sort=False):
-            _draw(axes, curve, pens[curve["label"].iloc[0]])
+            _draw(axes, curve, pens[curve["label"].iloc[0]], shade=min(0.18, 0.8 / len(has_curve)))
         if not log_x:
             _mark_linear_x(axes, in_thousands=rows["x"].max() >= 5000)
         if not log_y:
@@ -49,8 +49,8 @@ def panels_figure(
     return figure
 
 
-def _draw(axes: "Axes", curve: pd.DataFrame, pen: Pen) -> None:
-    band: dict[str, Any] = {"color": pen.colour, "alpha": 0.16, "linewidth": 0}
+def _draw(axes: "Axes", curve: pd.DataFrame, pen: Pen, shade: float) -> None:
+    band: dict[str, Any] = {"color": pen.colour, "alpha": shade, "linewidth": 0}
     has_band = "low" in curve and curve["low"].notna().any()
     if curve["x"].isna().all():
         level = curve.iloc[0]

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, TypeAlias
 
 from canter.core.errors import SettingError
 
@@ -13,13 +13,15 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+Dashes: TypeAlias = Literal["-", "--", "-.", ":"]
+
 FORMATS = ("png", "svg", "pdf")
 GREY = "#666666"
 # The palette of Okabe and Ito, which colour-blind readers can tell apart, without its yellow, which is faint on white.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # A name with $ in it is not a formula.
 
-_DASHES = ("-", "--", "-.", ":")
+_DASHES: tuple[Dashes, ...] = ("-", "--", "-.", ":")
 _PAGE_WIDTH = 7.0  # Inches: both columns of a paper.
 _CHARACTERS_PER_INCH = 15  # In small type.
 _MAX_LEGEND_ENTRIES = len(COLOURS) * len(_DASHES)
@@ -28,7 +30,7 @@ _MAX_LEGEND_ENTRIES = len(COLOURS) * len(_DASHES)
 @dataclass(frozen=True)
 class Pen:
     colour: str
-    dashes: str = "-"
+    dashes: Dashes = "-"
 
 
 def pens_for(labels: Iterable[str]) -> dict[str, Pen]:
@@ -64,7 +66,7 @@ def panel_grid(
 
 def label_axes(panels: Sequence["Axes"], x_label: str, y_label: str) -> None:
     """Labels the left and the lower edge of the grid."""
-    columns = sum(axes.get_subplotspec().is_first_row() for axes in panels)  # type: ignore[misc, union-attr]
+    columns = sum(axes.get_subplotspec().is_first_row() for axes in panels)  # type: ignore[union-attr]
     for axes in panels[-columns:]:
         axes.set_xlabel(x_label, fontsize="small", **AS_TEXT)
     for axes in panels[::columns]:
@@ -75,7 +77,7 @@ def add_legend(figure: "Figure", pens: Mapping[str, Pen]) -> None:
     """Above the panels, in as many columns as fit. The figure grows to make room."""
     from matplotlib.lines import Line2D
 
-    labels = [shorten(label, 60) for label in pens][:_MAX_LEGEND_ENTRIES]
+    labels = [shorten(label, 70) for label in pens][:_MAX_LEGEND_ENTRIES]
     handles = [Line2D([], [], color=pen.colour, linestyle=pen.dashes) for pen in pens.values()][: len(labels)]
     if len(pens) > len(labels):
         handles.append(Line2D([], [], linestyle="none"))

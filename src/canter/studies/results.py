@@ -85,7 +85,7 @@ def printable(text: str) -> str:
 def natural_order(text: str) -> list[Any]:
     """A key that puts run-2 before run-10, and lr=3e-05 before lr=0.001."""
     parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)", text)
-    return [float(part) if index % 2 else part for index, part in enumerate(parts)]
+    return [float(part) if index % 2 else part.lower() for index, part in enumerate(parts)]
 
 
 def _flattened(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,8 @@ def named(results: Sequence[Result]) -> tuple[list[Result], dict[Path, str]]:
             pairs = [*_pairs(run, [*run.grid, *names]), *["…"] * is_abridged]
             methods[run] = f"{run.algorithm} ({', '.join(pairs)})" if pairs else run.algorithm
 
-    kept, repeats = [], {}
+    kept = []
+    repeats: dict[Path, str] = {}
     for same in grouped(results, lambda run: (methods[run], run.env, run.seed)):
         first, *others = sorted(same, key=lambda run: (run.status != "finished", -run.step))
         kept.append(replace(first, method=methods[first]))
@@ -86,4 +87,4 @@ def _pairs(run: Result, names: Iterable[str]) -> list[str]:
 
 
 def _place(runs: list[Result]) -> tuple[Any, ...]:
-    return min(run.position for run in runs), natural_order(runs[0].method)
+    return min(run.position for run in runs), natural_order(runs[0].method), runs[0].method

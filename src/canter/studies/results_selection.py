@@ -26,7 +26,7 @@ _MOST_LISTED = 10
 
 def matching(results: Sequence[Result], wanted: Mapping[str, Any], *, keep: bool) -> list[Result]:
     """The runs that meet every condition; or, unless `keep`, all the others."""
-    conditions = {}
+    conditions: dict[str, Any] = {}
     for name, value in wanted.items():
         conditions |= (
             {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}

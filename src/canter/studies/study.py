@@ -109,11 +109,12 @@ class Study:
         """
         return self._with(self._findings.picked(results_selection.best(self._findings, count, by, per_env)))
 
-    def plot(self, path: str | Path | None = None, kind: str = "curves", **options: Any) -> "Figure":
+    def plot(self, path: str | Path | None = None, kind: str | None = None, **options: Any) -> "Figure":
         """Draws the learning "curves", the final "scores", their "overall" averages or their performance "profiles".
 
-        With `path`, saves it as .png, .svg or .pdf. Curves take the options `metric`, `show` ("mean", "median" or
-        "runs"), `band` ("interval", "error", "deviation" or "none"), `smooth`, `cut` and `top_seeds`.
+        By default it is the curves, if there are any. With `path`, the figure is saved as .png, .svg or .pdf. Curves
+        take the options `metric`, `show` ("mean", "median" or "runs"), `band` ("error", "deviation", "interval" or
+        "none"), `smooth`, `cut` and `top_seeds`.
         """
         format = None if path is None else format_of(path)
         figure = study_figures.draw(self._findings, kind, options)

@@ -20,7 +20,6 @@ from canter.studies.results_methods import grouped
 from canter.studies.study_text import normalization
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _AVERAGES = {"mean": "Mean", "median": "Median", "iqm": "Interquartile mean"}
@@ -34,13 +33,15 @@ _WINDOWS_IN_A_RUN = 20
 class CurveOptions(Settings):
     metric: str = RETURN  # Of the training episodes; or a column of metrics.csv, such as eval_return.
     show: Literal["mean", "median", "runs"] = "mean"  # What is drawn of each method's seeds.
-    band: Band = "interval"  # Around a mean: 95% t-interval, standard error or deviation. A median has quartiles.
+    band: Band = "error"  # Around a mean: standard error, deviation or 95% t-interval. A median has quartiles.
     smooth: CountOrZero | None = None  # Average over this many steps. None: a twentieth of the longest run.
     cut: bool = False  # End each curve with its shortest run.
     top_seeds: Count | None = None  # Draw only so many runs of each method: those with the best scores.
 
 
-def draw(findings: Findings, kind: str, options: Mapping[str, Any]) -> "Figure":
+def draw(findings: Findings, kind: str | None, options: Mapping[str, Any]) -> "Figure":
+    if kind is None:
+        kind = "curves" if options or any(run.curve(RETURN) for run in findings.results) else "scores"
     if kind == "curves":
         return _curves_figure(findings, CurveOptions(**options))
     if kind not in _OF_SCORES:
@@ -49,7 +50,7 @@ def draw(findings: Findings, kind: str, options: Mapping[str, Any]) -> "Figure":
         raise SettingError(f"Only curves take {' and '.join(options)}. Leave that out for kind={kind!r}.")
     if (findings.table if kind == "scores" else findings.overall).empty:
         lack = "run has finished" if findings.table.empty else "method has finished on every environment"
-        raise SettingError(f"There is nothing to draw for kind={kind!r}, since no {lack}. Draw the curves.")
+        raise SettingError(f"There is nothing to draw for kind={kind!r}, since no {lack}.")
     return _OF_SCORES[kind](findings)
 
 
@@ -84,16 +85,12 @@ def _curves_figure(findings: Findings, options: CurveOptions) -> "Figure":
         else:
             drawn.append([curves[run] for run in _top(runs, options.top_seeds)])
             values = aligned(drawn[-1], windows[runs[0].env], options.cut)
-        extent = {"least": values.min(axis=None), "most": values.max(axis=None)}
-        parts.append(
-            _combined(values, options, runs[0].baseline).assign(panel=runs[0].env, label=runs[0].method, **extent)
-        )
-    table = pd.concat(parts)
+        parts.append(_combined(values, options, runs[0].baseline).assign(panel=runs[0].env, label=runs[0].method))
     caption = _curves_caption(drawn, set(windows.values()), options) + " Dashed levels are baselines." * bool(levels)
     y_label = _Y_LABELS.get(options.metric, options.metric)
-    figure = panels_figure(table, x_label="Steps", y_label=y_label, caption=caption, pens=findings.pens)
-    for axes, (_, rows) in zip(figure.axes, table.groupby("panel", sort=False), strict=True):
-        _frame(axes, rows["least"].min(), rows["most"].max())
+    figure = panels_figure(pd.concat(parts), x_label="Steps", y_label=y_label, caption=caption, pens=findings.pens)
+    for axes in figure.axes:
+        axes.set_xlim(left=0)
     return figure
 
 
@@ -101,14 +98,6 @@ def _window(longest: float, options: CurveOptions) -> float:
     if options.smooth is not None:
         return options.smooth
     return 0 if options.metric.startswith("eval_") else longest // _WINDOWS_IN_A_RUN
-
-
-def _frame(axes: "Axes", least: float, most: float) -> None:
-    """The interval of two or three seeds can be many times as wide as the runs' range, and would flatten the curves."""
-    (bottom, top), margin = axes.get_ylim(), (most - least) / 10
-    axes.set_xlim(left=0)
-    if margin > 0:
-        axes.set_ylim(max(bottom, least - margin), min(top, most + margin))
 
 
 def _scores_figure(findings: Findings) -> "Figure":

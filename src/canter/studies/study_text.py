@@ -18,6 +18,7 @@ from canter.studies.results import Result, printable
 from canter.studies.results_methods import differing_or_absent, grouped
 
 _MOST_NAMED, _MOST_PRINTED, _WIDTH = 3, 30, 100
+_ENDS = ("", "_low", "_high")
 _OF_THE_TASK = ("steps", "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs")
 
 
@@ -63,8 +64,8 @@ def pairs_sheet(findings: Findings) -> Sheet:
             row["method"],
             row["against"],
             *[str(row["envs"])] * (len(findings.ranges) > 1),
-            _with_interval(row, "difference", [row["difference_low"], row["difference_high"]]),
-            _with_interval(row, "probability", [1]),
+            _with_interval(row, "difference", [row[f"difference{end}"] for end in _ENDS]),
+            _with_interval(row, "probability", [0, 1]),
             show_p(row["p_holm"]),
             row["verdict"],
         ]
@@ -171,7 +172,8 @@ def normalization(findings: Findings) -> str:
 def _averages(title: str, table: pd.DataFrame, count: str) -> Sheet:
     """The best mean first."""
     ranked = table.sort_values("mean", ascending=False, kind="stable").to_dict("records")
-    extremes = [table["mean"].min(), table["mean"].max()]
+    numbers = table.loc[:, "mean":]
+    extremes = [numbers.min(axis=None), numbers.max(axis=None)]
     rows = [
         [row["method"], f"{row[count]:,}", *(_with_interval(row, name, extremes) for name in AVERAGES)]
         for row in ranked
@@ -179,8 +181,8 @@ def _averages(title: str, table: pd.DataFrame, count: str) -> Sheet:
     return Sheet(title, ["method", count, "mean", "median", "interquartile mean"], rows)
 
 
-def _with_interval(row: Any, name: str, among: list[float]) -> str:
-    value, low, high = (show_number(row[f"{name}{end}"], among) for end in ("", "_low", "_high"))
+def _with_interval(row: Any, name: str, among: list[Any]) -> str:
+    value, low, high = (show_number(row[f"{name}{end}"], among) for end in _ENDS)
     return f"{value} [{low}, {high}]" if low else value
 
 
