@@ -175,3 +175,9 @@ def test_a_scheduler_that_does_not_answer_is_reported():
         with pytest.raises(CanterError, match="No Dask scheduler answers"), open_pool(None, address, "study"):
             pass
     assert not Path("study").exists()
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(CanterError, match=r"canter\[cluster\]"), open_pool(None, "tcp://127.0.0.1:1", "study"):
+        pass

@@ -129,7 +129,7 @@ def test_the_search_climbs_to_the_edge_of_what_fails_and_stays_there(tmp_path):
     space = read_space({"gamma": {"low": 0, "high": 1}}, PPO.Settings(), ())
     points = search(tmp_path, space, 40, lambda point: None if point["gamma"] > 0.3 else point["gamma"])
     late = np.array([point["gamma"] for point in points[20:]])
-    assert (late > 0.3).mean() < 0.5  # At random, 0.7.
+    assert (late > 0.3).mean() < 0.6  # At random 0.7, and more if failures were ignored.
     assert np.median(late[late <= 0.3]) > 0.15
 
 

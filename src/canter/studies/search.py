@@ -1,59 +1,23 @@
 """Runs a tuning's trials. Each trains its seeds in stages, and after a stage it goes on only if it keeps up."""
 
-import math
 import shutil
 import statistics
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from canter.core.errors import CanterError, RunError
+from canter.core.errors import RunError
 from canter.core.settings import settings_of
 from canter.runs.folder import RunFolder
-from canter.runs.policy_file import PolicyFile
-from canter.studies.job import Job
-from canter.studies.member import Member, clear_outcome, record_failure, write_member
+from canter.studies.leg import Leg
+from canter.studies.member import record_failure
 from canter.studies.pools import Pool, keep_busy
 from canter.studies.search_space import SearchSpace, show_settings
 from canter.studies.trials import Journal, Status, Trial
 from canter.studies.tuning_folder import TuningFolder
 from canter.studies.tuning_settings import FIRST_TRIAL_SEED, TuningSettings
-from canter.training.callbacks import Callback, Training
 
 _STAGES = 3
 _MOST_FAILURES_IN_A_ROW = 10
-
-
-class _Pause(Callback):
-    """Schedules still span the whole run, so one that is paused and continued equals one that never was."""
-
-    def __init__(self, step: int) -> None:
-        self.step = step
-
-    def on_step(self, training: Training) -> None:
-        if training.step >= self.step:
-            training.stop()
-
-
-@dataclass(frozen=True)
-class Leg:
-    """One seed of one trial, up to the end of a stage."""
-
-    job: Job
-    member: Member  # Its position is the trial's number.
-    step: int
-
-    def run(self) -> float:
-        write_member(self.job.folder, self.member)
-        is_last, arrived = self.step == self.member.steps, False
-        with suppress(CanterError):  # It may have come this far before an interruption.
-            arrived = PolicyFile.read(RunFolder(self.job.folder).policy_path).step >= self.step
-        score = replace(self.job, trained=arrived).run([] if is_last else [_Pause(self.step)]).mean
-        if not is_last:
-            clear_outcome(self.job.folder)  # A report would take it for a finished run's.
-        if not math.isfinite(score):
-            raise RunError(f"Its score is {score}. Check the rewards of the environment that it is scored on.")
-        return score
 
 
 @dataclass

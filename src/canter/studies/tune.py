@@ -21,9 +21,10 @@ from canter.runs.settings import CHANGEABLE, OF_ONE_START, RunSettings
 from canter.runs.settings_file import read_settings_file
 from canter.studies.compare import Launch
 from canter.studies.job import Job
+from canter.studies.leg import Leg
 from canter.studies.outline import MOST_RUNS, short_name
 from canter.studies.pools import open_pool
-from canter.studies.search import Leg, Search
+from canter.studies.search import Search
 from canter.studies.search_space import read_space
 from canter.studies.study import Study
 from canter.studies.trials import Journal, Trial, quiet_optuna
