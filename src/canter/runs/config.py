@@ -65,7 +65,8 @@ class Config:
     @property
     def env_is_id(self) -> bool:
         """Whether the name alone builds the environment, without importing anything that the name says."""
-        return bool(self.tasks) and split_tasks(self.env) == [task.id for task in self.tasks]
+        is_name = all(isinstance(given, str) and ":" not in given for given in split_tasks(self.env))
+        return is_name and all(task.id for task in self.tasks)
 
     def split(self) -> tuple[dict[str, Any], dict[str, str]]:
         """The settings that are stored; and names for those that hold the user's code."""

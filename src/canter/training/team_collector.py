@@ -31,8 +31,6 @@ class GroupCollector(Collector):
         self.decisions = np.zeros((), np.int64)
         closed = replace(steps, reward=np.zeros_like(steps.reward), truncated=np.zeros_like(steps.truncated))
         super().__init__(agent, closed, config, device)
-        if not hasattr(Collector, "_make_journal"):
-            self.journal = self.inbox = self._make_journal(self.journal._sources, config)
         self._held = [array for array in self.actor.outputs.values() if array.ndim]
 
     def _make_journal(self, columns: dict[str, Array], config: Config) -> Journal:

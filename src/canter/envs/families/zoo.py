@@ -7,6 +7,8 @@ import sys
 
 from gymnasium.envs.registration import EnvSpec
 
+from canter.core.errors import missing_extra
+
 _FLATLAND = f"{__package__}.flatland:Flatland"
 _VERSION = re.compile(r"_v(?=\d+$)")
 
@@ -21,8 +23,11 @@ def specs(env_id: str) -> dict[str, EnvSpec]:
     An environment that has both forms is given in the parallel one.
     """
     found: dict[str, EnvSpec] = {"Flatland-v0": TeamSpec("Flatland-v0", _FLATLAND)}
-    # PettingZoo's own ids are in lower case, and it takes a moment to import.
-    if not (("pettingzoo" in sys.modules or env_id.islower()) and importlib.util.find_spec("pettingzoo")):
+    if not importlib.util.find_spec("pettingzoo"):
+        if _VERSION.search(env_id):
+            raise missing_extra("multi-agent", env_id)
+        return found
+    if "pettingzoo" not in sys.modules and not env_id.islower():  # Its own ids are in lower case.
         return found
     import pettingzoo
 

@@ -126,7 +126,9 @@ def _state_fields(team: Team, options: EnvOptions) -> tuple[ObsField, ...]:
         return ()
     try:
         state = team.env.state()
-    except NotImplementedError:
+    except (NotImplementedError, AttributeError) as error:
+        if getattr(error, "name", "metadata") != "metadata":  # PettingZoo's own refusal reads that attribute.
+            raise
         raise SettingError(
             f"critic_only names {STATE_KEY!r}, but {team.name} has no state(), and no agent observes such a key. "
             "Give it a state() method and a state_space, or leave the setting out."

@@ -1,0 +1,89 @@
+"""Do several agents learn? Trains three PettingZoo tasks on three seeds, and keeps the scores in results/teams.csv.
+
+    python benchmarks/learning/teams.py [--only PATTERN] [--seeds N] [--out FOLDER]
+
+A cooperative task passes if the 95% interval of its difference from a random policy, over the seeds, lies above zero.
+Tic-tac-toe passes if every seed loses under 5% of its games to a random opponent from either seat. Otherwise the exit
+status is 1.
+"""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+import pandas as pd
+
+import canter
+from canter.analysis.intervals import mean_interval
+
+RESULTS = Path(__file__).resolve().parent / "results" / "teams.csv"
+EPISODES, GAMES, MOST_LOST = 200, 2_000, 0.05
+MPE = {"steps": 100_000, "rollout_steps": 50, "gamma": 0.9, "epochs": 5, "lr": "2e-3:0", "gae_lambda": 0.8}
+GAME = {
+    "steps": 200_000,
+    "num_envs": 16,
+    "hidden": (128, 128),
+    "batch_size": 128,
+    "update_every_steps": 16,
+    "target_every_steps": 2_000,
+    "lr": "1e-3:0",
+    "epsilon": "1:0.3@50%",
+}
+
+
+def against_chance(policy, env):
+    trained, chance = (canter.evaluate(each, env, episodes=EPISODES) for each in (policy, "random"))
+    return {"return": trained.mean, "random_return": chance.mean}
+
+
+def from_each_seat(policy, env):
+    games = {
+        seat: canter.evaluate({seat: policy, other: "random"}, env, episodes=GAMES).agent_returns[seat]
+        for seat, other in (("player_1", "player_2"), ("player_2", "player_1"))
+    }
+    return {"lost_first": (games["player_1"] < 0).mean(), "lost_second": (games["player_2"] < 0).mean()}
+
+
+TASKS = {
+    "mpe/simple_spread-v4": ("ppo", MPE, against_chance),
+    "mpe/simple_speaker_listener-v4": ("ppo", MPE, against_chance),
+    "classic/tictactoe-v3": ("dqn", GAME, from_each_seat),
+}
+
+
+def score(env, seed, out):
+    algorithm, settings, measure = TASKS[env]
+    folder = Path(out, env, f"seed-{seed}")
+    run = canter.train(algorithm, env, seed=seed, out=folder, eval_every_steps=0, threads=1, **settings)
+    row = {"env": env, "algorithm": algorithm, "policies": len(run.agents), "seed": seed, "steps": run.steps}
+    return row | measure(run.policy, env)
+
+
+def verdict(rows):
+    if TASKS[rows["env"].iloc[0]][2] is from_each_seat:
+        first, second = rows["lost_first"].max(), rows["lost_second"].max()
+        return f"the worst seed loses {first:.1%} first and {second:.1%} second", max(first, second) < MOST_LOST
+    low, high = mean_interval((rows["return"] - rows["random_return"]).to_numpy())
+    means = f"{rows['return'].mean():.1f} against {rows['random_return'].mean():.1f} at random"
+    return f"{means}; the difference is {low:.1f} to {high:.1f}", low > 0
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", default="", help="a pattern for the environments to run")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--out", default="runs/teams", help="finished runs in this folder are not trained again")
+    arguments = parser.parse_args()
+    envs = [env for env in TASKS if re.search(arguments.only, env)]
+    table = pd.DataFrame([score(env, seed, arguments.out) for env in envs for seed in range(arguments.seeds)])
+    kept = [pd.read_csv(RESULTS).query("env not in @envs")] if RESULTS.exists() else []
+    pd.concat([*kept, table]).sort_values(["env", "seed"]).round(4).to_csv(RESULTS, index=False, lineterminator="\n")
+    verdicts = {env: verdict(rows) for env, rows in table.groupby("env")}
+    for env, (text, passed) in verdicts.items():
+        print(f"{'pass' if passed else 'FAIL'}  {env}: {text}")
+    return int(not all(passed for _, passed in verdicts.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
