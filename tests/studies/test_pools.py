@@ -116,6 +116,7 @@ def test_work_may_depend_on_results():
         ({"threads": 4}, [], 3),
         ({"env_workers": 5, "asynchronous": True}, [], 2),
         ({"threads": 64}, [], 1),
+        ({"late_reward": len, "reward_workers": 3}, [], 3),
         ({"device": "cuda"}, ["0", "1"], 2),
         ({"device": "cuda", "threads": 12}, ["0", "1"], 1),
         ({"device": "cuda:1"}, ["0", "1"], 1),

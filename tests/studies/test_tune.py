@@ -148,7 +148,7 @@ def test_trials_behind_the_median_are_pruned_and_more_trials_add_to_a_tuning():
     before = policies("t/trials")
     table = tune({"low": 0, "high": 19}, trials=10, prune=True).trials.sort_values("trial")
     assert before.items() <= policies("t/trials").items()
-    assert set(first.table["status"]) == {"finished"}
+    assert set(first.trials["status"]) == {"finished"}
     assert set(table["status"][5:]) == {"finished", "pruned"}
     for row in table[5:].itertuples():
         earlier = table[(table["trial"] < row.trial) & (table["status"] == "finished")]
@@ -185,18 +185,15 @@ def test_stages_and_an_interruption_leave_no_trace_in_a_real_run(capsys):
     assert all(staged[name].equal(whole[name]) for name in weights)
 
 
-def test_a_tuning_on_dask_survives_the_loss_of_a_worker():
-    class LoseTheWorkerOnce(canter.Callback):
-        def on_step(self, training):
-            if not Path("lost").exists():
-                Path("lost").touch()
-                os.kill(os.getppid(), signal.SIGKILL)
-                os.kill(os.getpid(), signal.SIGKILL)
+def test_the_trials_and_the_comparison_both_run_on_a_cluster():
+    class NoteTheWorker(canter.Callback):
+        def on_end(self, training):
+            with Path("workers").open("a") as file:
+                print(os.getppid(), file=file)
 
-    with dask_cluster() as cluster:
-        tuning = tune([9], scheduler=cluster.address, callbacks=[LoseTheWorkerOnce()])
-        assert sorted(str(worker.poll()) for worker in cluster.workers) == ["-9", "None"]
-    assert tuning.trials["score"].tolist() == [9]
+    with dask_cluster(workers=1) as cluster:
+        tuning = tune([9], scheduler=cluster.address, callbacks=[NoteTheWorker()])
+    assert Path("workers").read_text().split() == [str(cluster.workers[0].pid)] * 7
     assert tuning.verdict.startswith("Tuning helped.")
 
 

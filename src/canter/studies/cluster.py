@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import distributed
-from distributed.deploy import Cluster
+from distributed.comm.core import CommClosedError
+from distributed.deploy.cluster import Cluster
 
 from canter.core.errors import CanterError, RunError, SettingError, warn
 from canter.runs.files import write_error
@@ -119,7 +120,7 @@ class ClusterPool:
         for finding in findings.values():
             if isinstance(finding, str):
                 warn(finding)
-            elif isinstance(finding, Exception) and not isinstance(finding, distributed.comm.CommClosedError):
+            elif isinstance(finding, Exception) and not isinstance(finding, CommClosedError):
                 raise finding
 
     def _dismiss(self) -> None:

@@ -62,8 +62,7 @@ def open_pool(
     """
     if jobs is not None and (isinstance(jobs, bool) or not isinstance(jobs, int) or not 1 <= jobs <= MOST_JOBS):
         raise SettingError(f"jobs={jobs!r} is not valid: it must be a whole number from 1 to {MOST_JOBS:,}.")
-    # A run's main thread waits while its environments' processes step, unless it learns in a thread of its own.
-    cores_each = max((max(run.threads or 1, run.env_workers) + run.asynchronous for run in runs), default=1)
+    cores_each = max(map(_cores_of, runs), default=1)
     devices = {run.device for run in runs} - {"cpu"}
     any_gpu = bool(devices) and devices <= {"cuda", "auto"}  # A run that names its GPU must see them all.
     pool: Pool
@@ -80,6 +79,11 @@ def open_pool(
         pool = SerialPool() if size == 1 else ProcessPool(size, Surroundings(os.getcwd(), import_path(), gpus))
     with closing(pool):
         yield pool
+
+
+def _cores_of(run: RunSettings) -> int:
+    """Its main thread waits while its environments' processes step. An asynchronous learner and scorers do not."""
+    return max(run.threads or 1, run.env_workers) + run.asynchronous + (run.reward_workers or 0)
 
 
 def as_finished(
