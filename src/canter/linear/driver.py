@@ -3,7 +3,6 @@
 import inspect
 import itertools
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ _MEASUREMENTS = 100
 
 
 class _Plan(Settings):
-    steps: Count = 1
+    steps: Count
     runs: Count
     seed: CountOrZero
     measure_every_steps: Count | None = None
@@ -45,12 +44,10 @@ def run(
     _check(learner, task)
     swept = {name: _values(name, given) for name, given in settings.items() if _is_list(given)}
     variants = [
-        learner.Settings(**settings | dict(zip(swept, values, strict=True))).as_dict()
+        learner.Settings(**settings | dict(zip(swept, values, strict=True)))
         for values in itertools.product(*swept.values())
     ]
-    columns = {name: [np.inf if each[name] is None else each[name] for each in variants] for name in variants[0]}
-    batched = SimpleNamespace(**{name: np.repeat(column, plan.runs) for name, column in columns.items()})
-    model = learner(task, batched, Draws(plan.seed, "learner", plan.runs, len(variants)))
+    model = learner(task, variants, plan.runs, plan.seed)
     data = stream(task, Draws(plan.seed, "data", plan.runs, len(variants)), model.behaviour)
     truth = np.asarray(model.truth())
 
@@ -65,7 +62,7 @@ def run(
     shape = len(marks), len(variants), plan.runs
     return Result(
         learner=model,
-        variants=[{name: each[name] for name in swept} for each in variants],
+        variants=[{name: getattr(each, name) for name in swept} for each in variants],
         steps=np.array(marks),
         estimates=estimates.reshape(*shape, *truth.shape),
         errors=errors.reshape(shape),
@@ -74,11 +71,12 @@ def run(
 
 
 def transitions(
-    task: Task, *, runs: int = 10, seed: int = 0, behaviour: Behaviour | None = None
+    task: Task, *, steps: int | str, runs: int = 10, seed: int = 0, behaviour: Behaviour | None = None
 ) -> Iterator[Transition]:
-    """The endless data that `run` learns from. `behaviour` maps states [runs] to probabilities [A, runs]."""
-    plan = _Plan(runs=runs, seed=seed)
-    return stream(task, Draws(plan.seed, "data", plan.runs), behaviour or (lambda state: None))
+    """The data that `run` learns from. `behaviour` maps states [runs] to probabilities [A, runs], or to None."""
+    plan = _Plan(steps=steps, runs=runs, seed=seed)
+    data = stream(task, Draws(plan.seed, "data", plan.runs), behaviour or (lambda state: None))
+    return itertools.islice(data, plan.steps)
 
 
 def _check(learner: type[Learner], task: Task) -> None:

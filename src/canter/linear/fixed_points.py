@@ -21,7 +21,7 @@ def td(task: Task, *, ridge: float = 0.0, window: int | None = 0) -> Array:
 
 
 def td_system(task: Task, *, window: int | None = 0) -> tuple[Array, Array]:
-    """A and b of the mean update A w + b. With `window=0` it is TD's, if the interest is 1."""
+    """A and b of the mean update A w + b. With `window=0` it is TD's."""
     x, chain = task.features, exact.discounted_transitions(task.mdp, task.target)
     if window is None:
         weights = task.distribution * exact.emphasis(task.mdp, task.target, task.distribution, task.interest)
@@ -41,7 +41,7 @@ def td_is_stable(task: Task, *, window: int | None = 0) -> bool:
 def target_radius(task: Task, *, lr: float, tau: float, ridge: float) -> float:
     """The spectral radius of TargetTD's mean step, without projections. It converges if this is below 1."""
     x = task.features @ _row_space(task.features)
-    weighted, same = x.T * task.distribution, np.eye(x.shape[1])
+    weighted, same = x.T * task.distribution * task.interest, np.eye(x.shape[1])
     bootstrap = weighted @ exact.discounted_transitions(task.mdp, task.target) @ x
     w_step = np.hstack([same - lr * (weighted @ x + ridge * same), lr * bootstrap])
     target_step = tau * w_step + (1 - tau) * np.hstack([0 * same, same])

@@ -4,8 +4,10 @@ So a number is [B], a vector is [F, B], and `lr * delta * x` reads as it does on
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from types import SimpleNamespace
+from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,9 +28,13 @@ class Learner(ABC):
     class Settings(settings.Settings):
         lr: NonNegative = 0.01
 
-    def __init__(self, task: Task, settings: Any, random: Draws) -> None:
-        self.task, self.settings, self.random = task, settings, random
-        self.streams = np.arange(len(settings.lr))
+    def __init__(self, task: Task, variants: Sequence[Settings], runs: int = 1, seed: int = 0) -> None:
+        self.task, self.settings = task, SimpleNamespace()
+        for name in variants[0].as_dict():
+            values = [getattr(variant, name) for variant in variants]
+            setattr(self.settings, name, np.repeat([np.inf if value is None else value for value in values], runs))
+        self.random = Draws(seed, "learner", runs, len(variants))
+        self.streams = np.arange(len(variants) * runs)
         self.start()
 
     @abstractmethod

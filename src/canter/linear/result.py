@@ -1,6 +1,6 @@
 """What a linear learner achieved, as arrays, a table and a figure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _DIVERGED = 1000  # Times the scale of the task.
-_DRAWN = 1e-6, 1e6  # Likewise. Without limits, one exponential curve would flatten all the others.
+_DRAWN = 1e6  # Likewise, up and down. Without a limit, one exponential curve would flatten all the others.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,16 +58,17 @@ class Result:
     def _scale(self) -> float:
         return float(max(1, self.errors[0].max(), abs(self.truth).max()))
 
-    def _curves(self, named: bool) -> pd.DataFrame:
-        """The median and the middle half of the runs, as `panels_figure` takes them."""
-        errors = self.errors.clip(*np.multiply(_DRAWN, self._scale))
-        low, median, high = np.quantile(errors, [0.25, 0.5, 0.75], axis=2).transpose(0, 2, 1).reshape(3, -1)
-        name = [type(self.learner).__name__] if named or not self.variants[0] else []
-        labels = [", ".join(name + [_worded(*setting) for setting in variant.items()]) for variant in self.variants]
-        steps = np.tile(self.steps, len(labels))
-        return pd.DataFrame(
-            {"label": np.repeat(labels, len(self.steps)), "x": steps, "y": median, "low": low, "high": high}
-        )
+    def _curves(self, name: str) -> Iterator[pd.DataFrame]:
+        """For each variant, the median and the middle half of its runs, as `panels_figure` takes them."""
+        floor, ceiling = self._scale / _DRAWN, self._scale * _DRAWN
+        for index, variant in enumerate(self.variants):
+            low, median, high = np.quantile(self.errors[:, index].clip(floor, ceiling), [0.25, 0.5, 0.75], axis=1)
+            # Drawn along the limit, a curve would seem to have settled there.
+            outside = np.pad((median <= floor) | (median >= ceiling), (1, 1), constant_values=(False, True))
+            curve = pd.DataFrame({"y": median, "low": low, "high": high})
+            curve.loc[outside[:-2] & outside[1:-1] & outside[2:]] = np.nan
+            label = ", ".join(filter(None, [name, *(_worded(*setting) for setting in variant.items())]))
+            yield curve.assign(x=self.steps, label=label)
 
 
 def plot(panels: Mapping[str, Result | Sequence[Result]], path: str | Path | None = None) -> "Figure":
@@ -76,20 +77,29 @@ def plot(panels: Mapping[str, Result | Sequence[Result]], path: str | Path | Non
     if not groups or not all(groups.values()):
         raise SettingError("There is nothing to plot: give each title a result, as in plot({'Baird': [td, etd]}).")
     curves = [
-        result._curves(named=len(results) > 1).assign(panel=title)
+        curve.assign(panel=title)
         for title, results in groups.items()
-        for result in results
+        for result, name in zip(results, _names(results), strict=True)
+        for curve in result._curves(name)
     ]
     figure = panels_figure(
         pd.concat(curves),
         x_label="Steps",
         y_label=next(iter(groups.values()))[0].learner.error_name,
         log_y=True,
-        caption="The median and the middle half of the runs. A curve stops rising or falling at a factor of a million.",
+        caption="The median and the middle half of the runs. A curve ends when it has risen or fallen a millionfold.",
     )
     if path is not None:
         save_figure(figure, path)
     return figure
+
+
+def _names(results: Sequence[Result]) -> list[str]:
+    """What tells the results of one panel apart, besides their swept settings."""
+    if len(results) == 1 and results[0].variants[0]:
+        return [""]
+    names = [type(result.learner).__name__ for result in results]
+    return [f"{name} {place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
 
 
 def _column(values: list[Any]) -> "pd.Series[Any]":

@@ -3,7 +3,7 @@
 With `tau=1` and `ridge=0` these are the ordinary algorithms.
 """
 
-from typing import Any
+from types import SimpleNamespace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,7 +30,7 @@ class TargetSettings(Learner.Settings):
             raise SettingError(f"outer_radius={self.outer_radius} must be above inner_radius={self.inner_radius}.")
 
 
-def follow(target: Array, w: Array, settings: Any) -> Array:
+def follow(target: Array, w: Array, settings: SimpleNamespace) -> Array:
     """The target's next value."""
     return project(target + settings.tau * (project(w, settings.inner_radius) - target), settings.outer_radius)
 
@@ -48,7 +48,7 @@ class TargetTD(TD):
     def update(self, t: Transition) -> None:
         s, x = self.settings, self.x(t.state)
         delta = t.reward + t.discount * dot(self.x(t.next_state), self.w_target) - dot(x, self.w)
-        self.w += s.lr * (t.rho * delta * x - s.ridge * self.w)
+        self.w += s.lr * (self.emphasis(t) * t.rho * delta * x - s.ridge * self.w)
         self.w_target = follow(self.w_target, self.w, s)
 
 

@@ -22,7 +22,7 @@ class Task:
     features            [S, F]          x(s); one-hot if left out
     pair_features       [S, A, G]       y(s, a); if left out, a copy of x(s) for each action
     weights, pair_weights   [F], [G]    where estimates of values start; 0 if left out
-    interest            [S] or a number     how much each state matters to emphatic methods
+    interest            [S] or a number     how much each state matters to TD and the emphatic methods
     states              [S]             draw each transition's state independently, with these probabilities
     dataset             a table         draw its rows: state, action, reward, next_state and, optionally, terminated
     """

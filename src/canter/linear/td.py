@@ -17,9 +17,9 @@ class TD(Learner):
         delta = t.reward + dot(t.discount * self.x(t.next_state) - x, self.w)
         self.w += self.settings.lr * self.emphasis(t) * t.rho * delta * x
 
-    def emphasis(self, t: Transition) -> Array | float:
+    def emphasis(self, t: Transition) -> Array:
         """[B]: the weight of this step's update."""
-        return 1.0
+        return self.task.interest[t.state]
 
     def estimate(self) -> Array:
         return self.task.features @ self.w
