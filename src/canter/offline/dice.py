@@ -4,23 +4,20 @@ The papers' processes never end. Here a termination leads to a state with no rew
 is known exactly: it is counted in `duration`, so no network has to learn it. The ratio starts at 1.
 """
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from canter.core.arrival import Array
 from canter.core.records import Obs
 from canter.core.settings import NonNegative
-from canter.core.spaces import Leaf
-from canter.offline.fitting import FitSettings, Game, Scalar
+from canter.offline.fitting import FitSettings, Game, GameSettings, Scalar
 from canter.offline.transitions import Sample, Transitions
 
 
 class DICE(Game):
     """`tau` is the ratio, and `f` the network that looks for where it is wrong."""
 
-    def __init__(self, leaves: Sequence[Leaf], gamma: float, settings: FitSettings) -> None:
-        super().__init__(leaves, gamma, settings)
+    def __init__(self, data: Transitions, settings: FitSettings) -> None:
+        super().__init__(data, settings)
         self.tau, self.f = self.make_network(start=1), self.make_network()
 
     def ratio(self, pair: Obs) -> Tensor:
@@ -47,13 +44,13 @@ class GradientDICE(DICE):
 
     answers = ("return", "rate")
 
-    class Settings(FitSettings):
+    class Settings(GameSettings):
         normalization_weight: NonNegative = 1.0  # How hard the mean ratio is pushed toward 1.
 
     settings: Settings
 
-    def __init__(self, leaves: Sequence[Leaf], gamma: float, settings: Settings) -> None:
-        super().__init__(leaves, gamma, settings)
+    def __init__(self, data: Transitions, settings: Settings) -> None:
+        super().__init__(data, settings)
         self.eta = Scalar()
         self.play(minimizers=[self.tau], maximizers=[self.f, self.eta])
 
@@ -82,8 +79,8 @@ class DualDICE(DICE):
 
     answers = ("return",)
 
-    def __init__(self, leaves: Sequence[Leaf], gamma: float, settings: FitSettings) -> None:
-        super().__init__(leaves, gamma, settings)
+    def __init__(self, data: Transitions, settings: FitSettings) -> None:
+        super().__init__(data, settings)
         self.play(minimizers=[self.f], maximizers=[self.tau])
 
     def objective(self, sample: Sample) -> Tensor:

@@ -1,12 +1,9 @@
 """Estimators of the reward rate that learn differential action values (Zhang, Wan, Sutton and Whiteson 2021)."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from canter.core.marks import tensor_only
-from canter.core.spaces import Leaf
 from canter.maths.losses import td_error
 from canter.nets.target import Target
 from canter.offline.fitting import Estimator, FitSettings, Game, Scalar, TargetSettings
@@ -16,8 +13,8 @@ from canter.offline.transitions import Sample, Transitions
 class Differential(Estimator):
     answers = ("rate",)
 
-    def __init__(self, leaves: Sequence[Leaf], gamma: float, settings: FitSettings) -> None:
-        super().__init__(leaves, gamma, settings)
+    def __init__(self, data: Transitions, settings: FitSettings) -> None:
+        super().__init__(data, settings)
         self.q, self.rate = self.make_network(), Scalar()
 
     def estimate(self, data: Transitions) -> float:
@@ -30,8 +27,8 @@ class DiffSGQ(Differential):
     class Settings(TargetSettings):
         pass
 
-    def __init__(self, leaves: Sequence[Leaf], gamma: float, settings: Settings) -> None:
-        super().__init__(leaves, gamma, settings)
+    def __init__(self, data: Transitions, settings: Settings) -> None:
+        super().__init__(data, settings)
         self.q_target, self.rate_target = Target(self.q), Target(self.rate)
         self.optimizer = self.make_optimizer(self.q, self.rate)
 
@@ -48,8 +45,8 @@ class DiffSGQ(Differential):
 class DiffGQ1(Differential, Game):
     """Descends the mean squared projected Bellman error, with `h` learning each pair's expected error."""
 
-    def __init__(self, leaves: Sequence[Leaf], gamma: float, settings: FitSettings) -> None:
-        super().__init__(leaves, gamma, settings)
+    def __init__(self, data: Transitions, settings: FitSettings) -> None:
+        super().__init__(data, settings)
         self.h = self.make_network()
         self.play(minimizers=[self.q, self.rate], maximizers=[self.h])
 

@@ -137,13 +137,12 @@ def fit_estimator(
     """The fitted estimator, and the reward per step that it finds: NaN if it diverged."""
     scaled, mean, unit = data.standardized()
     inputs = data.state | data.action
-    model, is_finite = fit(lambda: kind(data.leaves, data.gamma, settings), settings, inputs, scaled.samples, seed)
+    model, is_finite = fit(lambda: kind(scaled, settings), settings, inputs, scaled.samples, seed)
     with np.errstate(all="ignore"):
         found = model.estimate(scaled) if is_finite else math.nan
-    # No policy can earn outside the range of the rewards. An estimate far beyond it is on its way to overflow.
-    possible = scaled.reward / scaled.duration
-    margin = np.ptp(possible) or math.inf
-    return model, mean + unit * found if possible.min() - margin <= found <= possible.max() + margin else math.nan
+    low, high = scaled.reward_range
+    margin = (high - low) or math.inf  # An estimate this far beyond what is possible is on its way to overflow.
+    return model, mean + unit * found if low - margin <= found <= high + margin else math.nan
 
 
 def _find_methods(given: Iterable[str | type[Estimator]], rate: bool) -> dict[str, type[Estimator]]:

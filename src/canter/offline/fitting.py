@@ -42,7 +42,13 @@ class FitSettings(Settings):
 
 
 class TargetSettings(FitSettings):
-    target_every_updates: Count = 100  # Updates between two refreshes of the copy that is bootstrapped from.
+    layer_norm: bool = True
+    target_every_updates: Count = 25  # Updates between two refreshes of the copy that is bootstrapped from.
+
+
+class GameSettings(FitSettings):
+    updates: Count = 5_000
+    optimizer: OptimizerName = "rmsprop"
 
 
 class Scalar(nn.Module):
@@ -90,9 +96,9 @@ class Estimator(Model):
 
     answers: ClassVar[tuple[Literal["return", "rate"], ...]]
 
-    def __init__(self, leaves: Sequence[Leaf], gamma: float, settings: FitSettings) -> None:
-        super().__init__(leaves, settings)
-        self.gamma = gamma
+    def __init__(self, data: Transitions, settings: FitSettings) -> None:
+        super().__init__(data.leaves, settings)
+        self.gamma = data.gamma
 
     def make_network(self, start: float = 0.0) -> nn.Module:
         """pair -> [B]. At first it gives nearly `start` everywhere."""
@@ -106,6 +112,8 @@ class Estimator(Model):
 
 class Game(Estimator):
     """An estimator in which some networks descend an objective while others ascend it, in simultaneous steps."""
+
+    Settings: TypeAlias = GameSettings
 
     def play(self, minimizers: Sequence[nn.Module], maximizers: Sequence[nn.Module]) -> None:
         self.descent, self.ascent = self.make_optimizer(*minimizers), self.make_optimizer(*maximizers)

@@ -1,14 +1,11 @@
 """Fitted Q evaluation (Le, Voloshin and Yue 2019)."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from canter.core.errors import warn
 from canter.core.marks import tensor_only
 from canter.core.settings import Count
-from canter.core.spaces import Leaf
 from canter.maths.losses import td_error
 from canter.nets.target import Target
 from canter.offline.fitting import Estimator, TargetSettings
@@ -23,13 +20,14 @@ class FQE(Estimator):
     answers = ("return",)
 
     class Settings(TargetSettings):
-        target_every_updates: Count = 10
+        updates: Count = 20_000
 
-    def __init__(self, leaves: Sequence[Leaf], gamma: float, settings: Settings) -> None:
-        super().__init__(leaves, gamma, settings)
-        self.q = self.make_network()
+    def __init__(self, data: Transitions, settings: Settings) -> None:
+        super().__init__(data, settings)
+        gamma, self.q = data.gamma, self.make_network()
         self.q_target, self.optimizer = Target(self.q), self.make_optimizer(self.q)
         self.scale = (1 - gamma**2) ** 0.5  # Of rewards: a discounted sum of independent ones then varies by 1.
+        self.lowest, self.highest = (self.scale * reward / (1 - gamma) for reward in data.reward_range)
         if gamma ** (refreshes := settings.updates // settings.target_every_updates) > _UNSEEN:
             warn(
                 f"Fitted Q evaluation looks one step further at each refresh of its target, and {refreshes:,} are too "
@@ -37,7 +35,7 @@ class FQE(Estimator):
             )
 
     def target(self, sample: Sample) -> Tensor:
-        next_q: Tensor = self.q_target(sample.next_pair)
+        next_q: Tensor = self.q_target(sample.next_pair).clamp(self.lowest, self.highest)
         return self.scale * sample.reward + sample.discount * next_q
 
     @tensor_only

@@ -49,11 +49,14 @@ class ReverseTD(Model):
         updates: Count = 50_000
         batch_size: int = 128
         lr: Rate = Schedule("5e-3:0")
+        layer_norm: bool = False
         max_grad_norm: Positive | None = 0.5
         target_every_updates: Count = 200
         quantiles: Annotated[int, Within(1, 1024)] = 20  # How many describe each state's reverse return.
+        huber: bool = True  # Smooth the loss within one unit of reward. That biases the quantiles.
         seed: CountOrZero = 0
 
+    settings: Settings
     fractions: Tensor
 
     def __init__(self, leaves: Sequence[Leaf], settings: Settings) -> None:
@@ -67,8 +70,8 @@ class ReverseTD(Model):
     def update(self, sample: Step) -> Tensor:
         with torch.no_grad():
             target = sample.reward[:, None] + sample.discount[:, None] * self.q_target(sample.obs)
-        error = quantile_loss(self.q(sample.next_obs), self.fractions, target) / len(self.fractions)
-        loss = (sample.weight * error).mean()
+        error = quantile_loss(self.q(sample.next_obs), self.fractions, target, self.settings.huber)
+        loss = (sample.weight * error).mean() / len(self.fractions)
         self.optimizer.step(loss)
         return loss
 

@@ -56,6 +56,12 @@ class Transitions:
         return (1 - self.discount) / (1 - self.gamma) if self.gamma < 1 else np.ones(len(self))
 
     @property
+    def reward_range(self) -> tuple[float, float]:
+        """No policy's reward per step can lie outside it, as far as the data know."""
+        per_step = self.reward / self.duration
+        return float(per_step.min()), float(per_step.max())
+
+    @property
     def starts(self) -> int:
         return len(next(iter(self.reached.values()))) - len(self)
 

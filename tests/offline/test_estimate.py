@@ -1,0 +1,290 @@
+import copy
+import random
+import warnings
+
+import gymnasium
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from gymnasium import spaces
+
+from canter import CanterError, CanterWarning, offline
+from canter.linear import FiniteEnv, FiniteMDP, exact
+from canter.offline.datasets import read_log
+from canter.offline.following import follow
+
+BRIEF = {"gamma": 0.5, "methods": "fqe", "seeds": 1, "updates": 5, "target_every_updates": 1, "progress": False}
+GOOD = {"seeds": 1, "updates": 3000, "hidden": (16,), "lr": "3e-3:0", "batch_size": 128, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def corridor(make_policy, draw):
+    """From state 0, action 1 walks on and action 0 mostly stays. State 2 pays well, and often ends the episode."""
+    stay, walk = np.eye(3), np.roll(np.eye(3), 1, axis=1)
+    transitions = np.stack([0.7 * stay + 0.3 * walk, 0.1 * stay + 0.9 * walk], 1)
+    terminated = np.zeros((3, 2, 3), bool)
+    terminated[2, :, 0] = True
+    mdp = FiniteMDP(transitions, [[100, 101], [100, 102], [106, 103]], 0.8, [1, 0, 0], terminated)
+    policy = make_policy(lambda: FiniteEnv(mdp))
+    return mdp, policy, draw(mdp, [[0.8, 0.2], [0.2, 0.8], [0.1, 0.9]])
+
+
+def table_of(policy):
+    return np.array([policy.inspect(state)["probabilities"] for state in range(3)])
+
+
+def sampling(policy):
+    policy = copy.copy(policy)
+    policy.sample = True
+    return policy
+
+
+def test_every_method_finds_the_return_of_episodes_that_terminate(corridor):
+    mdp, policy, data = corridor
+    true, logged = (
+        exact.discounted_return(mdp, each) for each in (table_of(policy), [[0.8, 0.2], [0.2, 0.8], [0.1, 0.9]])
+    )
+    result = offline.estimate(sampling(policy), data, gamma=0.8, **GOOD)
+    assert list(result.values) == ["fqe", "gradient-dice", "gen-dice", "dual-dice"]
+    assert abs(logged - true) > 8
+    assert result.table["mean"].tolist() == pytest.approx([true] * 4, abs=4)
+    assert result.ratios["gen-dice"].shape == (1, len(data["reward"]))
+
+
+def test_every_method_finds_the_rate_when_terminations_restart(corridor):
+    mdp, policy, data = corridor
+    true = exact.reward_rate(mdp, np.eye(2)[[policy(state) for state in range(3)]])
+    # Where a termination seems to lead must not count.
+    data = data | {"next_obs": np.where(data["terminated"], 2, data["next_obs"])}
+    result = offline.estimate(policy, data, rate=True, **GOOD)
+    assert list(result.values) == ["diff-sgq", "diff-gq1", "diff-gq2", "gradient-dice", "gen-dice"]
+    assert abs(data["reward"].mean() - true) > 0.25
+    assert result.table["mean"].tolist() == pytest.approx([true] * 5, abs=0.1)
+    assert "Reward rate, from 20,000 transitions" in str(result)
+
+
+@pytest.mark.parametrize(("ending", "expected"), [("terminated", 3.0), ("truncated", 6.0)])
+def test_only_termination_stops_the_return(corridor, ending, expected):
+    data = {"obs": [0, 0], "action": [0, 1], "reward": [3, 3], "next_obs": [0, 0]}
+    data |= {"terminated": [False] * 2, ending: [True] * 2}
+    assert offline.estimate(corridor[1], data, **BRIEF).values["fqe"] == pytest.approx([expected])
+
+
+def test_divergence_is_a_result(corridor):
+    _, policy, data = corridor
+    wild = {"methods": ["gen-dice"], "seeds": 2, "optimizer": "sgd", "lr": 100, "updates": 100, "progress": False}
+    result = offline.estimate(policy, data, hidden=4, **wild)
+    assert result.table.loc["gen-dice", "diverged"] == 2
+    assert str(result).endswith("gen-dice      diverged")
+
+    partly = offline.Estimates(0.9, 10, 1, {"fqe": np.array([1, np.nan, 2])}, {})
+    assert "1.5 (1 to 2 over 2 seeds; 1 of 3 diverged)" in str(partly)
+
+
+def test_a_subclass_is_a_method_and_global_state_is_left_alone(corridor):
+    class Hopeful(offline.FQE):
+        class Settings(offline.FQE.Settings):
+            hope: float = 0.0
+
+        def target(self, sample):
+            return super().target(sample) + self.settings.hope
+
+    def state():
+        return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+
+    before, (_, policy, data) = state(), corridor
+    result = offline.estimate(policy, data, **BRIEF | {"methods": ["fqe", Hopeful], "seeds": 2}, hope=5)
+    assert (result.values["Hopeful"] > result.values["fqe"]).all()
+    assert result.table.loc["fqe", "std"] > 0
+    assert state() == before
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ({"gamma": 1}, "Choose gamma < 1"),
+        ({"rate": True}, "gamma or rate"),
+        ({"rate": True, "gamma": None, "methods": "dual-dice"}, "dual-dice estimates a discounted return, not a"),
+        ({"methods": "diff-gq1"}, "choose from fqe, gradient-dice"),
+        ({"methods": "gendice"}, "Did you mean 'gen-dice'"),
+        ({"update": 5}, "Did you mean 'updates'"),
+        ({"normalization_weight": 2}, "no setting 'normalization_weight' for fqe"),
+        ({"seeds": 0}, "seeds=0"),
+    ],
+)
+def test_questions_that_cannot_be_answered(corridor, asked, message):
+    with pytest.raises(CanterError, match=message):
+        offline.estimate(corridor[1], corridor[2], **BRIEF | asked)
+
+
+def test_too_few_refreshes_for_the_horizon_warn(corridor):
+    with pytest.warns(CanterWarning, match="Raise updates to 300"):
+        offline.estimate(corridor[1], corridor[2], **BRIEF | {"gamma": 0.99})
+
+
+@pytest.fixture(scope="module")
+def cart(make_policy, play):
+    data = play("CartPole-v1", None, 6)
+    return make_policy("CartPole-v1"), {name: np.array(column) for name, column in data.items()}
+
+
+def test_columns_as_people_keep_them_give_one_result(cart):
+    policy, data = cart
+    np.savez("data.npz", **data)
+    frozen = {name: np.broadcast_to(column, column.shape) for name, column in data.items()}
+    padded = {name: column.reshape(len(column), -1).astype(float) for name, column in data.items()}
+    frame = pd.DataFrame({name: list(column) for name, column in data.items()})
+    with warnings.catch_warnings(action="error"):
+        found = [offline.estimate(policy, each, **BRIEF) for each in (data, "data.npz", frozen, padded, frame)]
+    assert len({each.values["fqe"].item() for each in found}) == 1
+    assert found[0].episodes == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("action", lambda column: column[1:], r"action has shape \(\d+,\), where"),
+        ("obs", lambda column: column[:, :3], r"obs has shape \(\d+, 3\), where \(\d+, 4\)"),
+        ("obs", lambda column: [*column[1:], [0]], "rows of one shape"),
+        ("action", lambda column: column + 1, "has 2 in action"),
+        ("action", lambda column: column / 2, "has 0.5 in action"),
+        ("reward", lambda column: np.append(column[1:], np.nan), "reward holds NaN at"),
+        ("reward", lambda column: column[:0], "no transitions"),
+        ("terminated", lambda column: 2 * column, "true or false"),
+        ("terminated", np.zeros_like, "neither begins an episode nor follows"),
+        ("next_obs", lambda column: column[::-1], "Row 1 of the data neither begins"),
+        ("action", np.zeros_like, "never takes action 1"),
+    ],
+)
+def test_bad_columns_are_refused_by_name(cart, name, change, message):
+    policy, data = cart
+    with pytest.raises(CanterError, match=message):
+        offline.estimate(sampling(policy), data | {name: change(data[name])}, **BRIEF)
+
+
+def test_what_is_not_data_is_refused(cart):
+    policy, data = cart
+    np.savez("pickled.npz", **data | {"obs": np.array([{}] * 3)})
+    renamed = {"rewards" if name == "reward" else name: column for name, column in data.items()}
+    cases = {"plain arrays": "pickled.npz", "Did you mean 'rewards'": renamed, "A list is not": [], "no Minari": "gone"}
+    for message, given in cases.items():
+        with pytest.raises(CanterError, match=message):
+            offline.estimate(policy, given, **BRIEF)
+
+
+def test_a_reset_observation_logged_as_a_successor_warns(cart):
+    policy, data = cart
+    wrong = {"next_obs": np.roll(data["obs"], -1, 0), "truncated": data["terminated"], "terminated": data["truncated"]}
+    with pytest.warns(CanterWarning, match="final observation"):
+        offline.estimate(policy, data | wrong, **BRIEF)
+
+
+def test_an_action_that_is_missing_in_one_state_counts_if_the_policy_gets_there(corridor, draw):
+    mdp, policy, _ = corridor
+    behaviour = np.full((3, 2), 0.5)
+    behaviour[1] = np.eye(2)[1 - policy(1)]
+    data = draw(mdp, behaviour, 600)
+    with pytest.raises(CanterError, match=f"never takes action {policy(1)} at obs 1"):
+        offline.estimate(policy, data, **BRIEF | {"gamma": 0.9})
+    with warnings.catch_warnings(action="error"):  # From state 2, the episode ends before state 1.
+        offline.estimate(policy, data | {"first": data["obs"] == 2}, **BRIEF)
+
+
+def test_continuous_actions_far_from_the_logged_ones(make_policy, play):
+    policy = make_policy("Pendulum-v1")  # Its torque is nearly 0.
+    with pytest.raises(CanterError, match="never takes action near"):
+        offline.estimate(policy, play("Pendulum-v1", lambda obs: 1.5 + obs[:1] / 4, 1), **BRIEF)
+    with pytest.warns(CanterWarning, match="extrapolation"):
+        offline.estimate(policy, play("Pendulum-v1", lambda obs: 2 * np.sign(obs[2:]), 4), **BRIEF)
+    with warnings.catch_warnings(action="error"):
+        offline.estimate(policy, play("Pendulum-v1", None, 2), **BRIEF)
+
+
+@pytest.mark.parametrize("memory", [{"memory": "lstm"}, {"frame_stack": 3}, {"algorithm": "option-critic"}])
+def test_a_policy_with_memory_is_asked_as_if_it_had_seen_each_episode(make_policy, play, memory):
+    policy, data = (
+        make_policy("Pendulum-v1", **memory),
+        play(gymnasium.make("Pendulum-v1", max_episode_steps=5), None, 3),
+    )
+    at_starts, at_successors = [], []
+    for row in range(15):
+        if row % 5 == 0:
+            policy.reset()
+            at_starts.append(policy(data["obs"][row]))
+        at_successors.append(policy(data["next_obs"][row]))
+    found = follow(policy, read_log(data), 0.9, 0)
+    assert found.chosen["action/action"][:, 0] == pytest.approx(np.array(at_successors + at_starts), rel=1e-3, abs=1e-7)
+    assert len(found.state) > 1
+    for name, column in found.state.items():  # A successor's state is the next row's.
+        assert (found.reached[name][:4] == column[1:5]).all()
+    assert np.isfinite(offline.estimate(policy, data, **BRIEF).values["fqe"]).all()
+
+    shuffled = {name: column[::-1] for name, column in data.items()} | {"first": np.arange(15) % 5 == 4}
+    with pytest.raises(CanterError, match="whole episodes"):
+        offline.estimate(policy, shuffled, **BRIEF)
+    if "algorithm" in memory:
+        with pytest.raises(CanterError, match="carries a random option"):
+            offline.estimate(sampling(policy), data, **BRIEF)
+
+
+class Awkward(gymnasium.Env):
+    observation_space = spaces.Dict(
+        [
+            ("view", spaces.Box(0, 255, (32, 32, 3), np.uint8)),
+            ("arm", spaces.Tuple([spaces.Discrete(3, start=-1), spaces.Box(-1, 1, ())])),
+            ("bits", spaces.MultiBinary(2)),
+            ("secret", spaces.Box(-1, 1, (2,))),
+            ("note", spaces.Text(4)),
+        ]
+    )
+    action_space = spaces.Dict(
+        [("tool", spaces.MultiDiscrete([2, 3], start=[1, 0])), ("push", spaces.Box(-3, 5, (1,)))]
+    )
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        self.left = 4
+        return self.observation_space.sample(), {"action_mask": {"tool": [1, 1, 0, 1, 1]}}
+
+    def step(self, action):
+        self.left -= 1
+        mask = {"tool": [1, 1, 0, 1, 1] if self.left else [0] * 5}
+        return self.observation_space.sample(), action["push"][0], not self.left, False, {"action_mask": mask}
+
+
+def test_nested_spaces_and_masks_read_alike_from_a_dataset_and_from_rows(make_policy):
+    minari = pytest.importorskip("minari")
+    policy = make_policy(Awkward, drop_keys=("note",), critic_only=("secret",))
+    rows = []
+
+    class Noted(gymnasium.Wrapper):
+        def reset(self, **seeding):
+            self.obs, info = super().reset(**seeding)
+            return self.obs, info
+
+        def step(self, action):
+            next_obs, reward, terminated, *_ = result = super().step(action)
+            rows.append({"obs": self.obs, "action": action, "reward": reward, "next_obs": next_obs})
+            rows[-1]["terminated"], self.obs = terminated, next_obs
+            return result
+
+    offline.collect(policy, Awkward, "data", episodes=5, epsilon=0.7, wrappers=[Noted])
+    data = {name: [row[name] for row in rows] for name in rows[0]}
+    assert all(action["tool"][1] != 0 for action in data["action"])
+    with pytest.raises(CanterError, match="action masks"):
+        offline.estimate(policy, data, **BRIEF)
+    data |= dict.fromkeys(("mask", "next_mask"), [[1, 1, 0, 1, 1]] * 20)
+    stored, given = (follow(policy, read_log(each), 0.9, 0) for each in ("data", data))
+    assert "obs/secret" in stored.state
+    for name in ("state", "action", "chosen"):
+        np.testing.assert_equal(
+            *({key: rows[:3] for key, rows in getattr(each, name).items()} for each in (stored, given))
+        )
+    np.testing.assert_equal(stored.state, given.state)  # Images too: they are not compressed with loss.
+
+    public = data | {name: [{**obs, "secret": None} for obs in data[name]] for name in ("obs", "next_obs")}
+    for obs in public["obs"]:
+        del obs["secret"]
+    for each in (public, minari.MinariDataset("data/data")):
+        assert np.isfinite(offline.estimate(policy, each, **BRIEF, batch_size=4).values["fqe"]).all()
