@@ -40,7 +40,7 @@ class ActorCritic(Control):
     def error(self, gap: Array) -> Array:
         mdp, policies = self.task.mdp, np.moveaxis(self.estimate(), -1, 0)
         returns = [exact.discounted_return(mdp, each) if np.isfinite(each).all() else -np.inf for each in policies]
-        return exact.discounted_return(mdp, self.truth()) - np.array(returns)
+        return np.subtract(exact.discounted_return(mdp, self.truth()), returns)
 
 
 class OffPACKL(ActorCritic):

@@ -37,5 +37,5 @@ class Control(Learner):
     def estimate(self) -> Array:
         return self.task.pair_features @ self.w
 
-    def truth(self) -> Array:
+    def truth(self) -> Array | float:
         return exact.action_values(self.task.mdp, exact.optimal_policy(self.task.mdp))

@@ -38,7 +38,7 @@ class DICE(Learner):
         return self.y(t.state, t.action), discount * next_y, (1 - self.gamma) * start_y
 
     def estimate(self) -> Array:
-        return self.task.pair_features @ self.w
+        return np.asarray(self.task.pair_features @ self.w)
 
     def truth(self) -> Array | float:
         return exact.density_ratio(self.task.mdp, self.task.target, self.task.pair_distribution)

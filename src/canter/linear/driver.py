@@ -29,7 +29,7 @@ def run(
     learner: type[Learner],
     task: Task,
     *,
-    steps: int | str,
+    steps: int,
     runs: int = 10,
     seed: int = 0,
     measure_every_steps: int | None = None,
@@ -71,7 +71,7 @@ def run(
 
 
 def transitions(
-    task: Task, *, steps: int | str, runs: int = 10, seed: int = 0, behaviour: Behaviour | None = None
+    task: Task, *, steps: int, runs: int = 10, seed: int = 0, behaviour: Behaviour | None = None
 ) -> Iterator[Transition]:
     """The data that `run` learns from. `behaviour` maps states [runs] to probabilities [A, runs], or to None."""
     plan = _Plan(steps=steps, runs=runs, seed=seed)

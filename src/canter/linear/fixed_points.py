@@ -84,7 +84,7 @@ def diff_gq2(task: Task, *, ridge: float = 0.0) -> tuple[float, Array]:
 def reverse_td(task: Task) -> Array:
     """[F], at `td_lambda=0`."""
     x, (chain, arrivals) = task.features, exact.reverse_system(task.mdp, task.target)
-    return _inverse((x - chain @ x).T * exact.stationary(task.mdp, task.target) @ x) @ (arrivals @ x)
+    return np.asarray(_inverse((x - chain @ x).T * exact.stationary(task.mdp, task.target) @ x) @ (arrivals @ x))
 
 
 def gem(task: Task, *, ridge: float = 0.0) -> Array:

@@ -63,7 +63,7 @@ class Lottery:
 
     def draw(self, random: Draws, row: Array | int = 0) -> Array:
         """[B]: places in the flattened table, `row * K + outcome`."""
-        return self._bounds.searchsorted(row + random.uniform(), "right")
+        return np.asarray(self._bounds.searchsorted(row + random.uniform(), "right"))
 
 
 def stream(task: Task, random: Draws, behaviour: Behaviour) -> Iterator[Transition]:

@@ -6,7 +6,6 @@ With `tau=1` and `ridge=0` these are the ordinary algorithms.
 from types import SimpleNamespace
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from canter.core.arrival import Array
 from canter.core.errors import SettingError
@@ -98,7 +97,7 @@ class DiffTargetQ(TargetQ):
     def estimate(self) -> Array:
         return np.asarray(self.rate)
 
-    def truth(self) -> ArrayLike:
+    def truth(self) -> float:
         mdp = self.task.mdp.restarting()
         far_sighted = FiniteMDP(mdp.transitions, mdp.rewards, gamma=1 - 1e-7)  # Its best policy has the best rate.
         return exact.reward_rate(mdp, exact.optimal_policy(far_sighted))
@@ -113,5 +112,5 @@ class DiffTargetTD(DiffTargetQ):
     def next_value(self, state: Array) -> Array:
         return dot(self.task.target.T[:, state], self.scores(state))
 
-    def truth(self) -> ArrayLike:
+    def truth(self) -> float:
         return exact.reward_rate(self.task.mdp, self.task.target)

@@ -84,7 +84,7 @@ def kolter(share: float = 0.5) -> Task:
     """Kolter's two states, whose TD fixed point can be arbitrarily bad. `share` of the draws are of the first."""
     gamma, values = 0.99, np.array([1, 1.05])
     mdp = FiniteMDP(np.full((2, 1, 2), 0.5), (values - gamma * values.mean())[:, None], gamma)
-    return Task(mdp, features=[[1], [1.06]], states=_either("share", share))
+    return Task(mdp, features=[[1.0], [1.06]], states=_either("share", share))
 
 
 def two_state() -> Task:
