@@ -56,6 +56,18 @@ def test_munchausen_gets_nested_observations_masks_and_memory_unchanged(accelera
     assert not accelerator.fallbacks
 
 
+def test_the_study_of_munchausen_gives_a_verdict_and_a_figure_in_25_lines(monkeypatch, capsys):
+    small = {"steps": 100, "warmup_steps": 50, "hidden": 8, "compile": "off", "eval_every_steps": 0}
+    small |= {"updates_per_round": 1, "score_episodes": 2, "seeds": 2, "jobs": 1}
+    compare = canter.compare
+    monkeypatch.setattr(canter, "compare", lambda *args, **given: compare(*args, **given | small), raising=False)
+    study = runpy.run_path(str(script := EXAMPLES / "munchausen_study.py"))["study"]
+    assert study.runs.groupby("method")["score"].count().to_dict() == {"MDQN": 2, "dqn": 2}
+    assert "inconclusive" in capsys.readouterr().out
+    assert Path("runs/munchausen/curves.png").read_bytes().startswith(b"\x89PNG")
+    assert len(script.read_text().splitlines()) <= 25
+
+
 def test_the_callback_reaches_a_harder_level(monkeypatch, capsys):
     run_script("callback.py", "20k", monkeypatch)
     assert "Reached level 0" not in (output := capsys.readouterr().out)

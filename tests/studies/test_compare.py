@@ -121,6 +121,13 @@ def test_a_change_is_refused_before_any_run_starts(change):
     assert snapshot("study") == before
 
 
+def test_a_run_that_died_before_its_first_checkpoint_keeps_its_settings_too():
+    with pytest.warns(canter.CanterWarning, match="failed"):
+        launch(envs=Paid, seeds=1, callbacks=[quick.At(20, lambda training: 1 / 0)])
+    with pytest.raises(canter.CanterError, match="gamma was"):
+        launch(envs=Paid, seeds=1, gamma=0.5)
+
+
 def test_one_method_restarts_and_its_old_runs_leave_the_study():
     kept, redone = launch({"kept": "ppo", "redone": "ppo"}, Paid, seeds=1).runs
     old = snapshot(kept.folder), snapshot(redone.folder)

@@ -56,10 +56,10 @@ def test_the_more_particular_table_has_the_last_word():
 def test_a_method_has_its_own_grid_seeds_and_environments():
     algorithms = {
         "dqn": {"gamma": 0.7, "grid": {"n-step": range(1, 3)}},
-        "sac": {"envs": ["swing"], "seeds": [9]},
+        "sac": {"envs": "swing, v1: up", "seeds": [9]},
         "random": {},
     }
-    envs = {"swing": {"env": "Pendulum-v1", "steps": "2k"}}
+    envs = {"swing, v1: up": {"env": "Pendulum-v1", "steps": "2k"}}
     found = [
         (run.member.method, run.member.grid, run.member.seed, run.member.steps)
         for run in runs_of(algorithms, envs, grid={"gamma": np.array([0.5, 0.75])})
@@ -144,6 +144,7 @@ def test_the_limit_is_of_the_whole_study():
         (["dqn", "sac"], CART, {}, "sac does not fit this environment"),
         (["dqn", "ppo"], CART, {"late_reward": rule}, "late_reward cannot apply to ppo"),
         ("ppo", [CART, [CART, ACRO]], {}, f"This is for ppo on {CART} then {ACRO}"),
+        ("ppo", CART, {"eval_env": ACRO, "eval_every_steps": 0}, "could not be scored"),
         ("ppo", CART, {"init_from": "nowhere"}, "nowhere"),
         ("dqn", CART, {"replay_capacity": 10**13}, "of memory"),
         (["dqn", "ppo"], CART, {"double": True}, "ppo has no setting 'double'.*their own tables"),
@@ -169,7 +170,8 @@ def test_the_limit_is_of_the_whole_study():
         ({"ppo": {"jobs": 2}}, CART, {}, "of the whole study"),
         ({"ppo": {"on": {"CartPole": {}}}}, CART, {}, "Did you mean 'CartPole-v1'"),
         ({"random": {"lr": 1}}, CART, {}, "is a fixed policy"),
-        ({"ppo": {}, "seeds": 3}, CART, {}, "above the first"),
+        ({"ppo": {}, "gamma": 0.5}, CART, {}, "above the first"),
+        ("ppo", CART, {"baselines": ["random"]}, "among the algorithms"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_written(algorithms, envs, settings, message, tmp_path):
@@ -179,9 +181,8 @@ def test_a_mistake_is_named_before_anything_is_written(algorithms, envs, setting
 
 
 def test_a_dry_run_may_be_made_on_a_machine_too_small_for_the_runs(capsys):
-    study = canter.compare("dqn", CART, seeds=2, replay_capacity=10**13, device="cuda:99", dry_run=True)
+    canter.compare("dqn", CART, seeds=2, replay_capacity=10**13, device="cuda:99", dry_run=True)
     assert capsys.readouterr().out.splitlines()[-1] == "2 runs: 0 finished, 2 to go"
-    assert isinstance(study, canter.Study)
     assert not Path("runs").exists()
 
 

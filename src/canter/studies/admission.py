@@ -32,9 +32,9 @@ def state_of(run: Planned) -> State:
         if folder.has_run:
             raise RunError(f"{run.folder} holds a trained run. Give the baseline {run.member.method} another label.")
         return "finished" if score and job.scoring.gave(score) and score.fingerprint == job.fingerprint else unfinished
-    if not folder.has_run:
+    if not (folder.has_run or folder.has_episodes):
         return unfinished
-    if _check_same_run(run, job) != run.member.steps:
+    if _check_same_run(run, job) != run.member.steps or not folder.has_run:
         return unfinished
     if score is not None:
         return "finished" if job.scoring.gave(score) else "trained"
@@ -65,7 +65,8 @@ def _check_same_run(run: Planned, job: Job) -> int | None:
         return None
     try:
         continuity.check_same_settings(folder, stored, record, config)
-        continuity.check_same_code(folder, record, config, continuity.users_code(config, job.callbacks))
+        if folder.has_run:  # One that died before its first checkpoint starts again, with code that may be mended.
+            continuity.check_same_code(folder, record, config, continuity.users_code(config, job.callbacks))
     except RunError as error:
         error.add_note(f"In the table of {run.member.method} alone, restart keeps the other methods' runs.")
         raise

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from operator import methodcaller
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from canter.core.errors import RunError, SettingError, warn
 from canter.core.settings import settings_of
@@ -30,9 +30,11 @@ if TYPE_CHECKING:
     from canter.studies.study import Study
 
 
-def compare(
-    algorithms: Any, envs: Any = None, *, callbacks: Iterable[Callback] | None = (), **settings: Any
-) -> "Study":
+@overload
+def compare(algorithms: Any, envs: Any = None, *, dry_run: Literal[True], **settings: Any) -> None: ...
+@overload
+def compare(algorithms: Any, envs: Any = None, *, dry_run: Literal[False] = False, **settings: Any) -> "Study": ...
+def compare(algorithms: Any, envs: Any = None, **settings: Any) -> "Study | None":
     """Trains each algorithm on each environment with several seeds, and scores the policies on the same episodes.
 
     `algorithms` lists names, agent classes and baselines, which are "random" or any callable from an observation to
@@ -42,11 +44,12 @@ def compare(
     The keywords are those of `train`, with `seeds`, `grid={"lr": [1e-3, 3e-4]}`, `jobs`, `scheduler` and the rest that
     `canter study --help` lists. The same call with the same `out` skips what is finished and resumes the rest.
     """
+    callbacks = settings.pop("callbacks", ())
     launch = Launch(algorithms, envs, settings, callbacks=callbacks)
     if launch.settings.dry_run:
         print(launch.listing())
-    else:
-        launch.run()
+        return None
+    launch.run()
     return launch.study()
 
 
@@ -73,7 +76,7 @@ class Launch:
         pairs = outline(algorithms, envs, shared, overrides)
         runs = plan(pairs, self.out, tuple(Callbacks(callbacks).named.values()))
         self.runs = runs if settings.index is None else [self._pick(runs, settings.index)]
-        self.states: dict[Planned, State] = {run: state_of(run) if settings.out else "new" for run in self.runs}
+        self.states: dict[Planned, State] = {run: "new" if settings.out is None else state_of(run) for run in self.runs}
         self._devices = rehearse(self.runs, elsewhere=settings.dry_run or settings.scheduler is not None)
 
     def _pick(self, runs: Sequence[Planned], index: int) -> Planned:

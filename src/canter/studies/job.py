@@ -93,7 +93,7 @@ class Job:
             train(self.algorithm, self.env, callbacks=[*copy.deepcopy(self.callbacks), *callbacks], **settings)
         config, folder = resolve_config(self.algorithm, self.env, settings), RunFolder(self.folder)
         compiled = read_config(folder.config_path)[1].compiled
-        with Engine(Choices("cpu", 1, compiled), config.run.seed), _scoring_env(self.env, config.run) as env:
+        with Engine(Choices("cpu", 1, compiled), config.run.seed), scoring_env(self.env, config.run) as env:
             score = self.scoring.play(self._policy(config), env, PolicyFile.read(folder.policy_path).step)
         return _stored(self.folder, score)
 
@@ -114,7 +114,7 @@ class BaselineJob:
     fingerprint: str
 
     def run(self) -> Score:
-        with Engine(Choices("cpu", 1, compiled=False), self.seed), _scoring_env(self.env, self.settings) as env:
+        with Engine(Choices("cpu", 1, compiled=False), self.seed), scoring_env(self.env, self.settings) as env:
             # A copy, so that what a baseline remembers never depends on which runs shared its process.
             policy = random_policy(env, self.seed) if self.policy is None else copy.deepcopy(self.policy)
             score = self.scoring.play(policy, env, 0)
@@ -143,7 +143,7 @@ def scoring_source(env: Any, settings: RunSettings) -> EnvSource:
 
 
 @contextmanager
-def _scoring_env(env: Any, settings: RunSettings) -> Iterator[AnyEnv]:
+def scoring_env(env: Any, settings: RunSettings) -> Iterator[AnyEnv]:
     """A score includes the late reward, as the evaluations during training do."""
     source = scoring_source(env, settings)
     with opened(source) as made:

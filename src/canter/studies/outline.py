@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -31,7 +31,9 @@ class Layer:
     @classmethod
     def of(cls, table: Mapping[str, Any], place: str) -> Self:
         values = _keyed(table, place)
-        grid = dict(_axes(_keyed(values.pop("grid", None) or {}, f"The grid of {place}"), place))
+        grid = dict(
+            _axes(_keyed({} if (axes := values.pop("grid", None)) is None else axes, f"The grid of {place}"), place)
+        )
         for name in (*values, *grid):
             if name == "seed":
                 raise SettingError("seed= is for one run. A study takes seeds=5 for seeds 0 to 4, or seeds=[3, 7].")
@@ -113,7 +115,7 @@ def _pairs(algorithms: Any, envs: Any, shared: Layer, overrides: Layer) -> Itera
     study_envs = {} if envs is None else _labelled(envs, "env", _env_label)
     for position, (method, table) in enumerate(_labelled(algorithms, "algorithm", _method_label).items()):
         algorithm, policy = _algorithm_or_policy(table.pop("algorithm", method))
-        own_envs = _labelled(table.pop("envs"), "env", _env_label) if "envs" in table else dict.fromkeys(study_envs)
+        own_envs = _own_envs(table.pop("envs"), study_envs) if "envs" in table else dict.fromkeys(study_envs)
         if not own_envs:
             raise SettingError(f'{method} has no environment. Give the study some, as in envs = ["CartPole-v1"].')
         on = _table(table.pop("on", {}), f"`on` of {method}")
@@ -134,6 +136,16 @@ def _pairs(algorithms: Any, envs: Any, shared: Layer, overrides: Layer) -> Itera
                         raise SettingError(f"{method} is a fixed policy, so {name} cannot apply to it. Remove that.")
                 layer = layer.only(_OF_BASELINES)
             yield Pair(method, position, algorithm, policy, label, env, layer)
+
+
+def _own_envs(given: Any, labels: Container[str]) -> dict[str, dict[str, Any]]:
+    """One of the study's labels stands for itself, even if it looks like a curriculum or like `file.py:name`."""
+
+    def is_label(each: Any) -> bool:
+        return isinstance(each, str) and each in labels
+
+    listed = [given] if is_label(given) else given
+    return _labelled(listed, "env", lambda each: each if is_label(each) else _env_label(each))
 
 
 def _labelled(given: Any, key: str, label_of: Callable[[Any], str]) -> dict[str, dict[str, Any]]:
@@ -159,7 +171,8 @@ def _labelled(given: Any, key: str, label_of: Callable[[Any], str]) -> dict[str,
     for label in tables:
         if not (isinstance(label, str) and label.strip()):
             raise SettingError(f"{label!r} cannot label one of the {key}s. Use some text.")
-        if label in ("seeds", "steps", "grid", "envs", *settings_of(StudySettings)):
+        is_number = isinstance(given, Mapping) and isinstance(given[label], int | float)
+        if is_number or label in ("seeds", "steps", "grid", "envs", "out"):
             raise SettingError(f"{label} is among the {key}s. In a file, put it above the first [table].")
     return tables
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from canter.core.errors import SettingError, suggestion
+from canter.core.errors import EnvError, SettingError, suggestion
 from canter.core.settings import Setting, settings_of
 from canter.runs.config import Config, resolve_config
 from canter.runs.record import split_settings
@@ -18,7 +18,17 @@ from canter.studies.outline import Pair, short_name
 from canter.studies.settings import MethodSettings, StudySettings
 from canter.training.callbacks import Callback
 
-_OWN_KEYS = ("algorithms", "envs", "grid", "on", "config", *settings_of(StudySettings), *settings_of(MethodSettings))
+_OWN_KEYS = ("envs", "grid", "config", *settings_of(StudySettings), *settings_of(MethodSettings))
+# What people may well write, where no likeness of spelling would find the remedy.
+_HINTS = {
+    "baselines": "List them among the algorithms.",
+    "episodes": "Did you mean 'score_episodes'?",
+    "settings": "Write the settings themselves in its place.",
+    "id": "Did you mean 'env'?",
+    "on": "It belongs in a method's table.",
+    "envs": "It belongs above the first [table], or in a method's.",
+    "algorithms": "It belongs above the first [table].",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,11 +77,14 @@ def _cells(pair: Pair, callbacks: tuple[Callback, ...]) -> Iterator[Cell]:
     for point, values in pair.layer.points():
         try:
             cell = _cell(pair, point, values, callbacks)
-        except SettingError as error:
+        except (SettingError, EnvError) as error:
             grid = f" ({show_grid(point):.200})" if point else ""
             raise SettingError(f"{error}\nThis is for {pair.method}{grid} on {pair.env_label}.") from None
         if cell.member.place in places:
-            raise SettingError(f"The grid of {pair.method} has {show_grid(cell.member.grid)} twice. Keep one of them.")
+            raise SettingError(
+                f"The grid of {pair.method} has {show_grid(cell.member.grid)} twice. Keep one of them; or, for "
+                "different objects of one name, make a labelled method of each."
+            )
         places.add(cell.member.place)
         yield cell
 
@@ -113,9 +126,10 @@ def _resolve(pair: Pair, settings: dict[str, Any], known: Mapping[str, Setting])
         stray = next((name for name in settings if name not in known), None)
         if stray is None:
             raise
-        if (hint := suggestion(stray, [*known, *_OWN_KEYS])) != suggestion(stray, known):
-            raise SettingError(f"There is no setting {stray!r} here.{hint * (stray not in _OWN_KEYS)}") from None
-        raise SettingError(f"{error} What only some methods have goes in their own tables.") from None
+        nearest = suggestion(stray, [*known, *_OWN_KEYS])
+        if hint := _HINTS.get(stray, nearest if nearest != suggestion(stray, known) else ""):
+            raise SettingError(f"A study has no setting {stray!r}. {hint.strip()}") from None
+        raise SettingError(f"{error} A setting that only some methods have goes in their own tables.") from None
     config = replace(config, run=replace(config.run, threads=config.run.threads or 1))
     return config, [*settings, *(read_settings_file(file) if file else ())]
 

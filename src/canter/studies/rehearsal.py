@@ -4,18 +4,21 @@ import tempfile
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import cast
+from typing import Any, cast
 
 from canter.agents.settings import ReplaySettings
 from canter.core.errors import CanterError, EnvError, FormatError, RunError, SettingError
+from canter.envs.source import AnyEnv
 from canter.runs.folder import RunFolder
+from canter.runs.policy import Policy
 from canter.runs.record import Record, read_config
-from canter.studies.job import Job
+from canter.studies.job import Job, scoring_env
 from canter.studies.plan import Cell, Planned
 from canter.training import continuity
 from canter.training.callbacks import Callback, Training
 from canter.training.engine import choose
 from canter.training.loop import Loop
+from canter.training.seating import seat
 from canter.training.train import train
 
 Kind = tuple[str, str, str]  # A method, an environment, and the device that is asked for.
@@ -39,7 +42,8 @@ def rehearse(runs: Iterable[Planned], elsewhere: bool) -> dict[Kind, str]:
             first.setdefault(kind := kind_of(run.cell), run)
             if kind not in stored and _record_of(run):
                 stored[kind] = run
-    return {kind: _rehearse(run, elsewhere) for kind, run in (first | stored).items()}
+    with warnings.catch_warnings(action="ignore"):  # The runs give their own.
+        return {kind: _rehearse(run, elsewhere) for kind, run in (first | stored).items()}
 
 
 def _record_of(run: Planned) -> Record | None:
@@ -53,11 +57,13 @@ def _rehearse(run: Planned, elsewhere: bool) -> str:
     config, job, record = run.config, run.job, _record_of(run)
     assert config is not None
     assert isinstance(job, Job)
-    changes: dict[str, object] = {"init_from": None} if record else {}
+    changes: dict[str, Any] = {"init_from": None} if record else {}
     if (elsewhere or record) and isinstance(config.agent, ReplaySettings):
         changes["replay_capacity"] = max(_SMALL_REPLAY, config.agent.warmup_steps, config.agent.batch_size)
     try:
         loop = _take_one_step(job, changes)
+        with scoring_env(job.env, config.run) as env:
+            _check_fit(loop.policy, env)
     except Exception as error:
         if isinstance(error, CanterError) and not isinstance(error, EnvError | RunError):
             raise SettingError(f"{error}\nThis is for {run.member.method} on {run.member.env}.") from None
@@ -67,6 +73,13 @@ def _rehearse(run: Planned, elsewhere: bool) -> str:
         continuity.check_same_spaces(folder, record, loop.world)
         continuity.check_same_data(folder, record, loop.world, lambda: _take_one_step(job, changes).world.fingerprint)
     return choose(config, next(iter(loop.agents.values())), len(loop.world.arrival.first)).device
+
+
+def _check_fit(policy: Policy, env: AnyEnv) -> None:
+    try:
+        seat(policy, env, seed=0)
+    except CanterError as error:
+        raise SettingError(f"Its policy could not be scored. {error}") from None
 
 
 class _Enough(Exception):
@@ -81,9 +94,9 @@ class _Curtain(Callback):
         raise _Enough
 
 
-def _take_one_step(job: Job, changes: dict[str, object]) -> Loop:
+def _take_one_step(job: Job, changes: dict[str, Any]) -> Loop:
     curtain = _Curtain()
-    with tempfile.TemporaryDirectory() as out, warnings.catch_warnings(action="ignore"), suppress(_Enough):
-        plainly = {"out": out, "device": "cpu", "compile": "off", "env_workers": 0}
+    with tempfile.TemporaryDirectory() as out, suppress(_Enough):
+        plainly: dict[str, Any] = {"out": out, "device": "cpu", "compile": "off", "env_workers": 0}
         train(job.algorithm, job.env, callbacks=[curtain], **job.keywords() | changes | plainly)
     return curtain.loop

@@ -7,8 +7,8 @@ from canter.core.settings import Count, CountOrZero, Settings, Within
 
 
 class StudySettings(Settings):
-    out: str | None = None  # The study's folder; what is there is continued. None: a new one under runs/.
-    jobs: Count | None = None  # Runs at once. None: as many as the cores, the GPUs or the cluster hold.
+    out: str | None = None  # The study's folder; what is there is continued.
+    jobs: Annotated[int, Within(1, 1024)] | None = None  # Runs at once. None: all that the cores or the GPUs hold.
     scheduler: Any | None = None  # The address of a Dask scheduler to run on.
     index: CountOrZero | None = None  # Only the run with this number, for job arrays.
     dry_run: bool = False  # Check the runs and list them with their numbers, but start none.

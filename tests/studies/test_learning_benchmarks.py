@@ -1,0 +1,41 @@
+"""The study files in benchmarks/learning, and the script that holds their scores against marks."""
+
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from canter.studies.outline import outline
+from canter.studies.plan import plan
+from canter.studies.study_file import read_study_file
+
+ROOT = Path(__file__).parents[2]
+LEARNING = ROOT / "benchmarks" / "learning"
+
+
+@pytest.mark.parametrize("name", ["presets", "catalogue", "defaults"])
+def test_the_kept_results_are_of_the_runs_that_the_file_describes(name, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    script, study = runpy.run_path(str(LEARNING / "run.py")), read_study_file(LEARNING / f"{name}.toml", {})
+    out = Path(study.pop("out"))
+    runs = plan(outline(study.pop("algorithms"), study.pop("envs"), study, {}), out, ())
+    results = script["read_results"](LEARNING / "results" / f"{name}.csv")
+    budgets = {script["key_of"](run.member): run.member.steps for run in runs}
+    assert budgets == {key: pytest.approx(int(row["steps"]), abs=64) for key, row in results.items()}
+    assert script["print_table"](runs, results, script["read_marks"](LEARNING / "marks" / f"{name}.toml", runs))
+
+
+@pytest.mark.parametrize(("mark", "status"), [("mark = 0.5, needed = 2", 0), ("mark = 0.6, unit = 2", 1)])
+def test_the_exit_status_tells_whether_the_marks_are_met(mark, status, monkeypatch, capsys):
+    here = Path("benchmarks/learning")
+    for folder in ("marks", "results"):
+        (here / folder).mkdir(parents=True)
+    shutil.copy(LEARNING / "run.py", here)
+    (here / "small.toml").write_text('algorithms = ["random"]\nseeds = 2\nenvs.paid = "small_study:Paid"')
+    (here / "marks/small.toml").write_text(f"random.paid = {{ {mark} }}")
+    monkeypatch.setattr(sys, "argv", ["run.py", "small", "--jobs", "1"])
+    assert runpy.run_path(str(here / "run.py"))["main"]() == status
+    assert ("missed" in capsys.readouterr().out) == bool(status)
+    assert len((here / "results/small.csv").read_text().splitlines()) == 3
