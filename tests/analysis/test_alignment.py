@@ -34,6 +34,11 @@ def test_runs_are_aligned_by_step_however_many_episodes_they_have():
     assert aligned(curves, cut=True).index[-1] == 50
 
 
+def test_a_run_that_overshoots_the_budget_does_not_end_the_curve_alone():
+    runs = aligned([Curve.of([1, 1000], [0, 0]), Curve.of([1, 1004], [8, 8])])
+    assert (runs.index[-1], *runs.iloc[-1]) == (1000, 0, 8)
+
+
 def test_area_is_a_mean_over_steps():
     assert Curve.of([0, 1, 2, 100], [0, 0, 0, 10]).area() == pytest.approx(4.9, abs=0.01)
 

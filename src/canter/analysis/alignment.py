@@ -49,12 +49,19 @@ class Curve:
         return float(self.at(np.linspace(self.steps[0], self.end, _BINS)).mean())
 
 
+def cut_short(curves: Sequence[Curve]) -> set[Curve]:
+    """Those that end well before the longest. Runs with one budget may overshoot it by different amounts."""
+    longest = max(curve.end for curve in curves)
+    return {curve for curve in curves if curve.end < 0.99 * longest}
+
+
 def aligned(curves: Sequence[Curve], window: float = 0, cut: bool = False) -> pd.DataFrame:
     """A column for each run and a row for each step, from where all have a value to where the longest ends.
 
     With `cut`, the rows end with the shortest.
     """
-    stop = (min if cut else max)(curve.end for curve in curves)
+    short = cut_short(curves)
+    stop = min(curve.end for curve in curves if cut or curve not in short)
     start = min(stop, max(curve.steps[0] for curve in curves))
     steps = np.unique(np.linspace(start, stop, _POINTS))
     return pd.DataFrame(np.stack([curve.at(steps, window) for curve in curves], axis=1), index=steps)

@@ -111,10 +111,8 @@ def _read_run(folder: RunFolder) -> Result:
     evaluations = metrics.reindex(columns=["step", EVAL_RETURN]).dropna()
     is_finished = step >= budget
     if len(evaluations) and (not is_finished or evaluations["step"].iloc[-1] >= budget):
-        latest, scoring = (
-            evaluations[EVAL_RETURN].iloc[-1],
-            "the final policy's mean return in the run's last evaluation",
-        )
+        latest = evaluations[EVAL_RETURN].iloc[-1]
+        scoring = "the final policy's mean return in the run's last evaluation"
     else:
         latest = episodes[RETURN].tail(min(_RECENT_EPISODES, math.ceil(len(episodes) / 10))).mean()
         scoring = f"the mean return in the last tenth of the training episodes, or the last {_RECENT_EPISODES}"

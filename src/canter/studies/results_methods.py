@@ -63,10 +63,10 @@ def grouped(results: Iterable[Result], key: Callable[[Result], Hashable]) -> lis
 def _telling(alike: list[Result]) -> tuple[list[str], bool]:
     """The settings that tell these runs apart, and whether more differ. Presets may differ between environments."""
     groups = grouped((run for run in alike if run.has_config), lambda run: run.env)
-    differing = [name for runs in groups for name in differing_or_absent(runs)]
-    differing, needed = list(dict.fromkeys(differing)), []
+    differing = list(dict.fromkeys(name for runs in groups for name in differing_or_absent(runs)))
+    needed = []
     for name in [*differing, _CODE]:
-        parts = [part for runs in groups for part in grouped(runs, lambda run: tuple(_pairs(run, [name])))]  # noqa: B023
+        parts = [part for runs in groups for part in _split(runs, name)]
         if len(parts) > len(groups):
             groups = parts
             needed.append(name)
@@ -79,6 +79,10 @@ def differing_or_absent(runs: list[Result]) -> list[str]:
     """An argument of the environment may be given to some runs and not to others."""
     names = dict.fromkeys(name for run in runs for name in run.settings if "." in name)
     return [*differing_settings(runs), *(name for name in names if any(name not in run.settings for run in runs))]
+
+
+def _split(runs: list[Result], name: str) -> list[list[Result]]:
+    return grouped(runs, lambda run: tuple(_pairs(run, [name])))
 
 
 def _pairs(run: Result, names: Iterable[str]) -> list[str]:

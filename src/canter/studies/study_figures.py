@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
-from canter.analysis.alignment import Band, Curve, aligned, every_curve, mean_curve, median_curve
+from canter.analysis.alignment import Band, Curve, aligned, cut_short, every_curve, mean_curve, median_curve
 from canter.analysis.dots import dots_figure
 from canter.analysis.estimates import RESAMPLES
 from canter.analysis.numbers import counted, spanned
@@ -160,8 +160,7 @@ def _curves_caption(drawn: list[list[Curve]], windows: set[float], options: Curv
     if any(windows):
         last = counted(int(max(windows)), "step") if len(windows) == 1 else "twentieth of the steps"
         text += f". Each run is averaged over the last {last}"
-    ends = ([curve.end for curve in curves] for curves in drawn)
-    if options.show != "runs" and any(min(each) < 0.99 * max(each) for each in ends):
+    if options.show != "runs" and any(map(cut_short, drawn)):
         text += ". Curves end with the shortest run" if options.cut else ". A shorter run counts only as far as it got"
     return f"{text}."
 
