@@ -15,11 +15,14 @@ PLAIN_VALUES = {"steps": 800, "gamma": 0.5, "epochs": 6, "alpha": 1e-4, "learn_a
 PLAIN_VALUES |= {"support": (-25, 25)}  # A constant reward is normalised to 10, so its value reaches 20.
 # These have few updates in which to get that far, or an optimiser that starts slowly.
 HASTE = {"naive-q": {"lr": "4e-2:0"}, "nstep-dqn": {"lr": "4e-2:0"}, "pqn": {"lr": "1e-1:0", "epochs": 12}}
+# Running batch statistics take some hundred updates to settle, those of a delayed actor too.
+OFTEN = {"update_every_steps": 1, "actor_every_updates": 1, "compile": "on"}
+SETTLING = {"crossq": OFTEN, "flash-sac": OFTEN}
 
 
 def values(subject, probe, observations, **kwargs):
     make = subject.probe(probe, continuous=subject.continuous, **kwargs)
-    policy = subject.train(make, **PLAIN_VALUES | HASTE.get(subject.name, {})).policy
+    policy = subject.train(make, **PLAIN_VALUES | (HASTE | SETTLING).get(subject.name, {})).policy
     return [policy.inspect(subject.sees(np.array([obs], np.float32)))["value"] for obs in observations]
 
 
@@ -42,5 +45,5 @@ def test_a_later_reward_is_discounted(subject):
 def test_the_better_action_is_chosen(subject):
     actions = spaces.Box(-2, 6, (1,)) if subject.continuous else spaces.Discrete(3)
     make = subject.probe(CueMatching, spaces.Box(-1, 1, (2,)), actions)
-    policy = subject.train(make, steps=1_200, epochs=4, noise_std=0.4).policy
+    policy = subject.train(make, steps=1_200, epochs=4, noise_std=0.4, **SETTLING.get(subject.name, {})).policy
     assert canter.evaluate(policy, make, episodes=12).returns.min() >= 0.9

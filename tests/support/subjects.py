@@ -48,6 +48,8 @@ OVERRIDES = {
     "a2c": OFTEN,
     "option-critic": OFTEN | {"activation": "tanh"},  # ReLUs without biases learn nothing from a probe's lone zero.
     "iqn": {"hidden": (32, 32)},  # The first is the trunk.
+    # A bias before a batch norm can have no true gradient, and Adam would make whole steps of the rounding.
+    "crossq": {"optimizer_eps": 1e-4},
     "droq": {"updates_per_round": 2},
 }
 

@@ -3,9 +3,11 @@
 from typing import Annotated
 
 from canter.agents.settings import AgentSettings
+from canter.core.arrival import Array
 from canter.core.errors import SettingError, warn
 from canter.core.settings import Within
 from canter.experience.experience import Experience
+from canter.nets.statistics import RewardScale
 
 
 class SupportSettings(AgentSettings):
@@ -16,6 +18,18 @@ class SupportSettings(AgentSettings):
         super().__post_init__()
         if self.support[0] >= self.support[1]:
             raise SettingError(f"support={self.support} is empty: give the lowest return, then the highest.")
+
+
+class BoundedRewardScale(RewardScale):
+    """For a narrower grid than the usual scale allows: no discounted sum so far is scaled to more than `bound`."""
+
+    def __init__(self, bound: float) -> None:
+        super().__init__()
+        self.bound = bound
+
+    def absorb(self, discounted_sums: Array) -> None:
+        super().absorb(discounted_sums)
+        self.divisor.clamp_(min=self.peak / self.bound)
 
 
 def warn_if_returns_leave_support(settings: SupportSettings, experience: Experience) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from canter.agents.continuous.sac import SAC
 from canter.agents.settings import Rate, Short, Width
-from canter.agents.support import SupportSettings, warn_if_returns_leave_support
+from canter.agents.support import BoundedRewardScale, SupportSettings, warn_if_returns_leave_support
 from canter.agents.targets import Tau, copy_targets, mix_targets
 from canter.core.errors import SettingError
 from canter.core.random import Random
@@ -28,6 +28,7 @@ from canter.nets.norms import measuring
 from canter.nets.unit import UnitLinear, project_weights, unit_trunk
 
 _TARGET_STD = 0.15
+_LARGEST_RETURN = 5.0
 
 
 class FlashActor(nn.Module):
@@ -56,7 +57,7 @@ class FlashSAC(SAC):
         alpha: Positive = 0.01
         target_entropy: float | None = None  # None: that of a Gaussian with a deviation of 0.15.
         atoms: int = 101
-        support: tuple[float, float] = (-5.0, 5.0)
+        support: tuple[float, float] = (-_LARGEST_RETURN, _LARGEST_RETURN)
         actor_every_updates: Count = 2  # Updates of the critics for each of the actor and the temperature.
         longest_noise_steps: Short = 16  # Exploration holds its noise for a random time, up to this.
 
@@ -80,7 +81,7 @@ class FlashSAC(SAC):
         super().__init__(spaces, settings)
         if settings.target_entropy is None:
             self.target_entropy = spaces.numbers / 2 * math.log(2 * math.pi * math.e * _TARGET_STD**2)
-        self.reward_scale.bound = 5.0
+        self.reward_scale = BoundedRewardScale(_LARGEST_RETURN)
         project_weights(self)  # The targets' too, so that they start equal.
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
