@@ -13,6 +13,7 @@ from canter.core.coercion import Code
 from canter.core.errors import RunError, SettingError
 from canter.envs.actions import ActionField, ActionNode
 from canter.envs.codec import Codec
+from canter.envs.options import EnvOptions
 from canter.envs.source import AnyEnv
 
 
@@ -78,7 +79,7 @@ def _per_step(given: Any, steps: int, label: str) -> Array:
     return values
 
 
-def scored(env: AnyEnv, late_reward: Code | None, codec: Codec, info_keys: Sequence[str]) -> AnyEnv:
+def scored(env: AnyEnv, late_reward: Code | None, codec: Codec | None = None, info_keys: Sequence[str] = ()) -> AnyEnv:
     """The environment to evaluate on: it pays each episode's late reward with its last step."""
     if late_reward is None:
         return env
@@ -87,6 +88,7 @@ def scored(env: AnyEnv, late_reward: Code | None, codec: Codec, info_keys: Seque
             "With late_reward, only a plain Gymnasium environment can be evaluated on. "
             "Give one as eval_env, or set eval_every_steps=0."
         )
+    codec = codec or Codec.from_spaces(env.observation_space, env.action_space, EnvOptions(), masked=False)
     return _Scored(env, late_reward, codec, info_keys)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from canter.core.arrival import Array
-from canter.envs.scoring import Trajectory
+from canter.envs.scoring import ScoringError, Trajectory
 from canter.runs.settings import RunSettings
 from canter.training.episode import Episode
 from canter.training.scorers import Scorers
@@ -57,7 +57,14 @@ class LateRewards:
                 each.result = each.result or self._scorers.submit(Trajectory.of(each.rows), name)
         while len(pending) > (0 if everything else self._most_pending):
             assert pending[0].result is not None
-            components, due = pending[0].result(), pending.popleft()
+            try:
+                components = pending[0].result()
+            except ScoringError as error:
+                raise ScoringError(
+                    f"{error}\nThe run is saved, with every episode before that one. Start it again to go on, "
+                    "with allow_code_change=True (--allow-code-change) if you mend the function."
+                ) from None
+            due = pending.popleft()
             due.rows["reward"][1:] += sum(components.values())
             totals = {name: float(values.sum()) for name, values in components.items()}
             report = replace(due.episode, return_=due.episode.return_ + sum(totals.values()), components=totals)

@@ -1,0 +1,259 @@
+"""Curiosity, a user's shaping and hindsight, as settings of whole runs."""
+
+import math
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from feeder import GAMMA
+from gymnasium import spaces
+from outcomes import StopAt, assert_same_run, differing, final_state, no_stray_warnings, stored_policy
+
+import canter
+from canter.accel import Accelerator
+from canter.agents import PPO
+from canter.core.errors import SettingError
+from canter.core.records import Batch, Obs
+from canter.envs.codec import Codec
+from canter.envs.options import EnvOptions
+from canter.envs.probes import ConstantReward, CueMatching
+from canter.envs.sparse import BitFlipping, Maze
+from canter.training import engine
+from canter.training.shaping import build_curiosity
+
+pytestmark = no_stray_warnings
+
+COMMON = {"steps": 96, "num_envs": 2, "preset": "none", "compile": "off", "progress": False, "eval_every_steps": 0}
+REPLAY = {"hidden": (8,), "warmup_steps": 20, "batch_size": 16, "update_every_steps": 8}
+OWN = {"ppo": {"hidden": (8,), "rollout_steps": 8, "epochs": 1, "batch_size": 8}, "q-learning": {"rollout_steps": 8}}
+MEMORY = {"memory": "gru", "memory_size": 4, "sequence_steps": 4}
+
+
+def train(algorithm, env, out="run", **settings):
+    return canter.train(algorithm, env, out=out, **COMMON | OWN.get(algorithm, REPLAY) | settings)
+
+
+def three_bits():
+    return BitFlipping(3)
+
+
+# The curiosity module.
+
+
+def curiosity_for(observation_space, action_space, **settings):
+    codec = Codec.from_spaces(observation_space, action_space, EnvOptions(), masked=False)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return build_curiosity(PPO(codec.spaces, PPO.Settings(**{"curiosity": "icm"} | settings)))
+
+
+def steps_of(cells, actions, next_cells):
+    zeros, flags = torch.zeros(len(cells)), dict.fromkeys(("terminated", "truncated", "continues"), None)
+    obs, next_obs = (Obs(leaves={"obs": torch.as_tensor(each)[:, None]}) for each in (cells, next_cells))
+    more = {"reward": zeros + 2, "discount": zeros, "weight": zeros + 1, "extras": {}, "info": {}}
+    return Batch(obs=obs, action=torch.as_tensor(actions), next_obs=next_obs, **flags, **more)
+
+
+def walks(cells):
+    """On a ring of 12 cells, from each of these, either way."""
+    cells, actions = np.repeat(cells, 2), np.tile([0, 1], len(cells))
+    return steps_of(cells, actions, (cells + 2 * actions - 1) % 12)
+
+
+def test_the_errors_and_the_bonus_by_hand():
+    actions = spaces.Dict(a=spaces.MultiDiscrete([2, 3], start=[4, 7]), b=spaces.Box(-5, 5, (1,)))
+    curiosity = curiosity_for(spaces.Discrete(3), actions, curiosity_weight=0.5)
+    with torch.no_grad():
+        curiosity.inverse[-1].weight.zero_()
+        curiosity.inverse[-1].bias.copy_(torch.tensor([0, math.log(3), 0, 0, math.log(2), 0.5]))
+        curiosity.predictor[-1].weight.zero_()
+        curiosity.predictor[-1].bias.zero_()
+    batch = steps_of([0], [[0.0, 2.0, -7.0]], [1])  # The environment got -1.
+    inverse, forward = curiosity.errors(batch)
+    assert inverse.item() == pytest.approx(-math.log(1 / 4) - math.log(2 / 4) + 1.5**2)
+    assert forward.item() == pytest.approx(curiosity.body(batch.next_obs).square().sum().item() / 2)
+    assert curiosity.shape(batch).item() == pytest.approx(2 + 0.5 * forward.item())
+
+
+def test_the_forward_model_does_not_train_the_features():
+    curiosity = curiosity_for(spaces.Discrete(12), spaces.Discrete(2))
+    curiosity.errors(walks([1, 2]))[1].sum().backward()
+    trained = {name.partition(".")[0] for name, weight in curiosity.named_parameters() if weight.grad is not None}
+    assert trained == {"predictor"}
+
+
+@pytest.mark.parametrize("kind", ["icm", "inverse"])
+def test_the_bonus_falls_on_repeated_steps_and_stays_on_unseen_ones(kind):
+    curiosity = curiosity_for(spaces.Discrete(12), spaces.Discrete(2), curiosity=kind, curiosity_weight=1)
+    seen, unseen = walks([1, 2, 3, 4]), walks([7, 8, 9, 10])
+    before = curiosity.shape(seen).mean() - 2
+    for _ in range(160):
+        metrics = curiosity.update(seen)
+    assert metrics["curiosity/inverse_loss"] < 0.02  # A softmax before the cross-entropy could not get below 0.31.
+    assert 10 * (curiosity.shape(seen).mean() - 2) < min(before, curiosity.shape(unseen).mean() - 2)
+
+
+def test_a_normalised_bonus_is_in_units_of_the_running_deviation():
+    curiosity = curiosity_for(spaces.Discrete(12), spaces.Discrete(2), normalize_curiosity=True, curiosity_weight=3)
+    errors = []
+    for batch in (walks([1, 2]), walks([5, 9])):
+        errors.append(curiosity.errors(batch)[1].detach())
+        curiosity.update(batch)
+    expected = 2 + 3 * curiosity.errors(batch)[1] / torch.cat(errors).std(correction=0)
+    assert curiosity.shape(batch).tolist() == pytest.approx(expected.tolist(), rel=1e-3)
+
+
+# Curiosity in a run.
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings"),
+    [
+        ("ppo", "CartPole-v1", MEMORY),
+        ("dqn", "CartPole-v1", {"n_step": 3, "priority_exponent": 0.5, "frame_stack": 2}),
+        ("sac", "Pendulum-v1", {}),
+        ("q-learning", lambda: Maze(max_steps=9), {}),
+    ],
+)
+def test_curiosity_changes_what_is_learned_unless_its_weight_is_zero(algorithm, env, settings):
+    train(algorithm, env, "plain", **settings)
+    train(algorithm, env, "idle", curiosity="icm", curiosity_weight=0, **settings)
+    assert_same_run("plain", "idle", logs=["episodes.csv"])
+    run = train(algorithm, env, "curious", curiosity="icm", **settings)
+    assert differing(final_state("plain"), final_state("curious"))
+    assert stored_policy("curious").weights.keys() == stored_policy("plain").weights.keys()
+    assert run.metrics["curiosity/bonus"].min() > 0
+    assert (run.episodes["return"] == run.episodes["length"] * (env == "CartPole-v1")).all()
+
+
+def test_curiosity_is_compiled_whole_and_agrees_with_eager(monkeypatch):
+    monkeypatch.setattr(engine, "Accelerator", lambda used=Accelerator(): used)  # noqa: B008
+
+    def env():
+        return CueMatching(spaces.Box(0, 1, (3,)), spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (1,))]))
+
+    settings = {"curiosity": "icm", "normalize_curiosity": True, "steps": 32}
+    eager, compiled = (train("ppo", env, mode, compile=mode, **settings).metrics for mode in ("off", "on"))
+    programs = [program for program in engine.Accelerator().programs if program.name.startswith("Curiosity")]
+    assert {program.name for program in programs} == {"Curiosity.shape", "Curiosity.update"}
+    assert not any(program.left_to_pytorch for program in programs)
+    np.testing.assert_allclose(compiled.filter(like="curiosity"), eager.filter(like="curiosity"), rtol=1e-2)
+
+
+def test_curiosity_takes_images():
+    def env():
+        return CueMatching(spaces.Box(0, 255, (10, 10, 3), np.uint8), spaces.Discrete(2))
+
+    assert train("dqn", env, curiosity="icm", frame_stack=2, steps=32).metrics["curiosity/forward_loss"].min() > 0
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        ("ppo", {"curiosity": "icm", "normalize_curiosity": True, "reward_shaping": lambda batch: batch.reward / 2}),
+        ("dqn", {"hindsight": "future", "curiosity": "inverse", "n_step": 2, "replay_capacity": 30, **MEMORY}),
+        (
+            "dqn",
+            {"hindsight": "final", "replay_episodes": 5, "replay_newest": 2, "priority_exponent": 0.5, "steps": 200}
+            | {"update_every_episodes": 3, "update_every_steps": 4, "asynchronous": True, "frame_stack": 2},
+        ),
+    ],
+)
+def test_these_settings_combine_and_resume_exactly(algorithm, settings):
+    assert train(algorithm, three_bits, "whole", **settings).metrics["updates"].max() > 8
+    train(algorithm, three_bits, "cut", callbacks=[StopAt(70)], **settings)
+    train(algorithm, three_bits, "cut", **settings)
+    assert_same_run("whole", "cut")
+
+
+# A user's shaping.
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+def test_shaping_equals_an_environment_with_those_rewards_but_for_the_returns(algorithm):
+    shaped = train(algorithm, "CartPole-v1", "shaped", reward_shaping=lambda batch: 100 * batch.reward - 7)
+    paid = [lambda env: gymnasium.wrappers.TransformReward(env, lambda reward: 100 * reward - 7)]
+    assert (
+        train(algorithm, "CartPole-v1", "paid", wrappers=paid).episodes["return"].equals(93 * shaped.episodes["return"])
+    )
+    assert_same_run("shaped", "paid", logs=[])
+    assert canter.load("shaped")(np.zeros(4, np.float32)) in (0, 1)  # Without the function.
+
+
+def test_the_learned_value_is_that_of_the_shaped_rewards():
+    def shaping(batch):
+        return batch.reward.numpy() + 2 * batch.discount.numpy()  # 2 a step, and 4 in all.
+
+    settings = {"gamma": GAMMA, "normalize_reward": False, "lr": 0.5, "rollout_steps": 1, "reward_shaping": shaping}
+    env = lambda: gymnasium.wrappers.TransformObservation(  # noqa: E731
+        ConstantReward(ending="truncated"), lambda obs: 0, spaces.Discrete(1)
+    )
+    assert train("q-learning", env, **settings).policy.inspect(0)["q"].max() == pytest.approx(4, abs=0.01)
+
+
+# Hindsight.
+
+
+def test_hindsight_learns_to_reach_goals_that_chance_rarely_does():
+    settings = {"steps": 4000, "hidden": (64,), "batch_size": 64, "lr": 3e-3, "target_every_steps": 200, "gamma": 0.9}
+    settings |= {"update_every_steps": 2, "env_kwargs": {"bits": 8}, "compile": "on"}
+    policy = train("dqn", BitFlipping, hindsight="future", **settings).policy
+    assert canter.evaluate(policy, BitFlipping(8), episodes=30).success_rate > 0.8
+
+
+def test_a_learner_is_given_compute_reward_and_the_info_that_was_kept():
+    def compute_reward(achieved, desired, info):
+        seen.update(zip(achieved.sum(-1).tolist(), (each["ones"].item() for each in info), strict=True))
+        return -np.abs(achieved - desired).sum(-1)
+
+    env, seen, rewards = three_bits(), set(), set()
+    settings = COMMON | REPLAY | {"num_envs": 1, "hindsight": "future", "info_keys": ("ones",), "out": "run"}
+    with pytest.raises(SettingError, match="a Learner has none. Give a function"):
+        canter.Learner("dqn", env.observation_space, env.action_space, **settings)
+    settings["reward_shaping"] = lambda batch: rewards.update(batch.reward.tolist()) or batch.reward
+    with canter.Learner(
+        "dqn", env.observation_space, env.action_space, compute_reward=compute_reward, **settings
+    ) as it:
+        obs, _ = env.reset(seed=0)
+        while not it.finished:
+            obs, reward, terminated, truncated, _ = env.step(it.act(obs))
+            it.observe(reward, obs, terminated, truncated, {"ones": obs["achieved_goal"].sum()})
+            obs = env.reset()[0] if terminated or truncated else obs
+    assert seen == {(ones, ones) for ones in range(4)}
+    assert rewards == {0, -1, -2}
+
+
+class Unrewarding(BitFlipping):
+    compute_reward = None
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings", "message"),
+    [
+        ("dqn", "CartPole-v1", {"hindsight": "future"}, "needs a Dict observation with the arrays 'achieved_goal'"),
+        ("dqn", Unrewarding, {"hindsight": "future"}, "Unrewarding has no method compute_reward"),
+        ("dqn", [BitFlipping, BitFlipping], {"hindsight": "future"}, "a curriculum has several"),
+        ("dqn", BitFlipping, {"hindsight": "future", "late_reward": len}, "cannot combine with late_reward"),
+        ("dqn", BitFlipping, {"hindsight": True}, "one of 'future', 'final'"),
+        ("dqn", BitFlipping, {"compute_reward": len}, "cannot apply without hindsight"),
+        ("dqn", BitFlipping, {"hindsight_share": 0.5}, "no goal is relabelled"),
+        ("ppo", BitFlipping, {"hindsight": "future"}, "ppo has no setting 'hindsight'. It is a setting of dqn"),
+        ("ppo", BitFlipping, {"curiosity_weight": 1}, "has no curiosity"),
+        ("dqn", BitFlipping, {"replay_newest": 17}, "more than the 16 transitions"),
+        ("dqn", BitFlipping, {"replay_newest": 5, **MEMORY}, "more than the 4 sequences"),
+        ("dqn", BitFlipping, {"update_every_episodes": 2}, "update_every_episodes takes its place"),
+    ],
+)
+def test_what_cannot_apply_is_refused_with_the_reason(algorithm, env, settings, message):
+    with pytest.raises(SettingError, match=message):
+        train(algorithm, env, **settings)
+
+
+def test_rounds_follow_the_episodes_that_end_after_the_warm_up():
+    run = train(
+        "dqn", three_bits, update_every_episodes=3, update_every_steps=4, updates_per_round=2, log_every_steps=8
+    )
+    for step, updates in run.metrics[["step", "updates"]].to_numpy().tolist():
+        assert updates == 2 * (run.episodes["step"].between(21, step).sum() // 3)
+    assert updates > 10
