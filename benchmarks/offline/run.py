@@ -1,12 +1,14 @@
 """Sets every estimator beside the true values of three policies, from logged data of a noisier one.
 
-    python benchmarks/offline/run.py [--only ENV] [--work FOLDER]
+    python benchmarks/offline/run.py [--again] [--work FOLDER]
 
-Writes results.csv beside this file, and prints its table. Runs and datasets are kept in `--work`, and used again.
+Each result is added to results.csv as it comes, and those that are there are skipped. Then the table is printed.
 The exit status is 1 if fitted Q evaluation ranks the policies wrongly on any seed.
 """
 
 import argparse
+import functools
+import itertools
 import sys
 import tempfile
 import time
@@ -31,11 +33,12 @@ TASKS = {
 }
 
 
-def prepare(env, work, seed=0):
+@functools.cache
+def prepare(env, work):
     """The policies by step, and the dataset's folder."""
-    task, folder = TASKS[env], work / f"{env}-{seed}"
+    task, folder = TASKS[env], work / env
     settings = {"keep_policy_every_steps": 1_000, "eval_every_steps": 0, "progress": False, "threads": 1}
-    canter.train(task["algorithm"], env, steps=task["steps"][-1], seed=seed, out=folder / "run", **settings)
+    canter.train(task["algorithm"], env, steps=task["steps"][-1], out=folder / "run", **settings)
     files = {step: folder / "run" / f"policy-{step}.safetensors" for step in task["steps"]}
     if not (folder / "data").exists():
         behaviour = canter.load(files[task["steps"][-1]], sample=True)
@@ -44,6 +47,7 @@ def prepare(env, work, seed=0):
     return {step: canter.load(file) for step, file in files.items()}, folder / "data"
 
 
+@functools.cache
 def truth(policy, env, episodes):
     """By playing from the logged starts, with no time limit. The rate is that of the last 500 steps."""
     envs = [gymnasium.make(env).unwrapped for _ in range(episodes)]
@@ -57,17 +61,19 @@ def truth(policy, env, episodes):
     return {"return": (GAMMA ** np.arange(HORIZON) @ rewards).mean(), "rate": rewards[-500:].mean()}
 
 
-def measure(env, work):
+def cases():
+    for asked, (method, kind), (env, task) in itertools.product(("return", "rate"), METHODS.items(), TASKS.items()):
+        if asked in kind.answers and asked in task["asked"]:
+            yield from ({"env": env, "asked": asked, "method": method, "steps": steps} for steps in task["steps"])
+
+
+def measure(work, env, asked, method, steps):
     policies, data = prepare(env, work)
-    for step, policy in policies.items():
-        true = truth(policy, env, TASKS[env]["episodes"])
-        for asked in TASKS[env]["asked"]:
-            for method in (name for name, kind in METHODS.items() if asked in kind.answers):
-                began, question = time.process_time(), {"rate": True} if asked == "rate" else {"gamma": GAMMA}
-                result = canter.offline.estimate(policy, data, methods=method, seeds=SEEDS, **question)
-                row = {"env": env, "asked": asked, "method": method, "steps": step, "transitions": result.transitions}
-                row |= {"true": true[asked]} | {f"seed{seed}": each for seed, each in enumerate(result.values[method])}
-                yield row | {"seconds": round((time.process_time() - began) / SEEDS)}
+    true, began = truth(policies[steps], env, TASKS[env]["episodes"])[asked], time.process_time()
+    question = {"rate": True} if asked == "rate" else {"gamma": GAMMA}
+    result = canter.offline.estimate(policies[steps], data, methods=method, seeds=SEEDS, **question)
+    row = {"transitions": result.transitions, "true": true, "seconds": (time.process_time() - began) / SEEDS}
+    return row | {f"seed{seed}": each for seed, each in enumerate(result.values[method])}
 
 
 def report(results):
@@ -89,14 +95,15 @@ def report(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", choices=TASKS, help="measure one environment, and keep the other's results")
-    parser.add_argument("--work", type=Path, help="a folder for the runs and datasets")
+    parser.add_argument("--again", action="store_true", help="replace the results that are there")
+    parser.add_argument("--work", type=Path, help="a folder in which runs and datasets are kept for next time")
     arguments = parser.parse_args()
+    rows = pd.read_csv(RESULTS).to_dict("records") if RESULTS.exists() and not arguments.again else []
     with tempfile.TemporaryDirectory() as scratch:
-        for env in [arguments.only] if arguments.only else TASKS:
-            fresh = pd.DataFrame(measure(env, arguments.work or Path(scratch)))
-            others = [pd.read_csv(RESULTS).query("env != @env")] if RESULTS.exists() else []
-            pd.concat([*others, fresh]).sort_values("env", kind="stable").round(4).to_csv(RESULTS, index=False)
+        for case in cases():
+            if not any(case.items() <= row.items() for row in rows):
+                rows.append(case | measure(arguments.work or Path(scratch), **case))
+                pd.DataFrame(rows).round(3).to_csv(RESULTS, index=False)
     return 0 if report(pd.read_csv(RESULTS)) else 1
 
 

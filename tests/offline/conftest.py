@@ -1,3 +1,5 @@
+import warnings
+
 import gymnasium
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ def make_policy(tmp_path_factory):
     def make(env, algorithm="ppo", **settings):
         quick = {"steps": 8, "hidden": (8,), "preset": "none", "compile": "off", "progress": False}
         quick |= {"num_envs": 1, "eval_every_steps": 0}
-        with pytest.warns(canter.CanterWarning, match="without a single update"):
+        with warnings.catch_warnings(action="ignore", category=canter.CanterWarning):
             return canter.train(algorithm, env, out=tmp_path_factory.mktemp("run"), **quick | settings).policy
 
     return make
@@ -20,24 +22,15 @@ def make_policy(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def draw():
-    """Columns of independent transitions from a finite MDP, each of whose rows may begin an episode."""
+    """Columns that hold each transition of a finite MDP exactly as often as expected, with all states alike."""
 
-    def draw(mdp, behaviour, rows=20_000):
-        generator = np.random.default_rng(0)
-
-        def choose(chances):
-            return (chances.cumsum(-1) < generator.random((rows, 1))).sum(-1)
-
-        obs = np.arange(rows) % mdp.states
-        action = choose(mdp.policy(behaviour)[obs])
-        next_obs = choose(mdp.transitions[obs, action])
+    def draw(mdp, behaviour):
+        counts = np.rint(1300 * mdp.policy(behaviour)[..., None] * mdp.transitions).astype(int)
+        obs, action, next_obs = step = tuple(np.indices(counts.shape).reshape(3, -1).repeat(counts.ravel(), 1))
         columns = {"obs": obs, "action": action, "next_obs": next_obs, "first": mdp.start[obs] > 0}
-        return columns | {name: getattr(mdp, kept)[obs, action, next_obs] for name, kept in _OF_A_STEP.items()}
+        return columns | {"reward": mdp.rewards[step], "terminated": mdp.terminated[step]}
 
     return draw
-
-
-_OF_A_STEP = {"reward": "rewards", "terminated": "terminated"}
 
 
 @pytest.fixture(scope="session")

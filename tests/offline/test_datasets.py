@@ -5,6 +5,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+import quick
 from gymnasium import spaces
 
 import canter
@@ -25,7 +26,7 @@ def _own_minari_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    canter.train("ppo", "CartPole-v1", steps=8, hidden=8, out=folder, eval_every_steps=0, compile="off", progress=False)
+    quick.train(folder, steps=32)
     return folder
 
 

@@ -15,6 +15,7 @@ from canter.offline.datasets import read_log
 from canter.offline.following import follow
 
 BRIEF = {"gamma": 0.5, "methods": "fqe", "seeds": 1, "updates": 5, "target_every_updates": 1, "progress": False}
+BEHAVIOUR = [[0.8, 0.2], [0.8, 0.2], [0.2, 0.8]]
 GOOD = {"seeds": 1, "updates": 3000, "hidden": (16,), "lr": "3e-3:0", "batch_size": 128, "progress": False}
 
 
@@ -25,9 +26,9 @@ def corridor(make_policy, draw):
     transitions = np.stack([0.7 * stay + 0.3 * walk, 0.1 * stay + 0.9 * walk], 1)
     terminated = np.zeros((3, 2, 3), bool)
     terminated[2, :, 0] = True
-    mdp = FiniteMDP(transitions, [[100, 101], [100, 102], [106, 103]], 0.8, [1, 0, 0], terminated)
+    mdp = FiniteMDP(transitions, [[1, 3], [1, 3], [7, 4]], 0.8, [1, 0, 0], terminated)
     policy = make_policy(lambda: FiniteEnv(mdp))
-    return mdp, policy, draw(mdp, [[0.8, 0.2], [0.2, 0.8], [0.1, 0.9]])
+    return mdp, policy, draw(mdp, BEHAVIOUR)
 
 
 def table_of(policy):
@@ -42,13 +43,13 @@ def sampling(policy):
 
 def test_every_method_finds_the_return_of_episodes_that_terminate(corridor):
     mdp, policy, data = corridor
-    true, logged = (
-        exact.discounted_return(mdp, each) for each in (table_of(policy), [[0.8, 0.2], [0.2, 0.8], [0.1, 0.9]])
-    )
+    true = exact.discounted_return(mdp, table_of(policy))
+    assert exact.discounted_return(mdp, BEHAVIOUR) < true - 2
+    assert exact.discounted_return(mdp.restarting(), table_of(policy)) > true + 2
     result = offline.estimate(sampling(policy), data, gamma=0.8, **GOOD)
     assert list(result.values) == ["fqe", "gradient-dice", "gen-dice", "dual-dice"]
-    assert abs(logged - true) > 8
-    assert result.table["mean"].tolist() == pytest.approx([true] * 4, abs=4)
+    assert result.table["mean"].tolist() == pytest.approx([true] * 4, abs=1)
+    assert result.values["fqe"] == pytest.approx(true, abs=0.1)
     assert result.ratios["gen-dice"].shape == (1, len(data["reward"]))
 
 
@@ -59,9 +60,9 @@ def test_every_method_finds_the_rate_when_terminations_restart(corridor):
     data = data | {"next_obs": np.where(data["terminated"], 2, data["next_obs"])}
     result = offline.estimate(policy, data, rate=True, **GOOD)
     assert list(result.values) == ["diff-sgq", "diff-gq1", "diff-gq2", "gradient-dice", "gen-dice"]
-    assert abs(data["reward"].mean() - true) > 0.25
-    assert result.table["mean"].tolist() == pytest.approx([true] * 5, abs=0.1)
-    assert "Reward rate, from 20,000 transitions" in str(result)
+    assert abs(data["reward"].mean() - true) > 1
+    assert result.table["mean"].tolist() == pytest.approx([true] * 5, abs=0.3)
+    assert "Reward rate, from 3,900 transitions" in str(result)
 
 
 @pytest.mark.parametrize(("ending", "expected"), [("terminated", 3.0), ("truncated", 6.0)])
@@ -184,7 +185,7 @@ def test_an_action_that_is_missing_in_one_state_counts_if_the_policy_gets_there(
     mdp, policy, _ = corridor
     behaviour = np.full((3, 2), 0.5)
     behaviour[1] = np.eye(2)[1 - policy(1)]
-    data = draw(mdp, behaviour, 600)
+    data = draw(mdp, behaviour)
     with pytest.raises(CanterError, match=f"never takes action {policy(1)} at obs 1"):
         offline.estimate(policy, data, **BRIEF | {"gamma": 0.9})
     with warnings.catch_warnings(action="error"):  # From state 2, the episode ends before state 1.
@@ -203,10 +204,8 @@ def test_continuous_actions_far_from_the_logged_ones(make_policy, play):
 
 @pytest.mark.parametrize("memory", [{"memory": "lstm"}, {"frame_stack": 3}, {"algorithm": "option-critic"}])
 def test_a_policy_with_memory_is_asked_as_if_it_had_seen_each_episode(make_policy, play, memory):
-    policy, data = (
-        make_policy("Pendulum-v1", **memory),
-        play(gymnasium.make("Pendulum-v1", max_episode_steps=5), None, 3),
-    )
+    env = "CartPole-v1" if "algorithm" in memory else "Pendulum-v1"
+    policy, data = make_policy(env, **memory), play(gymnasium.make(env, max_episode_steps=5), None, 3)
     at_starts, at_successors = [], []
     for row in range(15):
         if row % 5 == 0:

@@ -68,7 +68,7 @@ class Given(torch.nn.Module):
 )
 def test_objectives_by_hand(name, expected, draw):
     task, kind = tasks.boyan(0.5), METHODS[name]
-    estimator = kind(transitions(task, draw(task.mdp, task.behaviour, 13), 0.5), kind.Settings())
+    estimator = kind(transitions(task, draw(task.mdp, task.behaviour), 0.5), kind.Settings())
     for network, factor in {"tau": -2.0, "f": 3.0, "eta": 0.5, "h": -2.0, "q": 3.0, "rate": 0.5}.items():
         setattr(estimator, network, Given(factor))
     rows = {"pair": [1, 2], "next_pair": [3, 1], "start_pair": [5, 5]}
@@ -149,7 +149,7 @@ def test_anomaly_scores_by_hand():
 @pytest.mark.parametrize("name", ["fqe", "gradient-dice"])
 def test_compiled_fits_agree_with_eager_ones_and_repeat(name, draw):
     task, kind = tasks.boyan(0.5), METHODS[name]
-    data = transitions(task, draw(task.mdp, task.behaviour, 200), 0.5)
+    data = transitions(task, draw(task.mdp, task.behaviour), 0.5)
     quick = {"updates": 30, "hidden": (4,)} | ({"target_every_updates": 5} if name == "fqe" else {})
     eager, again, other, compiled = (
         fit_estimator(kind, data, kind.Settings(compile=compile, **quick), seed)[1]

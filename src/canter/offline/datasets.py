@@ -1,5 +1,6 @@
 """Minari datasets and files of arrays. Reading one runs nothing that it names, and downloads nothing."""
 
+import dataclasses
 import os
 import re
 import shutil
@@ -123,7 +124,7 @@ def writing(path: Path, env: gymnasium.Env[Any, Any], description: str) -> Itera
 
     with _reporting(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = Path(tempfile.mkdtemp(prefix=TEMPORARY_PREFIX, dir=path.parent))
+        temporary = Path(tempfile.mkdtemp(prefix=TEMPORARY_PREFIX, dir=path.parent)).resolve()  # Minari needs that.
     try:
         with _reporting(path):
             (whole := temporary / "dataset").mkdir()  # With the usual permissions, which a temporary folder lacks.
@@ -167,9 +168,10 @@ def _stacked(space: Space[Any], rows: Sequence[Any]) -> Any:
 
 def _recipe(env: gymnasium.Env[Any, Any]) -> dict[str, str]:
     """How Minari's users can build the environment again, where an id and plain arguments say all of it."""
-    with suppress(TypeError, ValueError):
+    with suppress(TypeError, ValueError, KeyError):
         if env.spec and not env.spec.additional_wrappers:
-            return {"env_spec": env.spec.to_json()}
+            named = gymnasium.registry[env.spec.id].entry_point  # Once built, a spec holds the class itself.
+            return {"env_spec": dataclasses.replace(env.spec, entry_point=named).to_json()}
     return {}
 
 
