@@ -1,6 +1,7 @@
 """Flatland's trains as a PettingZoo environment, in which a train is asked only where it has a choice."""
 
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -42,11 +43,13 @@ def sparse_map(
 
 
 @contextmanager
-def _pythons_generator_kept() -> Iterator[None]:
-    """Flatland seeds it whenever it seeds its own."""
+def _contained() -> Iterator[None]:
+    """Flatland seeds Python's generator whenever it seeds its own, and warns each time it places cities on a grid."""
     state = random.getstate()
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Could not set all required cities|.*Changing to Grid mode")
+            yield
     finally:
         random.setstate(state)
 
@@ -69,7 +72,7 @@ class Flatland(ParallelEnv):  # type: ignore[misc]
         if depth not in range(1, 6):
             raise SettingError(f"env_kwargs has depth={depth!r}: a tree is 1 to 5 switches deep.")
         self._make_rail, self._trees, self.render_mode = lambda: make_rail(**kwargs), RailTrees(depth), render_mode
-        with _pythons_generator_kept():
+        with _contained():
             self.rail_env = self._make_rail()
         self._handles = {f"train_{handle}": handle for handle in range(self.rail_env.number_of_agents)}
         self.possible_agents, self.agents = list(self._handles), list(self._handles)
@@ -87,7 +90,7 @@ class Flatland(ParallelEnv):  # type: ignore[misc]
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Array], dict[str, Any]]:
         if seed is not None:
             self._seeds = np.random.default_rng(seed)
-        with _pythons_generator_kept():
+        with _contained():
             # A new one, since a used one keeps the draws of its breakdowns through a seeded reset.
             self.rail_env, self._renderer = self._make_rail(), None
             self.rail_env.reset(random_seed=int(self._seeds.integers(2**31)))
