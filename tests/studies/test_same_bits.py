@@ -2,10 +2,12 @@
 
 import os
 import signal
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from cluster import dask_cluster
+from distributed import Client
 from outcomes import assert_same_run
 from processes import in_process
 from small_study import mixed_study
@@ -65,8 +67,8 @@ def test_on_a_cluster_that_loses_a_worker_midway(serial, tmp_path):
             os.kill(os.getppid(), signal.SIGKILL)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    with dask_cluster(workers=2) as cluster:
-        mixed_study(tmp_path / "cluster", kill_own_worker, jobs=None, scheduler=cluster.address).run()
+    with dask_cluster(workers=2) as cluster, closing(Client(cluster.address, set_as_default=False)) as client:
+        mixed_study(tmp_path / "cluster", kill_own_worker, jobs=None, scheduler=client).run()
         assert {worker.poll() for worker in cluster.workers} == {None, -signal.SIGKILL}
     assert starts_from(tmp_path / "cluster") == [70]  # Its last checkpoint.
     assert_same_study(tmp_path / "cluster", serial)

@@ -1,7 +1,8 @@
 """Runs a study: algorithms x environments x a grid of settings x seeds."""
 
+import importlib
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from operator import methodcaller
@@ -120,8 +121,7 @@ class Launch:
         by_folder = {run.folder.absolute(): run for run in waiting}
         try:
             with overview.showing():
-                jobs = (self._job(overview.starting(run)) for run in waiting)
-                for job, future in as_finished(pool, methodcaller("run"), jobs):
+                for job, future in as_finished(pool, methodcaller("run"), self._jobs(waiting, overview)):
                     self._note_end(by_folder[job.folder], future, overview)
         except (KeyboardInterrupt, SystemExit):
             print(
@@ -164,9 +164,12 @@ class Launch:
         except OSError as error:
             raise write_error(self.out, error) from error
 
-    def _job(self, run: Planned) -> Job | BaselineJob:
-        job = run.job
-        return replace(job, trained=self.states[run] == "trained") if isinstance(job, Job) else job
+    def _jobs(self, waiting: Sequence[Planned], overview: Overview) -> Iterator[Job | BaselineJob]:
+        for run in waiting:
+            job = overview.starting(run).job
+            yield replace(job, trained=self.states[run] == "trained") if isinstance(job, Job) else job
+        if len(waiting) > 1:  # A core has fallen idle, and the statistics take seconds to import.
+            importlib.import_module("canter.studies.study")
 
     def _note_end(self, run: Planned, future: Future[Score], overview: Overview) -> None:
         error = future.exception()

@@ -31,7 +31,7 @@ def kind_of(cell: Cell) -> Kind:
 
 
 def rehearse(runs: Iterable[Planned], elsewhere: bool) -> dict[Kind, str]:
-    """Gives the device that each kind will train on. `elsewhere`: the runs need not fit this machine's memory.
+    """Gives the device that each kind will train on. `elsewhere`: the runs need not fit this machine.
 
     A run that is already there stands for its kind, so that a change of the environment's data is noticed too.
     """
@@ -58,8 +58,11 @@ def _rehearse(run: Planned, elsewhere: bool) -> str:
     assert config is not None
     assert isinstance(job, Job)
     changes: dict[str, Any] = {"init_from": None} if record else {}
-    if (elsewhere or record) and isinstance(config.agent, ReplaySettings):
-        changes["replay_capacity"] = max(_SMALL_REPLAY, config.agent.warmup_steps, config.agent.batch_size)
+    if elsewhere or record:
+        changes["env_workers"] = min(config.run.env_workers, 1)
+        if isinstance(settings := config.agent, ReplaySettings) and settings.replay_capacity:
+            enough = max(_SMALL_REPLAY, settings.warmup_steps, settings.batch_size)
+            changes["replay_capacity"] = min(settings.replay_capacity, enough)
     try:
         loop = _take_one_step(job, changes)
         with scoring_env(job.env, config.run) as env:
@@ -97,6 +100,6 @@ class _Curtain(Callback):
 def _take_one_step(job: Job, changes: dict[str, Any]) -> Loop:
     curtain = _Curtain()
     with tempfile.TemporaryDirectory() as out, suppress(_Enough):
-        plainly: dict[str, Any] = {"out": out, "device": "cpu", "compile": "off", "env_workers": 0}
+        plainly: dict[str, Any] = {"out": out, "device": "cpu", "compile": "off"}
         train(job.algorithm, job.env, callbacks=[curtain], **job.keywords() | changes | plainly)
     return curtain.loop
