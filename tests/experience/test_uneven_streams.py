@@ -6,10 +6,13 @@ from feeder import GAMMA, OFFSET, Feeder, seeded, shapes
 from hypothesis import given
 from hypothesis import strategies as st
 
-from canter import CanterWarning
+import canter
+from canter.core.spaces import Spaces
 from canter.experience.batches import Reading
 from canter.experience.rollout import Rollout
+from canter.runs.config import resolve_config
 from canter.training.pace import ByRollouts
+from canter.training.updater import Updater
 
 
 def rollout_of(feeder, steps):
@@ -56,6 +59,24 @@ def test_a_step_whose_start_was_overwritten_is_left_out_with_a_warning():
         rollout.advance()
     for stream in (1, 1, 0):
         feeder.step({stream: None})
-    with pytest.warns(CanterWarning, match="so long between two decisions"):
+    with pytest.warns(canter.CanterWarning, match="so long between two decisions"):
         rollout.advance()
     assert sorted((rollout.batch.action - OFFSET).flatten().tolist()) == [11, 12]
+
+
+def test_the_reward_scale_discounts_by_the_steps_that_elapsed():
+    class Idle(canter.Agent):
+        class Settings(canter.ReplaySettings):
+            pass
+
+        def learn(self, experience):
+            yield {}
+
+    feeder = Feeder(1, 10, waits=True)
+    for row, elapsed in enumerate((1, 3), 1):
+        feeder.put(0, row, reward=8.0, elapsed=elapsed)
+        feeder.journal.append_all()
+    config = resolve_config(Idle, None, {"gamma": GAMMA, "warmup_steps": 0})
+    agent = Idle(Spaces(leaves=(), parts=()), config.agent)
+    list(Updater(agent, feeder.journal, 1, config, "cpu", uneven=True).learn(1))
+    assert agent.reward_scale.peak == 8 + 8 / 8

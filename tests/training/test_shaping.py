@@ -209,7 +209,7 @@ def test_a_learner_is_given_compute_reward_and_the_info_that_was_kept():
 
     env, seen, rewards = three_bits(), set(), set()
     settings = COMMON | REPLAY | {"num_envs": 1, "hindsight": "future", "info_keys": ("ones",), "out": "run"}
-    with pytest.raises(SettingError, match="a Learner has none. Give a function"):
+    with pytest.raises(SettingError, match=r"a Learner has none\. Give a function"):
         canter.Learner("dqn", env.observation_space, env.action_space, **settings)
     settings["reward_shaping"] = lambda batch: rewards.update(batch.reward.tolist()) or batch.reward
     with canter.Learner(

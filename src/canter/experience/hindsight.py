@@ -45,9 +45,10 @@ class Hindsight:
             if self._terminated:
                 terminated[changed] = self._terminated(*arguments)
         # A window stops where the new goal ends the episode.
-        length = np.where(terminated.any(0), terminated.argmax(0) + 1, window.length)
+        ends = np.asarray(terminated.any(0))
+        length = np.where(ends, terminated.argmax(0) + 1, window.length)
         rows = np.take_along_axis(rows, np.minimum(np.indices(rows.shape)[0], length - 1), 0)
-        return Window(rows, length, window.complete, reading.clip_in_place(reward), terminated.any(0), goals)
+        return Window(rows, length, window.complete, reading.clip_in_place(reward), ends, goals)
 
 
 class _GoalFunction:

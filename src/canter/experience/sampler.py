@@ -117,7 +117,7 @@ class Sampler:
 
     def _are_whole(self, rows: Array) -> tuple[Array, Window | None]:
         whole = ~self.journal.take("first", rows) if self._episodes is None else self._episodes.finished(rows)
-        window = self._windows and self._windows.after(rows)
+        window = self._windows.after(rows) if self._windows else None
         return whole & window.complete if window else whole, window
 
     def state_dict(self) -> dict[str, Any]:

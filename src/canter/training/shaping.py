@@ -29,8 +29,8 @@ class CuriosityTraining:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "curiosity", "weights"))
             self.module = build_curiosity(agent).to(device)
-        reading = Reading(agent.settings.gamma, agent.settings.frame_stack, device=device)
-        self._batch_size = agent.settings.batch_size
+        settings = agent.given_settings
+        reading, self._batch_size = Reading(settings.gamma, settings.frame_stack, device=device), settings.batch_size
         self._replay = Replay(journal, reading, derive_generator(seed, "curiosity", "sampling"))
 
     def update(self) -> Metrics:
