@@ -21,9 +21,13 @@ def extra_energy(task, seed):
 
 def other_policy(task, seed):
     """From the onset, the drone mostly goes clockwise."""
-    steps, changed = count(), np.tile([[0.9], [0.1]], RUNS)
+    steps, changed = count(), [0.9, 0.1]
     return linear.transitions(
-        task, steps=STEPS, runs=RUNS, seed=seed, behaviour=lambda _: changed if next(steps) >= ONSET else None
+        task,
+        steps=STEPS,
+        runs=RUNS,
+        seed=seed,
+        behaviour=lambda state: changed if next(steps) >= ONSET else task.behaviour[state],
     )
 
 

@@ -81,7 +81,7 @@ def test_independent_draws_follow_their_distribution_and_skip_what_is_impossible
 
 
 def test_a_behaviour_may_depend_on_anything():
-    t = drawn(Task(MDP), behaviour=lambda state: np.stack([0.2 * (state == 0), 1 - 0.2 * (state == 0)]))
+    t = drawn(Task(MDP), behaviour=lambda state: np.stack([0.2 * (state == 0), 1 - 0.2 * (state == 0)], 1))
     assert t.action[t.state != 0].all()
     assert t.action[t.state == 0].mean() == pytest.approx(0.8, abs=0.01)
     assert_allclose(t.rho[t.action == 0], 0.5 / 0.2)
@@ -122,7 +122,7 @@ def test_a_result_is_a_table_and_a_figure():
 
 def test_results_of_one_learner_are_told_apart():
     results = [briefly(linear.TD), briefly(linear.TD, tasks.kolter()), briefly(linear.TargetTD, tau=[1])]
-    labels = [text.get_text() for text in linear.plot({"All": results}).legends[0].get_texts()]
+    labels = [text.get_text() for text in linear.plot(results).legends[0].get_texts()]
     assert labels == ["TD 1", "TD 2", "TargetTD, tau=1"]
 
 
@@ -182,6 +182,10 @@ def briefly(learner, task=None, **settings):
         (lambda: briefly(linear.TargetTD, inner_radius=2, outer_radius=1), "must be above inner_radius"),
         (lambda: briefly(linear.OffPACKL, Task(MDP, behaviour=[0.5, 0.5], dataset=LOG)), "own_share=0"),
         (lambda: briefly(Flat), r"Flat.estimate gave shape \(10,\). It must be \(7, 10\)"),
+        (lambda: drawn(Task(MDP), behaviour=lambda state: [1, 1]), "behaviour sums to 2"),
+        (lambda: linear.fixed_points.td(Task(MDP), window=-1), "window=-1 is not valid"),
+        (lambda: linear.fixed_points.gem(Task(MDP), ridge=-1), "ridge=-1 is not valid"),
+        (lambda: linear.FiniteEnv(Task(MDP)), "such as a task's `mdp`"),
         (lambda: linear.plot({}), "nothing to plot"),
     ],
 )

@@ -1,5 +1,6 @@
 """A finite Markov decision process as arrays, and the checks on such arrays."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -50,15 +51,15 @@ class FiniteMDP:
     def __repr__(self) -> str:
         return f"<FiniteMDP of {self.states} states and {self.actions} actions>"
 
-    @property
+    @cached_property
     def discounts(self) -> Array:
         """[S, A, S]: the factor on the successor's value, which is 0 on termination."""
-        return np.where(self.terminated, 0.0, self.gamma)
+        return numbers("discounts", np.where(self.terminated, 0.0, self.gamma))
 
-    @property
+    @cached_property
     def mean_rewards(self) -> Array:
         """[S, A]."""
-        return np.asarray((self.transitions * self.rewards).sum(-1))
+        return numbers("mean_rewards", (self.transitions * self.rewards).sum(-1))
 
     def policy(self, chances: ArrayLike, name: str = "policy") -> Array:
         """The checked table [S, A] of a policy. One row [A] stands for all states."""

@@ -19,6 +19,8 @@ class FiniteEnv(gymnasium.Env[Any, Any]):
     """
 
     def __init__(self, mdp: FiniteMDP, features: ArrayLike | None = None) -> None:
+        if not isinstance(mdp, FiniteMDP):
+            raise EnvError(f"FiniteEnv needs a FiniteMDP, such as a task's `mdp`, not {mdp!r:.80}.")
         self.mdp = mdp
         self.state = 0
         self.action_space = spaces.Discrete(mdp.actions)

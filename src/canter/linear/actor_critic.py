@@ -19,6 +19,7 @@ class ActorCritic(Control):
     def start(self) -> None:
         super().start()
         self.theta = np.zeros_like(self.w)
+        self.optimal_policy = exact.optimal_policy(self.task.mdp)
 
     def scores(self, state: Array) -> Array:
         return self.q(state, self.theta)
@@ -35,12 +36,12 @@ class ActorCritic(Control):
         return softmax((self.task.pair_features @ self.theta).swapaxes(0, 1)).swapaxes(0, 1)
 
     def truth(self) -> Array:
-        return exact.optimal_policy(self.task.mdp)
+        return self.optimal_policy
 
     def error(self, gap: Array) -> Array:
         mdp, policies = self.task.mdp, np.moveaxis(self.estimate(), -1, 0)
         returns = [exact.discounted_return(mdp, each) if np.isfinite(each).all() else -np.inf for each in policies]
-        return np.subtract(exact.discounted_return(mdp, self.truth()), returns)
+        return np.subtract(exact.discounted_return(mdp, self.optimal_policy), returns)
 
 
 class OffPACKL(ActorCritic):

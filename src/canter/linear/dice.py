@@ -8,9 +8,14 @@ import numpy as np
 
 from canter.core.arrival import Array
 from canter.core.settings import NonNegative
+from canter.envs.finite import FiniteMDP
 from canter.linear import exact
 from canter.linear.learner import Learner, dot
 from canter.linear.sampling import Lottery, Transition
+
+
+def has_mean_one(mdp: FiniteMDP) -> bool:
+    return exact.single_gamma(mdp) == 1 or not mdp.terminated.any()
 
 
 class DICE(Learner):
@@ -26,7 +31,7 @@ class DICE(Learner):
         task = self.task
         self.gamma = exact.single_gamma(task.mdp)
         self.starts = Lottery((task.mdp.start[:, None] * task.target).ravel())
-        self.has_mean_one = self.gamma == 1 or not task.mdp.terminated.any()
+        self.has_mean_one = has_mean_one(task.mdp)
         self.w, self.k = (2 * self.random.uniform(2, len(task.pair_weights)) - 1) / task.features.shape[1] ** 0.5
         self.eta = self.batched(0)
 

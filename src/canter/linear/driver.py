@@ -2,17 +2,19 @@
 
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from canter.core.arrival import Array
 from canter.core.errors import SettingError
 from canter.core.settings import Count, CountOrZero, Settings
+from canter.envs.finite import probabilities
 from canter.linear.learner import Learner
 from canter.linear.result import Result
-from canter.linear.sampling import Behaviour, Draws, Transition, stream
+from canter.linear.sampling import Draws, Transition, stream
 from canter.linear.task import Task
 
 _MEASUREMENTS = 100
@@ -71,12 +73,18 @@ def run(
 
 
 def transitions(
-    task: Task, *, steps: int, runs: int = 10, seed: int = 0, behaviour: Behaviour | None = None
+    task: Task, *, steps: int, runs: int = 10, seed: int = 0, behaviour: Callable[[Array], ArrayLike] | None = None
 ) -> Iterator[Transition]:
-    """The data that `run` learns from. `behaviour` maps states [runs] to probabilities [A, runs], or to None."""
+    """The data that `run` learns from. A `behaviour` maps states [runs] to probabilities [runs, A] or [A]."""
     plan = _Plan(steps=steps, runs=runs, seed=seed)
-    data = stream(task, Draws(plan.seed, "data", plan.runs), behaviour or (lambda state: None))
-    return itertools.islice(data, plan.steps)
+    shape = plan.runs, task.mdp.actions
+
+    def chances(state: Array) -> Array | None:
+        if behaviour is None:
+            return None
+        return np.broadcast_to(probabilities("behaviour", behaviour(state), shape, shape[1:]), shape).T
+
+    return itertools.islice(stream(task, Draws(plan.seed, "data", plan.runs), chances), plan.steps)
 
 
 def _check(learner: type[Learner], task: Task) -> None:

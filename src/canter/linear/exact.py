@@ -105,7 +105,7 @@ def reverse_system(mdp: FiniteMDP, policy: ArrayLike) -> tuple[Array, Array]:
 
 def discounted_transitions(mdp: FiniteMDP, policy: ArrayLike) -> Array:
     """[S, S]: gamma P."""
-    return np.asarray(np.einsum("sa,sat->st", mdp.policy(policy), mdp.transitions * mdp.discounts))
+    return np.asarray(np.einsum("sa,sat,sat->st", mdp.policy(policy), mdp.transitions, mdp.discounts))
 
 
 def single_gamma(mdp: FiniteMDP) -> float:

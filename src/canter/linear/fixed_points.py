@@ -7,23 +7,36 @@ A dataset gives only the distribution of pairs. What follows a pair is taken fro
 import numpy as np
 
 from canter.core.arrival import Array
+from canter.core.settings import NonNegative, Settings, Share
 from canter.envs.finite import FiniteMDP
 from canter.linear import exact
+from canter.linear.dice import has_mean_one
+from canter.linear.emphatic import Window
 from canter.linear.task import Task
 
 _CUTOFF = 1e-10  # Of singular values, relative to the largest.
 
 
+class _Arguments(Settings):
+    """Checked as the learners' settings of these names are."""
+
+    lr: NonNegative = 0.0
+    tau: Share = 0.0
+    ridge: NonNegative = 0.0
+    normalization: NonNegative = 0.0
+    window: Window = 0
+
+
 def td(task: Task, *, ridge: float = 0.0, window: int | None = 0) -> Array:
     """[F]: of TD; with a ridge, of TargetTD; with a window, of EmphaticTD."""
     a, b = td_system(task, window=window)
-    return _inverse(ridge * np.eye(len(b)) - a) @ b
+    return _inverse(_ridge(ridge, len(b)) - a) @ b
 
 
 def td_system(task: Task, *, window: int | None = 0) -> tuple[Array, Array]:
     """A and b of the mean update A w + b. With `window=0` it is TD's."""
     x, chain = task.features, exact.discounted_transitions(task.mdp, task.target)
-    if window is None:
+    if (window := _Arguments(window=window).window) is None:
         weights = task.distribution * exact.emphasis(task.mdp, task.target, task.distribution, task.interest)
     else:
         weights = first = task.distribution * task.interest
@@ -40,11 +53,11 @@ def td_is_stable(task: Task, *, window: int | None = 0) -> bool:
 
 def target_radius(task: Task, *, lr: float, tau: float, ridge: float) -> float:
     """The spectral radius of TargetTD's mean step, without projections. It converges if this is below 1."""
-    x = task.features @ _row_space(task.features)
+    s, x = _Arguments(lr=lr, tau=tau, ridge=ridge), task.features @ _row_space(task.features)
     weighted, same = x.T * task.distribution * task.interest, np.eye(x.shape[1])
     bootstrap = weighted @ exact.discounted_transitions(task.mdp, task.target) @ x
-    w_step = np.hstack([same - lr * (weighted @ x + ridge * same), lr * bootstrap])
-    target_step = tau * w_step + (1 - tau) * np.hstack([0 * same, same])
+    w_step = np.hstack([same - s.lr * (weighted @ x + s.ridge * same), s.lr * bootstrap])
+    target_step = s.tau * w_step + (1 - s.tau) * np.hstack([0 * same, same])
     return float(abs(np.linalg.eigvals(np.vstack([w_step, target_step]))).max())
 
 
@@ -53,8 +66,8 @@ def gradient_dice(task: Task, *, ridge: float = 0.0, normalization: float = 1.0)
     mdp, gamma = task.mdp, exact.single_gamma(task.mdp)
     y, d, next_y = _pairs(task, mdp.restarting() if gamma == 1 else mdp)
     starts = (1 - gamma) * (mdp.start[:, None] * task.target).ravel() @ y
-    mean = (normalization if gamma == 1 or not mdp.terminated.any() else 0) * d @ y
-    penalty = ridge * np.eye(len(mean)) + np.outer(mean, d @ y)
+    mean = _Arguments(normalization=normalization).normalization * has_mean_one(mdp) * d @ y
+    penalty = _ridge(ridge, len(mean)) + np.outer(mean, d @ y)
     return _least_projected((y - gamma * next_y).T * d @ y, starts, y.T * d @ y, penalty, mean)
 
 
@@ -69,7 +82,7 @@ def diff_gq1(task: Task, *, ridge: float = 0.0) -> tuple[float, Array]:
     """The rate, and the weights [G]."""
     y, d, _ = _pairs(task, task.mdp)
     a, b = differential_system(task)
-    solution = _least_projected(-a, b, _with_one(y).T * d @ _with_one(y), np.diag([0] + [ridge] * y.shape[1]))
+    solution = _least_projected(-a, b, _with_one(y).T * d @ _with_one(y), np.pad(_ridge(ridge, y.shape[1]), (1, 0)))
     return float(solution[0]), solution[1:]
 
 
@@ -77,7 +90,7 @@ def diff_gq2(task: Task, *, ridge: float = 0.0) -> tuple[float, Array]:
     """The rate, and the weights [G]."""
     y, d, next_y = _pairs(task, task.mdp.restarting())
     centred, rewards = (y - d @ y).T * d, task.mdp.mean_rewards.ravel()
-    w = _least_projected(centred @ (y - next_y), centred @ rewards, y.T * d @ y, ridge * np.eye(y.shape[1]))
+    w = _least_projected(centred @ (y - next_y), centred @ rewards, y.T * d @ y, _ridge(ridge, y.shape[1]))
     return float(d @ (rewards - (y - next_y) @ w)), w
 
 
@@ -90,7 +103,7 @@ def reverse_td(task: Task) -> Array:
 def gem(task: Task, *, ridge: float = 0.0) -> Array:
     """[F]."""
     x, d, chain = task.features, task.distribution, exact.discounted_transitions(task.mdp, task.target)
-    return _least_projected((x - chain @ x).T * d @ x, d * task.interest @ x, x.T * d @ x, ridge * np.eye(x.shape[1]))
+    return _least_projected((x - chain @ x).T * d @ x, d * task.interest @ x, x.T * d @ x, _ridge(ridge, x.shape[1]))
 
 
 def _pairs(task: Task, mdp: FiniteMDP) -> tuple[Array, Array, Array]:
@@ -104,6 +117,10 @@ def _least_projected(a: Array, b: Array, covariance: Array, penalty: Array, pull
     """Minimises (a w - b) covariance^-1 (a w - b) + w penalty w - 2 pull w: what gradient-TD methods descend."""
     weighted = a.T @ _inverse(covariance)
     return np.asarray(_inverse(weighted @ a + penalty) @ (weighted @ b + pull))
+
+
+def _ridge(ridge: float, size: int) -> Array:
+    return _Arguments(ridge=ridge).ridge * np.eye(size)
 
 
 def _with_one(rows: Array) -> Array:

@@ -50,8 +50,10 @@ class Result:
         return plot({type(self.learner).__name__: [self]}, path)
 
     def __repr__(self) -> str:
-        title = f"{type(self.learner).__name__}, {self.errors.shape[2]} runs of {self.steps[-1]:,} steps"
-        rows = self.table.to_string(index=False, float_format="{:.3g}".format)
+        runs = self.errors.shape[2]
+        title = f"{type(self.learner).__name__}, {runs} run{'s' * (runs > 1)} of {self.steps[-1]:,} steps"
+        rounded = dict.fromkeys(["error", "least", "greatest"], "{:.3g}".format)
+        rows = self.table.to_string(index=False, float_format="{:g}".format, formatters=rounded)
         return f"{title}. {self.learner.error_name}:\n{rows}"
 
     @property
@@ -71,9 +73,12 @@ class Result:
             yield curve.assign(x=self.steps, label=label)
 
 
-def plot(panels: Mapping[str, Result | Sequence[Result]], path: str | Path | None = None) -> "Figure":
-    """A panel for each title, with a curve for each variant of its results."""
-    groups = {title: [given] if isinstance(given, Result) else given for title, given in panels.items()}
+def plot(
+    panels: Mapping[str, Result | Sequence[Result]] | Sequence[Result], path: str | Path | None = None
+) -> "Figure":
+    """A panel for each title, or one for a list, with a curve for each variant of its results."""
+    titled = panels if isinstance(panels, Mapping) else {"": panels}
+    groups = {title: [given] if isinstance(given, Result) else given for title, given in titled.items()}
     if not groups or not all(groups.values()):
         raise SettingError("There is nothing to plot: give each title a result, as in plot({'Baird': [td, etd]}).")
     curves = [
@@ -107,4 +112,4 @@ def _column(values: list[Any]) -> "pd.Series[Any]":
 
 
 def _worded(name: str, value: Any) -> str:
-    return f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}"
+    return f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}"

@@ -10,9 +10,6 @@ from canter.core.errors import SettingError
 from canter.core.seeds import derive_generator
 from canter.linear.task import Task
 
-Behaviour = Callable[[Array], Array | None]
-"""States [B] -> the probabilities [A, B] of the actions, or None for those of the task's behaviour policy."""
-
 _GRAIN = 2**32  # Uniform draws are multiples of its inverse, so that adding a row's number to one is exact.
 _BLOCK = 256
 
@@ -66,8 +63,8 @@ class Lottery:
         return np.asarray(self._bounds.searchsorted(row + random.uniform(), "right"))
 
 
-def stream(task: Task, random: Draws, behaviour: Behaviour) -> Iterator[Transition]:
-    """Endless transitions from the task's source of data."""
+def stream(task: Task, random: Draws, behaviour: Callable[[Array], Array | None]) -> Iterator[Transition]:
+    """Endless transitions from the task's source of data. `behaviour` is as `Learner.behaviour`."""
     mdp = task.mdp
     starts, target, usual = Lottery(mdp.start), task.target.ravel(), task.behaviour.ravel()
     actions, moves = Lottery(task.behaviour), Lottery(mdp.transitions)
