@@ -5,7 +5,6 @@ An agent calls both `copy_targets` and `mix_targets`, and its settings leave one
 
 from typing import Annotated
 
-from canter.agents.agent import Agent
 from canter.agents.settings import AgentSettings
 from canter.core.settings import Count, Within
 from canter.experience.experience import Experience
@@ -37,28 +36,25 @@ class SoftTargetSettings(AgentSettings):
         return super().inapplicable() | dict.fromkeys(idle, reason)
 
 
-def copy_targets(agent: Agent, experience: Experience) -> None:
+TargetSettings = HardTargetSettings | SoftTargetSettings
+
+
+def copy_targets(settings: TargetSettings, experience: Experience, *targets: Target) -> None:
     """Call it as a round of learning begins."""
-    _, period = _schedule(agent.settings)
-    if period and experience.crossed(period):
-        _follow(agent, 1.0)
+    _, period = _share_or_period(settings)
+    if period is not None and experience.crossed(period):
+        for target in targets:
+            target.follow()
 
 
-def mix_targets(agent: Agent) -> None:
+def mix_targets(settings: TargetSettings, *targets: Target) -> None:
     """Call it as an update ends. It is tensor-only."""
-    tau, _ = _schedule(agent.settings)
+    tau, _ = _share_or_period(settings)
     if tau is not None:
-        _follow(agent, tau)
+        for target in targets:
+            target.follow(tau)
 
 
-def _schedule(settings: AgentSettings) -> tuple[float | None, int | None]:
-    """The share and the period, of which one is None."""
-    assert isinstance(settings, HardTargetSettings | SoftTargetSettings)
+def _share_or_period(settings: TargetSettings) -> tuple[float | None, int | None]:
     is_soft = settings.tau is not None if isinstance(settings, HardTargetSettings) else not settings.target_every_steps
     return (settings.tau, None) if is_soft else (None, settings.target_every_steps)
-
-
-def _follow(agent: Agent, tau: float) -> None:
-    for child in agent.children():
-        if isinstance(child, Target):
-            child.follow(tau)

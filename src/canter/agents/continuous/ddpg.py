@@ -69,7 +69,7 @@ class DDPG(Agent):
         return Decision((action + noise).clamp(-1, 1), carry={"noise": noise})
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
-        copy_targets(self, experience)
+        copy_targets(self.settings, experience, self.actor_target, self.critics_target)
         for _ in range(self.settings.updates_per_round):
             batch = self.sample(experience)
             yield self.update_critics(batch, experience.random) | self.update_actor(batch)
@@ -98,7 +98,7 @@ class DDPG(Agent):
         """The actor's step, after which both targets follow."""
         loss = self.actor_loss(batch)
         self.actor_optimizer.step(loss)
-        mix_targets(self)
+        mix_targets(self.settings, self.actor_target, self.critics_target)
         return {"actor_loss": loss}
 
     def value(self, obs: Obs) -> Tensor:

@@ -33,7 +33,7 @@ class DroQ(SAC):
         return Critics(body, ensemble_mlp(2, widths, settings.activation, layer_norm, dropout=settings.dropout))
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
-        copy_targets(self, experience)
+        copy_targets(self.settings, experience, self.critics_target)
         for _ in range(self.settings.updates_per_round - 1):
             yield self.update_critics(self.sample(experience), experience.random)
         batch = self.sample(experience)

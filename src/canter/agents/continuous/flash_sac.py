@@ -111,7 +111,7 @@ class FlashSAC(SAC):
         return Decision(policy.at(noise)[0], carry={"noise": noise, "held": held - 1})
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
-        copy_targets(self, experience)
+        copy_targets(self.settings, experience, self.critics_target)
         for _ in range(self.settings.updates_per_round):
             batch, is_due = self.sample(experience), experience.updates % self.settings.actor_every_updates == 0
             metrics = self.update_actor(batch, experience.random) if is_due else {}
@@ -151,5 +151,5 @@ class FlashSAC(SAC):
         loss = self.critic_loss(batch, error)
         self.critic_optimizer.step(loss)
         project_weights(self.critics)
-        mix_targets(self)
+        mix_targets(self.settings, self.critics_target)
         return {"critic_loss": loss, "priority": divergence.mean(0)}

@@ -77,7 +77,7 @@ class SAC(Agent):
         return Decision(policy.mode() if greedy else policy.sample(random)[0])
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
-        copy_targets(self, experience)
+        copy_targets(self.settings, experience, self.critics_target)
         for _ in range(self.settings.updates_per_round):
             yield self.update(self.sample(experience), experience.random)
 
@@ -109,7 +109,7 @@ class SAC(Agent):
         error = td_error(self.critics(batch.obs, batch.action), target)  # [K, B]
         loss = self.critic_loss(batch, error)
         self.critic_optimizer.step(loss)
-        mix_targets(self)
+        mix_targets(self.settings, self.critics_target)
         return {"critic_loss": loss, "priority": error.abs().mean(0)}
 
     @tensor_only

@@ -103,7 +103,7 @@ class Sunrise(SAC):
         if self.settings.critics_act and not greedy:
             q: Tensor = self.critics(obs, proposals)  # [2N, ..., N]
             return q.mean(0) + self.settings.optimism * q.std(0, correction=0)
-        lots = random.uniform(proposals.shape[:-1])
+        lots = random.uniform(proposals.shape[:-1])  # The episode's member, once there is one, outbids any lot.
         return lots + 2 * obs.carry["member"] if "member" in obs.carry and not greedy else lots
 
     def target(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:  # type: ignore[override]
@@ -132,7 +132,7 @@ class Sunrise(SAC):
         error = td_error(q, target)  # [2, B, N]
         loss = self.critic_loss(batch, error, weight)
         self.critic_optimizer.step(loss)
-        mix_targets(self)
+        mix_targets(self.settings, self.critics_target)
         return {"critic_loss": loss, "backup_weight": weight.mean(), "priority": error.abs().mean((0, -1))}
 
     def update_alpha(self, batch: Batch, log_prob: Tensor) -> Metrics:

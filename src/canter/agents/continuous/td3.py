@@ -25,7 +25,7 @@ class TD3(DDPG):
     settings: Settings
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
-        copy_targets(self, experience)
+        copy_targets(self.settings, experience, self.actor_target, self.critics_target)
         for _ in range(self.settings.updates_per_round):
             batch = self.sample(experience)
             metrics = self.update_critics(batch, experience.random)

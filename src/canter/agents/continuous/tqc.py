@@ -44,8 +44,9 @@ class TQC(SAC):
         """Samples of the soft return: all critics' quantiles pooled, without the highest. [..., kept]."""
         action, log_prob = self.actor(batch.next_obs).sample(random)
         pooled = self.critics_target.network.outputs(batch.next_obs, action).movedim(0, -2).flatten(-2)
-        kept: Tensor = pooled.sort(stable=True).values[..., : pooled.shape[-1] - self.settings.dropped_quantiles]
-        return batch.reward[..., None] + batch.discount[..., None] * (kept - self.alpha * log_prob[..., None])  # type: ignore[no-any-return]
+        kept = pooled.sort(stable=True).values[..., : pooled.shape[-1] - self.settings.dropped_quantiles]
+        next_returns: Tensor = kept - self.alpha * log_prob[..., None]
+        return batch.reward[..., None] + batch.discount[..., None] * next_returns
 
     def critic_loss(self, batch: Batch, target: Tensor) -> Tensor:
         """Each sample's quantile loss, averaged over critics, quantiles and the target's samples."""
@@ -62,7 +63,7 @@ class TQC(SAC):
         losses = self.critic_loss(batch, target)
         loss = batch.mean(losses)
         self.critic_optimizer.step(loss)
-        mix_targets(self)
+        mix_targets(self.settings, self.critics_target)
         return {"critic_loss": loss, "priority": losses}
 
     def value(self, obs: Obs) -> Tensor:

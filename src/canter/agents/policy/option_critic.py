@@ -96,7 +96,7 @@ class OptionCritic(Agent):
         return Decision(policy.mode() if greedy else policy.sample(random), {"option": option, "starts": ~stays}, carry)
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
-        copy_targets(self, experience)
+        copy_targets(self.settings, experience, self.network_target)
         rollout = experience.rollout
         yield self.update(rollout.as_one_batch(return_=self.target(rollout.batch)), experience.random)
 
@@ -124,7 +124,7 @@ class OptionCritic(Agent):
         }
         entropy = batch.mean(policy.entropy())
         self.optimizer.step(sum(losses.values()) - self.settings.entropy_weight * entropy)
-        mix_targets(self)
+        mix_targets(self.settings, self.network_target)
         self.start_rate.lerp_(batch.mean(batch.extras["starts"].float()), 0.05)
         use = {f"option_use/{k}": batch.mean((option == k).float()) for k in range(self.settings.options)}
         return losses | use | {"entropy": entropy, "option_duration": 1 / self.start_rate.clamp(min=1e-6)}

@@ -75,7 +75,7 @@ class DQN(QAgent):
             return Decision(self.q(obs).argmax(-1))
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
-        copy_targets(self, experience)
+        copy_targets(self.settings, experience, self.q_target)
         for _ in range(self.settings.updates_per_round):
             yield self.update(self.sample(experience), experience.random)
 
@@ -106,5 +106,5 @@ class DQN(QAgent):
             losses, priority = self.critic_loss(batch, random)
         loss = batch.mean(losses)
         self.optimizer.step(loss)
-        mix_targets(self)
+        mix_targets(self.settings, self.q_target)
         return {"critic_loss": loss, "priority": priority}

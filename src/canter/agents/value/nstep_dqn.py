@@ -34,7 +34,7 @@ class NStepDQN(QAgent):
         self.q_target = Target(self.q)
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
-        copy_targets(self, experience)
+        copy_targets(self.settings, experience, self.q_target)
         rollout = experience.rollout
         yield self.update(rollout.as_one_batch(return_=self.target(rollout.batch)), experience.random)
 
@@ -47,5 +47,5 @@ class NStepDQN(QAgent):
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
         metrics = self.fit(batch, batch.extras["return_"])
-        mix_targets(self)
+        mix_targets(self.settings, self.q_target)
         return metrics
