@@ -227,6 +227,19 @@ def test_a_policy_with_memory_is_asked_as_if_it_had_seen_each_episode(make_polic
             offline.estimate(sampling(policy), data, **BRIEF)
 
 
+def test_a_seat_is_asked_with_its_own_identity():
+    games = pytest.importorskip("games")
+    frames = [{"ant_0": (word, 1), "ant_1": (word, 1)} for word in ("acts", "acts", "wins")]
+    team = games.train("ppo", lambda: games.Scripted(frames), steps=16, identity=True).policy
+    data = {"obs": [[0, 1]] * 3, "action": [0, 1, 2], "reward": [1, 2, 3], "next_obs": [[1, 1]] * 3}
+    data["terminated"] = [True] * 3
+    assert follow(team["ant_1"], read_log(data), 0.9, 0).state["obs/identity"].tolist() == [1] * 3
+    with pytest.raises(CanterError, match="one seat's"):
+        offline.estimate(team, data, **BRIEF)
+    with pytest.raises(CanterError, match="several agents"):
+        offline.collect(team, lambda: games.Scripted(frames), "data")
+
+
 class Awkward(gymnasium.Env):
     observation_space = spaces.Dict(
         [

@@ -15,7 +15,7 @@ _OFTEN = 10  # A state that was logged this often, never with some action, shows
 _HORIZON = 100  # Steps for which the policy is followed through a table.
 _NEIGHBOURS, _QUERIES, _SEARCHED_VALUES = 50, 500, 2**22
 _ALIKE = 0.5  # Two continuous actions are alike within this many deviations.
-_THIN = 0.2  # The share of states without a like action among their neighbours, above which there is a warning.
+_THIN = 0.2  # Data that fail the policy more often than this are too thin.
 
 
 def check_coverage(data: Transitions) -> None:
@@ -36,7 +36,7 @@ def _check_values(leaf: Leaf, taken: Array, wanted: Array) -> None:
     for element, (logged, chosen) in enumerate(zip(taken.T, wanted.T, strict=True)):
         name = leaf.name.removeprefix("action/") + (f"[{element}]" if leaf.size > 1 else "")
         if leaf.kind == "category":
-            missing, limit = ~np.isin(chosen, logged), _RARE
+            missing, limit = ~np.isin(chosen, logged), 0.0
         else:  # A continuous value is never met exactly, so a network must be trusted a little beyond the data.
             low, high = logged.min(), logged.max()
             margin = (high - low) / 4 + 1e-4 * (1 + abs(high))
@@ -44,8 +44,8 @@ def _check_values(leaf: Leaf, taken: Array, wanted: Array) -> None:
         if missing.mean() > limit:
             value = chosen[missing][0] if leaf.kind == "category" else f"near {chosen[missing][0]:.3g}"
             raise DataError(
-                f"The behaviour never takes {name} {value}. The policy takes such an action at {missing.mean():.0%} "
-                f"of the logged observations, so the data cannot say what follows. {_REMEDY}"
+                f"The behaviour never takes {name} {value}. The policy does, in {missing.sum():,} of "
+                f"{len(missing):,} cases, and the data cannot say what follows. {_REMEDY}"
             )
 
 
@@ -58,11 +58,11 @@ def _check_table(data: Transitions) -> None:
     pair = np.unique(keys, return_inverse=True)[1]
     logged, wanted = pair[:count], pair[count:]
     times = np.bincount(logged, minlength=pair.max() + 1)
-    is_gap = (times[wanted] == 0) & (np.bincount(state[:count], minlength=state.max() + 1) >= _OFTEN)[
-        state[count:]
-    ].repeat(draws)
+    visits = np.bincount(state[:count], minlength=state.max() + 1)
+    is_gap = (times[wanted] == 0) & (visits[state[count:]] >= _OFTEN).repeat(draws)
     if not is_gap.any():
         return
+    # The chance of being at each row of `reached`, and that of having met each pair. A gap leads nowhere.
     arriving, met = np.append(np.zeros(count), np.full(data.starts, 1 / data.starts)), np.zeros(len(times))
     for _ in range(_HORIZON):
         leaving = np.bincount(wanted, arriving.repeat(draws) / draws, len(times))
@@ -72,7 +72,7 @@ def _check_table(data: Transitions) -> None:
         arriving = np.append(data.gamma * through * ~data.terminated, np.full(data.starts, restarting))
     chance = met[np.unique(wanted[is_gap])].sum()
     if chance > _RARE:
-        worst = np.argmax(met[wanted] * is_gap)
+        worst = int(np.argmax(met[wanted] * is_gap))
         place = _described(rows_of(data.reached, worst // draws))
         message = (
             f"The behaviour never takes {_described(rows_of(chosen, worst))} at {place}, and the policy does. It meets "
@@ -90,8 +90,8 @@ def _check_neighbours(data: Transitions, acting: Array) -> None:
     asked = generator.choice(acting, _QUERIES)
     known, places = _flat(rows_of(data.state, rows)), _flat(rows_of(data.reached, asked))
     centre, unit = known.mean(0), np.where(known.std(0) > 0, known.std(0), 1)
-    distance = torch.cdist(*(torch.from_numpy((each - centre) / unit).float() for each in (places, known)))
-    near = rows[distance.topk(min(_NEIGHBOURS, len(rows)), largest=False).indices.numpy()]
+    here, there = (torch.from_numpy((each - centre) / unit).float() for each in (places, known))
+    near = rows[torch.cdist(here, there).topk(min(_NEIGHBOURS, len(rows)), largest=False).indices.numpy()]
     covered = np.ones(_QUERIES, bool)
     for name, column in data.action.items():
         gap = (column[near] - data.chosen[name][asked, :1]).reshape(*near.shape, -1)

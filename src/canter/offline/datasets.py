@@ -1,6 +1,7 @@
 """Minari datasets and files of arrays. Reading one runs nothing that it names, and downloads nothing."""
 
 import dataclasses
+import importlib
 import os
 import re
 import shutil
@@ -189,8 +190,7 @@ def _minari_root() -> Path:
 
 def _minari() -> Any:
     try:
-        import h5py  # noqa: F401
-        import minari
+        importlib.import_module("h5py")
+        return importlib.import_module("minari")
     except ImportError:
         raise missing_extra("datasets", "A Minari dataset") from None
-    return minari

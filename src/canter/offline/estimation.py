@@ -25,6 +25,7 @@ from canter.offline.fqe import FQE
 from canter.offline.transitions import Transitions
 from canter.runs.policy import Policy
 from canter.runs.policy_file import load
+from canter.runs.team_policy import TeamPolicy
 from canter.training.engine import using_threads
 from canter.training.evaluation import show_return
 
@@ -105,7 +106,12 @@ def estimate(
     tuned = _settings_for(kinds, settings)
     policy = load(policy) if isinstance(policy, str | Path) else policy
     if not isinstance(policy, Policy):
-        raise SettingError(f"{policy!r:.80} is not one agent's policy. Give canter.load(folder), or a seat of a team.")
+        raise SettingError(f"{policy!r:.80} is not one of Canter's policies. Give canter.load(folder), or the folder.")
+    if isinstance(policy, TeamPolicy) and not policy.interchangeable:
+        raise SettingError(
+            "This policy acts differently for each agent. Give one seat's, as policy[agent] in Python or with --agent "
+            "on the command line, and that agent's transitions."
+        )
     discount = 1.0 if asked.rate else _USUAL_GAMMA if asked.gamma is None else asked.gamma
 
     values: dict[str, list[float]] = {name: [] for name in kinds}

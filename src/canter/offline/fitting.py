@@ -148,9 +148,10 @@ def fit(
         ObsStatistics(model.leaves).absorb(inputs, model.modules())
         targets = [module for module in model.modules() if isinstance(module, Target)]
         period, lr = getattr(settings, "target_every_updates", 1), model.lr.numpy()
+        schedule: Schedule = vars(settings)["lr"]  # To type checkers, the attribute is what an agent sees.
         stream = samples(settings.batch_size, derive_generator(seed, "samples"))
         for count in range(1, settings.updates + 1):
-            lr[()] = Schedule.at(vars(settings)["lr"], count - 1, settings.updates)
+            lr[()] = schedule.at(count - 1, settings.updates)
             loss = model.update(next(stream))
             for target in targets if count % period == 0 else ():
                 target.follow()

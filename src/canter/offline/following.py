@@ -26,8 +26,9 @@ _DRAWS = 16  # Of a policy that samples, at each observation.
 def follow(policy: Policy, log: Log, gamma: float, seed: int) -> Transitions:
     """The state is all that the policy was trained on and the log holds: observation, mask and memory."""
     codec = policy.codec
-    sees_all = all(log.find("obs", field.path) is not None for field in codec.fields)
-    fields = [field for field in codec.fields if sees_all or not field.leaf.critic_only]
+    fields = [field for field in codec.fields if field.leaf.name not in policy.fixed]
+    sees_all = all(log.find("obs", field.path) is not None for field in fields)
+    fields = fields if sees_all else policy.observed
     _check_spaces(policy, fields, log)
     if policy.sample and policy.agent.carry_shapes():
         raise DataError(
@@ -35,7 +36,8 @@ def follow(policy: Policy, log: Log, gamma: float, seed: int) -> Transitions:
             "step, which the data do not record. Estimate its deterministic form, without sample."
         )
     passenger = _Passenger(policy, sees_all, seed)
-    obs, next_obs = (_named("obs", log.leaves(name, fields)) for name in ("obs", "next_obs"))
+    fixed = {name: np.full(len(log), value) for name, value in policy.fixed.items()}
+    obs, next_obs = (_named("obs", log.leaves(name, fields) | fixed) for name in ("obs", "next_obs"))
     first = log.firsts(obs, next_obs, in_order=passenger.remembers)
     if policy.masked:
         obs["mask"], next_obs["mask"] = (mask.astype(np.uint8) for mask in log.masks(sum(codec.spaces.choices)))
@@ -131,8 +133,8 @@ def _action_fields(node: ActionNode, path: KeyPath = ()) -> Iterator[ObsField]:
         if part.kind == "number":
             yield ObsField(path, Leaf(name=name, kind="number", shape=part.shape, dtype="float32"))
         else:
-            values = {"sizes": part.sizes, "starts": part.starts}
-            yield ObsField(path, Leaf(name=name, kind="category", shape=part.shape, dtype="int64", **values))
+            leaf = Leaf(name=name, kind="category", shape=part.shape, dtype="int64")
+            yield ObsField(path, dataclasses.replace(leaf, sizes=part.sizes, starts=part.starts))
         return
     for key, member in zip(node.keys or range(len(node.members)), node.members, strict=True):
         yield from _action_fields(member, (*path, key))

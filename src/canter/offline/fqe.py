@@ -1,5 +1,7 @@
 """Fitted Q evaluation (Le, Voloshin and Yue 2019)."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,7 @@ class FQE(Estimator):
         super().__init__(data, settings)
         gamma, self.q = data.gamma, self.make_network()
         self.q_target, self.optimizer = Target(self.q), self.make_optimizer(self.q)
-        self.scale = (1 - gamma**2) ** 0.5  # Of rewards: a discounted sum of independent ones then varies by 1.
+        self.scale = math.sqrt(1 - gamma**2)  # Of rewards: a discounted sum of independent ones then varies by 1.
         self.lowest, self.highest = (self.scale * reward / (1 - gamma) for reward in data.reward_range)
         if gamma ** (refreshes := settings.updates // settings.target_every_updates) > _UNSEEN:
             warn(
@@ -36,7 +38,7 @@ class FQE(Estimator):
 
     def target(self, sample: Sample) -> Tensor:
         next_q: Tensor = self.q_target(sample.next_pair).clamp(self.lowest, self.highest)
-        return self.scale * sample.reward + sample.discount * next_q
+        return sample.reward * self.scale + sample.discount * next_q
 
     @tensor_only
     def update(self, sample: Sample) -> Tensor:

@@ -147,9 +147,8 @@ def checked(given: Any, name: str, field: ObsField, rows: int) -> Array:
 def _leaf_of(column: Any, path: KeyPath) -> Any:
     if not path:
         return column
-    if isinstance(column, Mapping | tuple):
-        return _leaf_of(column[path[0]], path[1:])
-    return _leaf_of([row[path[0]] for row in column], path[1:])
+    is_rows = not isinstance(column, Mapping | tuple)
+    return _leaf_of([row[path[0]] for row in column] if is_rows else column[path[0]], path[1:])
 
 
 def _numbers(given: Any, label: str) -> Array:

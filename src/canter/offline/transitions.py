@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -129,7 +129,7 @@ def as_obs(table: Table) -> Obs:
     return Obs(leaves={name: torch.from_numpy(rows)[:, None] for name, rows in table.items()})
 
 
-def rows_of(table: Table, index: slice | Array | tuple[slice | Array | int, ...]) -> Table:
+def rows_of(table: Table, index: Any) -> Table:
     return {name: column[index] for name, column in table.items()}
 
 

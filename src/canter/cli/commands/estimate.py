@@ -13,6 +13,7 @@ from canter.runs.policy_file import PolicyFile, find_policy_file
 
 class Options(PolicyOptions, Question):
     methods: tuple[str, ...] = ()  # Names, or your own as file.py:Class. Empty: all that can answer.
+    agent: str | None = None  # With several agents: the one whose transitions the data hold.
     json: bool = False  # Print JSON, with every seed's estimate.
 
 
@@ -37,6 +38,7 @@ def run(words: Sequence[str]) -> int:
     trained = PolicyFile.read(find_policy_file(arguments.path))
     ours = settings_of(Options).keys() | ((trained.code | trained.settings).keys() - offered)
     policy, stored, options = open_policy(arguments.path, {name: typed[name] for name in typed.keys() & ours}, Options)
+    policy = policy if options.agent is None else policy[options.agent]
     asked = {name: getattr(options, name) for name in ("methods", *settings_of(Question))}
     result = estimate(policy, arguments.data, **asked, **{name: typed[name] for name in typed.keys() - ours})
     if options.json:
