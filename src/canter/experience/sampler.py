@@ -109,10 +109,11 @@ class Sampler:
 
     def _look_back(self, rows: Array, length: int) -> tuple[list[Array], Array]:
         """The rows that lead up to each, and whether they are all still held, with their stacked frames."""
-        chain = [rows]
-        for _ in range(length - 1):
+        chain = [self.journal.previous(rows), rows]
+        for _ in range(length - 2):
             chain.insert(0, self.journal.previous(chain[0]))
-        held = self.journal.frames(chain[0], self._frames)[:, 0] >= self.journal.start
+        oldest = chain[0] if self._frames == 1 else self.journal.frames(chain[0], self._frames)[:, 0]
+        held = oldest >= self.journal.start
         return chain, held if self._episodes is None else held & self._episodes.kept(rows)
 
     def _are_whole(self, rows: Array) -> tuple[Array, Window | None]:
