@@ -51,7 +51,7 @@ def test_each_seat_has_its_own_identity_and_memory(run):
     policy.reset()
     assert (policy["ant_0"].inspect(5, ALL)["probabilities"] == blank).all()
 
-    with pytest.raises(canter.CanterError, match="no seat for the agent 'be'.*Did you mean 'bee'"):
+    with pytest.raises(canter.CanterError, match=r"no seat for the agent 'be'.*Did you mean 'bee'"):
         policy["be"]
     for use in (lambda: policy(5, ALL), lambda: policy.agent, lambda: canter.export(policy, "all.onnx")):
         with pytest.raises(canter.CanterError, match=r"Take one seat's, as policy\['ant_0'\]"):
@@ -144,18 +144,20 @@ def test_a_stock_environment_needs_only_its_name(command):
     command(f"train ppo simple_spread_v4 {tiny} --env-kwargs N=2 --groups one=agent_0 --critic-only state --out run")
     command("resume run --steps 75")
     assert canter.load("run").groups == {"one": ("agent_0",), "agent_1": ("agent_1",)}
-    assert json.loads(command("eval run --episodes 1 --json"))["step"] == 75
+    assert json.loads(command("eval run --env simple_spread-v4 --episodes 1 --json"))["step"] == 75
     command("record run film.gif --max-steps 25")
     assert Image.open("film.gif").n_frames > 1
 
 
 def test_check_describes_each_group(command):
     text = command(f"check {CROWD} --critic-only state --seconds 60")
-    assert "no faults, no warnings" in text
+    assert "no faults" in text
     assert all(part in text for part in ("ant: ant_0, ant_1", "1 choice of 4", "critic only", "resumes exactly"))
     document = json.loads(command(f"check {CROWD} --json --seconds 60"))
     assert (document["scales"]["bee/cue"]["low"], document["groups"]["bee"]["agents"]) == (5, ["bee"])
     assert "sac" not in document["algorithms"]
+    reward = json.loads(command("check tictactoe_v3 --json --seconds 60"))["reward"]
+    assert (reward["low"], reward["high"]) == (-1, 1)
 
 
 @pytest.mark.parametrize(

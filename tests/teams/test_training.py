@@ -4,15 +4,19 @@ import functools
 
 import numpy as np
 import pytest
-from games import Crowd, Scripted, Together, train
+from games import ON_POLICY, QUIET, Crowd, Scripted, Together, train
 from gymnasium import spaces
 from outcomes import StopAt, assert_same_run, differing, no_stray_warnings, stored_policy
 from pettingzoo.utils import parallel_to_aec
+from subjects import subjects
 
 import canter
+from canter.agents.registry import ALGORITHMS
 from canter.envs.probes import ConstantReward, CueMatching
+from canter.envs.source import EnvSource
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.weights import learned_weights, whole_state
+from canter.training.evaluation import evaluate_on, opened
 
 pytestmark = no_stray_warnings
 
@@ -35,7 +39,7 @@ class Lengthen(canter.Callback):
         ("ppo", {"memory": "lstm", "identity": True, "critic_only": ["state"], "eval_every_steps": 40}),
         ("dqn", {"n_step": 2, "frame_stack": 2, "team_reward": True, "priority_exponent": 0.5}),
         ("sac", {"env_kwargs": {"continuous": True}, "asynchronous": True, "steps": 200}),
-        ("ppo", {"asynchronous": True, "steps": 200}),
+        ("ppo", {"asynchronous": True, "steps": 200, "curiosity": "icm"}),
     ],
 )
 def test_a_run_resumes_to_the_bit_while_agents_wait(algorithm, settings):
@@ -78,6 +82,25 @@ def test_every_group_learns_its_task(algorithm, settings):
     assert paid == pytest.approx({"ant_0": 1, "ant_1": 1, "bee": 1}, abs=0.1)
 
 
+@pytest.mark.parametrize("subject", subjects(ALGORITHMS, both_kinds=False), ids=str)
+def test_every_algorithm_trains_a_team_that_plays_as_it_did_once_loaded(subject):
+    env = functools.partial(Crowd, continuous=subject.continuous)
+    short = {"steps": 80, "update_every_steps": 16, "rollout_steps": 2, "epochs": 1, "hidden": (8, 8)}
+    run = subject.train(env, identity=True, drop_keys=["noise"], **short)
+    assert run.metrics.filter(like="ant/").notna().any().any()
+    assert run.metrics.filter(like="bee/").notna().any().any()
+    live, loaded = (canter.evaluate(each, env, episodes=1, table=True) for each in (run.policy, canter.load(run.path)))
+    assert live.table.equals(loaded.table)
+
+
+def test_a_study_scores_the_teams_return():
+    settings = QUIET | ON_POLICY | {"steps": 40, "score_episodes": 3}
+    study = canter.compare(["ppo", "random"], Crowd, seeds=1, jobs=1, out="study", **settings)
+    trained = study.runs.set_index("method").loc["ppo"]
+    assert trained["score"] == canter.evaluate(canter.load(trained["path"]), Crowd, episodes=3).mean
+    assert set(study.runs["status"]) == {"finished"}
+
+
 class Opposites(Scripted):
     """Both see the same, and each is paid for the action of its own number."""
 
@@ -110,7 +133,7 @@ def test_groups_are_named_and_the_rest_go_by_their_spaces():
     assert run.policy.groups == {"left": ("red_0", "red_1", "odd"), "blue": ("blue_0", "blue_1"), "big": ("big",)}
     first, second, _ = (next(agent.actor.parameters()) for agent in run.agents.values())
     assert not first.equal(second)
-    with pytest.raises(canter.CanterError, match="each of the groups .*'left'.*`agents`"):
+    with pytest.raises(canter.CanterError, match=r"each of the groups .*'left'.*`agents`"):
         _ = run.agent
 
 
@@ -147,6 +170,13 @@ def test_the_same_game_in_turns_pays_the_same():
 
 class Named(Scripted):
     metadata, render_mode = {"name": "named"}, None
+
+
+def test_a_zombie_episode_does_not_depend_on_the_one_before():
+    play = functools.partial(evaluate_on, lambda obs: 5, episodes=1, seed=0, max_steps=99)
+    with opened(EnvSource("knights_archers_zombies_v11", {"spawn_delay": 5, "max_cycles": 7})) as env:
+        states = [(play(env), env.env.state())[1] for _ in range(2)]
+    np.testing.assert_array_equal(*states)
 
 
 def test_a_changed_team_is_another_run():

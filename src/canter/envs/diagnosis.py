@@ -140,9 +140,10 @@ def _play_at_random(envs: Envs, diagnosis: Diagnosis, seconds: float, episodes: 
         began = time.perf_counter()
         envs.step(parts)
         stepping_seconds += time.perf_counter() - began
-        if not arrival.first.all():
-            diagnosis.reward = diagnosis.reward or Scale()
-            diagnosis.reward.add(arrival.reward[~arrival.first])
+        for _, own in groups:  # Each agent's, since a team's may always sum to nothing.
+            if not own.first.all():
+                diagnosis.reward = diagnosis.reward or Scale()
+                diagnosis.reward.add(own.reward[~own.first])
         returns += arrival.reward
         lengths += ~arrival.first
         for index in envs.ended:

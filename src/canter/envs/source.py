@@ -103,15 +103,8 @@ class EnvSource:
         return self._finish(env)
 
     def _from_spec(self, kwargs: dict[str, Any]) -> Any:
-        if isinstance(self.maker, TeamSpec):
-            try:
-                return cast(Any, self.maker.entry_point)(**self.maker.kwargs | kwargs)
-            except TypeError as error:  # Their makers pass on any keyword.
-                if "unexpected keyword" not in str(error):
-                    raise
-                raise SettingError(f"env_kwargs does not fit {self.name}: {error}.") from None
         with _explaining_imports(self.maker):
-            env = gymnasium.make(self.maker, **kwargs)
+            env = self.maker.build(kwargs) if isinstance(self.maker, TeamSpec) else gymnasium.make(self.maker, **kwargs)
         return self._family.protocol(env) if self._family and self._family.protocol else env
 
     def _from_callable(self, index: int, kwargs: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Gives each agent of an environment the policy that is to play it."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -46,12 +47,12 @@ def _by_agent(players: Players, team: Team, seed: int) -> dict[AgentId, Callable
         if absent := [agent for agent in given if agent not in named]:
             raise SettingError(f"No policy is given for {name_some(absent)}. Give every agent one, or {RANDOM!r}.")
         given = named
-    seats = {}
+    seats, chance = {}, functools.cache(lambda: random_policy(team, seed))
     for agent in team.agents:
         policy = given[str(agent)]
         if isinstance(policy, TeamPolicy):
             policy = policy[next(iter(policy)) if policy.interchangeable else agent]
-        seats[agent] = random_policy(team, seed)[agent] if isinstance(policy, str) and policy == RANDOM else policy
+        seats[agent] = chance()[agent] if isinstance(policy, str) and policy == RANDOM else policy
     return seats
 
 

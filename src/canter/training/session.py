@@ -110,7 +110,8 @@ class Session:
             agents = build_agents(config, world.groups)
             archive = Archive(self.folder, self.text_log, config, agents, world.groups, self._describe_run)
         if self._before is None:
-            choices = choose(config, agents[0], len(world.arrival.first))
+            largest = max(agents, key=lambda agent: sum(weight.numel() for weight in agent.parameters()))
+            choices = choose(config, largest, len(world.arrival.first))
             if config.run.init_from is not None:
                 for agent, group in zip(agents, world.groups, strict=True):
                     init_from(agent, self._follow_move(config.run.init_from), group.name)

@@ -13,6 +13,7 @@ from canter.core.errors import SettingError
 from canter.core.settings import Count, CountOrZero, Share, settings_of
 from canter.envs.curriculum import split_tasks
 from canter.envs.episodes import MAX_EPISODE_STEPS, Players
+from canter.envs.families import known_specs
 from canter.envs.source import EnvSource
 from canter.runs.settings import RunSettings
 
@@ -150,6 +151,8 @@ def environment(
     code = stored.code | code_among(stored.settings, known)
     tasks = split_tasks(stored.env)
     env = options.env or tasks[-1]
+    if options.env and ":" not in env and (spec := known_specs(env).get(env)):
+        env = spec.id  # PettingZoo's ids have several spellings.
     # The run's arguments are for the run's environment, from whichever file that now comes.
     same = env.rpartition(":")[2] in [task.rpartition(":")[2] for task in tasks]
     needed = {name: code[name] for name in ("wrappers", *["env_kwargs"] * same) if name in code}

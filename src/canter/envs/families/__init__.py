@@ -93,7 +93,14 @@ FAMILIES = (
     replace(_DM_CONTROL, name="dm-control-pixels", switch="pixels", settings={"frame_stack": 3}),
     _DM_CONTROL,
     Family("mpe", "mpe2", extra="multi-agent", modules=("pettingzoo", "mpe2"), ids="mpe/"),
-    Family("pettingzoo", "pettingzoo", extra="multi-agent", modules=("pettingzoo",), ids="(classic|butterfly|sisl)/"),
+    Family(
+        "pettingzoo",
+        "pettingzoo",
+        extra="multi-agent",
+        modules=("pettingzoo",),
+        ids="(classic|butterfly|sisl)/",
+        protocol=zoo.protocol,
+    ),
     Family("flatland", f"{__name__}.flatland", extra="flatland", modules=("flatland", "pettingzoo")),
 )
 

@@ -4,10 +4,11 @@ import importlib
 import importlib.util
 import re
 import sys
+from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from canter.core.errors import missing_extra
+from canter.core.errors import SettingError, missing_extra
 
 _FLATLAND = f"{__package__}.flatland:Flatland"
 _VERSION = re.compile(r"_v(?=\d+$)")
@@ -16,6 +17,27 @@ _VERSION = re.compile(r"_v(?=\d+$)")
 class TeamSpec(EnvSpec):
     """Its entry point builds a PettingZoo environment, which `gymnasium.make` would refuse."""
 
+    def build(self, kwargs: dict[str, Any]) -> Any:
+        creator: Any = self.entry_point
+        try:
+            return creator(**self.kwargs | kwargs)
+        except TypeError as error:  # PettingZoo's makers pass on any keyword, so it cannot be checked beforehand.
+            if "unexpected keyword" not in str(error):
+                raise
+            raise SettingError(f"env_kwargs does not fit {self.id}: {error}.") from None
+
+
+def protocol(env: Any) -> Any:
+    """Restarts the timer of knights_archers_zombies at each reset. Otherwise an episode depends on those before it."""
+    from pettingzoo.utils import BaseParallelWrapper
+
+    class FreshTimer(BaseParallelWrapper):  # type: ignore[misc]
+        def reset(self, seed: int | None = None, options: Any = None) -> Any:
+            self.unwrapped.zombie_spawn_interval.reset()
+            return self.env.reset(seed=seed, options=options)
+
+    return FreshTimer(env) if hasattr(env.unwrapped, "zombie_spawn_interval") else env
+
 
 def specs(env_id: str) -> dict[str, EnvSpec]:
     """Each by its full id, and in the spelling of `env_id`: without its namespace, or with `_v` for `-v`.
@@ -23,6 +45,8 @@ def specs(env_id: str) -> dict[str, EnvSpec]:
     An environment that has both forms is given in the parallel one.
     """
     found: dict[str, EnvSpec] = {"Flatland-v0": TeamSpec("Flatland-v0", _FLATLAND)}
+    if env_id in found:
+        return found
     if not importlib.util.find_spec("pettingzoo"):
         if _VERSION.search(env_id):
             raise missing_extra("multi-agent", env_id)

@@ -80,7 +80,8 @@ class TeamStepper(CopiesStepper[Team]):
             seats.put(row, report)
             if report.asked:
                 asked.append((agent, seats, row))
-        if self.survey.groups[0].state:
+        # Only where it is read: an environment whose agents have all terminated may have no state to give.
+        if self.survey.groups[0].state and any(report.asked or report.truncated for report in reports.values()):
             with located(where, "state"):
                 state = {STATE_KEY: self._envs[index].env.state()}
                 for seats in self._groups:
