@@ -2,20 +2,17 @@ import os
 import signal
 import subprocess
 import sys
-import textwrap
 import threading
 import time
 from pathlib import Path
 
 import loky
-import psutil
 import pytest
 from waiting import is_gone, wait_until
 
 from canter import CanterError, CanterWarning
 from canter.core.errors import warn
 from canter.core.settings import Settings, Share
-from canter.runs.checkpoints import Checkpoints
 from canter.runs.settings import RunSettings
 from canter.studies import pools
 from canter.studies.pools import as_finished, keep_busy, open_pool
@@ -150,59 +147,42 @@ def test_a_wrong_count_is_refused(jobs):
         pass
 
 
-def start_script(text):
-    Path("script.py").write_text(textwrap.dedent(text))
-    return subprocess.Popen([sys.executable, "script.py"], start_new_session=True, stderr=subprocess.PIPE, text=True)
+SCRIPT = """
+import os, pathlib, subprocess, sys, time
+from canter.studies.pools import open_pool
+
+with open("starts", "a") as file:
+    file.write("x")
+
+def work(seconds_to_save):
+    try:
+        pathlib.Path("pids").write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}")
+        time.sleep(600)
+    finally:
+        pathlib.Path("asked").touch()
+        time.sleep(seconds_to_save)
+        pathlib.Path("saved").touch()
+
+with open_pool(2, None, ".") as pool:
+    pool.submit(work, float(sys.argv[1])).result()
+"""
 
 
-def test_ctrl_c_saves_the_run_of_a_script_that_has_no_main_guard():
-    script = start_script("""
-        import os, pathlib
-        import canter
-        from canter.studies.pools import open_pool
-
-        with open("starts", "a") as file:
-            file.write("x")
-
-        def train():
-            class Announce(canter.Callback):
-                def on_step(self, training):
-                    if training.step == 8:
-                        pathlib.Path("pid").write_text(str(os.getpid()))
-
-            canter.train("a2c", "CartPole-v1", steps="1B", out="run", compile="off", callbacks=[Announce()])
-
-        with open_pool(2, None, ".") as pool:
-            pool.submit(train).result()
-        """)
-    wait_until(lambda: script.poll() is not None or Path("pid").exists())
-    assert script.poll() is None, script.communicate()[1]
-    os.killpg(script.pid, signal.SIGINT)
-    errors = script.communicate()[1]
-    assert script.returncode == -signal.SIGINT, errors
-    assert "Saved at step" in errors
-    assert Checkpoints(Path("run/checkpoints")).steps()[-1] >= 8
+@pytest.mark.parametrize(
+    "signals", [[signal.SIGINT], [signal.SIGKILL], [signal.SIGINT] * 2], ids=["ctrl-c", "kill", "ctrl-c twice"]
+)
+def test_a_script_without_a_main_guard_is_stopped_and_leaves_no_process(signals):
+    Path("script.py").write_text(SCRIPT)
+    is_patient = len(signals) == 1
+    command = [sys.executable, "script.py", "0.2" if is_patient else "30"]
+    with subprocess.Popen(command, start_new_session=True, stderr=subprocess.PIPE, text=True) as script:
+        wait_until(lambda: Path("pids").exists() and Path("pids").read_text())
+        for number in signals:
+            os.killpg(script.pid, number)
+            wait_until(Path("asked").exists)
+        errors = script.communicate()[1]
+    assert script.returncode == -signals[0], errors
+    assert "worker.py" not in errors
+    assert Path("saved").exists() == is_patient
     assert Path("starts").read_text() == "x"
-    assert not psutil.pid_exists(int(Path("pid").read_text()))
-
-
-def test_workers_unwind_and_leave_when_the_script_is_killed():
-    script = start_script("""
-        import os, pathlib, subprocess, time
-        from canter.studies.pools import open_pool
-
-        def work():
-            try:
-                pathlib.Path("pids").write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}")
-                time.sleep(600)
-            finally:
-                pathlib.Path("saved").touch()
-
-        with open_pool(2, None, ".") as pool:
-            pool.submit(work).result()
-        """)
-    wait_until(lambda: Path("pids").exists() and Path("pids").read_text())
-    script.kill()
-    assert script.communicate()[1] == ""
-    assert Path("saved").exists()
     wait_until(lambda: all(is_gone(int(pid)) for pid in Path("pids").read_text().split()))

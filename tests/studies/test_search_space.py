@@ -44,7 +44,8 @@ def test_a_subclass_gets_what_its_own_rules_allow():
         bonus: float = 0.5
 
         def __post_init__(self):
-            if self.batch_size > 256 or self.clip.start > 0.3:
+            assert self.batch_size <= 256
+            if self.clip.start > 0.3:
                 raise ValueError("too large")
 
     space = shown(read_space(None, Mine(), ()))

@@ -207,6 +207,20 @@ def test_a_failed_trial_is_reported_and_stops_no_other(capsys):
     assert not Path(f"t/trials/{failed['trial']}/seed-1001").exists()
 
 
+def test_a_combination_that_the_algorithm_forbids_fails_its_trial_alone():
+    class Picky(load_object("mine.py:Fixed")):
+        class Settings(load_object("mine.py:Fixed").Settings):
+            def __post_init__(self):
+                assert self.gamma == 0.99 or self.epsilon.share == 0.5, "one at a time"
+
+    settings = SMALL | {"jobs": 1, "trials": 4, "prune": False, "lr": 0.1}
+    table = canter.tune(Picky, "mine.py:Bandit", **settings).trials
+    is_allowed = (table["gamma"] == 0.99) | table["epsilon"].str.contains("50%")
+    assert set(table["status"][is_allowed]) == {"finished"}
+    assert set(table["problem"][~is_allowed].str.contains("one at a time")) == {True}
+    assert Path("runs/tuning-1/best.toml").exists()
+
+
 def test_failures_alone_end_the_search_and_give_way_once_mended():
     with pytest.raises(CanterError, match=r"(?s)10 trials failed in a row.*the arm broke"):
         tune({"low": 0, "high": 19}, env_kwargs={"broken": list(range(20))})

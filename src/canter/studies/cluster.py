@@ -11,6 +11,7 @@ import os
 import secrets
 import shutil
 import sys
+import sysconfig
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, wait
@@ -58,7 +59,7 @@ class ClusterPool:
         self._running: dict[str, Any] = {}  # Dask drops a task once nothing refers to its future.
         self._fault: CanterError | None = None
         trial = Errand.of(functools.partial(len, [needs]), self._registry)
-        own_path = tuple(each for each in import_path() if not each.startswith((sys.prefix, sys.base_prefix)))
+        own_path = tuple(filter(_is_the_users, import_path()))
         with contextlib.ExitStack() as stack:
             self._client = stack.enter_context(_connected(scheduler))
             scratch = stack.enter_context(_scratch_folder(shared_folder.absolute()))
@@ -160,6 +161,11 @@ def _scratch_folder(shared_folder: Path) -> Iterator[Path]:
         yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _is_the_users(folder: str) -> bool:
+    is_installed = Path(folder).name in ("site-packages", "dist-packages")
+    return not is_installed and not Path(folder).is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def _lost_scheduler() -> RunError:

@@ -82,8 +82,8 @@ class Search:
         else:
             try:
                 self._line_up(trial)
-            except ValueError as error:  # A combination of settings that the checks at the start did not meet.
-                self._end(trial, "failed", str(error))
+            except (ValueError, AssertionError) as error:  # A combination that the checks at the start did not meet.
+                self._end(trial, "failed", f"Its settings are not valid together. {error}")
 
     def _line_up(self, trial: Trial) -> None:
         known, model = settings_of(type(self._space.base)), self._model

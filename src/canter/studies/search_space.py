@@ -266,6 +266,6 @@ def _allowed(setting: Setting, base: AgentSettings, others: Collection[Any]) -> 
 def _is_allowed(base: AgentSettings, name: str, value: Any) -> bool:
     try:
         replace(base, **{name: value})
-    except ValueError:
+    except (ValueError, AssertionError):
         return False
     return True

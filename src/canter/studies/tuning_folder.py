@@ -8,6 +8,7 @@ best.toml            the winner, as a settings file
 """
 
 import itertools
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -81,7 +82,7 @@ class TuningFolder:
         differences = [
             f"{name} was {before['settings'][name]}, and is now {value}"
             for name, value in now["settings"].items()
-            if str(before["settings"].get(name, value)) != str(value)
+            if json.dumps(before["settings"].get(name, value), sort_keys=True) != json.dumps(value, sort_keys=True)
         ]
         for name in sorted({*before["space"], *now["space"]}):
             old, new = (each["space"].get(name, "nothing") for each in (before, now))
