@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from outcomes import checkpoint_steps
 
 from canter import evaluate, load
 from canter.runs.policy_file import PolicyFile
@@ -42,3 +43,23 @@ def test_a_stored_id_never_imports_a_module(canter, own_code, flags):
     dataclasses.replace(PolicyFile.read(path), env="mine:CartPole-v1").write(path)
     assert "name it again" in canter(f"eval run {flags}").err
     assert not Path("ran").exists()
+
+
+def test_a_late_reward_is_saved_through_and_added_when_it_is_named_again(canter, own_code):
+    Path("late.py").write_text(
+        "import os\n\n\ndef bonus(episode):\n"
+        "    assert episode.reward[0] == 1 or os.path.exists('mended')\n"
+        "    return [10] * len(episode)\n"
+    )
+    short = "--steps 40 --warmup-steps 10 --update-every-steps 10 --batch-size 4 --hidden 8 --compile off"
+    late = "--late-reward late.py:bonus"
+    line = f"train dqn mine.py:Paid {short} {late} --reward-workers 0 --eval-every-steps 20 --eval-env-kwargs pay=2"
+    assert "an evaluation episode" in canter(f"{line} --out run").err
+    assert checkpoint_steps("run") == [20]
+    Path("mended").touch()
+    assert canter(f"{line} --out run").status == 0
+
+    line = "eval run --env mine.py:Paid --episodes 1 --json"
+    assert strict(canter(f"{line} {late}").out)["mean"] == 11
+    without = canter(line)
+    assert (strict(without.out)["mean"], "leave out the run's late reward" in without.err) == (1, True)

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -159,13 +159,19 @@ class Loop:
         for trainee in self.trainees:
             trainee.close()
 
-    def _take_late_rewards(self) -> None:
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """Saves the run if `late_reward` fails. What it failed on is still due, so a mended one goes on from here."""
         try:
+            yield
+        except ScoringError:
+            self.checkpoint()
+            raise
+
+    def _take_late_rewards(self) -> None:
+        with self.scoring():
             for episode in self.trainees[0].collector.deliver(everything=self.step >= self.settings.steps):
                 self._report_episode(episode)
-        except ScoringError:
-            self.checkpoint()  # The episode is still pending, so a mended function goes on from here.
-            raise
 
     def _report_episode(self, episode: Episode) -> None:
         self.logs.episode(episode.step, episode.return_, episode.length, episode.agent_returns.values())
@@ -239,7 +245,8 @@ class Loop:
 
     def evaluate(self, may_be_best: bool = True) -> None:
         assert self.evaluator is not None
-        self.evaluation = evaluation = self.evaluator.score(self.tally.longest_episode)
+        with self.scoring():
+            self.evaluation = evaluation = self.evaluator.score(self.tally.longest_episode)
         self.done_at["evaluate"] = self.step
         row = {"eval_return": evaluation.mean, "eval_length": evaluation.lengths.mean()}
         row |= {f"eval_return/{agent}": returns.mean() for agent, returns in evaluation.agent_returns.items()}

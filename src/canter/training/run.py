@@ -108,7 +108,8 @@ def _close_the_books(loop: Loop) -> Evaluation | None:
         loop.checkpoint()
     chance = None
     if loop.evaluator is not None:
-        chance = loop.evaluator.score_random(loop.tally.longest_episode)
+        with loop.scoring():
+            chance = loop.evaluator.score_random(loop.tally.longest_episode)
         if loop.done_at["evaluate"] < loop.step:
             loop.evaluate(may_be_best=not early)
         elif loop.evaluation is None:  # An earlier process logged it.

@@ -1,5 +1,6 @@
 """Plays whole episodes with a trained policy, by default in the environment that it was trained in."""
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import field
 from pathlib import Path
@@ -9,11 +10,12 @@ from canter.cli.output import print_json, print_rows
 from canter.cli.parser import Parser
 from canter.cli.stored import PolicyOptions, code_among, env_as_code, open_policy
 from canter.core.coercion import Code
-from canter.core.errors import SettingError
+from canter.core.errors import SettingError, warn
 from canter.core.settings import Count, CountOrZero, Share, settings_of
 from canter.envs.curriculum import split_tasks
 from canter.envs.episodes import MAX_EPISODE_STEPS, Players
 from canter.envs.families import known_specs
+from canter.envs.scoring import scored
 from canter.envs.source import EnvSource
 from canter.runs.settings import RunSettings
 
@@ -36,6 +38,7 @@ class Options(PlayOptions):
     episodes: Count = 100  # How many to play.
     render: bool = False  # Show the episodes in a window, at the environment's own speed.
     json: bool = False  # Print JSON, with every episode's return.
+    late_reward: Code | None = None  # The run's own again, to add to each return.
     csv: str | None = None  # Also write a table to this file, with a row for each step and agent.
     dataset: str | None = None  # Also write the episodes to this new folder, as a Minari dataset.
     epsilon: Share = 0.0  # With --dataset: the share of actions that are replaced by random ones.
@@ -43,9 +46,9 @@ class Options(PlayOptions):
     def __post_init__(self) -> None:
         if self.epsilon and self.dataset is None:
             raise SettingError("--epsilon adds noise to a dataset: name its folder with --dataset.")
-        for flag in ("render", "csv", "seats"):
+        for flag in ("render", "csv", "seats", "late_reward"):
             if getattr(self, flag) and self.dataset is not None:
-                raise SettingError(f"--{flag} and --dataset cannot be combined. Run the command once for each.")
+                raise SettingError(f"--{flag.replace('_', '-')} and --dataset cannot be combined. Leave one out.")
 
 
 def run(words: Sequence[str]) -> int:
@@ -55,7 +58,7 @@ def run(words: Sequence[str]) -> int:
 
     policy, stored, options = open_policy(arguments.path, typed, Options)
     env, env_kwargs = environment(arguments.path, stored, options, typed)
-    result = _play(policy, env, env_kwargs, options)
+    result = _play(policy, stored, env, env_kwargs, options)
     if options.json:
         by_agent = {str(agent): returns.tolist() for agent, returns in result.agent_returns.items()}
         print_json(
@@ -81,27 +84,35 @@ def run(words: Sequence[str]) -> int:
     return 0
 
 
-def _play(policy: "Policy", env: str, env_kwargs: dict[str, Any], options: Options) -> "Evaluation":
+def _play(
+    policy: "Policy", stored: "PolicyFile", env: str, env_kwargs: dict[str, Any], options: Options
+) -> "Evaluation":
     from canter.core.spreadsheet import write_csv
     from canter.runs.files import replacing
 
+    if "late_reward" in stored.code and options.late_reward is None:
+        warn("The returns leave out the run's late reward. Name it again with --late-reward.")
     if options.dataset is not None:
         from canter.offline import collect
 
         shared = {name: getattr(options, name) for name in ("episodes", "seed", "max_steps", "epsilon", "wrappers")}
         return collect(policy, env, options.dataset, env_kwargs=env_kwargs, **shared)
-    source = EnvSource(env, env_kwargs, options.wrappers)
-    if options.csv is None:
-        return _evaluate(players(policy, options), source, options)
-    with replacing(_table_path(options.csv)) as temporary:
-        temporary.touch()  # A path that cannot be written fails before the work.
-        result = _evaluate(players(policy, options), source, options)
-        assert result.table is not None
-        write_csv(result.table, temporary)
+    wrappers = options.wrappers
+    if options.late_reward is not None:
+        info_keys = settings_of(RunSettings)["info_keys"].read(stored.settings.get("info_keys"))
+        wrappers += (lambda made: scored(made, options.late_reward, policy.codec, info_keys),)
+    source = EnvSource(env, env_kwargs, wrappers)
+    path = None if options.csv is None else _table_path(options.csv)
+    result = _evaluate(players(policy, options), source, options)
+    if path is not None and result.table is not None:
+        with replacing(path) as temporary:
+            write_csv(result.table, temporary)
     return result
 
 
 def _table_path(name: str) -> Path:
+    """Checked before the work."""
+    from canter.runs.files import write_error
     from canter.runs.folder import RunFolder
 
     path = Path(name).expanduser()
@@ -110,6 +121,10 @@ def _table_path(name: str) -> Path:
         raise SettingError(f"{path} exists and is not a .csv file, so it is not replaced. Name a .csv file to write.")
     if folder.config_path.exists() and path in (folder.episodes_path, folder.metrics_path):
         raise SettingError(f"{path} is the log of a run, so it is not replaced. Name another .csv file to write.")
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise write_error(path, error) from error
     return path
 
 
