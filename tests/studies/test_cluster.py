@@ -22,7 +22,7 @@ pytestmark = pytest.mark.xdist_group("cluster")
 
 @pytest.fixture(scope="module")
 def cluster():
-    with dask_cluster() as started:
+    with dask_cluster(workers=1) as started:
         yield started
 
 
@@ -63,7 +63,6 @@ def test_the_users_client_runs_calls_and_stays_open(cluster, tmp_path, monkeypat
 
     with distributed.Client(cluster.address, set_as_default=False) as client:
         with open_pool(None, client, "study", needs=place) as pool:
-            assert pool.size == 2
             results = {item: future.result() for item, future in as_finished(pool, place, range(5))}
             assert results == {n: (n * n, str(tmp_path)) for n in range(5)}
             with pytest.raises(ZeroDivisionError):
@@ -83,6 +82,8 @@ def test_a_lost_workers_call_goes_on_elsewhere_once_it_has_saved(cluster, tmp_pa
     with open_pool(None, cluster.address, "study") as pool:
         future = pool.submit(lingering(tmp_path))
         worker, process = pids_of_lingering(tmp_path)
+        cluster.add_workers()
+        assert pool.size == 2
         if ending == "retired":
             with distributed.Client(cluster.address, set_as_default=False) as client:
                 address = next(address for address, pid in client.run(os.getpid).items() if pid == worker)
@@ -92,8 +93,6 @@ def test_a_lost_workers_call_goes_on_elsewhere_once_it_has_saved(cluster, tmp_pa
         assert future.result() == (cluster.workers[0].pid, True)
         assert pool.size == 1
         wait_until(lambda: is_gone(process))
-        cluster.add_workers()
-        assert pool.size == 2
 
 
 def test_runs_save_and_stop_when_the_users_program_is_killed(cluster, tmp_path):

@@ -118,9 +118,9 @@ class Tuner:
             raise write_error(Path("runs"), error) from error
 
     def _open_journal(self, folder: TuningFolder) -> Journal:
-        """One that holds nothing but failures gives way, since the user has come back after mending their cause."""
+        """One whose only results are failures gives way, since the user has come back after mending their cause."""
         trials = [] if self.settings.restart else Journal(folder.journal_path, folder.lock).trials()
-        has_only_failed = any(trial.status == "failed" for trial in trials) and not any(each.scores for each in trials)
+        has_only_failed = {trial.status for trial in trials if trial.scores or trial.problem} == {"failed"}
         if (self.settings.restart or has_only_failed) and (aside := folder.move_aside()):
             self.settings.say(f"The earlier tuning is now in {aside}.")
         journal, definition = Journal(folder.journal_path, folder.lock), self._definition()
