@@ -39,8 +39,8 @@ def run(
 ) -> Result:
     """A setting given as a list is swept, and each combination of values is a variant with `runs` runs.
 
-    A run has the same random numbers in every variant and with every learner. The error is measured a hundred times,
-    unless `measure_every_steps` says otherwise. A run that diverges is reported in the result, and disturbs no other.
+    A run has the same random numbers in every variant and with every learner. The error is measured about a hundred
+    times, or every `measure_every_steps`. A run that diverges is reported in the result, and disturbs no other.
     """
     plan = _Plan(steps=steps, runs=runs, seed=seed, measure_every_steps=measure_every_steps)
     _check(learner, task)

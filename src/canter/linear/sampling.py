@@ -13,6 +13,9 @@ from canter.linear.task import Task
 _GRAIN = 2**32  # Uniform draws are multiples of its inverse, so that adding a row's number to one is exact.
 _BLOCK = 256
 
+# A state and the behaviour's probabilities -> the pair `state * A + action`, reward, next_state and terminated.
+_Step = Callable[[Array, Array | None], tuple[Array, ...]]
+
 
 class Transition(NamedTuple):
     """One step of each stream. Every field is [B]."""
@@ -65,40 +68,46 @@ class Lottery:
 
 def stream(task: Task, random: Draws, behaviour: Callable[[Array], Array | None]) -> Iterator[Transition]:
     """Endless transitions from the task's source of data. `behaviour` is as `Learner.behaviour`."""
-    mdp = task.mdp
-    starts, target, usual = Lottery(mdp.start), task.target.ravel(), task.behaviour.ravel()
-    actions, moves = Lottery(task.behaviour), Lottery(mdp.transitions)
-    states = None if task.states is None else Lottery(task.states)
-    rewards, endings = mdp.rewards.ravel(), mdp.terminated.ravel()
-    may_end = endings.any() or task.dataset is not None
-    state = starts.draw(random)
-    streams = np.arange(len(state))
+    mdp, target, usual = task.mdp, task.target.ravel(), task.behaviour.ravel()
+    starts, states = Lottery(mdp.start), None if task.states is None else Lottery(task.states)
+    step = _simulated(task, random) if task.dataset is None else _logged(task.dataset, mdp.actions, random)
+    may_end = mdp.terminated.any() or task.dataset is not None
+    onward = starts.draw(random)
+    streams = np.arange(len(onward))
     while True:
-        # 1. A state, and an action in it.
-        if states is not None:
-            state = states.draw(random)
+        state = onward if states is None else states.draw(random)
         chances = behaviour(state)
-        if task.dataset is not None:
-            if chances is not None:
-                raise SettingError(
-                    "A learner cannot choose the actions of a dataset. Set own_share=0, or dataset=None."
-                )
-            rows = (random.uniform() * len(task.dataset["state"])).astype(np.intp)
-            state, action, reward, next_state, terminated = (
-                task.dataset[name][rows] for name in Transition._fields[:5]
-            )
-            pair = state * mdp.actions + action
-        else:
-            if chances is None:
-                pair = actions.draw(random, state)
-            else:
-                pair = state * mdp.actions + np.add.reduce(chances[:-1].cumsum(0) <= random.uniform())
-            # 2. What follows.
-            move = moves.draw(random, pair)
-            action, reward, next_state, terminated = pair % mdp.actions, rewards[move], move % mdp.states, endings[move]
+        pair, reward, next_state, terminated = step(state, chances)
+        state, action = np.divmod(pair, mdp.actions)
         discount, onward = mdp.gamma[next_state], next_state
         if may_end:
             discount, onward = discount * ~terminated, np.where(terminated, starts.draw(random), next_state)
         chance = usual[pair] if chances is None else chances[action, streams]
         yield Transition(state, action, reward, next_state, terminated, discount, onward, chance, target[pair] / chance)
-        state = onward
+
+
+def _simulated(task: Task, random: Draws) -> _Step:
+    mdp, actions, moves = task.mdp, Lottery(task.behaviour), Lottery(task.mdp.transitions)
+    rewards, endings = mdp.rewards.ravel(), mdp.terminated.ravel()
+
+    def step(state: Array, chances: Array | None) -> tuple[Array, ...]:
+        if chances is None:
+            pair = actions.draw(random, state)
+        else:
+            pair = state * mdp.actions + np.add.reduce(chances[:-1].cumsum(0) <= random.uniform())
+        move = moves.draw(random, pair)
+        return pair, rewards[move], move % mdp.states, endings[move]
+
+    return step
+
+
+def _logged(dataset: dict[str, Array], actions: int, random: Draws) -> _Step:
+    pairs = dataset["state"] * actions + dataset["action"]
+
+    def step(state: Array, chances: Array | None) -> tuple[Array, ...]:
+        if chances is not None:
+            raise SettingError("A learner cannot choose the actions of a dataset. Set own_share=0, or dataset=None.")
+        rows = (random.uniform() * len(pairs)).astype(np.intp)
+        return pairs[rows], dataset["reward"][rows], dataset["next_state"][rows], dataset["terminated"][rows]
+
+    return step
