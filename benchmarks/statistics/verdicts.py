@@ -1,6 +1,6 @@
 """Measures how often some pair of identical methods gets a winner, and how often a real difference is found.
 
-python benchmarks/statistics/verdicts.py [--trials 4000]
+python benchmarks/statistics/verdicts.py [--trials 2000]
 """
 
 import argparse
@@ -43,7 +43,7 @@ def declared_by_welch_alone(name, seeds, trials):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--trials", type=int, default=4000)
+    parser.add_argument("--trials", type=int, default=2000)
     trials, cells = parser.parse_args().trials, []
     for methods, envs in ((2, 1), (METHODS, 1), (2, ENVS), (METHODS, ENVS)):
         count = trials if envs == 1 else trials // SLOWER
@@ -52,10 +52,11 @@ def main():
         cells += [(share, count) for row in rows.values() for share in row]
 
     rows = {name: [declared_by_welch_alone(name, seeds, trials) for seeds in SEEDS] for name in SHAPES}
-    print_table(f"The same for {METHODS} methods on 1 environment, without the least p-value", rows)
+    print_table(f"The same for {METHODS} methods on 1 environment, by Welch's test alone", rows)
     uneven = ((3, 5), (3, 10), (5, 10), (10, 30))
     rows = {name: [declared(name, seeds, 1, trials) for seeds in uneven] for name in SHAPES}
     print_table("The same for 2 methods with unequal seeds", rows, [f"{a}, {b}" for a, b in uneven])
+    cells += [(share, trials) for row in rows.values() for share in row]
     rows = {
         f"ahead by {gap} deviations": [declared("normal", [n, n], 1, trials, 0.25 * gap) for n in SEEDS]
         for gap in (1, 2)

@@ -47,6 +47,13 @@ def test_two_seeds_each_never_give_a_winner():
     assert seed_test([1, 2, 3], [2, 3, 5]) == welch_test([1, 2, 3], [2, 3, 5])
 
 
+def test_a_few_seeds_that_agree_do_not_beat_many_that_vary():
+    few, many = [1, 1, 1], [1] * 5 + [0] * 5
+    assert welch_test(few, many) < LEVEL
+    # Of the 286 ways to pick three of these runs, 56 hold only 1s and 10 only 0s.
+    assert seed_test(few, many) == pytest.approx(66 / 286)
+
+
 def test_the_permutation_test_against_a_worked_example():
     # Each environment has 6 splits, with differences of 2, 1, 0, 0, -1 and -2. Of the 36 sums, 2 are as far out as 4.
     ahead, behind = [np.array([2.0, 3.0])] * 2, [np.array([0.0, 1.0])] * 2

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from canter.analysis.style import COLOURS, GREY
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# From the palette of Okabe and Ito, which colour-blind readers can tell apart.
-_BLUE, _VERMILION, _GREY = "#0072B2", "#D55E00", "#666666"
+_BLUE, _VERMILION = COLOURS[:2]
 _MAX_POINTS = 3000
 
 
@@ -48,7 +49,7 @@ def curve_figure(
     if evaluations is not None and np.size(evaluations[0]):
         axes.plot(*evaluations, "D", color=_VERMILION, markersize=5, markeredgecolor="white", label="Evaluation")
     if random_return is not None:
-        axes.axhline(random_return, color=_GREY, linestyle="--", linewidth=1, label="Random policy")
+        axes.axhline(random_return, color=GREY, linestyle="--", linewidth=1, label="Random policy")
 
     axes.set_title(title, loc="left", parse_math=False, usetex=False)
     axes.set(xlabel="Steps", ylabel="Episode return", xlim=(0, max(1, axes.get_xlim()[1])), axisbelow=True)
@@ -68,7 +69,7 @@ def _draw_episodes(axes: "Axes", steps: np.ndarray, returns: np.ndarray) -> None
     steps, returns = steps[finite], returns[finite]
     count = len(returns)
     if count == 0:
-        axes.text(0.5, 0.6, "No training episode has ended", color=_GREY, ha="center", transform=axes.transAxes)
+        axes.text(0.5, 0.6, "No training episode has ended", color=GREY, ha="center", transform=axes.transAxes)
         return
     shown = np.linspace(0, count - 1, min(count, _MAX_POINTS)).round().astype(int)
     window = min(count // 10, max(20, count // 100))

@@ -24,8 +24,14 @@ def welch_test(first: ArrayLike, second: ArrayLike) -> float:
 
 
 def seed_test(first: ArrayLike, second: ArrayLike) -> float:
-    """Welch's test for two trained methods, whose p-value is never below `least_p`."""
-    return float(np.maximum(welch_test(first, second), least_p(np.size(first), np.size(second))))
+    """Welch's test for two trained methods, with a guard against each way in which it finds too many winners.
+
+    The p-value is never below `least_p`. With unequal numbers of seeds it is not below the permutation test's
+    either, since a few seeds that happen to agree look to Welch's test like a method that never varies.
+    """
+    a, b = np.asarray(first, dtype=np.float64), np.asarray(second, dtype=np.float64)
+    guards = [least_p(len(a), len(b)), 0 if len(a) == len(b) else permutation_test([a], [b])]
+    return float(np.max([welch_test(a, b), *guards]))
 
 
 def least_p(first_seeds: int, second_seeds: int) -> float:
