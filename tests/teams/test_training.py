@@ -192,3 +192,16 @@ def test_an_instance_trains_but_never_replays():
         assert train("ppo", env, out="run", num_envs=1).steps == 120
     with pytest.raises(canter.CanterError, match="very environment that is trained on"):
         train("ppo", env, num_envs=1, eval_env=env, eval_every_steps=50)
+
+
+@pytest.mark.parametrize("memory", [None, "gru"])
+def test_a_wait_that_outlasts_the_replay_resumes_to_the_bit(memory):
+    waiting = [{"a": ("acts", 1), "b": ("waits", 1)}] * 90
+    frames = [dict.fromkeys("ab", ("acts", 0)), *waiting, *[dict.fromkeys("ab", ("acts", 1))] * 5]
+    env = functools.partial(Scripted, [*frames, dict.fromkeys("ab", ("wins", 1))])
+    short = {"sequence_steps": 2, "burn_in_steps": 1} if memory else {}
+    run = functools.partial(train, "dqn", env, num_envs=1, replay_capacity=20, memory=memory, **short)
+    run(out="whole")
+    run(out="broken", callbacks=[StopAt(80)])
+    run(out="broken")
+    assert_same_run("whole", "broken")

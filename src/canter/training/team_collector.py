@@ -78,6 +78,14 @@ class GroupCollector(Collector):
         waiting = {"reward": self.arrival.reward, "elapsed": self._elapsed, "decisions": self.decisions}
         return super()._arrays() | waiting
 
+    def state_dict(self) -> dict[str, Any]:
+        # The stored rows do not show this for a stream that has waited until all of its own were overwritten.
+        return super().state_dict() | {"newest": list(self.journal._newest)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.journal._newest = list(state["newest"])
+
 
 class TeamCollector:
     """Stands for all the groups' collectors. To its caller, as to a `Collector`'s, a stream is an environment."""
