@@ -148,6 +148,7 @@ def test_the_commands_log_a_noisier_policy_and_estimate_from_it(run, capsys):
     assert "Discounted return (gamma 0.5)" in out
     assert "over 3 seeds" in out
     assert "Did you mean 'updates'" in command(f"estimate {run} data --update 3")[2]
+    assert "no setting 'steps' for fqe" in command(f"estimate {run} data --steps 3")[2]
     with pytest.raises(SystemExit):
         command("estimate --help")
     assert "--normalization-weight" in capsys.readouterr().out

@@ -9,6 +9,7 @@ from canter.core.settings import settings_of
 from canter.offline.estimation import METHODS, Question, estimate
 from canter.offline.fitting import FitSettings
 from canter.runs.policy_file import PolicyFile, find_policy_file
+from canter.runs.settings import RunSettings
 
 
 class Options(PolicyOptions, Question):
@@ -35,8 +36,8 @@ def run(words: Sequence[str]) -> int:
     arguments, typed = parser.read(words)
 
     # A flag that names one of the policy's own settings is for loading it. The rest are for the methods.
-    trained = PolicyFile.read(find_policy_file(arguments.path))
-    ours = settings_of(Options).keys() | ((trained.code | trained.settings).keys() - offered)
+    trained, of_runs = PolicyFile.read(find_policy_file(arguments.path)), settings_of(RunSettings).keys()
+    ours = settings_of(Options).keys() | ((trained.code | trained.settings).keys() - offered - of_runs)
     policy, stored, options = open_policy(arguments.path, {name: typed[name] for name in typed.keys() & ours}, Options)
     policy = policy if options.agent is None else policy[options.agent]
     asked = {name: getattr(options, name) for name in ("methods", *settings_of(Question))}
