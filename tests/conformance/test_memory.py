@@ -15,6 +15,7 @@ SLOW_STARTERS = {
     "naive-q": {"steps": 7_200},  # Its gradients barely reach back to the cue.
     "pqn": {"lr": 2e-2, "epochs": 8},
     "iqn": {"warmup_steps": 1_600, "steps": 3_200, "update_every_steps": 1},
+    "tqc": {"update_every_steps": 1},
     "flash-sac": {"actor_every_updates": 1, "update_every_steps": 1},  # Its actor starts with next to no noise.
 }
 

@@ -15,8 +15,9 @@ PLAIN_VALUES = {"steps": 800, "gamma": 0.5, "epochs": 6, "alpha": 1e-4, "learn_a
 PLAIN_VALUES |= {"support": (-25, 25)}  # A constant reward is normalised to 10, so its value reaches 20.
 # These have few updates in which to get that far, or an optimiser that starts slowly.
 HASTE = {"naive-q": {"lr": "4e-2:0"}, "nstep-dqn": {"lr": "4e-2:0"}, "pqn": {"lr": "1e-1:0", "epochs": 12}}
-# Running batch statistics take some hundred updates to settle, those of a delayed actor too.
-OFTEN = {"update_every_steps": 1, "actor_every_updates": 1, "compile": "on"}
+HASTE["sunrise"] = {"update_every_steps": 1, "compile": "on"}  # A member's own actions are seldom the ones tried.
+# Running batch statistics take some hundred updates to settle, and those of a small batch are noisy.
+OFTEN = {"update_every_steps": 1, "actor_every_updates": 1, "batch_size": 128, "compile": "on"}
 SETTLING = {"crossq": OFTEN, "flash-sac": OFTEN}
 
 
