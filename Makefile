@@ -8,13 +8,18 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: train test conformance lint docs bench
+.PHONY: train test test-flatland conformance lint docs bench
 
 train: .venv/.installed
 	$(BIN)/canter train ppo CartPole-v1 $(ARGS)
 
 test: .venv/.installed-dev
 	$(PYTEST) $(ARGS)
+
+# flatland-rl pins NumPy 1, so it has an environment of its own, in which the core is tested on that version too.
+ON_NUMPY_1 := tests/flatland tests/core tests/experience tests/envs/test_codec.py tests/training/test_train.py
+test-flatland: .venv-flatland/.installed
+	.venv-flatland/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ON_NUMPY_1) $(ARGS)
 
 conformance: .venv/.installed-dev
 	$(PYTEST) tests/conformance --everything $(ARGS)
@@ -32,7 +37,7 @@ docs: .venv/.installed
 bench: .venv/.installed-dev $(if $(filter .venv-peers,$(PEERS)),.venv-peers/.installed)
 	$(BIN)/python benchmarks/speed/run.py --peers $(PEERS)/bin/python $(ARGS)
 
-$(BIN)/python .venv-peers/bin/python:
+$(BIN)/python .venv-flatland/bin/python .venv-peers/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
@@ -42,6 +47,11 @@ $(BIN)/python .venv-peers/bin/python:
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[dev]"
 	touch $@ .venv/.installed
+
+.venv-flatland/.installed: pyproject.toml tests/flatland/constraints.txt | .venv-flatland/bin/python
+	.venv-flatland/bin/python -m pip install --constraint tests/flatland/constraints.txt --editable ".[flatland]" \
+		hypothesis pytest pytest-xdist
+	touch $@
 
 .venv-peers/.installed: benchmarks/speed/peers.txt | .venv-peers/bin/python
 	.venv-peers/bin/python -m pip install --requirement $<

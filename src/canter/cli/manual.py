@@ -16,6 +16,8 @@ from canter.runs.settings import RunSettings
 _RUN_GROUPS = {
     "steps": "The run",
     "env_kwargs": "The environment",
+    "groups": "Several agents",
+    "reward_shaping": "Rewards",
     "device": "Computing",
     "progress": "Logs, evaluation and checkpoints",
 }
