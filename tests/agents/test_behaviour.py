@@ -13,6 +13,7 @@ from torch import nn
 
 import canter
 from canter.agents.registry import ALGORITHMS
+from canter.core.records import Obs
 from canter.core.settings import settings_of
 from canter.envs.probes import ConstantReward, CueMatching, DelayedReward, Recall
 from canter.nets.target import Target
@@ -332,3 +333,12 @@ def test_a_fresh_table_tries_all_actions_without_epsilon():
 
     canter.train("q-learning", make, steps=40, lr=0, epsilon=0, eval_every_steps=0, progress=False)
     assert set(taken) == {0, 1, 2, 3}
+
+
+def test_iqn_is_made_cautious_when_it_is_loaded():
+    run, obs = train("iqn", steps=12, warmup_steps=4, batch_size=4), np.zeros(4, np.float32)
+    low_quantiles = run.agent.q.quantiles(Obs(leaves={"obs": torch.zeros(1, 1, 4)}), torch.tensor([0.05, 0.15]))
+    expected = low_quantiles.mean(-1)[0] * run.agent.reward_scale.divisor
+    found = canter.load(run.path, risk=0.2, acting_quantiles=2).inspect(obs)["q"]
+    assert found.tolist() == pytest.approx(expected.tolist(), rel=1e-5)
+    assert found.tolist() != pytest.approx(run.policy.inspect(obs)["q"].tolist(), rel=1e-5)
