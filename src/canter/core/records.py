@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from canter.core.errors import SettingError
+from canter.core.ranks import mean_over_ranks
 
 Metrics = dict[str, Tensor]
 
@@ -56,13 +57,13 @@ class Batch:
     info: dict[str, Tensor]  # The entries of the environment's `info` that `info_keys` names.
 
     def mean(self, per_sample: Tensor) -> Tensor:
-        """The weighted mean that every loss should use."""
+        """The weighted mean that every loss should use. Under torchrun it covers the batches of all ranks."""
         if per_sample.shape != self.weight.shape:
             raise ValueError(
                 f"batch.mean needs one value per sample, shape {tuple(self.weight.shape)}, but got "
                 f"{tuple(per_sample.shape)}. Look for a [B, 1] that met a [B], or an axis left to sum."
             )
-        return (self.weight * per_sample).mean()
+        return mean_over_ranks((self.weight * per_sample).mean())
 
 
 @dataclass(frozen=True)

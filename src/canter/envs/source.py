@@ -32,6 +32,7 @@ class EnvSource:
         self.env_kwargs = dict(env_kwargs or {})
         self.wrappers = tuple(map(_wrapper, wrappers))
         self.id: str | None = None
+        self.first_index = 0  # Added to each copy's `index`, where other processes have the first copies.
         self._family: Family | None = None
         self._made: weakref.WeakValueDictionary[int, AnyEnv] = weakref.WeakValueDictionary()
 
@@ -109,7 +110,7 @@ class EnvSource:
 
     def _from_callable(self, index: int, kwargs: dict[str, Any]) -> Any:
         if "index" in parameters(self.maker):
-            kwargs = {"index": index, **kwargs}
+            kwargs = {"index": self.first_index + index, **kwargs}
         env = self.maker(**kwargs)
         if not _is_env(env):
             raise _not_an_env(f"{self.name} returned {env!r:.80}")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from canter.core.arrival import Array
 from canter.core.errors import warn
+from canter.core.ranks import rank_count
 from canter.core.records import Batch
 from canter.experience.batches import Reading, Transitions, padding_weights
 from canter.experience.journal import Journal
@@ -63,6 +64,11 @@ class Rollout:
                 rows = rows[held]
         return rows
 
+    @property
+    def waiting(self) -> int:
+        """How many whole rollouts those would make."""
+        return len(self.unused()) // self.size if self.journal.stop - self.used >= self.size else 0
+
     def advance(self) -> None:
         rows = self.unused()[: self.size]
         self.used = int(rows[-1]) + 1
@@ -79,17 +85,18 @@ class Rollout:
         """The whole rollout to take one step on: `batch` with these extras, or with memory its sequences."""
         if self.reading.sequence_steps is None:
             return dataclasses.replace(self.batch, extras=self.batch.extras | extras) if extras else self.batch
-        return next(self.minibatches(self.size + self.reading.sequence_steps, **extras))
+        return next(self.minibatches((self.size + self.reading.sequence_steps) * rank_count(), **extras))
 
     def minibatches(self, batch_size: int, **extras: Tensor) -> Iterator[Batch]:
         """One shuffled pass, as batches [B]; with memory, as whole sequences [T, B / T].
 
         `extras` are tensors [T, N, ...] to hand out with it, in `batch.extras`. The last batch is padded.
+        Under torchrun, `batch_size` counts all ranks.
         """
         added = {name: value.detach().transpose(0, 1).flatten(0, 1).cpu().numpy() for name, value in extras.items()}
         length = min(self.reading.sequence_steps or 1, self.size)
         chunks = -(-self.size // length)
-        width = min(max(1, batch_size // length), chunks)
+        width = min(max(1, batch_size // rank_count() // length), chunks)
         unrolled = self.reading.sequence_steps is not None
         key = (width, *((name, value.dtype, value.shape) for name, value in added.items()))
         if key not in self._minibatches:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from canter.core.ranks import mean_over_ranks, sum_over_ranks
+
 
 def select(scores: Tensor, action: Tensor) -> Tensor:
     """The score of each sample's action. [..., A], [...] -> [...]."""
@@ -43,7 +45,7 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
 
 def standardize(x: Tensor, weight: Tensor) -> Tensor:
     """Zero mean and unit sample deviation over the entries that have weight. A lone entry is left as it is."""
-    count = (weight > 0).sum()
-    centred = x - (weight * x).mean()
-    variance = (weight * centred.square()).mean() * count / (count - 1).clamp(min=1)
+    count = sum_over_ranks((weight > 0).sum())
+    centred = x - mean_over_ranks((weight * x).mean())
+    variance = mean_over_ranks((weight * centred.square()).mean()) * count / (count - 1).clamp(min=1)
     return torch.where(count > 1, centred / (variance.sqrt() + 1e-8), x)

@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from canter.core.ranks import mean_over_ranks
+
 OptimizerName = Literal["adam", "radam", "rmsprop", "centered-rmsprop", "sgd"]
 # The moments of a dead unit's weights would decay into subnormal numbers, on which processors are slow.
 _FLOOR = 1e-28
@@ -41,7 +43,7 @@ class Optimizer(nn.Module):
         if callable(grads):  # nn.Module has a method of this name, and calls it on its children.
             super().apply(grads)
             return
-        gradient = torch.cat([grad.flatten() for grad in grads])
+        gradient = mean_over_ranks(torch.cat([grad.flatten() for grad in grads]))
         if self.max_grad_norm is not None:
             gradient = gradient * (self.max_grad_norm / (gradient.square().sum().sqrt() + 1e-6)).clamp(max=1)
         if when is None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.arrival import Array
+from canter.core.ranks import join_over_ranks
 from canter.core.spaces import Leaf
 from canter.nets.inputs import Standardize, has_statistics
 
@@ -51,7 +52,7 @@ class ObsStatistics(nn.Module):
         layers = [layer for layer in networks if isinstance(layer, Standardize)]
         for name, moments in zip(self.names, self.moments, strict=True):
             assert isinstance(moments, Moments)
-            moments.absorb(leaves[name])
+            moments.absorb(join_over_ranks(leaves[name]))
             # No epsilon is added, so that tiny units fare like any others. A constant is only centred.
             scale = torch.where(moments.variance > 1e-30, moments.variance.rsqrt(), 1.0)
             for layer in layers:
@@ -77,6 +78,7 @@ class RewardScale(nn.Module):
         self.register_buffer("divisor", torch.ones((), dtype=torch.float64))
 
     def absorb(self, discounted_sums: Array) -> None:
+        discounted_sums = join_over_ranks(discounted_sums)
         self.moments.absorb(discounted_sums)
         self.peak.clamp_(min=float(np.abs(discounted_sums).max()))
         if self.peak > 0:

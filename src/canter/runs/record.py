@@ -34,6 +34,7 @@ class Record:
     first_observation: str  # A hash; empty if seeding does not repeat.
     fingerprints: dict[str, str]  # Hashes of the user's code.
     versions: dict[str, str]
+    ranks: int = 1  # The processes that share the run, under torchrun.
 
     @classmethod
     def from_table(cls, table: Any, path: str | Path) -> "Record":

@@ -18,6 +18,7 @@ from canter.runs.policy_file import PolicyFile
 from canter.runs.record import Record, checkpointed_config, read_config, restore_settings
 from canter.runs.settings import CHANGEABLE
 from canter.training.engine import Choices
+from canter.training.launch import launched_ranks
 from canter.training.world import World
 
 _RESTART = "To start again and move the old run aside, add restart=True (--restart); or choose another `out`."
@@ -37,6 +38,7 @@ def make_record(config: Config, world: World, choices: Choices, fingerprints: di
         spaces=_describe_spaces(world),
         first_observation=world.fingerprint or "",
         fingerprints=fingerprints,
+        ranks=launched_ranks(),
         versions={"python": platform.python_version(), **packages},
     )
 
@@ -72,6 +74,9 @@ def check_same_settings(folder: RunFolder, stored: Mapping[str, Any], record: Re
     has_id = record.env_is_id or config.env_is_id or ":" not in record.env + config.env_name  # Instances have ids too.
     if record.env != config.env_name and has_id:
         _refuse(folder, [f"the environment was {record.env}, and is now {config.env_name}"])
+    if record.ranks != launched_ranks():
+        how = f"under torchrun with {record.ranks} processes" if record.ranks > 1 else "without torchrun"
+        _refuse(folder, [f"it was trained {how}, and can only be continued that way"])
     now, code = config.split()
     now = restore_settings(now) | {name: _last_name(reference) for name, reference in code.items()}
     # A setting that the run's release did not have yet counts as having had its default.

@@ -14,6 +14,7 @@ from canter.core.errors import SettingError
 from canter.core.marks import active_engine
 from canter.core.seeds import derive_seed
 from canter.runs.config import Config
+from canter.training.launch import launched_ranks, own_device
 
 # Waiting threads spin, which costs far more on a busy machine than they gain on small work.
 _THREADED_WORK = 2e8  # Weights times batch size.
@@ -37,12 +38,12 @@ def choose(config: Config, agent: Agent, streams: int) -> Choices:
     threads = run.threads or (usable_threads() if has_images or work >= _THREADED_WORK else 1)
     device = run.device if run.device != "auto" else "cuda" if has_images and torch.cuda.is_available() else "cpu"
     wanted = run.compile == "on" or (run.compile == "auto" and _eager_seconds(config, streams) > _COMPILING)
-    return Choices(device, threads, compiled=wanted and device == "cpu")
+    return Choices(own_device(device), threads, compiled=wanted and device == "cpu")
 
 
 def usable_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_THREADS)
+    return max(1, min(cores // launched_ranks(on_this_machine=True), _MOST_THREADS))
 
 
 def _eager_seconds(config: Config, streams: int) -> float:

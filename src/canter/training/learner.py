@@ -20,6 +20,7 @@ from canter.runs.policy import Policy
 from canter.runs.record import RECORD_TABLE, Record
 from canter.runs.settings_file import read_settings_file
 from canter.training.callbacks import Callback
+from canter.training.launch import refuse_torchrun
 from canter.training.run import Run
 from canter.training.session import Session
 from canter.training.signals import deferring_ctrl_c
@@ -54,6 +55,7 @@ class Learner:
         masked = "masks" in settings or (config is not None and _speaks_of_masks(config))
         codec = Codec.from_spaces(observation_space, action_space, options, masked)
         self._stream = _Stream(codec, options)
+        refuse_torchrun("A Learner")
         self._session = Session(resolved, callbacks)
         self._session.start(lambda: self._stream, self._stream.load_state_dict)
         self._loop = self._session.loop

@@ -42,6 +42,8 @@ class Loop:
     """
 
     logs: RunLog  # Opened once it is known where the run goes on from.
+    rank_count = 1  # The processes that share the run.
+    uneven = False  # Whether the clock counts other steps than this process's.
 
     def __init__(
         self,
@@ -57,7 +59,7 @@ class Loop:
         self.settings, self.world, self.engine = config.run, world, engine
         self.archive, self.callbacks = archive, callbacks
         self.trainees = [
-            Trainee(config, world, number, *pair, engine.choices.device)
+            Trainee(config, world, number, *pair, engine.choices.device, self.uneven)
             for number, pair in enumerate(zip(agents, acting or agents, strict=True))
         ]
         self.journals = [trainee.journal for trainee in self.trainees]

@@ -8,6 +8,7 @@ from canter.agents.registry import algorithm_name
 from canter.agents.settings import ReplaySettings
 from canter.core.arrival import Array
 from canter.core.errors import SettingError
+from canter.core.ranks import least_over_ranks
 from canter.experience.journal import Journal
 from canter.experience.rollout import Rollout
 from canter.runs.settings import RunSettings
@@ -43,8 +44,8 @@ class ByRollouts(Pace):
         self._rollout = rollout
 
     def rounds(self, step: int) -> int:
-        rollout, self.due = self._rollout, step + 1
-        return len(rollout.unused()) // rollout.size if rollout.journal.stop - rollout.used >= rollout.size else 0
+        self.due = step + 1
+        return least_over_ranks(self._rollout.waiting)
 
 
 class _Counting(Pace):

@@ -40,13 +40,14 @@ class Run:
 
 
 def describe_start(config: Config, loop: Loop, folder: RunFolder) -> str:
-    choices, count = loop.engine.choices, loop.collector.count
+    choices, count = loop.engine.choices, loop.collector.count * loop.rank_count
     groups = loop.world.groups
     facts = [
         f"preset {config.run.preset}" if config.run.preset else "default settings",
         f"{count} environment{'s' * (count > 1)}",
         "compiled" if loop.engine.is_compiling else "eager",
         f"{choices.threads} thread{'s' * (choices.threads > 1)}" if choices.device == "cpu" else choices.device,
+        *[f"{loop.rank_count} ranks, whose updates are eager"] * (loop.rank_count > 1),
         *["asynchronous"] * config.run.asynchronous,
         *["action masks"] * any(group.codec.masked for group in groups),
     ]

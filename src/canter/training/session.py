@@ -47,7 +47,10 @@ class Session:
     loop: Loop
     _record: Record
 
-    def __init__(self, config: Config, callbacks: Iterable[Callback] | None) -> None:
+    def __init__(
+        self, config: Config, callbacks: Iterable[Callback] | None, make_loop: Callable[..., Loop] | None = None
+    ) -> None:
+        self._make_loop = make_loop or (AsynchronousLoop if config.run.asynchronous else Loop)
         self.config, self.request, self.resources = config, StopRequest(), ExitStack()
         self.callbacks = Callbacks(callbacks)
         self.fingerprints = continuity.users_code(config, self.callbacks.named.values())
@@ -119,8 +122,9 @@ class Session:
             record = self._before[1]
             choices = Choices(record.device, record.threads, record.compiled)
         engine = Engine(choices, config.run.seed)
-        kind = AsynchronousLoop if config.run.asynchronous else Loop
-        self.loop = kind(config, world, [agent.to(choices.device) for agent in agents], engine, archive, self.callbacks)
+        self.loop = self._make_loop(
+            config, world, [agent.to(choices.device) for agent in agents], engine, archive, self.callbacks
+        )
         self.resources.callback(self.loop.close)
         if config.eval_source is not None and config.run.eval_period:
             self._evaluate_on(config.eval_source)
@@ -128,7 +132,7 @@ class Session:
     def _evaluate_on(self, source: EnvSource) -> None:
         loop = self.loop
         self._eval_resources.close()
-        env = self._eval_resources.enter_context(opened(source, index=loop.collector.count))
+        env = self._eval_resources.enter_context(opened(source, index=loop.collector.count * loop.rank_count))
         if isinstance(loop.world, Envs) and loop.world.holds(env):
             raise SettingError("eval_env is the very environment that is trained on. Give it an instance of its own.")
         env = scored(env, self.config.run.late_reward, loop.world.groups[0].codec, self.config.run.info_keys)
@@ -229,6 +233,8 @@ class Session:
         config, out = self.config, str(self.folder.path)
         code = config.split()[1] | ({"algorithm": config.algorithm} if ":" in config.algorithm else {})
         code |= {} if config.env_is_id else {"env": config.env_name}
+        if self.loop.rank_count > 1:
+            return f"run the same torchrun command again, with out={out!r} (--out)"
         if self.callbacks.named or not all(".py:" in reference for reference in code.values()):
             return f"run the same code again with out={out!r}"
         flags = [word for name, each in code.items() for word in (f"--{name.replace('_', '-')}", each)]

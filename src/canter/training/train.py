@@ -1,5 +1,6 @@
 """Training on environments that Canter steps."""
 
+import functools
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,16 +8,21 @@ from typing import Any
 
 from canter.agents.agent import Agent
 from canter.core.errors import SettingError
+from canter.core.ranks import Ranks
 from canter.envs.curriculum import Curriculum
-from canter.envs.stepping import Envs, open_envs
+from canter.envs.stepping import Envs
 from canter.runs.config import Config, resolve_config
 from canter.training.callbacks import Callback
-from canter.training.engine import usable_threads
 from canter.training.evaluator import AbandonedError
+from canter.training.follower import dismiss, follow
+from canter.training.launch import connected, launched_ranks
+from canter.training.leader import LeadingLoop
 from canter.training.loop import Loop
 from canter.training.run import Run
 from canter.training.session import Session
+from canter.training.shard import check_shareable, share_of
 from canter.training.signals import StopRequest
+from canter.training.world import open_tasks, place_envs
 
 
 def train(
@@ -32,19 +38,27 @@ def train(
     `algorithm` is a name or an agent class. `env` is an id, a class or function that makes environments,
     `file.py:name`, or an instance; a list is a curriculum, which gives each member an equal part of the steps.
     Settings come from the algorithm's defaults, then the environment's preset, then the TOML file `config`,
-    then the keywords. `canter train ALGORITHM --help` lists them.
+    then the keywords. `canter train ALGORITHM --help` lists them. Under torchrun, all ranks share the one run.
     """
     if env is None:
         raise SettingError("train needs an environment. To step one yourself, use canter.Learner.")
-    return _Training(resolve_config(algorithm, env, settings, config), callbacks, "num_envs" in settings).run()
+    resolved, count_was_given = resolve_config(algorithm, env, settings, config), "num_envs" in settings
+    if launched_ranks() == 1:
+        return _Training(resolved, callbacks, count_was_given).run()
+    check_shareable(resolved, launched_ranks())
+    with connected() as ranks:
+        return follow(resolved, ranks) if ranks.rank else _Training(resolved, callbacks, count_was_given, ranks).run()
 
 
 class _Training:
     envs: Envs | Curriculum
 
-    def __init__(self, config: Config, callbacks: Iterable[Callback] | None, count_was_given: bool) -> None:
-        self.config, self.count_was_given = config, count_was_given
-        self.session = Session(config, callbacks)
+    def __init__(
+        self, config: Config, callbacks: Iterable[Callback] | None, count_was_given: bool, ranks: Ranks | None = None
+    ) -> None:
+        self.count_was_given, self.ranks = count_was_given, ranks
+        self.share = config if ranks is None else share_of(config, ranks)
+        self.session = Session(config, callbacks, ranks and functools.partial(LeadingLoop, ranks))
 
     def run(self) -> Run:
         session = self.session
@@ -55,15 +69,18 @@ class _Training:
                 try:
                     if not session.already_finished:
                         with loop.progress.showing(), loop.stepping():
-                            _drive(loop, self.envs, request)
+                            loop.drive(request) if isinstance(loop, LeadingLoop) else _drive(loop, self.envs, request)
+                            loop.progress.update(loop.step, loop.tally.recent_return, last=True)
                     if request.signal is None:
                         run = session.finish()
+                        self._dismiss_followers(run)
                         if request.signal is None:
                             return run
                         request.leave()
                 except AbandonedError:
                     pass
                 session.pause()
+                self._dismiss_followers(None)
                 request.leave()
         except Exception:
             session.text_log.write(f"Failed at step {loop.step:,}.\n{traceback.format_exc()}")
@@ -71,20 +88,16 @@ class _Training:
         finally:
             session.close()
 
-    def _make_envs(self) -> Envs | Curriculum:
-        tasks, run, count = self.config.tasks, self.config.run, self.config.agent.num_envs
-        threads = run.threads or usable_threads()
-        copies = {"count": count, "seed": run.seed, "workers": run.env_workers, "threads": threads}
-        if len(tasks) == 1:
-            return open_envs(tasks[0], run.env_options, **copies)
-        return Curriculum(tasks, run.env_options, budget=run.steps, on_task=self.session.follow_task, **copies)
+    def _dismiss_followers(self, run: Run | None) -> None:
+        if self.ranks is not None:
+            dismiss(self.ranks, run)
 
     def _fresh_fingerprint(self) -> str | None:
-        with self._make_envs() as envs:
+        with open_tasks(self.share) as envs:
             return envs.fingerprint
 
     def _open(self) -> Envs | Curriculum:
-        self.envs, asked = self._make_envs(), self.config.agent.num_envs
+        self.envs, asked = open_tasks(self.share, self.session.follow_task), self.share.agent.num_envs
         self.session.resources.callback(self.envs.close)
         if self.count_was_given and self.envs.count != asked:
             raise SettingError(
@@ -94,16 +107,10 @@ class _Training:
         return self.envs
 
     def _place(self, state: dict[str, Any] | None) -> str | None:
-        envs = self.envs
-        if state is None:
-            envs.reset()
-        else:
-            of_task = state["envs"] if isinstance(envs, Curriculum) else state
-            of_task["withhold_calls"] = self.session.callbacks.reason_to_withhold_calls
-            if envs.load_state_dict(state):
-                return None
-        self.session.loop.collector.begin(range(envs.count))
-        return envs.inexact_reason
+        loop = self.session.loop
+        reason = place_envs(self.envs, state, loop.collector, loop.callbacks.reason_to_withhold_calls)
+        of_followers = loop.place_followers() if isinstance(loop, LeadingLoop) else None
+        return reason or of_followers
 
 
 def _drive(loop: Loop, envs: Envs | Curriculum, request: StopRequest) -> None:
@@ -115,4 +122,3 @@ def _drive(loop: Loop, envs: Envs | Curriculum, request: StopRequest) -> None:
         if envs.ended:
             collector.begin(envs.restart())
         loop.advance()
-    loop.progress.update(loop.step, loop.tally.recent_return, last=True)

@@ -47,7 +47,9 @@ def only_agent(agents: dict[str, Agent]) -> Agent:
 
 
 class Trainee:
-    def __init__(self, config: Config, world: World, number: int, agent: Agent, acting: Agent, device: str) -> None:
+    def __init__(
+        self, config: Config, world: World, number: int, agent: Agent, acting: Agent, device: str, uneven: bool = False
+    ) -> None:
         """For the world's group of that number. `acting` chooses the actions: the agent, or a copy of it."""
         self.group, self.agent = world.groups[number], agent
         self.prefix = f"{self.group.name}/" if len(world.groups) > 1 else ""  # Of the names of its metrics.
@@ -59,7 +61,7 @@ class Trainee:
             else Collector(acting, arrival, config, device)
         )
         self.journal = self.collector.journal
-        self.updater = Updater(agent, self.journal, self.collector.count, config, device, uneven=in_team)
+        self.updater = Updater(agent, self.journal, self.collector.count, config, device, uneven=uneven or in_team)
         self.schedules = Schedules(acting, config.run.steps)
 
     def named(self, metrics: dict[str, float]) -> dict[str, float]:

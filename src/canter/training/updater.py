@@ -12,6 +12,7 @@ from canter.agents.settings import ReplaySettings, RolloutSettings
 from canter.core.arrival import Array
 from canter.core.errors import RunError, SettingError
 from canter.core.random import Random
+from canter.core.ranks import on_any_rank
 from canter.core.records import Metrics
 from canter.core.seeds import derive_generator
 from canter.experience.batches import Reading
@@ -66,6 +67,10 @@ class Updater:
     def updates(self) -> int:
         return self._experience.updates
 
+    @property
+    def rollout_is_full(self) -> bool:
+        return self._rollout is not None and self._rollout.waiting > 0
+
     def learn(self, step: int) -> Iterator[Metrics]:
         """Runs the rounds that are due, and yields the metrics of each update, for `read`."""
         agent, experience = self.agent, self._experience
@@ -73,7 +78,8 @@ class Updater:
         if not (rounds and self.journal.stop):  # The agents of a group may all appear late.
             return
         # While there are few rows, each doubling of them is worth measuring.
-        if self.journal.stop - self._measured >= min(self._measured, self._measure_every) or self._first_reward():
+        is_worth = self.journal.stop - self._measured >= min(self._measured, self._measure_every)
+        if on_any_rank(is_worth or self._first_reward()):
             fresh = np.arange(max(self._measured, self.journal.start), self.journal.stop)
             self._measured = self.journal.stop
             # Observations are measured after learning, so that a rollout is learned from as the policy saw it.

@@ -1,9 +1,15 @@
-"""What a run needs of the place that its experience comes from."""
+"""The place that a run's experience comes from."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from canter.core.arrival import Arrival
+from canter.envs.curriculum import Curriculum
+from canter.envs.source import EnvSource
+from canter.envs.stepping import Envs, open_envs
 from canter.envs.teams.groups import Group
+from canter.runs.config import Config
+from canter.training.engine import usable_threads
 
 
 class World(Protocol):
@@ -22,3 +28,28 @@ class World(Protocol):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]: ...
 
     def state_dict(self) -> dict[str, Any]: ...
+
+
+def open_tasks(
+    config: Config, on_task: Callable[[EnvSource, bool], object] = lambda source, begins: None
+) -> Envs | Curriculum:
+    tasks, run, count = config.tasks, config.run, config.agent.num_envs
+    threads = run.threads or usable_threads()
+    copies = {"count": count, "seed": run.seed, "workers": run.env_workers, "threads": threads}
+    if len(tasks) == 1:
+        return open_envs(tasks[0], run.env_options, **copies)
+    return Curriculum(tasks, run.env_options, budget=run.steps, on_task=on_task, **copies)
+
+
+def place_envs(
+    envs: Envs | Curriculum, state: dict[str, Any] | None, collector: Any, withhold_calls: str | None
+) -> str | None:
+    """Goes back to the saved state, or begins new episodes. Gives the reason if it had to do that instead."""
+    if state is None:
+        envs.reset()
+    else:
+        (state["envs"] if isinstance(envs, Curriculum) else state)["withhold_calls"] = withhold_calls
+        if envs.load_state_dict(state):
+            return None
+    collector.begin(range(envs.count))
+    return envs.inexact_reason

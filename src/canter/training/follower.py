@@ -1,0 +1,64 @@
+"""A rank other than 0 under torchrun: it does as the leader says, and writes nothing."""
+
+import dataclasses
+from contextlib import ExitStack
+from typing import Any
+
+from canter.core.errors import RunError
+from canter.core.ranks import Ranks
+from canter.runs.config import Config
+from canter.runs.team_policy import policy_of
+from canter.runs.weights import load_arrays, whole_state
+from canter.training.engine import Choices, Engine, using_threads
+from canter.training.launch import own_device
+from canter.training.leader import description
+from canter.training.run import Run
+from canter.training.shard import Shard, seed_of, share_of
+from canter.training.signals import StopRequest
+from canter.training.team_collector import TeamCollector
+from canter.training.trainee import Trainee, build_agents
+from canter.training.world import open_tasks
+
+
+def dismiss(ranks: Ranks, run: Run | None) -> None:
+    """The leader's last word: the finished run, or None if it was interrupted."""
+    parts = run and {name: getattr(run, name) for name in ("path", "steps", "episodes", "metrics", "summary")}
+    for rank in ranks.followers:
+        ranks.send(rank, ("leave", (parts, run and whole_state(run.agent))))
+
+
+def follow(config: Config, ranks: Ranks) -> Run:
+    """Gives the same run as the leader does."""
+    request = StopRequest()
+    with ExitStack() as resources:
+        resources.enter_context(request.listening())  # The leader decides when to stop, and first asks for the state.
+        envs = resources.enter_context(open_tasks(share_of(config, ranks)))
+        with using_threads(1):
+            agents = build_agents(config, envs.groups)
+
+        def build(choices: Choices) -> dict[str, Any]:
+            nonlocal shard
+            on_gpu = choices.device != "cpu"
+            choices = dataclasses.replace(choices, device=own_device("cuda") if on_gpu else "cpu")
+            agent, engine = agents[0].to(choices.device), Engine(choices, seed_of(config, ranks))
+            trainee = Trainee(config, envs, 0, agent, agent, choices.device, uneven=True)
+            resources.callback(trainee.close)
+            resources.enter_context(engine)
+            collector = TeamCollector(envs.groups, [trainee.collector]) if trainee.group.agents else trainee.collector
+            shard = Shard(config, ranks, envs, trainee, collector, engine)
+            return description(config, envs)
+
+        shard: Shard | None = None
+        method, args = ranks.receive(0)
+        while method != "leave":
+            result = build(*args) if shard is None else getattr(shard, method)(*args)
+            ranks.send(0, None if method == "learn" else result)
+            method, args = ranks.receive(0)
+        parts, weights = args
+        if parts is None:
+            if request.signal is not None:
+                request.leave()
+            raise RunError("Rank 0 was interrupted, and has saved the run. The same command continues it.")
+        load_arrays(agents[0], weights)
+        policy = policy_of(envs.groups, [agents[0].clone().cpu().eval()])
+        return Run(policy=policy, agents={envs.groups[0].name: agents[0]}, **parts)

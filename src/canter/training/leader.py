@@ -1,0 +1,93 @@
+"""Rank 0 under torchrun. It alone has the clock, the folder, the callbacks and the evaluations."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from canter.core.errors import SettingError
+from canter.core.ranks import Ranks
+from canter.runs.config import Config
+from canter.runs.weights import whole_state
+from canter.training.loop import Loop
+from canter.training.shard import Report, Shard
+from canter.training.signals import StopRequest
+
+
+class LeadingLoop(Loop):
+    """All ranks take each step together. One whose rollout is full waits for the others, and then all learn."""
+
+    uneven = True
+
+    def __init__(self, ranks: Ranks, config: Config, *parts: Any) -> None:
+        super().__init__(config, *parts)
+        self.ranks, self.rank_count = ranks, ranks.count
+        self._shard = Shard(config, ranks, self.world, self.trainees[0], self.collector, self.engine)  # type: ignore[arg-type]
+        self._saved: Sequence[dict[str, Any] | None] = [None] * len(ranks.followers)
+        self._is_full = [False] * ranks.count
+        own = description(config, self.world)
+        for rank, theirs in zip(ranks.followers, self._ask(ranks.followers, "build", self.engine.choices), strict=True):
+            if differing := [name for name in own | theirs if own.get(name) != theirs.get(name)]:
+                raise SettingError(
+                    f"Ranks 0 and {rank} differ in {', '.join(differing)}. Give every rank the same settings, "
+                    "the seed included: Canter gives each its own environments."
+                )
+
+    def _ask(self, ranks: Iterable[int], method: str, *args: Any) -> list[Any]:
+        """Calls a method of these ranks' shards, all at the same time."""
+        for rank in filter(None, ranks):
+            self.ranks.send(rank, (method, args))
+        return [self.ranks.receive(rank) if rank else getattr(self._shard, method)(*args) for rank in ranks]
+
+    def place_followers(self) -> str | None:
+        agent, reason = whole_state(self.trainees[0].agent), self.callbacks.reason_to_withhold_calls
+        for rank, state in zip(self.ranks.followers, self._saved, strict=True):
+            self.ranks.send(rank, ("place", (state, agent, reason)))
+        reasons = [self.ranks.receive(rank) for rank in self.ranks.followers]
+        self._is_full = self._ask(range(self.ranks.count), "is_full")
+        return next(filter(None, reasons), None)
+
+    def drive(self, request: StopRequest) -> None:
+        self.advance()
+        while self.running and request.signal is None:
+            stepping = [rank for rank, is_full in enumerate(self._is_full) if not is_full]
+            reports: list[Report] = self._ask(stepping, "step", self.step)
+            self.step += sum(report.steps for report in reports)
+            for rank, report in zip(stepping, reports, strict=True):
+                self._is_full[rank] = report.is_full
+                for episode in report.episodes:
+                    self._report_episode(dataclasses.replace(episode, step=self.step))
+            for hook in self.callbacks.on_step:
+                hook(self)
+            self._shard.restart()
+            self.advance()
+
+    def advance(self) -> None:
+        everyone, trainee = range(self.ranks.count), self.trainees[0]
+        self.set_schedules()
+        if all(self._is_full):
+            updates, *_ = self._ask(everyone, "learn", self.step)
+            self._is_full = self._ask(everyone, "is_full")
+            for metrics, number in updates:
+                self._report_update(trainee.updater.read(metrics, number, self.step))
+        self._do_chores()
+        self._glance()
+
+    def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        self.callbacks.note_call_to_envs()
+        return [
+            each for results in self._ask(range(self.ranks.count), "call", method, args, kwargs) for each in results
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"followers": self._ask(self.ranks.followers, "state_dict")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._saved = state["followers"]
+
+
+def description(config: Config, world: Any) -> dict[str, Any]:
+    """What all ranks must agree on."""
+    settings = {name: str(value) for name, value in config.split()[0].items() if name not in ("out", "device")}
+    spaces = [group.codec.to_json() for group in world.groups]
+    return settings | {"the algorithm": config.algorithm, "their spaces": spaces, "their environments": world.count}
