@@ -7,7 +7,7 @@ from canter.accel.graph import Shape, View
 from canter.accel.loops import Builder, Element, Formula, Operand, UnsupportedError, operand, positions
 from canter.accel.operations.table import lowers
 
-LONGEST_SORT = 256  # Beyond it, comparing every pair is slower than PyTorch's sort.
+LONGEST_SORT = 256  # Every pair is compared, so a longer one is left to PyTorch.
 
 
 def _checked(b: Builder, index: View, x: View, axis: int, wraps: bool = False) -> View:

@@ -42,7 +42,7 @@ class DQN(QAgent):
         double: bool | None = None  # The network picks the next action for the target. None: unless munchausen.
         noisy: bool = False  # Explore by learned noise in the weights, instead of by epsilon.
         loss: Literal["huber", "squared"] = "huber"  # What is made of the error.
-        munchausen: bool = False  # A soft target, with the action's log-probability added to its reward.
+        munchausen: bool = False  # Add the action's log-probability to its reward, and entropy to the next value.
         munchausen_bonus: Share = 0.9  # The weight of that log-probability.
         munchausen_temperature: Positive = 0.03  # Of the softmax policy over the target's values.
 
