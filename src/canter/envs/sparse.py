@@ -48,7 +48,7 @@ class BitFlipping(gymnasium.Env[Any, Any]):
 
 
 class Maze(gymnasium.Env[Any, Any]):
-    """Walk from S to G, 62 steps at the least, within 200. The only reward is 1 at G. The agent sees its cell."""
+    """Walk from S to G, 38 steps at the least, within 200. The only reward is 1 at G. The agent sees its cell."""
 
     PLAN = (
         "S...#........",
