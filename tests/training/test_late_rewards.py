@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from outcomes import StopAt, assert_same_run, no_stray_warnings
+from outcomes import StopAt, assert_same_run, checkpoint_steps, no_stray_warnings
 from processes import in_process
 from quick import At
 from waiting import is_gone, wait_until
@@ -241,6 +241,13 @@ def test_a_failure_names_its_episode_and_loses_nothing(fault, workers, message):
 def test_a_result_that_is_not_a_number_for_each_step_is_refused(late_reward, message):
     with pytest.raises(RunError, match=message):
         train(late_reward=late_reward)
+
+
+def test_a_failure_in_an_evaluation_saves_the_run():
+    settings = {"eval_env": lambda: gymnasium.wrappers.TimeLimit(Tokens(), 1), "eval_every_steps": 60}
+    with pytest.raises(RunError, match="failed on an evaluation episode"):
+        train(late_reward=lambda episode: episode.reward * (1 / (len(episode) - 1)), **settings)
+    assert checkpoint_steps("run") == [60]
 
 
 def test_what_cannot_apply_is_refused_before_a_folder_is_made():
