@@ -166,8 +166,7 @@ class RunFolder:
         old = self.path.resolve()
         if Path.cwd().is_relative_to(old):
             raise RunError(f"Cannot move {old} aside from inside it. Start from another folder, or change `out`.")
-        names = (old.with_name(f"{old.name}.old-{number}") for number in itertools.count(1))
-        aside = next(name for name in names if not os.path.lexists(name))
+        aside = place_aside(old)
         if os.name == "nt":  # Windows renames no folder that has an open file, a rival's lock included.
             self.release()
         try:
@@ -183,6 +182,17 @@ class RunFolder:
         logs = (self.episodes_path, self.metrics_path, self.log_path)
         named = (self.config_path, self.curve_path, self.checkpoints_path, *logs)
         return [*filter(Path.exists, named), *self.path.glob("policy*.safetensors"), *self.path.glob(EVENTS_PATTERN)]
+
+
+def place_aside(folder: Path) -> Path:
+    """The first free `NAME.old-N` beside a folder, where a restart puts what was in it."""
+    whole = folder.resolve()
+    names = (whole.with_name(f"{whole.name}.old-{number}") for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def is_aside(folder: Path) -> bool:
+    return bool(re.fullmatch(r".+\.old-[0-9]+", folder.name))
 
 
 def make_numbered(parent: Path, name: str) -> Path:

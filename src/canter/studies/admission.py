@@ -1,7 +1,5 @@
 """Holds a plan against its folder before anything starts, and makes room for its runs."""
 
-import itertools
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Literal
 from canter.core.errors import CanterError, FormatError, RunError, SettingError
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.files import DamagedFileError, write_error
-from canter.runs.folder import RunFolder
+from canter.runs.folder import RunFolder, place_aside
 from canter.runs.policy_file import PolicyFile
 from canter.runs.record import read_config
 from canter.studies.job import BaselineJob, Job
@@ -87,9 +85,7 @@ def move_aside(out: Path, runs: Sequence[Planned]) -> Path | None:
     for place in used:
         for config in (out / place).rglob("config.toml"):
             RunFolder.claim(config.parent, "", restart=False).release()  # Refuses a run that is in progress.
-    whole = out.resolve()
-    names = (whole.with_name(f"{whole.name}.old-{number}") for number in itertools.count(1))
-    aside = next(name for name in names if not os.path.lexists(name))
+    aside = place_aside(out)
     try:
         for place in used:
             (aside / place).parent.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,6 @@ trials.csv           the trials, as a table
 best.toml            the winner, as a settings file
 """
 
-import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -20,7 +19,7 @@ import filelock
 from canter.core.errors import RunError
 from canter.runs.files import write_error
 from canter.runs.fingerprint import code_changes
-from canter.runs.folder import RunFolder
+from canter.runs.folder import RunFolder, place_aside
 
 
 class TuningFolder:
@@ -66,9 +65,7 @@ class TuningFolder:
     def move_aside(self) -> Path | None:
         if not self._contents:
             return None
-        whole = self.path.resolve()
-        names = (whole.with_name(f"{whole.name}.old-{number}") for number in itertools.count(1))
-        aside = next(name for name in names if not os.path.lexists(name))
+        aside = place_aside(self.path)
         try:
             aside.mkdir()
             for each in self._contents:
