@@ -11,7 +11,7 @@ from typing import Any
 
 from canter.core.errors import SettingError, suggestion
 
-_typed_paths: dict[str, str] = {}  # For each module made from a file, the path as the user gave it.
+typed_paths: dict[str, str] = {}  # For each module made from a file, the path as the user gave it.
 _siblings: set[str] = set()  # Modules that could be imported only while their folder was on the path.
 
 
@@ -32,7 +32,7 @@ def load_object(reference: str) -> Any:
 def describe(obj: Any) -> str:
     """A readable reference to a class or function, or to the class of anything else."""
     named = obj if hasattr(obj, "__qualname__") else type(obj)
-    return f"{_typed_paths.get(named.__module__, named.__module__)}:{named.__qualname__}"
+    return f"{typed_paths.get(named.__module__, named.__module__)}:{named.__qualname__}"
 
 
 def names_in(code: CodeType) -> Iterator[str]:
@@ -62,7 +62,7 @@ def _load_file(location: str) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
-        _typed_paths[name] = Path(location).as_posix()
+        typed_paths[name] = Path(location).as_posix()
         _send_by_value(module)
     return sys.modules[name]
 

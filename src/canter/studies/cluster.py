@@ -25,8 +25,9 @@ from distributed.comm.core import CommClosedError
 from distributed.deploy.cluster import Cluster
 
 from canter.core.errors import CanterError, RunError, SettingError, warn
+from canter.envs.stepping.parcel import pack_registry
 from canter.runs.files import write_error
-from canter.studies.errands import Errand, Reply, pack_registry
+from canter.studies.errands import Errand, Reply
 from canter.studies.processes import ProcessPool, Surroundings, import_path, visible_gpus
 
 Result = TypeVar("Result")

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import filelock
 from threadpoolctl import threadpool_limits
@@ -19,11 +19,11 @@ from threadpoolctl import threadpool_limits
 from canter.core import code
 from canter.core.errors import CanterWarning, RunError, SettingError, warn
 from canter.core.settings import Settings
-from canter.envs.source import EnvSource
 from canter.envs.stepping import parcel
 
 TERMINATED = 128 + signal.SIGTERM  # The exit code of a run that was asked to stop.
 _TURN_SECONDS = 600  # A network file system takes minutes to drop the locks of a machine that is gone.
+_adopt_once = functools.lru_cache(maxsize=1)(parcel.adopt_registry)
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,6 @@ class Reply:
         return pickle.loads(self.value)
 
 
-def pack_registry() -> bytes:
-    """Gymnasium's registry as it is now, since a fresh process lacks the ids that were registered at run time."""
-    return parcel.pack_source(cast(EnvSource, None))
-
-
 @dataclass(frozen=True)
 class Errand:
     """A call, with the user's code by value wherever a fresh process could not import it."""
@@ -57,7 +52,7 @@ class Errand:
     @classmethod
     def of(cls, call: Callable[[], Any], registry: bytes, lock: Path | None = None) -> Self:
         try:
-            return cls(_dumps(call), registry, dict(code._typed_paths), lock)
+            return cls(_dumps(call), registry, dict(code.typed_paths), lock)
         except Exception as error:
             raise SettingError(
                 f"Something that the runs need cannot be sent to another process: {error}. "
@@ -67,8 +62,8 @@ class Errand:
     def perform(self) -> Reply:
         with _turn(self.lock), _withholding_warnings() as messages:
             try:
-                _adopt(self.registry)
-                code._typed_paths.update(self.typed_paths)
+                _adopt_once(self.registry)
+                code.typed_paths.update(self.typed_paths)
                 return Reply(_dumps(call_as_worker(pickle.loads(self.call))), None, tuple(messages))
             except Exception as error:
                 return Reply(b"", parcel.pack_error(error), tuple(messages))
@@ -85,7 +80,7 @@ def call_as_worker(call: Callable[[], Any]) -> Any:
         raise RunError(f"Its code called sys.exit({error.code!r}). Raise an exception there instead.") from error
 
 
-class _Pickler(parcel._ByValue):
+class _Pickler(parcel.ByValuePickler):
     """Keeps what cloudpickle loses of a class that is sent by value."""
 
     def reducer_override(self, obj: Any) -> Any:
@@ -105,11 +100,6 @@ def _dumps(obj: Any) -> bytes:
     file = io.BytesIO()
     _Pickler(file).dump(obj)
     return file.getvalue()
-
-
-@functools.lru_cache(maxsize=1)
-def _adopt(registry: bytes) -> None:
-    parcel.unpack_source(registry)
 
 
 @contextlib.contextmanager

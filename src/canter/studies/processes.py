@@ -20,7 +20,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from canter.core.errors import RunError
-from canter.studies.errands import Errand, Reply, pack_registry
+from canter.envs.stepping.parcel import pack_registry
+from canter.studies.errands import Errand, Reply
 from canter.studies.worker import GRACE_SECONDS
 
 Result = TypeVar("Result")

@@ -18,15 +18,29 @@ from canter.core.errors import CanterError, EnvError
 from canter.envs.source import EnvSource, self_contained
 
 
-def pack_source(source: EnvSource) -> bytes:
-    """The source, and the registry as it is now, since a maker may ask for an id that was registered at run time."""
+def pack_registry() -> bytes:
+    """Gymnasium's registry as it is now, since a fresh process lacks the ids that were registered at run time."""
     specs = {}
     for env_id, spec in gymnasium.registry.items():
         with contextlib.suppress(Exception):  # Most are not needed, and a worker says so if it lacks one that is.
             is_local = isinstance(spec.entry_point, str) and not _importable(spec.entry_point.partition(":")[0])
             specs[env_id] = _dumps(self_contained(spec) if is_local else spec)
+    return pickle.dumps(specs)
+
+
+def adopt_registry(registry: bytes) -> None:
+    # A package that is imported later registers its ids again. This process is Canter's own to configure.
+    warnings.filterwarnings("ignore", message=".*Overriding environment")
+    for env_id, spec in pickle.loads(registry).items():
+        with contextlib.suppress(Exception):
+            gymnasium.registry[env_id] = pickle.loads(spec)
+
+
+def pack_source(source: EnvSource) -> bytes:
+    """With the registry, since a maker may ask for any id."""
+    registry = pack_registry()
     try:
-        return pickle.dumps((_dumps(source), specs))
+        return pickle.dumps((_dumps(source), registry))
     except Exception as error:
         raise EnvError(
             f"{source.name} cannot be sent to a worker process: {error}. "
@@ -35,17 +49,13 @@ def pack_source(source: EnvSource) -> bytes:
 
 
 def unpack_source(parcel: bytes) -> EnvSource:
-    packed, specs = pickle.loads(parcel)
+    packed, registry = pickle.loads(parcel)
     source: EnvSource = pickle.loads(packed)
-    # A package that is imported later registers its ids again. This process is Canter's own to configure.
-    warnings.filterwarnings("ignore", message=".*Overriding environment")
-    for env_id, spec in specs.items():
-        with contextlib.suppress(Exception):
-            gymnasium.registry[env_id] = pickle.loads(spec)
+    adopt_registry(registry)
     return source
 
 
-class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
+class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Also sends by value whatever comes from a module that a fresh process could not find."""
 
     def reducer_override(self, obj: Any) -> Any:
@@ -60,7 +70,7 @@ class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _dumps(obj: Any) -> bytes:
     file = io.BytesIO()
-    _ByValue(file).dump(obj)
+    ByValuePickler(file).dump(obj)
     return file.getvalue()
 
 
