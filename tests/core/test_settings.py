@@ -1,9 +1,11 @@
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import canter
+from canter.core.coercion import Code
 from canter.core.errors import SettingError
 from canter.core.random import Random
 from canter.core.schedule import Schedule
@@ -54,6 +56,21 @@ def test_every_spelling_of_a_list_is_the_same_tuple(given):
 def test_a_bad_value_is_quoted_with_what_was_expected(name, given, expected):
     with pytest.raises(SettingError, match=f"{name}=.*{expected}"):
         Example(**{name: given})
+
+
+@pytest.mark.parametrize("name", ["one", "optional", "several"])
+@pytest.mark.parametrize(
+    ("file", "message"), [("absent.py", "^Cannot read absent.py"), ("bad.py", "^Loading bad.py:X .*ValueError: no map")]
+)
+def test_code_that_cannot_be_loaded_keeps_its_own_message(name, file, message):
+    class Own(Settings):
+        one: Code = len
+        optional: Code | None = None
+        several: tuple[Code, ...] = ()
+
+    Path("bad.py").write_text("raise ValueError('no map')")
+    with pytest.raises(SettingError, match=message):
+        Own(**{name: f"{file}:X"})
 
 
 def test_plain_values_read_back_as_the_same_settings():

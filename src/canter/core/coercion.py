@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from canter.core.code import load_object
+from canter.core.errors import CanterError, SettingError
 from canter.core.numbers import parse_real, parse_whole
 from canter.core.schedule import Schedule
 
@@ -20,7 +21,7 @@ _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no"
 
 
 def coerce(value: Any, kind: Any) -> Any:
-    """Raises ValueError with a phrase for what was expected."""
+    """Raises ValueError with a phrase for what was expected, or a `CanterError` for code that cannot be loaded."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
         return coerce(value, arguments[0])
@@ -46,15 +47,16 @@ def _one_of_types(value: Any, kinds: tuple[Any, ...]) -> Any:
         return None
     if type(value) in kinds and not isinstance(value, str | float):
         return value
-    expected = []
+    errors = []
     for kind in kinds:
         try:
             if kind is not type(None):
                 return coerce(value, kind)
-            expected.append("none")
+            errors.append(ValueError("none"))
         except ValueError as error:
-            expected.append(str(error))
-    raise ValueError("; or ".join(expected))
+            errors.append(error)
+    expected = ValueError("; or ".join(map(str, errors)))
+    raise next((error for error in errors if isinstance(error, CanterError)), expected)
 
 
 def _one_of_values(value: Any, allowed: tuple[Any, ...]) -> Any:
@@ -76,6 +78,8 @@ def _items(value: Any, kinds: tuple[Any, ...], container: type | None) -> list[A
         raise ValueError(f"a list of {len(kinds)} values")
     try:
         return [coerce(item, kind) for item, kind in zip(items, kinds, strict=True)]
+    except CanterError:
+        raise
     except ValueError as error:
         raise ValueError(f"a list in which each item is {error}") from None
 
@@ -94,7 +98,12 @@ def _table(value: Any, kind: Any) -> dict[str, Any]:
 
 
 def _code(value: Any) -> Any:
-    code = load_object(value) if isinstance(value, str) else value
+    try:
+        code = load_object(value) if isinstance(value, str) else value
+    except CanterError:
+        raise
+    except ValueError as error:  # The user's own, which would be taken for a phrase.
+        raise SettingError(f"Loading {value} failed with {type(error).__name__}: {error}") from error
     if not callable(code):
         raise ValueError("a class or function, or its name as file.py:name")
     return code
