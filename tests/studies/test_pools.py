@@ -141,12 +141,6 @@ def test_each_process_sees_one_gpu_and_none_outlives_the_pool(monkeypatch, tmp_p
     wait_until(lambda: all(is_gone(pid) for _, *pids in seen for pid in pids))
 
 
-@pytest.mark.parametrize("jobs", [0, -1, 1.5, True, "2", 100_000])
-def test_a_wrong_count_is_refused(jobs):
-    with pytest.raises(CanterError, match="from 1 to 1,024"), open_pool(jobs, None, "."):
-        pass
-
-
 SCRIPT = """
 import os, pathlib, subprocess, sys, time
 from canter.studies.pools import open_pool

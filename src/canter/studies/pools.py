@@ -11,15 +11,13 @@ from typing import Any, Protocol, TypeVar
 
 import loky
 
-from canter.core.errors import SettingError, missing_extra
+from canter.core.errors import missing_extra
 from canter.runs.settings import RunSettings
 from canter.studies.errands import call_as_worker
 from canter.studies.processes import ProcessPool, Surroundings, import_path, visible_gpus
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-MOST_JOBS = 1024
 
 
 class Pool(Protocol):
@@ -60,8 +58,6 @@ def open_pool(
     `scheduler` is None, a Dask scheduler's address, or a `distributed.Client`, which stays open. Each of its workers
     must see `shared_folder`, and be able to import what the objects in `needs` are made of.
     """
-    if jobs is not None and (isinstance(jobs, bool) or not isinstance(jobs, int) or not 1 <= jobs <= MOST_JOBS):
-        raise SettingError(f"jobs={jobs!r} is not valid: it must be a whole number from 1 to {MOST_JOBS:,}.")
     cores_each = max(map(_cores_of, runs), default=1)
     devices = {run.device for run in runs} - {"cpu"}
     any_gpu = bool(devices) and devices <= {"cuda", "auto"}  # A run that names its GPU must see them all.

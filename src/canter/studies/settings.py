@@ -5,10 +5,12 @@ from typing import Annotated, Any
 from canter.core.errors import SettingError
 from canter.core.settings import Count, CountOrZero, Settings, Within
 
+Jobs = Annotated[int, Within(1, 1024)]
+
 
 class StudySettings(Settings):
     out: str | None = None  # The study's folder; what is there is continued.
-    jobs: Annotated[int, Within(1, 1024)] | None = None  # Runs at once. None: all that the cores or the GPUs hold.
+    jobs: Jobs | None = None  # Runs at once. None: all that the cores or the GPUs hold.
     scheduler: Any | None = None  # The address of a Dask scheduler to run on.
     index: CountOrZero | None = None  # Only the run with this number, for job arrays.
     dry_run: bool = False  # Check the runs and list them with their numbers, but start none.

@@ -4,6 +4,7 @@ import sys
 from typing import Annotated, Any
 
 from canter.core.settings import Count, CountOrZero, Settings, Within
+from canter.studies.settings import Jobs
 
 FIRST_TRIAL_SEED = 1_000  # The seeds below it stay fresh, for the comparison and for the user's own studies.
 FreshSeeds = Annotated[int, Within(3, FIRST_TRIAL_SEED)]  # With fewer, no test could name a winner.
@@ -19,7 +20,7 @@ class TuningSettings(Settings):
     score_episodes: Count = 100  # Episodes on which each run is scored.
     score_seed: CountOrZero = 0  # Chooses those episodes. The trials play others than the comparison.
     seed: CountOrZero = 0  # Of the search's own draws.
-    jobs: Count | None = None  # Runs at once. None: as many as the cores, the GPUs or the cluster hold.
+    jobs: Jobs | None = None  # Runs at once. None: as many as the cores, the GPUs or the cluster hold.
     scheduler: Any | None = None  # The address of a Dask scheduler to run on.
     restart: bool = False  # Move the earlier tuning aside, and start again.
     progress: bool = True  # Show the space, and each trial as it ends.
