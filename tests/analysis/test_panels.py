@@ -1,11 +1,12 @@
-import io
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from canter import CanterError, CanterWarning
 from canter.analysis.panels import panels_figure
-from canter.analysis.style import FORMATS, pens_for, save_figure
+from canter.analysis.style import FORMATS, pens_for, render, save_figure
 
 
 def figure_of(*rows, **options):
@@ -31,10 +32,26 @@ def test_many_labels_look_different():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("format", FORMATS)
 def test_any_name_is_drawn_and_the_bytes_repeat(format):
-    name, files = r"$\nonsense{$ <b>&" + "long" * 50, [io.BytesIO(), io.BytesIO()]
-    for file in files:
-        save_figure(figure_of((name, name, 1, 1), (name, name, 2, 3), caption=name, log_x=True), file, format)
-    data = files[0].getvalue()
-    assert data == files[1].getvalue()
+    name = r"$\nonsense{$ <b>&" + "long" * 50
+    rows = (name, name, 1, 1), (name, name, 2, 3)
+    data, again = (render(figure_of(*rows, caption=name, log_x=True), format) for _ in range(2))
+    assert data == again
     assert data.startswith({"png": b"\x89PNG", "svg": b"<?xml", "pdf": b"%PDF"}[format])
     assert b"/Type3" not in data
+
+
+@pytest.mark.filterwarnings("error")
+def test_letters_that_the_font_lacks_stay_text_in_an_svg_and_else_get_one_warning():
+    figure = figure_of(("迷路", "方法", 1, 1))
+    assert ">方法</text>" in render(figure, "svg").decode()
+    with pytest.warns(CanterWarning, match="lacks [迷路方法]{4}, .* SVG") as caught:
+        render(figure, "png")
+    assert len(caught) == 1
+
+
+def test_a_missing_folder_is_made_and_an_impossible_one_is_named():
+    figure = figure_of(("p", "a", 1, 1))
+    save_figure(figure, "new/figure.SVG")
+    assert Path("new/figure.SVG").read_bytes().startswith(b"<?xml")
+    with pytest.raises(CanterError, match=r"Cannot write new/figure\.SVG/inner\.svg"):
+        save_figure(figure, "new/figure.SVG/inner.svg")

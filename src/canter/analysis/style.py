@@ -1,13 +1,16 @@
 """What all figures share: colours, a grid of panels with a legend and a caption, and saving."""
 
+import io
 import math
+import re
 import textwrap
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from canter.core.errors import SettingError
+from canter.core.errors import RunError, SettingError, warn
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -111,12 +114,35 @@ def format_of(path: str | Path) -> str:
     return suffix
 
 
-def save_figure(figure: "Figure", target: str | Path | BinaryIO, format: str | None = None) -> None:
-    """In `format`, or the one that the path's suffix names. The same figure gives the same bytes."""
+def save_figure(figure: "Figure", path: str | Path) -> None:
+    """In the format that the suffix names, and in a folder that is made if need be."""
+    data, path = render(figure, format_of(path)), Path(path).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror}. Choose a folder that is writable.") from error
+
+
+def render(figure: "Figure", format: str) -> bytes:
+    """The same figure gives the same bytes."""
     from matplotlib import rc_context
 
-    format = format or format_of(str(target))
+    file = io.BytesIO()
     undated = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}.get(format)
-    # Publishers refuse the Type 3 fonts that are the default.
-    with rc_context({"pdf.fonttype": 42, "svg.hashsalt": "canter"}):
-        figure.savefig(target, format=format, dpi=200, metadata=undated)
+    # Publishers refuse the Type 3 fonts that are the default. An SVG keeps text, which its viewer has fonts for.
+    fonts = rc_context({"pdf.fonttype": 42, "svg.fonttype": "none", "svg.hashsalt": "canter"})
+    with fonts, warnings.catch_warnings(record=True, action="always") as caught:
+        figure.savefig(file, format=format, dpi=200, metadata=undated)
+    lacking = ""
+    for each in caught:
+        if glyph := re.match(r"Glyph (\d+) .* missing from", str(each.message)):
+            lacking += chr(int(glyph[1]))
+        else:
+            warnings.warn(each.message, stacklevel=2)
+    if lacking and format != "svg":
+        warn(
+            f"The figure's font lacks {''.join(dict.fromkeys(lacking)):.20}, so it shows boxes. Save it as SVG, or "
+            'name a font that has them in matplotlib.rcParams["font.family"].'
+        )
+    return file.getvalue()

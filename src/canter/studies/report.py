@@ -1,7 +1,6 @@
 """One HTML page on a folder of runs. It holds its figures, and no script."""
 
 import base64
-import io
 from dataclasses import dataclass, replace
 from importlib import metadata, resources
 from pathlib import Path
@@ -10,7 +9,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from canter.analysis.numbers import show_number
-from canter.analysis.style import COLOURS, save_figure
+from canter.analysis.style import COLOURS, render
 from canter.core.errors import SettingError
 from canter.studies import study_text
 from canter.studies.findings import Findings
@@ -75,10 +74,8 @@ def _leaders(findings: Findings) -> Findings:
 
 
 def _picture(figure: Figure) -> _Picture:
-    svg = io.BytesIO()
-    save_figure(figure, svg, "svg")
-    address = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
-    return _Picture(address, figure.get_figwidth())
+    svg = base64.b64encode(render(figure, "svg")).decode()
+    return _Picture(f"data:image/svg+xml;base64,{svg}", figure.get_figwidth())
 
 
 def _settings_sheet(findings: Findings) -> Sheet:

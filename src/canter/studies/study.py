@@ -116,19 +116,16 @@ class Study:
         take the options `metric`, `show` ("mean", "median" or "runs"), `band` ("error", "deviation", "interval" or
         "none"), `smooth`, `cut` and `top_seeds`.
         """
-        format = None if path is None else format_of(path)
         figure = study_figures.draw(self._findings, kind, options)
         if path is not None:
-            with writing(path) as temporary:
-                save_figure(figure, temporary, format)
+            save_figure(figure, path)
         return figure
 
     def save(self, folder: str | Path, format: str = "pdf") -> None:
         """Writes the report's figures, and the tables as CSV files in which names stay text in a spreadsheet."""
-        format = format_of(f"figure.{format}")
+        format = format_of(f"figure.{format}")  # A wrong one is refused even if there is no figure.
         for name, figure in study_figures.draw_all(self._findings):
-            with writing(Path(folder, f"{name}.{format}")) as temporary:
-                save_figure(figure, temporary, format)
+            save_figure(figure, Path(folder, f"{name}.{format}"))
         for name in ("runs", "table", "overall", "profiles", "comparisons", "settings", "skipped"):
             table = getattr(self, name).map(lambda cell: printable(str(cell)) if isinstance(cell, Path) else cell)
             with writing(Path(folder, f"{name}.csv")) as temporary:
