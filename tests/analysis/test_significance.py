@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from canter.analysis.comparisons import judge, table_of_pairs
+from canter.analysis.comparisons import Baselines, judge, table_of_pairs
 from canter.analysis.intervals import difference_interval, welch_terms
 from canter.analysis.significance import LEVEL, holm, least_p, permutation_test, seed_test, welch_test
 
@@ -103,7 +103,7 @@ def test_pairs_are_compared_on_the_environments_that_they_share():
 def test_a_baseline_has_no_luck_in_training():
     raw = samples(trained=[[499, 500]], fixed=[[20, 21]])
     assert not judge(raw, raw)[0].is_conclusive
-    assert judge(raw, raw, baselines={"fixed"})[0].is_conclusive
+    assert judge(raw, raw, Baselines({"fixed": raw["fixed"]}, {}))[0].is_conclusive
 
 
 def test_a_pick_by_results_is_corrected_for_every_pair():

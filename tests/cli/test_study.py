@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from canter.studies.member import find_members, read_score
+from canter.studies.member import members_among, read_score
 
 SMALL = """\
 algorithms = ["ppo", "random"]
@@ -14,7 +14,7 @@ score-episodes = 2
 
 
 def scored(folder):
-    return [run for run in find_members(Path(folder)) if read_score(run)]
+    return [run for run in sorted(members_among(Path(folder).rglob("*"))) if read_score(run)]
 
 
 def test_a_file_is_listed_then_run_in_parts_and_then_left_alone(canter):

@@ -4,6 +4,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import quick
@@ -13,7 +14,7 @@ from small_study import SETTINGS, Paid, launch
 import canter
 from canter.runs.folder import RunFolder
 from canter.studies.compare import Launch
-from canter.studies.member import find_members, read_failure, read_member, read_score
+from canter.studies.member import members_among, read_failure, read_member, read_score
 from canter.studies.overview import Overview
 
 
@@ -34,7 +35,7 @@ def means(started):
 
 def test_a_studys_run_is_an_ordinary_run_scored_on_the_episodes_of_evaluate():
     study = canter.compare("ppo", "CartPole-v1", **SETTINGS | {"seeds": [3], "out": None})
-    (folder,) = find_members(Path("runs/study-1"))
+    (folder,) = members_among(Path("runs/study-1").rglob("*"))
     alone = quick.train("alone", seed=3, steps=96)
     assert_same_run(folder, "alone")
     expected = canter.evaluate(alone.policy, "CartPole-v1", episodes=3)
@@ -62,7 +63,7 @@ def test_ctrl_c_stops_the_study_and_the_same_call_ends_where_an_unbroken_one_doe
 
     with pytest.raises(KeyboardInterrupt):
         launch(seeds=3, callbacks=[Press()])
-    assert "1 of 3 runs finished" in capsys.readouterr().err
+    assert capsys.readouterr().err.startswith("Stopping with 1 of 3 runs finished")  # And no advice for one run.
     again = launch(seeds=3)
     assert states(again) == ["finished", "started", "new"]
     assert_same_run(again.runs[1].folder, launch(seeds=[1], out="unbroken").runs[0].folder)
@@ -88,6 +89,12 @@ def test_what_was_lost_is_made_again(damage):
         Path(f"{run.folder}.{damage}.json").write_text("{")
     assert states(launch(seeds=1)) == [{"score": "trained", "member": "finished", "folder": "new"}[damage]]
     assert (read_score(run.folder), read_member(run.folder)) == (score, run.member)
+
+
+def test_a_run_that_lacks_only_its_score_is_not_told_to_restart(capsys):
+    (run,) = launch(envs=Paid, seeds=1).runs
+    run.job.run()
+    assert capsys.readouterr().err == ""
 
 
 def test_other_scoring_needs_no_training():
@@ -119,6 +126,17 @@ def test_a_change_is_refused_before_any_run_starts(change):
     with pytest.raises(canter.CanterError, match=message):
         launch([variant("b" if change == "code" else "a")], Paid, gamma=0.5 if change == "setting" else 0.99)
     assert snapshot("study") == before
+
+
+def test_changed_data_is_noticed_at_any_value_of_the_grid():
+    def either(reads_data):
+        return Paid() if reads_data else gymnasium.make("CartPole-v1")
+
+    grid = {"env_kwargs.reads_data": [False, True]}
+    launch(envs=either, seeds=1, grid=grid)
+    Path("data").write_text("3")
+    with pytest.raises(canter.CanterError, match="data behind it"):
+        launch(envs=either, seeds=1, grid=grid)
 
 
 def test_a_run_that_died_before_its_first_checkpoint_keeps_its_settings_too():

@@ -93,6 +93,12 @@ def test_a_settings_file_lies_beneath_the_studys_own_values():
     assert [run.job.settings[name] for name in ("gamma", "steps", "seed")] == [0.5, 100, 3]
 
 
+def test_a_baseline_plays_in_the_environment_of_the_settings_file():
+    Path("tuned.toml").write_text("gamma = 0.5\nenv_kwargs.pay = 7\n")
+    trained, fixed = runs_of(["ppo", rule], Paid, config="tuned.toml")
+    assert trained.config.run.env_kwargs == fixed.job.settings.env_kwargs == {"pay": 7}
+
+
 def test_labels_are_short_names():
     runs = runs_of(["DQN", Mine, rule, "random"], [[CART, CART], functools.partial(Paid, pay=2)])
     assert [run.member.method for run in runs[::2]] == ["dqn", "Mine", "rule", "random"]
@@ -147,6 +153,9 @@ def test_the_limit_is_of_the_whole_study():
         ("ppo", CART, {"eval_env": ACRO, "eval_every_steps": 0}, "could not be scored"),
         ("ppo", CART, {"init_from": "nowhere"}, "nowhere"),
         ("dqn", CART, {"replay_capacity": 10**13}, "of memory"),
+        ("dqn", CART, {"grid": {"replay_capacity": [5000, 10**13]}}, r"(?s)of memory.*dqn \(replay_capacity=10{13}\)"),
+        ("ppo", CART, {"lr": [1e-3, 1e-4]}, "lr takes one value.*in the grid"),
+        ("ppo", CART, {"ppo": {"lr": 1e-3}}, r"table is \[algorithms\.ppo\]"),
         (["dqn", "ppo"], CART, {"double": True}, "ppo has no setting 'double'.*their own tables"),
         ("ppo", CART, {"grid": {"gamma": [0.9, 2]}}, r"at most 1.\nThis is for ppo \(gamma=2\) on CartPole-v1"),
         ("ppo", CART, {"grid": {"gamma": [0.5, "0.50"]}}, "gamma=0.5 twice"),
@@ -160,6 +169,7 @@ def test_the_limit_is_of_the_whole_study():
         ("ppo", CART, {"seeds": 0}, "at least one seed"),
         ("ppo", CART, {"seeds": [1, 1]}, "each once"),
         ("ppo", CART, {"seeds": [-1]}, "at least 0"),
+        ("ppo", CART, {"jobs": 0}, "at least 1 and at most 1,024"),
         ("ppo", CART, {"job": 2}, "Did you mean 'jobs'"),
         ("random", CART, {"score_episode": 2}, "Did you mean 'score_episodes'"),
         ("ppo", CART, {"best": True, "eval_every_steps": 0}, "makes none"),
@@ -176,7 +186,7 @@ def test_the_limit_is_of_the_whole_study():
 )
 def test_a_mistake_is_named_before_anything_is_written(algorithms, envs, settings, message, tmp_path):
     with pytest.raises(canter.CanterError, match=message):
-        canter.compare(algorithms, envs, **{"out": "study"} | settings)
+        canter.compare(algorithms, envs, **{"out": "study", "steps": 64} | settings)
     assert not list(tmp_path.iterdir())
 
 

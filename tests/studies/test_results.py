@@ -118,6 +118,22 @@ def test_edited_code_is_another_method():
     assert sorted(canter.Study("runs").table["seeds"]) == [1, 2]
 
 
+def test_seeds_that_a_study_added_after_a_harmless_edit_are_one_method():
+    for study, seed, code in (("a", 0, "old"), ("a", 1, "new"), ("b", 0, "other")):
+        make_member(f"runs/{study}", "Mine", 1, seed=seed, fingerprints={"Mine": code})
+    assert methods(canter.Study("runs/a")) == ["Mine"]
+    assert sorted(canter.Study("runs").table["seeds"]) == [1, 2]
+
+
+def test_what_a_studys_restart_moved_aside_is_not_counted():
+    make_study("runs/s.old-1", {"a": [1, 2], "gone": [3]})
+    make_study("runs/s", {"a": [5]})
+    study = canter.Study("runs")
+    assert study.runs["score"].tolist() == [5]
+    assert reasons(study) == {"s.old-1": "A restart has replaced it."}
+    assert len(canter.Study("runs/s.old-1").runs) == 3
+
+
 def test_two_studies_in_one_folder_are_not_pooled():
     make_study("runs/short", {"dqn": [1, 2]}, steps=100)
     make_study("runs/long", {"dqn": [3, 4]}, steps=200)

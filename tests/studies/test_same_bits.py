@@ -55,6 +55,7 @@ def test_in_local_processes_with_a_ctrl_c_midway(serial, tmp_path):
     ended = in_process(interrupted)
     assert ended.status == 128 + signal.SIGINT, ended.output
     assert "Traceback" not in ended.output
+    assert ended.output.count("To continue") == 1
     mixed_study(out).run()
     assert 100 in starts_from(out)
     assert_same_study(out, serial)

@@ -5,6 +5,7 @@ import pytest
 from made_runs import make_member, make_run, make_study
 
 import canter
+from canter.studies.member import Score, write_score
 
 LOW, MIDDLE, HIGH = ([level + offset for offset in (0, 1, 2, 3, 4)] for level in (10, 12, 100))
 
@@ -49,6 +50,22 @@ def test_the_printed_tables():
     ]
     assert "b a 2.00 [-0.48, 4.48] 1.00 [1.00, 1.00] 0.075 inconclusive" in lines  # As worked for Welch's test.
     assert "can be luck" in text
+
+
+@pytest.mark.parametrize("envs", [["Maze"], ["Maze", "Cliff"]])
+@pytest.mark.parametrize(("lead", "verdict"), [(0.1, "inconclusive"), (30, "better")])
+def test_the_seeds_of_two_baselines_that_repeat_themselves_are_no_evidence(envs, lead, verdict):
+    returns = np.array([0.0, 10, 20, 10])
+    for env in envs:
+        for seed in range(5):
+            for method, each in {"a": returns, "b": returns[::-1] + lead}.items():
+                path = make_member("s", method, None, env=env, seed=seed, baseline=True)
+                write_score(path, Score(each.tolist(), 0))
+    (row,) = canter.Study("s").comparisons.itertuples()
+    assert (row.method, row.verdict) == ("b", verdict)
+    # Two samples of four with a variance of 200 / 3, and t = 2.447 at six degrees of freedom.
+    margin = 2.447 * (100 / 3) ** 0.5 / (lead if len(envs) > 1 else 1)
+    assert row.difference_high - row.difference == pytest.approx(margin, rel=1e-3)
 
 
 def test_no_environment_outweighs_another_by_its_units():

@@ -108,6 +108,7 @@ def test_the_winner_is_found_confirmed_on_fresh_seeds_and_written_for_config():
     assert ([path.name for path in of_trial], set(runs["seed"])) == (["seed-1000", "seed-1001"], {0, 1, 2})
     assert read_score(of_trial[0]).episode_seed != read_score(runs["path"][0]).episode_seed
     assert not list(Path("t/trials").rglob("checkpoints"))
+    assert canter.Study("t").table.equals(tuning.study.table)  # The seeds that chose the winner do not count for it.
 
     run = canter.train("mine.py:Fixed", "mine.py:Bandit", config=tuning.config, progress=False)
     assert run.episodes["return"].tolist() == [18] * 6
@@ -282,6 +283,7 @@ def test_the_command_reads_a_file_as_windows_saves_it_and_flags_override_it(caps
         ("steps = 6", "gama = 0.9", "line 4: mine.py:Fixed has no setting 'gama'. Did you mean 'gamma'?"),
         ("seeds = 1", "seeds = 0", "line 5: seeds=0 is not valid"),
         ("seeds = 1", 'trials = "1B"', "3,000,000,000 runs, past the limit of 100,000"),
+        ("jobs = 1", "jobs = 5000", "line 10: jobs=5000 is not valid"),
         ("[space]", "[grid]", "Give the choices as `space`"),
         ("arm = [6, 8]", "arm = [6, 8]\ntrials = 3", "goes above [space]"),
         ("arm = [6, 8]", "arm = [6, 8.5]", "In the space, arm=8.5 is not valid"),

@@ -2,15 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from canter.analysis.estimates import Strata, bootstrap, mean, mean_difference, probability_of_improvement
 from canter.analysis.intervals import difference_interval
-from canter.analysis.scores import Samples
+from canter.analysis.scores import Samples, mean_of_each
 from canter.analysis.significance import LEVEL, holm, permutation_test, seed_test, welch_test
 
 MOST_FOR_ALL_PAIRS = 10  # With more methods, only the leader is compared with each of the others.
@@ -22,6 +22,13 @@ _COLUMNS = (
 )
 
 
+class Baselines(NamedTuple):
+    """Of each method that is not trained, the return in each episode, averaged over its seeds."""
+
+    raw: Samples
+    normalized: Samples
+
+
 @dataclass(frozen=True)
 class Pair:
     """Two methods on the environments that they share: the raw scores if that is one, or else the normalised."""
@@ -31,6 +38,7 @@ class Pair:
     first: Strata
     second: Strata
     p: float  # NaN if there are too few seeds for a test.
+    episodes: list[np.ndarray]  # Of both, if neither is trained.
     p_holm: float = math.nan
 
     @property
@@ -48,23 +56,20 @@ def ranking(normalized: Samples) -> list[str]:
     return sorted(normalized, key=lambda name: (-len(normalized[name]), -mean(list(normalized[name].values()))))
 
 
-def judge(raw: Samples, normalized: Samples, baselines: Collection[str] = (), chosen_from: int = 0) -> list[Pair]:
+def judge(raw: Samples, normalized: Samples, baselines: Baselines | None = None, chosen_from: int = 0) -> list[Pair]:
     """Tests the pairs of methods that share an environment.
 
-    `baselines` are not trained. If the methods were picked by their results, `chosen_from` says among how many.
+    If the methods were picked by their results, `chosen_from` says among how many.
     The correction also counts the pairs that were passed over because of their results, or the pick would bias it.
     """
-    ranked = ranking(normalized)
+    ranked, fixed = ranking(normalized), baselines or Baselines({}, {})
     methods = max(len(ranked), chosen_from)
     names = list(itertools.combinations(ranked, 2)) if len(ranked) <= MOST_FOR_ALL_PAIRS else _with_leader(ranked)
     pairs = []
     for one, other in names:
         if shared := [env for env in raw[one] if env in raw[other]]:
-            samples = raw if len(shared) == 1 else normalized
-            first, second = ([samples[name][env] for env in shared] for name in (one, other))
-            p = _test(first, second, both_trained=one not in baselines and other not in baselines)
-            is_ahead = mean_difference(first, second) >= 0
-            pairs.append(Pair(one, other, first, second, p) if is_ahead else Pair(other, one, second, first, p))
+            scores, episodes = (raw, fixed.raw) if len(shared) == 1 else (normalized, fixed.normalized)
+            pairs.append(_pair([one, other], shared, scores, episodes))
     family = math.comb(methods, 2) if len(names) < math.comb(methods, 2) else 0
     corrected = holm([pair.p for pair in pairs], family)
     return [replace(pair, p_holm=float(p)) for pair, p in zip(pairs, corrected, strict=True)]
@@ -78,17 +83,31 @@ def _with_leader(ranked: list[str]) -> list[tuple[str, str]]:
     return [(ranked[0], other) for other in ranked[1:]]
 
 
-def _test(first: Strata, second: Strata, both_trained: bool) -> float:
-    if len(first) > 1:
-        return permutation_test(first, second)
-    return (seed_test if both_trained else welch_test)(first[0], second[0])
+def _pair(names: list[str], envs: list[str], scores: Samples, of_baselines: Samples) -> Pair:
+    strata = {name: [scores[name][env] for env in envs] for name in names}
+    if mean_difference(*strata.values()) < 0:
+        names = names[::-1]
+    first, second = (strata[name] for name in names)
+    episodes = [mean_of_each([of_baselines[name][env] for env in envs]) for name in names if name in of_baselines]
+    if len(envs) > 1:
+        p = permutation_test(first, second)
+    else:
+        p = (welch_test if episodes else seed_test)(first[0], second[0])
+    if len(episodes) < 2:
+        return Pair(names[0], names[1], first, second, p, [])
+    # A fixed policy may repeat itself on every seed. Then seeds show nothing of the luck in its episodes.
+    return Pair(names[0], names[1], first, second, float(np.maximum(welch_test(*episodes), np.nan_to_num(p))), episodes)
 
 
 def _row(pair: Pair) -> tuple[object, ...]:
     first, second = pair.first, pair.second
+    difference: list[Any]
     if len(first) == 1:
         difference = [mean_difference(first, second), *difference_interval(first[0], second[0])]
     else:
         difference = list(bootstrap(mean_difference, first, second))
+    if pair.episodes:
+        low, high = difference_interval(pair.episodes[0], pair.episodes[1])
+        difference[1:] = np.fmin(difference[1], low), np.fmax(difference[2], high)
     numbers = np.array([*difference, *bootstrap(probability_of_improvement, first, second), pair.p, pair.p_holm])
     return pair.method, pair.against, len(first), *numbers, BETTER if pair.is_conclusive else INCONCLUSIVE

@@ -1,7 +1,7 @@
 """Tables that describe scores. Each takes a table with a row for each run: its `method`, `env` and `score`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +23,11 @@ def samples_of(scores: pd.DataFrame) -> Samples:
     for (method, env), rows in sorted(groups.items(), key=lambda group: group[1][0]):
         samples.setdefault(method, {})[env] = values[rows]
     return samples
+
+
+def mean_of_each(series: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
+    """The mean of their first values, of their second, and so on to the end of the shortest."""
+    return np.asarray(np.mean(list(zip(*series, strict=False)), axis=1))
 
 
 def score_ranges(scores: pd.DataFrame) -> dict[str, tuple[float, float]]:

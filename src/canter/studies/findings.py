@@ -8,9 +8,10 @@ from typing import Any, Self
 
 import pandas as pd
 
-from canter.analysis.comparisons import Pair, judge, ranking, table_of_pairs
+from canter.analysis.comparisons import Baselines, Pair, judge, ranking, table_of_pairs
 from canter.analysis.scores import (
     Ranges,
+    mean_of_each,
     normalized,
     samples_of,
     score_ranges,
@@ -66,7 +67,9 @@ class Findings:
 
     @cached_property
     def pairs(self) -> list[Pair]:
-        baselines = {run.method for run in self.results if run.baseline}
+        seeds = grouped((run for run in self.results if run.returns), lambda run: (run.method, run.env))
+        episodes = score_table((runs[0], each) for runs in seeds for each in mean_of_each([r.returns for r in runs]))
+        baselines = Baselines(samples_of(episodes), samples_of(normalized(episodes, self.ranges)))
         return judge(samples_of(self.scores), samples_of(self.normalized), baselines, self.chosen_from)
 
     @cached_property
@@ -116,14 +119,14 @@ class Findings:
         return printable(str(path.relative_to(self.folder) if path.is_relative_to(self.folder) else path))
 
 
-def score_table(scores: Mapping[Result, float]) -> pd.DataFrame:
-    rows = [(run.method, run.env, score) for run, score in scores.items()]
+def score_table(scores: Iterable[tuple[Result, float]]) -> pd.DataFrame:
+    rows = [(run.method, run.env, score) for run, score in scores]
     return pd.DataFrame(rows, columns=["method", "env", "score"]).astype({"score": float})
 
 
 def _final_scores(results: list[Result]) -> pd.DataFrame:
     by_env = sorted(results, key=lambda run: natural_order(run.env))
-    return score_table({run: run.score for run in by_env if run.has_score})
+    return score_table((run, run.score) for run in by_env if run.has_score)
 
 
 def _as_column(setting: str) -> str:

@@ -29,6 +29,7 @@ from canter.runs.policy_file import PolicyFile, load
 from canter.runs.record import read_config
 from canter.runs.settings import RunSettings
 from canter.runs.team_policy import TeamPolicy
+from canter.studies.advice import without_advice
 from canter.studies.member import Score, clear_outcome, write_score
 from canter.training.callbacks import Callback
 from canter.training.engine import Choices, Engine
@@ -90,7 +91,8 @@ class Job:
         """Goes on from whatever is in the folder, and stores the score beside it."""
         settings = self.keywords()
         if not self.trained:
-            train(self.algorithm, self.env, callbacks=[*copy.deepcopy(self.callbacks), *callbacks], **settings)
+            with without_advice():
+                train(self.algorithm, self.env, callbacks=[*copy.deepcopy(self.callbacks), *callbacks], **settings)
         config, folder = resolve_config(self.algorithm, self.env, settings), RunFolder(self.folder)
         compiled = read_config(folder.config_path)[1].compiled
         with Engine(Choices("cpu", 1, compiled), config.run.seed), scoring_env(self.env, config.run) as env:

@@ -15,7 +15,7 @@ import hashlib
 import json
 import re
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -48,7 +48,7 @@ class Member:
 
     @property
     def title(self) -> str:
-        return f"{self.method}{f' ({show_grid(self.grid)})' if self.grid else ''} on {self.env}, seed {self.seed}"
+        return f"{cell_title(self.method, self.grid, self.env)}, seed {self.seed}"
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,17 @@ class Score:
         return sum(self.returns) / len(self.returns)
 
 
+def cell_title(method: str, grid: Mapping[str, Any], env: str) -> str:
+    return f"{method}{f' ({show_grid(grid):.200})' if grid else ''} on {env}"
+
+
 def show_grid(grid: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in grid.items())
 
 
-def find_members(folder: Path) -> list[Path]:
-    """The run folders that have a member's record, at any depth."""
-    return sorted(path.with_name(path.name.removesuffix(_MEMBER)) for path in folder.rglob(f"?*{_MEMBER}"))
+def members_among(files: Iterable[Path]) -> list[Path]:
+    """The run folders whose member's record is one of these files."""
+    return [file.with_name(file.name.removesuffix(_MEMBER)) for file in files if file.match(f"?*{_MEMBER}")]
 
 
 def read_member(run: Path) -> Member | None:

@@ -90,7 +90,8 @@ class Pair:
 
 _OF_ENVIRONMENTS = ("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs")
 _OF_LATE_REWARDS = ("late_reward", "info_keys", "drop_keys", "layouts")  # The last three shape what it is given.
-_OF_BASELINES = (*settings_of(MethodSettings), *_OF_ENVIRONMENTS, *_OF_LATE_REWARDS)
+OF_SCORED_ENVS = (*_OF_ENVIRONMENTS, *_OF_LATE_REWARDS)
+_OF_BASELINES = (*settings_of(MethodSettings), *OF_SCORED_ENVS, "config")
 
 
 def outline(algorithms: Any, envs: Any, shared: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[Pair]:

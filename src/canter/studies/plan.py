@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from canter.agents.registry import ALGORITHMS
 from canter.core.errors import EnvError, SettingError, suggestion
 from canter.core.settings import Setting, settings_of
 from canter.runs.config import Config, resolve_config
-from canter.runs.record import split_settings
+from canter.runs.record import RECORD_TABLE, restore_settings, split_settings
 from canter.runs.settings import RunSettings
 from canter.runs.settings_file import read_settings_file
 from canter.studies.job import BaselineJob, Job, Scoring, baseline_fingerprint, scoring_source
-from canter.studies.member import Member, show_grid
-from canter.studies.outline import Pair, short_name
+from canter.studies.member import Member, cell_title, show_grid
+from canter.studies.outline import OF_SCORED_ENVS, Pair, short_name
 from canter.studies.settings import MethodSettings, StudySettings
 from canter.training.callbacks import Callback
 
@@ -28,6 +29,7 @@ _HINTS = {
     "on": "It belongs in a method's table.",
     "envs": "It belongs above the first [table], or in a method's.",
     "algorithms": "It belongs above the first [table].",
+    **{name: f"A method's table is [algorithms.{name}], in place of the list." for name in ALGORITHMS},
 }
 
 
@@ -78,8 +80,7 @@ def _cells(pair: Pair, callbacks: tuple[Callback, ...]) -> Iterator[Cell]:
         try:
             cell = _cell(pair, point, values, callbacks)
         except (SettingError, EnvError) as error:
-            grid = f" ({show_grid(point):.200})" if point else ""
-            raise SettingError(f"{error}\nThis is for {pair.method}{grid} on {pair.env_label}.") from None
+            raise SettingError(f"{error}\nThis is for {cell_title(pair.method, point, pair.env_label)}.") from None
         if cell.member.place in places:
             raise SettingError(
                 f"The grid of {pair.method} has {show_grid(cell.member.grid)} twice. Keep one of them; or, for "
@@ -93,15 +94,17 @@ def _cell(pair: Pair, point: Mapping[str, Any], values: Mapping[str, Any], callb
     settings = dict(values)
     own = MethodSettings(**{name: settings.pop(name) for name in settings_of(MethodSettings) if name in settings})
     scoring, known = Scoring(own.score_episodes, own.score_seed, own.best), settings_of(RunSettings)
+    if not isinstance(file := settings.pop("config", None), str | Path | None):
+        raise SettingError(f"config={file!r} is not valid: it must be the path of a settings file.")
     job: Job | BaselineJob
     if pair.algorithm is None:
-        config, run = None, RunSettings(**settings)
+        config, run = None, RunSettings(**_environment_in(file) | settings)
         sources, steps = [scoring_source(pair.env, run)], 0
         fingerprint = baseline_fingerprint(pair.policy, sources[0], run.late_reward)
         job = BaselineJob(Path(), pair.policy, pair.env, run, 0, scoring, fingerprint)
     else:
         known = known | settings_of(pair.algorithm.Settings)
-        config, given = _resolve(pair, settings, known)
+        config, given = _resolve(pair, settings, file, known)
         if own.best and not config.run.eval_period:
             raise SettingError("best=True picks a policy by its evaluations, and eval_every_steps=0 makes none.")
         sources, steps = [*config.tasks, *filter(None, [config.eval_source])], config.run.steps
@@ -114,17 +117,26 @@ def _cell(pair: Pair, point: Mapping[str, Any], values: Mapping[str, Any], callb
     )
 
 
-def _resolve(pair: Pair, settings: dict[str, Any], known: Mapping[str, Setting]) -> tuple[Config, Sequence[str]]:
+def _environment_in(file: str | Path | None) -> dict[str, Any]:
+    """A baseline has to play in the environment that the file gives the trained methods."""
+    values = read_settings_file(file) if file else {}
+    values = restore_settings(values) if values.pop(RECORD_TABLE, None) else values
+    return {name: value for name, value in values.items() if name in OF_SCORED_ENVS}
+
+
+def _resolve(
+    pair: Pair, settings: Mapping[str, Any], file: str | Path | None, known: Mapping[str, Setting]
+) -> tuple[Config, Sequence[str]]:
     """The run's settings, and the names of those that the user chose."""
     assert pair.algorithm is not None
-    file = settings.pop("config", None)
-    if not isinstance(file, str | Path | None):
-        raise SettingError(f"config={file!r} is not valid: it must be the path of a settings file.")
     try:
         config = resolve_config(pair.algorithm, pair.env, settings, file)
     except SettingError as error:
         stray = next((name for name in settings if name not in known), None)
         if stray is None:
+            for name, value in settings.items():
+                if isinstance(value, list) and str(error).startswith(f"{name}=") and _are_values(known[name], value):
+                    raise SettingError(f"{name} takes one value. To try each, put the list in the grid.") from None
             raise
         nearest = suggestion(stray, [*known, *_OWN_KEYS])
         if hint := _HINTS.get(stray, nearest if nearest != suggestion(stray, known) else ""):
@@ -132,6 +144,10 @@ def _resolve(pair: Pair, settings: dict[str, Any], known: Mapping[str, Setting])
         raise SettingError(f"{error} A setting that only some methods have goes in their own tables.") from None
     config = replace(config, run=replace(config.run, threads=config.run.threads or 1))
     return config, [*settings, *(read_settings_file(file) if file else ())]
+
+
+def _are_values(setting: Setting, values: list[Any]) -> bool:
+    return len(values) > 1 and not setting.accepts(values) and all(map(setting.accepts, values))
 
 
 def _as_stored(name: str, value: Any, known: Mapping[str, Setting]) -> Any:

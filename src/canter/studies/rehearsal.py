@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, cast
@@ -13,6 +14,7 @@ from canter.runs.folder import RunFolder
 from canter.runs.policy import Policy
 from canter.runs.record import Record, read_config
 from canter.studies.job import Job, scoring_env
+from canter.studies.member import cell_title
 from canter.studies.plan import Cell, Planned
 from canter.training import continuity
 from canter.training.callbacks import Callback, Training
@@ -24,6 +26,7 @@ from canter.training.train import train
 Kind = tuple[str, str, str]  # A method, an environment, and the device that is asked for.
 
 _SMALL_REPLAY = 10_000
+_MOST_OF_A_KIND = 32
 
 
 def kind_of(cell: Cell) -> Kind:
@@ -33,17 +36,30 @@ def kind_of(cell: Cell) -> Kind:
 def rehearse(runs: Iterable[Planned], elsewhere: bool) -> dict[Kind, str]:
     """Gives the device that each kind will train on. `elsewhere`: the runs need not fit this machine.
 
-    A run that is already there stands for its kind, so that a change of the environment's data is noticed too.
+    A run that is already there stands for its like, so that a change of the environment's data is noticed too.
     """
-    first: dict[Kind, Planned] = {}
-    stored: dict[Kind, Planned] = {}
+    first: dict[Any, Planned] = {}
+    stored: dict[Any, Planned] = {}
     for run in runs:
-        if run.cell.config is not None:
-            first.setdefault(kind := kind_of(run.cell), run)
-            if kind not in stored and _record_of(run):
-                stored[kind] = run
+        if run.cell.config is not None and (traits := [each for each in _traits(run.cell) if each not in stored]):
+            for trait in traits:
+                first.setdefault(trait, run)
+            if _record_of(run):
+                stored.update(dict.fromkeys(traits, run))
+    devices: dict[Kind, str] = {}
+    counts: Counter[Kind] = Counter()
     with warnings.catch_warnings(action="ignore"):  # The runs give their own.
-        return {kind: _rehearse(run, elsewhere) for kind, run in (first | stored).items()}
+        for run in dict.fromkeys((first | stored).values()):
+            counts[kind := kind_of(run.cell)] += 1
+            if counts[kind] <= _MOST_OF_A_KIND:
+                devices.setdefault(kind, _rehearse(run, elsewhere))
+    return devices
+
+
+def _traits(cell: Cell) -> list[Any]:
+    """Its kind, and each of its grid's values that may change what is built. A rate or a weight does not."""
+    kind, grid = kind_of(cell), cell.member.grid
+    return [kind, *((kind, name, str(grid[name])) for name in grid if "." in name or not isinstance(grid[name], float))]
 
 
 def _record_of(run: Planned) -> Record | None:
@@ -69,7 +85,8 @@ def _rehearse(run: Planned, elsewhere: bool) -> str:
             _check_fit(loop.policy, env)
     except Exception as error:
         if isinstance(error, CanterError) and not isinstance(error, EnvError | RunError):
-            raise SettingError(f"{error}\nThis is for {run.member.method} on {run.member.env}.") from None
+            title = cell_title(run.member.method, run.member.grid, run.member.env)
+            raise SettingError(f"{error}\nThis is for {title}.") from None
         return config.run.device  # No setting is wrong. The run will meet this itself, and fail alone.
     if record is not None:
         folder = RunFolder(run.folder)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -33,12 +33,14 @@ class Result:
     settings: dict[str, Any] = field(default_factory=dict)  # A table's entries are named as in env_kwargs.size.
     grid: tuple[str, ...] = ()  # The names of those that its study varies.
     code: str = ""  # A hash of the user's code.
+    in_study: bool = False
     baseline: bool = False
     position: int = 0
     step: int = 0
     score: float = math.nan  # Only a finished run has one.
     scoring: str = ""  # How it came about, in words.
     capped: bool = False
+    returns: Sequence[float] = ()  # Of the episodes behind a baseline's score.
     latest: float = math.nan  # The last evaluation, or else the last episodes of training.
     problem: str = ""
     curves: dict[str, Curve | None] = field(default_factory=dict)
@@ -142,6 +144,7 @@ def _as_member(result: Result, member: Member, score: Score | None, failure: str
         result,
         settings=result.settings | asked | grid,
         grid=tuple(grid),
+        in_study=True,
         baseline=member.baseline,
         position=member.position,
     )
@@ -152,6 +155,7 @@ def _as_member(result: Result, member: Member, score: Score | None, failure: str
         return replace(result, status="failed", problem="Its return is not finite.")
     episodes = counted(len(score.returns), "episode") + (f" of seed {score.episode_seed}" if score.episode_seed else "")
     scoring = f"the {printable(score.policy)} policy's mean return over the same {episodes}"
+    result = replace(result, returns=score.returns if member.baseline else ())
     return replace(
         result, status="finished", step=score.step, score=score.mean, scoring=scoring, capped=score.capped > 0
     )

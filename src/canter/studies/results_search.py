@@ -1,15 +1,14 @@
 """Finds the runs in a folder, and says why anything else in it is left out."""
 
 import os
-import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from canter.core.errors import CanterError
-from canter.studies.member import find_members
+from canter.runs.folder import is_aside
+from canter.studies.member import members_among
 from canter.studies.results import Result, natural_order, printable, read_result
-
-_MOVED_ASIDE = re.compile(r".+\.old-[0-9]+")
 
 
 def read_results(folder: Path, runs: Iterable[Path] | None = None) -> tuple[list[Result], dict[Path, str]]:
@@ -21,7 +20,16 @@ def read_results(folder: Path, runs: Iterable[Path] | None = None) -> tuple[list
             results.append(read_result(path))
         except (CanterError, OSError, OverflowError) as error:
             skipped[path] = printable(getattr(error, "finding", str(error)).replace(f"{path}{os.sep}", ""))
-    return results, dict(sorted(skipped.items()))
+    return _with_one_code_a_place(results), dict(sorted(skipped.items()))
+
+
+def _with_one_code_a_place(results: list[Result]) -> list[Result]:
+    """A study adds seeds of edited code only when it is told that the edit is harmless, so they are one method."""
+    codes: dict[Path, str] = {}
+    return [
+        replace(run, code=codes.setdefault(run.path.parent, run.code)) if run.in_study and run.has_config else run
+        for run in results
+    ]
 
 
 def _search(folder: Path) -> tuple[list[Path], dict[Path, str]]:
@@ -37,16 +45,18 @@ def _search(folder: Path) -> tuple[list[Path], dict[Path, str]]:
         path = Path(name)
         if visited.setdefault(path.resolve(), path) != path:
             inner.clear()
+        elif path != folder and is_aside(path):
+            inner.clear()
+            skipped[path] = "A restart has replaced it."
         elif ".canter-run" in files or {"config.toml", "episodes.csv"} <= set(files):
             inner.clear()
-            if path != folder and _MOVED_ASIDE.fullmatch(path.name):
-                skipped[path] = "A restart has replaced it."
-            else:
-                runs.add(path)
+            runs.add(path)
         else:
             inner[:] = sorted(each for each in inner if not each.startswith((".", "__pycache__")))
-            if path == folder or path.is_symlink():
-                runs.update(find_members(path))  # Some have no folder.
+            runs.update(members_among(path / file for file in files))  # Some have no folder.
+            if "journal.jsonl" in files and {"trials", "comparison"} <= set(inner):
+                inner.remove("trials")
+                skipped[path / "trials"] = "These runs chose a tuning's winner, and flatter it. Report on them alone."
     holding = {parent for path in (*runs, *skipped) for parent in (path, *path.parents)}
     for path in visited.values():
         if path not in holding and path != folder and (path.parent in holding or path.parent == folder):

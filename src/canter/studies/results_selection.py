@@ -57,7 +57,7 @@ def best(findings: Findings, count: int, by: Criterion, per_env: bool) -> list[R
     if not scores:
         raise SettingError("No trained run has finished with a score yet, so no setting is best. Try again later.")
     # A function's numbers are not returns, so the user's ranges do not apply to them.
-    ranges = score_ranges(score_table(scores)) | ({} if callable(by) else dict(findings.references))
+    ranges = score_ranges(score_table(scores.items())) | ({} if callable(by) else dict(findings.references))
     average = AVERAGES.get(by, mean) if isinstance(by, str) else mean
 
     def contest(run: Result) -> tuple[str, str]:
@@ -65,7 +65,7 @@ def best(findings: Findings, count: int, by: Criterion, per_env: bool) -> list[R
 
     winners = set()
     for rivals in grouped(scores, contest):
-        samples = samples_of(normalized(score_table({run: scores[run] for run in rivals}), ranges))
+        samples = samples_of(normalized(score_table((run, scores[run]) for run in rivals), ranges))
         # A setting that lacks an environment cannot be ranked against one that has it.
         merit = {method: (len(by_env), average(list(by_env.values()))) for method, by_env in samples.items()}
         winners |= {

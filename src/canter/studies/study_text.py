@@ -158,6 +158,8 @@ def explanation(findings: Findings) -> list[str]:
             lines.append(f"That counts every pair of the {findings.chosen_from:,} methods that these were picked from.")
         elif methods > MOST_FOR_ALL_PAIRS:
             lines.append("That counts every pair of methods, though only the leader's are tested.")
+    if any(pair.episodes for pair in pairs):
+        lines.append("Two baselines must also differ by more than their episodes do.")
     return lines
 
 
