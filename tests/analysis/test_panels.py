@@ -25,6 +25,12 @@ def test_a_label_has_one_colour_in_every_panel():
     assert [line.get_linestyle() for line in legend.get_lines()] == ["-", "-", level.get_linestyle()]
 
 
+def test_the_band_of_a_single_point_shows():
+    table = pd.DataFrame([{"panel": "p", "label": "a", "x": 5, "y": 2, "low": 1, "high": 3}])
+    (bar,) = panels_figure(table, x_label="x", y_label="y").axes[0].collections
+    assert [segment.tolist() for segment in bar.get_segments()] == [[[5, 1], [5, 3]]]
+
+
 def test_many_labels_look_different():
     assert len(set(pens_for(map(str, range(28))).values())) == 28
 

@@ -58,7 +58,9 @@ def _draw(axes: "Axes", curve: pd.DataFrame, pen: Pen, shade: float) -> None:
         if has_band:
             axes.axhspan(level["low"], level["high"], **band)
         return
-    if has_band:
+    if has_band and len(curve) == 1:  # Its band would have no width.
+        axes.vlines(curve["x"], curve["low"], curve["high"], color=pen.colour, linewidth=1)
+    elif has_band:
         axes.fill_between(curve["x"], curve["low"], curve["high"], **band)
     lines = [line for _, line in curve.groupby("line", sort=False, dropna=False)] if "line" in curve else [curve]
     weight: dict[str, Any] = {"linewidth": 1.5} if len(lines) == 1 else {"linewidth": 0.8, "alpha": 0.75}
