@@ -226,6 +226,8 @@ def test_a_trained_policy_is_a_baseline_too():
     policy = quick.train(steps=64).policy
     expected = canter.evaluate(policy, "CartPole-v1", episodes=3).mean
     assert means(as_given({"deployed": policy}, "CartPole-v1", seeds=1, score_episodes=3)) == [pytest.approx(expected)]
+    sampling = canter.load("run", sample=True)
+    assert states(as_given({"deployed": sampling}, "CartPole-v1", seeds=1, score_episodes=3)) == ["new"]
 
 
 def test_a_single_runs_folder_is_not_taken_for_a_study():

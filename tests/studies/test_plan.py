@@ -2,10 +2,12 @@
 
 import functools
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from small_study import Paid
 
 import canter
@@ -97,6 +99,34 @@ def test_a_baseline_plays_in_the_environment_of_the_settings_file():
     Path("tuned.toml").write_text("gamma = 0.5\nenv_kwargs.pay = 7\n")
     trained, fixed = runs_of(["ppo", rule], Paid, config="tuned.toml")
     assert trained.config.run.env_kwargs == fixed.job.settings.env_kwargs == {"pay": 7}
+
+
+class Holder:
+    def __init__(self, network):
+        self.network = network
+
+    def __call__(self, obs):
+        return self.network(obs)
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda network: network,
+        Holder,
+        lambda network: Holder(network).__call__,
+        lambda network: lambda obs: network(obs),
+        lambda network: functools.partial(rule, network),
+        lambda network: (lambda model: lambda obs: model.network(obs))(SimpleNamespace(network=network)),
+    ],
+)
+def test_a_baseline_changes_with_the_weights_that_it_uses(around):
+    def fingerprint(weight):
+        network = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.constant_(network.weight, weight)
+        return runs_of({"mine": around(network)})[0].job.fingerprint
+
+    assert fingerprint(1) == fingerprint(1) != fingerprint(2)
 
 
 def test_labels_are_short_names():

@@ -77,9 +77,8 @@ arm = [6, 8]
 
 
 @pytest.fixture(autouse=True)
-def _code_and_no_pictures(_own_folder, monkeypatch):
+def _code(_own_folder):
     Path("mine.py").write_text(CODE)
-    monkeypatch.setattr("canter.training.run.draw_curve", lambda path, *_, **__: path.touch())
 
 
 def tune(arms, algorithm="mine.py:Fixed", **settings):

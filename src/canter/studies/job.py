@@ -1,20 +1,14 @@
 """One run of a study, in a form that can be sent to another process: trained or resumed, and then scored."""
 
 import copy
-import hashlib
-import inspect
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-
 from canter.agents.agent import Agent
 from canter.core.code import load_object
-from canter.core.coercion import Code
 from canter.core.settings import settings_of
 from canter.envs.curriculum import split_tasks
 from canter.envs.episodes import MAX_EPISODE_STEPS, Players, random_policy
@@ -22,13 +16,11 @@ from canter.envs.scoring import scored
 from canter.envs.source import AnyEnv, EnvSource
 from canter.envs.stepping import open_envs
 from canter.runs.config import Config, resolve_config
-from canter.runs.fingerprint import fingerprint_code
 from canter.runs.folder import RunFolder
 from canter.runs.policy import Policy
 from canter.runs.policy_file import PolicyFile, load
 from canter.runs.record import read_config
 from canter.runs.settings import RunSettings
-from canter.runs.team_policy import TeamPolicy
 from canter.studies.advice import without_advice
 from canter.studies.member import Score, clear_outcome, write_score
 from canter.training.callbacks import Callback
@@ -121,20 +113,6 @@ class BaselineJob:
             policy = random_policy(env, self.seed) if self.policy is None else copy.deepcopy(self.policy)
             score = self.scoring.play(policy, env, 0)
         return _stored(self.folder, replace(score, fingerprint=self.fingerprint))
-
-
-def baseline_fingerprint(policy: Callable[..., Any] | None, source: EnvSource, late_reward: Code | None) -> str:
-    """Changes with the user's code, constants and weights behind a baseline's score."""
-    owner = policy.__self__ if inspect.ismethod(policy) else policy
-    seats = [owner[agent] for agent in owner] if isinstance(owner, TeamPolicy) else [owner]
-    networks = [seat.agent if isinstance(seat, Policy) else seat for seat in seats]
-    arguments = {
-        "policy": [each.state_dict() if isinstance(each, torch.nn.Module) else each for each in networks],
-        "env": (source.id, source.maker.kwargs if source.id else None, source.env_kwargs),
-    }
-    maker = source.maker.entry_point if source.id else source.maker
-    hashes = fingerprint_code(policy, maker, source.wrappers, late_reward, arguments=arguments)
-    return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()[:16]
 
 
 def scoring_source(env: Any, settings: RunSettings) -> EnvSource:
