@@ -37,7 +37,7 @@ def held(model, *names):
 def test_dice_descends_in_the_ratio_and_ascends_in_the_critic(learner, objective):
     """Here y = 1, and gamma y' = (1 - gamma) y0 = 1.5."""
     start = np.array([-0.7, 0.4, 0.3])
-    settings = {"ridge": 0.2} | ({} if learner is linear.DualDICE else {"normalization": 2})
+    settings = {"ridge": 0.2} | ({} if learner is linear.DualDICE else {"normalization_weight": 2})
     model = prepared(learner, settings=settings, w=start[:1], k=start[1:2], eta=start[2])
     model.update(STEP)
     slopes = np.array([objective(*start + step) - objective(*start - step) for step in 1e-6 * np.eye(3)]) / 2e-6

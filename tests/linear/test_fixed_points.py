@@ -66,6 +66,21 @@ def test_a_target_network_needs_the_ridge_on_kolters_example():
     assert result.estimates[50:, 1, :, 0].mean() == pytest.approx(-0.576630, abs=0.02)
 
 
+def test_the_mean_step_with_a_target_network_on_kolters_example():
+    """Each of the four possible transitions has a stream, and their weights are averaged after every step."""
+    settings = [linear.TargetTD.Settings(lr=0.5, tau=0.1, ridge=ridge) for ridge in (0, 0.03)]
+    task, (state, successor), one = tasks.kolter(0.9), np.tile([[0, 0, 1, 1], [0, 1, 0, 1]], 2), np.ones(8)
+    model, chances = linear.TargetTD(task, settings, runs=4), [0.45, 0.45, 0.05, 0.05]
+    reward = task.mdp.mean_rewards[state, 0]
+    steps = linear.Transition(state, 0 * state, reward, successor, one < 0, 0.99 * one, successor, one, one)
+    for _ in range(10_000):
+        model.update(steps)
+        for weights in model.w, model.w_target:
+            weights[0] = (weights.reshape(2, 4) @ chances).repeat(4)
+    assert abs(model.w[0, 0]) > 1e5
+    assert model.w[0, 4] == pytest.approx(-0.576630, abs=1e-5)
+
+
 def test_a_ridge_biases_gem_severely():
     def error(features, ridge):
         task = tasks.baird(target=0.9, features=features)
@@ -120,8 +135,8 @@ def test_learners_of_states_settle_at_their_fixed_points(uneven, learner, settin
 @pytest.mark.parametrize("discounted", [True, False])
 def test_gradient_dice_settles_at_its_fixed_point_when_episodes_end(uneven, discounted):
     task = uneven if discounted else undiscounted(uneven)
-    expected = task.pair_features @ fixed_points.gradient_dice(task, ridge=0.03, normalization=2)
-    assert_allclose(settled(linear.GradientDICE, task, ridge=0.03, normalization=2), expected, atol=0.02)
+    expected = task.pair_features @ fixed_points.gradient_dice(task, ridge=0.03, normalization_weight=2)
+    assert_allclose(settled(linear.GradientDICE, task, ridge=0.03, normalization_weight=2), expected, atol=0.02)
 
 
 @pytest.mark.parametrize(

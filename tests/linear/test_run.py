@@ -30,7 +30,7 @@ def suited(learner, task):
     return task.replace(states=task.distribution) if learner.needs == "independent draws" else task
 
 
-@pytest.mark.parametrize("learner", LEARNERS)
+@pytest.mark.parametrize("learner", [each for each in LEARNERS if each is not linear.FollowOn])
 def test_a_run_is_the_same_whatever_else_is_in_the_batch_even_one_that_overflows(learner, uneven):
     task, plan = suited(learner, uneven), {"steps": 60, "measure_every_steps": 30}
     alone = linear.run(learner, task, runs=2, lr=0.03, **plan)
@@ -39,7 +39,7 @@ def test_a_run_is_the_same_whatever_else_is_in_the_batch_even_one_that_overflows
     assert not np.allclose(*alone.estimates[-1, 0], rtol=1e-9, atol=0)
     assert not np.isnan(batch.errors).any()
     assert not batch.diverged[1].any()
-    assert learner is linear.FollowOn or batch.diverged[0].all()
+    assert batch.diverged[0].all()
 
 
 def test_all_learners_are_covered():
@@ -172,6 +172,7 @@ def briefly(learner, task=None, **settings):
         (lambda: briefly(linear.TD, steps=0), "steps=0 is not valid"),
         (lambda: briefly(linear.TD, lr=[0.1, -1]), "lr=-1 is not valid"),
         (lambda: briefly(linear.TD, lr=[]), "lr is an empty list"),
+        (lambda: briefly(linear.FollowOn, lr=0.1), "no setting 'lr'"),
         (lambda: briefly(linear.EmphaticTD, windows=1), "Did you mean 'window'"),
         (lambda: briefly(linear.EmphaticTD, tasks.boyan(0.9)), "needs a trajectory.*states=None"),
         (lambda: briefly(linear.DiffGQ2), "needs independent draws.*states=task.distribution"),

@@ -55,15 +55,15 @@ class DICE(Learner):
 class GradientDICE(DICE):
     """min over tau, max over f and eta, of E[(1-gamma) f0 + gamma tau f' - tau f - f^2/2 + N].
 
-    N = normalization (eta tau - eta - eta^2/2). With linear features it is convex-concave.
+    N = normalization_weight (eta tau - eta - eta^2/2). With linear features it is convex-concave.
     """
 
     class Settings(DICE.Settings):
-        normalization: NonNegative = 1.0  # The weight of the term that pushes the ratio's mean towards 1.
+        normalization_weight: NonNegative = 1.0  # How hard the mean ratio is pushed towards 1.
 
     def update(self, t: Transition) -> None:
         s, (y, next_y, start_y) = self.settings, self.features(t)
-        tau, f, weight = dot(y, self.w), dot(y, self.k), s.normalization * self.has_mean_one
+        tau, f, weight = dot(y, self.w), dot(y, self.k), s.normalization_weight * self.has_mean_one
         self.w -= s.lr * ((dot(next_y, self.k) - f + weight * self.eta) * y + s.ridge * self.w)
         self.k += s.lr * (start_y + tau * next_y - (tau + f) * y)
         self.eta += s.lr * weight * (tau - 1 - self.eta)
@@ -74,7 +74,7 @@ class GenDICE(GradientDICE):
 
     def update(self, t: Transition) -> None:
         s, (y, next_y, start_y) = self.settings, self.features(t)
-        root, f, weight = dot(y, self.w), dot(y, self.k), s.normalization * self.has_mean_one
+        root, f, weight = dot(y, self.w), dot(y, self.k), s.normalization_weight * self.has_mean_one
         tau = root**2
         self.w -= s.lr * ((dot(next_y, self.k) - f - f**2 / 4 + weight * self.eta) * 2 * root * y + s.ridge * self.w)
         self.k += s.lr * (start_y + tau * (next_y - (1 + f / 2) * y))

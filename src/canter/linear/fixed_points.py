@@ -23,7 +23,7 @@ class _Arguments(Settings):
     lr: NonNegative = 0.0
     tau: Share = 0.0
     ridge: NonNegative = 0.0
-    normalization: NonNegative = 0.0
+    normalization_weight: NonNegative = 0.0
     window: Window = 0
 
 
@@ -61,12 +61,13 @@ def target_radius(task: Task, *, lr: float, tau: float, ridge: float) -> float:
     return float(abs(np.linalg.eigvals(np.vstack([w_step, target_step]))).max())
 
 
-def gradient_dice(task: Task, *, ridge: float = 0.0, normalization: float = 1.0) -> Array:
+def gradient_dice(task: Task, *, ridge: float = 0.0, normalization_weight: float = 1.0) -> Array:
     """[G]."""
     mdp, gamma = task.mdp, exact.single_gamma(task.mdp)
     y, d, next_y = _pairs(task, mdp.restarting() if gamma == 1 else mdp)
     starts = (1 - gamma) * (mdp.start[:, None] * task.target).ravel() @ y
-    mean = _Arguments(normalization=normalization).normalization * has_mean_one(mdp) * d @ y
+    weight = _Arguments(normalization_weight=normalization_weight).normalization_weight
+    mean = weight * has_mean_one(mdp) * d @ y
     penalty = _ridge(ridge, len(mean)) + np.outer(mean, d @ y)
     return _least_projected((y - gamma * next_y).T * d @ y, starts, y.T * d @ y, penalty, mean)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from canter.core import settings
 from canter.core.arrival import Array
 from canter.core.settings import NonNegative
 from canter.linear import exact
@@ -38,6 +39,9 @@ class FollowOn(Learner):
 
     needs = "a trajectory"
     error_name = "Mean error of the emphasis"
+
+    class Settings(settings.Settings):
+        pass
 
     def start(self) -> None:
         self.latest, self.carried = self.batched(self.task.interest), self.batched(0)

@@ -10,10 +10,23 @@ import numpy as np
 
 from canter.core.arrival import Array
 from canter.core.errors import SettingError
-from canter.core.settings import Count, NonNegative, Positive, Setting, Share, Within
+from canter.core.settings import Count, NonNegative, Positive, Settings, Share
 from canter.linear import exact
 from canter.linear.learner import Learner, dot
 from canter.linear.sampling import Transition
+
+
+class AnomalyWindow(Settings):
+    """Scores a reverse return by the chance of one further than `width` from it. With both at 1 the least is 0.317."""
+
+    width: Positive
+    sigma: Positive  # Each quantile counts as a normal distribution of this deviation.
+
+    def score(self, gap: Array) -> Array:
+        """[N, ...] -> [...], from the reverse return minus each quantile."""
+        from scipy.special import ndtr
+
+        return np.asarray(1 - (ndtr((gap + self.width) / self.sigma) - ndtr((gap - self.width) / self.sigma)).mean(0))
 
 
 class Reverse(Learner):
@@ -81,21 +94,15 @@ class QuantileReverseTD(Reverse):
     def estimate(self) -> Array:
         return np.asarray(self.task.features @ self.w.mean(1))
 
-    def anomaly_scores(self, transitions: Iterable[Transition], width: float = 1.0, blur: float = 1.0) -> Array:
+    def anomaly_scores(self, transitions: Iterable[Transition], width: float = 1.0, sigma: float = 1.0) -> Array:
         """[T, B]: after each step of a trajectory, the chance of a reverse return more than `width` from the real one.
 
-        Each quantile is blurred by a normal distribution of deviation `blur`. With the defaults the least is 0.317.
+        Each quantile counts as a normal distribution of deviation `sigma`.
         """
-        from scipy.special import ndtr
-
-        positive = (Within(0, open_low=True),)
-        width = Setting("width", Positive, None, positive).read(width)
-        blur = Setting("blur", Positive, None, positive).read(blur)
-        scores, collected = [], self.batched(0)
+        window, scores, collected = AnomalyWindow(width=width, sigma=sigma), [], self.batched(0)
         for t in transitions:
             if len(t.state) not in (1, len(collected)):
                 raise SettingError(f"These transitions have {len(t.state)} runs: give 1, or {len(collected)}.")
             collected = self.extend(t, collected)
-            gap = collected - self.quantiles(t.onward_state)
-            scores.append(1 - (ndtr((gap + width) / blur) - ndtr((gap - width) / blur)).mean(0))
+            scores.append(window.score(collected - self.quantiles(t.onward_state)))
         return np.array(scores)
