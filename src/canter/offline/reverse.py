@@ -17,11 +17,12 @@ from canter.core.errors import SettingError, warn
 from canter.core.marks import tensor_only
 from canter.core.records import Obs
 from canter.core.schedule import Schedule
-from canter.core.settings import Count, CountOrZero, Positive, Settings, Within
+from canter.core.settings import Count, CountOrZero, Positive, Within
 from canter.core.spaces import Leaf
 from canter.envs.codec import Codec
 from canter.envs.observations import ObsField
 from canter.envs.options import EnvOptions
+from canter.linear.reverse import AnomalyWindow
 from canter.maths.distributional import midpoints, quantile_loss
 from canter.nets.layers import orthogonal
 from canter.nets.target import Target
@@ -76,11 +77,6 @@ class ReverseTD(Model):
         return loss
 
 
-class _Window(Settings):
-    width: Positive
-    sigma: Positive
-
-
 class ReverseValues:
     """The distribution of the reverse return G' = reward + gamma(obs) G, which is 0 at an episode's start."""
 
@@ -91,19 +87,17 @@ class ReverseValues:
         """Of the reverse return on entering this observation. Their mean is its reverse value."""
         return self._quantiles({name: leaf[None] for name, leaf in self._codec.encode(obs).items()})[0]  # type: ignore[no-any-return]
 
-    def anomalies(self, data: Any, *, width: float = 1.0, sigma: float = 1.0) -> Array:
+    def anomaly_scores(self, data: Any, *, width: float = 1.0, sigma: float = 1.0) -> Array:
         """For each transition of whole episodes, the chance of a reverse return further than `width` from its own.
 
         Each quantile counts as a normal distribution of deviation `sigma`. Both are in units of reward.
         """
-        window, log = _Window(width=width, sigma=sigma), read_log(data)
+        window, log = AnomalyWindow(width=width, sigma=sigma), read_log(data)
         _, next_obs, discount = _steps(log, self._codec.fields, self._gamma, in_order=True)
         collected, so_far = np.zeros(len(log)), 0.0
         for row, (reward, factor) in enumerate(zip(log.reward.tolist(), discount.tolist(), strict=True)):
             collected[row] = so_far = reward + factor * so_far
-        gap = torch.from_numpy(collected[:, None] - self._quantiles(next_obs))
-        upper, lower = (torch.special.ndtr((gap + side) / window.sigma) for side in (window.width, -window.width))
-        return np.asarray(1 - (upper - lower).mean(-1).numpy())
+        return window.score(collected - self._quantiles(next_obs).T)
 
     def _quantiles(self, table: Table) -> Array:
         return self._model.outputs(self._model.q, map(as_obs, chunks(table)))
@@ -119,9 +113,8 @@ def reverse_values(
 ) -> ReverseValues:
     """Learns from the data that `estimate` takes. Columns, which do not declare it, need their `observation_space`.
 
-    `gamma` is a number, or a function from the column of observations (a dict of them by leaf, if they are
-    nested) to one number for each. `weight` is each transition's density
-    ratio, for the reverse values of another policy than the logged one.
+    `gamma` is a number, or a function from the column of observations (a dict of them by leaf, if they are nested)
+    to one number for each. `weight` is each transition's density ratio, for another policy than the logged one.
     """
     tuned, log = ReverseTD.Settings(**settings), read_log(data)
     space = log.observation_space if observation_space is None else observation_space
