@@ -46,11 +46,27 @@ def test_every_method_finds_the_return_of_episodes_that_terminate(corridor):
     true = exact.discounted_return(mdp, table_of(policy))
     assert exact.discounted_return(mdp, BEHAVIOUR) < true - 2
     assert exact.discounted_return(mdp.restarting(), table_of(policy)) > true + 2
-    result = offline.estimate(sampling(policy), data, gamma=0.8, **GOOD)
+    result = offline.estimate(sampling(policy), data, gamma=0.8, **GOOD | {"seeds": 3})
     assert list(result.values) == ["fqe", "gradient-dice", "gen-dice", "dual-dice"]
     assert result.table["mean"].tolist() == pytest.approx([true] * 4, abs=1)
-    assert result.values["fqe"] == pytest.approx(true, abs=0.1)
-    assert result.ratios["gen-dice"].shape == (1, len(data["reward"]))
+    assert result.values["fqe"] == pytest.approx([true] * 3, abs=0.1)
+    assert result.ratios["gen-dice"].shape == (3, len(data["reward"]))
+
+
+def test_dice_finds_a_long_return_from_episodes_that_fall_or_run_out_of_time(make_policy, play):
+    """Each step pays 1. Action 0 goes towards the edge, where it may end the episode, and action 1 goes back."""
+    transitions = np.eye(5)[[[1, 0], [2, 0], [3, 1], [4, 2], [4, 4]]]
+    transitions[3, 0] = [0, 0, 0, 0.8, 0.2]
+    mdp = FiniteMDP(transitions, 1, 0.99, start=np.eye(5)[0], terminated=np.arange(5) == 4)
+    policy, generator = make_policy(lambda: FiniteEnv(mdp)), np.random.default_rng(0)
+    data = play(gymnasium.wrappers.TimeLimit(FiniteEnv(mdp), 20), lambda _: int(generator.random() > 0.75), 1000)
+    assert min(sum(data["terminated"]), sum(data["truncated"])) > 200
+    true = exact.discounted_return(mdp, [policy.inspect(state)["probabilities"] for state in range(5)])
+    assert exact.discounted_return(mdp, [0.75, 0.25]) < true - 15
+    methods = ["gradient-dice", "gen-dice", "dual-dice"]
+    result = offline.estimate(sampling(policy), data, methods=methods, **GOOD | {"seeds": 3})
+    assert result.table["mean"].tolist() == pytest.approx([true] * 3, rel=0.2)
+    assert result.ratios["gen-dice"].mean() == pytest.approx(1, abs=0.2)
 
 
 def test_every_method_finds_the_rate_when_terminations_restart(corridor):
@@ -200,6 +216,14 @@ def test_continuous_actions_far_from_the_logged_ones(make_policy, play):
         offline.estimate(policy, play("Pendulum-v1", lambda obs: 2 * np.sign(obs[2:]), 4), **BRIEF)
     with warnings.catch_warnings(action="error"):
         offline.estimate(policy, play("Pendulum-v1", None, 2), **BRIEF)
+
+
+def test_dice_warns_that_a_deterministic_continuous_policy_has_no_ratio(make_policy, play):
+    policy, data = make_policy("Pendulum-v1"), play("Pendulum-v1", None, 2)
+    with pytest.warns(CanterWarning, match="no density ratio .* from gradient-dice, gen-dice, dual-dice"):
+        offline.estimate(policy, data, **BRIEF | {"methods": None})
+    with warnings.catch_warnings(action="error"):
+        offline.estimate(sampling(policy), data, **BRIEF | {"methods": None})
 
 
 @pytest.mark.parametrize("memory", [{"memory": "lstm"}, {"frame_stack": 3}, {"algorithm": "option-critic"}])

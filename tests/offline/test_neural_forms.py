@@ -57,10 +57,10 @@ class Given(torch.nn.Module):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        # tau = -2, -4; f = 3, 6; f' = 9, 3; f0 = 15; eta = 0.5. The second row terminates.
-        ("gradient-dice", [7.5 - 9 + 6 - 4.5 + (-1 - 0.625), 7.5 + 24 - 18 + (-4 - 0.625)]),
-        ("gen-dice", [7.5 + 18 - 4 * (3 + 2.25) + (2 - 0.625), 7.5 - 16 * (6 + 9) + (16 - 0.625)]),
-        ("dual-dice", [(3 - 4.5) * -2 - 8 / 3 - 7.5, 6 * -4 - 64 / 3 - 7.5]),
+        # tau = -2, -4; f = 3, 6; f' = 9, 3; f0 = 15; eta = 0.5. The second row terminates, and so leads to f0.
+        ("gradient-dice", [7.5 - 9 + 6 - 4.5 + (-1 - 0.625), 7.5 - 30 + 24 - 18 + (-2 - 0.625)]),
+        ("gen-dice", [7.5 + 18 - 4 * (3 + 2.25) + (2 - 0.625), 7.5 + 120 - 16 * (6 + 9) + (8 - 0.625)]),
+        ("dual-dice", [(3 - 4.5) * -2 - 8 / 3 - 7.5, (6 - 7.5) * -4 - 64 / 3 - 7.5]),
         # h = -2, -4; r + q' - q = 7, 1; R = 0.5.
         ("diff-gq1", [-2 * 6.5 - 2, -4 * 0.5 - 8]),
         ("diff-gq2", [-2 * 6 - 2 + 3.5**2 / 2, -4 * -6 - 8 + 3.5**2 / 2]),
@@ -72,9 +72,17 @@ def test_objectives_by_hand(name, expected, draw):
     for network, factor in {"tau": -2.0, "f": 3.0, "eta": 0.5, "h": -2.0, "q": 3.0, "rate": 0.5}.items():
         setattr(estimator, network, Given(factor))
     rows = {"pair": [1, 2], "next_pair": [3, 1], "start_pair": [5, 5]}
-    rows |= {"reward": [1, 4], "discount": [0.5, 0], "duration": [1, 2]}
+    rows |= {"reward": [1, 4], "discount": [0.5, 0]}
     sample = Sample(**{field: torch.tensor(row, dtype=torch.float32) for field, row in rows.items()})
     assert estimator.objective(sample).tolist() == pytest.approx(expected)
+
+
+def test_a_negative_ratio_is_no_weight(draw):
+    task = tasks.boyan(0.5)
+    data = transitions(task, draw(task.mdp, task.behaviour), 0.5)
+    estimator = offline.DualDICE(data, offline.DualDICE.Settings())
+    estimator.ratio = lambda pair: 3.0 * pair.leaves["action"][:, 0] - 1
+    assert estimator.estimate(data) == pytest.approx(2)  # The reward of action 1.
 
 
 @pytest.mark.parametrize(("name", "lr"), [("gradient-dice", 0.05), ("gen-dice", 0.05), ("dual-dice", 0.01)])
@@ -125,7 +133,7 @@ def test_reverse_td_learns_another_policys_past_and_sees_anomalies(play):
     env = TimeLimit(FiniteEnv(task.mdp), 2000)
     usual, reversed_ = (play(env, lambda _, p=p: int(generator.random() > p), 1) for p in (0.1, 0.9))
     wasteful = usual | {"reward": usual["reward"] + 2 * generator.integers(2, size=2000)}
-    normal, *odd = (model.anomalies(each).mean() for each in (usual, reversed_, wasteful))
+    normal, *odd = (model.anomaly_scores(each).mean() for each in (usual, reversed_, wasteful))
     assert min(odd) > normal + 0.15
 
 
@@ -134,8 +142,8 @@ def test_anomaly_scores_by_hand():
     columns = {"obs": [0, 1, 0, 1], "action": [0] * 4, "reward": [0, 1, 2, 1], "next_obs": [1, 0, 1, 0]}
     columns["terminated"] = [False, False, True, False]
     model = offline.reverse_values(columns, Discrete(2), gamma=0.5, updates=1, lr=0)
-    assert model.anomalies(columns) == pytest.approx([0.3173, 0.5228, 0.9334, 0.5228], abs=2e-3)
-    assert model.anomalies(columns, width=2, sigma=1e-3)[1:3] == pytest.approx([0, 1])
+    assert model.anomaly_scores(columns) == pytest.approx([0.3173, 0.5228, 0.9334, 0.5228], abs=2e-3)
+    assert model.anomaly_scores(columns, width=2, sigma=1e-3)[1:3] == pytest.approx([0, 1])
     with pytest.raises(CanterError, match="observation_space"):
         offline.reverse_values(columns)
     with pytest.raises(CanterError, match="never negative"):

@@ -1,7 +1,8 @@
 """Estimators that learn how much more often the policy meets each pair than the data do, and reweight the rewards.
 
-The papers' processes never end. Here a termination leads to a state with no reward or exit, whose share of the time
-is known exactly: it is counted in `duration`, so no network has to learn it. The ratio starts at 1.
+The papers' processes never end, so here a termination leads to a start. With a discount that only scales the visits,
+to a mean ratio of 1, and `estimate` undoes the scale. An absorbing state has the same solution, but holds on to any
+weight that is put on it, and the networks then settle on episodes that end at once. The ratio starts at 1.
 """
 
 from torch import Tensor
@@ -27,14 +28,15 @@ class DICE(Game):
     def inflow(self, sample: Sample, tau: Tensor) -> Tensor:
         """The mean of f over where the policy arrives, from the starts and from the reweighted data."""
         onward: Tensor = sample.discount * tau * self.f(sample.next_pair)
-        return onward + (1 - self.gamma) * self.f(sample.start_pair) if self.gamma < 1 else onward
+        starting = 1 - self.gamma + (self.gamma - sample.discount) * tau
+        return onward + starting * self.f(sample.start_pair) if self.gamma < 1 else onward
 
     def ratios(self, data: Transitions) -> Array:
-        """[N]."""
-        return self.outputs(self.ratio, data.pairs())
+        """[N]. Negative ones count as 0: a few of them on terminations could cancel the whole sum of the time."""
+        return self.outputs(self.ratio, data.pairs()).clip(0)
 
     def estimate(self, data: Transitions) -> float:
-        """Divided by the weights' sum, which is 1 only if they are exact."""
+        """The weighted rewards, over the weighted time that they stand for."""
         tau = self.ratios(data)
         return float((tau @ data.reward) / (tau @ data.duration))
 
@@ -59,7 +61,7 @@ class GradientDICE(DICE):
 
     def objective(self, sample: Sample) -> Tensor:
         tau, f, eta = self.ratio(sample.pair), self.f(sample.pair), self.eta()
-        normalization = self.settings.normalization_weight * (eta * tau * sample.duration - eta - eta.square() / 2)
+        normalization = self.settings.normalization_weight * (eta * tau - eta - eta.square() / 2)
         objective: Tensor = self.inflow(sample, tau) - tau * f - self.penalty(tau, f) + normalization
         return objective
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 from canter.core.arrival import Array
 from canter.core.code import load_object
-from canter.core.errors import SettingError, suggestion
+from canter.core.errors import SettingError, suggestion, warn
 from canter.core.seeds import derive_seed
 from canter.core.settings import CountOrZero, Settings, Share, Within, settings_of
 from canter.offline.coverage import check_coverage
@@ -89,7 +89,7 @@ def estimate(
     *,
     gamma: float | None = None,
     rate: bool = False,
-    methods: str | type[Estimator] | Iterable[str | type[Estimator]] = (),
+    methods: str | type[Estimator] | Iterable[str | type[Estimator]] | None = None,
     seeds: int = 3,
     seed: int = 0,
     progress: bool = True,
@@ -102,7 +102,7 @@ def estimate(
     `methods` that can answer are used. Further `settings` go to each of them that has such a setting.
     """
     asked = Question(gamma=gamma, rate=rate, seeds=seeds, seed=seed, progress=progress)
-    kinds = _find_methods([methods] if isinstance(methods, str | type) else methods, asked.rate)
+    kinds = _find_methods([methods] if isinstance(methods, str | type) else methods or (), asked.rate)
     tuned = _settings_for(kinds, settings)
     policy = load(policy) if isinstance(policy, str | Path) else policy
     if not isinstance(policy, Policy):
@@ -119,6 +119,7 @@ def estimate(
     with using_threads(max(each.threads for each in tuned.values())):
         transitions = follow(policy, read_log(data), discount, asked.seed)
         check_coverage(transitions)
+        _check_ratio_exists(policy, kinds)
         for name, kind in kinds.items():
             for number in range(asked.seeds):
                 model, per_step = fit_estimator(kind, transitions, tuned[name], derive_seed(asked.seed, "fit", number))
@@ -170,6 +171,15 @@ def _find_methods(given: Iterable[str | type[Estimator]], rate: bool) -> dict[st
             raise SettingError(f"{name} estimates {other}, not {wanted}. For that, choose from {', '.join(able)}.")
         found[name] = kind
     return found or able
+
+
+def _check_ratio_exists(policy: Policy, kinds: Mapping[str, type[Estimator]]) -> None:
+    reweighting = [name for name, kind in kinds.items() if issubclass(kind, DICE)]
+    if reweighting and policy.codec.spaces.numbers and not policy.sample:
+        warn(
+            "A deterministic policy with continuous actions has no density ratio to the data, so expect large errors "
+            f"from {', '.join(reweighting)}. Rely on another method, or estimate the policy with sample."
+        )
 
 
 def _settings_for(kinds: Mapping[str, type[Estimator]], given: Mapping[str, Any]) -> dict[str, FitSettings]:

@@ -25,7 +25,6 @@ class Sample:
     pair: Obs  # (s, a), as logged.
     reward: Tensor
     discount: Tensor  # gamma, or 0 after a termination. For a reward rate it is always 1.
-    duration: Tensor  # How many steps the transition stands for: see `Transitions.duration`.
     next_pair: Obs  # (s', a'), with a' from the policy.
     start_pair: Obs  # (s0, a0): an episode's first state and the policy's action, whatever the rest of the row.
 
@@ -89,7 +88,7 @@ class Transitions:
     def samples(self, size: int, generator: np.random.Generator) -> Iterator[Sample]:
         """One sample, refilled for ever."""
         count, starts, draws = len(self), self.starts, self.draws
-        steps = {"reward": self.reward, "discount": self.discount, "duration": self.duration}
+        steps = {"reward": self.reward, "discount": self.discount}
         scalars = Gathered({name: column.astype(np.float32) for name, column in steps.items()}, size)
         logged = Gathered(self.state | self.action, size)
         chosen = {name: column.reshape(-1, *column.shape[2:]) for name, column in self.chosen.items()}
