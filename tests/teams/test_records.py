@@ -150,6 +150,19 @@ def test_every_reward_is_in_one_record_and_used_once_with_the_action_that_earned
     assert 0 <= unfinished < 6 * 4 + 6  # Less than a rollout, and those still open.
 
 
+def test_a_mask_is_needed_only_where_an_agent_must_act():
+    class Masked(Scripted):
+        def _frame(self):
+            *others, infos = super()._frame()
+            mask = {"action_mask": [0, 1, 0]}
+            return *others, {agent: info | mask if info["action_required"] else info for agent, info in infos.items()}
+
+    env = functools.partial(Masked, [*RELAY[:-1], {"a": ("wins", 0)}])
+    _, batch = batches_of(canter.agents.PPO, env, share_policy=False)
+    assert {seat for seat, *_ in records(batch)} == {0, 1, 2}
+    assert set(batch["action"]) == {1}
+
+
 def test_a_waiting_agents_memory_stands_still():
     carried = []
 

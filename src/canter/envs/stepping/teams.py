@@ -138,8 +138,13 @@ class _Seats(Reader):
                 self.put_reset(row, obs, info, None)
         elif obs is not None:
             self.put_step(row, obs, reward, terminated, truncated, info, self._last_mask(report) if truncated else None)
+        elif truncated:
+            fault = EnvError(
+                "it is truncated, but has no final observation. Give one, since its value is learned from."
+            )
+            raise self.located(row, fault)
         else:
-            self._terminated[row], self._truncated[row] = terminated, truncated
+            self._terminated[row] = terminated
         self._reward[row], self._asked[row] = reward, asked
 
     def put_state(self, index: int, state: Mapping[str, Any]) -> None:

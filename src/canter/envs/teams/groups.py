@@ -49,8 +49,8 @@ def form_groups(team: Team, options: EnvOptions, first: Reports) -> tuple[Group,
 
     groups = []
     for name, members in _members(both, options).items():
-        # A group that has yet to appear is taken to be like the others.
-        seen = [first[agent] for agent in members if agent in first and (first[agent].asked or first[agent].info)]
+        # A group that has yet to act is taken to be like the others.
+        seen = [first[agent] for agent in members if agent in first and first[agent].asked]
         masked = any(MASK_KEY in report.info for report in seen or first.values())
         try:
             codec = Codec.from_spaces(*both[members[0]], options_for(options, leaves[members[0]]), masked)

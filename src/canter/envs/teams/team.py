@@ -13,6 +13,7 @@ from canter.envs.reader import as_flag, as_reward, logged_numbers
 
 AgentId: TypeAlias = Hashable
 REQUIRED_KEY = "action_required"
+_DEAD_STEP = "Begin step() with self._was_dead_step(action) for an agent that has finished."
 
 
 class Report(NamedTuple):
@@ -45,13 +46,14 @@ class Team(ABC):
         self._declared = set(self.agents)
         self._playing: set[AgentId] = set()
         self._ended: dict[AgentId, Mapping[str, Any]] = {}  # With each one's last info.
+        self._gone: set[AgentId] = set()  # Those that have ended and left `agents`.
 
     @property
     def over(self) -> bool:
         return not self._playing
 
     def reset(self, seed: int | None, where: str) -> Reports:
-        self._playing, self._ended = set(), {}
+        self._playing, self._ended, self._gone = set(), {}, set()
         with located(where, "reset"):
             reports = self._reset(seed)
             if self.over:
@@ -110,6 +112,13 @@ class Team(ABC):
         present = set(self.env.agents)
         self._refuse_undeclared(present, "`agents` lists")
         self._refuse_undeclared(rewards, "there is a reward for")
+        self._refuse_undeclared(terminations, "there is a termination for")
+        self._refuse_undeclared(truncations, "there is a truncation for")
+        if returned := present & self._gone:
+            raise EnvError(
+                f"`agents` lists {name_some(returned)} again, but an agent ends only once in an episode. To let it "
+                f"pause, keep it in `agents` with info[{REQUIRED_KEY!r}] false; or give each life a name of its own."
+            )
         reports = {}
         for agent in self.agents:
             here = agent in present or agent in self._playing
@@ -134,14 +143,16 @@ class Team(ABC):
                 self._ended[agent] = dict(info)
             elif here:
                 self._playing.add(agent)
+        self._gone = self._ended.keys() - present
         return reports
 
     def _refuse_undeclared(self, agents: Collection[AgentId], finding: str) -> None:
         for agent in agents:
             if agent not in self._declared:
                 raise EnvError(
-                    f"{finding} the agent {agent!r}, which is not declared. Add it to possible_agents, "
-                    f"which has {name_some(self.agents)}.{suggestion(str(agent), map(str, self.agents))}"
+                    f"{finding} the agent {agent!r}, which is not declared. Leave it out, or add it to "
+                    f"possible_agents, which has {name_some(self.agents)}."
+                    f"{suggestion(str(agent), map(str, self.agents))}"
                 )
 
     # What Canter asks of any environment.
@@ -202,15 +213,16 @@ class _TurnBased(Team):
         for _ in self._ended:
             if not (env.agents and env.agent_selection in self._ended):
                 break
-            env.step(None)
+            try:
+                env.step(None)
+            except Exception as error:
+                error.add_note(f"This was the empty step of a finished agent. {_DEAD_STEP}")
+                raise
         if not self.over:
             self._mover = mover = env.agent_selection
             self._refuse_undeclared([mover], "it is the turn of")
             if mover not in self._playing:
-                raise EnvError(
-                    f"it is the turn of {mover!r}, which has finished or is not in `agents`. "
-                    "Begin step() with self._was_dead_step(action) for an agent that has finished."
-                )
+                raise EnvError(f"it is the turn of {mover!r}, which has finished or is not in `agents`. {_DEAD_STEP}")
             reports[mover] = reports[mover]._replace(obs=env.observe(mover), asked=True, info=env.infos.get(mover, {}))
         return reports
 
