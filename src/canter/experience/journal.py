@@ -24,7 +24,7 @@ class Journal:
         self._sources, self.capacity = sources, capacity
         self.stop = 0  # The number of the next row.
         self._floor = 0
-        self._newest: list[int | None] = [None] * count  # Each stream's latest row.
+        self.newest: list[int | None] = [None] * count  # Each stream's latest row.
         self._back = np.zeros(count, np.int32)
         sources = {**sources, "stream": np.arange(count, dtype=np.int32), "back": self._back}
         self.columns = {name: np.zeros((capacity, *each.shape[1:]), _stored(each)) for name, each in sources.items()}
@@ -43,7 +43,7 @@ class Journal:
         """An empty journal that goes on where this one stops, so that its rows can be written here later."""
         sequel = Journal(self._sources, capacity)
         sequel._floor = sequel.stop = self.stop
-        sequel._newest = list(self._newest)
+        sequel.newest = list(self.newest)
         return sequel
 
     def holding(self, start: int, more: int) -> "Journal":
@@ -58,22 +58,22 @@ class Journal:
 
     def append_all(self) -> None:
         """Adds a row for every stream."""
-        slot, count = self.stop % self.capacity, len(self._newest)
+        slot, count = self.stop % self.capacity, len(self.newest)
         if slot + count > self.capacity:
             self.append(range(count))
             return
         back, stop, slots = self._back.data, self.stop, slice(slot, slot + count)
-        for stream, newest in enumerate(self._newest):
+        for stream, newest in enumerate(self.newest):
             back[stream] = 0 if newest is None else stop + stream - newest
         for column, source in self._copies:
             column[slots] = source
         self.stop += count
-        self._newest = list(range(stop, self.stop))
+        self.newest = list(range(stop, self.stop))
 
     def append(self, streams: Sequence[int]) -> None:
         """Adds a row for each of these streams."""
         for stream in streams:
-            newest, self._newest[stream] = self._newest[stream], self.stop
+            newest, self.newest[stream] = self.newest[stream], self.stop
             self._back[stream] = 0 if newest is None else self.stop - newest
             for column, source in self._copies:
                 column[self.stop % self.capacity] = source[stream]
@@ -81,7 +81,7 @@ class Journal:
 
     def extend(self, stream: int, rows: dict[str, Array]) -> None:
         """Adds consecutive rows of one stream, given as columns."""
-        back, newest = np.ones(len(rows["first"]), np.int32), self._newest[stream]
+        back, newest = np.ones(len(rows["first"]), np.int32), self.newest[stream]
         back[0] = 0 if newest is None else self.stop - newest
         self.write(self.stop, rows | {"back": back, "stream": np.full(len(back), stream, np.int32)})
 
@@ -120,7 +120,7 @@ class Journal:
 
     def clear(self, start: int) -> None:
         self._floor = self.stop = start
-        self._newest = [None] * len(self._newest)
+        self.newest = [None] * len(self.newest)
 
     def write(self, start: int, columns: dict[str, Array]) -> None:
         rows = np.arange(start, start + len(columns["first"]))
@@ -128,7 +128,7 @@ class Journal:
             column[rows % self.capacity] = columns[name]
         streams, from_end = np.unique(columns["stream"][::-1], return_index=True)
         for stream, row in zip(streams, rows[::-1][from_end].tolist(), strict=True):
-            self._newest[stream] = row
+            self.newest[stream] = row
         self.stop = start + len(rows)
 
 

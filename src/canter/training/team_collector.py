@@ -80,11 +80,11 @@ class GroupCollector(Collector):
 
     def state_dict(self) -> dict[str, Any]:
         # The stored rows do not show this for a stream that has waited until all of its own were overwritten.
-        return super().state_dict() | {"newest": list(self.journal._newest)}
+        return super().state_dict() | {"newest": list(self.journal.newest)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.journal._newest = list(state["newest"])
+        self.journal.newest = list(state["newest"])
 
 
 class TeamCollector:
