@@ -16,9 +16,9 @@ def reproduce(seed):
     claim("DiffGQ2, two states", two_state[2].table.error[0], below=1e-3)
 
     task = linear.tasks.boyan(target=0.1, behaviour=0.9, features="concatenated")
-    plan = {"steps": 5000, "seed": seed, "measure_every_steps": 25}
+    plan = {"steps": 5000, "seed": seed, "measure_every_steps": 1}
     boyan = [linear.run(learner, task, **plan) for learner in (*LEARNERS, linear.DiffDICE)]
-    *errors, baseline = (np.median(abs(result.estimates[-4:].mean(0) - result.truth)) for result in boyan)
+    *errors, baseline = (np.median(abs(result.estimates[-100:].mean(0) - result.truth)) for result in boyan)
     for learner, error in zip(LEARNERS, errors, strict=True):
         claim(f"{learner.__name__}, Boyan's chain, over the last 100 steps", error, below=0.1)
     claim("DiffDICE, Boyan's chain, over the last 100 steps", baseline, above=0.3)
