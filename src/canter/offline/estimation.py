@@ -178,7 +178,7 @@ def _check_ratio_exists(policy: Policy, kinds: Mapping[str, type[Estimator]]) ->
     if reweighting and policy.codec.spaces.numbers and not policy.sample:
         warn(
             "A deterministic policy with continuous actions has no density ratio to the data, so expect large errors "
-            f"from {', '.join(reweighting)}. Rely on another method, or estimate the policy with sample."
+            f"from {', '.join(reweighting)}. Rely on fqe, or on diff-sgq for a rate."
         )
 
 
