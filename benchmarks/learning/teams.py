@@ -1,4 +1,4 @@
-"""Do several agents learn? Trains three PettingZoo tasks on three seeds, and keeps the scores in results/teams.csv.
+"""Do several agents learn? Trains the presets of three PettingZoo tasks on three seeds, into results/teams.csv.
 
     python benchmarks/learning/teams.py [--only PATTERN] [--seeds N] [--out FOLDER]
 
@@ -19,17 +19,6 @@ from canter.analysis.intervals import mean_interval
 
 RESULTS = Path(__file__).resolve().parent / "results" / "teams.csv"
 EPISODES, GAMES, MOST_LOST = 200, 2_000, 0.05
-MPE = {"steps": 100_000, "rollout_steps": 50, "gamma": 0.9, "epochs": 5, "lr": "2e-3:0", "gae_lambda": 0.8}
-GAME = {
-    "steps": 200_000,
-    "num_envs": 16,
-    "hidden": (128, 128),
-    "batch_size": 128,
-    "update_every_steps": 16,
-    "target_every_steps": 2_000,
-    "lr": "1e-3:0",
-    "epsilon": "1:0.3@50%",
-}
 
 
 def against_chance(policy, env):
@@ -46,22 +35,22 @@ def from_each_seat(policy, env):
 
 
 TASKS = {
-    "mpe/simple_spread-v4": ("ppo", MPE, against_chance),
-    "mpe/simple_speaker_listener-v4": ("ppo", MPE, against_chance),
-    "classic/tictactoe-v3": ("dqn", GAME, from_each_seat),
+    "mpe/simple_spread-v4": ("ppo", against_chance),
+    "mpe/simple_speaker_listener-v4": ("ppo", against_chance),
+    "classic/tictactoe-v3": ("dqn", from_each_seat),
 }
 
 
 def score(env, seed, out):
-    algorithm, settings, measure = TASKS[env]
+    algorithm, measure = TASKS[env]
     folder = Path(out, env, f"seed-{seed}")
-    run = canter.train(algorithm, env, seed=seed, out=folder, eval_every_steps=0, threads=1, **settings)
+    run = canter.train(algorithm, env, seed=seed, out=folder, eval_every_steps=0, threads=1)
     row = {"env": env, "algorithm": algorithm, "policies": len(run.agents), "seed": seed, "steps": run.steps}
     return row | measure(run.policy, env)
 
 
 def verdict(rows):
-    if TASKS[rows["env"].iloc[0]][2] is from_each_seat:
+    if TASKS[rows["env"].iloc[0]][1] is from_each_seat:
         first, second = rows["lost_first"].max(), rows["lost_second"].max()
         return f"the worst seed loses {first:.1%} first and {second:.1%} second", max(first, second) < MOST_LOST
     low, high = mean_interval((rows["return"] - rows["random_return"]).to_numpy())

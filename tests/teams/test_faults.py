@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from games import Crowd, Scripted, train
+from pettingzoo import make
 
 import canter
 from canter.envs.source import EnvSource
+from canter.runs.config import resolve_config
 
 FRAMES = [dict.fromkeys("ab", ("acts", 0))] * 3 + [dict.fromkeys("ab", ("is cut", 0))]
 
@@ -29,6 +31,8 @@ class Faulty(Scripted):
     [
         (lambda env, obs, *_: obs.update(z=obs["a"]), "an observation for the agent 'z', which is not declared.*a, b"),
         (lambda env, obs, rewards, *_: rewards.update(z=1), "a reward for the agent 'z', which is not declared"),
+        (lambda env, *results: results[2].update(__all__=True), "a termination for the agent '__all__', which is not"),
+        (lambda env, *results: results[3].update({0: True}), "a truncation for the agent 0, which is not declared"),
         (lambda env, *_: env.agents.append("z"), "`agents` lists the agent 'z'"),
         (lambda env, obs, *_: obs.__delitem__("b"), "agent 'b', it must act, but has no observation"),
         (lambda env, obs, *_: obs.update(b=np.array([0, np.nan])), r"agent 'b', the observation holds NaN at \[1\]"),
@@ -43,6 +47,32 @@ def test_a_faulty_step_is_refused_in_training_and_in_evaluation(spoil, message):
         train("ppo", env)
     with pytest.raises(canter.CanterError, match=f"Evaluation episode 0, at step 1: .*{message}"):
         canter.evaluate("random", env)
+
+
+def test_an_agent_that_comes_back_is_refused():
+    frames = [FRAMES[0], {"a": ("acts", 0), "b": ("loses", 0)}, *FRAMES]
+    with pytest.raises(canter.CanterError, match="at step 2: `agents` lists b again"):
+        canter.evaluate("random", functools.partial(Scripted, frames))
+
+
+def test_only_a_termination_may_come_without_an_observation():
+    def spoil(env, obs, *_):
+        if not env.agents:
+            obs.clear()
+
+    with pytest.raises(canter.CanterError, match="agent 'a', it is truncated, but has no final observation"):
+        train("ppo", functools.partial(Faulty, spoil))
+    env = Faulty(spoil)
+    env.frames = [FRAMES[0], dict.fromkeys("ab", ("wins", 1))]
+    assert train("ppo", env, num_envs=1, steps=8).episodes["return"].tolist() == [2] * 8
+
+
+def test_a_game_that_forgets_the_empty_step_is_told_of_it():
+    game = make("aec", "classic/tictactoe-v3").unwrapped
+    game._was_dead_step = int  # As if None were read as a move.
+    with pytest.raises(TypeError) as caught:
+        canter.evaluate("random", game)
+    assert "empty step of a finished agent" in caught.value.__notes__[0]
 
 
 def test_an_exception_of_the_environment_keeps_its_type_and_gains_its_place():
@@ -108,3 +138,7 @@ def test_a_missing_extra_is_named(absent, env_id, extra, monkeypatch):
 def test_each_spelling_of_an_id_is_the_same_environment(name, env_id, family):
     source = EnvSource(name)
     assert (source.id, source.family, source.with_kwargs({}).family) == (env_id, family, family)
+
+
+def test_a_preset_is_found_under_any_spelling():
+    assert resolve_config("dqn", "tictactoe_v3", {}).run.preset == "classic/tictactoe-v3"
