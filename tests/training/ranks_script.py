@@ -1,10 +1,14 @@
 """What both ranks of test_ranks.py run. Each writes down what it found, for the tests to judge."""
 
+import contextlib
+import io
 import json
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
+import games
 import gymnasium
 import numpy as np
 import psutil
@@ -14,10 +18,11 @@ from outcomes import StopAt
 
 import canter
 from canter.agents.building import build_agent
+from canter.cli import main
 from canter.core.random import Random
 from canter.core.ranks import active_ranks
 from canter.core.spaces import ActionPart, Leaf, Spaces
-from canter.training import follower
+from canter.training import capacity, follower
 from canter.training.launch import connected
 
 RANK = int(os.environ["RANK"])
@@ -98,6 +103,37 @@ for name, train in RUNS.items():
     train(f"{name}-resumed")
 
 quick.train("asked", pole, **SHORT, callbacks=[Asks()])
+quick.train("warm", pole, **SHORT, init_from="asked", curiosity="icm", callbacks=[StopAt(4)])
+
+
+class Watches(canter.Callback):
+    def on_metrics(self, training, metrics):
+        found.setdefault("times", []).append(training.call_envs("time"))
+
+
+def team(index):
+    """On rank 1, `b` waits for so long that the journal forgets its last decision."""
+    acting, waiting = dict.fromkeys("ab", ("acts", 1)), {"a": ("acts", 1), "b": ("waits", 1)}
+    return games.Scripted([acting, *[waiting if index else acting] * 58, acting, dict.fromkeys("ab", ("wins", 1))])
+
+
+def pair():
+    return games.Scripted([dict.fromkeys("ab", (word, 1)) for word in ("acts", "acts", "wins")])
+
+
+with mock.patch.multiple(capacity, _LONGEST_WAIT=1, _LEAST_ROWS=1):
+    for out, callbacks in (("team", []), ("team-resumed", [StopAt(70)]), ("team-resumed", [])):
+        games.train("ppo", team, out=out, steps=130, callbacks=callbacks)
+
+trained = []
+run = games.train("ppo", [pair, pair], out="pairs", steps=32, log_every_steps=4, curiosity="icm", callbacks=[Watches()])
+found["pairs"] = (trained or [flat(run.agent)])[0]
+
+with contextlib.redirect_stdout(io.StringIO()) as printed:
+    tiny = "--steps 8 --num-envs 2 --rollout-steps 2 --epochs 1 --eval-every-steps 0 --compile off --no-progress"
+    assert main(f"train ppo CartPole-v1 {tiny} --log-every-steps {4 + RANK}".split()) == 0
+found["printed"] = printed.getvalue()
+
 refused = {
     "replay": lambda: canter.train("dqn", "CartPole-v1"),
     "odd": lambda: quick.train("odd", num_envs=3),

@@ -9,9 +9,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import quick
-from outcomes import assert_same_run, checkpoint_steps
+from outcomes import assert_same_run, checkpoint_steps, differing
 
 import canter
+from canter.runs.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.xdist_group("ranks")
 SUPPORT = Path(quick.__file__).parent
@@ -59,6 +60,29 @@ def test_the_clock_and_the_log_count_both_ranks_and_their_episodes_differ(found,
 
 def test_each_environment_has_an_index_of_its_own_and_hears_a_call(found):
     assert found[0]["indices"] == [0, 1, 2, 3]
+
+
+def test_a_team_resumes_although_an_agent_of_a_follower_waits(folder):
+    assert_same_run(folder / "team-resumed", folder / "team")
+
+
+def test_a_curious_team_on_a_curriculum_stays_identical_and_counts_all_decisions(found, folder):
+    assert found[0]["pairs"] == found[1]["pairs"]
+    assert pd.read_csv(folder / "pairs" / "metrics.csv")["decisions"].max() == 2 * 32
+
+
+def test_curiosity_starts_from_a_stored_policys_statistics_on_every_rank(folder):
+    state = Checkpoints(folder / "warm" / "checkpoints").peek()
+    assert differing(*(rank["updater"]["curiosity"]["module"] for rank in (state, *state["followers"]))) == []
+
+
+def test_all_ranks_have_begun_their_next_episodes_when_metrics_are_written(found):
+    assert found[0]["times"] == [[0, 0]] * 8
+
+
+def test_only_the_leader_prints_and_needs_its_settings_for_logs(found):
+    assert "8 steps" in found[0]["printed"]
+    assert not found[1]["printed"]
 
 
 def test_nothing_listens_beyond_this_machine(found):

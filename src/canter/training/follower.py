@@ -38,8 +38,7 @@ def follow(config: Config, ranks: Ranks) -> Run:
 
         def build(choices: Choices) -> dict[str, Any]:
             nonlocal shard
-            on_gpu = choices.device != "cpu"
-            choices = dataclasses.replace(choices, device=own_device("cuda") if on_gpu else "cpu")
+            choices = dataclasses.replace(choices, device=own_device(choices.device.partition(":")[0]))
             agent, engine = agents[0].to(choices.device), Engine(choices, seed_of(config, ranks))
             trainee = Trainee(config, envs, 0, agent, agent, choices.device, uneven=True)
             resources.callback(trainee.close)

@@ -21,6 +21,10 @@ def launched_ranks(on_this_machine: bool = False) -> int:
     return int(os.environ["LOCAL_WORLD_SIZE" if on_this_machine else "WORLD_SIZE"])
 
 
+def launched_rank() -> int:
+    return int(os.environ["RANK"]) if launched_ranks() > 1 else 0
+
+
 def refuse_torchrun(what: str) -> None:
     if launched_ranks() > 1:
         raise SettingError(

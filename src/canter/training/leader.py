@@ -7,10 +7,12 @@ from typing import Any
 from canter.core.errors import SettingError
 from canter.core.ranks import Ranks
 from canter.runs.config import Config
-from canter.runs.weights import whole_state
+from canter.runs.settings import CHANGEABLE
 from canter.training.loop import Loop
 from canter.training.shard import Report, Shard
 from canter.training.signals import StopRequest
+
+_OWN = (CHANGEABLE - {"steps"}) | {"out", "device"}  # Settings in which ranks may differ.
 
 
 class LeadingLoop(Loop):
@@ -39,9 +41,10 @@ class LeadingLoop(Loop):
         return [self.ranks.receive(rank) if rank else getattr(self._shard, method)(*args) for rank in ranks]
 
     def place_followers(self) -> str | None:
-        agent, reason = whole_state(self.trainees[0].agent), self.callbacks.reason_to_withhold_calls
+        own, reason = self.trainees[0].state_dict(), self.callbacks.reason_to_withhold_calls
+        del own["collector"]
         for rank, state in zip(self.ranks.followers, self._saved, strict=True):
-            self.ranks.send(rank, ("place", (state, agent, reason)))
+            self.ranks.send(rank, ("place", (state, own, reason)))
         reasons = [self.ranks.receive(rank) for rank in self.ranks.followers]
         self._is_full = self._ask(range(self.ranks.count), "is_full")
         return next(filter(None, reasons), None)
@@ -58,7 +61,7 @@ class LeadingLoop(Loop):
                     self._report_episode(dataclasses.replace(episode, step=self.step))
             for hook in self.callbacks.on_step:
                 hook(self)
-            self._shard.restart()
+            self._ask([rank for rank, report in zip(stepping, reports, strict=True) if report.episodes], "restart")
             self.advance()
 
     def advance(self) -> None:
@@ -71,6 +74,9 @@ class LeadingLoop(Loop):
                 self._report_update(trainee.updater.read(metrics, number, self.step))
         self._do_chores()
         self._glance()
+
+    def count_decisions(self) -> int:
+        return sum(self._ask(range(self.ranks.count), "decisions"))
 
     def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         self.callbacks.note_call_to_envs()
@@ -88,6 +94,6 @@ class LeadingLoop(Loop):
 
 def description(config: Config, world: Any) -> dict[str, Any]:
     """What all ranks must agree on."""
-    settings = {name: str(value) for name, value in config.split()[0].items() if name not in ("out", "device")}
+    settings = {name: str(value) for name, value in config.split()[0].items() if name not in _OWN}
     spaces = [group.codec.to_json() for group in world.groups]
     return settings | {"the algorithm": config.algorithm, "their spaces": spaces, "their environments": world.count}

@@ -226,11 +226,15 @@ class Loop:
         if means := self.tally.take_means():
             self.settle()
             row: dict[str, float] = {"updates": self.updates}
-            if isinstance(self.collector, TeamCollector):
-                row["decisions"] = self.collector.decisions
+            if self.seats:
+                row["decisions"] = self.count_decisions()
             for name, schedule in self.trainees[0].agent.schedules.items():
                 row[name] = schedule.at(self.step, self.settings.steps)
             self._write_row(row | means)
+
+    def count_decisions(self) -> int:
+        assert isinstance(self.collector, TeamCollector)
+        return self.collector.decisions
 
     def _write_row(self, values: dict[str, Any]) -> None:
         self.logs.metrics(self.step, values)

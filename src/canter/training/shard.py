@@ -19,6 +19,7 @@ from canter.runs.config import Config
 from canter.training.collector import Collector
 from canter.training.engine import Engine
 from canter.training.episode import Episode
+from canter.training.team_collector import TeamCollector
 from canter.training.trainee import Trainee
 from canter.training.world import place_envs
 
@@ -68,22 +69,24 @@ class Shard:
         if not any(isinstance(module, Optimizer) for module in trainee.agent.modules()):
             raise SettingError(f"Ranks share gradients, and {config.algorithm} has none. Train it without torchrun.")
         self._ranks, self._envs, self._trainee, self._engine = ranks, envs, trainee, engine
-        self._collector: Collector = collector
+        self._collector: Collector | TeamCollector = collector
         # Acting differs between ranks. What `learn` draws does not, since it may decide which updates are made.
         trainee.collector.random = Random(seed_of(config, ranks), "acting", engine.choices.device)
 
     def step(self, clock: int) -> Report:
         envs, collector = self._envs, self._collector
-        self.restart()
         self._trainee.schedules.move_to(clock)
         collector.record(steps := envs.step(collector.act(clock)))
         episodes = (collector.end(stream, clock, envs.episode_info(stream)) for stream in envs.ended)
         return Report(steps, [episode for episode in episodes if episode], self.is_full())
 
     def restart(self) -> None:
-        """Put off until it is needed, so that callbacks hear of an episode's end before the next one begins."""
-        if restarted := self._envs.restart():
-            self._collector.begin(restarted)
+        """Apart from `step`, so that callbacks hear of an episode's end before the next one begins."""
+        self._collector.begin(self._envs.restart())
+
+    def decisions(self) -> int:
+        assert isinstance(self._collector, TeamCollector)
+        return self._collector.decisions
 
     def is_full(self) -> bool:
         return self._trainee.updater.rollout_is_full
@@ -91,7 +94,6 @@ class Shard:
     def learn(self, clock: int) -> list[tuple[dict[str, Any], int]]:
         """The metrics of a round, each with its update's number. No rank may stop for a callback in the middle."""
         updater = self._trainee.updater
-        self.restart()
         self._trainee.schedules.move_to(clock)
         sharing, compiling = active_ranks.set(self._ranks), active_engine.set(None)  # Compiled code cannot talk.
         try:
@@ -105,20 +107,19 @@ class Shard:
 
     def state_dict(self) -> dict[str, Any]:
         """Without the agent, which is the leader's."""
-        self.restart()
         journal, state = self._trainee.journal, self._trainee.state_dict()
         del state["agent"]
         rows = {"first_row": journal.start, "rows": journal.read(journal.start, journal.stop)}
         generator = self._engine.generator_state.numpy()
         return state | rows | {"world": self._envs.state_dict(), "torch_generator": generator}
 
-    def place(self, state: dict[str, Any] | None, agent: dict[str, Any], withhold_calls: str | None) -> str | None:
-        """Starts anew or from `state`, with the leader's agent. Gives the reason if that is not exact."""
+    def place(self, state: dict[str, Any] | None, leaders: dict[str, Any], withhold_calls: str | None) -> str | None:
+        """Starts anew or from `state`, with what that lacks from the leader. Gives the reason if it is not exact."""
         trainee = self._trainee
-        trainee.load_state_dict((state or trainee.state_dict()) | {"agent": agent})
-        if state is not None:
+        if state is not None:  # First, since a team's collector knows of rows that the journal no longer holds.
             trainee.journal.clear(state["first_row"])
             trainee.journal.write(state["first_row"], state["rows"])
+        trainee.load_state_dict(trainee.state_dict() | leaders | (state or {}))
         reason = place_envs(self._envs, state and state["world"], self._collector, withhold_calls)
         if state is not None:
             self._engine.generator_state = torch.from_numpy(state["torch_generator"])

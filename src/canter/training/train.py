@@ -58,7 +58,7 @@ class _Training:
     ) -> None:
         self.count_was_given, self.ranks = count_was_given, ranks
         self.share = config if ranks is None else share_of(config, ranks)
-        self.session = Session(config, callbacks, ranks and functools.partial(LeadingLoop, ranks))
+        self.session = Session(config, callbacks, functools.partial(LeadingLoop, ranks) if ranks else None)
 
     def run(self) -> Run:
         session = self.session

@@ -25,9 +25,9 @@ def run(words: Sequence[str]) -> int:
         "train",
         __doc__,
         algorithm=f"{', '.join(ALGORITHMS)}, or your own as file.py:Class",
-        env="a Gymnasium id, or your own as file.py:name or module:name; several make a curriculum",
+        env="a Gymnasium or PettingZoo id, or your own as file.py:name or module:name; several make a curriculum",
     )
-    parser.repeat_last(r":|-v\d+")
+    parser.repeat_last(r":|[-_]v\d+")
     parser.epilog = "Defaults are in brackets. A preset for the environment comes before them: see `canter list`."
     for accepted in (Options, StudySettings, MethodSettings, RunSettings):
         parser.accept(accepted)
@@ -60,10 +60,11 @@ def run(words: Sequence[str]) -> int:
 
 def train_and_summarize(algorithm: str, env: str, settings: Mapping[str, Any], file: str | Path | None) -> int:
     from canter.runs.config import resolve_config
+    from canter.training.launch import launched_rank
     from canter.training.train import train
 
     prints_summary = resolve_config(algorithm, env, settings, file).run.progress
     finished = train(algorithm, env, config=file, **settings)
-    if not prints_summary:
+    if not prints_summary and launched_rank() == 0:
         print(finished.summary)
     return 0
