@@ -95,6 +95,12 @@ def test_a_shared_policy_plays_more_seats_than_it_had_each_with_its_own_noise():
     assert len({tuple(actions) for _, actions in result.table.groupby("agent")["action"]}) == 3
 
 
+def test_a_table_can_be_grouped_by_agents_whose_ids_are_tuples():
+    frames = [{("ant", 0): (word, 1), ("ant", 1): (word, 2)} for word in ("acts", "wins")]
+    table = canter.evaluate("random", functools.partial(Scripted, frames), episodes=1, table=True).table
+    assert table.groupby("agent")["reward"].sum().to_dict() == {"('ant', 0)": 1, "('ant', 1)": 2}
+
+
 def test_success_is_the_share_of_all_agents_that_played():
     frames = [
         dict.fromkeys("abcd", ("acts", 0)),
@@ -141,6 +147,8 @@ def test_the_commands_evaluate_and_film_a_team(run, command):
 
 def test_a_stock_environment_needs_only_its_name(command):
     tiny = "--steps 50 --num-envs 1 --rollout-steps 10 --epochs 1 --hidden 8 --eval-every-steps 0 --compile off"
+    command(f"train ppo simple_spread_v4 simple_spread_v4 {tiny} --out curriculum")
+    assert 'preset = "mpe"' in Path("curriculum/config.toml").read_text()
     command(f"train ppo simple_spread_v4 {tiny} --env-kwargs N=2 --groups one=agent_0 --critic-only state --out run")
     command("resume run --steps 75")
     assert canter.load("run").groups == {"one": ("agent_0",), "agent_1": ("agent_1",)}

@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 import pandas as pd
 import quick
+import torch
 
 import canter
 from canter.cli import main
@@ -29,7 +30,7 @@ class Talkative(gymnasium.Env):
         self.time += 1
         self.place += 1
         once = {"count": np.int64(2**60 + 1), "hit": False, "note": '=HYPERLINK("x"),\né', "=key": {"mood": Mood.CALM}}
-        info = {"reward": -1, "place": self.place} | (once if self.time == 2 else {})
+        info = {"reward": torch.tensor(-1), "place": self.place} | (once if self.time == 2 else {})
         return 0, -0.5 * self.time, False, self.time == 3, info
 
 

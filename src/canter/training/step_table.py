@@ -5,6 +5,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import Tensor
 
 from canter.envs.episodes import Played
 
@@ -22,7 +23,8 @@ class StepTable:
     def add(self, played: Played) -> None:
         """Copies what it keeps, since an environment may fill the same arrays again."""
         row = {"episode": played.episode, "step": played.step}
-        row |= {} if played.agent is None else {"agent": _plain(played.agent)}
+        if (agent := played.agent) is not None:  # A tuple would become a list, which nothing can be grouped by.
+            row["agent"] = str(agent) if isinstance(agent, tuple) else _plain(agent)
         row |= {name: _plain(getattr(played, name)) for name in ("action", "reward", "terminated", "truncated")}
         self._rows.append(row | dict(_fields("info", played.info)))
 
@@ -44,7 +46,7 @@ def _fields(prefix: str, info: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
 
 def _plain(value: Any) -> Any:
     """Numbers, text, and lists and dicts of them. Any other object becomes its text."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic | Tensor):
         value = value.tolist()
     if isinstance(value, Enum):
         return value.name
