@@ -112,3 +112,8 @@ def test_a_seed_repeats_an_episode_with_breakdowns_and_leaves_pythons_generator_
 def test_a_depth_out_of_range_is_refused():
     with pytest.raises(canter.CanterError, match="depth=9"):
         Flatland(depth=9)
+
+
+def test_a_map_too_small_for_its_cities_is_refused():
+    with pytest.raises(canter.CanterError, match="Raise its width and height"):
+        Flatland(width=8, height=8).reset(seed=0)

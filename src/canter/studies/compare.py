@@ -26,6 +26,7 @@ from canter.studies.settings import StudySettings
 from canter.training.callbacks import Callback, Callbacks
 from canter.training.engine import check_device
 from canter.training.evaluation import show_return
+from canter.training.launch import refuse_torchrun
 
 if TYPE_CHECKING:
     from canter.studies.study import Study
@@ -65,6 +66,7 @@ class Launch:
         overrides: Mapping[str, Any] | None = None,
         callbacks: Iterable[Callback] | None = (),
     ) -> None:
+        refuse_torchrun("A study")
         shared, overrides = dict(shared), dict(overrides or {})
         own = {
             name: each.pop(name) for each in (shared, overrides) for name in settings_of(StudySettings) if name in each

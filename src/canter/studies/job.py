@@ -21,11 +21,11 @@ from canter.runs.policy import Policy
 from canter.runs.policy_file import PolicyFile, load
 from canter.runs.record import read_config
 from canter.runs.settings import RunSettings
-from canter.studies.advice import without_advice
 from canter.studies.member import Score, clear_outcome, write_score
 from canter.training.callbacks import Callback
 from canter.training.engine import Choices, Engine
 from canter.training.evaluation import evaluate_on, opened
+from canter.training.session import without_advice
 from canter.training.train import train
 
 

@@ -34,6 +34,7 @@ from canter.studies.tuning_settings import TuningSettings
 from canter.training.callbacks import Callback
 from canter.training.continuity import users_code
 from canter.training.engine import check_device
+from canter.training.launch import refuse_torchrun
 
 _SCORING = ("best", "score_episodes", "score_seed")
 _WITHOUT_EFFECT_ON_SCORES = CHANGEABLE - {"steps", "eval_every_steps"}
@@ -68,6 +69,7 @@ class Tuner:
         given: Mapping[str, Any],
         callbacks: Iterable[Callback] | None = (),
     ) -> None:
+        refuse_torchrun("A tuning")
         own = settings_of(TuningSettings)
         self.settings = settings = TuningSettings(**{name: given[name] for name in given if name in own})
         if (runs := settings.trials * settings.seeds) > MOST_RUNS:

@@ -5,8 +5,9 @@ import dataclasses
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -39,6 +40,23 @@ from canter.training.world import World
 
 PlaceWorld: TypeAlias = Callable[[dict[str, Any] | None], str | None]
 """Is given the world's saved state, or None for a new run. Returns the reason if it cannot go back to that state."""
+
+_advising = ContextVar("advising", default=True)
+
+
+@contextmanager
+def without_advice() -> Iterator[None]:
+    """For the runs of a study, which says itself how to go on with them all."""
+    token = _advising.set(False)
+    try:
+        yield
+    finally:
+        _advising.reset(token)
+
+
+def _advise(text: str) -> None:
+    if _advising.get():
+        print(text, file=sys.stderr, flush=True)
 
 
 class Session:
@@ -152,10 +170,9 @@ class Session:
         if state is None:
             place_world(None)
         if self.already_finished:
-            print(
+            _advise(
                 f"{self.folder.path} is already finished, at {loop.step:,} steps. Give it more steps to extend it, "
-                "or restart=True (--restart) to start again.",
-                file=sys.stderr,
+                "or restart=True (--restart) to start again."
             )
             return
         if state is not None:
@@ -221,7 +238,7 @@ class Session:
     def pause(self) -> None:
         self.loop.checkpoint()
         self.text_log.write(text := f"Saved at step {self.loop.step:,}. To continue: {self._resume_command()}")
-        print(text, file=sys.stderr, flush=True)
+        _advise(text)
 
     def close(self) -> None:
         try:

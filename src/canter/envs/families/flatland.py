@@ -93,7 +93,10 @@ class Flatland(ParallelEnv):  # type: ignore[misc]
         with _contained():
             # A new one, since a used one keeps the draws of its breakdowns through a seeded reset.
             self.rail_env, self._renderer = self._make_rail(), None
-            self.rail_env.reset(random_seed=int(self._seeds.integers(2**31)))
+            try:
+                self.rail_env.reset(random_seed=int(self._seeds.integers(2**31)))
+            except ValueError as error:
+                raise SettingError(f"Flatland cannot draw this map ({error}). Raise its width and height.") from error
         self._trees.reset(self.rail_env)
         self.agents = list(self.possible_agents)
         return self._observe(self.agents), {name: self._info(name) for name in self.agents}
