@@ -20,6 +20,7 @@ from canter.experience.windows import Windows
 draws = shapes | {"n": st.integers(1, 3), "exponent": st.sampled_from([0, 0.5])}
 sequences = st.sampled_from([None, 3])
 FOREVER = 10**6
+pytestmark = pytest.mark.filterwarnings("ignore:compute_reward gives")  # The feeder's own rewards are random.
 
 
 def rows_of(batch):
@@ -151,7 +152,7 @@ def check_relabelled(feeder, batch, n, ends=True, reward_of=lambda step, goal: s
         steps = feeder.window(row, n)
         assert not goal or goal in [step.row for step in feeder.window(row, FOREVER)]
         steps = [step for step in steps if step.row <= goal] if goal and ends else steps
-        terminated = steps[-1].row == goal if goal and ends else steps[-1].terminated
+        terminated = steps[-1].terminated or (ends and steps[-1].row == goal)  # No goal of zero caused an ending.
         rewards = [reward_of(step, goal) if goal else step.reward for step in steps]
         assert batch.reward[index] == sum(GAMMA**k * reward for k, reward in enumerate(rewards))
         assert batch.discount[index] == GAMMA ** len(steps) * (not terminated)
@@ -202,10 +203,29 @@ def test_a_replay_that_is_built_anew_draws_as_the_one_that_saw_every_row():
         assert rows_of(old.sample_episodes(3)) == rows_of(new.sample_episodes(3))
 
 
-def test_a_compute_reward_for_one_step_at_a_time_does_as_well():
+@pytest.mark.parametrize(("own_goal", "stays"), [(0, False), (7, True)])
+def test_a_new_goal_takes_away_only_an_ending_that_the_old_one_caused(own_goal, stays):
+    feeder = Feeder(1, 10)
+    for ending in (None, "terminated"):
+        feeder.step({0: ending})
+    feeder.journal.columns["obs/desired_goal"][:] = own_goal
+    only_zero_ends = Hindsight("final", 1.0, telling_reward, lambda achieved, desired, info: desired == 0)
+    batch = feeder.replay(hindsight=only_zero_ends).sample(50)
+    found = zip(rows_of(batch), batch.discount.tolist(), batch.truncated.tolist(), strict=True)
+    assert set(found) == {(1, GAMMA, False), (2, 0, False) if stays else (2, GAMMA, True)}
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        lambda achieved, desired, info: int(achieved) * 256 + int(desired),
+        lambda achieved, desired, info: achieved * 256 + desired - info.get("cost", 0),
+    ],
+)
+def test_a_compute_reward_for_one_step_at_a_time_does_as_well(reward):
     feeder = Feeder(2, 99)
     feeder.wander(20)
-    one_by_one = hindsight(reward=lambda achieved, desired, info: int(achieved) * 256 + int(desired))
+    one_by_one = hindsight(reward=reward)
     assert any(goal for _, goal in check_relabelled(feeder, feeder.replay(hindsight=one_by_one).sample(20), 1))
 
 

@@ -217,11 +217,41 @@ def test_a_learner_is_given_compute_reward_and_the_info_that_was_kept():
     ) as it:
         obs, _ = env.reset(seed=0)
         while not it.finished:
-            obs, reward, terminated, truncated, _ = env.step(it.act(obs))
+            obs, _, terminated, truncated, _ = env.step(it.act(obs))
+            reward = -np.abs(obs["achieved_goal"] - obs["desired_goal"]).sum()
             it.observe(reward, obs, terminated, truncated, {"ones": obs["achieved_goal"].sum()})
             obs = env.reset()[0] if terminated or truncated else obs
     assert seen == {(ones, ones) for ones in range(4)}
-    assert rewards == {0, -1, -2}
+    assert rewards == {0, -1, -2, -3}
+
+
+def test_a_compute_reward_that_contradicts_the_steps_is_warned_of_once():
+    doubled = [lambda env: gymnasium.wrappers.TransformReward(env, lambda reward: 2 * reward)]
+    with pytest.warns(canter.CanterWarning, match="compute_reward gives -1 for a step that earned -2") as caught:
+        train("dqn", three_bits, hindsight="future", wrappers=doubled, clip_reward=True)
+    assert len(caught) == 1
+
+
+def test_goals_that_lie_far_from_every_desired_one_are_still_told_apart():
+    class FarGoal(gymnasium.Env):
+        action_space = spaces.Discrete(2)
+        observation_space = spaces.Dict({f"{kind}_goal": spaces.Box(-9, 9, (1,)) for kind in ("achieved", "desired")})
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.at, self.goal = np.zeros(1, np.float32), self.np_random.uniform(8, 8.1, 1)
+            return {"achieved_goal": self.at, "desired_goal": self.goal}, {}
+
+        def step(self, action):
+            self.at = self.at + 1
+            return {"achieved_goal": self.at, "desired_goal": self.goal}, 0.0, False, self.at[0] == 3, {}
+
+        def compute_reward(self, achieved, desired, info):
+            return (achieved == desired).all(-1)
+
+    policy = train("dqn", FarGoal, hindsight="future").policy
+    values = [policy.inspect({"achieved_goal": [0.0], "desired_goal": [goal]})["q"][0] for goal in (1.0, 2.0, 3.0)]
+    assert len(set(values)) == 3
 
 
 class Unrewarding(BitFlipping):
@@ -236,7 +266,10 @@ class Unrewarding(BitFlipping):
         ("dqn", [BitFlipping, BitFlipping], {"hindsight": "future"}, "a curriculum has several"),
         ("dqn", BitFlipping, {"hindsight": "future", "late_reward": len}, "cannot combine with late_reward"),
         ("dqn", BitFlipping, {"hindsight": True}, "one of 'future', 'final'"),
-        ("dqn", BitFlipping, {"compute_reward": len}, "cannot apply without hindsight"),
+        ("dqn", BitFlipping, {"compute_reward": print}, "cannot apply without hindsight"),
+        ("dqn", BitFlipping, {"compute_reward": lambda a, b: 0}, r"as compute_reward\(achieved_goal, desired_goal, "),
+        ("dqn", BitFlipping, {"reward_shaping": lambda obs, reward: 0}, r"shaping\(batch\), but yours takes \(obs, "),
+        ("dqn", BitFlipping, {"late_reward": lambda: 0}, r"as late_reward\(episode\), but yours takes \(\)"),
         ("dqn", BitFlipping, {"hindsight_share": 0.5}, "no goal is relabelled"),
         ("ppo", BitFlipping, {"hindsight": "future"}, "ppo has no setting 'hindsight'. It is a setting of dqn"),
         ("ppo", BitFlipping, {"curiosity_weight": 1}, "has no curiosity"),

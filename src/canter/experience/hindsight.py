@@ -6,9 +6,10 @@ import numpy as np
 
 from canter.core.arrival import Array
 from canter.core.coercion import Code
-from canter.core.errors import EnvError
+from canter.core.errors import EnvError, warn
 from canter.experience.batches import Reading
 from canter.experience.episodes import Episodes
+from canter.experience.journal import Journal
 from canter.experience.windows import Goals, Window
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
@@ -25,6 +26,7 @@ class Hindsight:
         self.strategy, self.share = strategy, share
         self._reward = _GoalFunction(compute_reward, "compute_reward")
         self._terminated = compute_terminated and _GoalFunction(compute_terminated, "compute_terminated")
+        self._is_checked = False
 
     def relabel(self, window: Window, episodes: Episodes, reading: Reading, generator: np.random.Generator) -> Window:
         """For windows [B] or [T, B]. In a sequence, the steps of its last episode share one new goal."""
@@ -39,16 +41,30 @@ class Hindsight:
         reward, terminated = journal.take("reward", rows), journal.take("terminated", rows)
         if chosen.any():
             changed = (rows > since).nonzero()
-            info = {name[5:]: journal.take(name, rows[changed]) for name in journal.columns if name.startswith("info/")}
-            arguments = journal.take(f"obs/{ACHIEVED}", rows[changed]), goals.values[changed[-1]], info
-            reward[changed] = self._reward(*arguments)
+            steps, new_goals = rows[changed], goals.values[changed[-1]]
+            if not self._is_checked:
+                self._check_rewards(journal, steps)
+            reward[changed] = self._reward(journal, steps, new_goals)
             if self._terminated:
-                terminated[changed] = self._terminated(*arguments)
+                otherwise = terminated[changed]  # An ending that the old goal did not cause, such as a crash, stays.
+                if otherwise.any():
+                    otherwise[otherwise] = self._terminated(journal, steps[otherwise]) == 0
+                terminated[changed] = otherwise | (self._terminated(journal, steps, new_goals) != 0)
         # A window stops where the new goal ends the episode.
         ends = np.asarray(terminated.any(0))
         length = np.where(ends, terminated.argmax(0) + 1, window.length)
         rows = np.take_along_axis(rows, np.minimum(np.indices(rows.shape)[0], length - 1), 0)
         return Window(rows, length, window.complete, reading.clip_in_place(reward), ends, goals)
+
+    def _check_rewards(self, journal: Journal, steps: Array) -> None:
+        self._is_checked = True
+        computed, given = self._reward(journal, steps), journal.take("reward", steps)
+        if (differs := ~np.isclose(computed, given, rtol=1e-3, atol=1e-3)).any():
+            warn(
+                f"compute_reward gives {computed[differs][0]:.4g} for a step that earned {given[differs][0]:.4g} with "
+                "the same goal, so hindsight mixes two kinds of reward. Make them agree: a wrapper that changes "
+                "rewards needs its own compute_reward, and that gets only those entries of info that `info_keys` names."
+            )
 
 
 class _GoalFunction:
@@ -57,7 +73,12 @@ class _GoalFunction:
     def __init__(self, function: Code, name: str) -> None:
         self._function, self._name, self._takes_batches = function, name, True
 
-    def __call__(self, achieved: Array, desired: Array, info: dict[str, Array]) -> Array:
+    def __call__(self, journal: Journal, steps: Array, desired: Array | None = None) -> Array:
+        """For the steps that arrive at these rows: with these goals, or with those that they pursued."""
+        achieved = journal.take(f"obs/{ACHIEVED}", steps)
+        if desired is None:
+            desired = journal.take(f"obs/{DESIRED}", journal.previous(steps))
+        info = {name[5:]: journal.take(name, steps) for name in journal.columns if name.startswith("info/")}
         if achieved.dtype == np.uint8:  # A difference would wrap around.
             achieved, desired = achieved.astype(np.int16), desired.astype(np.int16)
         count = len(achieved)
@@ -66,14 +87,15 @@ class _GoalFunction:
         if self._takes_batches:
             try:
                 result = self._function(achieved, desired, np.array(infos))
-            except (TypeError, ValueError, LookupError):  # A real fault is raised again below.
+            except Exception:  # A real fault is raised again below.
                 result = None
             self._takes_batches = np.shape(result) == (count,)
         if not self._takes_batches:
             result = list(map(self._one, achieved, desired, infos))
         values = np.asarray(result, np.float32)
         if values.shape != (count,) or not np.isfinite(values).all():
-            raise EnvError(f"{self._name} must give one finite number for each pair of goals, not {result[0]!r:.60}.")
+            found = result[np.isfinite(values).reshape(count, -1).all(1).argmin()]
+            raise EnvError(f"{self._name} must give one finite number for each pair of goals, not {found!r:.60}.")
         return values
 
     def _one(self, achieved: Array, desired: Array, info: dict[str, Any]) -> Any:

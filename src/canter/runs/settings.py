@@ -1,6 +1,7 @@
 """The settings of a run, whatever its algorithm."""
 
 import dataclasses
+import inspect
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
@@ -60,6 +61,9 @@ class RunSettings(Settings):
         for name in ("reward_workers", "pending_episodes"):
             if self.late_reward is None and getattr(self, name) != getattr(RunSettings, name):
                 raise SettingError(f"{name} cannot apply: there is no late_reward. Give one, or leave {name} out.")
+        _check_call("reward_shaping", self.reward_shaping, "batch")
+        _check_call("compute_reward", self.compute_reward, "achieved_goal", "desired_goal", "info")
+        _check_call("late_reward", self.late_reward, "episode")
 
     @property
     def env_options(self) -> EnvOptions:
@@ -68,6 +72,22 @@ class RunSettings(Settings):
     @property
     def eval_period(self) -> int:
         return max(self.steps // 10, 5_000) if self.eval_every_steps is None else self.eval_every_steps
+
+
+def _check_call(name: str, function: Code | None, *arguments: str) -> None:
+    """The first real call comes only after the warm-up."""
+    if function is None:
+        return
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # Written in C, so it may take anything.
+        return
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        raise SettingError(
+            f"{name} is called as {name}({', '.join(arguments)}), but yours takes {signature}. Change its parameters."
+        ) from None
 
 
 OF_ONE_START = frozenset({"out", "restart", "allow_code_change"})

@@ -17,7 +17,7 @@ from canter.core.records import Metrics
 from canter.core.seeds import derive_generator
 from canter.experience.batches import Reading
 from canter.experience.experience import Experience
-from canter.experience.hindsight import Hindsight
+from canter.experience.hindsight import ACHIEVED, DESIRED, Hindsight
 from canter.experience.journal import Journal
 from canter.experience.priorities import Priorities
 from canter.experience.replay import Replay
@@ -162,6 +162,9 @@ class Updater:
         statistics = self.agent.obs_statistics
         if statistics.names:
             leaves = {name: self.journal.take(f"obs/{name}", rows) for name in statistics.names}
+            if DESIRED in leaves and getattr(self.agent.given_settings, "hindsight", None):
+                # Achieved goals get shown as desired ones, and would be clipped if those lie in a narrower range.
+                leaves[DESIRED] = np.concatenate([leaves[DESIRED], self.journal.take(f"obs/{ACHIEVED}", rows)])
             curious = self._curiosity.module.modules() if self._curiosity else ()
             statistics.absorb(leaves, (*self.agent.modules(), *curious))
 
