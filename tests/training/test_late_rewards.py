@@ -20,6 +20,7 @@ from waiting import is_gone, wait_until
 
 import canter
 from canter.agents import DQN
+from canter.cli import main
 from canter.core.errors import RunError, SettingError
 from canter.envs.probes import CueMatching
 from canter.envs.scoring import scored
@@ -73,12 +74,15 @@ class Watch(canter.Callback):
         self._counts.append((len(journal.arrivals(0)), self._updates))
 
 
-def test_whatever_the_delays_each_transition_is_delivered_once_with_its_own_reward():
+def test_whatever_the_delays_each_transition_is_delivered_once_with_its_own_reward(monkeypatch):
     def sleepy(episode):
         time.sleep(int(episode.obs[0, 0]) % 5 / 100)
         Path(f"worker-{os.getpid()}").touch()
+        gymnasium.make("Simulator-v0")  # Only this process has registered it.
         return tokens(episode)
 
+    spec = gymnasium.envs.registration.EnvSpec("Simulator-v0", Tokens)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     watch = Watch()
     run = train("pooled", late_reward=sleepy, reward_workers=2, callbacks=[watch])
     rows = watch._journal.read(0, watch._journal.stop)
@@ -236,6 +240,7 @@ def test_a_failure_names_its_episode_and_loses_nothing(fault, workers, message):
         (lambda episode: {"a": ["high"] * len(episode)}, r"gave \['high'"),
         (lambda episode: {"a": episode.reward * np.inf}, "not finite in 'a' for episode 1"),
         (lambda episode: sys.exit(3), "SystemExit: 3"),
+        (lambda episode: episode.info["left"], r"info has no 'left'.* add info_keys=\('left',\)"),
     ],
 )
 def test_a_result_that_is_not_a_number_for_each_step_is_refused(late_reward, message):
@@ -248,6 +253,31 @@ def test_a_failure_in_an_evaluation_saves_the_run():
     with pytest.raises(RunError, match="failed on an evaluation episode"):
         train(late_reward=lambda episode: episode.reward * (1 / (len(episode) - 1)), **settings)
     assert checkpoint_steps("run") == [60]
+
+
+def test_an_evaluation_whose_info_lacks_a_kept_entry_is_told_so():
+    env = scored(Tokens(), tokens, info_keys=("cost",))
+    env.reset(seed=0)
+    with pytest.raises(canter.CanterError, match=r"info\['cost'\] is missing"):
+        env.step(5)
+
+
+def test_workers_that_could_never_be_busy_are_warned_of():
+    with pytest.warns(canter.CanterWarning) as caught:
+        train(steps=2, reward_workers=6)
+    assert "at most 5 of the 6 reward_workers" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("settings", [{}, {"late_reward": None, "pending_episodes": 8, "replay_episodes": 3}])
+def test_a_run_whose_episodes_never_end_is_told_why_it_learned_nothing(settings):
+    with pytest.warns(canter.CanterWarning, match="without a single update.*too few episodes ended.*a time limit"):
+        train(env="MountainCar-v0", reward_workers=None, **settings)
+
+
+def test_a_recording_says_that_its_return_lacks_the_late_reward(capsys):
+    train(env="CartPole-v1", env_kwargs={"max_episode_steps": 2}, late_reward=lambda episode: episode.reward)
+    assert main(["record", "run", "frames"]) == 0
+    assert "without the late reward" in capsys.readouterr().out
 
 
 def test_what_cannot_apply_is_refused_before_a_folder_is_made():

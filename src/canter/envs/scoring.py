@@ -10,7 +10,7 @@ import numpy as np
 
 from canter.core.arrival import Array
 from canter.core.coercion import Code
-from canter.core.errors import RunError, SettingError
+from canter.core.errors import EnvError, RunError, SettingError
 from canter.envs.actions import ActionField, ActionNode
 from canter.envs.codec import Codec
 from canter.envs.options import EnvOptions
@@ -19,6 +19,11 @@ from canter.envs.source import AnyEnv
 
 class ScoringError(RunError):
     """The user's `late_reward` failed on an episode."""
+
+
+class _Info(dict[str, Array]):
+    def __missing__(self, key: str) -> Array:
+        raise KeyError(f"The episode's info has no {key!r}. To keep that entry, add info_keys=({key!r},).")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +52,7 @@ class Trajectory:
             obs=obs["obs"] if list(obs) == ["obs"] else obs,
             action=parts["action"] if list(parts) == ["action"] else parts,
             reward=columns["reward"][1:].copy(),
-            info=group("info/", 1),
+            info=_Info(group("info/", 1)),
             terminated=bool(columns["terminated"][-1]),
         )
 
@@ -106,6 +111,8 @@ class _Scored(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         row = dict(_parts(self._codec.action, action))
         obs, reward, terminated, truncated, info = self.env.step(action)
+        for key in set(self._info_keys) - info.keys():
+            raise EnvError(f"info[{key!r}] is missing. For late_reward, an evaluation needs each of info_keys too.")
         row |= {f"info/{key}": np.array(info[key], np.float32) for key in self._info_keys}
         self._rows.append(row | self._leaves(obs) | {"reward": float(reward), "terminated": terminated})
         late = 0.0

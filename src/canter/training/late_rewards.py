@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from canter.core.arrival import Array
+from canter.core.errors import warn
 from canter.envs.scoring import ScoringError, Trajectory
 from canter.runs.settings import RunSettings
 from canter.training.episode import Episode
@@ -29,7 +30,13 @@ class LateRewards:
     def __init__(self, sources: dict[str, Array], settings: RunSettings) -> None:
         assert settings.late_reward is not None
         self._sources, self._most_pending = sources, settings.pending_episodes
-        self._scorers = Scorers(settings.late_reward, settings.reward_workers, settings.pending_episodes + 1)
+        workers, most_at_once = settings.reward_workers, settings.pending_episodes + len(sources["first"])
+        if workers is not None and workers > most_at_once:
+            warn(
+                f"With pending_episodes={settings.pending_episodes}, at most {most_at_once} of the {workers} "
+                "reward_workers ever have an episode to score. Raise pending_episodes, in a new run."
+            )
+        self._scorers = Scorers(settings.late_reward, workers)
         self._running: list[list[dict[str, Array]]] = [[] for _ in sources["first"]]
         self._pending: deque[_Pending] = deque()
         self._ended = 0

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from canter.agents.agent import Agent
+from canter.agents.settings import ReplaySettings
 from canter.analysis.curves import draw_curve
 from canter.core.errors import warn
 from canter.envs.diagnosis import describe_leaf
@@ -83,9 +84,15 @@ def _warn_of_no_update(trainee: Trainee, step: int) -> None:
     whose = f"the policy of {trainee.group.name}" if trainee.prefix else "its policy"
     due = trainee.updater.due
     wait = f"learning was next due at step {due:,}" if due > step + 1 else "gathered too little to learn from"
+    settings, remedy = trainee.agent.given_settings, "a shorter rollout_steps"
+    if isinstance(settings, ReplaySettings):
+        remedy = "a shorter warmup_steps"
+        needs_episodes = trainee.collector.late or settings.replay_episodes or settings.update_every_episodes
+        if needs_episodes and step > settings.warmup_steps:
+            wait, remedy = "too few episodes ended, which these settings wait for", "a time limit"
     warn(
         f"The run ended without a single update, so {whose} is untrained: it took {step:,} steps, and {wait}. "
-        f"Give it more steps, or a shorter {'warmup_steps' if trainee.collector.warmup_steps else 'rollout_steps'}."
+        f"Give it more steps, or {remedy}."
     )
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import pickle
 import signal
 import threading
 import time
@@ -23,11 +22,11 @@ Components = dict[str, Array]
 
 
 class Scorers:
-    def __init__(self, late_reward: Code, workers: int | None, most_busy: int) -> None:
+    def __init__(self, late_reward: Code, workers: int | None) -> None:
         self._late_reward = late_reward
-        count = min(loky.cpu_count() if workers is None else workers, most_busy)
+        count = loky.cpu_count() if workers is None else workers
         try:
-            packed = parcel._dumps(late_reward) if count else b""
+            packed = parcel.pack(late_reward) if count else b""
         except Exception as error:
             raise SettingError(
                 f"late_reward cannot be sent to a worker process: {error}. "
@@ -109,7 +108,7 @@ def _leave_with(parent: psutil.Process) -> None:
 
 @functools.cache
 def _late_reward() -> Code:
-    late_reward: Code = pickle.loads(_packed)
+    late_reward: Code = parcel.unpack(_packed)
     return late_reward
 
 

@@ -39,5 +39,6 @@ def run(words: Sequence[str]) -> int:
         fps=options.fps,
     )
     frames = result.lengths.sum() + len(result.lengths)
-    print_rows(f"Wrote {out}", [("return", str(result)), ("frames", f"{frames:,}")])
+    without = ", without the late reward" if "late_reward" in stored.code else ""
+    print_rows(f"Wrote {out}", [("return", f"{result}{without}"), ("frames", f"{frames:,}")])
     return 0

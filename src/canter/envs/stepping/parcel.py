@@ -36,23 +36,26 @@ def adopt_registry(registry: bytes) -> None:
             gymnasium.registry[env_id] = pickle.loads(spec)
 
 
+def pack(code: Any) -> bytes:
+    """With the registry, since the user's code may ask for any id."""
+    return pickle.dumps((_dumps(code), pack_registry()))
+
+
+def unpack(parcel: bytes) -> Any:
+    packed, registry = pickle.loads(parcel)
+    code = pickle.loads(packed)
+    adopt_registry(registry)
+    return code
+
+
 def pack_source(source: EnvSource) -> bytes:
-    """With the registry, since a maker may ask for any id."""
-    registry = pack_registry()
     try:
-        return pickle.dumps((_dumps(source), registry))
+        return pack(source)
     except Exception as error:
         raise EnvError(
             f"{source.name} cannot be sent to a worker process: {error}. "
             "Create such objects in the environment's __init__, or set env_workers=0."
         ) from None
-
-
-def unpack_source(parcel: bytes) -> EnvSource:
-    packed, registry = pickle.loads(parcel)
-    source: EnvSource = pickle.loads(packed)
-    adopt_registry(registry)
-    return source
 
 
 class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -15,7 +15,7 @@ from canter.envs.options import EnvOptions
 from canter.envs.stepping.copies import close_all
 from canter.envs.stepping.making import make_copy, stepper_for
 from canter.envs.stepping.memory import shared_arrays
-from canter.envs.stepping.parcel import pack_error, unpack_source
+from canter.envs.stepping.parcel import pack_error, unpack
 from canter.envs.stepping.stepper import Seeds, Survey
 
 _GRACE_SECONDS = 2.0
@@ -29,7 +29,7 @@ class Share:
         self._memory_descriptor = memory_descriptor
 
     def open(self, parcel: bytes, options: EnvOptions, seeds: Mapping[int, int]) -> Survey:
-        source = unpack_source(parcel)
+        source = unpack(parcel)
         self.envs.update((index, make_copy(source, index)) for index in seeds)
         self._stepper = stepper_for(self.envs, options, seeds, owned=True)
         return self._stepper.survey
