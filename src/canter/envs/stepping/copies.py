@@ -44,6 +44,10 @@ class CopiesStepper(Stepper, Generic[Copy]):
             results.append(found(*args, **kwargs) if callable(found) else found)
         return results
 
+    @property
+    def envs(self) -> dict[int, Copy]:
+        return self._envs
+
     def holds(self, env: object) -> bool:
         return any(own.unwrapped is env for own in self._envs.values())
 

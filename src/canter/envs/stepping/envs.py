@@ -9,11 +9,13 @@ from gymnasium.vector import VectorEnv
 from canter.core.arrival import Array
 from canter.core.errors import RunError, SettingError, warn
 from canter.core.seeds import derive_seed
+from canter.envs.families import Env
 from canter.envs.options import EnvOptions
 from canter.envs.source import AnyEnv, EnvSource
 from canter.envs.stepping.copies import close_all
 from canter.envs.stepping.journal import Journal
 from canter.envs.stepping.making import make_copy, stepper_for
+from canter.envs.stepping.plain import PlainStepper
 from canter.envs.stepping.replay import Replay
 from canter.envs.stepping.stepper import Stepper, allocate, digest
 from canter.envs.stepping.vector import VectorStepper
@@ -152,6 +154,12 @@ class Envs:
         results = self._stepper.call(name, args, kwargs)
         self._journal.add_call(name, args, kwargs)
         return results
+
+    @property
+    def own_copies(self) -> list[Env]:
+        """The plain Gymnasium environments that were made for this run, in this process. Others give none."""
+        is_plain = isinstance(self._stepper, PlainStepper) and not self._is_instance
+        return list(self._stepper.envs.values()) if is_plain else []  # type: ignore[attr-defined]
 
     def holds(self, env: AnyEnv) -> bool:
         """Whether `env` is one of these environments, under whatever wrappers."""

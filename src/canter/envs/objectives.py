@@ -1,0 +1,137 @@
+"""Wrappers that change what a task asks for, or how its episodes are scored.
+
+Each also takes an id, so that a study file can name it as `env` or `eval_env`, with `env = "..."` among its keywords.
+"""
+
+import math
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from canter.core.errors import SettingError
+from canter.envs.chance import RandomPolicy
+from canter.envs.families import Env
+from canter.envs.masks import find_mask, mask_method
+from canter.envs.probes import Step
+from canter.envs.source import EnvSource
+
+
+class _Timed(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Counts the steps that an episode has taken."""
+
+    def __init__(self, env: Env | str) -> None:
+        made = EnvSource(env).make() if isinstance(env, str) else env
+        if not isinstance(made, gymnasium.Env):
+            raise SettingError(f"{type(self).__name__} wraps one plain Gymnasium environment, not {made!r:.80}.")
+        super().__init__(made)
+        self.time = 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self.time = 0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Step:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        paid = self.pay(float(reward), terminated or truncated)
+        self.time += 1
+        return obs, paid, terminated, truncated, info
+
+    def pay(self, reward: float, ended: bool) -> float:
+        return reward
+
+
+def _discount(gamma: float) -> float:
+    if not 0 < gamma < 1:
+        raise SettingError(f"gamma={gamma!r} is not a discount: it must be above 0 and below 1.")
+    return gamma
+
+
+class Discounted(_Timed):
+    """An episode's return is the discounted one. For scoring only: an agent cannot learn from these rewards."""
+
+    def __init__(self, env: Env | str, gamma: float = 0.99) -> None:
+        self.gamma = _discount(gamma)
+        super().__init__(env)
+
+    def pay(self, reward: float, ended: bool) -> float:
+        return self.gamma**self.time * reward
+
+
+class MeanValue(Discounted):
+    """An episode's return is the mean, over its states, of the discounted return from each. For scoring only."""
+
+    def pay(self, reward: float, ended: bool) -> float:
+        counted = reward * (1 - self.gamma ** (self.time + 1)) / (1 - self.gamma)  # By every state so far.
+        self._total: float = counted + (self._total if self.time else 0)
+        return self._total / (self.time + 1) if ended else 0.0
+
+
+class Excursions(Discounted):
+    """The policy takes over after up to `longest` random steps, through resets, and its return is discounted."""
+
+    def __init__(self, env: Env | str, gamma: float = 0.99, longest: int = 999) -> None:
+        super().__init__(env, gamma)
+        self.longest = longest
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = super().reset(seed=seed, options=options)
+        wander, method = (
+            RandomPolicy(self.action_space, int(self.np_random.integers(2**32))),
+            mask_method(self.env, info),
+        )
+        for _ in range(self.np_random.integers(self.longest + 1)):
+            obs, _, terminated, truncated, info = self.env.step(wander(obs, mask=find_mask(obs, info, method)))
+            if terminated or truncated:
+                obs, info = self.env.reset()
+        return obs, info
+
+
+class Flipped(_Timed):
+    """Rewards change sign from the step at which gamma^t falls to 0.05: a trap for an actor that does not discount."""
+
+    def __init__(self, env: Env | str, gamma: float = 0.99) -> None:
+        self.flips_at = math.floor(math.log(0.05, _discount(gamma)))
+        super().__init__(env)
+
+    def pay(self, reward: float, ended: bool) -> float:
+        return reward if self.time < self.flips_at else -reward
+
+
+class FiniteHorizon(_Timed):
+    """The time limit is part of the task: `time` shows the share that is used, and reaching it terminates."""
+
+    def __init__(self, env: Env | str, steps: int | None = None) -> None:
+        super().__init__(env)
+        limit = steps or (self.env.spec and self.env.spec.max_episode_steps)
+        if not limit:
+            raise SettingError("FiniteHorizon needs a time limit, and this environment declares none. Give it `steps`.")
+        self.steps = limit
+        self.observation_space = spaces.Dict(obs=self.env.observation_space, time=spaces.Box(0, 1, (1,), np.float32))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = super().reset(seed=seed, options=options)
+        return self._with_time(obs), info
+
+    def step(self, action: Any) -> Step:
+        obs, reward, terminated, truncated, info = super().step(action)
+        is_over = self.time >= self.steps
+        return self._with_time(obs), reward, terminated or is_over, truncated and not is_over, info
+
+    def _with_time(self, obs: Any) -> dict[str, Any]:
+        return {"obs": obs, "time": np.full(1, self.time / self.steps, np.float32)}
+
+
+class ShakyHands(_Timed):
+    """Gaussian noise on every action, in the action's own units. It gives a deterministic task some risk."""
+
+    def __init__(self, env: Env | str, std: float = 0.1) -> None:
+        super().__init__(env)
+        if not isinstance(self.env.action_space, spaces.Box):
+            raise SettingError(f"ShakyHands adds noise to numbers, so it needs a Box, not {self.env.action_space}.")
+        self.std, self._box = std, self.env.action_space
+
+    def step(self, action: Any) -> Step:
+        noisy = action + self.np_random.normal(0, self.std, self._box.shape)
+        return super().step(np.clip(noisy, self._box.low, self._box.high).astype(self._box.dtype))
