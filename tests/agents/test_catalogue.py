@@ -16,6 +16,9 @@ from canter.envs.probes import ConstantReward, Rescaled
 from canter.runs.config import resolve_config
 
 QUIET = {"compile": "off", "progress": False, "eval_every_steps": 0}
+IDLE_BUT_INHERITED = {"rainbow": {"epsilon"}} | {
+    name: {"return_lambda", "clip_value"} for name in ("ppo-td", "ppo-fhtd")
+}
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -37,7 +40,7 @@ def test_every_preset_is_valid_and_says_nothing_without_effect(name):
     for preset, values in presets_of(name).items():
         config = resolve_config(name, None, {"preset": preset})
         assert values.keys() <= config.values().keys(), preset
-        inherited = {"epsilon"} if name == "rainbow" else set()  # Its tables start from those of c51 and dqn.
+        inherited = IDLE_BUT_INHERITED.get(name, set())
         assert values.keys() & config.agent.inapplicable().keys() <= inherited, preset
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 from outcomes import no_stray_warnings
+from subjects import OFF_POLICY
 
 import canter
 
@@ -17,6 +18,10 @@ SLOW_STARTERS = {
     "iqn": {"warmup_steps": 1_600, "steps": 3_200, "update_every_steps": 1},
     "tqc": {"update_every_steps": 1},
     "flash-sac": {"actor_every_updates": 1, "update_every_steps": 1},  # Its actor starts with next to no noise.
+    "dac": {"steps": 4_800},
+    **{name: {"steps": 4_800, "lr": 2e-3} for name in ("bi-res-ddpg", "quota-continuous")},
+    # Their actors see each step once, and few of the random actions are near the answer.
+    **{name: {"steps": 12_000, "num_envs": 16, "rollout_steps": 1, "lr": "5e-3:0"} for name in OFF_POLICY},
 }
 
 

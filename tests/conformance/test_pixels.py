@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from outcomes import no_stray_warnings
+from subjects import OFF_POLICY
 
 import canter
 from canter.agents.presets import presets_of
@@ -29,6 +30,7 @@ def assert_learns_from_pixels(viewer, env_id, family, **wishes):
 def test_breakout(discrete_viewer):
     pytest.importorskip("ale_py")
     few_updates = {"num_envs": 8, "rollout_steps": 8, "warmup_steps": 1_000, "update_every_steps": 256}
+    few_updates |= {"warmup_steps": 1_960} if discrete_viewer.name in OFF_POLICY else {}  # They learn at every step.
     small = {"steps": 2_000, "replay_capacity": 1_500, "target_every_steps": 500, "acting_quantiles": 4}
     run = assert_learns_from_pixels(discrete_viewer, "ALE/Breakout-v5", "atari", **few_updates | small)
     assert run.agent.settings.frame_stack == 4

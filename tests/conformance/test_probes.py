@@ -4,17 +4,19 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from outcomes import no_stray_warnings
+from subjects import OFF_POLICY
 
 import canter
 from canter.envs.probes import ConstantReward, CueMatching, DelayedReward, SignedReward
 
 pytestmark = no_stray_warnings
 
-# With a negligible temperature, a soft value is the plain one.
-PLAIN_VALUES = {"steps": 800, "gamma": 0.5, "epochs": 6, "alpha": 1e-4, "learn_alpha": False}
+# With a negligible temperature and no charge for risk, a value is the plain one.
+PLAIN_VALUES = {"steps": 800, "gamma": 0.5, "epochs": 6, "alpha": 1e-4, "learn_alpha": False, "risk_aversion": 0}
 PLAIN_VALUES |= {"support": (-25, 25)}  # A constant reward is normalised to 10, so its value reaches 20.
 # These have few updates in which to get that far, or an optimiser that starts slowly.
 HASTE = {"naive-q": {"lr": "4e-2:0"}, "nstep-dqn": {"lr": "4e-2:0"}, "pqn": {"lr": "1e-1:0", "epochs": 12}}
+HASTE |= {"quota": {"lr": "1e-1:0"}, "ppo-fhtd": {"lr": "4e-2:0"}}
 HASTE["sunrise"] = {"update_every_steps": 1, "compile": "on"}  # A member's own actions are seldom the ones tried.
 # Running batch statistics take some hundred updates to settle, and those of a small batch are noisy.
 OFTEN = {"update_every_steps": 1, "actor_every_updates": 1, "batch_size": 128, "compile": "on"}
@@ -46,5 +48,8 @@ def test_a_later_reward_is_discounted(subject):
 def test_the_better_action_is_chosen(subject):
     actions = spaces.Box(-2, 6, (1,)) if subject.continuous else spaces.Discrete(3)
     make = subject.probe(CueMatching, spaces.Box(-1, 1, (2,)), actions)
-    policy = subject.train(make, steps=1_200, epochs=4, noise_std=0.4, **SETTLING.get(subject.name, {})).policy
+    # Few of the actions of those that act at random are near the best.
+    few_near = {"steps": 6_400, "num_envs": 16, "compile": "on"} if subject.name in OFF_POLICY else {}
+    settings = {"steps": 1_200, "epochs": 4, "noise_std": 0.4} | few_near | SETTLING.get(subject.name, {})
+    policy = subject.train(make, **settings).policy
     assert canter.evaluate(policy, make, episodes=12).returns.min() >= 0.9

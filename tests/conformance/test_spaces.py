@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from outcomes import no_stray_warnings
+from subjects import OFF_POLICY
 
 import canter
 from canter.envs.probes import CueMatching
@@ -60,7 +61,11 @@ def test_a_small_image_is_taken_or_refused_with_an_algorithm_that_fits(anyone):
 
 
 def test_mixed_actions_are_taken_or_refused_with_an_algorithm_that_fits(subject):
-    if subject.takes == "any":
+    if subject.name in OFF_POLICY:
+        with pytest.raises(canter.CanterError, match="no density on actions without bounds"):
+            subject.train(lambda: CueMatching(Discrete(2), MIXED))
+        assert_trains_and_acts(subject, Discrete(2), Dict(gear=Discrete(3), pedals=LOPSIDED))
+    elif subject.takes == "any":
         assert_trains_and_acts(subject, Discrete(2), MIXED)
     else:
         with pytest.raises(canter.CanterError, match=rf"(?s)takes only {subject.takes}.*ppo"):

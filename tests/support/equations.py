@@ -8,6 +8,7 @@ from torch import nn
 from canter.agents.building import build_agent
 from canter.core.records import Batch, Obs
 from canter.core.spaces import ActionPart, Leaf, Spaces
+from canter.nets.ensembles import EnsembleLinear
 
 VECTOR = Leaf(name="obs", kind="number", shape=(3,), dtype="float32")
 STATE = Leaf(name="obs", kind="category", shape=(), dtype="int64", sizes=(5,), starts=(0,))
@@ -49,5 +50,29 @@ def weights(module):
 
 
 def shake(module):
-    for weight in module.parameters():
-        weight.data += 0.3 * torch.randn_like(weight)
+    for name, weight in module.named_parameters():
+        if not name.startswith("scheduled."):
+            weight.data += 0.3 * torch.randn_like(weight)
+
+
+def copy_layers(source, target):
+    """Gives `target` the weights of `source`'s linear layers, whether either is plain or an ensemble of one."""
+    for theirs, mine in zip(linear_layers(source), linear_layers(target), strict=True):
+        for own, given in zip(mine, theirs, strict=True):
+            own.copy_(given)
+
+
+def linear_layers(*modules):
+    """Each one's weight [outputs, inputs] and bias, as views."""
+    layers = [each for module in modules for each in (module if isinstance(module, tuple) else [module])]
+    found = [layer for module in layers for layer in module.modules() if isinstance(layer, nn.Linear | EnsembleLinear)]
+    return [
+        (each.weight.data, each.bias.data)
+        if isinstance(each, nn.Linear)
+        else (each.weight.data[0].T, each.bias.data[0, 0])
+        for each in found
+    ]
+
+
+def carrying(batch, **carry):
+    return dataclasses.replace(batch, obs=dataclasses.replace(batch.obs, carry=carry))

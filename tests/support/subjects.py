@@ -41,6 +41,7 @@ HARD, SOFT = {"target_every_steps": 32}, {"tau": 0.1}  # Each algorithm keeps it
 
 # What one algorithm needs in every test, whatever the test asks for.
 OFTEN = {"rollout_steps": 2}  # With one update on each rollout, it takes short ones to get as many as the others.
+OFF_POLICY = ("off-pac", "emphatic-ac", "geoff-pac", "cof-pac")
 OVERRIDES = {
     "q-learning": {"lr": 0.5, "rollout_steps": 1},
     "naive-q": OFTEN,
@@ -51,6 +52,11 @@ OVERRIDES = {
     # A bias before a batch norm can have no true gradient, and Adam would make whole steps of the rounding.
     "crossq": {"optimizer_eps": 1e-4},
     "droq": {"updates_per_round": 2},
+    "quota": OFTEN | {"quantiles": 4, "options": 2, "option_ending": 0.3},
+    "quota-continuous": {"quantiles": 4, "options": 2},
+    "ace": {"hidden": (32, 32), "actors": 2},  # The first is the latent state.
+    "ppo-fhtd": {"horizon": 8},
+    **{name: {"activation": "tanh"} for name in OFF_POLICY},
 }
 
 # The options that no algorithm's defaults switch on.
@@ -64,6 +70,12 @@ VARIANTS = {
     "qr-dqn-munchausen": ("qr-dqn", {"munchausen": True}),
     "crossq-renormalised": ("crossq", {"renorm_after_batches": 2}),
     "sunrise-random": ("sunrise", {"exploration": "random", "evaluation": "random", "disagreement": "each-action"}),
+    "ppo-risk-averse": ("ppo", {"risk_aversion": 0.5, "risk_window": 20}),
+    "td3-random": ("td3", {"random_steps": "all"}),
+    "dac-a2c": ("dac", {"base": "a2c"}),
+    "ace-alt-latent": ("ace", {"train_actors": "chosen", "train_model": "latent", "depth": 2, "noise": "ou"}),
+    "res-ddpg": ("bi-res-ddpg", {"residual_form": "target-online"}),
+    "ppo-td-ex": ("ppo-td", {"extra_transitions": 2, "advantage_gamma": 1}),
     "ppo-shared": ("ppo", {"shared": True, "clip_value": True, "return_lambda": 1, "normalize_advantage": "rollout"}),
     "ppo-stop": ("ppo", {"target_kl": 1e-5}),
     "ppo-skip-actor": ("ppo", {"target_kl": 1e-5, "critic_lr": 2e-3, "kl_mode": "skip-actor"}),

@@ -6,37 +6,64 @@ from canter.agents.registry import ALGORITHMS
 
 __all__ = [
     "A2C",
+    "ACE",
     "C51",
+    "COFPAC",
+    "DAC",
     "DDPG",
     "DQN",
     "IQN",
+    "MVPI",
     "PPO",
+    "PPOFHTD",
+    "PPOTD",
     "PQN",
     "QRDQN",
+    "QUOTA",
     "SAC",
     "TD3",
     "TQC",
+    "AuxPPO",
+    "BiResDDPG",
     "CrossQ",
+    "DisPPO",
     "DroQ",
+    "EmphaticAC",
     "FlashSAC",
+    "GeoffPAC",
     "NStepDQN",
     "NaiveQ",
+    "OffPAC",
     "OptionCritic",
     "QLearning",
+    "QUOTAContinuous",
     "Rainbow",
     "Sunrise",
 ]
 
 if TYPE_CHECKING:
+    from canter.agents.continuous.ace import ACE
+    from canter.agents.continuous.bi_res_ddpg import BiResDDPG
     from canter.agents.continuous.crossq import CrossQ
     from canter.agents.continuous.ddpg import DDPG
     from canter.agents.continuous.droq import DroQ
     from canter.agents.continuous.flash_sac import FlashSAC
+    from canter.agents.continuous.mvpi import MVPI
+    from canter.agents.continuous.quota import QUOTAContinuous
     from canter.agents.continuous.sac import SAC
     from canter.agents.continuous.sunrise import Sunrise
     from canter.agents.continuous.td3 import TD3
     from canter.agents.continuous.tqc import TQC
+    from canter.agents.discounting.aux_ppo import AuxPPO
+    from canter.agents.discounting.dis_ppo import DisPPO
+    from canter.agents.discounting.ppo_fhtd import PPOFHTD
+    from canter.agents.discounting.ppo_td import PPOTD
+    from canter.agents.off_policy.cof_pac import COFPAC
+    from canter.agents.off_policy.emphatic_ac import EmphaticAC
+    from canter.agents.off_policy.geoff_pac import GeoffPAC
+    from canter.agents.off_policy.off_pac import OffPAC
     from canter.agents.policy.a2c import A2C
+    from canter.agents.policy.dac import DAC
     from canter.agents.policy.option_critic import OptionCritic
     from canter.agents.policy.ppo import PPO
     from canter.agents.value.c51 import C51
@@ -47,6 +74,7 @@ if TYPE_CHECKING:
     from canter.agents.value.pqn import PQN
     from canter.agents.value.q_learning import QLearning
     from canter.agents.value.qr_dqn import QRDQN
+    from canter.agents.value.quota import QUOTA
     from canter.agents.value.rainbow import Rainbow
 else:
 

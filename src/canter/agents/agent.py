@@ -27,6 +27,7 @@ class Agent(nn.Module):
     Settings: TypeAlias = AgentSettings
     sees: ClassVar[Literal["discrete", "any"]] = "any"
     takes: ClassVar[Takes] = "any"
+    counts_time: ClassVar[bool] = False  # In training, `obs.carry["time"]` then counts an episode's decisions from 0.
     settings: AgentSettings
 
     def __init_subclass__(cls) -> None:

@@ -31,6 +31,8 @@ class Pilot(nn.Module):
         self.recurrent = [body for body in bodies.values() if body.cell and (critics or not body.critic)]
         states = {body.key: (body.cell.state_size,) for body in self.recurrent if body.cell}
         self.carry_shapes = states | agent.carry_shapes()
+        self.counts_time = critics and agent.counts_time
+        self.carry_shapes |= {"time": ()} if self.counts_time else {}
 
     def initial_memory(self, count: int) -> Memory:
         memory = {name: torch.zeros(count, *shape) for name, shape in self.carry_shapes.items()}
@@ -59,6 +61,8 @@ class Pilot(nn.Module):
         if isinstance(decision, Tensor):
             decision = Decision(decision)
         remembered = obs.carry | decision.carry | {body.key: body.next_state(obs) for body in self.recurrent}
+        if self.counts_time:
+            remembered["time"] = memory["time"] + 1
         if self.frames > 1:
             remembered["started"] = torch.ones_like(memory["started"])
             remembered.update({f"frames.{name}": stack[:, 1:] for name, stack in obs.leaves.items()})

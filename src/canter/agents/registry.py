@@ -38,9 +38,11 @@ ALGORITHMS = {
     "rainbow": Entry("value.rainbow", "Rainbow", "discrete", "C51 with five improvements switched on"),
     "nstep-dqn": Entry("value.nstep_dqn", "NStepDQN", "discrete", "n-step Q-learning on short rollouts"),
     "pqn": Entry("value.pqn", "PQN", "discrete", "Q(lambda) on rollouts, with layer normalisation"),
+    "quota": Entry("value.quota", "QUOTA", "discrete", "Options over the quantiles of the return"),
     "a2c": Entry("policy.a2c", "A2C", "any", "Advantage actor-critic"),
     "ppo": Entry("policy.ppo", "PPO", "any", "Proximal policy optimisation"),
     "option-critic": Entry("policy.option_critic", "OptionCritic", "discrete", "Learned options and their endings"),
+    "dac": Entry("policy.dac", "DAC", "any", "Options, learned by PPO or A2C"),
     "ddpg": Entry("continuous.ddpg", "DDPG", "continuous", "Deep deterministic policy gradients"),
     "td3": Entry("continuous.td3", "TD3", "continuous", "Twin delayed DDPG"),
     "sac": Entry("continuous.sac", "SAC", "continuous", "Soft actor-critic"),
@@ -49,6 +51,20 @@ ALGORITHMS = {
     "droq": Entry("continuous.droq", "DroQ", "continuous", "SAC with dropout, and many updates a step"),
     "flash-sac": Entry("continuous.flash_sac", "FlashSAC", "continuous", "SAC with bounded weights and returns"),
     "sunrise": Entry("continuous.sunrise", "Sunrise", "continuous", "An ensemble of SAC learners"),
+    "quota-continuous": Entry(
+        "continuous.quota", "QUOTAContinuous", "continuous", "DDPG with an actor for each window of quantiles"
+    ),
+    "ace": Entry("continuous.ace", "ACE", "continuous", "An ensemble of actors, with tree search"),
+    "bi-res-ddpg": Entry("continuous.bi_res_ddpg", "BiResDDPG", "continuous", "DDPG with a residual critic"),
+    "mvpi": Entry("continuous.mvpi", "MVPI", "continuous", "Risk-averse TD3"),
+    "off-pac": Entry("off_policy.off_pac", "OffPAC", "any", "Actor-critic on random behaviour"),
+    "emphatic-ac": Entry("off_policy.emphatic_ac", "EmphaticAC", "any", "Off-PAC with an emphatic trace"),
+    "geoff-pac": Entry("off_policy.geoff_pac", "GeoffPAC", "any", "Emphatic-AC on the policy's own states"),
+    "cof-pac": Entry("off_policy.cof_pac", "COFPAC", "any", "Off-PAC with a learned emphasis"),
+    "ppo-td": Entry("discounting.ppo_td", "PPOTD", "any", "PPO with a one-step critic"),
+    "ppo-fhtd": Entry("discounting.ppo_fhtd", "PPOFHTD", "any", "PPO with a fixed-horizon critic"),
+    "dis-ppo": Entry("discounting.dis_ppo", "DisPPO", "any", "PPO with a discounted actor"),
+    "aux-ppo": Entry("discounting.aux_ppo", "AuxPPO", "any", "DisPPO with an auxiliary head"),
 }
 
 

@@ -1,6 +1,7 @@
 """The settings that agents share. Which of these an agent's own derive from says which stores it gets."""
 
-from typing import Annotated
+import math
+from typing import Annotated, Literal
 
 from canter.core.coercion import Code
 from canter.core.errors import SettingError
@@ -49,6 +50,8 @@ class AgentSettings(Settings):
     curiosity_weight: NonNegative = 0.01  # The reward for one unit of that model's error.
     curiosity_lr: Positive = 3e-3  # That model's learning rate.
     normalize_curiosity: bool = False  # The unit of its error is the running deviation.
+    risk_aversion: NonNegative = 0.0  # Maximise the mean of a step's reward, less this times its variance.
+    risk_window: Annotated[int, Within(1, 10**6)] = 10_000  # That mean is taken over this many of the latest steps.
 
     def __post_init__(self) -> None:
         if len(self.hidden) > _MOST_LAYERS:
@@ -61,9 +64,15 @@ class AgentSettings(Settings):
             reasons["optimizer_eps"] = "sgd divides by nothing"
         if self.memory is None:
             reasons |= dict.fromkeys(_OF_MEMORY, 'the agent has no memory; add memory="gru" or "lstm"')
+        if not self.risk_aversion:
+            reasons["risk_window"] = "variance is not charged for; add risk_aversion=1"
         if self.curiosity is None:
             reasons |= dict.fromkeys(_OF_CURIOSITY, 'the agent has no curiosity; add curiosity="icm"')
         return reasons
+
+    @property
+    def acts_at_random_until(self) -> float:
+        return 0
 
     def schedules(self) -> dict[str, Schedule]:
         idle = self.inapplicable()
@@ -87,7 +96,8 @@ class ReplaySettings(AgentSettings):
     """For agents that learn from stored experience: `learn` is called every `update_every_steps`."""
 
     replay_capacity: Count | None = None  # Observations kept. None: a million, or as many as fit in 2 GB.
-    warmup_steps: CountOrZero = 1_000  # Act at random, without learning, for this long.
+    warmup_steps: CountOrZero = 1_000  # Do not learn for this long.
+    random_steps: CountOrZero | Literal["all"] | None = None  # Act at random for this long. None: as warmup_steps.
     update_every_steps: Count = 1  # Steps between two rounds of learning.
     update_every_episodes: Count | None = None  # Count episodes between two rounds, instead of steps.
     updates_per_round: Count = 1  # Updates in each round.
@@ -120,3 +130,8 @@ class ReplaySettings(AgentSettings):
         if isinstance(self, RolloutSettings):
             reasons["update_every_episodes"] = "it learns after each rollout"
         return reasons
+
+    @property
+    def acts_at_random_until(self) -> float:
+        steps = self.random_steps
+        return self.warmup_steps if steps is None else math.inf if steps == "all" else steps

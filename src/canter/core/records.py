@@ -37,7 +37,9 @@ class Obs:
     mask: Tensor | None = None  # [..., sum(choices)] bool: which actions are legal.
     carry: dict[str, Tensor] = field(default_factory=dict)  # What the agent carried into each observation.
     history: History | None = None  # With one, memory is recomputed instead of taken from `carry`.
-    position: Tensor | None = None  # [T, B]: where in the history each observation lies. None: they are all of it.
+    position: Tensor | None = (
+        None  # [T, B] or [B]: where in the history each observation lies. None: they are all of it.
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -210,6 +210,29 @@ class Transitions:
         return self.batch
 
 
+class RecalledTransitions(Transitions):
+    """A batch [B] of lone transitions, in which the memory of `obs` is recomputed from the steps that led to it."""
+
+    def __init__(self, journal: Journal, count: int, reading: Reading) -> None:
+        super().__init__(journal, (count,), reading)
+        self._depth = depth = reading.sequence_steps or 1
+        self._past, self._links = (
+            ObsBuffer(journal, (depth, count), reading),
+            Gather(journal, (depth, count), reading.device),
+        )
+        self._follows, linked = self._links.buffer(bool)
+        history = History(leaves=self._past.leaves, carry=self._past.carry, linked=linked)
+        last = torch.full((count,), depth - 1, device=reading.device)
+        self.batch = self._steps.record(self._obs.record(history, last), self._next_obs.record())
+
+    def fill(self, rows: Array, sources: Array, window: Window | None = None, weights: Array | None = None) -> Batch:
+        chain = self.journal.frames(sources, self._depth).T
+        self._follows[1:] = chain[1:] != chain[:-1]
+        self._links.upload()
+        self._past.fill(chain)
+        return super().fill(rows, sources, window, weights)
+
+
 class Sequences:
     """A batch [T, B] of consecutive transitions. `obs` and `next_obs` lie in one history, after its burn-in."""
 

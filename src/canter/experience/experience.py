@@ -1,5 +1,7 @@
 """What an agent's `learn` is handed."""
 
+from torch import Tensor
+
 from canter.core.errors import SettingError
 from canter.core.random import Random
 from canter.experience.replay import Replay
@@ -15,6 +17,7 @@ class Experience:
         self.step = 0
         self.previous_step = 0  # At the last call of `learn`.
         self.updates = 0  # Yielded so far in the run.
+        self.kept: dict[str, Tensor] = {}  # What `learn` keeps from round to round. It is saved with the run.
         self.return_range = (0.0, 0.0)  # The extremes of the running discounted sum, in a batch's units of reward.
 
     @property

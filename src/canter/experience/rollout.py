@@ -11,7 +11,7 @@ from canter.core.arrival import Array
 from canter.core.errors import warn
 from canter.core.ranks import rank_count
 from canter.core.records import Batch
-from canter.experience.batches import Reading, Transitions, padding_weights
+from canter.experience.batches import Reading, RecalledTransitions, Transitions, padding_weights
 from canter.experience.journal import Journal
 from canter.experience.shaping import Shaper
 from canter.experience.windows import Window
@@ -43,6 +43,7 @@ class Rollout:
         self._minibatches: dict[Any, Transitions] = {}
         self._rows = np.zeros(0, np.int64)  # Stream by stream.
         self._grid = np.arange(self.size).reshape(streams, steps).T  # Where in those each entry of `batch` is.
+        self._turn: Transitions | None = None
         self._shaper = shaper
         self._shaped: Array | None = None  # Their rewards, fixed before anything is learned from them.
 
@@ -86,6 +87,21 @@ class Rollout:
         if self.reading.sequence_steps is None:
             return dataclasses.replace(self.batch, extras=self.batch.extras | extras) if extras else self.batch
         return next(self.minibatches((self.size + self.reading.sequence_steps) * rank_count(), **extras))
+
+    def in_turn(self) -> Iterator[Batch]:
+        """The steps in order, as batches [N] in which entry k is stream k's. One that took fewer steps is padded."""
+        if self._turn is None:
+            journal, count, reading = self.journal, self.streams, self.reading
+            has_memory = reading.sequence_steps is not None
+            self._turn = (
+                RecalledTransitions(journal, count, reading) if has_memory else Transitions(journal, (count,), reading)
+            )
+        counts = np.bincount(self.journal.take("stream", self._rows), minlength=self.streams)
+        starts = counts.cumsum() - counts
+        for step in range(counts.max()):
+            places = np.where(valid := step < counts, starts + step, 0)
+            rows = self._rows[places]
+            yield self._turn.fill(rows, self.journal.previous(rows), self._window(places), padding_weights(valid))
 
     def minibatches(self, batch_size: int, **extras: Tensor) -> Iterator[Batch]:
         """One shuffled pass, as batches [B]; with memory, as whole sequences [T, B / T].

@@ -38,3 +38,8 @@ def quantile_loss(quantiles: Tensor, fractions: Tensor, targets: Tensor, smooth:
     error = targets.detach()[..., None, :] - quantiles[..., None]
     tilt = (fractions[..., None] - (error < 0).to(error.dtype)).abs()
     return (tilt * (huber(error) if smooth else error.abs())).mean(-1).sum(-1)
+
+
+def window_means(quantiles: Tensor, windows: int) -> Tensor:
+    """The means of equal runs of quantiles, from the lowest to the highest. [..., N] -> [..., windows]."""
+    return torch.stack([window.mean(-1) for window in quantiles.chunk(windows, -1)], -1)

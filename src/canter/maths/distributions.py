@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from canter.core.random import Random
+from canter.core.spaces import Spaces
 from canter.maths.losses import select
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -123,3 +124,11 @@ class SquashedGaussian:
 
     def describe(self) -> dict[str, Tensor]:
         return {"mean": self.mean, "std": self.log_std.exp()}
+
+
+def uniform_log_prob(spaces: Spaces, mask: Tensor | None) -> Tensor | float:
+    """Of any action under uniform behaviour: over the legal choices, and over numbers in [-1, 1]. -> [...]."""
+    of_numbers = -spaces.numbers * math.log(2)
+    if mask is None:
+        return of_numbers - sum(map(math.log, spaces.choices))
+    return of_numbers - sum(legal.float().sum(-1).log() for legal in mask.split_with_sizes(spaces.choices, -1))

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from canter.maths.losses import select
+
 
 def discounted_sum(term: Tensor, factor: Tensor) -> Tensor:
     """Solves x[t] = term[t] + factor[t] * x[t + 1], with nothing after the end. [T, ...] -> [T, ...].
@@ -30,3 +32,8 @@ def lambda_return(reward: Tensor, discount: Tensor, continues: Tensor, next_valu
     """Mixes each successor's value with its own return, by `trace`: one-step at 0, n-step at 1. All [T, N]."""
     onward = trace * continues.to(reward.dtype)
     return discounted_sum(reward + discount * (1 - onward) * next_value, discount * onward)
+
+
+def value_on_arrival(q: Tensor, ending: Tensor | float, option: Tensor) -> Tensor:
+    """Of going on with an option, or ending it for the best. [..., K], [..., K], [...] -> [...]."""
+    return select((1 - ending) * q + ending * q.amax(-1, keepdim=True), option)

@@ -94,7 +94,8 @@ class Body(nn.Module):
         features = torch.cat([present, state[..., : self.cell.size]], -1)
         if obs.position is None:
             return features
-        return features.gather(0, obs.position[..., None].expand(-1, -1, features.shape[-1]))
+        places = obs.position.view(-1, features.shape[1], 1).expand(-1, -1, features.shape[-1])
+        return features.gather(0, places).view(*obs.position.shape, -1)
 
     def _encoder_width(self) -> int:
         if not isinstance(self.encoder, nn.Module):

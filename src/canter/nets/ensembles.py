@@ -103,3 +103,13 @@ def ensemble_mlp(
             layers.append(EnsembleLayerNorm(members, outputs))
         layers.append(ACTIVATIONS[activation]())
     return layers.append((head or linear)(*widths[-2:]))
+
+
+def orthogonal_members(ensemble: Ensemble, last_gain: float) -> Ensemble:
+    """Gives each member's linear layers orthogonal weights and zero biases."""
+    for layer in ensemble:
+        if isinstance(layer, EnsembleLinear):
+            nn.init.zeros_(layer.bias)
+            for weight in layer.weight.detach():
+                nn.init.orthogonal_(weight, last_gain if layer is ensemble[-1] else 2**0.5)
+    return ensemble

@@ -15,38 +15,73 @@ from canter.nets.layers import orthogonal
 class ValueNetwork(nn.Module):
     """The value of an observation. -> [...]."""
 
-    def __init__(self, body: Body) -> None:
+    output = 0
+
+    def __init__(self, body: Body, outputs: int = 1) -> None:
         super().__init__()
-        self.body, self.head = body, orthogonal(nn.Linear(body.features, 1), gain=1)
+        self.body, self.head = body, orthogonal(nn.Linear(body.features, outputs), gain=1)
 
     def forward(self, obs: Obs) -> Tensor:
         return self.read(self.body(obs))
 
     def read(self, features: Tensor) -> Tensor:
         value: Tensor = self.head(features)
-        return value[..., 0]
+        return value[..., self.output]
+
+
+class HorizonValues(ValueNetwork):
+    """A value for each horizon from 1 step to `count`. Called, it gives that of `horizon`."""
+
+    def __init__(self, body: Body, count: int, horizon: int) -> None:
+        super().__init__(body, count)
+        self.output = horizon - 1
+
+    def all(self, obs: Obs) -> Tensor:
+        values: Tensor = self.head(self.body(obs))
+        return values
+
+
+class Distributions(nn.Module):
+    """Reads a head's outputs as a distribution over any action space: categorical choices, and Gaussian numbers."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self.logits, one_choice = sum(spaces.choices), len(spaces.choices) == 1 and not spaces.numbers
+        self.grid = ChoiceGrid(spaces.choices) if spaces.choices and not one_choice else None
+
+    def of(self, output: Tensor, log_std: Tensor | None, mask: Tensor | None) -> Distribution:
+        """`output` has `spaces.policy_outputs` numbers: each choice's logits, and then the means."""
+        if self.grid is None:
+            return Categorical(mask_scores(output, mask)) if log_std is None else Gaussian(output, log_std)
+        choices = MultiCategorical(self.grid(mask_scores(output[..., : self.logits], mask), ILLEGAL))
+        return choices if log_std is None else Hybrid(choices, Gaussian(output[..., self.logits :], log_std))
 
 
 class PolicyNetwork(nn.Module):
-    """A distribution over any action space: categorical choices, and Gaussian numbers with a learned deviation."""
+    """A distribution over any action space, in which the deviation of numbers is learned apart from the observation."""
 
     def __init__(self, body: Body, head: nn.Module, spaces: Spaces, log_std: float = 0.0) -> None:
-        """The head gives `spaces.policy_outputs` numbers: each choice's logits, and then the means."""
         super().__init__()
-        self.body, self.head, self.logits = body, head, sum(spaces.choices)
+        self.body, self.head, self.distributions = body, head, Distributions(spaces)
         self.log_std = nn.Parameter(torch.full((spaces.numbers,), log_std)) if spaces.numbers else None
-        one_choice = len(spaces.choices) == 1 and not spaces.numbers
-        self.grid = ChoiceGrid(spaces.choices) if spaces.choices and not one_choice else None
 
     def forward(self, obs: Obs) -> Distribution:
         return self.read(self.body(obs), obs.mask)
 
     def read(self, features: Tensor, mask: Tensor | None) -> Distribution:
-        output = self.head(features)
-        if self.grid is None:
-            return Categorical(mask_scores(output, mask)) if self.log_std is None else Gaussian(output, self.log_std)
-        choices = MultiCategorical(self.grid(mask_scores(output[..., : self.logits], mask), ILLEGAL))
-        return choices if self.log_std is None else Hybrid(choices, Gaussian(output[..., self.logits :], self.log_std))
+        return self.distributions.of(self.head(features), self.log_std, mask)
+
+
+class BoundedMeans(nn.Module):
+    """A policy's head, with the means that follow its logits kept within [-1, 1]."""
+
+    def __init__(self, layer: nn.Module, logits: int) -> None:
+        super().__init__()
+        self.layer, self.logits = layer, logits
+
+    def forward(self, features: Tensor) -> Tensor:
+        output = self.layer(features)
+        return torch.cat([output[..., : self.logits], output[..., self.logits :].tanh()], -1)
 
 
 class SquashedPolicyNetwork(nn.Module):

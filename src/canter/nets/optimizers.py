@@ -63,6 +63,15 @@ class Optimizer(nn.Module):
         return [(weight, part.view(weight.shape)) for weight, part in zip(self.weights, parts, strict=True)]
 
 
+def step_together(loss: Tensor, *optimizers: Optimizer) -> None:
+    """One backward pass, and a step of each optimiser."""
+    weights = [weight for optimizer in optimizers for weight in optimizer.weights]
+    grads = iter(torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True))
+    for optimizer in optimizers:
+        if optimizer.weights:
+            optimizer.apply([next(grads) for _ in optimizer.weights])
+
+
 class SGD(Optimizer):
     """Plain gradient descent. The others differ from it only in `direction`."""
 

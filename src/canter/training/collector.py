@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 class Collector:
     def __init__(self, agent: Agent, arrival: Arrival, config: Config, device: str) -> None:
         self.arrival, self.count = arrival, len(arrival.first)
-        self.warmup_steps: int = getattr(config.agent, "warmup_steps", 0)
-        self.actor = actor = Actor(agent, arrival, device, warms_up=self.warmup_steps > 0)
+        self._random_until = config.agent.acts_at_random_until
+        self.actor = actor = Actor(agent, arrival, device, warms_up=self._random_until > 0)
         self.random = Random(config.run.seed, "acting", device)
         self.parts = actor.group("parts/")
         self._warming = None if actor.warming is None else actor.warming.numpy()
@@ -55,7 +55,7 @@ class Collector:
     def act(self, step: int) -> dict[str, Array]:
         """The parts of every stream's next action. They are refilled by the next call."""
         if self._warming is not None:
-            self._warming[()] = step < self.warmup_steps
+            self._warming[()] = step < self._random_until
         self.actor.step(self.random)
         if not self._legal:
             raise RunError(

@@ -1,6 +1,7 @@
 """The clock, and all that happens by it: learning, logging, evaluation, checkpoints and callbacks."""
 
 import math
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -230,6 +231,8 @@ class Loop:
                 row["decisions"] = self.count_decisions()
             for name, schedule in self.trainees[0].agent.schedules.items():
                 row[name] = schedule.at(self.step, self.settings.steps)
+            if self.trainees[0].agent.settings.risk_aversion and self.tally.recent_returns:
+                row["return_variance"] = statistics.pvariance(self.tally.recent_returns)
             self._write_row(row | means)
 
     def count_decisions(self) -> int:

@@ -15,6 +15,7 @@ from canter.runs.weights import load_arrays, mismatch, whole_state
 from canter.training.collector import Collector
 from canter.training.schedules import Schedules
 from canter.training.team_collector import GroupCollector
+from canter.training.trial_collector import TrialCollector
 from canter.training.updater import Updater
 from canter.training.world import World
 
@@ -55,11 +56,13 @@ class Trainee:
         self.prefix = f"{self.group.name}/" if len(world.groups) > 1 else ""  # Of the names of its metrics.
         config = dataclasses.replace(config, run=dataclasses.replace(config.run, seed=_seed(config, number)))
         arrival, in_team = world.arrival, bool(self.group.agents)
-        self.collector = (
-            GroupCollector(acting, arrival.groups[number], arrival, config, device)
-            if in_team
-            else Collector(acting, arrival, config, device)
-        )
+        self.collector: Collector
+        if getattr(config.agent, "extra_transitions", 0):
+            self.collector = TrialCollector(acting, world, config, device)
+        elif in_team:
+            self.collector = GroupCollector(acting, arrival.groups[number], arrival, config, device)
+        else:
+            self.collector = Collector(acting, arrival, config, device)
         self.journal = self.collector.journal
         self.updater = Updater(agent, self.journal, self.collector.count, config, device, uneven=uneven or in_team)
         self.schedules = Schedules(acting, config.run.steps)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
+import torch
 
 from canter.agents.agent import Agent
 from canter.agents.settings import ReplaySettings, RolloutSettings
@@ -21,9 +22,10 @@ from canter.experience.hindsight import ACHIEVED, DESIRED, Hindsight
 from canter.experience.journal import Journal
 from canter.experience.priorities import Priorities
 from canter.experience.replay import Replay
+from canter.experience.risk import MeanVariance
 from canter.experience.rollout import Rollout
 from canter.experience.sampler import NothingToSampleError
-from canter.experience.shaping import Shaper
+from canter.experience.shaping import Shaper, Shaping
 from canter.runs.config import Config
 from canter.training.pace import choose_pace
 from canter.training.shaping import CuriosityTraining, build_hindsight
@@ -44,7 +46,10 @@ class Updater:
         self._reading = Reading(settings.gamma, settings.frame_stack, sequence_steps, 1.0, settings.clip_reward, device)
         self._generator = derive_generator(seed, "sampling")
         self._curiosity = CuriosityTraining(agent, journal, seed, device) if settings.curiosity else None
-        shapings = {"reward_shaping": config.run.reward_shaping} if config.run.reward_shaping else {}
+        risk = (settings.risk_aversion, settings.risk_window)
+        self._risk = MeanVariance(journal, self._reading, *risk) if settings.risk_aversion else None
+        shapings: dict[str, Shaping] = {"risk_aversion": self._risk.shape} if self._risk else {}
+        shapings |= {"reward_shaping": config.run.reward_shaping} if config.run.reward_shaping else {}
         shapings |= {"curiosity": self._curiosity.module.shape} if self._curiosity else {}
         self._shaper = shaper = Shaper(journal, self._reading, shapings) if shapings else None
         self._replay, self._rollout, reader = None, None, (journal, self._reading, self._generator)
@@ -77,6 +82,8 @@ class Updater:
         rounds, self.due, fresh = self._pace.rounds(step), self._pace.due, None
         if not (rounds and self.journal.stop):  # The agents of a group may all appear late.
             return
+        if self._risk is not None:
+            self._risk.refresh()
         # While there are few rows, each doubling of them is worth measuring.
         is_worth = self.journal.stop - self._measured >= min(self._measured, self._measure_every)
         if on_any_rank(is_worth or self._first_reward()):
@@ -133,6 +140,8 @@ class Updater:
                 )
             if prioritized:
                 prioritized.prioritize(metrics["priority"])
+            if self._risk:
+                metrics = metrics | self._risk.metrics  # type: ignore[assignment]
             yield metrics | self._curiosity.update() if self._curiosity else metrics
 
     @staticmethod
@@ -196,6 +205,8 @@ class Updater:
             "rollout_used": self._rollout.used if self._rollout else 0,
             "replay": self._replay.sampler.state_dict() if self._replay else {},
             "curiosity": self._curiosity.state_dict() if self._curiosity else {},
+            "risk": self._risk.state_dict() if self._risk else {},
+            "kept": {name: tensor.numpy(force=True) for name, tensor in self._experience.kept.items()},
             "return_range": self._experience.return_range,
             "measured": self._measured,
             "discounted_sums": np.array(self._discounted_sums),
@@ -212,6 +223,11 @@ class Updater:
             self._replay.sampler.load_state_dict(state["replay"])
         if self._curiosity is not None:
             self._curiosity.load_state_dict(state["curiosity"])
+        if self._risk is not None:
+            self._risk.load_state_dict(state["risk"])
+        self._experience.kept = {
+            name: torch.tensor(each, device=self._reading.device) for name, each in state["kept"].items()
+        }
         if self._rollout is not None:
             self._rollout.used = state["rollout_used"]
         self._discounted_sums = state["discounted_sums"].tolist()

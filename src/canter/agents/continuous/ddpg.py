@@ -1,48 +1,35 @@
 """Deep deterministic policy gradients (Lillicrap et al. 2016)."""
 
 from collections.abc import Iterator
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from canter.agents.agent import Agent
-from canter.agents.settings import Rate, ReplaySettings
-from canter.agents.targets import SoftTargetSettings, copy_targets, mix_targets
+from canter.agents.continuous.deterministic import DeterministicAgent
+from canter.agents.targets import copy_targets, mix_targets
 from canter.core.marks import tensor_only
 from canter.core.random import Random
 from canter.core.records import Batch, Decision, Metrics, Obs
-from canter.core.schedule import Schedule
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
 from canter.maths.losses import td_error
-from canter.maths.noise import ornstein_uhlenbeck
 from canter.nets.critics import Critics
 from canter.nets.ensembles import ensemble_mlp
 from canter.nets.target import Target
 
 
-class DDPG(Agent):
+class DDPG(DeterministicAgent):
     """A deterministic actor that climbs its critic, for bounded continuous actions."""
 
-    takes = "continuous"
     critic_count: ClassVar[int] = 1
 
-    class Settings(ReplaySettings, SoftTargetSettings):
-        lr: Rate = Schedule(1e-3)
-        hidden: tuple[int, ...] = (128, 128)
-        batch_size: int = 128
-        noise: Literal["gaussian", "ou"] = "gaussian"  # Exploration: fresh each step, or Ornstein-Uhlenbeck.
-        noise_std: Rate = Schedule(0.1)  # Its size, where the bounds of an action count as -1 and 1.
-
-    settings: Settings
-
-    def __init__(self, spaces: Spaces, settings: Settings) -> None:
+    def __init__(self, spaces: Spaces, settings: DeterministicAgent.Settings) -> None:
         super().__init__(spaces, settings)
         self.actor, self.critics = self.make_actor(), self.make_critics()
         self.actor_target, self.critics_target = Target(self.actor), Target(self.critics)
         self.actor_optimizer = self.make_optimizer(self.actor.parameters(), self.settings.lr)
-        self.critic_optimizer = self.make_optimizer(self.critics.parameters(), self.settings.lr)
+        self.critic_optimizer = self.make_optimizer(self.critics.parameters(), self.critic_lr)
 
     def make_actor(self) -> nn.Module:
         """obs -> [..., D] in [-1, 1]."""
@@ -55,18 +42,8 @@ class DDPG(Agent):
         widths = [body.features + self.spaces.numbers, *settings.hidden, 1]
         return Critics(body, ensemble_mlp(self.critic_count, widths, settings.activation, settings.layer_norm))
 
-    def carry_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"noise": (self.spaces.numbers,)} if self.settings.noise == "ou" else {}
-
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
-        action = self.actor(obs)
-        if greedy:
-            return Decision(action)
-        noise = self.settings.noise_std * random.normal(action.shape)
-        if self.settings.noise == "gaussian":
-            return Decision((action + noise).clamp(-1, 1))
-        noise = ornstein_uhlenbeck(obs.carry["noise"], noise)
-        return Decision((action + noise).clamp(-1, 1), carry={"noise": noise})
+        return self.explore(self.actor(obs), obs, random, greedy)
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         copy_targets(self.settings, experience, self.actor_target, self.critics_target)

@@ -38,9 +38,12 @@ class ActorCritic(Agent):
         if settings.initial_log_std and not spaces.numbers:
             raise SettingError("initial_log_std cannot apply: no action is continuous. Explore with entropy_weight.")
         body = self.make_body().init_orthogonal()
-        head = self.make_head(body.features, spaces.policy_outputs)
-        self.actor = PolicyNetwork(body, head, spaces, settings.initial_log_std)
+        self.actor = self.make_actor(body)
         self.critic = self.make_critic(body if settings.shared else self.make_body(critic=True).init_orthogonal())
+
+    def make_actor(self, body: Body) -> PolicyNetwork:
+        head = self.make_head(body.features, self.spaces.policy_outputs)
+        return PolicyNetwork(body, head, self.spaces, self.settings.initial_log_std)
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         """Small weights, so that the first policy is nearly uniform."""

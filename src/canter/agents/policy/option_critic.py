@@ -1,8 +1,6 @@
-"""The option-critic architecture (Bacon et al. 2017), on n-step rollouts (Harb et al. 2018).
+"""The option-critic architecture (Bacon et al. 2017), on n-step rollouts (Harb et al. 2018)."""
 
-Its greedy policy is deterministic: it leaves an option when the chance of still being in it falls below a half.
-"""
-
+import dataclasses
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -24,10 +22,11 @@ from canter.maths.distributional import select_row
 from canter.maths.distributions import Categorical
 from canter.maths.losses import select, td_error
 from canter.maths.masks import epsilon_greedy, mask_combinations
-from canter.maths.returns import lambda_return
+from canter.maths.returns import lambda_return, value_on_arrival
 from canter.nets.body import Body
 from canter.nets.layers import orthogonal
 from canter.nets.optimizers import OptimizerName
+from canter.nets.options import Options
 from canter.nets.target import Target
 
 
@@ -64,8 +63,6 @@ class OptionCritic(Agent):
         entropy_weight: Rate = Schedule(0.01)  # The weight of the entropy bonus within options.
 
     settings: Settings
-    numbers: Tensor
-    start_rate: Tensor
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
@@ -74,26 +71,20 @@ class OptionCritic(Agent):
         self.network = OptionNetwork(body, policies, spaces, settings.options)
         self.network_target = Target(self.network)
         self.optimizer = self.make_optimizer(self.network.parameters(), self.settings.lr)
-        self.register_buffer("numbers", torch.arange(settings.options), persistent=False)
-        self.register_buffer("start_rate", torch.ones(()))  # A running share of the steps at which an option starts.
+        self.options = Options(settings.options)
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         return orthogonal(nn.Linear(features, outputs), gain=0.01)
 
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The current option, one-hot and so all zeros at an episode's start; and the chance that it has lasted."""
-        return {"option": (self.settings.options,), "survival": ()}
+        return self.options.carry_shapes()
 
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
-        (q, ending, logits), previous = self.network(obs), obs.carry["option"]
-        staying = (previous * (1 - ending)).sum(-1)
-        survival = obs.carry["survival"] * staying
-        stays = survival >= 0.5 if greedy else random.uniform(staying.shape) < staying
+        q, ending, logits = self.network(obs)
         fresh = q.argmax(-1) if greedy else epsilon_greedy(q, self.settings.epsilon, random)
-        option = torch.where(stays, previous.argmax(-1), fresh)
-        policy = Categorical(select_row(logits, option))
-        carry = {"option": (option[..., None] == self.numbers).float(), "survival": torch.where(stays, survival, 1.0)}
-        return Decision(policy.mode() if greedy else policy.sample(random), {"option": option, "starts": ~stays}, carry)
+        chosen = self.options.choose(obs, ending, fresh, random, greedy)
+        policy = Categorical(select_row(logits, chosen.action))
+        return dataclasses.replace(chosen, action=policy.mode() if greedy else policy.sample(random))
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         copy_targets(self.settings, experience, self.network_target)
@@ -104,7 +95,7 @@ class OptionCritic(Agent):
     def target(self, batch: Batch) -> Tensor:
         """Bootstraps from the value of arriving in the option: going on with it, or ending it for the best. [T, N]."""
         q, ending, _ = self.network_target(batch.next_obs)
-        on_arrival = select((1 - ending) * q + ending * q.amax(-1, keepdim=True), batch.extras["option"])
+        on_arrival = value_on_arrival(q, ending, batch.extras["option"])
         return lambda_return(batch.reward, batch.discount, batch.continues, on_arrival, trace=1.0)
 
     def ending_loss(self, batch: Batch, q: Tensor, ending: Tensor) -> Tensor:
@@ -125,9 +116,7 @@ class OptionCritic(Agent):
         entropy = batch.mean(policy.entropy())
         self.optimizer.step(sum(losses.values()) - self.settings.entropy_weight * entropy)
         mix_targets(self.settings, self.network_target)
-        self.start_rate.lerp_(batch.mean(batch.extras["starts"].float()), 0.05)
-        use = {f"option_use/{k}": batch.mean((option == k).float()) for k in range(self.settings.options)}
-        return losses | use | {"entropy": entropy, "option_duration": 1 / self.start_rate.clamp(min=1e-6)}
+        return losses | {"entropy": entropy} | self.options.measure(batch)
 
     def inspect(self, obs: Obs) -> dict[str, Tensor]:
         _, ending, logits = self.network(obs)

@@ -8,10 +8,14 @@ from canter.core.errors import SettingError, suggestion
 
 
 def presets_of(algorithm: str | None) -> dict[str, dict[str, Any]]:
-    """A table that says `like = "table"`, or `like = "algorithm.table"`, starts from that one."""
+    """A table that says `like = "table"`, or `like = "algorithm.table"`, starts from that one.
+
+    A file that begins with `like = "algorithm"` has all of that one's tables, but for those that it replaces.
+    """
     file = resources.files(__name__) / f"{algorithm}.toml"
-    presets: dict[str, dict[str, Any]] = {}
-    for name, table in tomllib.loads(file.read_text("utf-8") if file.is_file() else "").items():
+    tables = tomllib.loads(file.read_text("utf-8") if file.is_file() else "")
+    presets = presets_of(tables.pop("like")) if "like" in tables else {}
+    for name, table in tables.items():
         owner, _, like = table.pop("like", "").rpartition(".")
         presets[name] = ((presets_of(owner) if owner else presets)[like] if like else {}) | table
     return presets

@@ -1,0 +1,37 @@
+"""DisPPO, in which the weight that discounting takes from a step trains a second head, which never acts.
+
+The hidden layers then learn from every step, as PPO's do, while the head that acts has the discounted objective.
+"""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from canter.agents.discounting.dis_ppo import DisPPO
+from canter.core.records import Batch, Metrics
+from canter.experience.experience import Experience
+from canter.maths.losses import clipped_surrogate
+from canter.nets.body import Body
+from canter.nets.heads import PolicyNetwork
+
+
+class AuxPPO(DisPPO):
+    """DisPPO with an auxiliary task, for any actions."""
+
+    def make_actor(self, body: Body) -> PolicyNetwork:
+        actor = super().make_actor(body)
+        actor.auxiliary = super().make_actor(body)
+        return actor
+
+    def learn(self, experience: Experience) -> Iterator[Metrics]:
+        self.copy_head()
+        yield from super().learn(experience)
+
+    def copy_head(self) -> None:
+        main = self.actor.state_dict()
+        self.actor.auxiliary.load_state_dict({name: main[name] for name in self.actor.auxiliary.state_dict()})
+
+    def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Tensor:
+        of_auxiliary = self.actor.auxiliary(batch.obs).log_prob(batch.action) - batch.extras["log_prob"]
+        objective = clipped_surrogate(of_auxiliary, batch.extras["advantage"], self.settings.clip)
+        return super().actor_loss(batch, log_ratio) - batch.mean((1 - self.time_weight(batch)) * objective)

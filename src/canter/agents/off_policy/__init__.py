@@ -1,0 +1,1 @@
+"""Actor-critics that learn from uniformly random behaviour, and differ in how they weight its states."""

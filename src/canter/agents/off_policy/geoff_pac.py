@@ -1,0 +1,76 @@
+"""The generalised off-policy actor-critic (Zhang, Boehmer and Whiteson 2019).
+
+Weighting values by the behaviour's states can favour a policy that is worse once deployed. Here they are weighted
+by a distribution between the behaviour's and the policy's own, whose ratio to the behaviour's is learned. That ratio
+depends on the policy too, which adds a second term to the gradient.
+"""
+
+from typing import Annotated
+
+import torch
+from torch import Tensor, nn
+
+from canter.agents.off_policy.emphatic_ac import EmphaticAC
+from canter.agents.off_policy.off_pac import Traces, at_most, onward_loss
+from canter.core.records import Batch, Obs
+from canter.core.settings import NonNegative, Positive, Share, Within
+from canter.core.spaces import Spaces
+from canter.maths.gradients import per_sample_gradients
+
+
+class GeoffPAC(EmphaticAC):
+    """Emphatic-AC on the states that the policy itself would meet, for discrete and bounded actions."""
+
+    counts_time = True
+
+    class Settings(EmphaticAC.Settings):
+        emphasis_lambda: float = 0.7
+        gamma_hat: Annotated[float, Within(0, 0.999)] = 0.2  # From the behaviour's states at 0 to the policy's near 1.
+        shift_lambda: Share = 0.6  # How far back the ratio's own gradient is traced.
+        ratio_clip: Positive | None = 2.0  # The largest ratio of states in the actor's step.
+        normalizing_weight: NonNegative = 1e-3  # Of the loss that holds the mean of that ratio at 1.
+
+    settings: Settings
+    restart: Tensor
+
+    def __init__(self, spaces: Spaces, settings: Settings) -> None:
+        super().__init__(spaces, settings)
+        # A reset ignores how the episode ended, so each first state inherits the mean of what the last ones hand on.
+        self.register_buffer("restart", torch.ones(()))
+
+    def make_critics(self) -> dict[str, nn.Module]:
+        return super().make_critics() | {"ratio": self.make_positive_critic()}
+
+    def first_traces(self, streams: int) -> Traces:
+        weights = nn.utils.parameters_to_vector(self.actor_optimizer.weights)
+        shifts = {name: weights.new_zeros(len(weights), streams) for name in ("last_shift", "shift")}
+        return super().first_traces(streams) | shifts
+
+    def interest(self, obs: Obs) -> Tensor:
+        return at_most(self.critics["ratio"](obs), self.settings.ratio_clip)
+
+    def critic_loss(self, batch: Batch, rho: Tensor) -> Tensor:
+        settings, ratio, count = self.settings, self.critics["ratio"](batch.obs), batch.weight.numel()
+        inherited = at_most(rho, settings.trace_rho_clip) * self.critics_target.network["ratio"](batch.obs)
+        onward = 1 + settings.gamma_hat * (inherited - 1)
+        ended = (batch.terminated | batch.truncated).to(onward.dtype)
+        surprise = batch.mean(ended * (onward - self.restart)) / batch.mean(ended).clamp(min=1 / count)
+        self.restart += 0.05 * surprise
+        # Each sample is left out of the mean that pushes it, or the push would be biased.
+        others = (count * batch.mean(ratio - 1) - batch.weight * (ratio - 1)) / max(count - 1, 1)
+        loss = settings.normalizing_weight * batch.mean(others.detach() * ratio)
+        return super().critic_loss(batch, rho) + onward_loss(batch, self.critics["ratio"], onward, self.restart) + loss
+
+    def actor_loss(self, batch: Batch, log_prob: Tensor, emphasis: Tensor, traces: Traces) -> Tensor:
+        """The traces hold how earlier actions shift the weight of this state: a gradient for each stream, [P, N]."""
+        settings, weights = self.settings, self.actor_optimizer.weights
+        gradients = per_sample_gradients(log_prob, weights).T
+        with torch.no_grad():
+            shift = torch.lerp(traces["last_shift"], traces["shift"], settings.shift_lambda)
+            ascent = (batch.weight * settings.gamma_hat * self.value(batch.obs) * shift).mean(-1)
+            rho = at_most(self.rho(batch, log_prob), settings.trace_rho_clip)
+            traces["last_shift"] = self.interest(batch.obs) * rho * gradients
+            # The ratio describes the endless chain of episodes, so no reset cuts this trace.
+            traces["shift"] = traces["last_shift"] + settings.gamma_hat * rho * traces["shift"]
+        flat = nn.utils.parameters_to_vector(weights)
+        return super().actor_loss(batch, log_prob, emphasis, traces) - (ascent * (flat - flat.detach())).sum()

@@ -1,0 +1,175 @@
+"""The double actor-critic (Zhang and Whiteson 2019): options, learned by an ordinary policy optimiser.
+
+The same rollout is read as two tasks. In the high one the action is the option, and the previous option is part of
+the state. In the low one the option is part of the state. One critic serves both.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import torch
+from torch import Tensor, nn
+
+from canter.agents.agent import Agent
+from canter.agents.settings import Rate, RolloutSettings
+from canter.core.marks import tensor_only
+from canter.core.random import Random
+from canter.core.records import Batch, Decision, Metrics, Obs
+from canter.core.schedule import Schedule
+from canter.core.settings import Count, Positive, Share, Within
+from canter.core.spaces import Spaces
+from canter.experience.experience import Experience
+from canter.maths.distributional import select_row
+from canter.maths.distributions import Categorical, Distribution
+from canter.maths.losses import clipped_surrogate, select, standardize, td_error
+from canter.maths.returns import generalized_advantage, lambda_return
+from canter.nets.body import Body
+from canter.nets.ensembles import Rows, ensemble_mlp, orthogonal_members
+from canter.nets.heads import Distributions
+from canter.nets.layers import Activation, evaluating, orthogonal
+from canter.nets.options import Options
+
+
+class OptionActor(nn.Module):
+    """A master that picks options, and each option's chance of ending and its policy. They share no hidden layer."""
+
+    def __init__(self, body: Body, spaces: Spaces, settings: "DAC.Settings") -> None:
+        super().__init__()
+
+        def branches(members: int, outputs: int) -> Rows:
+            widths = [body.features, *settings.hidden, outputs]
+            return Rows(
+                orthogonal_members(ensemble_mlp(members, widths, settings.activation, settings.layer_norm), 0.01)
+            )
+
+        self.body, self.distributions, options = body, Distributions(spaces), settings.options
+        self.master, self.endings = branches(1, options), branches(options, 1)
+        self.policies = branches(options, spaces.policy_outputs)
+        self.log_std = nn.Parameter(torch.zeros(options, spaces.numbers)) if spaces.numbers else None
+
+    def master_and_ending(self, obs: Obs) -> tuple[Categorical, Tensor]:
+        features = self.body(obs)
+        return Categorical(self.master(features)[..., 0, :]), self.endings(features)[..., 0].sigmoid()
+
+    def high(self, obs: Obs) -> Categorical:
+        """The previous option goes on, or ends and the master picks. An episode's first step has no previous one."""
+        master, ending = self.master_and_ending(obs)
+        staying = obs.carry["option"] * (1 - ending)
+        chances = staying + (1 - staying.sum(-1, keepdim=True)) * master.log_probs.exp()
+        return Categorical(chances.clamp(min=1e-30).log())
+
+    def low(self, obs: Obs, option: Tensor) -> Distribution:
+        log_std = None if self.log_std is None else select_row(self.log_std.expand(*option.shape, -1, -1), option)
+        return self.distributions.of(select_row(self.policies(self.body(obs)), option), log_std, obs.mask)
+
+
+class DAC(Agent):
+    """Learns options with PPO or A2C, for any actions."""
+
+    class Settings(RolloutSettings):
+        num_envs: int = 8
+        lr: Rate = Schedule("1e-3:0")
+        activation: Activation = "tanh"
+        max_grad_norm: Positive | None = 0.5
+        optimizer_eps: Positive = 1e-5
+        options: Annotated[int, Within(1, 256)] = 4  # How many options are learned.
+        base: Literal["ppo", "a2c"] = "ppo"  # What trains both levels.
+        epochs: Count = 5  # Passes over each rollout, for each level.
+        clip: Rate = Schedule(0.2)  # How far from 1 the ratio of new to old probability is rewarded.
+        gae_lambda: Share = 0.95  # From one-step errors at 0 to whole returns at 1.
+        entropy_weight: Rate = Schedule(0.0)  # The weight of the entropy bonus within options.
+        option_entropy_weight: Rate = Schedule(0.01)  # The same, for the choice of option.
+
+        def inapplicable(self) -> dict[str, str]:
+            idle = ("epochs", "clip", "batch_size") if self.base == "a2c" else ()
+            return super().inapplicable() | dict.fromkeys(idle, 'base="a2c" takes one step on each whole rollout')
+
+    settings: Settings
+
+    def __init__(self, spaces: Spaces, settings: Settings) -> None:
+        super().__init__(spaces, settings)
+        self.options = Options(settings.options)
+        self.actor = OptionActor(self.make_body(hidden=()).init_orthogonal(), spaces, settings)
+        body = self.make_body(critic=True).init_orthogonal()
+        self.q = nn.Sequential(body, orthogonal(nn.Linear(body.features, settings.options), gain=1))
+        self.optimizer = self.make_optimizer(self.parameters(), self.settings.lr)
+
+    def carry_shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.options.carry_shapes()
+
+    def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
+        master, ending = self.actor.master_and_ending(obs)
+        chosen = self.options.choose(obs, ending, master.mode() if greedy else master.sample(random), random, greedy)
+        policy = self.actor.low(obs, chosen.action)
+        if greedy:
+            return dataclasses.replace(chosen, action=policy.mode())
+        action = policy.sample(random)
+        stored = {"log_prob": policy.log_prob(action), "high_log_probs": self.actor.high(obs).log_probs}
+        return Decision(action, chosen.extras | stored, chosen.carry)
+
+    def learn(self, experience: Experience) -> Iterator[Metrics]:
+        settings, rollout = self.settings, experience.rollout
+        targets = self.target(rollout.batch)
+        if settings.base == "a2c":
+            yield self.update(rollout.as_one_batch(**targets), high=True, low=True)
+            return
+        high_first = bool(experience.random.uniform((1,)) < 0.5)
+        for high in (high_first, not high_first):
+            for _ in range(settings.epochs):
+                for batch in rollout.minibatches(settings.batch_size, **targets):
+                    yield self.update(batch, high=high, low=not high)
+
+    @tensor_only
+    def target(self, batch: Batch) -> dict[str, Tensor]:
+        """For a whole rollout: each level's advantages, and the return, which is the same for both. All [T, N]."""
+        steps, trace = (batch.reward, batch.discount, batch.continues), self.settings.gae_lambda
+        with evaluating(self):
+            q, next_high = self.q(batch.obs), self.value(batch.next_obs)
+        low, high = select(q, batch.extras["option"]), (batch.extras["high_log_probs"].exp() * q).sum(-1)
+        # Where the next option was never drawn, its expected value stands in.
+        next_low = torch.where(batch.continues, torch.cat([low[1:], low[:1]]), next_high)
+        advantages = {
+            "high_advantage": generalized_advantage(*steps, high, next_high, trace),
+            "low_advantage": generalized_advantage(*steps, low, next_low, trace),
+        }
+        if self.settings.base == "ppo":
+            advantages = {name: standardize(each, batch.weight) for name, each in advantages.items()}
+        return advantages | {"return_": lambda_return(*steps, next_high, trace=1.0)}
+
+    def actor_loss(self, batch: Batch, log_ratio: Tensor, advantage: Tensor) -> Tensor:
+        if self.settings.base == "a2c":
+            return -batch.mean(log_ratio * advantage)
+        return -batch.mean(clipped_surrogate(log_ratio, advantage, self.settings.clip))
+
+    def critic_loss(self, batch: Batch, value: Tensor) -> Tensor:
+        return batch.mean(td_error(value, batch.extras["return_"]).square() / 2)
+
+    @tensor_only
+    def update(self, batch: Batch, high: bool, low: bool) -> Metrics:
+        """One step on the losses of the high level, of the low one, or of both."""
+        settings, stored, q = self.settings, batch.extras, self.q(batch.obs)
+        option, loss, metrics = stored["option"], 0, {}
+        if high:
+            master = self.actor.high(batch.obs)
+            log_ratio = master.log_prob(option) - select(stored["high_log_probs"], option)
+            metrics["option_loss"] = self.actor_loss(batch, log_ratio, stored["high_advantage"])
+            metrics["option_entropy"] = batch.mean(master.entropy())
+            loss += metrics["option_loss"] - settings.option_entropy_weight * metrics["option_entropy"]
+            loss += self.critic_loss(batch, (stored["high_log_probs"].exp() * q).sum(-1))
+        if low:
+            policy = self.actor.low(batch.obs, option)
+            log_ratio = policy.log_prob(batch.action) - stored["log_prob"]
+            metrics["actor_loss"] = self.actor_loss(batch, log_ratio, stored["low_advantage"])
+            metrics["critic_loss"] = self.critic_loss(batch, select(q, option))
+            metrics["entropy"] = batch.mean(policy.entropy())
+            loss += metrics["actor_loss"] + metrics["critic_loss"] - settings.entropy_weight * metrics["entropy"]
+        self.optimizer.step(loss)
+        return metrics | self.options.measure(batch)
+
+    def inspect(self, obs: Obs) -> dict[str, Tensor]:
+        return {"options": self.actor.high(obs).log_probs.exp(), "ending": self.actor.master_and_ending(obs)[1]}
+
+    def value(self, obs: Obs) -> Tensor:
+        q: Tensor = self.q(obs)
+        return (self.actor.high(obs).log_probs.exp() * q).sum(-1)

@@ -1,0 +1,40 @@
+"""Charges rewards for their variance (Zhang, Liu and Whiteson 2021), so that any agent becomes averse to risk."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from canter.core.records import Batch
+from canter.experience.batches import Reading
+from canter.experience.journal import Journal
+
+
+class MeanVariance:
+    """E[r] - aversion * Var[r] is the maximum over y of E[r - aversion * (r - y)²], and y is then the mean reward.
+
+    So learning alternates: y is set to the mean of the latest rewards, and the agent improves on the charged ones.
+    As in the paper, the constant y² is left out of the charge. That changes what ending an episode is worth.
+    """
+
+    def __init__(self, journal: Journal, reading: Reading, aversion: float, window: int) -> None:
+        self._journal, self._reading, self._aversion, self._window = journal, reading, aversion, window
+        self._latest, self._seen = np.zeros(0), 0
+        self.metrics = {"reward_mean": 0.0, "reward_variance": 0.0}
+
+    def refresh(self) -> None:
+        journal = self._journal
+        new = self._reading.clip_in_place(journal.take("reward", journal.arrivals(max(self._seen, journal.start))))
+        self._latest, self._seen = np.concatenate([self._latest, new])[-self._window :], journal.stop
+        mean = float(self._latest.mean()) if len(self._latest) else 0.0
+        square = float(self._latest @ self._latest) / max(1, len(self._latest))
+        self.metrics = {"reward_mean": mean, "reward_variance": max(0.0, square - mean**2)}
+
+    def shape(self, steps: Batch) -> Tensor:
+        return steps.reward - self._aversion * steps.reward * (steps.reward - 2 * self.metrics["reward_mean"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"latest": self._latest, "seen": self._seen}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._latest, self._seen = state["latest"], state["seen"]
