@@ -1,0 +1,55 @@
+"""Runs the small studies here, keeps their scores in results.csv, and prints the table that the docs show.
+
+python benchmarks/papers/deep/run.py [PAPER ...] [--stored] [--out FOLDER]
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from canter.analysis.intervals import mean_interval
+from canter.analysis.numbers import show_number
+from canter.studies.compare import Launch
+from canter.studies.member import read_score
+from canter.studies.study_file import read_study_file
+
+HERE = Path(__file__).resolve().parent
+RESULTS = HERE / "results.csv"
+PAPERS = [path.stem.removesuffix("-small") for path in sorted(HERE.glob("*-small.toml"))]
+
+
+def scores(paper, out):
+    study = read_study_file(HERE / f"{paper}-small.toml", {"algorithms": ()})
+    launch = Launch(study.pop("algorithms"), study.pop("envs", None), study, {"out": out / paper})
+    launch.run()
+    for run in launch.runs:
+        member, score = run.member, read_score(run.folder)
+        row = {"paper": paper, "env": member.env, "method": member.method, "seed": member.seed, "steps": score.step}
+        yield row | {"score": score.mean}
+        if paper == "mvpi":  # The paper's own score.
+            yield row | {"env": f"{member.env}, mean less variance", "score": score.mean - np.var(score.returns)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("papers", nargs="*", default=PAPERS, help=", ".join(PAPERS))
+    parser.add_argument("--stored", action="store_true", help="train nothing, and print the scores that are kept")
+    parser.add_argument("--out", type=Path, default=Path("runs/papers"))
+    arguments = parser.parse_args()
+    for paper in [] if arguments.stored else arguments.papers:
+        fresh = pd.DataFrame(scores(paper, arguments.out))
+        others = [pd.read_csv(RESULTS).query("paper != @paper")] if RESULTS.exists() else []
+        pd.concat([*others, fresh]).round(2).sort_values("paper", kind="stable").to_csv(RESULTS, index=False)
+
+    print("| Study | Task | Steps | Method | Each seed | Mean and 95% interval |\n|---|---|---|---|---|---|")
+    for (paper, env, method), rows in pd.read_csv(RESULTS).groupby(["paper", "env", "method"], sort=False):
+        each = rows["score"].to_numpy()
+        mean, low, high = map(show_number, (each.mean(), *mean_interval(each)))
+        cells = [f"`{paper}`", env, f"{rows['steps'].max():,}", method, ", ".join(map(show_number, each))]
+        print(f"| {' | '.join(cells)} | {mean} ({low} to {high}) |")
+
+
+if __name__ == "__main__":
+    main()
