@@ -1,6 +1,7 @@
 """Copies of an environment in the middle of an episode."""
 
 import copy
+from contextlib import closing
 from typing import Any
 
 import gymnasium
@@ -33,7 +34,7 @@ def twin_of(env: Env) -> Env:
 def check_twins(source: EnvSource) -> None:
     """Refuses an environment whose twin steps otherwise than it does, or whose twin's steps disturb it."""
     refusal = f"extra_transitions needs copies of {source.name} in the middle of an episode, but "
-    with source.make(0) as copied, source.make(0) as untouched:
+    with closing(source.make(0)) as copied, closing(source.make(0)) as untouched:
         assert isinstance(copied, gymnasium.Env)
         assert isinstance(untouched, gymnasium.Env)
         (obs, info), _ = copied.reset(seed=0), untouched.reset(seed=0)
@@ -44,7 +45,7 @@ def check_twins(source: EnvSource) -> None:
                 twin = twin_of(copied)
             except Exception as error:
                 raise SettingError(f"{refusal}it cannot be copied ({error}). Leave extra_transitions out.") from error
-            steps = [copy.deepcopy(each.step(action)) for each in (twin, copied, untouched)]
+            steps: list[Any] = [copy.deepcopy(each.step(action)) for each in (twin, copied, untouched)]
             if not all(
                 data_equivalence(step[0], steps[0][0]) and np.allclose(step[1:4], steps[0][1:4]) for step in steps
             ):

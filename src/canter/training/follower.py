@@ -2,14 +2,13 @@
 
 import dataclasses
 from contextlib import ExitStack
-from typing import Any
 
 from canter.core.errors import RunError
 from canter.core.ranks import Ranks
 from canter.runs.config import Config
 from canter.runs.team_policy import policy_of
 from canter.runs.weights import load_arrays, whole_state
-from canter.training.engine import Choices, Engine, using_threads
+from canter.training.engine import Engine, using_threads
 from canter.training.launch import own_device
 from canter.training.leader import description
 from canter.training.run import Run
@@ -32,25 +31,23 @@ def follow(config: Config, ranks: Ranks) -> Run:
     request = StopRequest()
     with ExitStack() as resources:
         resources.enter_context(request.listening())  # The leader decides when to stop, and first asks for the state.
-        envs = resources.enter_context(open_tasks(share_of(config, ranks)))
+        envs = open_tasks(share_of(config, ranks))
+        resources.callback(envs.close)
         with using_threads(1):
             agents = build_agents(config, envs.groups)
+        _, (choices,) = ranks.receive(0)  # The first call, `build`, brings the leader's choice of engine.
+        choices = dataclasses.replace(choices, device=own_device(choices.device.partition(":")[0]))
+        agent, engine = agents[0].to(choices.device), Engine(choices, seed_of(config, ranks))
+        trainee = Trainee(config, envs, 0, agent, agent, choices.device, uneven=True)
+        resources.callback(trainee.close)
+        resources.enter_context(engine)
+        collector = TeamCollector(envs.groups, [trainee.collector]) if trainee.group.agents else trainee.collector
+        shard = Shard(config, ranks, envs, trainee, collector, engine)
+        ranks.send(0, description(config, envs))
 
-        def build(choices: Choices) -> dict[str, Any]:
-            nonlocal shard
-            choices = dataclasses.replace(choices, device=own_device(choices.device.partition(":")[0]))
-            agent, engine = agents[0].to(choices.device), Engine(choices, seed_of(config, ranks))
-            trainee = Trainee(config, envs, 0, agent, agent, choices.device, uneven=True)
-            resources.callback(trainee.close)
-            resources.enter_context(engine)
-            collector = TeamCollector(envs.groups, [trainee.collector]) if trainee.group.agents else trainee.collector
-            shard = Shard(config, ranks, envs, trainee, collector, engine)
-            return description(config, envs)
-
-        shard: Shard | None = None
         method, args = ranks.receive(0)
         while method != "leave":
-            result = build(*args) if shard is None else getattr(shard, method)(*args)
+            result = getattr(shard, method)(*args)
             ranks.send(0, None if method == "learn" else result)
             method, args = ranks.receive(0)
         parts, weights = args

@@ -1,5 +1,6 @@
 """Finds out that torchrun started this process, and connects it with the other ranks."""
 
+import importlib
 import itertools
 import os
 from collections.abc import Iterator
@@ -41,11 +42,10 @@ def own_device(device: str) -> str:
 @contextmanager
 def connected() -> Iterator[Ranks]:
     """A group of Canter's own, so that the program's default group is neither needed nor touched."""
-    import torch.distributed as dist
-
+    dist: Any = importlib.import_module("torch.distributed")
     store, rank, count = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(f"canter/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_runs)}", store)
-    gloo: Any = dist.ProcessGroupGloo
+    gloo = dist.ProcessGroupGloo
     if count == launched_ranks(on_this_machine=True):
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _PATIENCE

@@ -22,7 +22,7 @@ class StepTable:
 
     def add(self, played: Played) -> None:
         """Copies what it keeps, since an environment may fill the same arrays again."""
-        row = {"episode": played.episode, "step": played.step}
+        row: dict[str, Any] = {"episode": played.episode, "step": played.step}
         if (agent := played.agent) is not None:  # A tuple would become a list, which nothing can be grouped by.
             row["agent"] = str(agent) if isinstance(agent, tuple) else _plain(agent)
         row |= {name: _plain(getattr(played, name)) for name in ("action", "reward", "terminated", "truncated")}

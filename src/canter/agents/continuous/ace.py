@@ -109,7 +109,11 @@ class ACE(DeterministicAgent):
         losses = {"critic_loss": batch.mean(error.square() / 2)}
         if self.settings.depth:
             losses["model_loss"] = self.model_loss(batch, latent)
-        step_together(self.settings.value_weight * sum(losses.values()), self.body_optimizer, self.critic_optimizer)
+        step_together(
+            self.settings.value_weight * torch.stack([*losses.values()]).sum(),
+            self.body_optimizer,
+            self.critic_optimizer,
+        )
         return losses | {"priority": error.abs()}
 
     @tensor_only

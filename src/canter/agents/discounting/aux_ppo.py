@@ -5,7 +5,7 @@ The hidden layers then learn from every step, as PPO's do, while the head that a
 
 from collections.abc import Iterator
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter.agents.discounting.dis_ppo import DisPPO
 from canter.core.records import Batch, Metrics
@@ -20,8 +20,12 @@ class AuxPPO(DisPPO):
 
     def make_actor(self, body: Body) -> PolicyNetwork:
         actor = super().make_actor(body)
-        actor.auxiliary = super().make_actor(body)
+        actor.add_module("auxiliary", super().make_actor(body))  # Within the actor, so that its optimiser has both.
         return actor
+
+    @property
+    def auxiliary(self) -> nn.Module:
+        return self.actor.get_submodule("auxiliary")
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         self.copy_head()
@@ -29,9 +33,9 @@ class AuxPPO(DisPPO):
 
     def copy_head(self) -> None:
         main = self.actor.state_dict()
-        self.actor.auxiliary.load_state_dict({name: main[name] for name in self.actor.auxiliary.state_dict()})
+        self.auxiliary.load_state_dict({name: main[name] for name in self.auxiliary.state_dict()})
 
     def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Tensor:
-        of_auxiliary = self.actor.auxiliary(batch.obs).log_prob(batch.action) - batch.extras["log_prob"]
+        of_auxiliary = self.auxiliary(batch.obs).log_prob(batch.action) - batch.extras["log_prob"]
         objective = clipped_surrogate(of_auxiliary, batch.extras["advantage"], self.settings.clip)
         return super().actor_loss(batch, log_ratio) - batch.mean((1 - self.time_weight(batch)) * objective)

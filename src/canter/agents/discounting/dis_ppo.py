@@ -15,7 +15,7 @@ class DisPPO(PPO):
     counts_time = True
 
     class Settings(PPO.Settings):
-        normalize_advantage: Literal["rollout", "off"] = "rollout"  # type: ignore[assignment]
+        normalize_advantage: Literal["rollout", "off"] = "rollout"
 
     settings: Settings
 

@@ -149,7 +149,7 @@ class DAC(Agent):
     def update(self, batch: Batch, high: bool, low: bool) -> Metrics:
         """One step on the losses of the high level, of the low one, or of both."""
         settings, stored, q = self.settings, batch.extras, self.q(batch.obs)
-        option, loss, metrics = stored["option"], 0, {}
+        option, loss, metrics = stored["option"], q.new_zeros(()), {}
         if high:
             master = self.actor.high(batch.obs)
             log_ratio = master.log_prob(option) - select(stored["high_log_probs"], option)

@@ -95,8 +95,10 @@ class QUOTA(NStepDQN):
         best = self.q.masked(quantiles.mean(-1), batch.next_obs).argmax(-1)
         on_arrival = value_on_arrival(option_q, self.settings.option_ending, batch.extras["option"])
         next_values = torch.cat([select_row(quantiles, best), on_arrival[..., None]], -1)
-        steps = (each[..., None].expand_as(next_values) for each in (batch.reward, batch.discount, batch.continues))
-        return lambda_return(*steps, next_values, trace=1.0)
+        reward, discount, continues = (
+            each[..., None].expand_as(next_values) for each in (batch.reward, batch.discount, batch.continues)
+        )
+        return lambda_return(reward, discount, continues, next_values, trace=1.0)
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:

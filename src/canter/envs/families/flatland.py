@@ -1,5 +1,6 @@
 """Flatland's trains as a PettingZoo environment, in which a train is asked only where it has a choice."""
 
+import functools
 import random
 import warnings
 from collections.abc import Callable, Iterator
@@ -71,7 +72,8 @@ class Flatland(ParallelEnv):  # type: ignore[misc]
     ) -> None:
         if depth not in range(1, 6):
             raise SettingError(f"env_kwargs has depth={depth!r}: a tree is 1 to 5 switches deep.")
-        self._make_rail, self._trees, self.render_mode = lambda: make_rail(**kwargs), RailTrees(depth), render_mode
+        self._make_rail = functools.partial(make_rail, **kwargs)
+        self._trees, self.render_mode = RailTrees(depth), render_mode
         with _contained():
             self.rail_env = self._make_rail()
         self._handles = {f"train_{handle}": handle for handle in range(self.rail_env.number_of_agents)}
