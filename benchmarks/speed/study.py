@@ -1,6 +1,6 @@
 """Times a study on two cores against two independent processes that do the same training and scoring.
 
-    python benchmarks/speed/study.py [--steps 100k] [--seeds 4]
+    python benchmarks/speed/study.py [--steps 100k] [--seeds 12]
 
 Both times are of whole commands, from the start of Python, and the study's includes its table. The exit status is 1
 if the study takes over 15% longer.
@@ -47,7 +47,7 @@ def seconds_for(commands, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", default="100k")
-    parser.add_argument("--seeds", type=int, default=4, help="an even number")
+    parser.add_argument("--seeds", type=int, default=12, help="an even number")
     arguments = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     seeds = [str(seed) for seed in range(arguments.seeds)]

@@ -108,7 +108,8 @@ def test_with_a_feature_for_each_state_the_fixed_points_are_exact(uneven):
 
 def settled(learner, task, steps=5000, **settings):
     """The mean estimate over many runs and their second half."""
-    result = linear.run(learner, task, steps=steps, runs=50, **{"lr": 0.02} | settings)
+    rate = {} if learner is linear.FollowOn else {"lr": 0.02}
+    result = linear.run(learner, task, steps=steps, runs=50, **rate | settings)
     return result.estimates[50:].mean((0, 1, 2))
 
 

@@ -7,6 +7,7 @@ import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -80,6 +81,9 @@ class Library:
 
     def _load(self, kernels: list[Kernel], path: Path, process: "subprocess.Popen[str]") -> None:
         output, _ = process.communicate()
+        if process.returncode == -signal.SIGINT:  # It came in the moment before the compiler had its own session.
+            process = self._start(kernels, path)
+            output, _ = process.communicate()
         if process.returncode:
             raise NotCompilableError(f"the C compiler `{shlex.join(self._compiler)}` failed: {output.strip()[:500]}")
         library = ctypes.CDLL(str(path))

@@ -1,6 +1,8 @@
 """The `canter` command. Nothing heavy is imported until a command needs it."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -32,6 +34,8 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # As a shell reports SIGINT and SIGPIPE.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # The process is the command's own, and collecting PyTorch's modules at its exit takes a second.
+        atexit.register(gc.freeze)
     try:
         with _plain_warnings():
             try:

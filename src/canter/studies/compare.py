@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -121,6 +122,8 @@ class Launch:
 
     def _see_through(self, waiting: Sequence[Planned], pool: Pool, overview: Overview) -> None:
         by_folder = {run.folder.absolute(): run for run in waiting}
+        if pool.size > 1:  # The statistics take seconds to import, and this process has nothing else to do.
+            threading.Thread(target=importlib.import_module, args=["canter.studies.study"]).start()
         try:
             with overview.showing():
                 for job, future in as_finished(pool, methodcaller("run"), self._jobs(waiting, overview)):
@@ -170,8 +173,6 @@ class Launch:
         for run in waiting:
             job = overview.starting(run).job
             yield replace(job, trained=self.states[run] == "trained") if isinstance(job, Job) else job
-        if len(waiting) > 1:  # A core has fallen idle, and the statistics take seconds to import.
-            importlib.import_module("canter.studies.study")
 
     def _note_end(self, run: Planned, future: Future[Score], overview: Overview) -> None:
         error = future.exception()

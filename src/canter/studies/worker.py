@@ -5,6 +5,7 @@ The end of that input, whether the pool closed it or died, makes a run save itse
 
 import atexit
 import contextlib
+import gc
 import os
 import pickle
 import queue
@@ -25,6 +26,7 @@ _IDLE_SECONDS = 120.0  # On a cluster, nothing else tells an idle process that t
 def serve() -> None:
     errands, replies = _take_pipes()
     inbox: queue.SimpleQueue[Errand] = queue.SimpleQueue()
+    atexit.register(gc.freeze)  # Collecting PyTorch's modules would keep the pool waiting for a second.
     atexit.register(_kill_children)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))  # A run that is training hears it first.
     threading.Thread(target=_listen, args=(errands, inbox), daemon=True).start()

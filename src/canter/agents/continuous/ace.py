@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter.agents.continuous.deterministic import DeterministicAgent
 from canter.agents.targets import copy_targets, mix_targets
@@ -21,7 +21,7 @@ from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
 from canter.maths.distributional import select_row
 from canter.maths.losses import select, td_error
-from canter.nets.ensembles import ensemble_mlp
+from canter.nets.ensembles import EnsembleLinear, ensemble_mlp
 from canter.nets.optimizers import step_together
 from canter.nets.search import LatentModel, SearchNetwork
 from canter.nets.target import Target
@@ -66,9 +66,14 @@ class ACE(DeterministicAgent):
     def make_network(self) -> SearchNetwork:
         settings, numbers = self.settings, self.spaces.numbers
         body, hidden = self.make_body(settings.hidden[:1]), settings.hidden[1:]
-        actors = ensemble_mlp(settings.actors, [body.features, *hidden, numbers], settings.activation)
+        actors = ensemble_mlp(
+            settings.actors, [body.features, *hidden, numbers], settings.activation, head=self.make_head
+        )
         model = LatentModel(body.features, numbers, hidden, settings.activation, deep=settings.depth > 0)
         return SearchNetwork(body, actors, model, settings.gamma)
+
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        return EnsembleLinear(self.settings.actors, features, outputs)
 
     def proposals(self, network: SearchNetwork, obs: Obs, depth: int) -> tuple[Tensor, Tensor]:
         """Each actor's action [..., K, D], and its value [..., K]."""

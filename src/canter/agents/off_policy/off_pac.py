@@ -137,7 +137,6 @@ class OffPAC(Agent):
     def update_critics(self, batch: Batch) -> Metrics:
         loss = self.critic_loss(batch, self.rho(batch, self.actor(batch.obs).log_prob(batch.action)))
         self.critic_optimizer.step(loss)
-        mix_targets(self.settings, self.critics_target)
         return {"critic_loss": loss}
 
     @tensor_only
@@ -150,6 +149,7 @@ class OffPAC(Agent):
             emphasis = self.emphasis(batch, rho, traces)
         loss = self.actor_loss(batch, log_prob, emphasis, traces)
         self.actor_optimizer.step(loss - self.settings.entropy_weight * entropy)
+        mix_targets(self.settings, self.critics_target)
         metrics = {"actor_loss": loss, "entropy": entropy, "rho": batch.mean(rho), "emphasis": batch.mean(emphasis)}
         stepped = batch.weight > 0
         return metrics, {name: torch.where(stepped, new, before[name]) for name, new in traces.items()}

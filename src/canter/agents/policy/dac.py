@@ -25,27 +25,26 @@ from canter.maths.distributions import Categorical, Distribution
 from canter.maths.losses import clipped_surrogate, select, standardize, td_error
 from canter.maths.returns import generalized_advantage, lambda_return
 from canter.nets.body import Body
-from canter.nets.ensembles import Rows, ensemble_mlp, orthogonal_members
+from canter.nets.ensembles import EnsembleLinear, Rows, ensemble_mlp, orthogonal_members
 from canter.nets.heads import Distributions
-from canter.nets.layers import Activation, evaluating, orthogonal
+from canter.nets.layers import Activation, Linear, evaluating, orthogonal
 from canter.nets.options import Options
 
 
 class OptionActor(nn.Module):
     """A master that picks options, and each option's chance of ending and its policy. They share no hidden layer."""
 
-    def __init__(self, body: Body, spaces: Spaces, settings: "DAC.Settings") -> None:
+    def __init__(self, body: Body, make_head: Linear, spaces: Spaces, settings: "DAC.Settings") -> None:
         super().__init__()
 
-        def branches(members: int, outputs: int) -> Rows:
+        def branches(members: int, outputs: int, head: Linear | None = None) -> Rows:
             widths = [body.features, *settings.hidden, outputs]
-            return Rows(
-                orthogonal_members(ensemble_mlp(members, widths, settings.activation, settings.layer_norm), 0.01)
-            )
+            ensemble = ensemble_mlp(members, widths, settings.activation, settings.layer_norm, head=head)
+            return Rows(orthogonal_members(ensemble, last_gain=0.01))
 
         self.body, self.distributions, options = body, Distributions(spaces), settings.options
         self.master, self.endings = branches(1, options), branches(options, 1)
-        self.policies = branches(options, spaces.policy_outputs)
+        self.policies = branches(options, spaces.policy_outputs, make_head)
         self.log_std = nn.Parameter(torch.zeros(options, spaces.numbers)) if spaces.numbers else None
 
     def master_and_ending(self, obs: Obs) -> tuple[Categorical, Tensor]:
@@ -90,10 +89,13 @@ class DAC(Agent):
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         self.options = Options(settings.options)
-        self.actor = OptionActor(self.make_body(hidden=()).init_orthogonal(), spaces, settings)
+        self.actor = OptionActor(self.make_body(hidden=()).init_orthogonal(), self.make_head, spaces, settings)
         body = self.make_body(critic=True).init_orthogonal()
         self.q = nn.Sequential(body, orthogonal(nn.Linear(body.features, settings.options), gain=1))
         self.optimizer = self.make_optimizer(self.parameters(), self.settings.lr)
+
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        return EnsembleLinear(self.settings.options, features, outputs)
 
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:
         return self.options.carry_shapes()
