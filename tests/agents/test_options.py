@@ -118,7 +118,7 @@ def test_quota_with_one_option_and_one_step_acts_and_learns_as_qr_dqn():
     assert torch.equal(*(agent.act(batch.obs, Random(0), greedy=True).action for agent in (quota, plain)))
     quota.update(with_extras(batch, return_=quota.target(batch)), Random(0))
     plain.update(batch, Random(0))
-    assert_close(weights(quota.q.head), weights(plain.q.head), **EXACT)
+    assert_close(*(linear_layers(agent.q.body, agent.q.head) for agent in (quota, plain)), **EXACT)
 
 
 def constant_quota(network, quantiles, option_q):

@@ -21,7 +21,7 @@ class PPOFHTD(PPO):
 
     class Settings(PPO.Settings):
         gamma: float = 1.0
-        horizon: Horizon = 64  # Advantages count the rewards of this many steps.
+        horizon: Horizon = 64  # The value in advantages counts the rewards of this many steps.
         horizons: Horizon | None = None  # The critic learns every horizon up to this one. None: as horizon.
 
         def __post_init__(self) -> None:

@@ -106,7 +106,7 @@ class QUOTA(NStepDQN):
         fractions = midpoints(self.settings.quantiles).to(quantiles)
         critic_loss = batch.mean(quantile_loss(select_row(quantiles, batch.action), fractions, returns[..., :-1]))
         option_loss = batch.mean(td_error(select(option_q, batch.extras["option"]), returns[..., -1]).square() / 2)
-        self.optimizer.step(critic_loss + option_loss)
+        self.optimizer.step(critic_loss + option_loss if self.settings.options > 1 else critic_loss)
         mix_targets(self.settings, self.q_target)
         return {"critic_loss": critic_loss, "option_loss": option_loss} | self.options.measure(batch)
 
