@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -159,8 +160,9 @@ class _Events:
     """TensorBoard's files, one for each start. Written in this thread, so that a full disk is noticed."""
 
     def __init__(self, folder: Path, number: int, bytes: int, next_step: int) -> None:
-        from tensorboard.compat.proto.event_pb2 import SessionLog
-        from tensorboard.summary.writer.record_writer import RecordWriter
+        with warnings.catch_warnings():  # TensorBoard imports boto3 if that is installed, which adds filters.
+            from tensorboard.compat.proto.event_pb2 import SessionLog
+            from tensorboard.summary.writer.record_writer import RecordWriter
 
         existing = {int(path.name.split(".")[-2]): path for path in folder.glob(EVENTS_PATTERN)}
         for other, path in existing.items():
