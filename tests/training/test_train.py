@@ -177,8 +177,8 @@ def state():
         "environment": dict(os.environ),
     }
 
-# Libraries add warning filters of their own as they are imported.
-import matplotlib.figure, pandas, scipy.special, sympy
+# Libraries add warning filters of their own as they are imported, and threadpoolctl sets a variable.
+import matplotlib.figure, pandas, scipy.special, sympy, threadpoolctl
 torch.set_num_threads(3)
 before = state()
 import canter
