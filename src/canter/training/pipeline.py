@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from canter.agents.agent import Agent
 from canter.agents.settings import RolloutSettings
@@ -118,8 +117,7 @@ class AsynchronousLoop(Loop):
                 for metrics in updater.learn(step) if step >= updater.due else ():
                     if self._learner.cancelled:
                         return
-                    kept = {name: x.detach().clone() if isinstance(x, Tensor) else x for name, x in metrics.items()}
-                    unread.append((kept, updater.updates, step))
+                    unread.append((updater.copy(metrics), updater.updates, step))
         finally:  # A loss that is not finite is the cause of whatever failed after it.
             self._results += [lane.trainee.named(updater.read(*update)) for update in unread]
 

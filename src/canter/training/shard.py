@@ -97,7 +97,7 @@ class Shard:
         self._trainee.schedules.move_to(clock)
         sharing, compiling = active_ranks.set(self._ranks), active_engine.set(None)  # Compiled code cannot talk.
         try:
-            return [(_detached(metrics), updater.updates) for metrics in updater.learn(clock)]
+            return [(updater.copy(metrics), updater.updates) for metrics in updater.learn(clock)]
         finally:
             active_engine.reset(compiling)
             active_ranks.reset(sharing)
@@ -124,7 +124,3 @@ class Shard:
         if state is not None:
             self._engine.generator_state = torch.from_numpy(state["torch_generator"])
         return reason
-
-
-def _detached(metrics: dict[str, Any]) -> dict[str, Any]:
-    return {name: each.detach().clone() if isinstance(each, torch.Tensor) else each for name, each in metrics.items()}

@@ -145,6 +145,11 @@ class Updater:
             yield metrics | self._curiosity.update() if self._curiosity else metrics
 
     @staticmethod
+    def copy(metrics: dict[str, Any]) -> dict[str, Any]:
+        """An update's metrics as they are now, to `read` after further updates."""
+        return {name: x.detach().clone() if isinstance(x, torch.Tensor) else x for name, x in metrics.items()}
+
+    @staticmethod
     def read(metrics: dict[str, Any], update: int, step: int) -> dict[str, float]:
         """An update's metrics as numbers. One that is not finite stops the run."""
         try:
