@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from canter.accel.graph import Buffer
-from canter.accel.loops import POSITIONS, Constant, Element, Expr, Loop, Product
+from canter.accel.loops import POSITIONS, Constant, Element, Expr, Loop
+from canter.accel.products import Product
 
 C_TYPES = {
     torch.float32: "float",
@@ -20,7 +21,6 @@ C_TYPES = {
     torch.bool: "uint8_t",
 }
 COMBINE = {"sum": "{0} + {1}", "product": "{0} * {1}", "max": "max_({0}, {1})", "min": "min_({0}, {1})"}
-SGEMM = Buffer(0, 0, torch.uint8)  # Stands for the address of BLAS's function among a kernel's operands.
 VECTOR = 8  # Elements that a processor handles at once, roughly.
 
 
@@ -34,19 +34,8 @@ class Kernel(NamedTuple):
 
 def emit(step: Loop | Product, home: Callable[[Buffer], Buffer]) -> Kernel:
     if isinstance(step, Product):
-        return _product(step, home)
+        return Kernel(*step.call(home))
     return _LoopWriter(step.with_views(lambda view: view._replace(buffer=home(view.buffer)))).kernel()
-
-
-def _product(step: Product, home: Callable[[Buffer], Buffer]) -> Kernel:
-    """All products share two kernels, in `products.h`, and pass their sizes and strides as numbers."""
-    views = step.out, step.left, step.right
-    operands = [(home(view.buffer), view.offset) for view in views]
-    numbers = (*step.out.shape, step.left.shape[2], *(stride for view in views for stride in view.strides))
-    if step.uses_blas:
-        source = "(void *f, void *c, void *a, void *b, const void *p) { multiply_by_blas(f, c, a, b, p); return 0; }"
-        return Kernel(source, [(SGEMM, 0), *operands], numbers)
-    return Kernel("(void *c, void *a, void *b, const void *p) { multiply(c, a, b, p); return 0; }", operands, numbers)
 
 
 class _LoopWriter:

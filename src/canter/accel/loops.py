@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from canter.accel.graph import Buffer, Node, Shape, View
+from canter.accel.products import Product
 
 POSITIONS = Buffer(0, 0, torch.int64)  # Takes no memory: each element is its own position.
 Operand = View | float
@@ -123,24 +124,6 @@ class Loop:
         return self.with_views(
             lambda view: View(view.buffer, shape, tuple(view.strides[a] for a in sizes), view.offset)
         )
-
-
-@dataclass(frozen=True, eq=False)
-class Product:
-    """`out[i] = left[i] @ right[i]`, in float32."""
-
-    out: View
-    left: View
-    right: View
-    uses_blas: bool
-
-    @property
-    def reads(self) -> set[Buffer]:
-        return {self.left.buffer, self.right.buffer}
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [self.out.buffer]
 
 
 @dataclass(frozen=True, eq=False)

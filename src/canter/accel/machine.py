@@ -11,10 +11,11 @@ from torch import Tensor
 
 from canter.accel import blas
 from canter.accel.build import Library
-from canter.accel.emit import SGEMM, Kernel, emit
+from canter.accel.emit import Kernel, emit
 from canter.accel.graph import Buffer, Node, View
-from canter.accel.loops import Product, TorchCall
+from canter.accel.loops import TorchCall
 from canter.accel.lower import Lowered
+from canter.accel.products import SGEMM, Product
 
 _BAD_INDEX = 1  # As in `prelude.h`.
 _SGEMM_BASE, _ARENA_BASE, _FIRST_INPUT_BASE = range(3)

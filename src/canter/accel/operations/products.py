@@ -3,8 +3,9 @@
 import torch
 
 from canter.accel.graph import View
-from canter.accel.loops import Builder, Product
+from canter.accel.loops import Builder
 from canter.accel.operations.table import lowers
+from canter.accel.products import Product
 
 # Sizes in multiplications. Small and thin products are plain loops, which fuse with their neighbours.
 SMALL_PRODUCT = 4096
