@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from canter.core.errors import CanterError, CanterWarning
+from canter.core.imports import importing
 from canter.core.marks import tensor_only
 from canter.core.schedule import Schedule
 
@@ -86,12 +87,14 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in ("agents", "linear", "offline"):
-            return importlib.import_module(f"canter.{name}")
+            with importing():
+                return importlib.import_module(f"canter.{name}")
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("canter")
         if name not in _HOMES:
             raise AttributeError(f"module 'canter' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"canter.{_HOMES[name]}"), name)
+        with importing():
+            return getattr(importlib.import_module(f"canter.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

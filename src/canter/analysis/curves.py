@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from canter.analysis.style import COLOURS, GREY
+from canter.core.imports import importing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,11 +41,13 @@ def curve_figure(
     random_return: float | None = None,
 ) -> "Figure":
     """Each episode's return at the step of its end, their moving mean, and the (steps, means) of evaluations."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter, MaxNLocator
+    with importing():
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
-    axes = figure.add_subplot()
+    # Fixed margins, since a layout engine draws everything twice. They leave room for numbers of eight characters.
+    figure = Figure(figsize=(7, 4.2), layout="none")
+    axes = figure.add_axes((0.15, 0.19, 0.82, 0.73))
     _draw_episodes(axes, np.asarray(steps, dtype=np.float64), np.asarray(returns, dtype=np.float64))
     if evaluations is not None and np.size(evaluations[0]):
         axes.plot(*evaluations, "D", color=_VERMILION, markersize=5, markeredgecolor="white", label="Evaluation")
@@ -60,7 +63,7 @@ def curve_figure(
     axes.grid(color="0.92")
     axes.spines[["top", "right"]].set_visible(False)
     if axes.lines:
-        figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize="small")
+        figure.legend(loc="lower center", ncols=4, frameon=False, fontsize="small")
     return figure
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from canter.core.errors import FormatError, RunError, warn
+from canter.core.imports import importing
 from canter.runs.files import replacing, sync_folder, write_error
 
 if TYPE_CHECKING:
@@ -27,19 +28,21 @@ EVENTS_PATTERN = "events.out.tfevents.[0-9][0-9][0-9][0-9][0-9][0-9].canter"
 _EPISODE_COLUMNS = {"step": "int64", "return": "float64", "length": "int64"}
 _BINS = 30
 
+Columns = dict[str, np.ndarray]
+
 
 class RunLog:
     """Starts afresh, or with `state` goes back to the moment at which `state_dict` returned it."""
 
     def __init__(self, folder: str | Path, state: Mapping[str, Any] | None = None, agents: Iterable[str] = ()) -> None:
         """Each of `agents` gets a column of the episodes, for its own return."""
-        episode_columns = [*_EPISODE_COLUMNS, *(_on_one_line(f"return/{agent}") for agent in agents)]
+        columns = [*_EPISODE_COLUMNS, *(_on_one_line(f"return/{agent}") for agent in agents)]
         self._folder = Path(folder)
         state = state or {"episodes": 0, "metrics": 0, "names": [], "events": {"number": 0, "bytes": 0, "next_step": 0}}
         if not _is_sound(state):
             raise FormatError(f"The checkpoint's record of the logs in {folder} is damaged. Use restart=True.")
         with self._writing(), ExitStack() as stack:
-            self._episodes = _Table(self._folder / EPISODES_FILE, episode_columns, state["episodes"])
+            self._episodes = _Table(self._folder / EPISODES_FILE, columns, state["episodes"])
             stack.callback(self._episodes.close)
             self._metrics = _Table(self._folder / METRICS_FILE, ["step", *state["names"]], state["metrics"])
             stack.callback(self._metrics.close)
@@ -106,12 +109,26 @@ class RunLog:
 
 def read_episodes(path: str | Path) -> "pd.DataFrame":
     """The table in an `episodes.csv`."""
-    return _read_table(Path(path), _EPISODE_COLUMNS)
+    return as_table(episode_columns(path))
 
 
 def read_metrics(path: str | Path) -> "pd.DataFrame":
     """The table in a `metrics.csv`, with NaN where a row has no value."""
-    return _read_table(Path(path), {"step": "int64"})
+    return as_table(metric_columns(path))
+
+
+def episode_columns(path: str | Path) -> Columns:
+    return _read_columns(Path(path), _EPISODE_COLUMNS)
+
+
+def metric_columns(path: str | Path) -> Columns:
+    return _read_columns(Path(path), {"step": "int64"})
+
+
+def as_table(columns: Columns) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.DataFrame(columns)
 
 
 class _Table:
@@ -160,7 +177,8 @@ class _Events:
     """TensorBoard's files, one for each start. Written in this thread, so that a full disk is noticed."""
 
     def __init__(self, folder: Path, number: int, bytes: int, next_step: int) -> None:
-        with warnings.catch_warnings():  # TensorBoard imports boto3 if that is installed, which adds filters.
+        # TensorBoard imports boto3 if that is installed, which adds filters.
+        with importing(), warnings.catch_warnings():
             from tensorboard.compat.proto.event_pb2 import SessionLog
             from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -218,19 +236,20 @@ def _as_text(name: str) -> str:
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@", "'")) else name
 
 
-def _read_table(path: Path, required: Mapping[str, str]) -> "pd.DataFrame":
-    import pandas as pd
-
+def _read_columns(path: Path, required: Mapping[str, str]) -> Columns:
     try:
         data = path.read_bytes()
         header, _, body = data[: data.rfind(b"\n") + 1].partition(b"\n")  # A last line may be half written.
         names = [name.removeprefix("'") for name in next(csv.reader([header.decode("utf-8-sig")]))]
         if names[: len(required)] != list(required):
             raise ValueError(f"its first line does not begin with {','.join(required)}")
-        types = {name: required.get(name, "float64") for name in names}
-        # Python's own parser, because that of pandas 2 gets the last digit wrong.
-        exact = {name: lambda cell: float(cell or "nan") for name in names if types[name] == "float64"}
-        return pd.read_csv(io.BytesIO(body), names=names, converters=exact).astype(types)
+        if len(set(names)) < len(names):
+            raise ValueError("two columns have one name")
+        rows = np.empty(0, [("", required.get(name, "float64")) for name in names])
+        if body.strip():
+            sparse = {i: lambda cell: float(cell or "nan") for i, name in enumerate(names) if name not in required}
+            rows = np.loadtxt(io.BytesIO(body), rows.dtype, comments=None, delimiter=",", converters=sparse, ndmin=1)
+        return {name: rows[f"f{i}"].copy() for i, name in enumerate(names)}
     except OSError as error:
         raise FormatError(f"Cannot read {path}: {error.strerror}. Check the path of the run.") from error
     except (ValueError, OverflowError, csv.Error) as error:

@@ -21,7 +21,7 @@ from canter.training.world import open_tasks
 
 def dismiss(ranks: Ranks, run: Run | None) -> None:
     """The leader's last word: the finished run, or None if it was interrupted."""
-    parts = run and {name: getattr(run, name) for name in ("path", "steps", "episodes", "metrics", "summary")}
+    parts = run and {name: getattr(run, name) for name in ("path", "steps", "_episodes", "_metrics", "summary")}
     for rank in ranks.followers:
         ranks.send(rank, ("leave", (parts, run and whole_state(run.agent))))
 

@@ -1,8 +1,11 @@
 """How a run begins and ends for its user: the banner, the summary, the curve and the result."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from canter.agents.agent import Agent
 from canter.agents.settings import ReplaySettings
@@ -13,7 +16,7 @@ from canter.envs.teams.team import name_some
 from canter.runs.config import Config
 from canter.runs.files import replacing
 from canter.runs.folder import RunFolder
-from canter.runs.logs import read_episodes, read_metrics
+from canter.runs.logs import Columns, as_table, episode_columns, metric_columns
 from canter.runs.policy import Policy
 from canter.runs.team_policy import policy_of
 from canter.training.archive import recorded
@@ -31,13 +34,22 @@ class Run:
     steps: int  # Taken so far.
     policy: Policy = field(repr=False)
     agents: dict[str, Agent] = field(repr=False)  # By group.
-    episodes: "pd.DataFrame" = field(repr=False)  # step, return, length, and with several agents each one's return
-    metrics: "pd.DataFrame" = field(repr=False)
+    _episodes: Columns = field(repr=False)  # Tables are made when asked for: pandas is slow to import.
+    _metrics: Columns = field(repr=False)
     summary: str = field(repr=False)
 
     @property
     def agent(self) -> Agent:
         return only_agent(self.agents)
+
+    @cached_property
+    def episodes(self) -> "pd.DataFrame":
+        """step, return, length, and with several agents each one's return."""
+        return as_table(self._episodes)
+
+    @cached_property
+    def metrics(self) -> "pd.DataFrame":
+        return as_table(self._metrics)
 
 
 def describe_start(config: Config, loop: Loop, folder: RunFolder) -> str:
@@ -63,7 +75,7 @@ def describe_start(config: Config, loop: Loop, folder: RunFolder) -> str:
 
 def wrap_up(config: Config, loop: Loop, folder: RunFolder, already_finished: bool, seconds: float) -> Run:
     chance = None if already_finished else _close_the_books(loop)
-    episodes, metrics = read_episodes(folder.episodes_path), read_metrics(folder.metrics_path)
+    episodes, metrics = episode_columns(folder.episodes_path), metric_columns(folder.metrics_path)
     if not already_finished:
         try:
             _draw(folder.curve_path, config.title, episodes, metrics, chance)
@@ -96,15 +108,16 @@ def _warn_of_no_update(trainee: Trainee, step: int) -> None:
     )
 
 
-def _draw(path: Path, title: str, episodes: "pd.DataFrame", metrics: "pd.DataFrame", chance: Evaluation | None) -> None:
-    evaluated = metrics.dropna(subset="eval_return") if "eval_return" in metrics else None
+def _draw(path: Path, title: str, episodes: Columns, metrics: Columns, chance: Evaluation | None) -> None:
+    scores = metrics.get("eval_return", np.full(len(metrics["step"]), np.nan))
+    evaluated = ~np.isnan(scores)
     with replacing(path) as temporary:
         draw_curve(
             temporary,
             episodes["step"],
             episodes["return"],
             title=title,
-            evaluations=None if evaluated is None else (evaluated["step"], evaluated["eval_return"]),
+            evaluations=(metrics["step"][evaluated], scores[evaluated]),
             random_return=chance.mean if chance else None,
         )
 

@@ -1,0 +1,22 @@
+import gc
+
+import pytest
+
+from canter.core.imports import importing
+
+
+def test_the_collector_pauses_and_is_left_as_it_was_found():
+    with pytest.raises(ImportError), importing():  # noqa: PT012
+        made = [[] for _ in range(20_000)]
+        assert not gc.isenabled()
+        raise ImportError(len(made))
+    assert gc.isenabled()
+    assert gc.get_freeze_count() == 0
+
+    gc.disable()
+    try:
+        with importing():
+            pass
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
