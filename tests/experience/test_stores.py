@@ -7,8 +7,10 @@ from feeder import GAMMA, OFFSET, Feeder, seeded, shapes
 from hypothesis import given
 from hypothesis import strategies as st
 
+from canter.accel.nesting import Nest
 from canter.core.errors import SettingError
 from canter.experience.batches import Reading
+from canter.experience.journal import Journal
 from canter.experience.priorities import SumTree
 from canter.experience.rollout import Rollout
 from canter.experience.sampler import NothingToSampleError
@@ -197,3 +199,61 @@ def test_priorities_for_another_batch_than_the_last_are_refused():
     replay.sample(4)
     with pytest.raises(SettingError, match="sampled last"):
         replay.prioritize(torch.ones(8))
+
+
+def tensors_of(batch):
+    return [tensor.clone() for tensor in Nest(batch).tensors]
+
+
+@seeded
+@given(capacity=st.sampled_from([12, 40, 400]), size=st.sampled_from([1, 9, 200]), waits=st.booleans(), **shapes)
+def test_plain_batches_are_those_of_the_general_sampler(streams, frames, seed, capacity, size, waits):
+    feeder, reading = Feeder(streams, capacity, seed=seed, waits=waits), {"clip_reward": frames > 2}
+    plain, general = (feeder.replay(reading=reading | {"reward_divisor": frames}) for _ in range(2))
+    general._is_plain = False
+    for _ in range(4):
+        feeder.wander(9)
+        assert all(map(torch.equal, tensors_of(plain.sample(size)), tensors_of(general.sample(size))))
+    assert (len(plain._plain), len(general._plain)) == (1, 0)
+
+
+def test_a_plain_replay_with_no_transition_raises_instead_of_looping():
+    with pytest.raises(NothingToSampleError):
+        Feeder(2, 10).replay().sample(4)
+
+
+@pytest.mark.parametrize("batch_size", [4, 5])
+def test_passes_gathered_in_bulk_are_those_gathered_singly_even_when_nested(batch_size, monkeypatch):
+    def passes():
+        rollout = Rollout(feeder.journal, Reading(GAMMA, 2), np.random.default_rng(0), 6, 2)
+        rollout.advance()
+        extras, found = {"copy": rollout.batch.action.clone()}, []
+        for outer in rollout.minibatches(batch_size, **extras):
+            found += tensors_of(outer)
+            found += [each for inner in rollout.minibatches(batch_size, **extras) for each in tensors_of(inner)]
+        return found, [epoch is not None for _, epoch in rollout._minibatches.values()]
+
+    feeder = Feeder(2, 99, frames=2)
+    feeder.wander(6, in_step=True)
+    in_bulk = passes()
+    monkeypatch.setattr("canter.experience.rollout.EPOCH_BYTES", 0)
+    singly = passes()
+    assert (in_bulk[1], singly[1]) == ([True], [False])
+    torch.testing.assert_close(in_bulk[0], singly[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("streams", [1, 3])
+def test_a_journal_stores_columns_of_any_type_and_layout(streams):
+    kinds = [bool, np.uint8, np.int64, np.float16, np.float32, np.float64]
+    sources = {f"{kind}{shape}": np.zeros((streams, *shape), kind) for kind in kinds for shape in [(), (2,), (0,)]}
+    sources |= {"first": np.zeros(streams, bool), "strided": np.zeros((streams, 2), np.float32)[:, 0]}
+    journal, generator, expected = Journal(sources, 7), np.random.default_rng(0), []
+    for tick in range(8):
+        for source in sources.values():
+            source[...] = generator.integers(0, 2, source.shape) * generator.uniform(0, 99, source.shape)
+        chosen = range(streams) if tick % 3 else [streams - 1]
+        journal.append_all() if tick % 3 else journal.append(chosen)
+        expected += [{name: source[stream].copy() for name, source in sources.items()} for stream in chosen]
+    held = journal.read(journal.start, journal.stop)
+    for name in sources:
+        np.testing.assert_equal(held[name], np.array([row[name] for row in expected[-7:]]).astype(held[name].dtype))

@@ -37,11 +37,13 @@ class Gather:
     def __init__(self, journal: Journal, shape: tuple[int, ...], device: str) -> None:
         self.journal, self.shape, self.device = journal, shape, device
         self.arrays: dict[str, Array] = {}  # By the name of their column.
-        self._columns: list[tuple[Array, Array]] = []
+        self.buffers: list[Array] = []
+        self.copies: list[tuple[Array, Array]] = []  # Each column, and its buffer.
         self._uploads: list[tuple[Tensor, Tensor]] = []
 
     def buffer(self, dtype: np.typing.DTypeLike, *trailing: int) -> tuple[Array, Tensor]:
         array = np.zeros((*self.shape, *trailing), dtype)
+        self.buffers.append(array)
         shared = torch.from_numpy(array)
         tensor = shared.to(self.device)
         if tensor is not shared:
@@ -52,7 +54,7 @@ class Gather:
         """A buffer that `fill` keeps filled from this column."""
         column = self.journal.columns[name]
         array, tensor = self.buffer(column.dtype, *column.shape[1:])
-        self._columns.append((column, array))
+        self.copies.append((column, array))
         self.arrays[name] = array
         return array, tensor
 
@@ -61,8 +63,8 @@ class Gather:
         return {name.removeprefix(prefix): self.column(name)[1] for name in names}
 
     def fill(self, rows: Array) -> None:
-        slots = rows % self.journal.capacity
-        for column, array in self._columns:
+        slots = self.journal.slots(rows)
+        for column, array in self.copies:
             column.take(slots, 0, array, "clip")  # Any mode but the default writes without a buffer between.
 
     def upload(self) -> None:
@@ -78,6 +80,7 @@ class ObsBuffer:
         self.journal, self.frames = journal, reading.frames
         self._stacked = Gather(journal, (*shape, reading.frames), reading.device)
         self._single = Gather(journal, shape, reading.device)
+        self.gathers = [self._stacked, self._single]
         self.leaves, self.carry = self._stacked.group("obs/"), self._single.group("carry/")
         self.mask = self._single.column("mask")[1] if "mask" in journal.columns else None
 
@@ -116,6 +119,7 @@ class StepBuffer:
         self.weight[...] = 1
         self.extras, self._info = gather.group("extras/"), Info(gather.group("info/"))
         self._discounts = np.array([reading.gamma, 0], np.float32)
+        self._ends = self._terminated.view(np.uint8)
         self._elapsed = gather.column("elapsed")[0] if "elapsed" in journal.columns else None
         self._fields = {
             "action": gather.column("action")[1],
@@ -130,13 +134,20 @@ class StepBuffer:
     def fill(self, rows: Array, window: Window | None = None) -> None:
         self.gather.fill(rows)
         if window is None:
-            self.reading.scale_in_place(self.reading.clip_in_place(self._reward))
-            self._discounts.take(self._terminated.view(np.uint8), 0, self._discount, "clip")
-            if self._elapsed is not None:
-                self._discount[...] = self.reading.gamma**self._elapsed * ~self._terminated
+            self.finish_single_steps()
         else:
             self._fold(window)
         self.gather.upload()
+
+    def finish_single_steps(self) -> None:
+        """Makes rewards and discounts of the columns that were gathered."""
+        reading = self.reading
+        if reading.clip_reward or reading.reward_divisor != 1:
+            reading.scale_in_place(reading.clip_in_place(self._reward))
+        if self._elapsed is None:
+            self._discounts.take(self._ends, 0, self._discount, "clip")
+        else:
+            self._discount[...] = reading.gamma**self._elapsed * ~self._terminated
 
     def _fold(self, window: Window) -> None:
         """Makes several steps look like one, so that no loss has to know of them."""
@@ -188,25 +199,31 @@ class Transitions:
     ) -> None:
         """`unrolled` recomputes memory along the first axis. `added` are examples [M, ...] of further extras."""
         self.journal = journal
-        self._steps = steps = StepBuffer(journal, shape, reading)
-        self._obs, self._next_obs = ObsBuffer(journal, shape, reading), ObsBuffer(journal, shape, reading)
+        self.steps = steps = StepBuffer(journal, shape, reading)
+        self.obs, self.next_obs = ObsBuffer(journal, shape, reading), ObsBuffer(journal, shape, reading)
         self._linked, linked = steps.gather.buffer(bool)
         self.added: dict[str, Array] = {}
         for name, example in (added or {}).items():
             self.added[name], steps.extras[name] = steps.gather.buffer(example.dtype, *example.shape[1:])
-        history = History(leaves=self._obs.leaves, carry=self._obs.carry, linked=linked) if unrolled else None
-        self.batch = steps.record(self._obs.record(history), self._next_obs.record())
+        history = History(leaves=self.obs.leaves, carry=self.obs.carry, linked=linked) if unrolled else None
+        self.batch = steps.record(self.obs.record(history), self.next_obs.record())
+
+    @property
+    def buffers(self) -> list[Array]:
+        return [
+            each for gather in (self.steps.gather, *self.obs.gathers, *self.next_obs.gathers) for each in gather.buffers
+        ]
 
     def fill(self, rows: Array, sources: Array, window: Window | None = None, weights: Array | None = None) -> Batch:
         """`sources` are the rows that the transitions leave from."""
         if rows.ndim == 2:
-            self._steps.continues[:-1] = self._linked[1:] = sources[1:] == rows[:-1]
+            self.steps.continues[:-1] = self._linked[1:] = sources[1:] == rows[:-1]
         if weights is not None:
-            self._steps.weight[...] = weights
+            self.steps.weight[...] = weights
         goals = None if window is None else window.goals
-        self._obs.fill(sources, goals)
-        self._next_obs.fill(rows if window is None else window.rows[-1], goals)
-        self._steps.fill(rows, window)
+        self.obs.fill(sources, goals)
+        self.next_obs.fill(rows if window is None else window.rows[-1], goals)
+        self.steps.fill(rows, window)
         return self.batch
 
 
@@ -223,7 +240,7 @@ class RecalledTransitions(Transitions):
         self._follows, linked = self._links.buffer(bool)
         history = History(leaves=self._past.leaves, carry=self._past.carry, linked=linked)
         last = torch.full((count,), depth - 1, device=reading.device)
-        self.batch = self._steps.record(self._obs.record(history, last), self._next_obs.record())
+        self.batch = self.steps.record(self.obs.record(history, last), self.next_obs.record())
 
     def fill(self, rows: Array, sources: Array, window: Window | None = None, weights: Array | None = None) -> Batch:
         chain = self.journal.frames(sources, self._depth).T

@@ -1,6 +1,7 @@
 """The one store of experience: a ring of rows, in the order in which observations arrived."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,15 +21,16 @@ class Journal:
 
     def __init__(self, sources: dict[str, Array], capacity: int) -> None:
         """`sources` are arrays [N, ...] that the caller refills; `append` copies from them."""
-        count = len(sources["first"])
+        self._count = count = len(sources["first"])
         self._sources, self.capacity = sources, capacity
-        self.stop = 0  # The number of the next row.
-        self._floor = 0
-        self.newest: list[int | None] = [None] * count  # Each stream's latest row.
-        self._back = np.zeros(count, np.int32)
-        sources = {**sources, "stream": np.arange(count, dtype=np.int32), "back": self._back}
+        self.clear(0)
+        self._backs = np.zeros(count, np.int32)
+        self._back = self._backs.data
+        sources = {**sources, "stream": np.arange(count, dtype=np.int32), "back": self._backs}
         self.columns = {name: np.zeros((capacity, *each.shape[1:]), _stored(each)) for name, each in sources.items()}
-        self._copies = [(self.columns[name], source) for name, source in sources.items()]
+        pairs = [(self.columns[name], source) for name, source in sources.items()]
+        self._by_row = [_quickest(*pair) for pair in pairs]
+        self._by_slice = [_quickest(*pair) if pair[0].dtype == pair[1].dtype else pair for pair in pairs]
 
     @staticmethod
     def bytes_per_row(sources: dict[str, Array]) -> int:
@@ -39,11 +41,20 @@ class Journal:
         """The number of the oldest row that is still held."""
         return max(self._floor, self.stop - self.capacity)
 
+    @property
+    def newest(self) -> list[int | None]:
+        """Each stream's latest row."""
+        return [self._moved.get(stream, self._together + stream) for stream in range(self._count)]
+
+    @newest.setter
+    def newest(self, rows: Sequence[int | None]) -> None:
+        self._moved = dict(enumerate(rows))
+
     def sequel(self, capacity: int) -> "Journal":
         """An empty journal that goes on where this one stops, so that its rows can be written here later."""
         sequel = Journal(self._sources, capacity)
-        sequel._floor = sequel.stop = self.stop
-        sequel.newest = list(self.newest)
+        sequel.clear(self.stop)
+        sequel.newest = self.newest
         return sequel
 
     def holding(self, start: int, more: int) -> "Journal":
@@ -58,26 +69,30 @@ class Journal:
 
     def append_all(self) -> None:
         """Adds a row for every stream."""
-        slot, count = self.stop % self.capacity, len(self.newest)
-        if slot + count > self.capacity:
+        stop, count, moved = self.stop, self._count, self._moved
+        slot = stop % self.capacity
+        if count == 1 or slot + count > self.capacity:
             self.append(range(count))
             return
-        back, stop, slots = self._back.data, self.stop, slice(slot, slot + count)
-        for stream, newest in enumerate(self.newest):
-            back[stream] = 0 if newest is None else stop + stream - newest
-        for column, source in self._copies:
+        if len(moved) < count:
+            self._backs.fill(stop - self._together)
+        for stream, newest in moved.items():
+            self._back[stream] = 0 if newest is None else stop + stream - newest
+        moved.clear()
+        slots = slice(slot, slot + count)
+        for column, source in self._by_slice:
             column[slots] = source
-        self.stop += count
-        self.newest = list(range(stop, self.stop))
+        self._together, self.stop = stop, stop + count
 
     def append(self, streams: Sequence[int]) -> None:
         """Adds a row for each of these streams."""
+        moved = self._moved
         for stream in streams:
-            newest, self.newest[stream] = self.newest[stream], self.stop
-            self._back[stream] = 0 if newest is None else self.stop - newest
-            for column, source in self._copies:
-                column[self.stop % self.capacity] = source[stream]
-            self.stop += 1
+            stop, newest = self.stop, moved.get(stream, self._together + stream)
+            self._back[stream], slot = 0 if newest is None else stop - newest, stop % self.capacity
+            for column, source in self._by_row:
+                column[slot] = source[stream]
+            moved[stream], self.stop = stop, stop + 1
 
     def extend(self, stream: int, rows: dict[str, Array]) -> None:
         """Adds consecutive rows of one stream, given as columns."""
@@ -85,8 +100,12 @@ class Journal:
         back[0] = 0 if newest is None else self.stop - newest
         self.write(self.stop, rows | {"back": back, "stream": np.full(len(back), stream, np.int32)})
 
+    def slots(self, rows: Array) -> Array:
+        """Where rows lie in the columns."""
+        return rows if self.stop < self.capacity else rows % self.capacity
+
     def take(self, name: str, rows: Array) -> Array:
-        return self.columns[name].take(rows % self.capacity, 0)
+        return self.columns[name].take(self.slots(rows), 0)
 
     def arrivals(self, start: int) -> Array:
         """The rows from `start` on that are held, and at which a transition arrives."""
@@ -103,10 +122,12 @@ class Journal:
 
     def frames(self, rows: Array, count: int) -> Array:
         """The `count` rows that end at each, oldest first, padded with the episode's first. [...] -> [..., count]."""
+        if count == 1:
+            return rows[..., None]
         stack = [rows]
         for _ in range(count - 1):
-            stack.append(np.where(self.take("first", stack[-1]), stack[-1], self.previous(stack[-1])))
-        return rows[..., None] if count == 1 else np.stack(stack[::-1], -1)
+            stack.append(stack[-1] - self.take("back", stack[-1]) * ~self.take("first", stack[-1]))
+        return np.stack(stack[::-1], -1)
 
     # What checkpoints need.
 
@@ -119,18 +140,25 @@ class Journal:
         return {name: self.take(name, rows) for name in self.columns}
 
     def clear(self, start: int) -> None:
-        self._floor = self.stop = start
-        self.newest = [None] * len(self.newest)
+        self.stop = self._floor = start  # `stop` is the number of the next row.
+        # Each stream's latest row is one of those added together from `_together` on, unless it has moved since.
+        self._together = start
+        self._moved: dict[int, int | None] = dict.fromkeys(range(self._count))
 
     def write(self, start: int, columns: dict[str, Array]) -> None:
         rows = np.arange(start, start + len(columns["first"]))
         for name, column in self.columns.items():
             column[rows % self.capacity] = columns[name]
         streams, from_end = np.unique(columns["stream"][::-1], return_index=True)
-        for stream, row in zip(streams, rows[::-1][from_end].tolist(), strict=True):
-            self.newest[stream] = row
+        self._moved.update(zip(streams.tolist(), rows[::-1][from_end].tolist(), strict=True))
         self.stop = start + len(rows)
 
 
 def _stored(source: Array) -> np.dtype[np.generic]:
     return np.dtype(np.float32) if source.dtype == np.float64 else source.dtype
+
+
+def _quickest(column: Array, source: Array) -> tuple[Any, Any]:
+    """For a few numbers, a memoryview is three times as quick to write as an array. It has only one axis."""
+    fits = source.ndim == 1 and all(each.data.format in set("?bBhHiIlLqQfd") for each in (column, source))
+    return (column.data, source.data) if fits else (column, source)

@@ -16,6 +16,7 @@ from canter.experience.batches import Reading, Sequences, Transitions, padding_w
 from canter.experience.episodes import Episodes
 from canter.experience.hindsight import Hindsight
 from canter.experience.journal import Journal
+from canter.experience.plain import PlainBatches
 from canter.experience.priorities import Priorities
 from canter.experience.sampler import NothingToSampleError, Sampler
 from canter.experience.shaping import Shaper
@@ -49,7 +50,7 @@ class Replay:
         """Each batch begins with the `newest` transitions. With `episodes`, it holds only that many, whole."""
         self.journal, self.reading, self.generator = journal, reading, generator
         self.n_step, self.burn_in, self.priorities = n_step, burn_in, priorities
-        self.importance_exponent = 1.0
+        self.importance_exponent, self._row_bytes = 1.0, journal.row_bytes
         self._windows = Windows(journal, n_step) if n_step > 1 else None
         self._buffers: dict[tuple[int, bool], Transitions | Sequences] = {}  # By size, and which of a pair.
         self._last: _Draw | None = None
@@ -59,6 +60,9 @@ class Replay:
         self._newest, self._most_episodes, self._hindsight, self._shaper = newest, episodes, hindsight, shaper
         only_from = self._episodes if episodes else None
         self.sampler = Sampler(journal, reading.frames, generator, self._windows, priorities, only_from)
+        extras = (self._windows, priorities, newest, episodes, hindsight, shaper, reading.sequence_steps)
+        self._is_plain = reading.frames == 1 and reading.device == "cpu" and not any(extras)
+        self._plain: dict[int, PlainBatches] = {}  # By size.
 
     @functools.cached_property
     def _episodes(self) -> Episodes:
@@ -69,6 +73,12 @@ class Replay:
 
         The batch is valid until the next call with the same size.
         """
+        if batch_size in self._plain:
+            return self._plain[batch_size].sample()
+        is_large = batch_size * self.reading.frames * self._row_bytes >= PREFETCH_BYTES
+        if self._is_plain and not is_large:
+            self._plain[batch_size] = PlainBatches(self.journal, batch_size, self.reading, self.generator)
+            return self.sample(batch_size)
         if batch_size in self._ahead:
             self._last, gathered = self._ahead.pop(batch_size)
             batch = gathered.result()
@@ -76,7 +86,7 @@ class Replay:
             self._last = self._draw(batch_size, spare=False)
             batch = self._last.gather()
         gatherer = None if self._newest else self._gatherer  # The newest rows may be yet to come.
-        if gatherer is not None and batch_size * self.reading.frames * self.journal.row_bytes >= PREFETCH_BYTES:
+        if gatherer is not None and is_large:
             following = self._draw(batch_size, spare=not self._last.spare)
             self._ahead[batch_size] = following, gatherer.submit(following.gather)
         return batch

@@ -16,6 +16,9 @@ from canter.experience.journal import Journal
 from canter.experience.shaping import Shaper
 from canter.experience.windows import Window
 
+EPOCH_BYTES = 2**21  # A larger pass would not stay in cache, and is gathered one minibatch at a time.
+_MOST_MINIBATCHES = 1024  # Each has views of its own.
+
 
 class Rollout:
     """The T x N transitions that came since the last rollout.
@@ -40,8 +43,8 @@ class Rollout:
         self.steps, self.streams, self.size = steps, streams, steps * streams
         self.used = 0  # Rows before this one were in earlier rollouts.
         self._whole = Transitions(journal, (steps, streams), reading)
-        self._minibatches: dict[Any, Transitions] = {}
-        self._rows = np.zeros(0, np.int64)  # Stream by stream.
+        self._minibatches: dict[Any, tuple[Transitions, _Epoch | None]] = {}
+        self._rows = self._sources = np.zeros(0, np.int64)  # Where its steps arrive and leave, stream by stream.
         self._grid = np.arange(self.size).reshape(streams, steps).T  # Where in those each entry of `batch` is.
         self._turn: Transitions | None = None
         self._shaper = shaper
@@ -76,8 +79,8 @@ class Rollout:
         self._rows = rows[np.argsort(self.journal.take("stream", rows), kind="stable")]
         if self._shaper is not None:
             self._shaped = self._shaper.rewards(self._rows)
-        grid = self._rows[self._grid]
-        self._whole.fill(grid, self.journal.previous(grid), self._window(self._grid))
+        self._sources = self.journal.previous(self._rows)
+        self._fill(self._whole, self._grid, {}, None)
 
     def _window(self, places: Array) -> Window | None:
         return None if self._shaped is None else Window.single(self._rows[places], self._shaped[places])
@@ -100,8 +103,7 @@ class Rollout:
         starts = counts.cumsum() - counts
         for step in range(counts.max()):
             places = np.where(valid := step < counts, starts + step, 0)
-            rows = self._rows[places]
-            yield self._turn.fill(rows, self.journal.previous(rows), self._window(places), padding_weights(valid))
+            yield self._fill(self._turn, places, {}, padding_weights(valid))
 
     def minibatches(self, batch_size: int, **extras: Tensor) -> Iterator[Batch]:
         """One shuffled pass, as batches [B]; with memory, as whole sequences [T, B / T].
@@ -109,25 +111,63 @@ class Rollout:
         `extras` are tensors [T, N, ...] to hand out with it, in `batch.extras`. The last batch is padded.
         Under torchrun, `batch_size` counts all ranks.
         """
-        added = {name: value.detach().transpose(0, 1).flatten(0, 1).cpu().numpy() for name, value in extras.items()}
+        added = {name: _by_stream(value) for name, value in extras.items()}
+        places, weights = self._shuffled(batch_size // rank_count())
+        key = (places.shape, *((name, value.dtype, value.shape) for name, value in added.items()))
+        if key not in self._minibatches:
+            self._minibatches[key] = self._new_buffers(places.shape, added)
+        buffer, epoch = self._minibatches[key]
+        for k in range(len(places)):
+            if epoch is None:
+                yield self._fill(buffer, places[k], added, None if weights is None else weights[k])
+                continue
+            if epoch.places is not places:  # At first, and after another pass that was begun inside this one.
+                self._fill(epoch.whole, places.ravel(), added, None if weights is None else weights.ravel())
+                epoch.places = places
+            for target, part in epoch.copies[k]:
+                target[:] = part
+            yield buffer.batch
+
+    def _shuffled(self, batch_size: int) -> tuple[Array, Array | None]:
+        """The places in each of K minibatches, [K, B] or [K, T, B / T]; and their weights, if any is padding."""
         length = min(self.reading.sequence_steps or 1, self.size)
         chunks = -(-self.size // length)
-        width = min(max(1, batch_size // rank_count() // length), chunks)
-        unrolled = self.reading.sequence_steps is not None
-        key = (width, *((name, value.dtype, value.shape) for name, value in added.items()))
-        if key not in self._minibatches:
-            shape = (length, width) if unrolled else (width,)
-            self._minibatches[key] = Transitions(self.journal, shape, self.reading, unrolled=unrolled, added=added)
-        buffer = self._minibatches[key]
+        width = min(max(1, batch_size // length), chunks)
+        order = self.generator.permutation(chunks)
+        if chunks % width:
+            order = np.concatenate([order, chunks + np.arange(-chunks % width)])
+        places = order.reshape(-1, width)
+        if self.reading.sequence_steps is not None:
+            places = places[:, None] * length + np.arange(length)[:, None]
+        if places.size == self.size:
+            return places, None
+        return places % self.size, np.stack([padding_weights(valid) for valid in places < self.size])
 
-        order = np.concatenate([self.generator.permutation(chunks), chunks + np.arange(-chunks % width)])
-        places = order.reshape(-1, 1, width) * length + np.arange(length)[:, None]
-        places = places if unrolled else places[:, 0]
-        valid, places = places < self.size, places % self.size
-        padded = not valid.all()
-        rows = self._rows[places]
-        sources = self.journal.previous(rows)
-        for k, place in enumerate(places):
-            for name, values in added.items():
-                values.take(place, 0, buffer.added[name], "clip")
-            yield buffer.fill(rows[k], sources[k], self._window(place), padding_weights(valid[k]) if padded else None)
+    def _new_buffers(self, shape: tuple[int, ...], added: dict[str, Array]) -> tuple[Transitions, "_Epoch | None"]:
+        count, unrolled = shape[0], len(shape) > 2
+        buffer = Transitions(self.journal, shape[1:], self.reading, unrolled=unrolled, added=added)
+        is_small = count <= _MOST_MINIBATCHES and count * sum(array.nbytes for array in buffer.buffers) <= EPOCH_BYTES
+        in_bulk = is_small and not unrolled and self.reading.device == "cpu"
+        return buffer, _Epoch(buffer, count, self.reading, added) if in_bulk else None
+
+    def _fill(self, buffer: Transitions, places: Array, added: dict[str, Array], weights: Array | None) -> Batch:
+        for name, values in added.items():
+            values.take(places, 0, buffer.added[name], "clip")
+        return buffer.fill(self._rows.take(places), self._sources.take(places), self._window(places), weights)
+
+
+def _by_stream(value: Tensor) -> Array:
+    """[T, N, ...] -> [N * T, ...]."""
+    array = value.numpy(force=True).swapaxes(0, 1)
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+
+
+class _Epoch:
+    """All the minibatches of a pass side by side, so that each column is gathered once and then only copied from."""
+
+    def __init__(self, minibatch: Transitions, count: int, reading: Reading, added: dict[str, Array]) -> None:
+        self.whole = Transitions(minibatch.journal, (count * len(minibatch.batch.weight),), reading, added=added)
+        self.places: Array | None = None  # What it holds.
+        pairs = zip(minibatch.buffers, self.whole.buffers, strict=True)
+        views = [(target.data.cast("B"), source.data.cast("B")) for target, source in pairs if target.size]
+        self.copies = [[(to, of[k * len(to) : (k + 1) * len(to)]) for to, of in views] for k in range(count)]

@@ -10,11 +10,16 @@ from canter.experience.journal import Journal
 from canter.experience.priorities import Priorities
 from canter.experience.windows import Window, Windows
 
-_MOST_ROUNDS = 200
+MOST_ROUNDS = 200
 
 
 class NothingToSampleError(Exception):
     """No transition is whole yet, as at the very start of a run with n-step returns."""
+
+
+def tries_for(count: int) -> int:
+    """How many rows to draw for `count` usable ones. With some to spare, one round is nearly always enough."""
+    return count + count // 4 + 4
 
 
 class Choice(NamedTuple):
@@ -79,9 +84,9 @@ class Sampler:
 
     def _draw_uniformly(self, count: int, length: int) -> Choice:
         start, stop = self.journal.start, self.journal.stop
-        tries = count + count // 4 + 4  # With some to spare, one round is nearly always enough.
+        tries = tries_for(count)
         found: list[Array] = []
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(MOST_ROUNDS):
             if self._episodes is None:
                 rows = (self._generator.random(tries) * (stop - start)).astype(np.int64) + start
             elif not len(rows := self._episodes.draw_steps(tries, self._generator)):
