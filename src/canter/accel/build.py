@@ -23,6 +23,7 @@ from canter.accel.graph import NotCompilableError
 FLAGS = [
     *("-O2", "-ftree-vectorize", "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w", "-shared", "-fPIC", "-pipe"),
+    *["-mprefer-vector-width=512"] * (platform.machine() in ("x86_64", "AMD64")),  # Used only where there are such.
 ]
 HEADERS = ("prelude.h", "products.h")
 KERNELS_PER_JOB = 12  # Fewer do not repay starting another compiler.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from canter.accel.graph import Buffer
-from canter.accel.loops import POSITIONS, Constant, Element, Expr, Loop
+from canter.accel.graph import Buffer, View
+from canter.accel.loops import COMBINE, NARROW, POSITIONS, Constant, Element, Expr, Loop, Sweep
 from canter.accel.products import Product
 
 C_TYPES = {
@@ -20,8 +20,7 @@ C_TYPES = {
     torch.uint8: "uint8_t",
     torch.bool: "uint8_t",
 }
-COMBINE = {"sum": "{0} + {1}", "product": "{0} * {1}", "max": "max_({0}, {1})", "min": "min_({0}, {1})"}
-VECTOR = 8  # Elements that a processor handles at once, roughly.
+VECTOR = 16  # Elements that a processor handles at once, at most.
 
 
 class Kernel(NamedTuple):
@@ -32,52 +31,75 @@ class Kernel(NamedTuple):
     numbers: tuple[int, ...] = ()  # If there are any, a pointer to them is the last parameter.
 
 
-def emit(step: Loop | Product, home: Callable[[Buffer], Buffer]) -> Kernel:
+def emit(step: Loop | Sweep | Product, home: Callable[[Buffer], Buffer]) -> Kernel:
     if isinstance(step, Product):
         return Kernel(*step.call(home))
-    return _LoopWriter(step.with_views(lambda view: view._replace(buffer=home(view.buffer)))).kernel()
+    return _LoopWriter(step.loops if isinstance(step, Sweep) else [step], step.writes, home).kernel()
 
 
 class _LoopWriter:
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self._target = loop.target.view
-        self._pointers = {(self._target.buffer, self._target.offset): "out"}
+    def __init__(self, loops: list[Loop], stored: list[Buffer], home: Callable[[Buffer], Buffer]) -> None:
+        self._loops, self._home, self._loop = loops, home, loops[0]
+        self._target = self._loop.target.view
+        self._stores = [loop.target for loop in loops if loop.target.view.buffer in stored]
+        # `restrict` allows only one pointer to what is written. This is where it points.
+        self._written = {home(store.view.buffer): store.view.offset for store in self._stores[::-1]}
+        self._pointers = {operand: f"out{i}" for i, operand in enumerate(self._written.items())}
         self._locals: dict[str, str] = {}  # The name of each value, by its declaration.
+        self._made: dict[View, str] = {}  # The values of a sweep's loops so far.
 
     def kernel(self) -> Kernel:
         loop = self._loop
-        if isinstance(loop.value, Element) and loop.value.view == self._target and not loop.value.shift:
-            return Kernel("", [])  # A copy onto itself.
-        value, place = self._value(loop.value), self._place(loop.target)
+        if len(self._loops) == 1 and self._copies_onto_itself(loop):
+            return Kernel("", [])
+        for each in self._loops:
+            self._made[each.target.view] = self._value(each.value)
+        stores = [(self._place(store), self._made[store.view]) for store in self._stores]
         compute = "".join(f"{declaration.replace('@', name)};\n" for declaration, name in self._locals.items())
         inner = self._innermost()
         outer = [axis for axis in range(len(loop.shape)) if axis not in inner]
         if loop.reduction:
-            body = self._reduction(loop.reduction, outer, inner[0], compute, value, place)
+            body = self._reduction(loop.reduction, outer, inner[0], compute, *stores[0])
         else:
-            body = self._nest(outer + inner, f"{compute}{place} = {value};\n")
+            body = compute + "".join(f"{place} = {value};\n" for place, value in stores)
+            if narrow := self._interleaved(outer, inner):
+                body = f"WRITTEN_OUT {self._nest(narrow, body)}"
+            body = self._nest([axis for axis in outer if axis not in narrow] + inner, body)
         parameters = ", ".join(f"{C_TYPES[b.dtype]} *restrict {name}" for (b, _), name in self._pointers.items())
         return Kernel(f"({parameters}) {{\nint fault = 0;\n{body}return fault;\n}}", list(self._pointers))
+
+    def _copies_onto_itself(self, loop: Loop) -> bool:
+        if not isinstance(loop.value, Element) or loop.value.shift or loop.target.shift:
+            return False
+        source, target = (view._replace(buffer=self._home(view.buffer)) for view in (loop.value.view, self._target))
+        return source == target
 
     def _innermost(self) -> list[int]:
         """The axis that vectorises best, if there is any: a long one along which neighbours lie side by side."""
         loop = self._loop
-        views = {self._target, *(element.view for element in loop.elements)}
+        read = {element.view for each in self._loops for element in each.elements} - self._made.keys()
+        views = read | {store.view for store in self._stores}
 
         def cost(axis: int) -> float:
             scattered = sum(view.strides[axis] not in (0, 1) for view in views)
-            start_up = VECTOR * (1 if self._target.strides[axis] else 3)  # A reduction also has lanes to combine.
+            start_up = VECTOR / 2 * (1 if self._target.strides[axis] else 3)  # A reduction also has lanes to combine.
             return scattered + start_up / loop.shape[axis]
 
         axes = range(len(loop.shape))
         return list(axes[-1:]) if loop.target.shift or not axes else [min(reversed(axes), key=cost)]
 
+    def _interleaved(self, outer: list[int], inner: list[int]) -> list[int]:
+        """A narrow last axis whose elements fill the gaps between those of the innermost, if there is one."""
+        strides, shape = self._target.strides, self._loop.shape
+        narrow = [axis for axis in outer if strides[axis] == 1 and strides[inner[0]] == shape[axis] <= NARROW]
+        reads_itself = any(loop.target.view.buffer in loop.reads for loop in self._loops)  # Then the order matters.
+        return [] if self._loop.target.shift or reads_itself else narrow[:1]
+
     def _nest(self, axes: list[int], body: str) -> str:
         heads = (f"for (int64_t i{a} = 0; i{a} < {self._loop.shape[a]}; i{a}++)\n" for a in axes)
         return f"{''.join(heads)}{{\n{body}}}\n"
 
-    def _reduction(self, reduction: str, outer: list[int], inner: int, compute: str, value: str, place: str) -> str:
+    def _reduction(self, reduction: str, outer: list[int], inner: int, compute: str, place: str, value: str) -> str:
         """The order of the arithmetic is spelled out, so the compiler cannot make it depend on alignment."""
         dtype = self._target.dtype
         identity = _literal(_identity(reduction, dtype), dtype)
@@ -89,10 +111,11 @@ class _LoopWriter:
 
         if self._target.strides[inner]:  # A whole row of totals grows at once.
             start = self._nest([inner], f"{place} = {identity};\n")
-            return self._nest(kept, start + self._nest([*reduced, inner], compute + combine(place, value)))
+            row = f"ROLLED {self._nest([inner], compute + combine(place, value))}"  # A short one stays in registers.
+            return self._nest(kept, start + self._nest(reduced, row))
 
         size = self._loop.shape[inner]
-        lanes = 4 * VECTOR if size >= 32 * VECTOR else VECTOR if size >= VECTOR else 1
+        lanes = 4 * VECTOR if size >= 64 * VECTOR else VECTOR if size >= VECTOR else 1
         whole = size - size % lanes
 
         def across(count: int, first: str) -> str:
@@ -101,19 +124,23 @@ class _LoopWriter:
 
         sweep = f"for (int64_t first = 0; first < {whole}; first += {lanes})\n{across(lanes, 'first')}"
         halves = (lanes >> shift for shift in range(1, lanes.bit_length()))
-        fold = "".join(
-            f"for (int lane = 0; lane < {half}; lane++) {combine('total[lane]', f'total[lane + {half}]')}"
-            for half in halves
-        )
+        fold, total = "", "total"
+        for half in halves:
+            pair = _typed(COMBINE[reduction].format(f"{total}[lane]", f"{total}[lane + {half}]"), dtype)
+            total = f"total{half}"
+            fold += f"{C_TYPES[dtype]} {total}[{half}];\n"
+            fold += f"HALVING for (int lane = 0; lane < {half}; lane++) {total}[lane] = {pair};\n"
         start = f"{C_TYPES[dtype]} total[{lanes}] = {{{', '.join([identity] * lanes)}}};\n"
         terms = self._nest(reduced, sweep + across(size - whole, str(whole)))
-        return self._nest(kept, f"{start}{terms}{fold}{place} = total[0];\n")
+        return self._nest(kept, f"{start}{terms}{fold}{place} = {total}[0];\n")
 
     def _value(self, expr: Expr) -> str:
         """Every value gets a variable before anything chooses between values: a conditional load stops vectorising."""
         if isinstance(expr, Constant):
             text = _literal(expr.value, expr.dtype)
         elif isinstance(expr, Element):
+            if expr.view in self._made:
+                return self._made[expr.view]
             text = self._place(expr)
         else:
             text = _typed(expr.template.format(*map(self._value, expr.args), T=C_TYPES[expr.dtype]), expr.dtype)
@@ -126,10 +153,11 @@ class _LoopWriter:
         terms += [self._value(element.shift)] if element.shift else []
         if view.buffer == POSITIONS:
             return " + ".join([*terms, str(view.offset)])
-        if view.buffer == self._target.buffer:  # `restrict` allows only one pointer to what is written.
-            return f"out[{' + '.join([*terms, str(view.offset - self._target.offset)])}]"
-        pointer = self._pointers.setdefault((view.buffer, view.offset), f"in{len(self._pointers)}")
-        return f"{pointer}[{' + '.join(terms) or 0}]"
+        home = self._home(view.buffer)
+        near = (at for buffer, at in self._pointers if buffer == home and abs(at - view.offset) < NARROW)
+        start = self._written.get(home, next(near, view.offset))  # One pointer shows that neighbours load together.
+        pointer = self._pointers.setdefault((home, start), f"in{len(self._pointers)}")
+        return f"{pointer}[{' + '.join([*terms, str(view.offset - start)])}]"
 
 
 def _typed(text: str, dtype: torch.dtype) -> str:

@@ -7,12 +7,18 @@ from canter.accel.graph import Buffer, View
 from canter.accel.loops import Element, Expr, Formula, Loop, Step, TorchCall, rewrite
 
 LARGEST_FORMULA = 48  # Parts. Longer ones run out of registers, and are shared by fewer loops.
+MOST_SLICES = 4  # A value that is read slice by slice is computed in each reader, which must then be built.
 
 
 def fuse(steps: list[Step], needed: set[Buffer]) -> list[Step]:
     """`needed` are the buffers that must hold their values at the end."""
     steps = _prune(steps, needed)
     readers = Counter(buffer for step in steps for buffer in step.reads)
+    loads: Counter[Buffer] = Counter()  # How many of its elements are read, with repeats.
+    for step in steps:
+        views = {e.view for e in step.elements} if isinstance(step, Loop) else ()
+        for buffer in step.reads:
+            loads[buffer] += sum(view.numel for view in views if view.buffer == buffer) or buffer.size
     writers = Counter(buffer for step in steps for buffer in step.writes)
     producers: dict[Buffer, Loop] = {}
 
@@ -21,7 +27,11 @@ def fuse(steps: list[Step], needed: set[Buffer]) -> list[Step]:
         producer = producers.get(buffer)
         if producer is None or element.shift:
             return element
-        computes_once = readers[buffer] == 1 and buffer not in needed and element.view.numel <= buffer.size
+        computes_once = buffer not in needed and (
+            element.view.numel <= buffer.size
+            if readers[buffer] == 1
+            else readers[buffer] <= MOST_SLICES and loads[buffer] <= buffer.size
+        )
         return ((computes_once or _is_free(producer)) and _value_at(producer, element.view)) or element
 
     fused: list[Step] = []
@@ -32,8 +42,9 @@ def fuse(steps: list[Step], needed: set[Buffer]) -> list[Step]:
                 producer = producers[step.target.view.buffer] = step.simplified()
                 if _is_free(producer):  # Its readers become readers of what it copies.
                     readers.update(dict.fromkeys(step.reads, readers[step.target.view.buffer] - 1))
+                    loads.update(dict.fromkeys(step.reads, loads[step.target.view.buffer] - step.target.view.numel))
         fused.append(step)
-    return [step.simplified() if isinstance(step, Loop) else step for step in _prune(fused, needed)]
+    return _prune(fused, needed)
 
 
 def _prune(steps: list[Step], needed: set[Buffer]) -> list[Step]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,9 @@ from canter.accel.products import Product
 
 POSITIONS = Buffer(0, 0, torch.int64)  # Takes no memory: each element is its own position.
 Operand = View | float
+COMBINE = {"sum": "{0} + {1}", "product": "{0} * {1}", "max": "max_({0}, {1})", "min": "min_({0}, {1})"}
+NARROW = 4  # An axis this short is written out element by element, so that a longer one can be vectorised.
+_SCALAR_CALL = re.compile(r"libm\((?!sqrt)|quotient|modulo")
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +93,7 @@ class Loop:
         """Those that it reads."""
         return [part for part in self.parts if isinstance(part, Element)]
 
-    @property
+    @functools.cached_property
     def reads(self) -> set[Buffer]:
         return {element.view.buffer for element in self.elements} - {POSITIONS}
 
@@ -101,6 +105,11 @@ class Loop:
     def can_fail(self) -> bool:
         return any(isinstance(part, Formula) and "fault" in part.template for part in self.parts)
 
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it calls a function that works on one number at a time."""
+        return any(isinstance(part, Formula) and _SCALAR_CALL.search(part.template) for part in self.parts)
+
     def with_views(self, change: Callable[[View], View]) -> "Loop":
         def changed(element: Element) -> Element:
             return Element(change(element.view), element.shift)
@@ -109,21 +118,41 @@ class Loop:
         return replace(self, target=Element(change(self.target.view), shift), value=rewrite(self.value, changed))
 
     def simplified(self) -> "Loop":
-        """The same work on as few axes as possible, those with the longest strides first."""
-        views = [self.target.view, *(element.view for element in self.elements)]
-        axes = [axis for axis, size in enumerate(self.shape) if size > 1]
-        leading = [view for view in views if all(view.strides[axis] for axis in axes)]
-        if leading and not self.target.shift:
-            axes.sort(key=lambda axis: -abs(leading[0].strides[axis]))
-        sizes: dict[int, int] = {}  # Each run of axes that every view steps through evenly is kept as its last.
-        for outer, axis in zip([None, *axes], axes, strict=False):
-            size = self.shape[axis]
-            merges = outer is not None and all(view.strides[outer] == view.strides[axis] * size for view in views)
-            sizes[axis] = size * (sizes.popitem()[1] if merges else 1)
-        shape = tuple(sizes.values())
-        return self.with_views(
-            lambda view: View(view.buffer, shape, tuple(view.strides[a] for a in sizes), view.offset)
-        )
+        return simplified([self])[0]
+
+
+def simplified(loops: list[Loop]) -> list[Loop]:
+    """The same work on as few axes as all these loops of one shape allow, those with the longest strides first."""
+    before = loops[0].shape
+    views = [element.view for loop in loops for element in (loop.target, *loop.elements)]
+    axes = [axis for axis, size in enumerate(before) if size > 1]
+    leading = next((view for view in views if all(view.strides[axis] for axis in axes)), None)
+    if leading and not loops[0].target.shift:
+        axes.sort(key=lambda axis: -abs(leading.strides[axis]))
+    sizes: dict[int, int] = {}  # Each run of axes that every view steps through evenly is kept as its last.
+    for outer, axis in zip([None, *axes], axes, strict=False):
+        merges = outer is not None and all(view.strides[outer] == view.strides[axis] * before[axis] for view in views)
+        sizes[axis] = before[axis] * (sizes.popitem()[1] if merges else 1)
+    if list(sizes) == list(range(len(before))):
+        return loops
+    shape = tuple(sizes.values())
+    return [
+        loop.with_views(lambda view: View(view.buffer, shape, tuple(view.strides[a] for a in sizes), view.offset))
+        for loop in loops
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """Loops of one shape in one pass. At each index a later one may use an earlier one's value, and all store last."""
+
+    loops: list[Loop]
+    writes: list[Buffer]  # The other targets are never stored.
+
+    @functools.cached_property
+    def reads(self) -> set[Buffer]:
+        made = {loop.target.view.buffer for loop in self.loops}
+        return {buffer for loop in self.loops for buffer in loop.reads} - made
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +170,7 @@ class TorchCall:
         return [view.buffer for view in self.node.results if view]
 
 
-Step = Loop | Product | TorchCall
+Step = Loop | Sweep | Product | TorchCall
 
 
 class UnsupportedError(Exception):
@@ -180,7 +209,16 @@ class Builder:
         """The "sum", "product", "max" or "min" along these axes, in the type of `out`. See `kept` for its shape."""
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         out = kept(out, x, axes) if out else self.empty(shape, x.dtype)
-        self.assign(Element(out.expand(x.shape)), Element(x), reduction if out.numel < x.numel else None)
+        if x.numel > NARROW * out.numel:
+            self.assign(Element(out.expand(x.shape)), Element(x), reduction)
+            return out
+        terms = [x]
+        for axis in axes:
+            terms = [term.slice(axis, index, 1) for term in terms for index in range(x.shape[axis])]
+        total, *others = (operand(term, out.shape, out.dtype) for term in terms)
+        for term in others:
+            total = Formula(COMBINE[reduction], (total, term), out.dtype)
+        self.assign(Element(out), total)
         return out
 
     def mean(self, x: View, axes: Sequence[int], out: View | None = None) -> View:

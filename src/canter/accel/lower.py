@@ -10,6 +10,7 @@ from canter.accel.fuse import fuse
 from canter.accel.graph import Buffer, Graph, Node
 from canter.accel.loops import Builder, Element, Loop, Step, TorchCall, UnsupportedError
 from canter.accel.memory import Layout, lay_out
+from canter.accel.merge import merge, write_in_place
 from canter.accel.operations import RULES
 from canter.accel.operations.table import Rule
 
@@ -37,7 +38,7 @@ def lower(graph: Graph) -> Lowered:
         except UnsupportedError:
             builder.steps[start:] = [TorchCall(node)]
     needed: set[Buffer] = {view.buffer for view in graph.outputs} | {value.buffer for _, value in graph.writes}
-    steps = fuse(builder.steps, needed)
+    steps = merge(write_in_place(fuse(builder.steps, needed), needed), needed)
     write_backs = [Loop(Element(place), Element(value)) for place, value in graph.writes if place.numel]
     return Lowered(graph, *lay_out(graph, steps, write_backs))
 

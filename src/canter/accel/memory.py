@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from canter.accel.graph import Buffer, Graph
-from canter.accel.loops import Element, Loop, Step
+from canter.accel.loops import Element, Loop, Step, Sweep
 
 ALIGNMENT = 64  # Bytes: a cache line.
 
@@ -36,7 +36,7 @@ def lay_out(graph: Graph, steps: list[Step], write_backs: list[Loop]) -> tuple[l
     for loop, state in zip(write_backs, written, strict=True):
         (value,) = loop.reads
         time, last_read = born[value], last_use.get(state, -1)
-        is_safe = last_read < time or (last_read == time and _can_overwrite(steps[time], state))
+        is_safe = last_read < time or (last_read == time and _can_overwrite(steps[time], value, state))
         if is_safe and loop.target.view.is_whole and written.count(state) == 1 and value not in homes:
             homes[value] = state
         else:
@@ -46,7 +46,8 @@ def lay_out(graph: Graph, steps: list[Step], write_backs: list[Loop]) -> tuple[l
     for buffer, time in born.items():
         for old in sorted(steps[time].reads & born.keys(), key=lambda old: old.number) if buffer not in homes else ():
             home = homes.get(old, old)
-            if home in born and last_use[old] == time and _can_overwrite(steps[time], old):
+            is_taken = any(homes.get(other) == home for other in steps[time].writes)
+            if home in born and last_use[old] == time and not is_taken and _can_overwrite(steps[time], buffer, old):
                 homes[buffer] = home
                 break
     for buffer, home in homes.items():
@@ -56,17 +57,20 @@ def lay_out(graph: Graph, steps: list[Step], write_backs: list[Loop]) -> tuple[l
     return [*steps, *remaining], Layout(homes, *_pack(lifetimes))
 
 
-def _can_overwrite(step: Step, old: Buffer) -> bool:
-    """Whether the step reads each element of `old` only just before it would write the same one."""
-    if not isinstance(step, Loop) or step.reduction or step.target.shift or not step.target.view.is_whole:
+def _can_overwrite(step: Step, new: Buffer, old: Buffer) -> bool:
+    """Whether the step reads each element of `old` only just before it would write the same one of `new`."""
+    if (old.size, old.dtype) != (new.size, new.dtype) or not isinstance(step, Loop | Sweep):
         return False
-    target = step.target.view
+    loops = step.loops if isinstance(step, Sweep) else [step]
+    maker = next(loop for loop in loops if new in loop.writes)
+    target = maker.target.view
+    if maker.reduction or maker.target.shift or not target.is_whole:
+        return False
 
     def is_in_step(element: Element) -> bool:
         return not element.shift and element.view._replace(buffer=target.buffer) == target
 
-    is_alike = (old.size, old.dtype) == (target.buffer.size, target.dtype)
-    return is_alike and all(is_in_step(element) for element in step.elements if element.view.buffer == old)
+    return all(is_in_step(element) for loop in loops for element in loop.elements if element.view.buffer == old)
 
 
 def _pack(lifetimes: dict[Buffer, range]) -> tuple[dict[Buffer, int], int]:

@@ -16,6 +16,8 @@ typedef __UINT8_TYPE__ uint8_t;
 #endif
 /* Keeps a short loop from being unrolled whole before the vectoriser sees it, which may leave it scalar. */
 #define ROLLED _Pragma("GCC unroll 4")
+#define HALVING _Pragma("GCC unroll 2")
+#define WRITTEN_OUT _Pragma("GCC unroll 16")
 
 /* Each takes any number type. Unlike fmaxf, max_ and min_ keep NaN, so a diverged run shows. */
 #define libm(name, x, ...) \
@@ -78,9 +80,13 @@ INLINE float expm1_float(float x) {
     return x > 20 ? large : moderate;
 }
 
+/* A ratio of polynomials, fitted on [0, 9] to within 3e-8. Beyond that, tanh rounds to one. */
 INLINE float tanh_float(float x) {
-    float size = __builtin_fabsf(x), y = expm1_moderate(2 * (size > 10 ? 10 : size));
-    return __builtin_copysignf(y / (y + 2), x);
+    float size = __builtin_fabsf(x), q = x * x;
+    float above = mad(mad(mad(1.3419825e-8f, q, 2.06612647e-5f), q, 3.4989962e-3f), q, 0.133839804f);
+    float below = mad(mad(mad(7.8047306e-7f, q, 3.29103858e-4f), q, 2.58902068e-2f), q, 0.467173019f);
+    float y = mad(above * q, size, size) / mad(below, q, 1);
+    return __builtin_copysignf((size > 9) | (y > 1) ? 1 : y, x);
 }
 
 /* Splits x into 2^n m with m near one, where log m = 2 atanh((m - 1) / (m + 1)) converges quickly. */
