@@ -243,7 +243,6 @@ def test_buffers_on_numpy_arrays_are_read_and_written_where_they_lie(engine):
 RUN = """
 import hashlib, os, random, sys, warnings
 import numpy as np, threadpoolctl, torch
-from scipy.linalg import cython_blas
 from canter.accel import Accelerator
 from canter.core.marks import tensor_only
 
@@ -270,7 +269,7 @@ for step in range(6):
     with engine:
         learner.update(x)
 assert len(engine.programs) == 1 and global_state() == before
-assert not {"torch._dynamo", "sympy"} & set(sys.modules)
+assert not {"torch._dynamo", "sympy", "scipy"} & set(sys.modules)
 print(hashlib.sha256(nn.utils.parameters_to_vector(learner.parameters()).detach().numpy()).hexdigest())
 """
 

@@ -115,6 +115,17 @@ def shaped(function, *shapes, dtype=torch.float32):
     return case
 
 
+def convolved(s):
+    """Windows that overlap, touch or leave gaps, on whole numbers, so that every order of summing gives the same."""
+    count, inputs, outputs, tall, wide = (
+        s.rng.choice(sizes) for sizes in [(1, 3), (1, 3, 20), (5, 33), *[(1, 2, 4)] * 2]
+    )
+    options = {"stride": [s.rng.randint(1, 3) for _ in "yx"], "padding": [s.rng.randint(0, 2) for _ in "yx"]}
+    shapes = [[count, inputs, 9, 7], [outputs, inputs, tall, wide], [outputs]][: s.rng.randint(2, 3)]
+    convolve = with_gradients(lambda *args: F.conv2d(*args, **options))
+    return convolve, [s.tensor(shape, values=range(-3, 4)) for shape in shapes]
+
+
 def loss(function, **options):
     def case(s):
         shape, how = s.shape(), s.rng.choice(["none", "mean", "sum"])
@@ -226,6 +237,7 @@ GROUPS = {
         shaped(lambda x, w, b: F.layer_norm(x + w, w.shape, w, b), "tbK", "K", "K"),
         shaped(lambda x: F.layer_norm(x + torch.arange(x.shape[2]), x.shape[1:]), "bkK"),
     ],
+    "convolutions": [convolved, convolved],
     "moves": [
         pointwise(made_from_nothing, dtypes=ANY),
         pointwise(lambda x, y: (x.clone().copy_(y), x.repeat(2, 1, 3, 2)), 2, ANY),

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from canter.accel.emit import Kernel
 from canter.accel.graph import NotCompilableError
+from canter.accel.products import PRODUCT_SOURCE
 
 # No -ffast-math, and no fused multiply-add unless written: NaN survives, and a formula gives the same bits
 # in whichever loop it is fused into.
@@ -25,7 +26,8 @@ FLAGS = [
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w", "-shared", "-fPIC", "-pipe"),
     *["-mprefer-vector-width=512"] * (platform.machine() in ("x86_64", "AMD64")),  # Used only where there are such.
 ]
-HEADERS = ("prelude.h", "products.h")
+# Kernels that need more than the prelude. They are built once, by a compiler of their own.
+COMMON_SOURCES, COMMON_HEADERS = (PRODUCT_SOURCE,), ("threads.h", "products.h")
 KERNELS_PER_JOB = 12  # Fewer do not repay starting another compiler.
 MAX_JOBS = 4
 
@@ -54,12 +56,15 @@ class Library:
         if not missing:
             yield
             return
-        count = min(1 + len(missing) // KERNELS_PER_JOB, os.cpu_count() or 1, MAX_JOBS)
+        common = [kernel for kernel in missing if kernel.source in COMMON_SOURCES]
+        loops = [kernel for kernel in missing if kernel.source not in COMMON_SOURCES]
+        count = min(1 + len(loops) // KERNELS_PER_JOB, os.cpu_count() or 1, MAX_JOBS)
+        shares = filter(None, [common, *(loops[number::count] for number in range(count))])
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="canter-", ignore_cleanup_errors=True))
             jobs = []
-            for number in range(count):
-                share, path = missing[number::count], Path(folder, f"kernels{len(self.addresses) + number}.so")
+            for number, share in enumerate(shares):
+                path = Path(folder, f"kernels{len(self.addresses) + number}.so")
                 jobs.append((share, path, stack.enter_context(self._start(share, path))))
             yield
             for share, path, process in jobs:
@@ -67,7 +72,8 @@ class Library:
 
     def _start(self, kernels: list[Kernel], path: Path) -> "subprocess.Popen[str]":
         source = path.with_suffix(".c")
-        prelude = "".join(resources.files(__package__).joinpath(name).read_text(encoding="utf-8") for name in HEADERS)
+        headers = "prelude.h", *(COMMON_HEADERS if kernels[0].source in COMMON_SOURCES else ())
+        prelude = "".join(resources.files(__package__).joinpath(name).read_text(encoding="utf-8") for name in headers)
         source.write_text(prelude + "".join(map(_definition, range(len(kernels)), kernels)), encoding="utf-8")
         command = [*self._compiler, *FLAGS, str(source), "-o", str(path), "-lm"]
         # In a session of its own, so that a Ctrl-C that the run survives does not pass for a broken compiler.

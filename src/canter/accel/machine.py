@@ -9,16 +9,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from canter.accel import blas
 from canter.accel.build import Library
 from canter.accel.emit import Kernel, emit
 from canter.accel.graph import Buffer, Node, View
 from canter.accel.loops import TorchCall
 from canter.accel.lower import Lowered
-from canter.accel.products import SGEMM, Product
+from canter.accel.products import THREADS
 
 _BAD_INDEX = 1  # As in `prelude.h`.
-_SGEMM_BASE, _ARENA_BASE, _FIRST_INPUT_BASE = range(3)
+_THREADS_BASE, _ARENA_BASE, _FIRST_INPUT_BASE = range(3)
 
 
 @dataclass(frozen=True)
@@ -49,9 +48,8 @@ class Machine:
         self._base_of = {view.buffer: _FIRST_INPUT_BASE + i for i, view in enumerate(plan.lowered.graph.inputs)}
         self._bases = (ctypes.c_void_p * (_FIRST_INPUT_BASE + len(self._base_of)))()
         self._bases[_ARENA_BASE] = self._arena.data_ptr()
-        self._uses_blas = any(isinstance(step, Product) and step.uses_blas for step in plan.lowered.steps)
-        if self._uses_blas:
-            self._bases[_SGEMM_BASE] = blas.sgemm_address()
+        self._threads = ctypes.c_int(1)
+        self._bases[_THREADS_BASE] = ctypes.addressof(self._threads)
 
     def point(self, buffer: Buffer, start: Tensor) -> None:
         self._inputs[buffer] = start
@@ -78,12 +76,7 @@ class Machine:
             for call in calls:
                 call()
 
-        run = calls[0] if len(calls) == 1 else run_all
-        if not self._uses_blas:
-            return run
-        if any(isinstance(action, Node) and "convolution" in action.name for action in self._plan.actions):
-            return lambda: blas.with_threads(1, run)  # Two pools of spinning threads would fight for the cores.
-        return lambda: blas.with_threads(torch.get_num_threads(), run)
+        return calls[0] if len(calls) == 1 else run_all
 
     def _call_c(self, kernels: list[Kernel]) -> Callable[[], None]:
         words: list[int] = []
@@ -97,6 +90,7 @@ class Machine:
         run, schedule = self._plan.library.run, (ctypes.c_int64 * (len(words) + 1))(*words)
 
         def call() -> None:
+            self._threads.value = torch.get_num_threads()
             if fault := run(schedule, self._bases):  # Through `self`, which keeps the memory alive.
                 if fault & _BAD_INDEX:
                     raise IndexError('An index is out of range in compiled code. Run with compile="off" to see where.')
@@ -107,8 +101,8 @@ class Machine:
         return call
 
     def _locate(self, buffer: Buffer, offset: int) -> tuple[int, int]:
-        if buffer == SGEMM:
-            return _SGEMM_BASE, 0
+        if buffer == THREADS:
+            return _THREADS_BASE, 0
         if buffer in self._base_of:
             return self._base_of[buffer], offset * buffer.dtype.itemsize
         return _ARENA_BASE, self._layout.offsets[buffer] + offset * buffer.dtype.itemsize

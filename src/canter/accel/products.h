@@ -1,110 +1,267 @@
-/* Matrix products: out[i] = left[i] @ right[i], where each out[i] is contiguous. */
+/* The one kernel for matrix products and convolutions. `products.py` says what it computes. */
 
-typedef struct { int64_t batch, row, column; } strides_t;
-typedef struct { int64_t count, m, n, k; strides_t out, left, right; } product_t;
+#define AXES 3
+typedef struct { int64_t size, one, other; } axis_t; /* With its strides in the two operands that have it. */
+typedef struct {
+    int64_t count, out_step, left_step, right_step;
+    axis_t rows[AXES];  /* Of `out` and `left`. */
+    axis_t terms[AXES]; /* Of `left` and `right`. */
+    int64_t columns, column_step, adds, is_shared;
+} product_t;
 
-typedef void sgemm_t(char *, char *, int *, int *, int *, float *, float *, int *, float *, int *, float *, float *,
-                     int *);
-
-/* BLAS is column-major, so it is asked for the transpose: right' left'. */
-INLINE void multiply_by_blas(sgemm_t *sgemm, float *out, float *left, float *right, const product_t *p) {
-    int m = p->m, n = p->n, k = p->k;
-    int left_by_rows = p->left.column == 1 && p->left.row >= k;
-    int right_by_rows = p->right.column == 1 && p->right.row >= n;
-    int left_stride = left_by_rows ? p->left.row : p->left.column;
-    int right_stride = right_by_rows ? p->right.row : p->right.column;
-    float one = 1, zero = 0;
-    for (int64_t i = 0; i < p->count; i++)
-        sgemm(right_by_rows ? "N" : "T", left_by_rows ? "N" : "T", &n, &m, &k, &one, right + i * p->right.batch,
-              &right_stride, left + i * p->left.batch, &left_stride, &zero, out + i * p->out.batch, &n);
-}
-
-/* For small layers, BLAS spends half its time getting ready. This keeps a tile of ROWS x 2 vectors in registers. */
+/* A tile of the result stays in registers: ROWS x VECTORS of them, or TALL rows where it is narrower. */
 #if defined(__AVX512F__)
 #define WIDTH 16
+#define LANES(f, b) QUAD(f, b, 0), QUAD(f, b, 4), QUAD(f, b, 8), QUAD(f, b, 12)
 #elif defined(__AVX__)
 #define WIDTH 8
+#define LANES(f, b) QUAD(f, b, 0), QUAD(f, b, 4)
 #else
 #define WIDTH 4
+#define LANES(f, b) QUAD(f, b, 0)
 #endif
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define VECTORS 4
+#else
+#define VECTORS 2
+#endif
+#define LINE (16 / WIDTH) /* Vectors in a cache line. */
 #define ROWS 6
-#define DEPTH 256 /* Rows of `right` taken at a time, so that they stay in the first cache. */
+#define TALL 8
+#define SHORT 4 /* For the last rows. */
+#define PANEL 512   /* Vectors of `right` that are laid out at a time, for the first cache. */
+#define DEEPEST 256 /* Terms that are taken at a time, at most. */
+#define BLOCK_ROWS 264 /* Of `out`, finished at a time within the second cache. A multiple of both heights. */
+#define BLOCK_COLUMNS 512
+#define APART static __attribute__((noinline)) /* One copy builds sooner than several. */
 #define UNROLLED _Pragma("GCC unroll 16")
+#define QUAD(f, b, i) f(i, b), f(i + 1, b), f(i + 2, b), f(i + 3, b)
 typedef float vector __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
+typedef int32_t lanes_t __attribute__((vector_size(4 * WIDTH)));
 
 /* Builds forbid the compiler to fuse a multiplication with an addition, except here. */
 #ifdef __clang__
 #pragma clang fp contract(fast)
-#define FUSING
+#define shuffle(x, y, f, b) __builtin_shufflevector(x, y, LANES(f, b))
 #else
-#define FUSING __attribute__((optimize("fp-contract=fast", "no-tree-vectorize")))
+#pragma GCC optimize("fp-contract=fast", "no-tree-vectorize", "no-tree-loop-distribute-patterns")
+#define shuffle(x, y, f, b) __builtin_shuffle(x, y, (lanes_t){LANES(f, b)})
 #endif
 
-FUSING INLINE void multiply_tile(float *out, const float *left, const vector *panel, const product_t *p, int64_t rows,
-                          int64_t columns, int64_t depth, int adds, const int vectors) {
-    vector total[ROWS][2];
-    int64_t start[ROWS], step = p->left.column, n = p->n;
-    UNROLLED for (int r = 0; r < ROWS; r++) {
-        start[r] = (r < rows ? r : 0) * p->left.row; /* Rows past the edge repeat the first, and are dropped. */
-        total[r][0] = total[r][1] = (vector){0};
-    }
-    for (int64_t k = 0; k < depth; k++, left += step, panel += 2)
-        UNROLLED for (int r = 0; r < ROWS; r++)
-            UNROLLED for (int v = 0; v < vectors; v++) total[r][v] += left[start[r]] * panel[v];
-    if (rows >= ROWS && columns >= vectors * WIDTH && !adds) {
-        UNROLLED for (int r = 0; r < ROWS; r++)
-            UNROLLED for (int v = 0; v < vectors; v++) ((vector *)(out + r * n))[v] = total[r][v];
-        return;
-    }
-    vector tile[ROWS][2];
-    UNROLLED for (int r = 0; r < ROWS; r++)
-        UNROLLED for (int v = 0; v < vectors; v++) tile[r][v] = total[r][v];
-    for (int r = 0; r < ROWS && r < rows; r++, out += n) {
-        int c = 0;
-        for (; c + WIDTH <= columns; c += WIDTH)
-            if (adds) *(vector *)(out + c) += tile[r][c / WIDTH];
-            else *(vector *)(out + c) = tile[r][c / WIDTH];
-        for (; c < columns; c++) out[c] = ((float *)tile[r])[c] + (adds ? out[c] : 0);
+INLINE vector load_part(const float *from, int64_t count) {
+#ifdef __AVX512F__
+    return __builtin_ia32_loadups512_mask((const void *)from, (vector){0}, (1 << count) - 1);
+#elif defined(__AVX2__)
+#define ITSELF(i, b) i
+    return __builtin_ia32_maskloadps256((const void *)from, (lanes_t){LANES(ITSELF, 0)} < (int32_t)count);
+#else
+    vector part = {0};
+    for (int lane = 0; lane < count; lane++) part[lane] = from[lane];
+    return part;
+#endif
+}
+
+INLINE void store_part(float *to, vector part, int64_t count) {
+#ifdef __AVX512F__
+    __builtin_ia32_storeups512_mask((void *)to, part, (1 << count) - 1);
+#else
+    for (int lane = 0; lane < count; lane++) to[lane] = part[lane];
+#endif
+}
+
+/* Where `count` places along some axes lie in both operands, starting from the `first`. */
+APART void locate(const axis_t *axes, int64_t first, int64_t count, int64_t *one, int64_t *other) {
+    const axis_t outer = axes[0], middle = axes[1], inner = axes[2];
+    int64_t i = 0, j = 0, k = first;
+    if (k >= inner.size) j = k / inner.size, k %= inner.size, i = j / middle.size, j %= middle.size;
+    for (int64_t *end = one + count; one < end; k = 0) {
+        int64_t a = i * outer.one + j * middle.one + k * inner.one;
+        int64_t b = i * outer.other + j * middle.other + k * inner.other;
+        for (int64_t *stop = min_(one + inner.size - k, end); one < stop; a += inner.one, b += inner.other)
+            *one++ = a, *other++ = b;
+        if (++j == middle.size) j = 0, i++;
     }
 }
 
-/* Lays some columns of `right` side by side, padded with zeros. */
-FUSING INLINE void pack(vector *panel, const float *right, strides_t strides, int64_t columns, int64_t depth) {
-    if (columns == 2 * WIDTH && strides.column == 1) {
-        for (int64_t k = 0; k < depth; k++, right += strides.row)
-            panel[2 * k] = ((const vector *)right)[0], panel[2 * k + 1] = ((const vector *)right)[1];
-        return;
-    }
-    if (columns < 2 * WIDTH) __builtin_memset(panel, 0, depth * 2 * sizeof(vector));
-    int64_t c = 0;
-    for (; c + WIDTH <= columns; c += WIDTH)
-        for (int64_t k = 0; k < depth; k++) {
-            vector row;
-            UNROLLED for (int lane = 0; lane < WIDTH; lane++)
-                row[lane] = right[k * strides.row + (c + lane) * strides.column];
-            panel[2 * k + c / WIDTH] = row;
+/* Within each four lanes, then between them: these are single instructions on every processor. */
+#define EVERY_OTHER(i, odd) (((i) & ~3) + ((i) & 1) * 2 + odd + ((i) & 2 ? WIDTH : 0))
+#define LOW_BLOCKS(i, b) ((i) & b ? WIDTH + (i) - b : (i))
+#define HIGH_BLOCKS(i, b) ((i) & b ? WIDTH + (i) : (i) + b)
+#define swap_blocks(square, b) \
+    UNROLLED for (int i = 0; i < WIDTH; i++) \
+        if (!(i & b)) { \
+            vector x = square[i], y = square[i + b]; \
+            square[i] = shuffle(x, y, LOW_BLOCKS, b), square[i + b] = shuffle(x, y, HIGH_BLOCKS, b); \
         }
-    for (; c < columns; c++)
-        for (int64_t k = 0; k < depth; k++)
-            ((float *)panel)[2 * WIDTH * k + c] = right[k * strides.row + c * strides.column];
+
+INLINE void transpose(vector *to, int64_t to_step, const float *from, int64_t from_step, int64_t columns) {
+    vector square[WIDTH];
+    UNROLLED for (int i = 0; i < WIDTH; i++) square[i] = *(const vector *)from, from += i + 1 < columns ? from_step : 0;
+    UNROLLED for (int i = 0; i < 2 * WIDTH; i += 4) {
+        vector *four = square + i % WIDTH, a = four[0], b = four[1], c = four[2], d = four[3];
+        four[0] = shuffle(a, b, EVERY_OTHER, 0), four[1] = shuffle(c, d, EVERY_OTHER, 0);
+        four[2] = shuffle(a, b, EVERY_OTHER, 1), four[3] = shuffle(c, d, EVERY_OTHER, 1);
+    }
+#if WIDTH > 4
+    swap_blocks(square, 4)
+#endif
+#if WIDTH > 8
+    swap_blocks(square, 8)
+#endif
+    UNROLLED for (int i = 0; i < WIDTH; i++) to[i * to_step] = square[i];
 }
 
-FUSING static void multiply(float *out, const float *left, const float *right, const product_t *p) {
-    vector panel[2 * DEPTH] __attribute__((aligned(64)));
-    for (int64_t i = 0; i < p->count; i++, out += p->out.batch, left += p->left.batch, right += p->right.batch)
-        for (int64_t k = 0; k < p->k; k += DEPTH)
-            for (int64_t c = 0; c < p->n; c += 2 * WIDTH) {
-                int64_t depth = min_(p->k - k, DEPTH), columns = min_(p->n - c, 2 * WIDTH);
-                pack(panel, right + k * p->right.row + c * p->right.column, p->right, columns, depth);
-                for (int64_t r = 0; r < p->m; r += ROWS) {
-                    const float *rows = left + r * p->left.row + k * p->left.column;
-                    float *corner = out + r * p->n + c;
-                    if (columns > WIDTH) multiply_tile(corner, rows, panel, p, p->m - r, columns, depth, k > 0, 2);
-                    else multiply_tile(corner, rows, panel, p, p->m - r, columns, depth, k > 0, 1);
-                }
+/* Lays some columns of `right` side by side, term after term. Lanes past the last column are never stored. */
+APART void pack(vector *panel, int64_t vectors, const float *right, const int64_t *terms, int64_t depth,
+                int64_t columns, const product_t *p) {
+    const int64_t step = p->column_step;
+    if (step == 1 && vectors == VECTORS) {
+        for (int64_t k = 0; k < depth; k++) {
+            const vector *from = (const vector *)(right + terms[k]);
+            UNROLLED for (int v = 0; v < VECTORS; v++) panel[k * VECTORS + v] = from[v];
+            UNROLLED for (int v = 0; v < VECTORS; v += LINE) __builtin_prefetch(from + VECTORS + v, 0, 2); /* The next. */
+        }
+        return;
+    }
+    const axis_t *axes = p->terms;
+    const int is_transposed = axes[2].other == 1 && (axes[1].size == 1 || axes[1].other == axes[2].size) &&
+                              (axes[0].size == 1 || axes[0].other == axes[1].size * axes[2].size);
+    for (const int64_t count = min_(columns, WIDTH); columns > 0; columns -= WIDTH, right += WIDTH * step, panel++)
+        if (step == 1)
+            for (int64_t k = 0; k < depth; k++) panel[k * vectors] = load_part(right + terms[k], count);
+        else if (is_transposed && depth >= WIDTH)
+            for (int64_t k = 0; k < depth; k += WIDTH) {
+                k = min_(k, depth - WIDTH);
+                transpose(panel + k * vectors, vectors, right + terms[k], step, count);
+            }
+        else
+            for (int64_t k = 0; k < depth; k++) {
+                panel[k * vectors] = (vector){0};
+                float *lanes = (float *)&panel[k * vectors];
+                for (int lane = 0; lane < count; lane++) lanes[lane] = right[terms[k] + lane * step];
             }
 }
 
-#ifdef __clang__
-#pragma clang fp contract(off)
-#endif
+typedef struct {
+    vector panel[PANEL] __attribute__((aligned(64)));
+    int64_t out_rows[BLOCK_ROWS], left_rows[BLOCK_ROWS + TALL], left_terms[DEEPEST], right_terms[DEEPEST];
+    int64_t rows, depth, columns, adds;
+} block_t;
+
+INLINE void multiply_tile(float *out, const float *left, const block_t *b, int64_t first, const int rows,
+                          const int vectors) {
+    vector total[TALL][VECTORS];
+    const float *row[TALL];
+    UNROLLED for (int r = 0; r < rows; r++) {
+        row[r] = left + b->left_rows[first + r];
+        __asm__("" : "+r"(row[r])); /* Or the compiler may add `left` anew for every term. */
+        UNROLLED for (int v = 0; v < vectors; v++) total[r][v] = (vector){0};
+    }
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < vectors; v += LINE)
+            __builtin_prefetch(out + b->out_rows[first + r] + v * WIDTH, 1);
+    const vector *panel = b->panel;
+    const int64_t *term = b->left_terms, *end = term + b->depth;
+    do {
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vectors; v++) total[r][v] += row[r][*term] * panel[v];
+        panel += vectors;
+    } while (++term < end);
+    const int64_t adds = b->adds, columns = b->columns, remaining = b->rows - first;
+    UNROLLED for (int r = 0; r < rows; r++) {
+        if (r == remaining) break;
+        float *to = out + b->out_rows[first + r];
+        if (vectors == 1 && columns < WIDTH) {
+            if (adds) total[r][0] += load_part(to, columns);
+            store_part(to, total[r][0], columns);
+            continue;
+        }
+        if (adds) UNROLLED for (int v = 0; v < vectors; v++) total[r][v] += ((vector *)to)[v];
+        UNROLLED for (int v = 0; v < vectors; v++) ((vector *)to)[v] = total[r][v];
+    }
+}
+
+APART void multiply_panel(float *out, const float *left, const block_t *b, int64_t vectors) {
+    int64_t first = 0;
+    if (vectors == VECTORS) {
+        for (; b->rows - first > SHORT && b->rows - first != 2 * SHORT; first += ROWS)
+            multiply_tile(out, left, b, first, ROWS, VECTORS);
+        for (; first < b->rows; first += SHORT) multiply_tile(out, left, b, first, SHORT, VECTORS);
+    } else if (VECTORS > 2 && vectors == 2)
+        for (; first < b->rows; first += TALL) multiply_tile(out, left, b, first, TALL, 2);
+    else
+        for (; first < b->rows; first += TALL) multiply_tile(out, left, b, first, TALL, 1);
+}
+
+INLINE int64_t length(const axis_t *axes) { return axes[0].size * axes[1].size * axes[2].size; }
+INLINE int64_t vectors_for(int64_t columns) {
+    return columns >= VECTORS * WIDTH ? VECTORS : columns >= 2 * WIDTH ? 2 : 1;
+}
+
+/* A transposed `left` has a cache line for each term, and those of a wide layer all compete for a few of the cache's
+   sets. This copies a block's rows, and points the block at the copy. */
+#define STRIP 16
+#define ROOM ((BLOCK_ROWS + STRIP - 1) / STRIP * STRIP * (DEEPEST + 1))
+INLINE void gather_rows(float *copy, const float *left, block_t *b) {
+    const int64_t strip_step = (b->depth + 1) * STRIP;
+    for (int64_t k = 0; k < b->depth; k++) {
+        const float *from = left + b->left_terms[k];
+        float *to = copy + k * STRIP;
+        int64_t r = 0;
+        for (; r + STRIP <= b->rows; r += STRIP, to += strip_step)
+            UNROLLED for (int v = 0; v < STRIP / WIDTH; v++) ((vector *)to)[v] = ((const vector *)(from + r))[v];
+        for (; r < b->rows; r += WIDTH, to += WIDTH) *(vector *)to = load_part(from + r, min_(b->rows - r, WIDTH));
+        b->left_terms[k] = k * STRIP;
+    }
+    for (int64_t r = 0; r < b->rows + TALL; r++) b->left_rows[r] = r < b->rows ? r / STRIP * strip_step + r % STRIP : 0;
+}
+
+INLINE void multiply_block(float *out, const float *left, const float *right, int64_t columns, float *copy, block_t *b,
+                           const product_t *p) {
+    const int64_t terms = length(p->terms), deepest = min_(PANEL / vectors_for(p->columns), DEEPEST);
+    for (int64_t k = 0; k < terms; k += deepest) {
+        b->depth = min_(terms - k, deepest), b->adds = p->adds || k;
+        locate(p->terms, k, b->depth, b->left_terms, b->right_terms);
+        if (copy) gather_rows(copy, left, b);
+        for (int64_t c = 0; c < columns; c += b->columns) {
+            const int64_t vectors = vectors_for(columns - c);
+            b->columns = min_(columns - c, vectors * WIDTH);
+            pack(b->panel, vectors, right + c * p->column_step, b->right_terms, b->depth, b->columns, p);
+            multiply_panel(out + c, copy ? copy : left, b, vectors);
+        }
+    }
+}
+
+typedef struct { int64_t start, stop; } span_t;
+INLINE span_t share_of(int64_t size, int64_t grain, int share, int shares) {
+    const int64_t grains = (size + grain - 1) / grain;
+    return (span_t){grains * share / shares * grain, min_(grains * (share + 1) / shares * grain, size)};
+}
+
+/* One thread's part. No element of `out` belongs to two. */
+APART int multiply_share(void **operands, const void *numbers, int share, int shares) {
+    const product_t *p = numbers;
+    float *out = operands[0];
+    const float *left = operands[1], *right = operands[2];
+    span_t batch = {0, p->count}, rows = {0, length(p->rows)}, columns = {0, p->columns};
+    const int is_transposed = rows.stop == p->rows[2].size && p->rows[2].other == 1 && p->terms[2].one >= 256;
+    if (shares > 1) {
+        if (p->adds) rows = share_of(rows.stop, p->rows[1].size * p->rows[2].size, share, shares);
+        else if (p->count % shares == 0) batch = share_of(p->count, 1, share, shares);
+        else if (rows.stop >= p->columns) rows = share_of(rows.stop, TALL, share, shares);
+        else columns = share_of(p->columns, VECTORS * WIDTH, share, shares);
+    }
+    block_t b;
+    float *copy = is_transposed && p->columns >= 128 ? __builtin_alloca_with_align(4 * ROOM, 512) : 0;
+    for (int64_t r = rows.start; r < rows.stop; r += BLOCK_ROWS) {
+        b.rows = min_(rows.stop - r, BLOCK_ROWS);
+        locate(p->rows, r, b.rows, b.out_rows, b.left_rows);
+        for (int past = 0; past < TALL; past++) b.left_rows[b.rows + past] = b.left_rows[0]; /* Never stored. */
+        for (int64_t i = batch.start; i < batch.stop; i++)
+            for (int64_t c = columns.start; c < columns.stop; c += BLOCK_COLUMNS)
+                multiply_block(out + i * p->out_step + c, left + i * p->left_step + (copy ? r : 0),
+                               right + i * p->right_step + c * p->column_step, min_(columns.stop - c, BLOCK_COLUMNS),
+                               copy, &b, p);
+    }
+    return 0;
+}

@@ -1,38 +1,67 @@
-"""The step that multiplies matrices, and how it calls the kernels in `products.h`."""
+"""The step that multiplies matrices, and how it calls the kernel in `products.h`."""
 
-from collections.abc import Callable
+import math
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from canter.accel.graph import Buffer, View
 
-SGEMM = Buffer(0, 0, torch.uint8)  # Stands for the address of BLAS's function among a kernel's operands.
+AXES = 3  # As in `products.h`.
+SHARED_PRODUCT = 2**20  # Multiplications from which a second thread repays calling it.
+THREADS = Buffer(0, 0, torch.int32)  # Stands for the run's count of threads among a kernel's operands.
+PRODUCT_SOURCE = """(int *threads, void *out, void *left, void *right, const product_t *p) {
+return share_out(multiply_share, (void *[]){out, left, right}, p, p->is_shared ? *threads : 1);
+}"""
+
+
+def suits_large_products() -> bool:
+    """Whether the kernel has the vectors that it was tuned for, and threads. Elsewhere PyTorch does better."""
+    return os.name == "posix" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """`out[i] = left[i] @ right[i]`, in float32."""
+    """`out[i, rows, column] = sum(left[i, rows, terms] * right[i, terms, column])` over the terms, in float32.
+
+    Rows and terms each have up to three axes, so a convolution is a product whose `left` is a view of overlapping
+    windows. The columns of `out` lie side by side; every other stride is free.
+    """
 
     out: View
     left: View
     right: View
-    uses_blas: bool
+    adds: bool = False  # To what `out` holds. Its elements may then overlap, except along the first axis of the rows.
 
     @property
     def reads(self) -> set[Buffer]:
-        return {self.left.buffer, self.right.buffer}
+        return {self.left.buffer, self.right.buffer, *([self.out.buffer] if self.adds else [])}
 
     @property
     def writes(self) -> list[Buffer]:
         return [self.out.buffer]
 
+    @property
+    def multiplications(self) -> int:
+        return self.out.numel * math.prod(self.right.shape[1:-1])
+
     def call(self, home: Callable[[Buffer], Buffer]) -> tuple[str, list[tuple[Buffer, int]], tuple[int, ...]]:
-        """The fields of its `Kernel`. All products share two, and pass their sizes and strides as numbers."""
-        views = self.out, self.left, self.right
-        operands = [(home(view.buffer), view.offset) for view in views]
-        numbers = (*self.out.shape, self.left.shape[2], *(stride for view in views for stride in view.strides))
-        if self.uses_blas:
-            source = "(void *f, void *c, void *a, void *b, const void *p){ multiply_by_blas(f, c, a, b, p); return 0; }"
-            return source, [(SGEMM, 0), *operands], numbers
-        return "(void *c, void *a, void *b, const void *p) { multiply(c, a, b, p); return 0; }", operands, numbers
+        """The fields of its `Kernel`. All products share one, and pass their sizes and strides as numbers."""
+        out, left, right = views = self.out, self.left, self.right
+        operands = [(THREADS, 0), *((home(view.buffer), view.offset) for view in views)]
+        batch = out.shape[0], *(view.strides[0] for view in views)
+        rows = _axes(out.shape[1:-1], out.strides[1:-1], left.strides[1 : out.ndim - 1])
+        terms = _axes(right.shape[1:-1], left.strides[out.ndim - 1 :], right.strides[1:-1])
+        columns = out.shape[-1], right.strides[-1]
+        return (
+            PRODUCT_SOURCE,
+            operands,
+            (*batch, *rows, *terms, *columns, self.adds, self.multiplications >= SHARED_PRODUCT),
+        )
+
+
+def _axes(sizes: Sequence[int], one: Sequence[int], other: Sequence[int]) -> list[int]:
+    axes = [(1, 0, 0)] * (AXES - len(sizes)) + list(zip(sizes, one, other, strict=True))
+    return [number for axis in axes for number in axis]

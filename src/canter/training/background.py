@@ -1,6 +1,5 @@
 """A second thread that computes, one job at a time, beside the one that steps the environments."""
 
-import importlib
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,7 +7,6 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from threadpoolctl import threadpool_limits
 
 from canter.accel.graph import NotCompilableError
 from canter.accel.nesting import Nest
@@ -34,10 +32,7 @@ class Background:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The last job is finished on leaving, or after an exception cancelled. The thread ends either way."""
-        importlib.import_module("scipy.linalg")  # Loads the BLAS of compiled code, so that it is limited too.
-        # Compiled calls set BLAS's threads and put them back, which two at once could leave wrong for good.
         with (
-            threadpool_limits(1, "blas"),
             using_threads(1),
             ThreadPoolExecutor(1, "canter-learner", self._prepare_thread) as self._executor,
         ):

@@ -1,16 +1,19 @@
 """Matrix products."""
 
+import math
+
 import torch
 
 from canter.accel.graph import View
-from canter.accel.loops import Builder
+from canter.accel.loops import Builder, UnsupportedError
 from canter.accel.operations.table import lowers
-from canter.accel.products import Product
+from canter.accel.products import Product, suits_large_products
 
 # Sizes in multiplications. Small and thin products are plain loops, which fuse with their neighbours.
-SMALL_PRODUCT = 4096
+SMALL_PRODUCT = 2048
 THIN_SIDE = 2
-LARGE_PRODUCT = 2**22  # From here on BLAS, which can use several threads, repays its set-up.
+LARGE_PRODUCT = 2**22
+LANES = 16  # Of the widest vectors. Narrower ones lead to the same choices.
 
 
 def _multiply(b: Builder, left: View, right: View, out: View | None = None) -> View:
@@ -20,13 +23,16 @@ def _multiply(b: Builder, left: View, right: View, out: View | None = None) -> V
     if out.dtype != torch.float32 or m * n * k <= SMALL_PRODUCT or min(m, n, k) <= THIN_SIDE:
         terms = b.map("{0} * {1}", left.unsqueeze(-1), right.unsqueeze(-3))
         b.reduce("sum", terms, [terms.ndim - 2], out)
-    elif out.strides[-2:] != (n, 1):
-        b.copy(out, _multiply(b, left, right))
-    else:
-        is_large = m * n * k >= LARGE_PRODUCT
-        if is_large:
-            left, right = _for_blas(b, left), _for_blas(b, right)
-        b.steps.append(Product(_batched(out), _batched(left), _batched(right), uses_blas=is_large))
+        return out
+    if m * n * k >= LARGE_PRODUCT and not suits_large_products():
+        raise UnsupportedError
+    as_given = _batched(out), _batched(left), _batched(right)
+    transposed = tuple(_batched(view).axes([0, 2, 1]) for view in (out, right, left))
+    target, left, right = min(as_given, transposed, key=lambda views: _cycles(*views))
+    result = target if target.strides[-1] == 1 else b.empty(target.shape, target.dtype)
+    b.steps.append(Product(result, left, right))
+    if result is not target:
+        b.copy(target, result)
     return out
 
 
@@ -34,10 +40,14 @@ def _batched(x: View) -> View:
     return x if x.ndim == 3 else x.unsqueeze(0)
 
 
-def _for_blas(b: Builder, x: View) -> View:
-    (rows, columns), (row_stride, column_stride) = x.shape[-2:], x.strides[-2:]
-    fits = (column_stride == 1 and row_stride >= columns) or (row_stride == 1 and column_stride >= rows)
-    return x if fits else b.copy(b.empty(x.shape, x.dtype), x)
+def _cycles(out: View, left: View, right: View) -> float:
+    """Roughly what the kernel takes, which is least with whole vectors of columns that need no transposing."""
+    (m, k), n = left.shape[1:], right.shape[2]
+    vectors = math.ceil(n / LANES)
+    height, per_vector = (4, 0.5) if vectors >= 4 else (8, 0.6)
+    packing = 1.5 if right.strides[2] == 1 else 6 if right.strides[1] == 1 and k >= LANES else LANES
+    reordering = 0 if out.strides[2] == 1 else 1.5 * m * n
+    return k * vectors * (math.ceil(m / height) * height * per_vector + packing) + reordering
 
 
 @lowers("mm", "bmm")

@@ -1,0 +1,135 @@
+"""Two-dimensional convolutions, as products that read the images' windows where they lie."""
+
+from collections.abc import Sequence
+
+import torch
+
+from canter.accel.graph import View
+from canter.accel.loops import Builder, UnsupportedError
+from canter.accel.operations.table import lowers
+from canter.accel.products import Product, suits_large_products
+
+MANY_PIXELS = 2048  # Of the result. The kernel reads the weights anew for every few hundred, so reorder them first.
+CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
+
+@lowers("convolution")
+def convolution(
+    b: Builder,
+    out: View,
+    x: View,
+    weight: View,
+    bias: View | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    groups: int,
+) -> None:
+    _require_plain(x, dilation, transposed, groups)
+    windows = _windows(_padded(b, x, padding), weight, stride)  # [B, Y, X, C, KY, KX]
+    result = b.empty(out.axes(CHANNELS_LAST).shape, out.dtype)
+    filters = weight.axes([1, 2, 3, 0])
+    if result.numel >= MANY_PIXELS * weight.shape[0]:
+        terms = _widest_first(windows, 3, 4, 5)
+        windows, filters = windows.axes([0, 1, 2, *terms]), filters.axes([*(axis - 3 for axis in terms), 3])
+        filters = b.copy(b.empty(filters.shape, filters.dtype), filters)
+    b.steps.append(Product(result.unsqueeze(0), windows.unsqueeze(0), filters.unsqueeze(0)))
+    if bias:
+        b.map("{0} + {1}", result, bias, out=out.axes(CHANNELS_LAST))
+    else:
+        b.copy(out.axes(CHANNELS_LAST), result)
+
+
+@lowers("convolution_backward")
+def convolution_backward(
+    b: Builder,
+    out: tuple[View | None, ...],
+    grad_output: View,
+    x: View,
+    weight: View,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    groups: int,
+) -> None:
+    _require_plain(x, dilation, transposed, groups)
+    of_x, of_weight, of_bias = out
+    gradient = grad_output.axes(CHANNELS_LAST)
+    if gradient.strides[-1] != 1:
+        gradient = b.copy(b.empty(gradient.shape, gradient.dtype), gradient)
+    if of_bias:
+        b.reduce("sum", gradient, [0, 1, 2], of_bias)
+    if of_weight:
+        windows = _windows(_padded(b, x, padding), weight, stride)
+        rows = _widest_first(windows, 3, 4, 5)
+        target = of_weight.axes([*(axis - 2 for axis in rows), 0])
+        result = b.empty(target.shape, target.dtype)
+        b.steps.append(Product(result.unsqueeze(0), windows.axes([*rows, 0, 1, 2]).unsqueeze(0), gradient.unsqueeze(0)))
+        b.copy(target, result)
+    if of_x:
+        _spread_back(b, of_x, gradient, weight, stride, padding)
+
+
+def _spread_back(b: Builder, out: View, gradient: View, weight: View, stride: list[int], padding: list[int]) -> None:
+    """Each pixel of the gradient adds to its window, one line of the filter at a time."""
+    image = _blank(b, out, padding)
+    lines = _lines(_windows(image, weight, stride).axes([4, 0, 1, 2, 5, 3]))  # [KY, B, Y, X, KX * C]
+    filters = weight.axes([2, 0, 3, 1])
+    filters = _lines(b.copy(b.empty(filters.shape, filters.dtype), filters))  # [KY, O, KX * C]
+    b.steps.append(Product(lines, gradient.expand((weight.shape[2], *gradient.shape)), filters, adds=True))
+    b.copy(out, _inside(image, padding))
+
+
+def _require_plain(x: View, dilation: list[int], transposed: bool, groups: int) -> None:
+    is_plain = x.ndim == 4 and x.dtype == torch.float32 and set(dilation) == {1} and groups == 1 and not transposed
+    if not (is_plain and suits_large_products()):
+        raise UnsupportedError
+
+
+def _pair(numbers: Sequence[int]) -> tuple[int, int]:
+    """One number stands for both axes."""
+    return numbers[0], numbers[-1]
+
+
+def _blank(b: Builder, like: View, padding: list[int]) -> View:
+    """Zeros for an image and its margins, with each pixel's channels side by side. [B, C, H, W]."""
+    (count, channels, height, width), (above, beside) = like.shape, _pair(padding)
+    return b.copy(b.empty((count, height + 2 * above, width + 2 * beside, channels), like.dtype), 0).axes(
+        CHANNELS_FIRST
+    )
+
+
+def _inside(image: View, padding: list[int]) -> View:
+    for axis, margin in enumerate(_pair(padding), start=2):
+        image = image.slice(axis, margin, image.shape[axis] - 2 * margin)
+    return image
+
+
+def _padded(b: Builder, x: View, padding: list[int]) -> View:
+    if not any(padding):
+        return x
+    image = _blank(b, x, padding)
+    b.copy(_inside(image, padding), x)
+    return image
+
+
+def _windows(image: View, weight: View, stride: list[int]) -> View:
+    """[B, C, H, W] -> [B, Y, X, C, KY, KX], without a copy."""
+    (count, channels, height, width), (*_, tall, wide), (down, across) = image.shape, weight.shape, _pair(stride)
+    of_image, of_channel, of_line, of_pixel = image.strides
+    return image._replace(
+        shape=(count, (height - tall) // down + 1, (width - wide) // across + 1, channels, tall, wide),
+        strides=(of_image, down * of_line, across * of_pixel, of_channel, of_line, of_pixel),
+    )
+
+
+def _lines(x: View) -> View:
+    """Joins the last two axes, which are contiguous."""
+    return x._replace(shape=(*x.shape[:-2], x.shape[-2] * x.shape[-1]), strides=(*x.strides[:-2], 1))
+
+
+def _widest_first(x: View, *axes: int) -> list[int]:
+    """The order in which these axes walk through memory."""
+    return sorted(axes, key=lambda axis: -x.strides[axis])
