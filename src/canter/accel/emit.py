@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from canter.accel.graph import Buffer, View
-from canter.accel.loops import COMBINE, NARROW, POSITIONS, Constant, Element, Expr, Loop, Sweep
+from canter.accel.loops import COMBINE, NARROW, POSITIONS, Constant, Element, Expr, Loop, Repeat, Sweep
 from canter.accel.products import Product
 
 C_TYPES = {
@@ -29,12 +29,33 @@ class Kernel(NamedTuple):
     source: str  # The parameters and body of a function that returns a fault code.
     operands: list[tuple[Buffer, int]]  # Each pointer, as a buffer and an offset in elements.
     numbers: tuple[int, ...] = ()  # If there are any, a pointer to them is the last parameter.
+    body: tuple["Kernel", ...] = ()  # Kernels that it runs. Their schedule follows the numbers.
 
 
-def emit(step: Loop | Sweep | Product, home: Callable[[Buffer], Buffer]) -> Kernel:
+def emit(step: Loop | Sweep | Product | Repeat, home: Callable[[Buffer], Buffer]) -> Kernel:
     if isinstance(step, Product):
         return Kernel(*step.call(home))
+    if isinstance(step, Repeat):
+        return _repeating(step, home)
     return _LoopWriter(step.loops if isinstance(step, Sweep) else [step], step.writes, home).kernel()
+
+
+def _repeating(repeat: Repeat, home: Callable[[Buffer], Buffer]) -> Kernel:
+    count = len(repeat.strands)
+    pointers = [f"p{i}" for i in range(count)]
+    source = f"""({", ".join(f"char *{pointer}" for pointer in pointers)}, const int64_t *numbers) {{
+char *bases[] = {{{", ".join(pointers)}}};
+for (int64_t t = 0; t < numbers[0]; t++) {{
+int fault = run(numbers + {1 + count}, bases);
+if (fault) return fault;
+bases[0] = bases[1];
+for (int i = 1; i < {count}; i++) bases[i] += numbers[1 + i];
+}}
+return 0;
+}}"""
+    strides = (strand.stride * strand.buffer.dtype.itemsize for strand in repeat.strands)
+    operands = [(home(strand.buffer), strand.offset) for strand in repeat.strands]
+    return Kernel(source, operands, (repeat.count, *strides), repeat.body)
 
 
 class _LoopWriter:

@@ -82,6 +82,14 @@ class View(NamedTuple):
         """This view as a tensor, given a tensor that starts where the buffer does."""
         return memory.as_strided(self.shape, self.strides, memory.storage_offset() + self.offset)
 
+    def in_memory(self, value: Tensor) -> Tensor:
+        """The whole buffer, as it is when this view of it holds the value."""
+        if self.is_whole and value.stride() == self.strides and value.dtype == self.dtype and not self.offset:
+            return value.as_strided((self.buffer.size,), (1,))
+        memory = torch.zeros(self.buffer.size, dtype=self.dtype)
+        self.on(memory).copy_(value)
+        return memory
+
 
 @dataclass(frozen=True, eq=False)
 class Node:

@@ -5,12 +5,16 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
 from canter.accel.graph import Buffer, Node, Shape, View
 from canter.accel.products import Product
+
+if TYPE_CHECKING:
+    from canter.accel.emit import Kernel
 
 POSITIONS = Buffer(0, 0, torch.int64)  # Takes no memory: each element is its own position.
 Operand = View | float
@@ -170,7 +174,29 @@ class TorchCall:
         return [view.buffer for view in self.node.results if view]
 
 
-Step = Loop | Sweep | Product | TorchCall
+class Strand(NamedTuple):
+    """Where a pointer starts, and how far it moves at each repetition, in elements."""
+
+    buffer: Buffer
+    offset: int = 0
+    stride: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """Runs kernels again and again. The number of each buffer that they name is its place among the strands."""
+
+    count: int
+    body: tuple["Kernel", ...]
+    strands: list[Strand]  # The first is where the state starts. Afterwards it is where the second has just been.
+    writes: list[Buffer]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {strand.buffer for strand in self.strands if strand.buffer.size} - set(self.writes)
+
+
+Step = Loop | Sweep | Product | Repeat | TorchCall
 
 
 class UnsupportedError(Exception):

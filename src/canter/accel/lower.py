@@ -5,16 +5,20 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from canter.accel.emit import C_TYPES
+import torch
+
+from canter.accel.emit import C_TYPES, emit
 from canter.accel.fuse import fuse
-from canter.accel.graph import Buffer, Graph, Node
-from canter.accel.loops import Builder, Element, Loop, Step, TorchCall, UnsupportedError
+from canter.accel.graph import Buffer, Graph, Node, View, find
+from canter.accel.loops import Builder, Element, Loop, Repeat, Step, Strand, TorchCall, UnsupportedError
 from canter.accel.memory import Layout, lay_out
 from canter.accel.merge import merge, write_in_place
 from canter.accel.operations import RULES
 from canter.accel.operations.table import Rule
+from canter.accel.scan import Scan
 
 _TAKE_EMPTY = ("cat", "slice_backward")  # No other rule need think about operands with no elements.
+_SCRATCH = Buffer(0, 1, torch.uint8)  # Stands for the arena of a scan's body.
 _RENAMED = {"self": "x", "input": "x"}
 
 
@@ -31,16 +35,53 @@ class Lowered:
 
 def lower(graph: Graph) -> Lowered:
     builder = Builder()
+    needed: set[Buffer] = {view.buffer for view in graph.outputs} | {value.buffer for _, value in graph.writes}
     for node in graph.nodes:
         start = len(builder.steps)
         try:
-            _apply_rule(builder, node)
+            if isinstance(node, Scan):
+                used = {view.buffer for each in graph.nodes for view in each.operands}
+                builder.steps.append(_repeat(builder, node.keeping(used | needed)))
+            else:
+                _apply_rule(builder, node)
         except UnsupportedError:
             builder.steps[start:] = [TorchCall(node)]
-    needed: set[Buffer] = {view.buffer for view in graph.outputs} | {value.buffer for _, value in graph.writes}
     steps = merge(write_in_place(fuse(builder.steps, needed), needed), needed)
     write_backs = [Loop(Element(place), Element(value)) for place, value in graph.writes if place.numel]
     return Lowered(graph, *lay_out(graph, steps, write_backs))
+
+
+def _repeat(builder: Builder, scan: Scan) -> Repeat:
+    """The body's kernels read and write slices of the scan's operands and results where they lie."""
+    body, results = lower(scan.body), find(View, scan.results)
+    count, layout = results[0].shape[0], body.layout
+    scratch = builder.empty([max(layout.arena_bytes, 1)], torch.uint8).buffer
+
+    def moving(view: View) -> Strand:
+        view = view.slice(0, count - 1, count, step=-1) if scan.reverse else view
+        return Strand(view.buffer, view.offset, view.strides[0])
+
+    start, *captured = (Strand(view.buffer, view.offset) for view in (scan.args["start"], *scan.args["captured"]))
+    state, *inputs = (view.buffer for view in scan.body.inputs)
+    strands = {state: start}  # By the body's buffers.
+    strands |= zip((layout.home(view.buffer) for view in scan.body.outputs), map(moving, results), strict=True)
+    strands |= zip(inputs, [*map(moving, scan.args["sequences"]), *captured], strict=True)
+    strands[_SCRATCH] = Strand(scratch)
+
+    def locate(buffer: Buffer, offset: int) -> tuple[Buffer, int]:
+        offset *= buffer.dtype.itemsize
+        if buffer not in strands and buffer in layout.offsets:
+            buffer, offset = _SCRATCH, layout.offsets[buffer] + offset
+        strands.setdefault(buffer, Strand(buffer))  # One that the machine provides.
+        return Buffer(list(strands).index(buffer), 0, torch.uint8), offset
+
+    kernels = []
+    for step in body.steps:
+        if isinstance(step, TorchCall):
+            raise UnsupportedError
+        kernel = emit(step, layout.home)
+        kernels.append(kernel._replace(operands=[locate(*operand) for operand in kernel.operands]))
+    return Repeat(count, tuple(kernels), list(strands.values()), [scratch, *(view.buffer for view in results)])
 
 
 def _apply_rule(builder: Builder, node: Node) -> None:

@@ -35,7 +35,7 @@ class Plan:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [action for action in self.actions if isinstance(action, Kernel)]
+        return [each for action in self.actions if isinstance(action, Kernel) for each in (action, *action.body)]
 
 
 class Machine:
@@ -78,16 +78,23 @@ class Machine:
 
         return calls[0] if len(calls) == 1 else run_all
 
-    def _call_c(self, kernels: list[Kernel]) -> Callable[[], None]:
+    def _schedule(self, kernels: Sequence[Kernel], locate: Callable[[Buffer, int], tuple[int, int]]) -> list[int]:
+        """See `run` in `prelude.h`."""
         words: list[int] = []
         for kernel in kernels:
             if kernel.source:
-                words += [self._plan.library.addresses[kernel.source], len(kernel.operands), len(kernel.numbers)]
-                words += [word for operand in kernel.operands for word in self._locate(*operand)]
-                words += kernel.numbers
-        if not words:
+                body = self._schedule(kernel.body, lambda base, offset: (base.number, offset)) if kernel.body else []
+                numbers = [*kernel.numbers, *body]
+                words += [self._plan.library.addresses[kernel.source], len(kernel.operands), len(numbers)]
+                words += [word for operand in kernel.operands for word in locate(*operand)]
+                words += numbers
+        return [*words, 0]
+
+    def _call_c(self, kernels: list[Kernel]) -> Callable[[], None]:
+        words = self._schedule(kernels, self._locate)
+        if words == [0]:
             return lambda: None
-        run, schedule = self._plan.library.run, (ctypes.c_int64 * (len(words) + 1))(*words)
+        run, schedule = self._plan.library.run, (ctypes.c_int64 * len(words))(*words)
 
         def call() -> None:
             self._threads.value = torch.get_num_threads()

@@ -1,9 +1,10 @@
 """Records the operations that PyTorch dispatches, backward passes included, as a graph with no mutation."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,7 +52,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, admit: Callable[[Tensor], str]) -> None:
         """`admit` hears of each tensor that comes from outside, and says why it may not be written, if so."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.is_paused = False
+        self._is_paused = False
         self.refusal: NotCompilableError | None = None  # Kept here too, as the traced code may catch it.
         self.constants: dict[Buffer, Tensor] = {}
         self._admit = admit
@@ -65,13 +66,21 @@ class Recorder(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or PyTorch imports its compiler, which takes seconds.
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
     def refuse(self, reason: str) -> NotCompilableError:
         self.refusal = self.refusal or NotCompilableError(reason)
         return self.refusal
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.is_paused or op.namespace == "profiler":
+        if self._is_paused or op.namespace == "profiler":
             return op(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             if op is aten.lift_fresh.default:
@@ -124,6 +133,19 @@ class Recorder(TorchDispatchMode):
             results = tuple(view and view._replace(buffer=self._numbered(view.buffer)) for view in layouts)
             self._nodes[key] = Node(op, args, mutated, results)
         return self._nodes[key]
+
+    def record_whole(
+        self, make: Callable[..., Node], kind: Hashable, named: dict[str, Any], values: list[Tensor]
+    ) -> None:
+        """Notes `make(args, results)`, a node of many operations that ran unrecorded and gave these new tensors."""
+        with self.paused():
+            args = {name: convert(Tensor, self.read, value) for name, value in named.items()}
+            key = repr((kind, args))
+            if key not in self._nodes:
+                layouts = map(_layout, values)
+                self._nodes[key] = make(args, tuple(v._replace(buffer=self._numbered(v.buffer)) for v in layouts))
+            for value, result in zip(values, find(View, self._nodes[key].results), strict=True):
+                self._track(value, result.buffer)
 
     def _numbered(self, like: Buffer) -> Buffer:
         self._buffer_count += 1
@@ -196,12 +218,19 @@ class Recorder(TorchDispatchMode):
             memory.patches = [*(patch for patch in memory.patches if patch[0] != place), (place, value)]
             memory.writes = [*(write for write in memory.writes if write[0] != place), (place, value)]
 
-    def finish(self, results: list[Tensor]) -> Graph:
-        """The graph that computes these tensors, and all that was written to tensors from outside."""
-        outputs = []
-        for tensor in results:  # Each is a copy, because a result may be a view of state that is then overwritten.
-            layout = View.contiguous(Buffer(0, tensor.numel(), tensor.dtype), tensor.shape)
-            outputs += find(View, self._node(aten.clone.default, {"self": self.read(tensor)}, (), [layout]).results)
+    def finish(self, results: list[Tensor], copies: bool = True) -> Graph:
+        """The graph that computes these tensors, and all that was written to tensors from outside.
+
+        Each output has a contiguous buffer of its own. With `copies`, even one that would anyway is a copy,
+        because it may be the new value of state.
+        """
+        outputs: list[View] = []
+        for tensor in results:
+            view, layout = self.read(tensor), View.contiguous(Buffer(0, tensor.numel(), tensor.dtype), tensor.shape)
+            is_own = view == layout._replace(buffer=view.buffer) and view.is_whole
+            if copies or not is_own or any(view.buffer == other.buffer for other in (*self._inputs, *outputs)):
+                (view,) = find(View, self._node(aten.clone.default, {"self": view}, (), [layout]).results)
+            outputs.append(view)
         memories = self._memories.values()
         if not all(_bytes(memory.real) == _bytes(memory.expected) for memory in memories):
             raise self.refuse("a tensor changed in a way that the trace did not record")

@@ -1,6 +1,7 @@
 """Runs a method once, on copies, and records its graph."""
 
 import contextlib
+import functools
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,9 @@ from canter.accel.graph import Buffer, Graph, NotCompilableError, View
 from canter.accel.nesting import Nest, Structure, assembler
 from canter.accel.record import Recorder
 from canter.accel.rewrites import Rewrites
+from canter.accel.scan import record_scan
 from canter.accel.state import Inventory, Slot, StandIn, flat
+from canter.core.marks import active_scanner
 from canter.core.random import Random
 
 
@@ -81,10 +84,12 @@ class Tracer:
         self._drawn: dict[torch.UntypedStorage, Draw] = {}
         args, kwargs = assembler(self._arguments.structure)(leaves)
         given = Nest((args, kwargs))
+        token = active_scanner.set(functools.partial(record_scan, recorder))
         try:
             with _globals_kept(), recorder, Rewrites(recorder):
                 returned = self._method(module, *args, **dict(kwargs))
         finally:
+            active_scanner.reset(token)
             if recorder.refusal:
                 raise recorder.refusal
         if not given.is_unchanged():
@@ -108,11 +113,10 @@ class Tracer:
 
     def _draw(self, leaf: int, kind: str, shape: Sequence[int]) -> Tensor:
         draw = self._noise.standard_normal if kind == "normal" else self._noise.random
-        self._recorder.is_paused = True
-        tensor = torch.from_numpy(draw(tuple(shape), dtype=np.float32)).clone()
-        self._drawn[tensor.untyped_storage()] = Draw(leaf, kind, math.prod(shape))
-        self._recorder.memory(tensor)  # Even a draw that is never used moves the generator on.
-        self._recorder.is_paused = False
+        with self._recorder.paused():
+            tensor = torch.from_numpy(draw(tuple(shape), dtype=np.float32)).clone()
+            self._drawn[tensor.untyped_storage()] = Draw(leaf, kind, math.prod(shape))
+            self._recorder.memory(tensor)  # Even a draw that is never used moves the generator on.
         return tensor
 
     def _admit(self, tensor: Tensor) -> str:

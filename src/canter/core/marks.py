@@ -1,7 +1,7 @@
 """The mark on methods that an engine may compile."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
@@ -11,6 +11,15 @@ Engine = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], An
 
 # The engine belongs to the context, not to the module, so that modules can be copied and saved.
 active_engine: ContextVar[Engine | None] = ContextVar("active_engine", default=None)
+
+Scanner = Callable[[Callable[..., Sequence[Any]], Any, Sequence[Any], bool], list[Any]]
+"""`scan(step, start, sequences, reverse)` runs `step(state, *slices)` along the first axis, and stacks each output.
+
+The first output is the next state. A step changes nothing and draws nothing, and no gradient passes through.
+"""
+
+# Set while a method is traced by an engine that can keep such a loop as a loop.
+active_scanner: ContextVar[Scanner | None] = ContextVar("active_scanner", default=None)
 
 
 def tensor_only(method: Method) -> Method:

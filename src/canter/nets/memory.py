@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.records import History
+from canter.nets.recurrence import recur
 
 MemoryKind = Literal["gru", "lstm"]
 
@@ -13,7 +14,8 @@ MemoryKind = Literal["gru", "lstm"]
 class Cell(nn.Module):
     """A recurrent cell whose state is one tensor, [..., state_size]. Its output is the first `size` of that.
 
-    The input's part of the gates is separate from `step`, so that a whole sequence needs only one product.
+    The gates are fed by a drive from the input and an echo of the last output. Both are separate from `advance`,
+    so that a whole sequence needs only one product for its drives.
     """
 
     gates: int
@@ -25,22 +27,24 @@ class Cell(nn.Module):
         self.from_input = nn.Linear(inputs, self.gates * size)
         self.from_state = nn.Linear(size, self.gates * size)
 
-    def step(self, drive: Tensor, state: Tensor) -> Tensor:
+    def advance(self, drive: Tensor, echo: Tensor, state: Tensor) -> Tensor:
         raise NotImplementedError
 
     def forward(self, x: Tensor, state: Tensor) -> Tensor:
-        return self.step(self.from_input(x), state)
+        return self.advance(self.from_input(x), self.from_state(state[..., : self.size]), state)
 
     def unroll(self, x: Tensor, history: History, key: str) -> Tensor:
         """The state after each observation of the history. [S, B, inputs] -> [S, B, state_size]."""
-        stored, states = history.carry[key], []
-        state = stored[0]
-        for t, drive in enumerate(self.from_input(x).unbind()):
-            state = self.step(drive, torch.where(history.linked[t, :, None], state, stored[t]))
-            if t < history.burn_in:
-                state = state.detach()
-            states.append(state)
-        return torch.stack(states)
+        stored, weights = history.carry[key], (self.from_state.weight, self.from_state.bias)
+
+        def along(part: slice, start: Tensor) -> Tensor:
+            return recur(self.advance, self.from_input(x[part]), *weights, start, stored[part], history.linked[part])
+
+        if not history.burn_in:
+            return along(slice(None), stored[0])
+        with torch.no_grad():
+            refreshed = along(slice(history.burn_in), stored[0])
+        return torch.cat([refreshed, along(slice(history.burn_in, None), refreshed[-1])])
 
 
 class GRU(Cell):
@@ -48,13 +52,13 @@ class GRU(Cell):
 
     gates, states = 3, 1
 
-    def step(self, drive: Tensor, state: Tensor) -> Tensor:
+    def advance(self, drive: Tensor, echo: Tensor, state: Tensor) -> Tensor:
         widths = [2 * self.size, self.size]
         gate_drive, new_drive = drive.split_with_sizes(widths, -1)
-        gate_echo, new_echo = self.from_state(state).split(widths, -1)
+        gate_echo, new_echo = echo.split_with_sizes(widths, -1)
         reset, keep = (gate_drive + gate_echo).sigmoid().chunk(2, -1)
-        new: Tensor = (new_drive + reset * new_echo).tanh()
-        return new + keep * (state - new)  # type: ignore[no-any-return]
+        new = (new_drive + reset * new_echo).tanh()
+        return new + keep * (state - new)
 
 
 class LSTM(Cell):
@@ -62,10 +66,9 @@ class LSTM(Cell):
 
     gates, states = 4, 2
 
-    def step(self, drive: Tensor, state: Tensor) -> Tensor:
-        output, cell = state.chunk(2, -1)
-        write, keep, new, read = (drive + self.from_state(output)).chunk(4, -1)
-        cell = keep.sigmoid() * cell + write.sigmoid() * new.tanh()
+    def advance(self, drive: Tensor, echo: Tensor, state: Tensor) -> Tensor:
+        write, keep, new, read = (drive + echo).chunk(4, -1)
+        cell = keep.sigmoid() * state[..., self.size :] + write.sigmoid() * new.tanh()
         return torch.cat([read.sigmoid() * cell.tanh(), cell], -1)
 
 
