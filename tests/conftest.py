@@ -13,6 +13,15 @@ def pytest_addoption(parser):
     parser.addoption("--everything", action="store_true", help="run the whole conformance suite on every algorithm")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _one_thread():
     import torch

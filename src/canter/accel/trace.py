@@ -67,7 +67,7 @@ class Tracer:
         self._method, self._arguments = method, arguments
         self._stand_in = StandIn(module, inventory)
         self._real = {slot.tensor.untyped_storage() for slot in inventory.slots}
-        self._grads = {grad.untyped_storage() for grad in _grads(inventory) if grad is not None}
+        self._grads = {grad.untyped_storage() for grad in grads_in(inventory) if grad is not None}
         self._noise = np.random.default_rng(0)
         if any(tensor.requires_grad for tensor in arguments.tensors):
             raise NotCompilableError("an argument requires a gradient. Detach it")
@@ -76,7 +76,7 @@ class Tracer:
         self._stand_in.reset_integers()
         module = self._stand_in.module
         before = Inventory(module)
-        grads_before, modes = _grads(before), [each.training for each in before.modules]
+        grads_before, modes = grads_in(before), [each.training for each in before.modules]
         self._met: list[Tensor] = []
         self._recorder = recorder = Recorder(self._admit)
         leaves = [self._stand_in_for(position, leaf) for position, leaf in enumerate(self._arguments.leaves)]
@@ -86,7 +86,7 @@ class Tracer:
         given = Nest((args, kwargs))
         token = active_scanner.set(functools.partial(record_scan, recorder))
         try:
-            with _globals_kept(), recorder, Rewrites(recorder):
+            with globals_kept(), recorder, Rewrites(recorder):
                 returned = self._method(module, *args, **dict(kwargs))
         finally:
             active_scanner.reset(token)
@@ -94,7 +94,7 @@ class Tracer:
                 raise recorder.refusal
         if not given.is_unchanged():
             raise NotCompilableError("it edits a list, dict or record among its arguments. Make a new one")
-        _require_same_attributes(before, grads_before, Inventory(module))
+        require_same_attributes(before, grads_before, Inventory(module))
         if modes != [each.training for each in before.modules]:
             raise NotCompilableError("it calls `train()` or `eval()` and does not switch back")
         result = Nest(returned)
@@ -163,7 +163,7 @@ class _RecordedRandom(Random):
 
 
 @contextlib.contextmanager
-def _globals_kept() -> Iterator[None]:
+def globals_kept() -> Iterator[None]:
     """Puts the global generators back, and refuses code that drew from those that a graph cannot draw from."""
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     validates = Distribution._validate_args
@@ -180,17 +180,17 @@ def _globals_kept() -> Iterator[None]:
         torch.set_rng_state(torch_state)
 
 
-def _grads(inventory: Inventory) -> list[Tensor | None]:
+def grads_in(inventory: Inventory) -> list[Tensor | None]:
     return [slot.tensor.grad for slot in inventory.slots]
 
 
-def _require_same_attributes(before: Inventory, grads_before: list[Tensor | None], after: Inventory) -> None:
+def require_same_attributes(before: Inventory, grads_before: list[Tensor | None], after: Inventory) -> None:
     if path := before.difference(after):
         raise NotCompilableError(
             f"it sets {path}, which compiled code would not do again. "
             "Keep what changes in a buffer that exists beforehand, and change that in place"
         )
-    for slot, old, new in zip(after.slots, grads_before, _grads(after), strict=True):
+    for slot, old, new in zip(after.slots, grads_before, grads_in(after), strict=True):
         if new is not None and new is not old:
             raise NotCompilableError(f"it leaves a gradient in {slot.path}.grad. Set it to None before returning")
 

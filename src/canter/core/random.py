@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from canter.core.devices import send
 from canter.core.seeds import derive_generator
 
 
@@ -23,13 +24,17 @@ class Random:
 
     def normal(self, shape: Sequence[int]) -> Tensor:
         """Standard normal draws."""
-        draws = self.generators["normal"].standard_normal(tuple(shape), dtype=np.float32)
-        return torch.from_numpy(draws).to(self.device)
+        return send(self.on_host("normal", shape), self.device)
 
     def uniform(self, shape: Sequence[int]) -> Tensor:
         """Draws from [0, 1)."""
-        draws = self.generators["uniform"].random(tuple(shape), dtype=np.float32)
-        return torch.from_numpy(draws).to(self.device)
+        return send(self.on_host("uniform", shape), self.device)
+
+    def on_host(self, kind: str, shape: Sequence[int]) -> Tensor:
+        """Draws are made on the CPU whatever the device, so that a seed means the same everywhere."""
+        generator = self.generators[kind]
+        draw = generator.standard_normal if kind == "normal" else generator.random
+        return torch.from_numpy(draw(tuple(shape), dtype=np.float32))
 
     def state_dict(self) -> dict[str, Any]:
         return {kind: generator.bit_generator.state for kind, generator in self.generators.items()}

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from canter.core.arrival import Array
+from canter.core.devices import send, send_into
 from canter.core.records import Batch, History, Info, Obs
 from canter.experience.journal import Journal
+from canter.experience.mirror import Mirror
 from canter.experience.windows import Goals, Window
 
 
@@ -22,6 +24,11 @@ class Reading:
     reward_divisor: float = 1.0
     clip_reward: bool = False
     device: str = "cpu"
+    mirror: Mirror | None = None  # Where observations are gathered from. Their goals then cannot be changed.
+
+    @property
+    def on_host(self) -> bool:
+        return self.device == "cpu" and self.mirror is None
 
     def clip_in_place(self, rewards: Array) -> Array:
         return np.sign(rewards, out=rewards) if self.clip_reward else rewards
@@ -69,8 +76,28 @@ class Gather:
 
     def upload(self) -> None:
         for tensor, shared in self._uploads:
-            # Through a pinned copy, so that the buffer can be refilled while the device is still busy.
-            tensor.copy_(shared.pin_memory(), non_blocking=True)
+            send_into(tensor, shared)
+
+
+class MirroredGather(Gather):
+    """Gathers on the device, so that only the slots are sent to it."""
+
+    def __init__(self, journal: Journal, shape: tuple[int, ...], mirror: Mirror) -> None:
+        super().__init__(journal, shape, "cpu")
+        self._mirror = mirror
+        self._targets: list[tuple[Tensor, Tensor]] = []
+
+    def group(self, prefix: str) -> dict[str, Tensor]:
+        columns = {name: column for name, column in self._mirror.columns.items() if name.startswith(prefix)}
+        tensors = {name: column.new_zeros((*self.shape, *column.shape[1:])) for name, column in columns.items()}
+        self._targets += [(columns[name], tensor.flatten(0, len(self.shape) - 1)) for name, tensor in tensors.items()]
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+
+    def fill(self, rows: Array) -> None:
+        self._mirror.catch_up()
+        slots = send(torch.from_numpy(self.journal.slots(rows).flatten()), self._mirror.device)
+        for column, target in self._targets:
+            torch.index_select(column, 0, slots, out=target)
 
 
 class ObsBuffer:
@@ -78,7 +105,8 @@ class ObsBuffer:
 
     def __init__(self, journal: Journal, shape: tuple[int, ...], reading: Reading) -> None:
         self.journal, self.frames = journal, reading.frames
-        self._stacked = Gather(journal, (*shape, reading.frames), reading.device)
+        stacks, mirror = (*shape, reading.frames), reading.mirror
+        self._stacked = MirroredGather(journal, stacks, mirror) if mirror else Gather(journal, stacks, reading.device)
         self._single = Gather(journal, shape, reading.device)
         self.gathers = [self._stacked, self._single]
         self.leaves, self.carry = self._stacked.group("obs/"), self._single.group("carry/")

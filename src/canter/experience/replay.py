@@ -61,7 +61,7 @@ class Replay:
         only_from = self._episodes if episodes else None
         self.sampler = Sampler(journal, reading.frames, generator, self._windows, priorities, only_from)
         extras = (self._windows, priorities, newest, episodes, hindsight, shaper, reading.sequence_steps)
-        self._is_plain = reading.frames == 1 and reading.device == "cpu" and not any(extras)
+        self._is_plain = reading.frames == 1 and reading.on_host and not any(extras)
         self._plain: dict[int, PlainBatches] = {}  # By size.
 
     @functools.cached_property

@@ -147,7 +147,7 @@ class Rollout:
         count, unrolled = shape[0], len(shape) > 2
         buffer = Transitions(self.journal, shape[1:], self.reading, unrolled=unrolled, added=added)
         is_small = count <= _MOST_MINIBATCHES and count * sum(array.nbytes for array in buffer.buffers) <= EPOCH_BYTES
-        in_bulk = is_small and not unrolled and self.reading.device == "cpu"
+        in_bulk = is_small and not unrolled and self.reading.on_host
         return buffer, _Epoch(buffer, count, self.reading, added) if in_bulk else None
 
     def _fill(self, buffer: Transitions, places: Array, added: dict[str, Array], weights: Array | None) -> Batch:

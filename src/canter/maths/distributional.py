@@ -28,9 +28,9 @@ def cross_entropy(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return loss, loss + (target * target.clamp(min=1e-30).log()).sum(-1)
 
 
-def midpoints(count: int) -> Tensor:
+def midpoints(count: int, device: torch.device | None = None) -> Tensor:
     """The fractions in the middle of `count` equal slices of [0, 1]."""
-    return (torch.arange(count) + 0.5) / count
+    return (torch.arange(count, device=device) + 0.5) / count
 
 
 def quantile_loss(quantiles: Tensor, fractions: Tensor, targets: Tensor, smooth: bool = True) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 def per_sample_gradients(values: Tensor, weights: Sequence[Tensor]) -> Tensor:
     """The gradient of each value in all P weights, from one batched pass whose work grows with N². [N] -> [N, P]."""
-    one_each = torch.eye(len(values)).to(values)
+    one_each = torch.eye(len(values), dtype=values.dtype, device=values.device)
     grads = torch.autograd.grad(values, weights, one_each, retain_graph=True, allow_unused=True, is_grads_batched=True)
     rows = (
         values.new_zeros(len(values), weight.numel()) if grad is None else grad

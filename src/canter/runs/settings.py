@@ -44,7 +44,7 @@ class RunSettings(Settings):
     reward_workers: Annotated[int, Within(0, 1024)] | None = None  # Processes for it; 0 for none. None: one a core.
     pending_episodes: CountOrZero = 8  # An episode's late reward is taken when this many more have ended.
 
-    device: str = "cpu"  # cpu, cuda, cuda:N, or auto: a GPU for large images if there is one.
+    device: str = "cpu"  # cpu, cuda, cuda:N, or auto: a GPU if there is one and the updates are large.
     threads: Annotated[int, Within(1, 1024)] | None = None  # None: chosen by the size of an update.
     compile: Literal["auto", "on", "off"] = "auto"  # auto compiles unless the run is too short to repay it.
     asynchronous: bool = False  # Learn in a second thread while the environments step, on slightly older weights.

@@ -1,15 +1,20 @@
 """One acting step for all streams, between fixed buffers, so that it is a single compiled call."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
 from canter.agents.pilot import Pilot
 from canter.core.arrival import Array, Arrival
+from canter.core.devices import send
 from canter.core.errors import SettingError
 from canter.core.marks import tensor_only
 from canter.core.random import Random
 from canter.nets.layers import evaluating
+
+Tensors = dict[str, Tensor]
 
 
 class Actor(nn.Module):
@@ -23,32 +28,45 @@ class Actor(nn.Module):
         self.warming = torch.zeros((), dtype=torch.bool) if warms_up else None
         self.memory = self.pilot.initial_memory(self.count)
         with torch.random.fork_rng(devices=[]):
-            examples = self._decide(Random(0, device=device))
+            examples = self._decide(*self._sent(), Random(0, device=device))
         self.buffers_out = {name: torch.zeros(each.shape, dtype=each.dtype) for name, each in examples.items()}
         self.buffers_out.update({f"memory/{name}": value for name, value in self.memory.items()})
         self.outputs: dict[str, Array] = {name: buffer.numpy() for name, buffer in self.buffers_out.items()}
+        if device != "cpu":
+            self.step = self.step_on_device  # type: ignore[method-assign]
 
     def group(self, prefix: str) -> dict[str, Array]:
         return {name.removeprefix(prefix): array for name, array in self.outputs.items() if name.startswith(prefix)}
 
     @tensor_only
     def step(self, random: Random) -> None:
-        for name, value in self._decide(random).items():
+        for name, value in self._decide(self.leaves, self.mask, self.memory, self.warming, random).items():
             self.buffers_out[name].copy_(value)
 
-    def _decide(self, random: Random) -> dict[str, Tensor]:
-        leaves, memory = (
-            {name: each.to(self.device) for name, each in group.items()} for group in (self.leaves, self.memory)
-        )
-        mask = None if self.mask is None else self.mask.to(self.device)
+    def step_on_device(self, random: Random) -> None:
+        """The transfers stay outside the marked method, since a CUDA graph cannot wait for them."""
+        for name, value in self.decide(*self._sent(), random).items():
+            self.buffers_out[name].copy_(value)
+
+    def _sent(self) -> tuple[Tensors, Tensor | None, Tensors, Tensor | None]:
+        device = torch.device(self.device)
+        leaves, memory = ({name: send(x, device) for name, x in group.items()} for group in (self.leaves, self.memory))
+        mask, warming = (None if x is None else send(x, device) for x in (self.mask, self.warming))
+        return leaves, mask, memory, warming
+
+    @tensor_only
+    def decide(self, *inputs: Any) -> Tensors:
+        return self._decide(*inputs)
+
+    def _decide(
+        self, leaves: Tensors, mask: Tensor | None, memory: Tensors, warming: Tensor | None, random: Random
+    ) -> Tensors:
         with evaluating(self.pilot.agent):
             decision, memory = self.pilot(leaves, mask, memory, random, greedy=False)
         action = decision.action
         self._check(action)
-        if self.warming is not None:
-            action = torch.where(
-                self.warming.to(self.device), self.pilot.actions.uniform(self.count, mask, random), action
-            )
+        if warming is not None:
+            action = torch.where(warming, self.pilot.actions.uniform(self.count, mask, random), action)
         groups = {"extras": decision.extras, "parts": self.pilot.actions(action), "memory": memory}
         outputs = {f"{kind}/{name}": each for kind, group in groups.items() for name, each in group.items()}
         return (

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from canter.accel import Accelerator, find_compiler
+from canter.accel.cuda import Cuda, CudaGraphs
 from canter.agents.agent import Agent
 from canter.agents.settings import ReplaySettings, WholeRolloutSettings
 from canter.core.errors import SettingError
@@ -22,6 +23,8 @@ _THREADED_IMAGE = 4096  # Values in one observation.
 _MOST_THREADS = 8
 # Rough costs in seconds, which only have to place a run on the right side of a few seconds.
 _EAGER_ACT, _EAGER_UPDATE, _COMPILING = 4e-4, 3e-3, 3.0
+# Likewise for the device: a CPU's time follows the work, and a GPU's the kernels that it launches.
+_CPU_WORK, _GPU_ACT, _GPU_UPDATE = 2e-10, 2e-4, 1e-3
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,16 @@ def choose(config: Config, agent: Agent, streams: int) -> Choices:
     has_images = any(leaf.kind == "image" and leaf.size >= _THREADED_IMAGE for leaf in agent.spaces.leaves)
     work = config.agent.batch_size * sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
     threads = run.threads or (usable_threads() if has_images or work >= _THREADED_WORK else 1)
-    device = run.device if run.device != "auto" else "cuda" if has_images and torch.cuda.is_available() else "cpu"
-    wanted = run.compile == "on" or (run.compile == "auto" and _eager_seconds(config, streams) > _COMPILING)
-    return Choices(own_device(device), threads, compiled=wanted and device == "cpu")
+    acts, updates = run.steps / streams, _updates(config, streams)
+    device = run.device
+    if device == "auto":
+        gpu_pays = has_images or updates * work * _CPU_WORK > acts * _GPU_ACT + updates * _GPU_UPDATE
+        device = "cuda" if gpu_pays and torch.cuda.is_available() else "cpu"
+    if device == "cpu":
+        compiling_pays = acts * _EAGER_ACT + updates * _EAGER_UPDATE > _COMPILING
+        return Choices(device, threads, run.compile == "on" or (run.compile == "auto" and compiling_pays))
+    # A graph cannot wait for other ranks, and a second thread's work on the device can spoil a capture.
+    return Choices(own_device(device), threads, run.compile != "off" and launched_ranks() == 1 and not run.asynchronous)
 
 
 def usable_threads() -> int:
@@ -46,15 +56,13 @@ def usable_threads() -> int:
     return max(1, min(cores // launched_ranks(on_this_machine=True), _MOST_THREADS))
 
 
-def _eager_seconds(config: Config, streams: int) -> float:
+def _updates(config: Config, streams: int) -> float:
     steps, settings = config.run.steps, config.agent
     if isinstance(settings, ReplaySettings):
-        updates = max(0, steps - settings.warmup_steps) * settings.updates_per_round / settings.update_every_steps
-    elif isinstance(settings, WholeRolloutSettings):
-        updates = steps / (streams * settings.rollout_steps)
-    else:
-        updates = steps * getattr(settings, "epochs", 1) / settings.batch_size
-    return steps / streams * _EAGER_ACT + updates * _EAGER_UPDATE
+        return max(0, steps - settings.warmup_steps) * settings.updates_per_round / settings.update_every_steps
+    if isinstance(settings, WholeRolloutSettings):
+        return steps / (streams * settings.rollout_steps)
+    return steps * getattr(settings, "epochs", 1) / settings.batch_size
 
 
 def check_device(name: str) -> None:
@@ -84,10 +92,10 @@ class Engine:
     def __init__(self, choices: Choices, seed: int) -> None:
         check_device(choices.device)
         self.choices = choices
-        self._accelerators: list[Accelerator] = []
+        self._accelerators: list[Accelerator | CudaGraphs] = []
         self.accelerator = self.add_accelerator()
-        self.is_compiling = choices.compiled and find_compiler() is not None
         on_gpu = choices.device != "cpu"
+        self.is_compiling = choices.compiled and (on_gpu or find_compiler() is not None)
         if on_gpu:
             torch.cuda.init()  # type: ignore[no-untyped-call]
         index = torch.device(choices.device).index or 0
@@ -95,11 +103,12 @@ class Engine:
         self._waiting = torch.Generator(choices.device).manual_seed(derive_seed(seed, "torch")).get_state()
         self._entered: ExitStack | None = None
 
-    def add_accelerator(self) -> Accelerator | None:
+    def add_accelerator(self) -> Accelerator | CudaGraphs | None:
         """Each thread needs its own. None for an eager run."""
         if not self.choices.compiled:
             return None
-        self._accelerators.append(Accelerator())
+        device = self.choices.device
+        self._accelerators.append(Accelerator() if device == "cpu" else CudaGraphs(Cuda(device)))
         return self._accelerators[-1]
 
     def __enter__(self) -> None:
@@ -129,8 +138,7 @@ class Engine:
         self.generator_state, self._waiting = self._waiting, self.generator_state
 
     def compiling_seconds(self) -> float:
-        programs = (program for accelerator in self._accelerators for program in accelerator.programs)
-        return sum(program.trace_seconds + program.build_seconds for program in programs)
+        return sum(each.trace_seconds + each.build_seconds for engine in self._accelerators for each in engine.programs)
 
     def recheck(self, retrace: bool = False) -> None:
         """Notices Python attributes that changed since they were compiled in; with `retrace`, globals too."""

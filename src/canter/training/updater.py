@@ -20,6 +20,7 @@ from canter.experience.batches import Reading
 from canter.experience.experience import Experience
 from canter.experience.hindsight import ACHIEVED, DESIRED, Hindsight
 from canter.experience.journal import Journal
+from canter.experience.mirror import mirror_if_it_fits
 from canter.experience.priorities import Priorities
 from canter.experience.replay import Replay
 from canter.experience.risk import MeanVariance
@@ -44,6 +45,8 @@ class Updater:
         settings, seed = agent.given_settings, config.run.seed
         sequence_steps = settings.sequence_steps if settings.memory else None
         self._reading = Reading(settings.gamma, settings.frame_stack, sequence_steps, 1.0, settings.clip_reward, device)
+        if not getattr(settings, "hindsight", None):  # It changes goals in a batch on the host.
+            self._reading.mirror = mirror_if_it_fits(journal, device)
         self._generator = derive_generator(seed, "sampling")
         self._curiosity = CuriosityTraining(agent, journal, seed, device) if settings.curiosity else None
         risk = (settings.risk_aversion, settings.risk_window)

@@ -98,7 +98,7 @@ class QUOTAContinuous(DDPG):
         with torch.no_grad():
             target = self.target(batch, random)
         quantiles = self.critics.outputs(batch.obs, batch.action)[0]
-        losses = quantile_loss(quantiles, midpoints(self.settings.quantiles).to(quantiles), target)
+        losses = quantile_loss(quantiles, midpoints(self.settings.quantiles, quantiles.device), target)
         metrics = {"critic_loss": batch.mean(losses), "option_loss": self.option_loss(batch)}
         self.critic_optimizer.step(metrics["critic_loss"])
         self.option_optimizer.step(metrics["option_loss"])

@@ -51,7 +51,7 @@ class TQC(SAC):
     def critic_loss(self, batch: Batch, target: Tensor) -> Tensor:
         """Each sample's quantile loss, averaged over critics, quantiles and the target's samples."""
         quantiles, count = self.critics.outputs(batch.obs, batch.action), self.settings.quantiles
-        return quantile_loss(quantiles, midpoints(count).to(quantiles), target).mean(0) / count
+        return quantile_loss(quantiles, midpoints(count, quantiles.device), target).mean(0) / count
 
     def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Tensor:
         """The target is pessimistic already, so the actor sees the mean of all quantiles."""

@@ -52,6 +52,6 @@ class QRDQN(QuantileAgent):
         with torch.no_grad():
             target = self.target(batch)
         quantiles = select_row(self.q.quantiles(batch.obs), batch.action)
-        fractions = midpoints(self.settings.quantiles).to(quantiles)
+        fractions = midpoints(self.settings.quantiles, quantiles.device)
         loss = quantile_loss(quantiles, fractions, target, smooth=self.settings.loss == "huber")
         return loss, loss

@@ -103,7 +103,7 @@ class QUOTA(NStepDQN):
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
         (quantiles, option_q), returns = self.q.quantiles_and_options(batch.obs), batch.extras["return_"]
-        fractions = midpoints(self.settings.quantiles).to(quantiles)
+        fractions = midpoints(self.settings.quantiles, quantiles.device)
         critic_loss = batch.mean(quantile_loss(select_row(quantiles, batch.action), fractions, returns[..., :-1]))
         option_loss = batch.mean(td_error(select(option_q, batch.extras["option"]), returns[..., -1]).square() / 2)
         self.optimizer.step(critic_loss + option_loss if self.settings.options > 1 else critic_loss)
