@@ -23,7 +23,11 @@ class Journal:
         """`sources` are arrays [N, ...] that the caller refills; `append` copies from them."""
         self._count = count = len(sources["first"])
         self._sources, self.capacity = sources, capacity
-        self.clear(0)
+        self.stop = 0  # The number of the next row.
+        self._floor = 0
+        # Each stream's latest row is one of those added together from `_together` on, unless it has moved since.
+        self._together = 0
+        self._moved: dict[int, int | None] = dict.fromkeys(range(count))
         self._backs = np.zeros(count, np.int32)
         self._back = self._backs.data
         sources = {**sources, "stream": np.arange(count, dtype=np.int32), "back": self._backs}
@@ -140,10 +144,8 @@ class Journal:
         return {name: self.take(name, rows) for name in self.columns}
 
     def clear(self, start: int) -> None:
-        self.stop = self._floor = start  # `stop` is the number of the next row.
-        # Each stream's latest row is one of those added together from `_together` on, unless it has moved since.
-        self._together = start
-        self._moved: dict[int, int | None] = dict.fromkeys(range(self._count))
+        self.stop = self._floor = self._together = start
+        self.newest = [None] * self._count
 
     def write(self, start: int, columns: dict[str, Array]) -> None:
         rows = np.arange(start, start + len(columns["first"]))
