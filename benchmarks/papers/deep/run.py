@@ -1,6 +1,6 @@
 """Runs the small studies here, keeps their scores in results.csv, and prints the table that the docs show.
 
-python benchmarks/papers/deep/run.py [PAPER ...] [--stored] [--out FOLDER]
+python benchmarks/papers/deep/run.py [PAPER ...] [--stored] [--out FOLDER] [--jobs N]
 """
 
 import argparse
@@ -20,9 +20,9 @@ RESULTS = HERE / "results.csv"
 PAPERS = [path.stem.removesuffix("-small") for path in sorted(HERE.glob("*-small.toml"))]
 
 
-def scores(paper, out):
+def scores(paper, out, jobs):
     study = read_study_file(HERE / f"{paper}-small.toml", {"algorithms": ()})
-    launch = Launch(study.pop("algorithms"), study.pop("envs", None), study, {"out": out / paper})
+    launch = Launch(study.pop("algorithms"), study.pop("envs", None), study, {"out": out / paper, "jobs": jobs})
     launch.run()
     for run in launch.runs:
         member, score = run.member, read_score(run.folder)
@@ -37,9 +37,10 @@ def main():
     parser.add_argument("papers", nargs="*", default=PAPERS, help=", ".join(PAPERS))
     parser.add_argument("--stored", action="store_true", help="train nothing, and print the scores that are kept")
     parser.add_argument("--out", type=Path, default=Path("runs/papers"))
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once")
     arguments = parser.parse_args()
     for paper in [] if arguments.stored else arguments.papers:
-        fresh = pd.DataFrame(scores(paper, arguments.out))
+        fresh = pd.DataFrame(scores(paper, arguments.out, arguments.jobs))
         others = [pd.read_csv(RESULTS).query("paper != @paper")] if RESULTS.exists() else []
         pd.concat([*others, fresh]).round(2).sort_values("paper", kind="stable").to_csv(RESULTS, index=False)
 
