@@ -108,6 +108,14 @@ def test_other_scoring_needs_no_training():
     assert snapshot(run.folder) == before
 
 
+def test_a_run_can_be_scored_again_as_it_samples():
+    (run,) = launch(seeds=1).runs
+    greedy = read_score(run.folder)
+    launch(seeds=1, score_sampled=True)
+    expected = canter.evaluate(canter.load(run.folder, sample=True), "CartPole-v1", episodes=3)
+    assert read_score(run.folder).returns == expected.returns.tolist() != greedy.returns
+
+
 def variant(bonus):
     class Mine(canter.agents.PPO):
         def extra_repr(self):

@@ -36,10 +36,11 @@ class Scoring:
     episodes: int = 100
     episode_seed: int = 0
     best: bool = False  # The best-evaluated policy, in place of the final one.
+    sampled: bool = False
 
     @property
     def policy(self) -> str:
-        return "best" if self.best else "final"
+        return "sampling " * self.sampled + ("best" if self.best else "final")
 
     def gave(self, score: Score) -> bool:
         played = len(score.returns)
@@ -94,7 +95,9 @@ class Job:
     def _policy(self, config: Config) -> Policy:
         own_code = config.split()[1].keys() & settings_of(config.agent_class.Settings).keys()
         code = {name: getattr(config.agent, name) for name in own_code}
-        return load(self.folder, best=self.scoring.best, algorithm=config.agent_class, **code)
+        return load(
+            self.folder, best=self.scoring.best, sample=self.scoring.sampled, algorithm=config.agent_class, **code
+        )
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Member:
 class Score:
     returns: list[float]  # Of each episode. Runs with the same `episode_seed` played the same episodes.
     step: int  # The steps that the run had taken when it was scored; 0 for a baseline.
-    policy: str = "final"  # Or "best": the one that did best in the evaluations during training.
+    policy: str = "final"  # Or "best": the one that did best in the evaluations. Either may follow "sampling".
     episode_seed: int = 0
     success_rate: float | None = None
     capped: int = 0  # Episodes that were stopped before they had ended.

@@ -94,7 +94,7 @@ def _cells(pair: Pair, callbacks: tuple[Callback, ...]) -> Iterator[Cell]:
 def _cell(pair: Pair, point: Mapping[str, Any], values: Mapping[str, Any], callbacks: tuple[Callback, ...]) -> Cell:
     settings = dict(values)
     own = MethodSettings(**{name: settings.pop(name) for name in settings_of(MethodSettings) if name in settings})
-    scoring, known = Scoring(own.score_episodes, own.score_seed, own.best), settings_of(RunSettings)
+    scoring, known = Scoring(own.score_episodes, own.score_seed, own.best, own.score_sampled), settings_of(RunSettings)
     if not isinstance(file := settings.pop("config", None), str | Path | None):
         raise SettingError(f"config={file!r} is not valid: it must be the path of a settings file.")
     job: Job | BaselineJob

@@ -24,6 +24,7 @@ class MethodSettings(Settings):
     best: bool = False  # Score each run's best-evaluated policy, in place of its final one.
     score_episodes: Count = 100  # Episodes on which each run is scored.
     score_seed: CountOrZero = 0  # Chooses those episodes, which are the same for all runs.
+    score_sampled: bool = False  # In those episodes a trained policy draws its actions, as in training.
     restart: bool = False  # Move the earlier runs aside, and start again.
 
     def __post_init__(self) -> None:
