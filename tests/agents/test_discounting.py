@@ -12,12 +12,14 @@ from torch.testing import assert_close
 
 import canter
 from canter.agents import PPO, PPOFHTD, PPOTD, AuxPPO, DisPPO
+from canter.agents.presets import presets_of
 from canter.core.random import Random
 from canter.envs.objectives import FiniteHorizon
 from canter.envs.puzzles import Gamble
 from canter.envs.source import EnvSource
 from canter.envs.twins import check_twins, twin_of
 from canter.experience import trials
+from canter.runs.config import resolve_config
 
 exact = pytest.mark.usefixtures("float64")
 
@@ -195,3 +197,9 @@ def test_with_a_reward_of_one_for_ever_each_horizon_is_worth_its_length():
 def test_a_horizon_that_the_critic_lacks_is_refused():
     with pytest.raises(canter.CanterError, match="horizons=4 stops short of horizon=8"):
         canter.train("ppo-fhtd", Gamble, horizon=8, horizons=4)
+
+
+@pytest.mark.parametrize("preset", ["none", *presets_of("ppo-fhtd")])
+def test_no_preset_lets_the_fixed_horizon_advantage_discount_or_look_further(preset):
+    settings = resolve_config("ppo-fhtd", None, {"preset": preset}).agent
+    assert (settings.gamma, settings.gae_lambda) == (1, 0)

@@ -21,6 +21,7 @@ class PPOFHTD(PPO):
 
     class Settings(PPO.Settings):
         gamma: float = 1.0
+        gae_lambda: float = 0.0
         horizon: Horizon = 64  # The value in advantages counts the rewards of this many steps.
         horizons: Horizon | None = None  # The critic learns every horizon up to this one. None: as horizon.
 
