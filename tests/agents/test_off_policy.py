@@ -96,10 +96,11 @@ def test_gradients_of_each_sample_equal_a_loop_of_backward_passes():
 
 
 @exact
-def test_geoff_pac_follows_its_traces_written_out_for_one_stream_at_a_time():
-    agent = make(GeoffPAC, lr=0.1, gamma_hat=0.8, emphasis_lambda=0.7, shift_lambda=0.6)
+@pytest.mark.parametrize("centered", [False, True])
+def test_geoff_pac_follows_its_traces_written_out_for_one_stream_at_a_time(centered):
+    agent = make(GeoffPAC, lr=0.1, gamma_hat=0.8, emphasis_lambda=0.7, shift_lambda=0.6, center_values=centered)
     shake(agent)
-    slow, steps = agent.clone(), steps_for(agent, 5)
+    slow, steps, baseline = agent.clone(), steps_for(agent, 5), 0
     last = [dict.fromkeys("FBkcDe", 0) for _ in range(STREAMS)]
     for batch in steps:
         log_prob, ascent = slow.actor(batch.obs).log_prob(batch.action), 0
@@ -113,10 +114,25 @@ def test_geoff_pac_follows_its_traces_written_out_for_one_stream_at_a_time():
             shift = was["c"] * was["k"] * was["D"]
             now["B"] = shift + 0.8 * was["k"] * was["B"]
             ascent += (0.3 * now["c"] + 0.7 * now["F"]) * now["k"] * error[n] * now["D"]
-            ascent += 0.8 * value[n] * (0.4 * shift + 0.6 * now["B"])
+            ascent += 0.8 * (value[n] - baseline) * (0.4 * shift + 0.6 * now["B"])
             last[n] = now
+        baseline += centered * 0.05 * (value.mean() - baseline)
         nn.utils.vector_to_parameters(weights(slow.actor) + 0.1 * ascent / STREAMS, slow.actor.parameters())
     assert_close(trained_actor(agent, steps), weights(slow.actor), **EXACT)
+
+
+@exact
+@pytest.mark.parametrize("centered", [False, True])
+def test_only_centred_values_keep_a_cost_that_every_state_shares_from_moving_the_actor(centered):
+    agent = make(GeoffPAC, center_values=centered)
+    for critic in (agent.critics["value"], agent.critics_target.network["value"]):
+        critic.head.weight.data.zero_()
+        critic.head.bias.data.fill_(-100)
+    batch = batch_for(agent, (STREAMS,), reward=torch.full((STREAMS,), -10.0), discount=torch.full((STREAMS,), 0.9))
+    for _ in range(300):
+        agent.advantage_of_state(batch)
+    before = weights(agent.actor)
+    assert torch.allclose(trained_actor(agent, [batch] * 2), before, atol=1e-4) == centered
 
 
 @exact

@@ -17,6 +17,8 @@ from canter.core.settings import NonNegative, Positive, Share, Within
 from canter.core.spaces import Spaces
 from canter.maths.gradients import per_sample_gradients
 
+_FOLLOWING = 0.05  # The share of each batch in a running mean.
+
 
 class GeoffPAC(EmphaticAC):
     """Emphatic-AC on the states that the policy itself would meet, for discrete and bounded actions."""
@@ -29,14 +31,17 @@ class GeoffPAC(EmphaticAC):
         shift_lambda: Share = 0.6  # How far back the ratio's own gradient is traced.
         ratio_clip: Positive | None = 2.0  # The largest ratio of states in the actor's step.
         normalizing_weight: NonNegative = 1e-3  # Of the loss that holds the mean of that ratio at 1.
+        center_values: bool = True  # The ratio's gradient is weighted by values less their running mean.
 
     settings: Settings
     restart: Tensor
+    mean_value: Tensor
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         # A reset ignores how the episode ended, so each first state inherits the mean of what the last ones hand on.
         self.register_buffer("restart", torch.ones(()))
+        self.register_buffer("mean_value", torch.zeros(()))
 
     def make_critics(self) -> dict[str, nn.Module]:
         return super().make_critics() | {"ratio": self.make_positive_critic()}
@@ -55,11 +60,21 @@ class GeoffPAC(EmphaticAC):
         onward = 1 + settings.gamma_hat * (inherited - 1)
         ended = (batch.terminated | batch.truncated).to(onward.dtype)
         surprise = batch.mean(ended * (onward - self.restart)) / batch.mean(ended).clamp(min=1 / count)
-        self.restart += 0.05 * surprise
+        self.restart += _FOLLOWING * surprise
         # Each sample is left out of the mean that pushes it, or the push would be biased.
         others = (count * batch.mean(ratio - 1) - batch.weight * (ratio - 1)) / max(count - 1, 1)
         loss = settings.normalizing_weight * batch.mean(others.detach() * ratio)
         return super().critic_loss(batch, rho) + onward_loss(batch, self.critics["ratio"], onward, self.restart) + loss
+
+    def advantage_of_state(self, batch: Batch) -> Tensor:
+        """The ratio's mean is always 1, so a constant in the values adds nothing to the true gradient.
+
+        Clipped ratios and actions beyond the bounds bias its estimate, though, in proportion to that constant.
+        """
+        value = self.value(batch.obs) - self.mean_value
+        if self.settings.center_values:
+            self.mean_value += _FOLLOWING * batch.mean(value)
+        return value
 
     def actor_loss(self, batch: Batch, log_prob: Tensor, emphasis: Tensor, traces: Traces) -> Tensor:
         """The traces hold how earlier actions shift the weight of this state: a gradient for each stream, [P, N]."""
@@ -67,7 +82,7 @@ class GeoffPAC(EmphaticAC):
         gradients = per_sample_gradients(log_prob, weights).T
         with torch.no_grad():
             shift = torch.lerp(traces["last_shift"], traces["shift"], settings.shift_lambda)
-            ascent = (batch.weight * settings.gamma_hat * self.value(batch.obs) * shift).mean(-1)
+            ascent = (batch.weight * settings.gamma_hat * self.advantage_of_state(batch) * shift).mean(-1)
             rho = at_most(self.rho(batch, log_prob), settings.trace_rho_clip)
             traces["last_shift"] = self.interest(batch.obs) * rho * gradients
             # The ratio describes the endless chain of episodes, so no reset cuts this trace.
