@@ -42,6 +42,7 @@ def rewards(env, seed=0):
         (Discounted(Counting(), 0.5), [1, 1, 1]),
         (MeanValue(Counting(), 0.5), [0, 0, (3 + 4 + 4) / 3]),
         (Flipped(Counting(6), 0.5), [1, 2, 4, 8, -16, -32]),  # ln 0.05 / ln 0.5 is 4.3.
+        (Discounted(Counting(6), 0.5, flipped=True), [1, 1, 1, 1, -1, -1]),
     ],
 )
 def test_each_episode_is_paid_as_worked_by_hand(env, expected):

@@ -51,9 +51,9 @@ def _discount(gamma: float) -> float:
 class Discounted(_Timed):
     """An episode's return is the discounted one. For scoring only: an agent cannot learn from these rewards."""
 
-    def __init__(self, env: Env | str, gamma: float = 0.99) -> None:
+    def __init__(self, env: Env | str, gamma: float = 0.99, *, flipped: bool = False) -> None:
         self.gamma = _discount(gamma)
-        super().__init__(env)
+        super().__init__(Flipped(env, gamma) if flipped else env)
 
     def pay(self, reward: float, ended: bool) -> float:
         return self.gamma**self.time * reward
