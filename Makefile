@@ -33,7 +33,7 @@ lint: .venv/.installed-dev
 docs: .venv/.installed
 	$(BIN)/python docs/generate_settings.py
 
-# PEERS may name an environment of your own, which is then left as it is.
+# PEERS may name an environment of your own, which is then left as it is. ARGS=--help lists what can be chosen.
 bench: .venv/.installed-dev $(if $(filter .venv-peers,$(PEERS)),.venv-peers/.installed)
 	$(BIN)/python benchmarks/speed/run.py --peers $(PEERS)/bin/python $(ARGS)
 

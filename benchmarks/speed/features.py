@@ -54,7 +54,7 @@ def rate(algorithm: str, env: Any, warmup_steps: int, timed_steps: float, **sett
 @functools.cache
 def breakout_rate(scale: float, asynchronous: bool) -> float:
     settings = BREAKOUT.settings | AS_THE_PEERS | {"double": False, "asynchronous": asynchronous}
-    return rate("dqn", BREAKOUT.env, timed_steps=(BREAKOUT.long - BREAKOUT.short) * scale, **settings)
+    return rate("dqn", BREAKOUT.env, timed_steps=800 * scale, **settings)
 
 
 def napping_rate(scale: float, asynchronous: bool) -> float:

@@ -1,7 +1,10 @@
-"""What is timed. Settings have Canter's names, and each side translates them."""
+"""What is timed, and the marks. Settings have Canter's names, and each side translates them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
+
+SHARE_MARK = 0.7  # Of the limit. A workload that reaches it need not reach its ratio.
 
 
 @dataclass(frozen=True)
@@ -9,9 +12,14 @@ class Workload:
     algorithm: str
     env: str
     settings: dict[str, Any]
-    short: int  # Steps by which start-up and compilation are over.
-    long: int
-    sides: tuple[str, ...] = ("canter", "sb3", "sbx")
+    first_step: int  # Where timing begins: start-up and compilation are over by then.
+    peers: tuple[str, ...]
+    mark: float | None  # The least ratio to the fastest peer.
+    share_suffices: bool = True  # Whether SHARE_MARK is another way to meet it.
+    references: tuple[str, ...] = ()  # Shown beside the peers, but they do another job, and no ratio counts them.
+    seeds: int = 1
+    seed_steps: int = 0  # With many seeds: how much longer each one's long run is than its short one.
+    numpy_env: bool = False  # Canter steps Gymnasium's NumPy form of CartPole. The peers do not.
 
     @property
     def is_atari(self) -> bool:
@@ -19,8 +27,14 @@ class Workload:
 
     @property
     def round_steps(self) -> int:
-        """Steps between two rounds of learning. Marks lie a multiple of it apart, so that they hold whole rounds."""
+        """Steps between two rounds of learning. A lap is a multiple of it, so that it holds whole rounds."""
         return self.settings["num_envs"] * self.settings.get("rollout_steps", self.settings.get("update_every_steps"))
+
+    @property
+    def updates_per_step(self) -> Fraction:
+        if "epochs" in self.settings:
+            return Fraction(self.settings["epochs"], self.settings["batch_size"])
+        return Fraction(1, self.round_steps)
 
     def whole_rounds(self, steps: float) -> int:
         return max(1, round(steps / self.round_steps)) * self.round_steps
@@ -28,45 +42,55 @@ class Workload:
 
 AS_THE_PEERS = {"preset": "none", "eval_every_steps": 0, "normalize_obs": False, "normalize_reward": False}
 
-_PPO = {"hidden": [64, 64], "lr": 3e-4}
+_PPO = {"hidden": [64, 64], "lr": 3e-4, "num_envs": 8, "rollout_steps": 128, "epochs": 4, "batch_size": 256}
+_LSTM = {"memory": "lstm", "memory_size": 64, "sequence_steps": 16}
 _REPLAY = {"num_envs": 1, "lr": 3e-4, "replay_capacity": 100_000, "warmup_steps": 100}
 _DQN = _REPLAY | {"update_every_steps": 4, "target_every_steps": 1_000, "epsilon": 0.05}
+_ALL_PEERS = ("sb3", "sbx", "torchrl")
+
+_CARTPOLE = Workload("ppo", "CartPole-v1", _PPO, 3_072, _ALL_PEERS, mark=6, references=("rejax",))
 
 WORKLOADS = {
-    "ppo-cartpole": Workload(
-        "ppo",
-        "CartPole-v1",
-        _PPO | {"num_envs": 8, "rollout_steps": 128, "epochs": 4, "batch_size": 256},
-        3_072,
-        52_224,
-    ),
+    "ppo-cartpole": _CARTPOLE,
     "ppo-cheetah": Workload(
         "ppo",
         "HalfCheetah-v5",
         _PPO | {"num_envs": 1, "rollout_steps": 2_048, "epochs": 10, "batch_size": 64},
         4_096,
-        10_240,
+        _ALL_PEERS,
+        mark=9,
     ),
-    "dqn-cartpole": Workload("dqn", "CartPole-v1", _DQN | {"batch_size": 64, "hidden": [64, 64]}, 400, 8_400),
+    "dqn-cartpole": Workload(
+        "dqn", "CartPole-v1", _DQN | {"batch_size": 64, "hidden": [64, 64]}, 400, ("sb3", "sbx"), mark=15
+    ),
     "sac-cheetah": Workload(
-        "sac", "HalfCheetah-v5", _REPLAY | {"update_every_steps": 1, "batch_size": 256, "hidden": [256, 256]}, 130, 530
+        "sac",
+        "HalfCheetah-v5",
+        _REPLAY | {"update_every_steps": 1, "batch_size": 256, "hidden": [256, 256]},
+        130,
+        _ALL_PEERS,
+        mark=1.2,
     ),
     "dqn-breakout": Workload(
         "dqn",
         "BreakoutNoFrameskip-v4",
         _DQN | {"batch_size": 32, "hidden": [512], "replay_capacity": 10_000},
         140,
-        940,
-        sides=("canter", "sb3"),  # On a CPU, SBX's convolutions are over ten times slower than either's.
+        ("sb3",),  # On a CPU, SBX's convolutions are over ten times slower than either's.
+        mark=1.6,
     ),
     "ppo-breakout": Workload(
         "ppo",
         "BreakoutNoFrameskip-v4",
-        _PPO | {"num_envs": 8, "rollout_steps": 128, "epochs": 4, "batch_size": 256, "hidden": [512]},
+        _PPO | {"hidden": [512]},
         1_032,
-        3_080,
-        sides=("canter", "sb3"),  # SBX has no shared network: it trains two in turn, and copies each to the other.
+        ("sb3",),  # SBX has no shared network: it trains two in turn, and copies each to the other.
+        mark=1.6,
     ),
+    "ppo-lstm": Workload("ppo", "CartPole-v1", _PPO | _LSTM, 2_048, ("sb3",), mark=3, share_suffices=False),
+    "32-seeds": replace(_CARTPOLE, mark=10, seeds=32, seed_steps=51_200, numpy_env=True),
+    "32-seeds-ordinary": replace(_CARTPOLE, mark=None, seeds=32, seed_steps=20_480),
 }
 
 WHOLE_PROCESS, WHOLE_PROCESS_STEPS = "ppo-cartpole", 100_000
+WHOLE_PROCESS_MARK = 0.5  # Canter's time must be under this share of Stable-Baselines3's.

@@ -1,0 +1,53 @@
+"""Canter, through its public functions."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from stopwatch import Counts, Stopwatch, tally
+from workloads import AS_THE_PEERS, Workload
+
+import canter
+
+
+def settings_for(workload: Workload) -> dict[str, Any]:
+    settings = workload.settings | AS_THE_PEERS
+    if workload.algorithm == "dqn":
+        return settings | {"double": False}
+    return settings | {"activation": "relu", "shared": True} if workload.is_atari else settings
+
+
+def counts_of(agent: canter.Agent) -> Counts:
+    from canter.nets.optimizers import Adam
+
+    optimizers = [module for module in agent.modules() if isinstance(module, Adam)]
+    return [(int(each.count), sum(weight.numel() for weight in each.weights)) for each in optimizers]
+
+
+def train(workload: Workload, steps: int, stopwatch: Stopwatch | None) -> Counts:
+    class Ticking(canter.Callback):
+        def on_step(self, training: Any) -> None:
+            stopwatch.tick(training.step, lambda: counts_of(training.agent))
+
+    settings = settings_for(workload) | ({"compile": "on", "callbacks": [Ticking()]} if stopwatch else {})
+    with tempfile.TemporaryDirectory() as out:
+        if workload.seeds > 1:
+            return train_seeds(workload, steps, out)
+        return counts_of(canter.train(workload.algorithm, workload.env, steps=steps, out=out, **settings).agent)
+
+
+def train_seeds(workload: Workload, steps: int, out: str) -> Counts:
+    """`steps` of each seed. The counts are those of the seed that made the fewest updates."""
+    from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+
+    from canter.runs.logs import read_metrics
+
+    env, settings = workload.env, settings_for(workload) | {"compile": "on", "score_episodes": 1, "progress": False}
+    if workload.numpy_env:
+        env, settings = CartPoleVectorEnv, settings | {"env_kwargs": {"num_envs": settings["num_envs"]}}
+    canter.compare([workload.algorithm], env, seeds=workload.seeds, vectorize=True, steps=steps, out=out, **settings)
+    folders = [policy.parent for policy in Path(out).rglob("policy.safetensors")]
+    if len(folders) != workload.seeds:
+        raise RuntimeError(f"{len(folders)} of {workload.seeds} seeds left a policy.")
+    updates = min(int(read_metrics(folder / "metrics.csv")["updates"].max()) for folder in folders)
+    return [(updates, tally(counts_of(canter.load(folders[0]).agent))[1])]
