@@ -7,6 +7,7 @@ from torch import nn
 from canter.accel import Accelerator
 from canter.core.marks import tensor_only
 from canter.core.records import History
+from canter.maths.gradients import per_sample_gradients
 from canter.nets.memory import GRU, LSTM
 
 pytestmark = pytest.mark.filterwarnings("error::canter.core.errors.CanterWarning")
@@ -25,6 +26,10 @@ class Unrolls(nn.Module):
         if penalty:
             loss = torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
         return states.detach(), torch.autograd.grad(loss, [x, *self.parameters()])
+
+    @tensor_only
+    def per_stream(self, x, history):
+        return per_sample_gradients(self.cell.unroll(x, history, "state")[-1, :3, 0], list(self.parameters()))
 
     @tensor_only
     def states(self, x, history):
@@ -59,8 +64,9 @@ def test_states_and_gradients_equal_eager_and_the_graph_does_not_grow(cell, burn
     assert long.left_to_pytorch == []
 
 
-def test_a_gradient_through_time_can_be_differentiated_again():
+def test_gradients_through_time_can_be_differentiated_again_and_batched():
     compare(GRU, "gradients", 2, penalty=True)
+    compare(GRU, "per_stream", 2)
 
 
 def test_a_step_that_cannot_be_lowered_leaves_the_loop_to_pytorch():

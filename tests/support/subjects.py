@@ -82,6 +82,15 @@ VARIANTS = {
 }
 
 
+class WhollyCompiled(canter.Callback):
+    """Every compiled run of the suite also shows that no method ran eagerly, and no operation was left to PyTorch."""
+
+    def on_end(self, training):
+        accelerator = training.engine.accelerator
+        assert accelerator.fallbacks == []
+        assert [str(program) for program in accelerator.programs if program.left_to_pytorch] == []
+
+
 @dataclass(frozen=True)
 class Subject:
     name: str
@@ -115,8 +124,10 @@ class Subject:
         return self.applicable(TINY | targets | wishes | fixed) | fixed
 
     def train(self, env, *, callbacks=(), **wishes):
+        settings = self.settings(**wishes)
+        checks = [WhollyCompiled()] if settings["compile"] == "on" else []
         with without_curve():
-            return canter.train(self.name, env, callbacks=callbacks, **self.settings(**wishes))
+            return canter.train(self.name, env, callbacks=[*callbacks, *checks], **settings)
 
     def train_with_everything(self, **wishes):
         """A few updates with nested observations, masks, both kinds of memory and evaluation."""

@@ -22,7 +22,7 @@ def recur(
     """
     data = start.detach(), stored.detach(), linked[..., None]
     scan = active_scanner.get()
-    if scan is None or torch.is_autocast_enabled("cpu"):
+    if scan is None or torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
         return _step_by_step(advance, drive, weight, bias, *data)
     return _Scanned.apply(scan, advance, drive, weight, bias, *data)  # type: ignore[no-any-return, no-untyped-call]
 
@@ -59,10 +59,15 @@ class _Scanned(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         drive, weight, bias, start, stored, linked, echo, before = ctx.saved_tensors
-        if torch.is_grad_enabled():  # The gradient is to be differentiated in turn, which a loop cannot be.
-            inputs = [each if each.requires_grad else each.detach().requires_grad_() for each in (drive, weight, bias)]
-            states = _step_by_step(ctx.advance, inputs[0], inputs[1], inputs[2], start, stored, linked)
-            return None, None, *torch.autograd.grad(states, inputs, grads, create_graph=True), None, None, None
+        # The loop takes one gradient at a time, and cannot be differentiated in turn.
+        if (is_differentiated := torch.is_grad_enabled()) or torch._C._functorch.is_legacy_batchedtensor(grads[0]):
+            with torch.enable_grad():
+                # Views, at which this pass stops: the drive may itself depend on the weights.
+                inputs = [
+                    x.view_as(x) if x.requires_grad else x.clone().requires_grad_() for x in (drive, weight, bias)
+                ]
+                states = _step_by_step(ctx.advance, inputs[0], inputs[1], inputs[2], start, stored, linked)
+            return None, None, *torch.autograd.grad(states, inputs, grads, create_graph=is_differentiated), *[None] * 3
         size = weight.shape[1]
 
         def step_back(from_next: Tensor, grad: Tensor, linked: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
@@ -76,4 +81,4 @@ class _Scanned(torch.autograd.Function):
         sequences = [grads[0], linked, drive, echo, before]
         _, to_drive, to_echo = ctx.scan(step_back, torch.zeros_like(start), sequences, True)
         rows = to_echo.flatten(0, 1)
-        return None, None, to_drive, rows.T @ before.flatten(0, 1)[:, :size], rows.sum(0), None, None, None
+        return None, None, to_drive, rows.T @ before.flatten(0, 1)[:, :size], rows.sum(0), *[None] * 3
