@@ -1,6 +1,6 @@
 """Times each workload on a GPU, with CUDA graphs and eagerly. SAC's aim is five times as fast.
 
-python benchmarks/speed/cuda.py [sac-cheetah ...] [--seconds 20] [--repeats 3]
+python benchmarks/speed/gpu.py [sac-cheetah ...] [--seconds 20] [--repeats 3]
 """
 
 import argparse
