@@ -91,6 +91,22 @@ def test_an_untuned_processor_leaves_only_large_products_to_pytorch(monkeypatch)
     assert_as_pytorch(torch.mm, [(whole(170, 160), whole(160, 161))], left_to_pytorch=["mm"])
 
 
+def test_large_loops_are_shared_unless_their_parts_depend_on_each_other():
+    def loops(x, index):
+        return (x + 1).relu(), x.sum(1), x.sum(0), x.flatten().cumsum(0), x.T.contiguous(), x[index], x.flatten() * 2
+
+    assert_as_pytorch(loops, [(whole(301, 223), torch.arange(301).flip(0))])
+
+
+def test_a_bad_index_in_any_thread_raises():
+    module, x, index = Each(lambda x, index: x[index]), whole(301, 223), torch.arange(301)
+    with using_threads(2), Accelerator():
+        module([(x, index)])
+        for place in (0, 300):
+            with pytest.raises(IndexError, match="out of range"):
+                module([(x, index.index_fill(0, torch.tensor(place), 301))])
+
+
 def test_two_callers_may_want_the_helpers_at_once():
     def multiply_often(module, accelerator, cases):
         with using_threads(2), accelerator:

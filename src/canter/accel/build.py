@@ -14,10 +14,12 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from importlib import resources
 from pathlib import Path
+from typing import NamedTuple
 
 from canter.accel.emit import Kernel
 from canter.accel.graph import NotCompilableError
-from canter.accel.products import PRODUCT_SOURCE
+from canter.accel.products import MULTIPLY
+from canter.accel.sharing import RUN_PIECES
 
 # No -ffast-math, and no fused multiply-add unless written: NaN survives, and a formula gives the same bits
 # in whichever loop it is fused into.
@@ -26,8 +28,8 @@ FLAGS = [
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w", "-shared", "-fPIC", "-pipe"),
     *["-mprefer-vector-width=512"] * (platform.machine() in ("x86_64", "AMD64")),  # Used only where there are such.
 ]
-# Kernels that need more than the prelude. They are built once, by a compiler of their own.
-COMMON_SOURCES, COMMON_HEADERS = (PRODUCT_SOURCE,), ("threads.h", "products.h")
+# These kernels are written by hand, and have names in place of sources. They are built together, once.
+WRITTEN, WRITTEN_IN = (MULTIPLY, RUN_PIECES), ("threads.h", "products.h")
 KERNELS_PER_JOB = 12  # Fewer do not repay starting another compiler.
 MAX_JOBS = 4
 
@@ -38,6 +40,22 @@ def find_compiler() -> list[str] | None:
         if command and shutil.which(command[0]):
             return command
     return [sys.executable, "-m", "ziglang", "cc"] if importlib.util.find_spec("ziglang") else None
+
+
+class _Unit(NamedTuple):
+    """What one compiler builds."""
+
+    text: str
+    names: dict[str, str]  # Of its functions, by their kernels' sources.
+
+    @classmethod
+    def of(cls, kernels: list[Kernel]) -> "_Unit":
+        names = {kernel.source: f"kernel{number}" for number, kernel in enumerate(kernels)}
+        return cls("".join(map(_definition, names.values(), kernels)), names)
+
+    @classmethod
+    def of_written(cls) -> "_Unit":
+        return cls("".join(map(_header, WRITTEN_IN)), {name: name for name in WRITTEN})
 
 
 class Library:
@@ -52,29 +70,28 @@ class Library:
     @contextlib.contextmanager
     def building(self, kernels: Iterable[Kernel]) -> Iterator[None]:
         """Builds in the background while the block runs, and waits at its end."""
-        missing = list({k.source: k for k in kernels if k.source and k.source not in self.addresses}.values())
+        every = (each for kernel in kernels for each in (kernel, *kernel.pieces))
+        missing = {k.source: k for k in every if k.source and k.source not in self.addresses}
         if not missing:
             yield
             return
-        common = [kernel for kernel in missing if kernel.source in COMMON_SOURCES]
-        loops = [kernel for kernel in missing if kernel.source not in COMMON_SOURCES]
-        count = min(1 + len(loops) // KERNELS_PER_JOB, os.cpu_count() or 1, MAX_JOBS)
-        shares = filter(None, [common, *(loops[number::count] for number in range(count))])
+        loops = [kernel for source, kernel in missing.items() if source not in WRITTEN]
+        count = min(1 + len(loops) // KERNELS_PER_JOB, os.cpu_count() or 1, MAX_JOBS) if loops else 0
+        units = [_Unit.of_written()] if len(loops) < len(missing) else []
+        units += [_Unit.of(loops[number::count]) for number in range(count)]
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="canter-", ignore_cleanup_errors=True))
             jobs = []
-            for number, share in enumerate(shares):
+            for number, unit in enumerate(units):
                 path = Path(folder, f"kernels{len(self.addresses) + number}.so")
-                jobs.append((share, path, stack.enter_context(self._start(share, path))))
+                jobs.append((unit, path, stack.enter_context(self._start(unit, path))))
             yield
-            for share, path, process in jobs:
-                self._load(share, path, process)
+            for unit, path, process in jobs:
+                self._load(unit, path, process)
 
-    def _start(self, kernels: list[Kernel], path: Path) -> "subprocess.Popen[str]":
+    def _start(self, unit: _Unit, path: Path) -> "subprocess.Popen[str]":
         source = path.with_suffix(".c")
-        headers = "prelude.h", *(COMMON_HEADERS if kernels[0].source in COMMON_SOURCES else ())
-        prelude = "".join(resources.files(__package__).joinpath(name).read_text(encoding="utf-8") for name in headers)
-        source.write_text(prelude + "".join(map(_definition, range(len(kernels)), kernels)), encoding="utf-8")
+        source.write_text(_header("prelude.h") + unit.text, encoding="utf-8")
         command = [*self._compiler, *FLAGS, str(source), "-o", str(path), "-lm"]
         # In a session of its own, so that a Ctrl-C that the run survives does not pass for a broken compiler.
         return subprocess.Popen(
@@ -86,23 +103,27 @@ class Library:
             start_new_session=True,
         )
 
-    def _load(self, kernels: list[Kernel], path: Path, process: "subprocess.Popen[str]") -> None:
+    def _load(self, unit: _Unit, path: Path, process: "subprocess.Popen[str]") -> None:
         output, _ = process.communicate()
         if process.returncode == -signal.SIGINT:  # It came in the moment before the compiler had its own session.
-            process = self._start(kernels, path)
+            process = self._start(unit, path)
             output, _ = process.communicate()
         if process.returncode:
             raise NotCompilableError(f"the C compiler `{shlex.join(self._compiler)}` failed: {output.strip()[:500]}")
         library = ctypes.CDLL(str(path))
         self.run = library.run
-        for number, kernel in enumerate(kernels):
-            self.addresses[kernel.source] = ctypes.cast(library[f"kernel{number}"], ctypes.c_void_p).value or 0
+        for source, name in unit.names.items():
+            self.addresses[source] = ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 
-def _definition(number: int, kernel: Kernel) -> str:
+def _header(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _definition(name: str, kernel: Kernel) -> str:
     operands = ", ".join(f"operands[{position}]" for position in range(len(kernel.operands)))
     operands += ", numbers" if kernel.numbers else ""
     return (
-        f"\nINLINE int body{number}{kernel.source}\n"
-        f"EXPORT int kernel{number}(void **operands, const void *numbers) {{ return body{number}({operands}); }}\n"
+        f"\nINLINE int {name}_body{kernel.source}\n"
+        f"EXPORT int {name}(void **operands, const void *numbers) {{ return {name}_body({operands}); }}\n"
     )

@@ -30,6 +30,7 @@ class Kernel(NamedTuple):
     operands: list[tuple[Buffer, int]]  # Each pointer, as a buffer and an offset in elements.
     numbers: tuple[int, ...] = ()  # If there are any, a pointer to them is the last parameter.
     body: tuple["Kernel", ...] = ()  # Kernels that it runs. Their schedule follows the numbers.
+    pieces: tuple["Kernel", ...] = ()  # Those that it has threads run.
 
 
 def emit(step: Loop | Sweep | Product | Repeat, home: Callable[[Buffer], Buffer]) -> Kernel:

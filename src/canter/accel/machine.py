@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from canter.accel.build import Library
-from canter.accel.emit import Kernel, emit
+from canter.accel.emit import Kernel
 from canter.accel.graph import Buffer, Node, View
 from canter.accel.loops import TorchCall
 from canter.accel.lower import Lowered
 from canter.accel.products import THREADS
+from canter.accel.sharing import emit_shared
 
 _BAD_INDEX = 1  # As in `prelude.h`.
 _THREADS_BASE, _ARENA_BASE, _FIRST_INPUT_BASE = range(3)
@@ -31,7 +32,9 @@ class Plan:
     @classmethod
     def of(cls, lowered: Lowered, library: Library) -> "Plan":
         home = lowered.layout.home
-        return cls(lowered, [s.node if isinstance(s, TorchCall) else emit(s, home) for s in lowered.steps], library)
+        return cls(
+            lowered, [s.node if isinstance(s, TorchCall) else emit_shared(s, home) for s in lowered.steps], library
+        )
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -84,7 +87,7 @@ class Machine:
         for kernel in kernels:
             if kernel.source:
                 body = self._schedule(kernel.body, lambda base, offset: (base.number, offset)) if kernel.body else []
-                numbers = [*kernel.numbers, *body]
+                numbers = [*kernel.numbers, *body, *(self._list_pieces(kernel.pieces) if kernel.pieces else ())]
                 words += [self._plan.library.addresses[kernel.source], len(kernel.operands), len(numbers)]
                 words += [word for operand in kernel.operands for word in locate(*operand)]
                 words += numbers
@@ -106,6 +109,12 @@ class Machine:
                 )
 
         return call
+
+    def _list_pieces(self, pieces: Sequence[Kernel]) -> tuple[int, ...]:
+        """As `threads.h` wants them."""
+        addresses = (self._plan.library.addresses[piece.source] for piece in pieces)
+        firsts = itertools.accumulate((len(piece.operands) for piece in pieces), initial=0)
+        return len(pieces), *itertools.chain(*zip(addresses, firsts, strict=False))
 
     def _locate(self, buffer: Buffer, offset: int) -> tuple[int, int]:
         if buffer == THREADS:

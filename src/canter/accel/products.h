@@ -265,3 +265,8 @@ APART int multiply_share(void **operands, const void *numbers, int share, int sh
     }
     return 0;
 }
+
+/* The operands are the count of threads, `out`, `left` and `right`. */
+EXPORT int multiply(void **operands, const product_t *p) {
+    return share_out(multiply_share, operands + 1, p, p->is_shared ? *(int *)operands[0] : 1);
+}

@@ -12,9 +12,7 @@ from canter.accel.graph import Buffer, View
 AXES = 3  # As in `products.h`.
 SHARED_PRODUCT = 2**20  # Multiplications from which a second thread repays calling it.
 THREADS = Buffer(0, 0, torch.int32)  # Stands for the run's count of threads among a kernel's operands.
-PRODUCT_SOURCE = """(int *threads, void *out, void *left, void *right, const product_t *p) {
-return share_out(multiply_share, (void *[]){out, left, right}, p, p->is_shared ? *threads : 1);
-}"""
+MULTIPLY = "multiply"  # In `products.h`.
 
 
 def suits_large_products() -> bool:
@@ -56,7 +54,7 @@ class Product:
         terms = _axes(right.shape[1:-1], left.strides[out.ndim - 1 :], right.strides[1:-1])
         columns = out.shape[-1], right.strides[-1]
         return (
-            PRODUCT_SOURCE,
+            MULTIPLY,
             operands,
             (*batch, *rows, *terms, *columns, self.adds, self.multiplications >= SHARED_PRODUCT),
         )

@@ -85,3 +85,19 @@ static int share_out(work_t *work, void **operands, const void *numbers, int sha
     return fault;
 }
 #endif
+
+typedef struct { int (*kernel)(void **, const void *); int64_t first_operand; } piece_t;
+typedef struct { int64_t count; piece_t pieces[]; } pieces_t;
+
+static int run_share(void **operands, const void *numbers, int share, int shares) {
+    const pieces_t *all = numbers;
+    int fault = 0;
+    for (int64_t i = all->count * share / shares; i < all->count * (share + 1) / shares; i++)
+        fault |= all->pieces[i].kernel(operands + all->pieces[i].first_operand, 0);
+    return fault;
+}
+
+/* The operands are the count of threads, and then those of each piece. */
+EXPORT int run_pieces(void **operands, const pieces_t *all) {
+    return share_out(run_share, operands + 1, all, *(int *)operands[0]);
+}

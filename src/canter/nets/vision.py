@@ -25,19 +25,22 @@ _HADAMAX = ((32, 8, 4, 4, (0, 0)), (64, 4, 2, 2, (0, 1)), (64, 3, 3, 1, (1, 1)))
 _HADAMAX_FINE = ((16, 3, 3, 1, (1, 1)),)
 
 
-class Convolutions(nn.Sequential):
-    """Keeps each pixel's channels side by side in memory, which makes a first layer's gradient three times quicker."""
+class ChannelsLastConv2d(nn.Conv2d):
+    """Puts each pixel's channels side by side in its result, and so in all later layers, which is far quicker.
+
+    PyTorch does that for weights that lie so. The image may then stay as it is, which spares compiled code a copy.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
-        features: Tensor = super().forward(input.contiguous(memory_format=torch.channels_last))  # type: ignore[no-untyped-call]
-        return features
+        weight = self.weight.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+        return self._conv_forward(input, weight, self.bias)
 
 
 def convolutions(shape: tuple[int, ...], vision: Vision = "auto", layer_norm: bool = False) -> nn.Sequential:
     """With "auto": the Nature network where it fits and a finer one elsewhere, then halving until the map is small."""
     channels, height, width = shape
     large = min(height, width) >= _LARGE_SIDE
-    layers = Convolutions()
+    layers = nn.Sequential()
     if vision == "hadamax":
         for outputs, *geometry in _HADAMAX if large else _HADAMAX_FINE:
             layers.append(HadamaxBlock(channels, outputs, *geometry))  # type: ignore[arg-type]
@@ -49,7 +52,7 @@ def convolutions(shape: tuple[int, ...], vision: Vision = "auto", layer_norm: bo
         height, width = ((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
         if min(height, width) < 1:
             raise SettingError(f'vision={vision!r} needs larger images than {shape[1]} x {shape[2]}. Use "auto".')
-        layers.append(nn.Conv2d(channels, outputs, kernel, stride, padding))
+        layers.append((nn.Conv2d if layers else ChannelsLastConv2d)(channels, outputs, kernel, stride, padding))
         if layer_norm or vision == "gamma":
             layers.append(ChannelNorm(outputs))
         layers.append(nn.ELU() if vision == "small" else nn.ReLU())
@@ -75,7 +78,7 @@ class HadamaxBlock(nn.Module):
     ) -> None:
         super().__init__()
         self.padding, self.pool_padding = ((kernel - 1) // 2, kernel // 2) * 2, pool_padding * 2
-        self.convolution = nn.Conv2d(inputs, 2 * outputs, kernel)
+        self.convolution = ChannelsLastConv2d(inputs, 2 * outputs, kernel)
         self.norms = nn.ModuleList(ChannelNorm(outputs) for _ in range(2))
         self.pool = nn.MaxPool2d(window, stride)
         # Glorot's variance for each branch; 0.8796 is the deviation of a unit normal cut at two.

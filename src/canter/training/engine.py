@@ -17,8 +17,9 @@ from canter.core.seeds import derive_seed
 from canter.runs.config import Config
 from canter.training.launch import launched_ranks, own_device
 
-# Waiting threads spin, which costs far more on a busy machine than they gain on small work.
-_THREADED_WORK = 2e8  # Weights times batch size.
+# Work is weights times batch size. PyTorch's threads wait for each other, which costs far more on a busy machine than
+# they gain on small work. Those of compiled code do not.
+_THREADED_WORK, _COMPILED_THREAD_WORK = 2e8, 2.5e7
 _THREADED_IMAGE = 4096  # Values in one observation.
 _MOST_THREADS = 8
 # Rough costs in seconds, which only have to place a run on the right side of a few seconds.
@@ -46,7 +47,10 @@ def choose(config: Config, agent: Agent, streams: int) -> Choices:
         device = "cuda" if gpu_pays and torch.cuda.is_available() else "cpu"
     if device == "cpu":
         compiling_pays = acts * _EAGER_ACT + updates * _EAGER_UPDATE > _COMPILING
-        return Choices(device, threads, run.compile == "on" or (run.compile == "auto" and compiling_pays))
+        compiled = run.compile == "on" or (run.compile == "auto" and compiling_pays)
+        if compiled and not run.threads:
+            threads = max(threads, min(int(work / _COMPILED_THREAD_WORK), usable_threads()))
+        return Choices(device, threads, compiled)
     # A graph cannot wait for other ranks, and a second thread's work on the device can spoil a capture.
     return Choices(own_device(device), threads, run.compile != "off" and launched_ranks() == 1 and not run.asynchronous)
 
