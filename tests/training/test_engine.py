@@ -1,4 +1,4 @@
-"""Which device a run takes, and whether it captures graphs there."""
+"""Which device and how many threads a run takes, and whether it captures graphs."""
 
 import gymnasium
 import pytest
@@ -46,3 +46,18 @@ def test_auto_takes_a_gpu_only_where_the_updates_repay_it(choices, algorithm, se
 )
 def test_a_run_on_a_gpu_captures_graphs_however_short_it_is(choices, settings, captures):
     assert choices("sac", "Pendulum-v1", device="cuda", **settings).compiled == captures
+
+
+@pytest.mark.parametrize(
+    ("settings", "threads"),
+    [
+        ({"hidden": (64, 64), "compile": "on"}, 1),
+        ({"hidden": (256, 256), "compile": "on"}, 2),
+        ({"hidden": (256, 256), "compile": "off"}, 1),
+        ({"hidden": (512, 512), "compile": "off"}, 6),
+        ({"hidden": (256, 256), "compile": "on", "threads": 3}, 3),
+    ],
+)
+def test_threads_follow_the_size_of_an_update(choices, settings, threads, monkeypatch):
+    monkeypatch.setattr("canter.training.engine.usable_threads", lambda: 6)
+    assert choices("sac", "Pendulum-v1", batch_size=256, **settings).threads == threads
