@@ -302,7 +302,7 @@ def test_every_entry_of_the_table_has_a_case():
         calls, arguments, _ = draw_cases(group)
         tracer = Tracer(Calls.forward, calls, Inventory(calls), Nest(((arguments,), ())))
         met |= {node.name.removesuffix("_") for node in tracer.trace().graph.nodes}
-    assert set(RULES) - met == set()
+    assert {name for name in set(RULES) - met if not name.startswith("bfloat16")} == set()  # See test_bfloat16.py.
 
 
 def test_own_functions_are_accurate_over_all_floats():

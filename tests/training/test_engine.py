@@ -60,4 +60,4 @@ def test_a_run_on_a_gpu_captures_graphs_however_short_it_is(choices, settings, c
 )
 def test_threads_follow_the_size_of_an_update(choices, settings, threads, monkeypatch):
     monkeypatch.setattr("canter.training.engine.usable_threads", lambda: 6)
-    assert choices("sac", "Pendulum-v1", batch_size=256, **settings).threads == threads
+    assert choices("sac", "Pendulum-v1", device="cpu", batch_size=256, **settings).threads == threads

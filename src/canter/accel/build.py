@@ -11,14 +11,14 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
 from canter.accel.emit import Kernel
 from canter.accel.graph import NotCompilableError
-from canter.accel.products import MULTIPLY
+from canter.accel.products import MULTIPLY, MULTIPLY_PAIRS
 from canter.accel.sharing import RUN_PIECES
 
 # No -ffast-math, and no fused multiply-add unless written: NaN survives, and a formula gives the same bits
@@ -28,8 +28,7 @@ FLAGS = [
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w", "-shared", "-fPIC", "-pipe"),
     *["-mprefer-vector-width=512"] * (platform.machine() in ("x86_64", "AMD64")),  # Used only where there are such.
 ]
-# These kernels are written by hand, and have names in place of sources. They are built together, once.
-WRITTEN, WRITTEN_IN = (MULTIPLY, RUN_PIECES), ("threads.h", "products.h")
+WRITTEN = (MULTIPLY, RUN_PIECES, MULTIPLY_PAIRS)  # The kernels in the headers, which have names in place of sources.
 KERNELS_PER_JOB = 12  # Fewer do not repay starting another compiler.
 MAX_JOBS = 4
 
@@ -54,8 +53,13 @@ class _Unit(NamedTuple):
         return cls("".join(map(_definition, names.values(), kernels)), names)
 
     @classmethod
-    def of_written(cls) -> "_Unit":
-        return cls("".join(map(_header, WRITTEN_IN)), {name: name for name in WRITTEN})
+    def of_written(cls, sources: Collection[str]) -> list["_Unit"]:
+        """Those that hold any of these. The two that use threads are built together, so that they have one team."""
+        units = [
+            cls(_header("threads.h") + _header("products.h"), {MULTIPLY: MULTIPLY, RUN_PIECES: RUN_PIECES}),
+            cls("#define PAIRS\n" + _header("products.h"), {MULTIPLY_PAIRS: MULTIPLY_PAIRS}),
+        ]
+        return [unit for unit in units if not unit.names.keys().isdisjoint(sources)]
 
 
 class Library:
@@ -77,8 +81,7 @@ class Library:
             return
         loops = [kernel for source, kernel in missing.items() if source not in WRITTEN]
         count = min(1 + len(loops) // KERNELS_PER_JOB, os.cpu_count() or 1, MAX_JOBS) if loops else 0
-        units = [_Unit.of_written()] if len(loops) < len(missing) else []
-        units += [_Unit.of(loops[number::count]) for number in range(count)]
+        units = [*_Unit.of_written(missing), *(_Unit.of(loops[number::count]) for number in range(count))]
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="canter-", ignore_cleanup_errors=True))
             jobs = []

@@ -8,7 +8,7 @@ import torch
 
 from canter.accel.graph import Buffer, View
 from canter.accel.loops import COMBINE, NARROW, POSITIONS, Constant, Element, Expr, Loop, Repeat, Sweep
-from canter.accel.products import Product
+from canter.accel.products import MULTIPLY_PAIRS, Product
 
 C_TYPES = {
     torch.float32: "float",
@@ -35,7 +35,7 @@ class Kernel(NamedTuple):
 
 def emit(step: Loop | Sweep | Product | Repeat, home: Callable[[Buffer], Buffer]) -> Kernel:
     if isinstance(step, Product):
-        return Kernel(*step.call(home))
+        return Kernel(*step.call(home), pieces=(Kernel(MULTIPLY_PAIRS, []),) if step.paired else ())
     if isinstance(step, Repeat):
         return _repeating(step, home)
     return _LoopWriter(step.loops if isinstance(step, Sweep) else [step], step.writes, home).kernel()

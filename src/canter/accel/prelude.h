@@ -114,6 +114,15 @@ INLINE float normal_cdf_float(float x) {
     return x < 0 ? tail : 1 - tail;
 }
 
+/* The nearest bfloat16, ties to even; and two of them in one word, which is then no longer a number. */
+INLINE float bfloat16_(float x) {
+    int32_t bits = bits_of(x), nearest = (bits + 0x7fff + ((bits >> 16) & 1)) & ~0xffff;
+    return from_bits(x != x ? 0x7fc00000 : nearest);
+}
+INLINE float bfloat16_pair(float low, float high) {
+    return from_bits(((bits_of(bfloat16_(low)) >> 16) & 0xffff) | bits_of(bfloat16_(high)));
+}
+
 /* Division as Python does it. The processor would trap on the lowest integer over -1. */
 INLINE int64_t quotient(int64_t a, int64_t b) { return b == -1 ? -a : a / b; }
 INLINE int64_t floor_quotient(int64_t a, int64_t b) {

@@ -7,6 +7,8 @@ typedef struct {
     axis_t rows[AXES];  /* Of `out` and `left`. */
     axis_t terms[AXES]; /* Of `left` and `right`. */
     int64_t columns, column_step, adds, is_shared;
+    int64_t is_paired;
+    void *piece_count, *multiply_pairs; /* Only if it is paired. */
 } product_t;
 
 /* A tile of the result stays in registers: ROWS x VECTORS of them, or TALL rows where it is narrower. */
@@ -46,6 +48,19 @@ typedef int32_t lanes_t __attribute__((vector_size(4 * WIDTH)));
 #else
 #pragma GCC optimize("fp-contract=fast", "no-tree-vectorize", "no-tree-loop-distribute-patterns")
 #define shuffle(x, y, f, b) __builtin_shuffle(x, y, (lanes_t){LANES(f, b)})
+#endif
+
+/* For bfloat16 this file is built again with PAIRS. Words are moved about just as before, but each holds two terms. */
+#define SAME(i, x) x
+#define everywhere(x) ((vector){LANES(SAME, x)})
+#ifndef PAIRS
+#define multiply_add(total, x, y) total += (x) * (y)
+#elif defined(__AVX512BF16__)
+#define multiply_add(total, x, y) __asm__("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(everywhere(x)), "v"(y))
+#else
+#define high(words) ((vector)((lanes_t)(words) & ~0xffff))
+#define low(words) ((vector)((lanes_t)(words) << 16))
+#define multiply_add(total, x, y) total = total + high(everywhere(x)) * high(y) + low(everywhere(x)) * low(y)
 #endif
 
 INLINE vector load_part(const float *from, int64_t count) {
@@ -164,7 +179,7 @@ INLINE void multiply_tile(float *out, const float *left, const block_t *b, int64
     const int64_t *term = b->left_terms, *end = term + b->depth;
     do {
         UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < vectors; v++) total[r][v] += row[r][*term] * panel[v];
+            UNROLLED for (int v = 0; v < vectors; v++) multiply_add(total[r][v], row[r][*term], panel[v]);
         panel += vectors;
     } while (++term < end);
     const int64_t adds = b->adds, columns = b->columns, remaining = b->rows - first;
@@ -266,7 +281,14 @@ APART int multiply_share(void **operands, const void *numbers, int share, int sh
     return 0;
 }
 
+#ifdef PAIRS
+EXPORT int multiply_pairs(void **operands, const void *numbers, int share, int shares) {
+    return multiply_share(operands, numbers, share, shares);
+}
+#else
 /* The operands are the count of threads, `out`, `left` and `right`. */
 EXPORT int multiply(void **operands, const product_t *p) {
-    return share_out(multiply_share, operands + 1, p, p->is_shared ? *(int *)operands[0] : 1);
+    work_t *work = p->is_paired ? (work_t *)p->multiply_pairs : multiply_share;
+    return share_out(work, operands + 1, p, p->is_shared ? *(int *)operands[0] : 1);
 }
+#endif

@@ -12,7 +12,7 @@ from canter.accel.graph import Buffer, View
 AXES = 3  # As in `products.h`.
 SHARED_PRODUCT = 2**20  # Multiplications from which a second thread repays calling it.
 THREADS = Buffer(0, 0, torch.int32)  # Stands for the run's count of threads among a kernel's operands.
-MULTIPLY = "multiply"  # In `products.h`.
+MULTIPLY, MULTIPLY_PAIRS = "multiply", "multiply_pairs"  # In `products.h`.
 
 
 def suits_large_products() -> bool:
@@ -32,6 +32,7 @@ class Product:
     left: View
     right: View
     adds: bool = False  # To what `out` holds. Its elements may then overlap, except along the first axis of the rows.
+    paired: bool = False  # Each element of the factors is two terms in bfloat16.
 
     @property
     def reads(self) -> set[Buffer]:
@@ -53,11 +54,8 @@ class Product:
         rows = _axes(out.shape[1:-1], out.strides[1:-1], left.strides[1 : out.ndim - 1])
         terms = _axes(right.shape[1:-1], left.strides[out.ndim - 1 :], right.strides[1:-1])
         columns = out.shape[-1], right.strides[-1]
-        return (
-            MULTIPLY,
-            operands,
-            (*batch, *rows, *terms, *columns, self.adds, self.multiplications >= SHARED_PRODUCT),
-        )
+        options = self.adds, self.multiplications >= SHARED_PRODUCT, self.paired
+        return MULTIPLY, operands, (*batch, *rows, *terms, *columns, *options)
 
 
 def _axes(sizes: Sequence[int], one: Sequence[int], other: Sequence[int]) -> list[int]:

@@ -47,6 +47,7 @@ class RunSettings(Settings):
     device: str = "cpu"  # cpu, cuda, cuda:N, or auto: a GPU if there is one and the updates are large.
     threads: Annotated[int, Within(1, 1024)] | None = None  # None: chosen by the size of an update.
     compile: Literal["auto", "on", "off"] = "auto"  # auto compiles unless the run is too short to repay it.
+    precision: Literal["float32", "bfloat16"] = "float32"  # Of the factors of large products, in learning only.
     asynchronous: bool = False  # Learn in a second thread while the environments step, on slightly older weights.
 
     progress: bool = True  # Show progress and a summary.

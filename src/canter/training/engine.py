@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from canter.accel import Accelerator, find_compiler
+from canter.accel.bfloat16 import is_native
 from canter.accel.cuda import Cuda, CudaGraphs
 from canter.agents.agent import Agent
 from canter.agents.settings import ReplaySettings, WholeRolloutSettings
-from canter.core.errors import SettingError
+from canter.core.errors import SettingError, warn
 from canter.core.marks import active_engine
 from canter.core.seeds import derive_seed
 from canter.runs.config import Config
@@ -67,6 +68,19 @@ def _updates(config: Config, streams: int) -> float:
     if isinstance(settings, WholeRolloutSettings):
         return steps / (streams * settings.rollout_steps)
     return steps * getattr(settings, "epochs", 1) / settings.batch_size
+
+
+def check_precision(precision: str, choices: Choices) -> None:
+    """A machine that gains nothing still rounds in the same way, so that any machine can continue or study the run."""
+    if precision == "float32":
+        return
+    if not is_native(choices.device):
+        reason = "this processor has no AVX-512 BF16" if choices.device == "cpu" else "this GPU is older than Ampere"
+    elif choices.device == "cpu" and not choices.compiled:
+        reason = "the run is not compiled"
+    else:
+        return
+    warn(f'precision="bfloat16" is emulated, because {reason}. It rounds the same, but is slower than "float32".')
 
 
 def check_device(name: str) -> None:

@@ -28,7 +28,7 @@ from canter.runs.weights import load_arrays
 from canter.training import continuity
 from canter.training.archive import Archive
 from canter.training.callbacks import Callback, Callbacks
-from canter.training.engine import Choices, Engine, choose, using_threads
+from canter.training.engine import Choices, Engine, check_precision, choose, using_threads
 from canter.training.evaluation import opened
 from canter.training.evaluator import Evaluator
 from canter.training.loop import Loop
@@ -140,6 +140,7 @@ class Session:
             record = self._before[1]
             choices = Choices(record.device, record.threads, record.compiled)
         engine = Engine(choices, config.run.seed)
+        check_precision(config.run.precision, choices)
         self.loop = self._make_loop(
             config, world, [agent.to(choices.device) for agent in agents], engine, archive, self.callbacks
         )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from canter.accel.bfloat16 import in_bfloat16
 from canter.agents.agent import Agent
 from canter.agents.settings import ReplaySettings, RolloutSettings
 from canter.core.arrival import Array
@@ -66,6 +67,7 @@ class Updater:
             self._resources = resources.pop_all()
         self.due, self.period = self._pace.due, self._pace.period  # `learn` has nothing to do before step `due`.
         self._experience = Experience(self._rollout, self._replay, Random(seed, "learning", device))
+        self._uses_bfloat16 = config.run.precision == "bfloat16"
         self._measured = 0  # Rows before this one are in the statistics.
         self._measure_every = min(_MEASURE_EVERY_ROWS, journal.capacity // 4)
         self._discounted_sums = [0.0] * streams
@@ -132,7 +134,7 @@ class Updater:
         updates = agent.learn(experience)
         if not isinstance(updates, Iterator):
             raise SettingError(f"{type(agent).__name__}.learn must `yield` the metrics of each update.")
-        for metrics in updates:
+        for metrics in in_bfloat16(updates) if self._uses_bfloat16 else updates:
             experience.updates += 1
             if not isinstance(metrics, dict):
                 raise SettingError(f"{type(agent).__name__}'s update must give a dict of metrics, not {metrics!r:.60}.")

@@ -6,11 +6,13 @@ import torch
 
 from canter.accel.graph import View
 from canter.accel.loops import Builder, UnsupportedError
+from canter.accel.operations.factors import Factors, in_bfloat16
 from canter.accel.operations.table import lowers
 from canter.accel.products import Product, suits_large_products
 
 MANY_PIXELS = 2048  # Of the result. The kernel reads the weights anew for every few hundred, so reorder them first.
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+Results = tuple[View | None, ...]
 
 
 @lowers("convolution")
@@ -27,24 +29,13 @@ def convolution(
     groups: int,
 ) -> None:
     _require_plain(x, dilation, transposed, groups)
-    windows = _windows(_padded(b, x, padding), weight, stride)  # [B, Y, X, C, KY, KX]
-    result = b.empty(out.axes(CHANNELS_LAST).shape, out.dtype)
-    filters = weight.axes([1, 2, 3, 0])
-    if result.numel >= MANY_PIXELS * weight.shape[0]:
-        terms = _widest_first(windows, 3, 4, 5)
-        windows, filters = windows.axes([0, 1, 2, *terms]), filters.axes([*(axis - 3 for axis in terms), 3])
-        filters = b.copy(b.empty(filters.shape, filters.dtype), filters)
-    b.steps.append(Product(result.unsqueeze(0), windows.unsqueeze(0), filters.unsqueeze(0)))
-    if bias:
-        b.map("{0} + {1}", result, bias, out=out.axes(CHANNELS_LAST))
-    else:
-        b.copy(out.axes(CHANNELS_LAST), result)
+    _convolve(b, out, Factors(x, weight), bias, stride, padding)
 
 
 @lowers("convolution_backward")
 def convolution_backward(
     b: Builder,
-    out: tuple[View | None, ...],
+    out: Results,
     grad_output: View,
     x: View,
     weight: View,
@@ -56,33 +47,77 @@ def convolution_backward(
 ) -> None:
     _require_plain(x, dilation, transposed, groups)
     of_x, of_weight, of_bias = out
-    gradient = grad_output.axes(CHANNELS_LAST)
-    if gradient.strides[-1] != 1:
-        gradient = b.copy(b.empty(gradient.shape, gradient.dtype), gradient)
     if of_bias:
-        b.reduce("sum", gradient, [0, 1, 2], of_bias)
+        b.reduce("sum", grad_output, [0, 2, 3], of_bias)
     if of_weight:
-        windows = _windows(_padded(b, x, padding), weight, stride)
-        rows = _widest_first(windows, 3, 4, 5)
-        target = of_weight.axes([*(axis - 2 for axis in rows), 0])
-        result = b.empty(target.shape, target.dtype)
-        b.steps.append(Product(result.unsqueeze(0), windows.axes([*rows, 0, 1, 2]).unsqueeze(0), gradient.unsqueeze(0)))
-        b.copy(target, result)
+        _correlate(b, of_weight, Factors(x, grad_output), stride, padding)
     if of_x:
-        _spread_back(b, of_x, gradient, weight, stride, padding)
+        _spread_back(b, of_x, Factors(grad_output, weight), stride, padding)
 
 
-def _spread_back(b: Builder, out: View, gradient: View, weight: View, stride: list[int], padding: list[int]) -> None:
-    """Each pixel of the gradient adds to its window, one line of the filter at a time."""
-    image = _blank(b, out, padding)
+@lowers("bfloat16_convolution")
+def bfloat16_convolution(b: Builder, out: View, x: View, weight: View, stride: list[int], padding: list[int]) -> None:
+    _require_plain(x)
+    _convolve(b, out, in_bfloat16(b, x, 1, weight, 1), None, stride, padding)
+
+
+@lowers("bfloat16_convolution_backward")
+def bfloat16_convolution_backward(
+    b: Builder, out: Results, grad_output: View, x: View, weight: View, stride: list[int], padding: list[int]
+) -> None:
+    _require_plain(x)
+    of_x, of_weight = out
+    if of_weight:
+        _correlate(b, of_weight, in_bfloat16(b, x, 0, grad_output, 0), stride, padding)
+    if of_x:
+        _spread_back(b, of_x, in_bfloat16(b, grad_output, 1, weight, 0), stride, padding)
+
+
+def _convolve(
+    b: Builder, out: View, factors: Factors, bias: View | None, stride: list[int], padding: list[int]
+) -> None:
+    x, weight, paired = factors
+    windows, filters = _windows(_padded(b, x, padding), weight, stride), weight.axes([1, 2, 3, 0])
+    result = b.empty(out.axes(CHANNELS_LAST).shape, out.dtype)
+    if result.numel >= MANY_PIXELS * weight.shape[0]:
+        terms = _widest_first(windows, 3, 4, 5)
+        windows = windows.axes([0, 1, 2, *terms])
+        filters = _contiguous(b, filters.axes([*(axis - 3 for axis in terms), 3]))
+    b.steps.append(Product(result.unsqueeze(0), windows.unsqueeze(0), filters.unsqueeze(0), paired=paired))
+    if bias:
+        b.map("{0} + {1}", result, bias, out=out.axes(CHANNELS_LAST))
+    else:
+        b.copy(out.axes(CHANNELS_LAST), result)
+
+
+def _correlate(b: Builder, out: View, factors: Factors, stride: list[int], padding: list[int]) -> None:
+    """The weights' gradient: the sum of all windows, each weighted by its pixel of the gradient."""
+    x, gradient, paired = factors
+    windows, gradient = _windows(_padded(b, x, padding), out, stride), gradient.axes(CHANNELS_LAST)
+    gradient = gradient if gradient.strides[-1] == 1 else _contiguous(b, gradient)
+    rows = _widest_first(windows, 3, 4, 5)
+    windows, target = windows.axes([*rows, 0, 1, 2]), out.axes([*(axis - 2 for axis in rows), 0])
+    result = b.empty(target.shape, target.dtype)
+    b.steps.append(Product(result.unsqueeze(0), windows.unsqueeze(0), gradient.unsqueeze(0), paired=paired))
+    b.copy(target, result)
+
+
+def _spread_back(b: Builder, out: View, factors: Factors, stride: list[int], padding: list[int]) -> None:
+    """The image's gradient: each pixel of the result's adds to its window, one line of the filter at a time."""
+    gradient, weight, paired = factors
+    image, gradient = _blank(b, out, padding), gradient.axes(CHANNELS_LAST)
     lines = _lines(_windows(image, weight, stride).axes([4, 0, 1, 2, 5, 3]))  # [KY, B, Y, X, KX * C]
-    filters = weight.axes([2, 0, 3, 1])
-    filters = _lines(b.copy(b.empty(filters.shape, filters.dtype), filters))  # [KY, O, KX * C]
-    b.steps.append(Product(lines, gradient.expand((weight.shape[2], *gradient.shape)), filters, adds=True))
+    filters = _lines(_contiguous(b, weight.axes([2, 0, 3, 1])))  # [KY, O, KX * C]
+    gradient = gradient.expand((weight.shape[2], *gradient.shape))
+    b.steps.append(Product(lines, gradient, filters, adds=True, paired=paired))
     b.copy(out, _inside(image, padding))
 
 
-def _require_plain(x: View, dilation: list[int], transposed: bool, groups: int) -> None:
+def _contiguous(b: Builder, x: View) -> View:
+    return b.copy(b.empty(x.shape, x.dtype), x)
+
+
+def _require_plain(x: View, dilation: Sequence[int] = (1,), transposed: bool = False, groups: int = 1) -> None:
     is_plain = x.ndim == 4 and x.dtype == torch.float32 and set(dilation) == {1} and groups == 1 and not transposed
     if not (is_plain and suits_large_products()):
         raise UnsupportedError

@@ -6,6 +6,7 @@ import torch
 
 from canter.accel.graph import View
 from canter.accel.loops import Builder, UnsupportedError
+from canter.accel.operations.factors import Factors, in_bfloat16
 from canter.accel.operations.table import lowers
 from canter.accel.products import Product, suits_large_products
 
@@ -26,14 +27,20 @@ def _multiply(b: Builder, left: View, right: View, out: View | None = None) -> V
         return out
     if m * n * k >= LARGE_PRODUCT and not suits_large_products():
         raise UnsupportedError
+    _by_kernel(b, out, Factors(left, right))
+    return out
+
+
+def _by_kernel(b: Builder, out: View, factors: Factors) -> None:
+    """Computes the product or its transpose, whichever is quicker."""
+    left, right, paired = factors
     as_given = _batched(out), _batched(left), _batched(right)
     transposed = tuple(_batched(view).axes([0, 2, 1]) for view in (out, right, left))
     target, left, right = min(as_given, transposed, key=lambda views: _cycles(*views))
     result = target if target.strides[-1] == 1 else b.empty(target.shape, target.dtype)
-    b.steps.append(Product(result, left, right))
+    b.steps.append(Product(result, left, right, paired=paired))
     if result is not target:
         b.copy(target, result)
-    return out
 
 
 def _batched(x: View) -> View:
@@ -53,6 +60,13 @@ def _cycles(out: View, left: View, right: View) -> float:
 @lowers("mm", "bmm")
 def mm(b: Builder, out: View, x: View, mat2: View) -> None:
     _multiply(b, x, mat2, out)
+
+
+@lowers("bfloat16_product")
+def bfloat16_product(b: Builder, out: View, left: View, right: View) -> None:
+    if not suits_large_products():
+        raise UnsupportedError
+    _by_kernel(b, out, in_bfloat16(b, left, -1, right, -2))
 
 
 @lowers("addmm")

@@ -1,0 +1,42 @@
+"""A run in bfloat16."""
+
+import pytest
+import torch
+from outcomes import StopAt, assert_same_run
+from quick import train
+
+import canter
+from canter.core.errors import CanterWarning
+from canter.training import engine
+
+LARGE = {"hidden": (256, 256), "batch_size": 64, "rollout_steps": 32, "steps": 128}
+
+
+@pytest.mark.filterwarnings("ignore:.*is emulated")
+def test_it_changes_only_learning_and_is_kept_on_resuming():
+    with pytest.warns(CanterWarning, match="bfloat16.* is emulated"):
+        unbroken = train("unbroken", precision="bfloat16", **LARGE)
+    train("broken", precision="bfloat16", callbacks=[StopAt(80)], **LARGE)
+    with pytest.raises(canter.CanterError, match="precision"):
+        train("broken", precision="float32", **LARGE)
+    assert_same_run(unbroken.path, train("broken", precision="bfloat16", **LARGE).path)
+    plain = train("plain", **LARGE)
+    weights = [torch.nn.utils.parameters_to_vector(run.agent.parameters()) for run in (unbroken, plain)]
+    assert weights[0].dtype == torch.float32
+    assert 0 < (weights[0] - weights[1]).abs().mean() < 1e-4
+    before_learning = [run.episodes.query("step <= 64") for run in (unbroken, plain)]
+    assert len(before_learning[0])
+    assert before_learning[0].equals(before_learning[1])
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_emulation_is_warned_of(monkeypatch):
+    compiled, eager = (engine.Choices("cpu", 1, compiled) for compiled in (True, False))
+    monkeypatch.setattr(engine, "is_native", lambda device: False)
+    engine.check_precision("float32", compiled)
+    with pytest.warns(CanterWarning, match="no AVX-512 BF16"):
+        engine.check_precision("bfloat16", compiled)
+    monkeypatch.setattr(engine, "is_native", lambda device: True)
+    engine.check_precision("bfloat16", compiled)
+    with pytest.warns(CanterWarning, match="not compiled"):
+        engine.check_precision("bfloat16", eager)
