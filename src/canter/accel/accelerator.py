@@ -13,6 +13,7 @@ from torch import nn
 
 from canter.accel.build import find_compiler
 from canter.accel.graph import NotCompilableError
+from canter.accel.kin import Kin
 from canter.accel.nesting import Nest
 from canter.accel.program import Program, plan_for
 from canter.accel.state import Inventory
@@ -25,6 +26,7 @@ MAX_COMPILATIONS = 32  # Of one method of one module. More means that something 
 # Modes are read at every call, so these and Canter's own, which are most of a network and have none, are passed over.
 _MODELESS = {nn.Linear, nn.LayerNorm, nn.ReLU, nn.Tanh, nn.Identity, nn.Sequential, nn.ModuleList, nn.ModuleDict}
 _training = itemgetter("training")
+_KEYWORDS = object()
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,14 @@ class Fallback:
 class Accelerator:
     """Inside `with accelerator:`, every `@tensor_only` method runs compiled. Use one from one thread at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, kin: Kin | None = None) -> None:
+        self.kin = kin
         self.programs: list[Compiled] = []
         self.fallbacks: list[Fallback] = []
         self.compiler = find_compiler()
         self._methods: dict[tuple[Callable[..., Any], int], _Method] = {}
         self._tokens: list[Token[Engine | None]] = []
+        self._promise: object | None = None  # Another object for each call of `vouch`.
 
     def __enter__(self) -> Self:
         self._tokens.append(active_engine.set(self._call))
@@ -71,6 +75,16 @@ class Accelerator:
 
     def __exit__(self, *_: object) -> None:
         active_engine.reset(self._tokens.pop())
+
+    def vouch(self) -> None:
+        """Promises, until `doubt`, that no tensor is replaced and no mode differs between two calls of a method.
+
+        Each method then checks these only once. A result with no axes is lent, and good until the method's next call.
+        """
+        self._promise = object()
+
+    def doubt(self) -> None:
+        self._promise = None
 
     def recheck(self, *, retrace: bool = False) -> None:
         """Looks for what changed since compiling. It takes effect at each method's next call.
@@ -91,17 +105,16 @@ class Accelerator:
         method = self._methods.get((function, id(module)))
         if method is None:
             method = self._methods[function, id(module)] = _Method(self, function, module)
-        program = method.last_program
-        is_repeat = (
-            program is not None
-            and not kwargs
-            and len(args) == len(method.last_args)
-            and all(map(is_, args, method.last_args))
-            and method.mode() == method.last_mode
-            and (method.last_nest is None or method.last_nest.is_unchanged())
-            and not program.state_has_moved()
-        )
-        return program.run() if program and is_repeat else method.call(args, kwargs)
+        program, nest, given = method.last_program, method.last_nest, _in_a_row(args, kwargs) if kwargs else args
+        if program is not None and len(given) == len(method.last_args) and all(map(is_, given, method.last_args)):
+            if self._promise is not None and method.checked_under is self._promise:
+                if nest is None or nest.holds_the_same():
+                    return program.run(lend=True)
+            elif method.mode() == method.last_mode and (nest is None or nest.is_unchanged()):
+                if not program.state_has_moved():
+                    method.checked_under = self._promise
+                    return program.run()
+        return method.call(args, kwargs)
 
     def _fall_back(self, name: str, reason: str) -> None:
         fallback = Fallback(name, reason)
@@ -132,6 +145,7 @@ class _Method:
         self.last_args: tuple[Any, ...] = ()
         self.last_nest: Nest | None = None  # None if the arguments hold nothing that could change.
         self.last_mode: Hashable = None
+        self.checked_under: object | None = None  # The promise under which the last call was found to repeat.
 
     def mode(self) -> Hashable:
         return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), *map(_training, self._submodules)
@@ -143,7 +157,7 @@ class _Method:
                 entry.is_in_doubt, self.last_program = True, None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.last_program = program = None
+        self.last_program = self.checked_under = program = None
         reason = None
         token = active_engine.set(None)  # Marked methods that this one calls are part of it.
         try:
@@ -176,13 +190,19 @@ class _Method:
             if not all(slot.tensor.is_cpu for slot in inventory.slots):
                 self._is_eager = True
                 return None
-            with _one_thread():
-                entry = self._entries[key] = self._compile(nest, inventory, entry)
+            kin = None if entry else self._accelerator.kin
+            if kin and (program := kin.program_for((self._function, key), inventory)):
+                entry = _Entry(program, inventory)
+            else:
+                with _one_thread():
+                    entry = self._compile(nest, inventory, entry)
+                if kin:
+                    kin.offer((self._function, key), inventory, entry.program.trace, entry.program.plan)
+            self._entries[key] = entry
         if not entry.program.bind(nest):
             return None
-        if not kwargs:
-            self.last_program, self.last_args, self.last_mode = entry.program, args, mode
-            self.last_nest = nest if nest.can_change else None
+        self.last_program, self.last_args, self.last_mode = entry.program, _in_a_row(args, kwargs), mode
+        self.last_nest = nest if nest.can_change else None
         return entry.program
 
     def _compile(self, arguments: Nest, inventory: Inventory, old: _Entry | None) -> _Entry:
@@ -214,6 +234,10 @@ class _Method:
         left = plan.lowered.left_to_pytorch
         self._accelerator.programs.append(Compiled(self._name, len(trace.graph.nodes), left, *seconds))
         return _Entry(program, inventory)
+
+
+def _in_a_row(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    return (*args, _KEYWORDS, *kwargs, *kwargs.values()) if kwargs else args
 
 
 def _with_modes(inventory: Inventory) -> list[dict[str, Any]]:

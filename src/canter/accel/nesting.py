@@ -65,12 +65,11 @@ class Nest:
 
     def is_unchanged(self) -> bool:
         """Whether the value still holds the same leaves, at the same addresses. Far quicker than splitting again."""
+        return self.holds_the_same() and self._current_layout() == self._layout
+
+    def holds_the_same(self) -> bool:
         contents = list(chain.from_iterable(self._containers))
-        return (
-            len(contents) == len(self._contents)
-            and all(map(is_, contents, self._contents))
-            and self._current_layout() == self._layout
-        )
+        return len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
 
     def signature(self) -> Hashable:
         """All that compiled code takes for granted about the value."""
@@ -92,6 +91,8 @@ def assembler(structure: Structure) -> Callable[[Sequence[Any]], Any]:
         make: Any = getattr(kind, "_make", kind)  # Named tuples take their items one by one.
         return lambda leaves: make([child(leaves) for child in children])
     named = list(zip(keys, children, strict=True))
+    if kind is dict and [child[:2] for child in structure[2]] == [("leaf", place) for place in range(len(keys))]:
+        return lambda leaves: dict(zip(keys, leaves, strict=False))  # As metrics are.
     if issubclass(kind, dict):
         return lambda leaves: kind({key: child(leaves) for key, child in named})
 

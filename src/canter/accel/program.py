@@ -50,7 +50,7 @@ class Program:
     """Reads and writes the module's own tensors where they lie, so the module is always current."""
 
     def __init__(self, trace: Trace, plan: Plan) -> None:
-        self.trace = trace
+        self.trace, self.plan = trace, plan
         sources, graph = trace.sources, trace.graph
         self._machine = machine = Machine(plan)
         self._run = machine.runner(plan.actions)
@@ -59,7 +59,9 @@ class Program:
             machine.point(buffer, tensor)
         self._written = [addresses(state[b]) for b in {place.buffer for place, _ in graph.writes} if b in state]
         self._noise = self._allocate_noise()
-        self._outputs = [_copier(machine.tensor(view)) for view in graph.outputs]
+        outputs = list(map(machine.tensor, graph.outputs))
+        self._outputs = list(map(_copier, outputs))
+        self._scalars = None if any(output.ndim for output in outputs) else outputs
         self._assemble = assembler(trace.result)
         self._draws: list[Callable[[], Any]] = []
 
@@ -104,11 +106,14 @@ class Program:
             self._draws.append(functools.partial(draw, None, np.dtype(np.float32), out))
         return True
 
-    def run(self) -> Any:
+    def run(self, lend: bool = False) -> Any:
+        """With `lend`, a result of scalars alone is not copied, and the next run overwrites it."""
         for draw in self._draws:
             draw()
         self._run()
-        return self._assemble(self._outputs and [copy() for copy in self._outputs])
+        if lend and self._scalars is not None:
+            return self._assemble(self._scalars)
+        return self._assemble([copy() for copy in self._outputs])
 
 
 def _copier(tensor: Tensor) -> Callable[[], Tensor]:

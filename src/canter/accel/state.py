@@ -66,7 +66,7 @@ class Inventory:
             self._read_object(value, path)
 
     def _read_object(self, value: Any, path: str) -> None:
-        fields = vars(value)
+        fields, self.attributes[path] = vars(value), type(value)
         if isinstance(value, nn.Module):
             self.modules.append(value)
             for registry in (value._parameters, value._buffers, value._modules):

@@ -72,6 +72,11 @@ class Config:
         """The settings that are stored; and names for those that hold the user's code."""
         return split_settings({name: value for name, value in self.values().items() if name not in OF_ONE_START})
 
+    @property
+    def learns_with_users_code(self) -> bool:
+        is_built_in = self.agent_class.__module__.startswith("canter.")
+        return not is_built_in or bool(self.split()[1].keys() & {"reward_shaping", *self.agent.as_dict()})
+
     def values(self) -> dict[str, Any]:
         return self.run.as_dict() | self.agent.as_dict()
 

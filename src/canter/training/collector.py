@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from canter.agents.agent import Agent
+from canter.core.arrays import adder
 from canter.core.arrival import Array, Arrival
 from canter.core.errors import RunError
 from canter.core.random import Random
@@ -26,11 +27,12 @@ class Collector:
         self.actor = actor = Actor(agent, arrival, device, warms_up=self._random_until > 0)
         self.random = Random(config.run.seed, "acting", device)
         self.parts = actor.group("parts/")
-        self._warming = None if actor.warming is None else actor.warming.numpy()
+        self._warming: Any = None if actor.warming is None else actor.warming.numpy().data
         self._legal = actor.outputs.get("legal", True)
         self._memory = actor.group("memory/")
         self._ticks = 0  # Steps of all the streams together.
         self._returns, self._began = np.zeros(self.count), np.zeros(self.count, np.int64)
+        self._add_rewards = adder(self._returns, arrival.reward)
         groups = {
             "obs": arrival.obs,
             "info": arrival.info,
@@ -71,7 +73,7 @@ class Collector:
 
     def record(self, steps_taken: int) -> None:
         """Records every stream's arrival. Those beyond `steps_taken` spent the step on a reset."""
-        self._returns += self.arrival.reward
+        self._add_rewards()
         self._ticks += 1
         if steps_taken < self.count:
             self._forget(np.flatnonzero(self.arrival.first).tolist())

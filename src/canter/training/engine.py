@@ -158,6 +158,15 @@ class Engine:
     def compiling_seconds(self) -> float:
         return sum(each.trace_seconds + each.build_seconds for engine in self._accelerators for each in engine.programs)
 
+    def vouch(self) -> None:
+        """Until `doubt`, only Canter's own code touches the agent, so compiled calls need not look for changes."""
+        for accelerator in self._accelerators:
+            accelerator.vouch()
+
+    def doubt(self) -> None:
+        for accelerator in self._accelerators:
+            accelerator.doubt()
+
     def recheck(self, retrace: bool = False) -> None:
         """Notices Python attributes that changed since they were compiled in; with `retrace`, globals too."""
         for accelerator in self._accelerators:

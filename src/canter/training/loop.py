@@ -3,8 +3,8 @@
 import math
 import statistics
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -69,7 +69,9 @@ class Loop:
         self.collector: Collector | TeamCollector = (
             TeamCollector(world.groups, collectors) if self.seats else collectors[0]
         )
-        self._policy = policy_of(world.groups, agents)
+        self.own_policy = policy_of(world.groups, agents)
+        self._has_users_code, self._doubts_learning = config.learns_with_users_code, False
+        self._is_lent = False  # Whether the user has been handed an agent, and may change it at any time.
         self.progress = Progress(
             config.run.steps, config.run.progress, engine.compiling_seconds, archive.text_log.write
         )
@@ -88,7 +90,7 @@ class Loop:
 
     @property
     def agents(self) -> dict[str, Agent]:
-        self.settle()
+        self._lend()
         return {trainee.group.name: trainee.agent for trainee in self.trainees}
 
     @property
@@ -101,12 +103,25 @@ class Loop:
 
     @property
     def policy(self) -> Policy:
-        self.settle()
-        return self._policy
+        self._lend()
+        return self.own_policy
 
-    def stepping(self) -> AbstractContextManager[None]:
-        """Encloses all calls of `advance`, for a loop that learns in a thread of its own."""
-        return nullcontext()
+    def _lend(self) -> None:
+        self.settle()
+        self._is_lent, self._doubts_learning = True, False
+        self.engine.doubt()
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Encloses all calls of `advance`. A user's agent may change itself while it learns, or for a callback."""
+        if not (self._is_lent or (self._has_users_code and self.callbacks.named)):
+            self._doubts_learning = self._has_users_code
+            self.engine.vouch()
+        try:
+            yield
+        finally:
+            self._doubts_learning = False
+            self.engine.doubt()
 
     def settle(self) -> None:
         """Returns when nothing is changing the agent, which in this loop is always."""
@@ -131,7 +146,7 @@ class Loop:
     def running(self) -> bool:
         return self.step < self.settings.steps and not self.stopped
 
-    def arrive(self, steps_taken: int, ended: dict[int, dict[str, float]]) -> None:
+    def arrive(self, steps_taken: int, ended: Mapping[int, dict[str, float]]) -> None:
         """Takes in one step of the world. `ended` has the logged info of each stream whose episode ended."""
         self.step += steps_taken
         self.collector.record(steps_taken)
@@ -148,11 +163,20 @@ class Loop:
             self._take_late_rewards()
         for trainee in self.trainees:
             trainee.schedules.move_to(step)
-            if step >= (updater := trainee.updater).due:
-                for metrics in updater.learn(step):
-                    self._report_update(trainee.named(updater.read(metrics, updater.updates, step)))
-        self._do_chores()
+            if step >= trainee.updater.due:
+                self._learn_with(trainee)
+        if step >= self._next_chore:
+            self._do_chores()
         self._glance()
+
+    def _learn_with(self, trainee: Trainee) -> None:
+        updater, step = trainee.updater, self.step
+        if self._doubts_learning:
+            self.engine.doubt()
+        for metrics in updater.learn(step):
+            self._report_update(trainee.named(updater.read(metrics, updater.updates, step)))
+        if self._doubts_learning:
+            self.engine.vouch()
 
     def set_schedules(self) -> None:
         for trainee in self.trainees:
@@ -219,7 +243,8 @@ class Loop:
         self._next_chore = min((self.step // period + 1) * period for period, _ in chores.values() if period)
 
     def _recheck(self, retrace: bool = False) -> None:
-        self.engine.recheck(retrace)
+        if self._has_users_code or self._is_lent:
+            self.engine.recheck(retrace)
 
     def write_metrics(self) -> None:
         if not self.done_at["log"]:

@@ -155,7 +155,7 @@ class Session:
         if isinstance(loop.world, Envs) and loop.world.holds(env):
             raise SettingError("eval_env is the very environment that is trained on. Give it an instance of its own.")
         env = scored(env, self.config.run.late_reward, loop.world.groups[0].codec, self.config.run.info_keys)
-        loop.evaluator = Evaluator(env, copy.copy(loop.policy), self.config.run, self.request)
+        loop.evaluator = Evaluator(env, copy.copy(loop.own_policy), self.config.run, self.request)
 
     def follow_task(self, source: EnvSource, begins: bool) -> None:
         """Without an `eval_env`, a curriculum is judged on its current task, where earlier scores mean nothing."""

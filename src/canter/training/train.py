@@ -22,7 +22,7 @@ from canter.training.run import Run
 from canter.training.session import Session
 from canter.training.shard import check_shareable, share_of
 from canter.training.signals import StopRequest
-from canter.training.world import open_tasks, place_envs
+from canter.training.world import open_tasks, place_envs, take_step
 
 
 def train(
@@ -114,11 +114,7 @@ class _Training:
 
 
 def _drive(loop: Loop, envs: Envs | Curriculum, request: StopRequest) -> None:
-    collector = loop.collector
     loop.advance()  # An evaluation may have been abandoned.
     while loop.running and request.signal is None:
-        taken = envs.step(collector.act(loop.step))
-        loop.arrive(taken, {stream: envs.episode_info(stream) for stream in envs.ended})
-        if envs.ended:
-            collector.begin(envs.restart())
+        take_step(loop, envs)
         loop.advance()

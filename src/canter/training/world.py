@@ -1,7 +1,7 @@
 """The place that a run's experience comes from."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from canter.core.arrival import Arrival
 from canter.envs.curriculum import Curriculum
@@ -10,6 +10,9 @@ from canter.envs.stepping import Envs, open_envs
 from canter.envs.teams.groups import Group
 from canter.runs.config import Config
 from canter.training.engine import usable_threads
+
+if TYPE_CHECKING:
+    from canter.training.loop import Loop
 
 
 class World(Protocol):
@@ -53,3 +56,12 @@ def place_envs(
             return None
     collector.begin(range(envs.count))
     return envs.inexact_reason
+
+
+def take_step(loop: "Loop", envs: Envs | Curriculum) -> None:
+    taken = envs.step(loop.collector.act(loop.step))
+    if envs.ended:
+        loop.arrive(taken, {stream: envs.episode_info(stream) for stream in envs.ended})
+        loop.collector.begin(envs.restart())
+    else:
+        loop.arrive(taken, {})

@@ -1,11 +1,12 @@
 """The streams of a run: their seeds, their clock and their history."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from gymnasium.vector import VectorEnv
 
+from canter.core.arrays import adder, copier
 from canter.core.arrival import Array
 from canter.core.errors import RunError, SettingError, warn
 from canter.core.seeds import derive_seed
@@ -95,8 +96,10 @@ class Envs:
         self._seed = seed
         self._is_instance = source.is_instance
         self._reseed_every_steps = source.reseed_every_steps
-        self._actions = list(stepper.actions.items())
+        self._parts: Mapping[str, Array] = {}
+        self._copy_parts: list[Callable[[], object]] = []
         self._journal = Journal(stepper.actions, self.count)
+        self._add_rewards = adder(self._journal.rewards, self.arrival.reward)
         self._episodes = [0] * self.count  # The number of each stream's latest seeded episode.
         self._untouched = True  # The reset made on opening still stands.
         self._due: list[int] = []  # Ended, and not yet restarted.
@@ -117,17 +120,23 @@ class Envs:
         self.ended, self._due, self._idle, self._untouched = [], [], 0, False
 
     def step(self, parts: Mapping[str, Array]) -> int:
-        """Step every stream, and return how many real steps that made."""
+        """Step every stream, and return how many real steps that made.
+
+        A mapping that is given again must hold the same arrays, refilled.
+        """
         if self._due:
             raise RuntimeError("An episode has ended: call restart() before the next step().")
-        for name, actions in self._actions:
-            actions[...] = parts[name]
+        if parts is not self._parts:
+            self._parts = parts
+            self._copy_parts = [copier(actions, parts[name]) for name, actions in self._stepper.actions.items()]
+        for copy in self._copy_parts:
+            copy()
         self._journal.add_round()
         taken = self.count - self._idle
         self.steps += taken
         self._idle = 0
         self.ended = self._due = self._stepper.step(self.steps)
-        self._journal.rewards += self.arrival.reward
+        self._add_rewards()
         return taken
 
     def restart(self) -> list[int]:
