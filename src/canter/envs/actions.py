@@ -30,14 +30,18 @@ class ActionField:
     def fields(self) -> Iterator["ActionField"]:
         yield self
 
+    @property
+    def is_only_cast(self) -> bool:
+        return not self.pinned and (self.part.kind != "number" or np.dtype(self.dtype).kind == "f")
+
     def decoder(self, parts: Mapping[str, Array]) -> Decoder:
         batch = parts[self.part.name]
         if self.dtype == "int":
             return batch.item
         dtype = np.dtype(self.dtype)
-        rounded = self.part.kind == "number" and dtype.kind != "f"
-        if not rounded and not self.pinned:
+        if self.is_only_cast:
             return lambda index: batch[index, ...].astype(dtype)
+        rounded = dtype.kind != "f"
         limits = np.iinfo(dtype) if rounded else np.finfo(np.float32)
         low, high = _inward(np.array([limits.min], dtype), np.array([limits.max], dtype))
 

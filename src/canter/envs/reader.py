@@ -8,7 +8,7 @@ import numpy as np
 
 from canter.core.arrival import Array, Arrival
 from canter.core.errors import EnvError, suggestion
-from canter.core.spaces import Spaces
+from canter.core.spaces import Leaf, Spaces
 from canter.envs.codec import Codec
 from canter.envs.observations import MASK_KEY, ObsField, as_finite_float32, as_numbers
 from canter.envs.options import EnvOptions
@@ -154,6 +154,29 @@ class Reader:
             raise self.located(index, fault) from None
         return terminated or truncated  # type: ignore[no-any-return]
 
+    def put_steps(self, batch: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> bool:
+        """Writes all streams at once, if a vector environment's results are plain arrays. False if they are not."""
+        arrival, count = self.arrival, len(self._rows)
+        if arrival.mask is not None or arrival.info or type(infos) is not dict or MASK_KEY in infos:
+            return False
+        try:
+            leaves = [(field.leaf, field.pick(batch)) for field in self.codec.fields]
+        except EnvError:
+            return False
+        is_plain = (
+            all(_is_array(values, (count, *leaf.shape), _trusted_dtypes(leaf)) for leaf, values in leaves)
+            and _is_array(rewards, (count,), "fdil")
+            and _is_array(terminated, (count,), "?")
+            and _is_array(truncated, (count,), "?")
+            and math.isfinite(sum(rewards.tolist()))
+        )
+        if is_plain:
+            for leaf, values in leaves:
+                arrival.obs[leaf.name][...] = values
+            arrival.first[...], arrival.reward[...], arrival.terminated[...] = False, rewards, terminated
+            np.greater(truncated, terminated, arrival.truncated)
+        return is_plain
+
     def check_finite(self) -> None:
         for is_finite in self._finite_tests:
             if not is_finite():
@@ -201,6 +224,15 @@ class Reader:
             values[index] = as_finite_float32(array, label)
 
 
+def _trusted_dtypes(leaf: Leaf) -> str:
+    """Those whose every value is valid. A float's finiteness is checked later, for all streams at once."""
+    return {"float32": "fde?bBhHiIlLqQ", "uint8": "?B" if leaf.kind == "image" else "?", "int64": ""}[leaf.dtype]
+
+
+def _is_array(value: Any, shape: Shape, dtypes: str) -> bool:
+    return type(value) is np.ndarray and value.shape == shape and value.dtype.char in dtypes
+
+
 def _finite_test(block: Array) -> Callable[[], bool]:
     """Either way is several times cheaper than `np.isfinite(block).all()`."""
     values = block.reshape(-1)
@@ -240,8 +272,7 @@ def _leaf_writer(field: ObsField, row: Array) -> _Writer:
 
         return write_category
 
-    # The dtypes whose every value is valid; a float's finiteness is checked later, for all streams at once.
-    trusted = {"float32": "fde?bBhHiIlLqQ", "uint8": "?B" if leaf.kind == "image" else "?", "int64": ""}[leaf.dtype]
+    trusted = _trusted_dtypes(leaf)
 
     def write(value: Any) -> None:
         row[...] = (

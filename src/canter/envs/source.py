@@ -58,7 +58,7 @@ class EnvSource:
             env = self._finish(env)
         elif callable(env):
             self.name = describe(env.func if isinstance(env, functools.partial) else env)
-            _check_kwargs(self.name, env, self.env_kwargs)
+            _check_kwargs(self.name, env, self.env_kwargs, supplied=() if _is_plain_class(env) else ("num_envs",))
         else:
             raise _not_an_env(f"The environment is {env!r:.80}")
         self.maker: Any = env  # A spec, a callable or the instance.
@@ -75,6 +75,15 @@ class EnvSource:
     @property
     def reseed_every_steps(self) -> int:
         return self._family.reseed_every_steps if self._family else 0
+
+    def slots(self, count: int) -> int | None:
+        """The `num_envs` to give a maker that takes one: what the user chose for it, or else `count`."""
+        is_plain = self.id or self.is_instance or _is_plain_class(self.maker)
+        if is_plain or (parameter := parameters(self.maker).get("num_envs")) is None:
+            return None
+        chosen = getattr(self.maker, "keywords", {}) | self.env_kwargs
+        own = chosen.get("num_envs", None if parameter.default == 1 else parameter.default)
+        return own if isinstance(own, int) else count
 
     def with_kwargs(self, changes: Mapping[str, Any]) -> "EnvSource":
         """The same environment, of the same family, built with other arguments."""
@@ -111,6 +120,8 @@ class EnvSource:
     def _from_callable(self, index: int, kwargs: dict[str, Any]) -> Any:
         if "index" in parameters(self.maker):
             kwargs = {"index": self.first_index + index, **kwargs}
+        if slots := self.slots(1):
+            kwargs = {"num_envs": slots, **kwargs}
         env = self.maker(**kwargs)
         if not _is_env(env):
             raise _not_an_env(f"{self.name} returned {env!r:.80}")
@@ -170,7 +181,13 @@ def _accepts(function: Any, name: str) -> bool:
     return name in declared or any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
 
 
-def _check_kwargs(name: str, maker: Any, kwargs: Mapping[str, Any], also: tuple[str, ...] = ()) -> None:
+def _is_plain_class(maker: Any) -> bool:
+    return isinstance(maker, type) and issubclass(maker, gymnasium.Env)
+
+
+def _check_kwargs(
+    name: str, maker: Any, kwargs: Mapping[str, Any], also: tuple[str, ...] = (), supplied: tuple[str, ...] = ()
+) -> None:
     declared = parameters(maker)
     for key in kwargs:
         if key not in also and not _accepts(maker, key):
@@ -180,7 +197,7 @@ def _check_kwargs(name: str, maker: Any, kwargs: Mapping[str, Any], also: tuple[
             )
     for key, parameter in declared.items():
         is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        if is_named and parameter.default is parameter.empty and key not in (*kwargs, "index"):
+        if is_named and parameter.default is parameter.empty and key not in (*kwargs, *supplied, "index"):
             raise SettingError(f"{name} needs the argument {key!r}: give it in env_kwargs.")
 
 

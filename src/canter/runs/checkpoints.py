@@ -118,6 +118,13 @@ class Checkpoints:
         _, checkpoint, _ = self._newest_whole(lambda checkpoint: None)
         return None if checkpoint is None else checkpoint.state
 
+    def step_back(self, is_wanted: Callable[[Tree], bool]) -> None:
+        """Drops the newest checkpoint if only the one before it is wanted."""
+        steps = self.steps()[:2]
+        with suppress(DamagedFileError):
+            if [is_wanted(self._read(step).state) for step in steps] == [False, True]:
+                self.path(steps[0]).unlink()
+
     def _newest_whole(self, use: Callable[[_Checkpoint], None]) -> tuple[int, _Checkpoint | None, dict[int, str]]:
         """The newest checkpoint that can be read and used, after its step, and what is wrong with newer ones."""
         damage: dict[int, str] = {}

@@ -16,6 +16,7 @@ from canter.runs.files import write_error
 from canter.runs.folder import RunFolder, make_numbered
 from canter.runs.settings import RunSettings
 from canter.studies.admission import State, enrol, move_aside, state_of
+from canter.studies.cohorts import CohortJob, check_vectorizable, into_cohorts
 from canter.studies.job import BaselineJob, Job
 from canter.studies.member import Score, record_failure
 from canter.studies.outline import outline
@@ -81,6 +82,8 @@ class Launch:
         runs = plan(pairs, self.out, tuple(Callbacks(callbacks).named.values()))
         self.runs = runs if settings.index is None else [self._pick(runs, settings.index)]
         self.states: dict[Planned, State] = {run: "new" if settings.out is None else state_of(run) for run in self.runs}
+        if settings.vectorize:
+            check_vectorizable(self.runs)
         self._devices = rehearse(self.runs, elsewhere=settings.dry_run or settings.scheduler is not None)
 
     def _pick(self, runs: Sequence[Planned], index: int) -> Planned:
@@ -116,17 +119,28 @@ class Launch:
             overview = Overview(self.runs, waiting, self.settings.progress)
             if aside:
                 overview.say(f"The earlier runs are now in {aside}.")
-            overview.say(self._headline() + (f", {min(pool.size, len(waiting))} at a time" if waiting else ""))
+            batches = self._batches(waiting, pool.size)
+            at_once = sum(map(len, batches[: pool.size]))
+            overview.say(self._headline() + (f", {at_once} at a time" if waiting else ""))
             if waiting:
-                self._see_through(waiting, pool, overview)
+                self._see_through(batches, pool, overview)
 
-    def _see_through(self, waiting: Sequence[Planned], pool: Pool, overview: Overview) -> None:
-        by_folder = {run.folder.absolute(): run for run in waiting}
+    def _batches(self, waiting: Sequence[Planned], processes: int) -> list[list[Planned]]:
+        """The runs that each job is to take."""
+        together = set(filter(self._is_vectorised, waiting))
+        cohorts = into_cohorts([run for run in waiting if run in together], max(1, processes))
+        return cohorts + [[run] for run in waiting if run not in together]
+
+    def _is_vectorised(self, run: Planned) -> bool:
+        return self.settings.vectorize and not run.member.baseline and self.states[run] != "trained"
+
+    def _see_through(self, batches: Sequence[Sequence[Planned]], pool: Pool, overview: Overview) -> None:
+        by_folder = {batch[0].folder.absolute(): batch for batch in batches}
         if pool.size > 1:  # The statistics take seconds to import, and this process has nothing else to do.
             threading.Thread(target=importlib.import_module, args=["canter.studies.study"]).start()
         try:
             with overview.showing():
-                for job, future in as_finished(pool, methodcaller("run"), self._jobs(waiting, overview)):
+                for job, future in as_finished(pool, methodcaller("run"), self._jobs(batches, overview)):
                     self._note_end(by_folder[job.folder], future, overview)
         except (KeyboardInterrupt, SystemExit):
             print(
@@ -169,16 +183,24 @@ class Launch:
         except OSError as error:
             raise write_error(self.out, error) from error
 
-    def _jobs(self, waiting: Sequence[Planned], overview: Overview) -> Iterator[Job | BaselineJob]:
-        for run in waiting:
-            job = overview.starting(run).job
-            yield replace(job, trained=self.states[run] == "trained") if isinstance(job, Job) else job
+    def _jobs(self, batches: Sequence[Sequence[Planned]], overview: Overview) -> Iterator[Job | BaselineJob | CohortJob]:
+        for batch in batches:
+            jobs: list[Any] = [overview.starting(run).job for run in batch]
+            if self._is_vectorised(batch[0]):
+                yield CohortJob(tuple(jobs))
+            else:
+                yield replace(jobs[0], trained=True) if self.states[batch[0]] == "trained" else jobs[0]
 
-    def _note_end(self, run: Planned, future: Future[Score], overview: Overview) -> None:
-        error = future.exception()
-        overview.end(run, failed=error is not None)
-        if error is None:
-            overview.say(f"{run.member.title}: {show_return(future.result().mean)}")
-            return
-        self.failures.append(run)
-        warn(f"{run.member.title} failed: {record_failure(run.folder, error)}")
+    def _note_end(self, batch: Sequence[Planned], future: Future[Any], overview: Overview) -> None:
+        outcomes: list[Score | str]
+        if error := future.exception():
+            outcomes = [record_failure(run.folder, error) for run in batch]
+        else:
+            outcomes = future.result() if self._is_vectorised(batch[0]) else [future.result()]
+        for run, outcome in zip(batch, outcomes, strict=True):
+            overview.end(run, failed=isinstance(outcome, str))
+            if isinstance(outcome, str):
+                self.failures.append(run)
+                warn(f"{run.member.title} failed: {outcome}")
+            else:
+                overview.say(f"{run.member.title}: {show_return(outcome.mean)}")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from canter.accel.kin import Kin
 from canter.agents.agent import Agent
 from canter.core.code import load_object
 from canter.core.settings import settings_of
@@ -82,13 +83,15 @@ class Job:
 
     def run(self, callbacks: Iterable[Callback] = ()) -> Score:
         """Goes on from whatever is in the folder, and stores the score beside it."""
-        settings = self.keywords()
         if not self.trained:
             with without_advice():
-                train(self.algorithm, self.env, callbacks=[*copy.deepcopy(self.callbacks), *callbacks], **settings)
-        config, folder = resolve_config(self.algorithm, self.env, settings), RunFolder(self.folder)
+                train(self.algorithm, self.env, callbacks=[*copy.deepcopy(self.callbacks), *callbacks], **self.keywords())
+        return self.score()
+
+    def score(self, kin: Kin | None = None) -> Score:
+        config, folder = resolve_config(self.algorithm, self.env, self.keywords()), RunFolder(self.folder)
         compiled = read_config(folder.config_path)[1].compiled
-        with Engine(Choices("cpu", 1, compiled), config.run.seed), scoring_env(self.env, config.run) as env:
+        with Engine(Choices("cpu", 1, compiled), config.run.seed, kin), scoring_env(self.env, config.run) as env:
             score = self.scoring.play(self._policy(config), env, PolicyFile.read(folder.policy_path).step)
         return _stored(self.folder, score)
 

@@ -11,6 +11,7 @@ Jobs = Annotated[int, Within(1, 1024)]
 class StudySettings(Settings):
     out: str | None = None  # The study's folder; what is there is continued.
     jobs: Jobs | None = None  # Runs at once. None: all that the cores or the GPUs hold.
+    vectorize: bool = False  # Train runs that differ only in seed or schedules side by side, in one process.
     scheduler: Any | None = None  # The address of a Dask scheduler to run on.
     index: CountOrZero | None = None  # Only the run with this number, for job arrays.
     dry_run: bool = False  # Check the runs and list them with their numbers, but start none.

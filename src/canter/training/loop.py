@@ -221,7 +221,10 @@ class Loop:
             self.progress.update(self.step, self.tally.recent_return)
             self.logs.flush()
             if now - self._saved_at >= (self.settings.checkpoint_every_seconds or math.inf):
-                self.checkpoint()
+                self._save_in_passing()
+
+    def _save_in_passing(self) -> None:
+        self.checkpoint()
 
     def _do_chores(self) -> None:
         if self.step < self._next_chore:
@@ -234,7 +237,7 @@ class Loop:
             "keep": (settings.keep_policy_every_steps, lambda: self.save_policy(kept=True)),
             "recheck": (_RECHECK_EVERY_STEPS, self._recheck),
             "retrace": (_RETRACE_EVERY_STEPS, lambda: self._recheck(retrace=True)),
-            "checkpoint": (settings.checkpoint_every_steps, self.checkpoint),
+            "checkpoint": (settings.checkpoint_every_steps, self._save_in_passing),
         }
         for name, (period, chore) in chores.items():
             if period and self.step // period > self.done_at[name] // period:

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from canter.accel.kin import Kin
 from canter.core.errors import CanterError, FormatError, RunError, SettingError, warn
 from canter.envs.scoring import scored
 from canter.envs.source import EnvSource
@@ -66,10 +67,18 @@ class Session:
     _record: Record
 
     def __init__(
-        self, config: Config, callbacks: Iterable[Callback] | None, make_loop: Callable[..., Loop] | None = None
+        self,
+        config: Config,
+        callbacks: Iterable[Callback] | None,
+        make_loop: Callable[..., Loop] | None = None,
+        *,
+        request: StopRequest | None = None,
+        kin: Kin | None = None,
     ) -> None:
+        """The members of a cohort share `request` and `kin`."""
+        self._kin = kin
         self._make_loop = make_loop or (AsynchronousLoop if config.run.asynchronous else Loop)
-        self.config, self.request, self.resources = config, StopRequest(), ExitStack()
+        self.config, self.request, self.resources = config, request or StopRequest(), ExitStack()
         self.callbacks = Callbacks(callbacks)
         self.fingerprints = continuity.users_code(config, self.callbacks.named.values())
         self._settings = config.split()[0]  # Taken now, since an environment may change its arguments.
@@ -139,7 +148,7 @@ class Session:
         else:
             record = self._before[1]
             choices = Choices(record.device, record.threads, record.compiled)
-        engine = Engine(choices, config.run.seed)
+        engine = Engine(choices, config.run.seed, self._kin)
         check_precision(config.run.precision, choices)
         self.loop = self._make_loop(
             config, world, [agent.to(choices.device) for agent in agents], engine, archive, self.callbacks

@@ -22,7 +22,8 @@ from canter.training.run import Run
 from canter.training.session import Session
 from canter.training.shard import check_shareable, share_of
 from canter.training.signals import StopRequest
-from canter.training.world import open_tasks, place_envs, take_step
+from canter.training.supply import start_on_own_envs
+from canter.training.world import take_step
 
 
 def train(
@@ -51,8 +52,6 @@ def train(
 
 
 class _Training:
-    envs: Envs | Curriculum
-
     def __init__(
         self, config: Config, callbacks: Iterable[Callback] | None, count_was_given: bool, ranks: Ranks | None = None
     ) -> None:
@@ -62,14 +61,14 @@ class _Training:
 
     def run(self) -> Run:
         session = self.session
-        session.start(self._open, self._place, self._fresh_fingerprint)
+        envs = start_on_own_envs(session, self.share, self.count_was_given)
         loop, request = session.loop, session.request
         try:
             with loop.engine, request.listening(), session.text_log.noting_warnings():
                 try:
                     if not session.already_finished:
                         with loop.progress.showing(), loop.stepping():
-                            loop.drive(request) if isinstance(loop, LeadingLoop) else _drive(loop, self.envs, request)
+                            loop.drive(request) if isinstance(loop, LeadingLoop) else _drive(loop, envs, request)
                             loop.progress.update(loop.step, loop.tally.recent_return, last=True)
                     if request.signal is None:
                         run = session.finish()
@@ -91,26 +90,6 @@ class _Training:
     def _dismiss_followers(self, run: Run | None) -> None:
         if self.ranks is not None:
             dismiss(self.ranks, run)
-
-    def _fresh_fingerprint(self) -> str | None:
-        with open_tasks(self.share) as envs:
-            return envs.fingerprint
-
-    def _open(self) -> Envs | Curriculum:
-        self.envs, asked = open_tasks(self.share, self.session.follow_task), self.share.agent.num_envs
-        self.session.resources.callback(self.envs.close)
-        if self.count_was_given and self.envs.count != asked:
-            raise SettingError(
-                f"num_envs={asked} cannot apply: what you handed over has {self.envs.count}, and is not copied. "
-                "Leave num_envs out, or pass a class or function that makes one environment."
-            )
-        return self.envs
-
-    def _place(self, state: dict[str, Any] | None) -> str | None:
-        loop = self.session.loop
-        reason = place_envs(self.envs, state, loop.collector, loop.callbacks.reason_to_withhold_calls)
-        of_followers = loop.place_followers() if isinstance(loop, LeadingLoop) else None
-        return reason or of_followers
 
 
 def _drive(loop: Loop, envs: Envs | Curriculum, request: StopRequest) -> None:

@@ -14,6 +14,8 @@ from canter.training.engine import usable_threads
 if TYPE_CHECKING:
     from canter.training.loop import Loop
 
+COHORT = "cohort"  # In the state of a world that several runs share.
+
 
 class World(Protocol):
     """Environments that Canter steps, or the user's own loop."""
@@ -48,6 +50,9 @@ def place_envs(
     envs: Envs | Curriculum, state: dict[str, Any] | None, collector: Any, withhold_calls: str | None
 ) -> str | None:
     """Goes back to the saved state, or begins new episodes. Gives the reason if it had to do that instead."""
+    if state is not None and COHORT in state:
+        place_envs(envs, None, collector, None)
+        return "its environment was shared with other runs, which only their study's vectorize brings back"
     if state is None:
         envs.reset()
     else:

@@ -46,6 +46,7 @@ def run(words: Sequence[str]) -> int:
         parser.offer(title, RunSettings, names)
     parser.offer("Settings file", Options)
     parser.offer("Several runs, as with `canter study`", MethodSettings, ["seeds"], defaults=False)
+    parser.offer("Several runs in one process", StudySettings, ["vectorize"])
 
     arguments, typed = parser.read(words)
     if "seeds" in typed:

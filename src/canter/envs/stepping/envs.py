@@ -58,6 +58,8 @@ def _open_stepper(source: EnvSource, options: EnvOptions, count: int, seed: int,
 
         return AtariStepper(source.maker.kwargs | source.env_kwargs, options, first_seeds(count), threads)
 
+    if slots := source.slots(count):
+        source = source.with_kwargs({"num_envs": slots})
     owned = not source.is_instance
     first = source.make(0)
     with contextlib.ExitStack() as on_failure:
@@ -163,6 +165,10 @@ class Envs:
         results = self._stepper.call(name, args, kwargs)
         self._journal.add_call(name, args, kwargs)
         return results
+
+    @property
+    def rounds_left_to_replay(self) -> int:
+        return self._journal.rounds_left
 
     @property
     def own_copies(self) -> list[Env]:

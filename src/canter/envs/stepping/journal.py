@@ -97,6 +97,11 @@ class Journal:
         return min(start.round for start in self.starts)
 
     @property
+    def rounds_left(self) -> int:
+        """Before the oldest episode is too long to replay."""
+        return max(0, self._capacity - (self.round - self.first_needed))
+
+    @property
     def gap(self) -> str | None:
         """Why the journal cannot bring the environments back, if it cannot."""
         if self.first_needed < self._oldest:

@@ -8,6 +8,7 @@ from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from canter.core.errors import EnvError, SettingError
+from canter.envs.actions import ActionField
 from canter.envs.codec import Codec
 from canter.envs.contract import checked_reset, explain_step, layers, normaliser_warnings
 from canter.envs.observations import MASK_KEY, has_mask_key
@@ -71,7 +72,7 @@ class VectorStepper(Stepper):
         reader.steps = steps
         if only is not None:
             self._make_legal([index for index in range(self.count) if index not in only])
-        actions = stack(self._env.single_action_space, list(map(self._decode, range(self.count))))
+        actions = self._batch_of_actions()
         try:
             batch, rewards, terminated, truncated, infos = self._env.step(actions)
         except Exception as error:
@@ -79,7 +80,10 @@ class VectorStepper(Stepper):
             raise
         masks = self._masks()
         ended = []
-        for index in range(self.count):
+        one_by_one: Collection[int] = range(self.count)
+        if reader.put_steps(batch, rewards, terminated, truncated, infos):
+            one_by_one = sorted({*self._idle, *(terminated | truncated).nonzero()[0].tolist()})
+        for index in one_by_one:
             obs, info, mask = slot(batch, index), slot_info(infos, index), masks[index]
             if index in self._idle:
                 reader.put_reset(index, obs, info, mask)
@@ -127,6 +131,12 @@ class VectorStepper(Stepper):
         for index in indices:
             self._reader.put_reset(index, slot(batch, index), slot_info(infos, index), masks[index])
         self._reader.check_finite()
+
+    def _batch_of_actions(self) -> Any:
+        space, action = self._env.single_action_space, self.survey.codec.action
+        if isinstance(action, ActionField) and action.is_only_cast:
+            return self.actions[action.part.name].astype(space.dtype)
+        return stack(space, list(map(self._decode, range(self.count))))
 
     def _masks(self) -> Any:
         return ask_for_masks(self._env) if self._asks_for_masks else [None] * self.count

@@ -1,0 +1,45 @@
+"""The environments that one run has to itself."""
+
+from typing import Any
+
+from canter.core.errors import SettingError
+from canter.envs.curriculum import Curriculum
+from canter.envs.stepping import Envs
+from canter.runs.config import Config
+from canter.training.leader import LeadingLoop
+from canter.training.session import Session
+from canter.training.world import open_tasks, place_envs
+
+
+def start_on_own_envs(session: Session, config: Config, count_was_given: bool) -> Envs | Curriculum:
+    """Starts the session, which then owns the environments. `config` is this process's share of the run."""
+    envs: Envs | Curriculum
+
+    def open_world() -> Envs | Curriculum:
+        nonlocal envs
+        envs = open_tasks(config, session.follow_task)
+        session.resources.callback(envs.close)
+        if count_was_given:
+            require_count(config, envs.count)
+        return envs
+
+    def place(state: dict[str, Any] | None) -> str | None:
+        loop = session.loop
+        reason = place_envs(envs, state, loop.collector, loop.callbacks.reason_to_withhold_calls)
+        of_followers = loop.place_followers() if isinstance(loop, LeadingLoop) else None
+        return reason or of_followers
+
+    def fresh_fingerprint() -> str | None:
+        with open_tasks(config) as others:
+            return others.fingerprint
+
+    session.start(open_world, place, fresh_fingerprint)
+    return envs
+
+
+def require_count(config: Config, count: int) -> None:
+    if count != config.agent.num_envs:
+        raise SettingError(
+            f"num_envs={config.agent.num_envs} cannot apply: what you handed over has {count}, and is not copied. "
+            "Leave num_envs out, or pass a class or function that makes one environment."
+        )
