@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from canter.accel import Accelerator, accelerator, find_compiler
+from canter.accel.kin import Kin
 from canter.accel.operations import RULES
 from canter.core.errors import CanterWarning
 from canter.core.marks import active_engine, tensor_only
@@ -284,3 +285,41 @@ def test_another_process_gets_the_same_bits_and_keeps_its_global_state(tmp_path)
         digests.append(done.stdout)
     assert digests[0] == digests[1]
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_promise_is_checked_once_and_a_doubt_brings_the_checks_back(engine, model):
+    x = torch.randn(3, 3)
+    for _ in range(2):
+        assert_as_eager(engine, model.forward, x)
+    model.net.weight.data = torch.randn(3, 3)
+    engine.vouch()
+    for _ in range(3):
+        assert_as_eager(engine, model.forward, x)
+    engine.doubt()
+    model.net.weight.data = torch.randn(3, 3)
+    assert_as_eager(engine, model.forward, x)
+    assert len(engine.programs) == 3
+
+
+def test_keywords_are_told_apart_in_a_repeated_call(engine, model):
+    record = Record(parts={"x": torch.randn(3, 3), "y": torch.randn(3, 3)})
+    for offset in (1, 1, 2, 2, 1):
+        assert_as_eager(engine, model.both, record, offset=offset)
+
+
+def test_kin_share_a_trace_only_where_nothing_but_tensors_differs():
+    kin, x = Kin(), torch.randn(3, 3)
+
+    def compilations(**attributes):
+        model, engine = Model(), Accelerator(kin)
+        for name, value in ({"table": np.zeros(2)} | attributes).items():
+            setattr(model, name, value)
+        assert_as_eager(engine, model.forward, x)
+        return len(engine.programs)
+
+    class Negated(nn.Linear):
+        def forward(self, x):
+            return -super().forward(x)
+
+    assert [compilations(), compilations()] == [1, 0]
+    assert [compilations(gain=3.0), compilations(table=np.ones(2)), compilations(net=Negated(3, 3))] == [1, 1, 1]

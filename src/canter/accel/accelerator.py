@@ -110,10 +110,13 @@ class Accelerator:
             if self._promise is not None and method.checked_under is self._promise:
                 if nest is None or nest.holds_the_same():
                     return program.run(lend=True)
-            elif method.mode() == method.last_mode and (nest is None or nest.is_unchanged()):
-                if not program.state_has_moved():
-                    method.checked_under = self._promise
-                    return program.run()
+            elif (
+                method.mode() == method.last_mode
+                and (nest is None or nest.is_unchanged())
+                and not program.state_has_moved()
+            ):
+                method.checked_under = self._promise
+                return program.run()
         return method.call(args, kwargs)
 
     def _fall_back(self, name: str, reason: str) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from canter.agents.agent import Agent
 from canter.agents.pilot import Memory, Pilot
 from canter.core.arrival import Array
 from canter.core.errors import CanterError, EnvError
+from canter.core.marks import active_engine
 from canter.core.random import Random
 from canter.envs.actions import action_tree
 from canter.envs.codec import Codec
@@ -48,6 +49,12 @@ class Policy:
         self.observed = [field for field in codec.fields if not field.leaf.critic_only]
         self._random = Random(seed, "policy", self._device)
         self._memory: Memory | None = None  # None until the first call says how many streams there are.
+        self._stage: Inputs | None = None
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _stage=None)
+        return twin
 
     @property
     def masked(self) -> bool:
@@ -137,8 +144,19 @@ class Policy:
 
     def _act(self, inputs: Inputs, sample: bool | None) -> dict[str, Array]:
         greedy = not (self.sample if sample is None else sample)
+        inputs = inputs if active_engine.get() is None else self._staged(inputs)
         parts, self._memory = self._pilot.step(*inputs, self._random, greedy)
-        return {name: part.cpu().numpy() for name, part in parts.items()}
+        return {name: part.numpy(force=True) for name, part in parts.items()}
+
+    def _staged(self, inputs: Inputs) -> Inputs:
+        """The same values in the tensors of the last call, which compiled code takes without a second look."""
+        new, old = _tensors(inputs), _tensors(self._stage) if self._stage else []
+        if self._stage is None or [each.shape for each in new] != [each.shape for each in old]:
+            leaves, mask, memory = inputs
+            self._stage = leaves, mask, {name: value.clone() for name, value in memory.items()}
+        else:
+            torch._foreach_copy_(old, new)
+        return self._stage
 
     def _inputs(self, rows: Sequence[Any], masks: Sequence[Any]) -> Inputs:
         leaves = {
@@ -170,6 +188,11 @@ class Policy:
 
     def _stack(self, arrays: Sequence[Array]) -> Tensor:
         return torch.from_numpy(np.array(arrays)).to(self._device)
+
+
+def _tensors(inputs: Inputs) -> list[Tensor]:
+    leaves, mask, memory = inputs
+    return [*leaves.values(), *(memory[name] for name in sorted(memory)), *([] if mask is None else [mask])]
 
 
 def _is_columns(observations: Any, fields: Sequence[ObsField]) -> bool:

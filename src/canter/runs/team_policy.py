@@ -69,8 +69,8 @@ class TeamPolicy(Policy):
             super().reset(rows, seed=seed)
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _seats={agent: copy.copy(seat) for agent, seat in self._seats.items()})
+        twin = super().__copy__()
+        twin._seats = {agent: copy.copy(seat) for agent, seat in self._seats.items()}
         return twin
 
     def __getattr__(self, name: str) -> Any:

@@ -3,12 +3,11 @@
 import copy
 import math
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from canter.accel.kin import Kin
-from canter.core.errors import CanterError, SettingError
+from canter.core.errors import SettingError
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.config import resolve_config
 from canter.runs.folder import RunFolder
@@ -78,7 +77,4 @@ def _kind(run: Planned) -> Hashable:
 
 def _earlier_cohort(run: Planned) -> str | None:
     assert run.cell.config is not None
-    with suppress(CanterError):  # The run itself says what is wrong with its folder.
-        if slots_each(run.cell.config):
-            return cohort_of(Checkpoints(RunFolder(run.folder).checkpoints_path))
-    return None
+    return cohort_of(Checkpoints(RunFolder(run.folder).checkpoints_path)) if slots_each(run.cell.config) else None

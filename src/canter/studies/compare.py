@@ -183,7 +183,9 @@ class Launch:
         except OSError as error:
             raise write_error(self.out, error) from error
 
-    def _jobs(self, batches: Sequence[Sequence[Planned]], overview: Overview) -> Iterator[Job | BaselineJob | CohortJob]:
+    def _jobs(
+        self, batches: Sequence[Sequence[Planned]], overview: Overview
+    ) -> Iterator[Job | BaselineJob | CohortJob]:
         for batch in batches:
             jobs: list[Any] = [overview.starting(run).job for run in batch]
             if self._is_vectorised(batch[0]):

@@ -85,7 +85,9 @@ class Job:
         """Goes on from whatever is in the folder, and stores the score beside it."""
         if not self.trained:
             with without_advice():
-                train(self.algorithm, self.env, callbacks=[*copy.deepcopy(self.callbacks), *callbacks], **self.keywords())
+                train(
+                    self.algorithm, self.env, callbacks=[*copy.deepcopy(self.callbacks), *callbacks], **self.keywords()
+                )
         return self.score()
 
     def score(self, kin: Kin | None = None) -> Score:

@@ -6,8 +6,8 @@ They are traced and compiled once. Where the environment's maker takes `num_envs
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 from canter.accel.kin import Kin
 from canter.core.errors import SettingError
@@ -61,7 +61,7 @@ class _Member:
     envs: Envs | Curriculum | None = None
     share: Share | None = None
     failure: Exception | None = None
-    loop: Any = None
+    loop: _MemberLoop = field(init=False)
 
 
 class _Cohort:
@@ -101,14 +101,15 @@ class _Cohort:
             member.envs = start_on_own_envs(session, member.config, count_was_given)
         else:
             session.start(lambda: share, share.remember)
-            share.join(session.loop)
-        member.session, member.loop = session, session.loop
+            if not session.already_finished:
+                share.join(session.loop)
+        member.session, member.loop = session, cast(_MemberLoop, session.loop)
 
     def _check_memory(self) -> None:
         """Each member found room for its experience, which takes up memory only as it fills."""
         journals = [journal for member in self._alive() for journal in member.loop.journals]
-        needed, available = sum(each.row_bytes * (each.capacity - each.stop + each.start) for each in journals), available_memory()
-        if needed > available:
+        needed = sum(each.row_bytes * (each.capacity - (each.stop - each.start)) for each in journals)
+        if needed > (available := available_memory()):
             raise SettingError(
                 f"The experience of {len(self.members)} vectorised runs needs {format_bytes(needed)} of memory, and "
                 f"{format_bytes(available)} is available. Lower replay_capacity, or leave vectorize out."

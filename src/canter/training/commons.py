@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from canter.core.arrays import copier
 from canter.core.arrival import Array, Arrival
-from canter.core.errors import EnvError, SettingError, warn
+from canter.core.errors import CanterError, EnvError, SettingError, warn
 from canter.core.seeds import derive_seed
 from canter.envs.chance import random_parts
 from canter.envs.stepping import Envs, open_envs
@@ -26,9 +27,13 @@ def slots_each(config: Config) -> int | None:
 
 def cohort_of(checkpoints: Checkpoints) -> str | None:
     """Names the runs with which this one shared an environment, if it did."""
-    state = checkpoints.peek()
-    name: str | None = None if state is None else state["world"].get(COHORT)
-    return name
+    return _saved_world(checkpoints).get(COHORT)
+
+
+def _saved_world(checkpoints: Checkpoints) -> dict[str, Any]:
+    with suppress(CanterError):  # The run itself says what is wrong with its folder.
+        return dict((checkpoints.peek() or {}).get("world", {}))
+    return {}
 
 
 class Share:
@@ -46,7 +51,7 @@ class Share:
             **{name: getattr(whole, name)[own] for name in ("first", "reward", "terminated", "truncated")},
         )
         self.actions = {name: part[own] for name, part in commons.actions.items()}
-        self.loop: Loop | None = None  # None for a member that failed.
+        self.loop: Loop | None = None  # None for a member that has failed, or had finished earlier.
         self.has_rested = False
         self.saved: dict[str, Any] | None = None  # What it had in its checkpoint.
         self._copy_actions: list[Callable[[], object]] = []
@@ -110,7 +115,7 @@ class Commons:
 
     def align(self, members: Sequence[Checkpoints]) -> None:
         """Undoes a save that was killed before it had reached the keeper."""
-        kept = self._kept([state["world"] for each in members if (state := each.peek())])
+        kept = self._kept(list(map(_saved_world, members)))
         if kept is not None:
             for checkpoints in members:
                 checkpoints.step_back(lambda state: self._is_beside(state["world"], kept))
@@ -131,6 +136,9 @@ class Commons:
         if states and running:
             warn(f"The resume is not exact, and starts new episodes: {reason}.")
         self._begin_everywhere(running)
+        for share in self.shares:
+            if share not in running:
+                share.rest()
 
     def step(self) -> tuple[list[int], Mapping[int, dict[int, dict[str, float]]]]:
         """How many real steps each member took; and by member and stream, the info of episodes that ended."""
@@ -157,9 +165,8 @@ class Commons:
             self._renew_at = self.round + self.envs.rounds_left_to_replay
 
     def _begin_everywhere(self, running: Sequence[Share]) -> None:
-        for share in running:
-            assert share.loop is not None
-            share.loop.collector.begin(range(self._slots))
+        for loop in filter(None, (share.loop for share in running)):
+            loop.collector.begin(range(self._slots))
 
     def _kept(self, states: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
         histories = [state for state in states if state.get(COHORT) == self.name and "envs" in state]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from canter.accel import Accelerator, find_compiler
 from canter.accel.bfloat16 import is_native
 from canter.accel.cuda import Cuda, CudaGraphs
+from canter.accel.kin import Kin
 from canter.agents.agent import Agent
 from canter.agents.settings import ReplaySettings, WholeRolloutSettings
 from canter.core.errors import SettingError, warn
@@ -107,11 +108,13 @@ class Engine:
     Canter draws nothing from that generator, but a user's dropout does.
     """
 
-    def __init__(self, choices: Choices, seed: int) -> None:
+    def __init__(self, choices: Choices, seed: int, kin: Kin | None = None) -> None:
         check_device(choices.device)
-        self.choices = choices
+        self.choices, self._kin = choices, kin
         self._accelerators: list[Accelerator | CudaGraphs] = []
         self.accelerator = self.add_accelerator()
+        with self.accelerator or nullcontext():
+            self._call = active_engine.get() if self.accelerator else None
         on_gpu = choices.device != "cpu"
         self.is_compiling = choices.compiled and (on_gpu or find_compiler() is not None)
         if on_gpu:
@@ -126,22 +129,31 @@ class Engine:
         if not self.choices.compiled:
             return None
         device = self.choices.device
-        self._accelerators.append(Accelerator() if device == "cpu" else CudaGraphs(Cuda(device)))
+        self._accelerators.append(Accelerator(self._kin) if device == "cpu" else CudaGraphs(Cuda(device)))
         return self._accelerators[-1]
 
     def __enter__(self) -> None:
         self._entered = stack = ExitStack()
         stack.enter_context(using_threads(self.choices.threads))
         stack.enter_context(torch.enable_grad())
-        stack.callback(active_engine.reset, active_engine.set(None))
-        if self.accelerator is not None:
-            stack.enter_context(self.accelerator)
-        self._swap_generator()
-        stack.callback(self._swap_generator)
+        stack.callback(active_engine.reset, active_engine.set(self._call))
+        stack.enter_context(self.own_generator())
 
     def __exit__(self, *exception: object) -> None:
         assert self._entered is not None
         self._entered.close()
+
+    def take_over(self) -> None:
+        """Inside another engine: runs compiled code from now until that one is left, or a third takes over."""
+        active_engine.set(self._call)
+
+    @contextmanager
+    def own_generator(self) -> Iterator[None]:
+        self._swap_generator()
+        try:
+            yield
+        finally:
+            self._swap_generator()
 
     @property
     def generator_state(self) -> torch.Tensor:

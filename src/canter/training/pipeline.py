@@ -6,8 +6,8 @@ loop would have done with those rows. Laps end at fixed steps, so timing decides
 """
 
 import functools
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -55,8 +55,10 @@ class AsynchronousLoop(Loop):
         ]
         self._results: list[dict[str, float]] = []  # The metrics of the lap that the learner has.
 
-    def stepping(self) -> AbstractContextManager[None]:
-        return self._learner.running()
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        with self._learner.running():
+            yield
 
     def settle(self) -> None:
         self._learner.wait()

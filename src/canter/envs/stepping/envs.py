@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
+import numpy as np
 from gymnasium.vector import VectorEnv
 
 from canter.core.arrays import adder, copier
@@ -130,7 +131,7 @@ class Envs:
             raise RuntimeError("An episode has ended: call restart() before the next step().")
         if parts is not self._parts:
             self._parts = parts
-            self._copy_parts = [copier(actions, parts[name]) for name, actions in self._stepper.actions.items()]
+            self._copy_parts = [copier(own, np.asarray(parts[name])) for name, own in self._stepper.actions.items()]
         for copy in self._copy_parts:
             copy()
         self._journal.add_round()

@@ -1,0 +1,203 @@
+"""Vectorised studies: members are ordinary, independent runs, and their cohort resumes exactly."""
+
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import quick
+import torch
+from gymnasium import spaces
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
+from outcomes import assert_same_run, checkpoint_steps, no_stray_warnings
+from small_study import SETTINGS, Paid, launch
+
+import canter
+from canter.accel.trace import Tracer
+from canter.cli.commands import train
+from canter.runs.folder import RunFolder
+from canter.runs.logs import read_episodes
+from canter.studies.cohorts import into_cohorts
+from canter.studies.compare import Launch
+from canter.studies.member import read_failure, read_score
+from canter.training.archive import Archive
+
+pytestmark = no_stray_warnings
+
+OF_REPLAY = {name: value for name, value in SETTINGS.items() if name not in ("rollout_steps", "epochs")}
+
+
+class Numbered(VectorEnv):
+    """Episodes of three steps, each of which pays its slot's number. It refuses an action that its mask forbids."""
+
+    sizes = []  # noqa: RUF012
+    metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
+    single_observation_space, single_action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+    observation_space, action_space = single_observation_space, single_action_space
+
+    def __init__(self, num_envs):
+        self.num_envs = num_envs
+        self.sizes.append(num_envs)
+
+    def _draw(self):
+        self.legal = self.np_random.integers(2, size=self.num_envs)
+        return self.np_random.random((self.num_envs, 1), np.float32), {"action_mask": np.eye(2, dtype=bool)[self.legal]}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self._draw()
+
+    def step(self, actions):
+        self.time = (self.time + 1) % 4
+        assert self.time == 0 or (actions == self.legal).all()
+        obs, info = self._draw()
+        ended = np.full(self.num_envs, self.time == 3)
+        return obs, np.arange(self.num_envs) * float(self.time > 0), ended, np.zeros_like(ended), info
+
+
+class Dropping(torch.nn.Module):
+    def __init__(self, shapes):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout())
+
+    def forward(self, leaves):
+        return self.layers(leaves["obs"])
+
+
+class OfSeed(canter.Callback):
+    """Calls `action` once, when that seed's run has come this far."""
+
+    def __init__(self, seed, step, action):
+        self.seed, self.step, self.action = seed, step, action
+
+    def on_step(self, training):
+        if training.settings.seed == self.seed and training.step >= self.step:
+            self.seed = None
+            self.action()
+
+
+def press_ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def assert_same_runs(first, second):
+    for one, other in zip(first.runs, second.runs, strict=True):
+        assert_same_run(one.folder, other.folder)
+        assert read_score(one.folder) == read_score(other.folder)
+
+
+def shared(**settings):
+    return launch(envs=CartPoleVectorEnv, **{"seeds": 3, "steps": 240, "vectorize": True} | settings)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings"),
+    [
+        ("ppo", "CartPole-v1", SETTINGS | {"grid": {"lr": [1e-3, "1e-2:0"]}, "encoder": Dropping}),
+        ("dqn", "CartPole-v1", OF_REPLAY | {"warmup_steps": 40, "eval_every_steps": 50, "eval_episodes": 2}),
+        ("sac", "Pendulum-v1", OF_REPLAY | {"warmup_steps": 90, "score_episodes": 1}),
+    ],
+)
+def test_a_member_is_the_run_that_it_would_have_been_alone(algorithm, env, settings):
+    together, apart = (
+        Launch(algorithm, env, settings | {"vectorize": vectorize, "out": str(vectorize)})
+        for vectorize in (True, False)
+    )
+    together.run()
+    apart.run()
+    assert_same_runs(together, apart)
+
+
+def test_members_are_traced_once_and_each_program_has_its_own_weights(monkeypatch):
+    traced, trace = [], Tracer.trace
+    monkeypatch.setattr(Tracer, "trace", lambda self: traced.append(self) or trace(self))
+    alone = launch(seeds=[2], compile="on", out="alone")
+    for_one = len(traced)
+    together = launch(seeds=3, compile="on", vectorize=True)
+    assert len(traced) == 2 * for_one
+    assert_same_run(together.runs[2].folder, alone.runs[0].folder)
+    assert read_score(together.runs[2].folder) == read_score(alone.runs[0].folder)
+
+
+def test_one_environment_serves_all_and_each_member_has_its_own_slots():
+    study = launch(envs=Numbered, seeds=3, vectorize=True)
+    assert Numbered.sizes.count(6) == 1
+    returns = [set(read_episodes(RunFolder(run.folder).episodes_path)["return"]) for run in study.runs]
+    assert returns == [{0, 3}, {6, 9}, {12, 15}]
+    assert [read_score(run.folder).step for run in study.runs] == [96] * 3
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", CartPoleVectorEnv])
+def test_a_cohort_resumes_exactly_whatever_the_processes(env):
+    settings = {"envs": env, "seeds": 3, "steps": 240, "vectorize": True}
+    with pytest.raises(KeyboardInterrupt):
+        launch(callbacks=[OfSeed(1, 100, press_ctrl_c)], **settings)
+    waiting = Launch("ppo", env, SETTINGS | {"seeds": 3, "steps": 240}).runs
+    assert len(into_cohorts(waiting, 3)) == (3 if env == "CartPole-v1" else 1)
+    again = launch(**settings)
+    assert list(again.states.values()) == ["started"] * 3
+    assert_same_runs(again, launch(out="unbroken", **settings))
+
+
+def test_a_kill_in_the_middle_of_saving_is_undone(monkeypatch):
+    saves, save = [], Archive.save_checkpoint
+
+    def save_or_die(*args):
+        saves.append(None)
+        if len(saves) == 5:
+            raise SystemExit(128 + signal.SIGTERM)
+        save(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Archive, "save_checkpoint", save_or_die)
+        with pytest.raises(SystemExit):
+            shared()
+    assert sorted(len(checkpoint_steps(folder)) for folder in Path("study").rglob("seed-?")) == [1, 1, 2]
+    assert_same_runs(shared(), shared(out="unbroken"))
+
+
+def test_a_history_too_long_to_replay_is_ended_by_a_reset(monkeypatch):
+    monkeypatch.setattr("canter.envs.stepping.journal.MAX_ROUNDS", 30)
+    with pytest.raises(KeyboardInterrupt):
+        shared(callbacks=[OfSeed(0, 150, press_ctrl_c)])
+    assert_same_runs(shared(), shared(out="unbroken"))
+
+
+@pytest.mark.parametrize("env", [Paid, Numbered])
+def test_a_member_fails_alone(env):
+    with pytest.warns(canter.CanterWarning, match="seed 1 failed: ZeroDivisionError"):
+        study = launch(envs=env, seeds=3, vectorize=True, callbacks=[OfSeed(1, 20, lambda: 1 / 0)])
+    assert [read_score(run.folder) is None for run in study.runs] == [False, True, False]
+    assert "Traceback" in read_failure(study.runs[1].folder)
+
+
+def test_a_member_goes_on_alone_or_further_with_new_episodes():
+    first, *_ = shared(steps=96, lr=0.01).runs
+    with pytest.warns(canter.CanterWarning, match="was shared with other runs"):
+        assert quick.train(first.folder, CartPoleVectorEnv, steps=120, lr=0.01, threads=1).steps >= 120
+    with pytest.warns(canter.CanterWarning, match="did not all stop at the same step"):
+        assert all(read_score(run.folder).step >= 160 for run in shared(steps=160, lr=0.01).runs)
+
+
+def test_cohorts_fill_the_processes_and_hold_only_runs_that_are_alike():
+    def cohorts(processes, **settings):
+        return into_cohorts(Launch("ppo", Paid, SETTINGS | settings).runs, processes)
+
+    assert list(map(len, cohorts(2, seeds=5))) == [2, 3]
+    assert list(map(len, cohorts(2, seeds=66))) == [16, 17, 16, 17]
+    by_gamma = cohorts(2, grid={"gamma": [0.5, 0.9], "lr": [0.1, 0.2]})
+    assert [[run.member.grid["gamma"] for run in cohort] for cohort in by_gamma] == [[0.5] * 4, [0.9] * 4]
+
+
+def test_what_cannot_be_vectorised_is_refused_with_the_reason(monkeypatch):
+    with pytest.raises(canter.CanterError, match="vectorize cannot combine with asynchronous"):
+        launch(vectorize=True, asynchronous=True)
+    with pytest.raises(canter.CanterError, match="--vectorize is for several runs"):
+        train.run(["ppo", "CartPole-v1", "--vectorize"])
+    with pytest.warns(canter.CanterWarning, match="did not make a vector environment of that size"):
+        launch(envs=lambda num_envs: CartPoleVectorEnv(2), vectorize=True, out="deaf")
+    monkeypatch.setattr("canter.training.cohort.available_memory", lambda: 1000)
+    with pytest.warns(canter.CanterWarning, match="experience of 2 vectorised runs needs"):
+        launch(vectorize=True)
