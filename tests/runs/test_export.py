@@ -14,7 +14,7 @@ from torch import nn
 
 import canter
 from canter.agents import DQN
-from canter.core.random import Random
+from canter.core.seeds import derive_generator
 from canter.runs.export_check import check_agreement, example_feed
 from canter.runs.export_graph import PolicyGraph
 
@@ -63,8 +63,8 @@ def test_the_served_file_acts_as_the_policy_on_new_observations(runs, serve, tmp
     served = serve(canter.export(policy, tmp_path / "p.onnx").path)
 
     class SameNoise:
-        generators = Random(5, "policy").generators
-        random, standard_normal = generators["uniform"].random, generators["normal"].standard_normal
+        random = derive_generator(5, "policy", "uniform").random
+        standard_normal = derive_generator(5, "policy", "normal").standard_normal
 
     served.generator = SameNoise
     obs_space.seed(0)

@@ -99,11 +99,7 @@ class Program:
             if any(overlap(span, written) for written in self._written):
                 return False
             self._machine.point(buffer, leaves[position])
-        self._draws = []
-        for (leaf, kind), out in self._noise.items():
-            generator = leaves[leaf].generators[kind]
-            draw = generator.standard_normal if kind == "normal" else generator.random
-            self._draws.append(functools.partial(draw, None, np.dtype(np.float32), out))
+        self._draws = [leaves[leaf].filler(kind, out) for (leaf, kind), out in self._noise.items()]
         return True
 
     def run(self, lend: bool = False) -> Any:

@@ -1,14 +1,18 @@
 """Randomness as an argument."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from canter.core.arrival import Array
 from canter.core.devices import send
 from canter.core.seeds import derive_generator
+
+_BLOCK = 1024  # Draws made at a time.
 
 
 class Random:
@@ -20,7 +24,7 @@ class Random:
 
     def __init__(self, seed: int, purpose: str = "", device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
-        self.generators = {kind: derive_generator(seed, purpose, kind) for kind in ("normal", "uniform")}
+        self._streams = {kind: _Stream(derive_generator(seed, purpose, kind), kind) for kind in ("normal", "uniform")}
 
     def normal(self, shape: Sequence[int]) -> Tensor:
         """Standard normal draws."""
@@ -32,13 +36,55 @@ class Random:
 
     def on_host(self, kind: str, shape: Sequence[int]) -> Tensor:
         """Draws are made on the CPU whatever the device, so that a seed means the same everywhere."""
-        generator = self.generators[kind]
-        draw = generator.standard_normal if kind == "normal" else generator.random
-        return torch.from_numpy(draw(tuple(shape), dtype=np.float32))
+        draws = np.empty(tuple(shape), np.float32)
+        self.filler(kind, draws)()
+        return torch.from_numpy(draws)
+
+    def filler(self, kind: str, out: Array) -> Callable[[], None]:
+        """A function that refills this contiguous float32 array with the next draws."""
+        return functools.partial(self._streams[kind].fill, out.reshape(-1).view(np.uint8).data)
 
     def state_dict(self) -> dict[str, Any]:
-        return {kind: generator.bit_generator.state for kind, generator in self.generators.items()}
+        return {kind: stream.state() for kind, stream in self._streams.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for kind, generator in self.generators.items():
-            generator.bit_generator.state = state[kind]
+        for kind, stream in self._streams.items():
+            stream.go_to(state[kind])
+
+
+class _Stream:
+    """A generator's draws, made a block ahead: acting needs few, and a call of NumPy costs as much as hundreds."""
+
+    def __init__(self, generator: np.random.Generator, kind: str) -> None:
+        self._generator, self._kind = generator, kind
+        self.go_to(generator.bit_generator.state)
+
+    def go_to(self, state: Mapping[str, Any]) -> None:
+        self._generator.bit_generator.state = self._before_block = state
+        self._block, self._used = b"", 0  # In bytes.
+
+    def state(self) -> Mapping[str, Any]:
+        """That of a generator which has drawn only what was used."""
+        if self._used < len(self._block):
+            self._generator.bit_generator.state = self._before_block
+            self._draw(np.empty(self._used // 4, np.float32))
+            self._block, self._used = b"", 0
+        return self._generator.bit_generator.state
+
+    def fill(self, out: memoryview) -> None:
+        start, end = self._used, self._used + len(out)
+        if end <= len(self._block):
+            out[:], self._used = self._block[start:end], end
+            return
+        left = len(self._block) - start
+        out[:left], self._block, self._used = self._block[start:], b"", 0
+        if len(out) - left >= 4 * _BLOCK:
+            self._draw(np.frombuffer(out[left:], np.float32))
+        else:
+            self._before_block = self._generator.bit_generator.state
+            self._block = self._draw(np.empty(_BLOCK, np.float32)).tobytes()
+            self.fill(out[left:])
+
+    def _draw(self, out: Array) -> Array:
+        draw = self._generator.standard_normal if self._kind == "normal" else self._generator.random
+        return draw(None, np.float32, out)
