@@ -1,7 +1,9 @@
 """Ordinary PyTorch compiles to what eager does; each trap runs eagerly, with one warning that says why."""
 
 import copy
+import ctypes
 import dataclasses
+import functools
 import itertools
 import random
 import threading
@@ -263,6 +265,12 @@ def bump_array(self, x, noise):
     return x * float(self.array[0])
 
 
+def write_unseen(size, overwritten, self, x, noise):
+    scratch = torch.zeros(size)
+    ctypes.memset(scratch[-1].data_ptr(), 64, 4)
+    return x * (scratch.add_(1) if overwritten else scratch).sum()
+
+
 @dataclasses.dataclass(slots=True)
 class Box:
     tensor: torch.Tensor
@@ -305,6 +313,8 @@ FALLS_BACK = {
     "mode left changed": (lambda s, x, _: s.net.eval()(x).detach(), {}, "switch back"),
     "hidden tensor": (lambda s, x, _: x + s.box.tensor, {"box": lambda _: Box(torch.ones(4))}, "hides a tensor"),
     "kept graph": (lambda s, x, _: s.descend(s.row.sum()), {"row": lambda s: s.net.weight[0]}, "Detach it"),
+    "unseen write": (functools.partial(write_unseen, 3, True), {}, "did not record"),
+    "unseen write, far in": (functools.partial(write_unseen, 9_001, False), {}, "did not record"),
     "cannot be copied": (lambda s, x, _: x + 1, {"lock": lambda _: threading.Lock()}, "cannot be copied"),
 }
 

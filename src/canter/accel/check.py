@@ -67,10 +67,8 @@ class _Reference:
         if view.buffer not in self.values:
             node, _ = self.makers[view.buffer]
             for result, value in node.run(self.read):
-                memory = torch.zeros(result.buffer.size, dtype=result.dtype)
-                if not node.is_uninitialised:  # The build makes those zero.
-                    result.on(memory).copy_(value)
-                self.values.setdefault(result.buffer, memory)
+                value = torch.zeros_like(value) if node.is_uninitialised else value  # As the build makes them.
+                self.values.setdefault(result.buffer, result.in_memory(value))
         self._met.append(view.on(self.values[view.buffer]))
         return self._met[-1]
 
@@ -93,5 +91,10 @@ def _largest(tensor: Tensor) -> float:
 def _agree(actual: Tensor, expected: Tensor, scale: float) -> bool:
     if torch.equal(actual, expected):
         return True
-    close = torch.isclose(actual.double(), expected.double(), TOLERANCE, TOLERANCE * scale, equal_nan=True)
-    return int((~close).sum()) <= OUTLIERS * close.numel()
+    if not actual.is_floating_point():
+        actual, expected = actual.double(), expected.double()
+    enough = (1 - OUTLIERS) * actual.numel()
+    close = (actual - expected).abs_().sub_(expected.abs(), alpha=TOLERANCE) <= TOLERANCE * scale
+    if close.count_nonzero() < enough:  # That missed infinities and NaNs that agree.
+        close |= (actual == expected) | (actual.isnan() & expected.isnan())
+    return bool(close.count_nonzero() >= enough)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import zlib
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +30,7 @@ class Memory:
     """What a real storage holds, in terms of the graph: a buffer, overlaid with the parts written since."""
 
     real: Tensor
-    expected: Tensor  # The real contents, if the recorder has seen every write.
+    checksum: int  # Of the real contents, after the last write that the recorder saw.
     first: Buffer
     current: Buffer
     read_only: str = ""  # Why it may not be written.
@@ -94,6 +95,7 @@ class Recorder(TorchDispatchMode):
             for tensor in overwritten:
                 if reason := self.memory(tensor).read_only:
                     raise self.refuse(reason)
+                self._require_unchanged(self.memory(tensor))
             returned = op(*args, **kwargs)
             self._record(op, named, mutated, results_of(returned, overwritten), len(overwritten))
             return returned
@@ -109,6 +111,10 @@ class Recorder(TorchDispatchMode):
             raise self.refuse(f"the shape of the result of {op} depends on values. Use `torch.where` or a weight")
         if named.get("generator") is not None:
             raise self.refuse("it draws from a `torch.Generator`. Draw from its `Random` argument")
+
+    def _require_unchanged(self, memory: Memory) -> None:
+        if _checksum(memory.real) != memory.checksum:
+            raise self.refuse("a tensor changed in a way that the trace did not record")
 
     def _record(self, op: Any, named: dict[str, Any], mutated: tuple[str, ...], values: list[Any], split: int) -> None:
         if any(isinstance(value, int | float) for value in values) and op is not aten.is_same_size.default:
@@ -158,7 +164,7 @@ class Recorder(TorchDispatchMode):
 
     def _track(self, tensor: Tensor, buffer: Buffer, read_only: str = "") -> None:
         real = flat(tensor)
-        self._memories[tensor.untyped_storage()] = Memory(real, real.clone(), buffer, buffer, read_only)
+        self._memories[tensor.untyped_storage()] = Memory(real, _checksum(real), buffer, buffer, read_only)
 
     def _new_input(self, tensor: Tensor) -> Buffer:
         layout = _layout(tensor)
@@ -211,7 +217,7 @@ class Recorder(TorchDispatchMode):
     def _write(self, tensor: Tensor, value: View) -> None:
         memory = self.memory(tensor)
         place = memory.place(tensor)
-        place.on(memory.expected).copy_(tensor.detach())
+        memory.checksum = _checksum(memory.real)
         if place.is_whole:
             memory.current, memory.patches, memory.writes = value.buffer, [], [(place, value)]
         else:
@@ -232,8 +238,8 @@ class Recorder(TorchDispatchMode):
                 (view,) = find(View, self._node(aten.clone.default, {"self": view}, (), [layout]).results)
             outputs.append(view)
         memories = self._memories.values()
-        if not all(_bytes(memory.real) == _bytes(memory.expected) for memory in memories):
-            raise self.refuse("a tensor changed in a way that the trace did not record")
+        for memory in memories:
+            self._require_unchanged(memory)
         lasting = {view.buffer for view in self._inputs} - set(self.constants)
         writes = [write for memory in memories if memory.first in lasting for write in memory.writes]
         summary = repr((self._inputs, list(self._literals.items()), list(self._nodes), outputs, writes))
@@ -244,6 +250,13 @@ class Recorder(TorchDispatchMode):
 def _layout(tensor: Tensor) -> View:
     buffer = Buffer(0, tensor.untyped_storage().nbytes() // tensor.element_size(), tensor.dtype)
     return View(buffer, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+def _checksum(memory: Tensor) -> int:
+    """A CRC of the first pages, and the sum of the rest, which is ten times as quick."""
+    data = np.frombuffer((ctypes.c_char * memory.nbytes).from_address(memory.data_ptr()), np.uint8)
+    split = 2**14 + len(data) % 8
+    return zlib.crc32(data[:split]) + (int(data[split:].view(np.uint64).sum()) if len(data) > split else 0)
 
 
 def _bytes(memory: Tensor) -> bytes:
