@@ -46,7 +46,8 @@ def curve_figure(
         from matplotlib.ticker import EngFormatter, MaxNLocator
 
     # Fixed margins, since a layout engine draws everything twice. They leave room for numbers of eight characters.
-    figure = Figure(figsize=(7, 4.2), layout="none")
+    figure = Figure(figsize=(7, 4.2))
+    figure.set_layout_engine("none")
     axes = figure.add_axes((0.15, 0.19, 0.82, 0.73))
     _draw_episodes(axes, np.asarray(steps, dtype=np.float64), np.asarray(returns, dtype=np.float64))
     if evaluations is not None and np.size(evaluations[0]):

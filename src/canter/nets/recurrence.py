@@ -1,7 +1,7 @@
 """Runs a recurrent cell along a sequence: step by step, or as one loop each way where an engine compiles loops."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ class _Scanned(torch.autograd.Function):
         states, echo, before = scan(step, start, [drive, stored, linked], False)
         ctx.scan, ctx.advance = scan, advance
         ctx.save_for_backward(*tensors, echo, before)
-        return states
+        return cast(Tensor, states)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

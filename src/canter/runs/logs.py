@@ -247,7 +247,7 @@ def _read_columns(path: Path, required: Mapping[str, str]) -> Columns:
             raise ValueError("two columns have one name")
         rows = np.empty(0, [("", required.get(name, "float64")) for name in names])
         if body.strip():
-            sparse = {i: lambda cell: float(cell or "nan") for i, name in enumerate(names) if name not in required}
+            sparse: dict[Any, Any] = {i: lambda cell: float(cell or "nan") for i in range(len(required), len(names))}
             rows = np.loadtxt(io.BytesIO(body), rows.dtype, comments=None, delimiter=",", converters=sparse, ndmin=1)
         return {name: rows[f"f{i}"].copy() for i, name in enumerate(names)}
     except OSError as error:
