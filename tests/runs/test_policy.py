@@ -4,10 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import quick
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 import canter
+from canter.accel import Accelerator
 
 OBS = np.random.default_rng(0).uniform(-5, 5, (6, 3)).astype(np.float32)
 PUSH = spaces.Box(-2, 4, (2,))
@@ -158,3 +160,22 @@ def test_copies_act_side_by_side_in_threads(recurrent):
     expected = [play(copy.deepcopy(recurrent), episode) for episode in episodes]
     with ThreadPoolExecutor(4) as pool:
         assert np.array_equal(list(pool.map(lambda episode: play(copy.copy(recurrent), episode), episodes)), expected)
+
+
+def test_a_compiled_policy_and_its_copy_act_as_eager_ones_whatever_the_batch():
+    policy = quick.train(memory="gru", steps=32, batch_size=32).policy
+    observations = np.random.default_rng(0).normal(size=(4, 3, 4))
+
+    def play():
+        first, second, seen = copy.copy(policy), copy.copy(policy), []
+        for rows in (3, 1):
+            first.reset()
+            second.reset()
+            for batch in observations[:, :rows]:
+                seen += [first.batch(batch), second.batch(-batch), *first.memory.values(), *second.memory.values()]
+        return seen
+
+    expected = play()
+    with Accelerator():
+        for actual, wanted in zip(play(), expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, atol=1e-5)

@@ -1,5 +1,6 @@
 """From an observation space to leaves, and from an observation to checked arrays."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Collection, Iterable
@@ -85,10 +86,10 @@ def as_numbers(value: Any, label: str) -> Array:
 
 
 def as_finite_float32(array: Array, label: str) -> Array:
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore") if array.itemsize > 4 else contextlib.nullcontext():
         converted = array.astype(np.float32, order="C")
     finite = np.isfinite(converted)
-    if not finite.all():
+    if 0 in finite.tobytes():  # Several times as quick as `all`.
         raise EnvError(
             f"{label} holds {_first(array, ~finite)}. Every value must be finite, and small enough for float32: "
             "look for a division by zero or a simulation that diverges."

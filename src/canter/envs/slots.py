@@ -55,6 +55,8 @@ class FirstSlot(gymnasium.Env[Any, Any]):
 
 
 def stack(space: gymnasium.Space[Any], actions: list[Any]) -> Any:
+    if isinstance(space, gymnasium.spaces.Discrete):  # The general way takes ten times as long.
+        return np.array(actions, space.dtype)
     batch: Any = create_empty_array(space, len(actions))
     return concatenate(space, actions, batch)
 

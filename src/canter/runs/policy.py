@@ -2,12 +2,11 @@
 
 import copy
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import torch
 from gymnasium import Space
-from torch import Tensor
 
 from canter.agents.agent import Agent
 from canter.agents.pilot import Memory, Pilot
@@ -21,8 +20,7 @@ from canter.envs.diagnosis import describe_part
 from canter.envs.observations import ObsField, as_numbers
 from canter.maths.masks import is_legal
 from canter.nets.layers import evaluating
-
-Inputs: TypeAlias = tuple[dict[str, Tensor], Tensor | None, Memory]  # Leaves, mask and memory.
+from canter.runs.stage import Inputs, Stage
 
 
 class Policy:
@@ -49,11 +47,11 @@ class Policy:
         self.observed = [field for field in codec.fields if not field.leaf.critic_only]
         self._random = Random(seed, "policy", self._device)
         self._memory: Memory | None = None  # None until the first call says how many streams there are.
-        self._stage: Inputs | None = None
+        self._stage = Stage()
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _stage=None)
+        vars(twin).update(vars(self), _stage=Stage())
         return twin
 
     @property
@@ -110,7 +108,7 @@ class Policy:
         Values are in the environment's units of reward, and an illegal action's is minus infinity.
         """
         with evaluating(self.agent):
-            seen = self._pilot.observe(*self._inputs([obs], [mask]))
+            seen = self._pilot.observe(*self._inputs([obs], [mask]).on(self._device))
             found, value = self.agent.inspect(seen), self.agent.value(seen) if self._sees_all else None
         divisor = float(self.agent.reward_scale.divisor)
         if "q" in found:
@@ -144,35 +142,26 @@ class Policy:
 
     def _act(self, inputs: Inputs, sample: bool | None) -> dict[str, Array]:
         greedy = not (self.sample if sample is None else sample)
-        inputs = inputs if active_engine.get() is None else self._staged(inputs)
-        parts, self._memory = self._pilot.step(*inputs, self._random, greedy)
+        is_compiled = active_engine.get() is not None and self._device.type == "cpu"
+        tensors = self._stage.set(inputs) if is_compiled else inputs.on(self._device)
+        parts, self._memory = self._pilot.step(*tensors, self._random, greedy)
         return {name: part.numpy(force=True) for name, part in parts.items()}
-
-    def _staged(self, inputs: Inputs) -> Inputs:
-        """The same values in the tensors of the last call, which compiled code takes without a second look."""
-        new, old = _tensors(inputs), _tensors(self._stage) if self._stage else []
-        if self._stage is None or [each.shape for each in new] != [each.shape for each in old]:
-            leaves, mask, memory = inputs
-            self._stage = leaves, mask, {name: value.clone() for name, value in memory.items()}
-        else:
-            torch._foreach_copy_(old, new)
-        return self._stage
 
     def _inputs(self, rows: Sequence[Any], masks: Sequence[Any]) -> Inputs:
         leaves = {
-            field.leaf.name: self._stack([field.convert(field.pick(obs)) for obs in rows]) for field in self.observed
+            field.leaf.name: np.array([field.convert(field.pick(obs)) for obs in rows]) for field in self.observed
         }
-        leaves |= {name: torch.full((len(rows),), value, device=self._device) for name, value in self.fixed.items()}
-        mask = self._stack(list(map(self._flags, rows, masks))) if self.masked else None
+        leaves |= {name: np.full(len(rows), value, np.int64) for name, value in self.fixed.items()}
+        mask = np.array(list(map(self._flags, rows, masks))) if self.masked else None
         if not self.masked and any(each is not None for each in masks):
-            mask = self._stack([self.codec.encode_mask(each) for each in masks])
+            mask = np.array([self.codec.encode_mask(each) for each in masks])
         memory = self._memory or self._blank(len(rows))
         for value in memory.values():
             if len(value) != len(rows):
                 raise CanterError(
                     f"The policy remembers {len(value)} streams, and was given {len(rows)}. Call reset() first."
                 )
-        return leaves, mask, memory
+        return Inputs(leaves, mask, memory)
 
     def _blank(self, rows: int) -> Memory:
         return {name: zeros.to(self._device) for name, zeros in self._pilot.initial_memory(rows).items()}
@@ -185,14 +174,6 @@ class Policy:
                 'Pass one with each observation, as in policy(obs, mask=info["action_mask"]).'
             )
         return self.codec.encode_mask(mask)
-
-    def _stack(self, arrays: Sequence[Array]) -> Tensor:
-        return torch.from_numpy(np.array(arrays)).to(self._device)
-
-
-def _tensors(inputs: Inputs) -> list[Tensor]:
-    leaves, mask, memory = inputs
-    return [*leaves.values(), *(memory[name] for name in sorted(memory)), *([] if mask is None else [mask])]
 
 
 def _is_columns(observations: Any, fields: Sequence[ObsField]) -> bool:

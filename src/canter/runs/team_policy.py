@@ -10,7 +10,8 @@ from canter.core.errors import CanterError, suggestion
 from canter.core.seeds import derive_seed
 from canter.envs.teams.groups import Group
 from canter.envs.teams.team import AgentId, name_some
-from canter.runs.policy import Inputs, Policy
+from canter.runs.policy import Policy
+from canter.runs.stage import Inputs
 
 
 class SeatError(CanterError, KeyError, AttributeError):

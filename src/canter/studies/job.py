@@ -84,16 +84,18 @@ class Job:
     def run(self, callbacks: Iterable[Callback] = ()) -> Score:
         """Goes on from whatever is in the folder, and stores the score beside it."""
         if not self.trained:
+            callbacks = [*copy.deepcopy(self.callbacks), *callbacks]
             with without_advice():
-                train(
-                    self.algorithm, self.env, callbacks=[*copy.deepcopy(self.callbacks), *callbacks], **self.keywords()
-                )
+                train(self.algorithm, self.env, callbacks=callbacks, **self.keywords())
         return self.score()
 
     def score(self, kin: Kin | None = None) -> Score:
         config, folder = resolve_config(self.algorithm, self.env, self.keywords()), RunFolder(self.folder)
         compiled = read_config(folder.config_path)[1].compiled
-        with Engine(Choices("cpu", 1, compiled), config.run.seed, kin), scoring_env(self.env, config.run) as env:
+        engine = Engine(Choices("cpu", 1, compiled), config.run.seed, kin)
+        if not config.learns_with_users_code:
+            engine.vouch()
+        with engine, scoring_env(self.env, config.run) as env:
             score = self.scoring.play(self._policy(config), env, PolicyFile.read(folder.policy_path).step)
         return _stored(self.folder, score)
 
