@@ -1,6 +1,6 @@
 """Runs one of the study files here, keeps its scores in results/NAME.csv, and holds them against marks/NAME.toml.
 
-    python benchmarks/learning/run.py presets [--only PATTERN] [--stored] [--jobs N] [--out FOLDER]
+    python benchmarks/learning/run.py presets [--only PATTERN] [--seed N] [--stored] [--jobs N] [--out FOLDER]
 
 The training is that of `canter study benchmarks/learning/presets.toml`, so what is finished in the study's folder is
 skipped. The exit status is 1 if a mark is missed or a run has no score.
@@ -15,12 +15,13 @@ import sys
 import tomllib
 from pathlib import Path
 
+from canter.runs.folder import RunFolder
 from canter.studies.compare import Launch
 from canter.studies.member import read_score, show_grid
 from canter.studies.study_file import read_study_file
 
 HERE = Path(__file__).resolve().parent
-COLUMNS = ("method", "env", "grid", "seed", "steps", "score", "score_seed")
+COLUMNS = ("method", "env", "grid", "seed", "steps", "score", "score_seed", "seconds")
 
 
 def key_of(member):
@@ -32,6 +33,14 @@ def read_results(path):
     return {(row["method"], row["env"], row["grid"], int(row["seed"])): row for row in rows}
 
 
+def training_seconds(folder):
+    """By the clock, as the run's summary gave them. Empty for a baseline, and for a run that was interrupted."""
+    path = RunFolder(folder).log_path
+    log = path.read_text() if path.exists() else ""
+    found = re.search(r"updates, (\d+) s$", log, re.MULTILINE)
+    return found[1] if found and "Continuing" not in log else ""
+
+
 def keep_results(path, runs, marks):
     """Replaces the rows of these runs. One that failed loses its row."""
     results = read_results(path)
@@ -39,7 +48,8 @@ def keep_results(path, runs, marks):
         results.pop(key := key_of(run.member), None)
         if score := read_score(run.folder):
             mean = round(score.mean / marks.get(key[:2], {}).get("unit", 1), 2)
-            results[key] = dict(zip(COLUMNS, (*key, score.step, mean, score.episode_seed), strict=True))
+            cells = (*key, score.step, mean, score.episode_seed, training_seconds(run.folder))
+            results[key] = dict(zip(COLUMNS, cells, strict=True))
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
         writer.writeheader()
@@ -55,12 +65,14 @@ def read_marks(path, runs):
 
 
 def verdict(mark, scores):
-    """`needed` seeds must reach the mark; without that key, the median must."""
+    """`needed` seeds must reach the mark; without that key, the median must. `mean` is a mark for the mean."""
+    if "mean" in mark:
+        return f"mean {statistics.mean(scores):.4g} against {mark['mean']}", statistics.mean(scores) >= mark["mean"]
     if "mark" not in mark:
         return "", True
     if "needed" in mark:
         reached = sum(each >= mark["mark"] for each in scores)
-        return f"{reached} of {len(scores)} reach {mark['mark']}", reached >= mark["needed"]
+        return f"{reached} of {len(scores)} reach {mark['mark']}", reached >= min(mark["needed"], len(scores))
     return str(mark["mark"]), statistics.median(scores) >= mark["mark"]
 
 
@@ -87,6 +99,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("name", choices=sorted(path.stem for path in HERE.glob("*.toml")))
     parser.add_argument("--only", default="", help='a regular expression that is sought in "METHOD ENV"')
+    parser.add_argument("--seed", type=int, help="only the runs of this seed")
     parser.add_argument("--stored", action="store_true", help="train nothing, and judge the scores that are kept")
     parser.add_argument("--jobs", help="runs at once")
     parser.add_argument("--out", type=lambda text: Path(text).resolve(), help="the study's folder")
@@ -99,6 +112,7 @@ def main():
         launch = Launch(study.pop("algorithms"), study.pop("envs", None), study, flags)
         marks = read_marks(HERE / "marks" / f"{arguments.name}.toml", launch.runs)
         launch.runs = [run for run in launch.runs if re.search(arguments.only, " ".join(key_of(run.member)[:2]))]
+        launch.runs = [run for run in launch.runs if arguments.seed in (None, run.member.seed)]
         if not launch.runs:
             parser.error(f"no task matches {arguments.only!r}")
         if not arguments.stored:

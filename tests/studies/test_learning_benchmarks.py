@@ -27,7 +27,9 @@ def test_the_kept_results_are_of_the_runs_that_the_file_describes(name, monkeypa
     assert script["print_table"](runs, results, script["read_marks"](LEARNING / "marks" / f"{name}.toml", runs))
 
 
-@pytest.mark.parametrize(("mark", "status"), [("mark = 0.5, needed = 2", 0), ("mark = 0.6, unit = 2", 1)])
+@pytest.mark.parametrize(
+    ("mark", "status"), [("mark = 0.5, needed = 2", 0), ("mark = 0.6, unit = 2", 1), ("mean = 0.5", 0), ("mean = 1", 1)]
+)
 def test_the_exit_status_tells_whether_the_marks_are_met(mark, status, monkeypatch, capsys):
     here = Path("benchmarks/learning")
     for folder in ("marks", "results"):
