@@ -90,7 +90,7 @@ def row(name: str, seconds: float) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--algorithms", nargs="+", choices=ALGORITHMS, default=list(ALGORITHMS), metavar="NAME")
-    parser.add_argument("--seconds", type=float, default=1.0, help="the least processor time behind each rate")
+    parser.add_argument("--seconds", type=float, default=2.0, help="the least processor time behind each rate")
     parser.add_argument("--jobs", type=int, default=CORES, help="processes that share the algorithms")
     parser.add_argument("--markdown", type=Path, help="a file that gets the table too, row by row")
     arguments = parser.parse_args()
