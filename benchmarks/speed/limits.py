@@ -11,7 +11,7 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -27,9 +27,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from workloads import WORKLOADS, Workload
 
 import canter
+from canter.accel import Accelerator
 from canter.agents.registry import find_algorithm
+from canter.core.marks import tensor_only
 
-MATRIX_SIZES = (256, 1_024)
+MATRIX_SIZES = (512, 1_024)
 
 
 def least_seconds(call: Callable[[], object], lap_seconds: float, laps: int = 3) -> float:
@@ -45,22 +47,35 @@ def least_seconds(call: Callable[[], object], lap_seconds: float, laps: int = 3)
     return min(results)
 
 
+class Multiplier(torch.nn.Module):
+    """For Canter's own kernel, which a share of the limit must not be able to outrun."""
+
+    def __init__(self, left: torch.Tensor, right: torch.Tensor) -> None:
+        super().__init__()
+        self.left, self.right = torch.nn.Buffer(left), torch.nn.Buffer(right)
+
+    @tensor_only
+    def forward(self) -> torch.Tensor:
+        return self.left @ self.right
+
+
+def products(size: int) -> Iterator[Callable[[], object]]:
+    """By PyTorch's BLAS, NumPy's, Canter's kernel and oneDNN."""
+    left, right, out = (torch.randn(size, size) for _ in range(3))
+    yield functools.partial(torch.mm, left, right, out=out)
+    yield functools.partial(np.matmul, left.numpy(), right.numpy(), out.numpy())
+    yield Multiplier(left, right)
+    if torch.backends.mkldnn.is_available():
+        yield functools.partial(torch.nn.functional.linear, left.to_mkldnn(), right.to_mkldnn())
+
+
 def matrix_rate() -> float:
-    """Float32 operations a second in the best square product: by any of three libraries, on one core or all."""
+    """Float32 operations a second in the best square product, on one core or on all."""
     rates = []
-    for size, threads in itertools.product(MATRIX_SIZES, sorted({CORES, 1})):
-        left, right, out = torch.randn(3, size, size)
-        products = [
-            (torch.mm, (left, right), {"out": out}),
-            (np.matmul, (left.numpy(), right.numpy(), out.numpy()), {}),
-        ]
-        if torch.backends.mkldnn.is_available():
-            products.append((torch.nn.functional.linear, (left.to_mkldnn(), right.to_mkldnn()), {}))
+    for size, threads in itertools.product(MATRIX_SIZES, sorted({1, CORES})):
         torch.set_num_threads(threads)
-        with threadpool_limits(threads):
-            for function, args, kwargs in products:
-                seconds = least_seconds(lambda: function(*args, **kwargs), 0.08)  # noqa: B023
-                rates.append(2 * size**3 / seconds)
+        with threadpool_limits(threads), Accelerator():
+            rates += [2 * size**3 / least_seconds(product, 0.1) for product in products(size)]
     return max(rates)
 
 

@@ -88,8 +88,8 @@ WORKLOADS = {
         mark=1.6,
     ),
     "ppo-lstm": Workload("ppo", "CartPole-v1", _PPO | _LSTM, 2_048, ("sb3",), mark=3, share_suffices=False),
-    "32-seeds": replace(_CARTPOLE, mark=10, seeds=32, seed_steps=51_200, numpy_env=True),
-    "32-seeds-ordinary": replace(_CARTPOLE, mark=None, seeds=32, seed_steps=20_480),
+    "32-seeds": replace(_CARTPOLE, mark=10, seeds=32, seed_steps=102_400, numpy_env=True),
+    "32-seeds-ordinary": replace(_CARTPOLE, mark=None, seeds=32, seed_steps=30_720),
 }
 
 WHOLE_PROCESS, WHOLE_PROCESS_STEPS = "ppo-cartpole", 100_000

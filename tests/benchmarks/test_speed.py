@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from canter.training.loop import Loop
+
 SPEED = Path(__file__).parents[2] / "benchmarks" / "speed"
 sys.path.insert(0, str(SPEED))
 try:
@@ -14,6 +16,7 @@ try:
     import race
     import tables
     from side_process import FailedError
+    from sides.canter import train
     from stopwatch import Lap, Stopwatch, TimeUpError
     from workloads import WORKLOADS
 finally:
@@ -28,14 +31,14 @@ def test_laps_are_whole_rounds_and_leave_out_the_start_up_and_the_waiting():
             now[0] += 1_000  # The other sides' turns.
             yield length
 
-    def train():
+    def run():
         for step in range(1, 100):
             now[0] += 50 if step == 3 else 1
             stopwatch.tick(step, lambda: [(step // 4, 10), (step // 4 + 1, 5)])  # noqa: B023
 
     stopwatch = Stopwatch(6, 4, seconds(), laps.append, clock=lambda: now[0])
     with pytest.raises(TimeUpError):
-        train()
+        run()
     assert laps == [Lap(6, 1, 15, 55), Lap(8, 2, 15, 8), Lap(4, 1, 15, 4)]
 
 
@@ -61,6 +64,15 @@ def test_a_rate_is_all_steps_over_all_seconds_and_the_cores_add_up():
     assert (result.rate, result.start_up) == (80 + 25, 12 - 400 / 80)
 
 
+def test_the_rate_of_many_seeds_is_what_a_long_study_adds_to_a_short_one(monkeypatch):
+    def study(python, side, name, steps):
+        return race.Whole(Lap(steps, steps // 64, 7, 20 + 32 * steps / 50_000), 0, None, ())
+
+    monkeypatch.setattr(race, "run_whole", study)
+    result = race.run_seeds("python", "32-seeds", scale=0.5)
+    assert (result.rate, result.start_up) == pytest.approx((50_000, 20))
+
+
 def test_unequal_work_is_refused():
     race.check_updates("sb3", WORKLOADS["ppo-cheetah"], Lap(4_096, 640, 1, 1))
     with pytest.raises(FailedError, match="639 updates in 4,096 steps, which call for 640"):
@@ -74,6 +86,15 @@ def test_arithmetic_is_counted_as_by_hand():
     backward = 2 * forward - first_layer  # Observations need no gradient.
     update = 64 * (forward + forward + backward)
     assert limits.flops_per_step(WORKLOADS["dqn-cartpole"]) == forward + update / 4
+
+
+def test_the_stopwatch_does_not_borrow_the_agent(monkeypatch):
+    """That would take the run off its quickest path."""
+    monkeypatch.setattr(Loop, "agents", property(lambda _: pytest.fail("The agent was borrowed.")))
+    laps, workload = [], WORKLOADS["dqn-cartpole"]
+    with pytest.raises(TimeUpError):
+        train(workload, 1_000, Stopwatch(120, workload.round_steps, [0], laps.append))
+    assert (laps[1].steps, laps[1].updates, laps[1].parameters) == (4, 1, 5 * 64 + 65 * 64 + 65 * 2)
 
 
 def results(**rates):
@@ -122,7 +143,7 @@ def test_an_algorithm_s_rate_leaves_out_a_late_compilation(monkeypatch):
     monkeypatch.setattr(algorithms, "time", SimpleNamespace(process_time=lambda: now[0]))
     engine = SimpleNamespace(compiling_seconds=lambda: compiling[0], accelerator=None)
 
-    def train():
+    def run():
         for step in range(1, 1_000):
             timing.on_step(SimpleNamespace(step=step, engine=engine))
             now[0] += 0.5
@@ -132,5 +153,5 @@ def test_an_algorithm_s_rate_leaves_out_a_late_compilation(monkeypatch):
                 timing.on_update(None, {})
 
     with pytest.raises(TimeUpError):
-        train()
+        run()
     assert timing.result() == (1, False)

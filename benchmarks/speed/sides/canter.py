@@ -1,4 +1,4 @@
-"""Canter, through its public functions."""
+"""Canter."""
 
 import tempfile
 from pathlib import Path
@@ -27,7 +27,8 @@ def counts_of(agent: canter.Agent) -> Counts:
 def train(workload: Workload, steps: int, stopwatch: Stopwatch | None) -> Counts:
     class Ticking(canter.Callback):
         def on_step(self, training: Any) -> None:
-            stopwatch.tick(training.step, lambda: counts_of(training.agent))
+            # Not `training.agent`: a run that has lent its agent to a callback checks it for changes ever after.
+            stopwatch.tick(training.step, lambda: counts_of(training.trainees[0].agent))
 
     settings = settings_for(workload) | ({"compile": "on", "callbacks": [Ticking()]} if stopwatch else {})
     with tempfile.TemporaryDirectory() as out:
@@ -42,9 +43,8 @@ def train_seeds(workload: Workload, steps: int, out: str) -> Counts:
 
     from canter.runs.logs import read_metrics
 
-    env, settings = workload.env, settings_for(workload) | {"compile": "on", "score_episodes": 1, "progress": False}
-    if workload.numpy_env:
-        env, settings = CartPoleVectorEnv, settings | {"env_kwargs": {"num_envs": settings["num_envs"]}}
+    env = CartPoleVectorEnv if workload.numpy_env else workload.env
+    settings = settings_for(workload) | {"compile": "on", "score_episodes": 1, "progress": False}
     canter.compare([workload.algorithm], env, seeds=workload.seeds, vectorize=True, steps=steps, out=out, **settings)
     folders = [policy.parent for policy in Path(out).rglob("policy.safetensors")]
     if len(folders) != workload.seeds:
