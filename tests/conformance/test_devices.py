@@ -19,7 +19,7 @@ from canter.training.actor import Actor
 pytestmark = no_stray_warnings
 
 META = torch.device("meta")
-SHORT = {"steps": 96, "lr": 1e-3, "eval_every_steps": 0}
+SHORT = {"steps": 96, "lr": 1e-3, "eval_episodes": 1}
 
 
 class Witness(canter.Callback):
@@ -71,7 +71,7 @@ def use_engine(monkeypatch):
 def assert_stays_on_device(subject, use_engine):
     use_engine(graphs := OnMeta())
     run = subject.train_with_everything(**SHORT | {"steps": 64})
-    assert "Actor.decide" in graphs.rehearsed
+    assert {"Actor.decide", "Pilot.step"} <= graphs.rehearsed
     assert any(name.startswith(f"{type(run.agent).__name__}.") for name in graphs.rehearsed)
 
 
