@@ -256,7 +256,7 @@ def _checksum(memory: Tensor) -> int:
     """A CRC of the first pages, and the sum of the rest, which is far quicker."""
     data = np.frombuffer(memoryview((ctypes.c_char * memory.nbytes).from_address(memory.data_ptr())), np.uint8)
     split = 2**14 + len(data) % 8
-    return zlib.crc32(data[:split]) + (int(data[split:].view(np.uint64).sum()) if len(data) > split else 0)
+    return zlib.crc32(data[:split].data) + (int(data[split:].view(np.uint64).sum()) if len(data) > split else 0)
 
 
 def _bytes(memory: Tensor) -> bytes:
