@@ -164,7 +164,7 @@ def test_progress_lines_wait_for_a_meaningful_rate_and_leave_compiling_out(monke
 
 def test_global_state_is_left_as_found():
     program = """
-import logging, os, random, signal, warnings
+import logging, os, random, signal, sys, warnings
 import gymnasium, numpy, torch
 
 def state():
@@ -178,11 +178,12 @@ def state():
     }
 
 # Libraries add warning filters of their own as they are imported, and threadpoolctl sets a variable.
-import matplotlib.figure, pandas, scipy.special, sympy, threadpoolctl
+import matplotlib.figure, scipy.special, sympy, threadpoolctl
 torch.set_num_threads(3)
 before = state()
 import canter
 canter.train("ppo", "CartPole-v1", steps=64, rollout_steps=4, epochs=1, compile="on", eval_episodes=2, progress=False)
+assert "pandas" not in sys.modules  # Slow to import, and not needed until a table is asked for.
 for name, now in state().items():
     if now != before[name]:
         print(name, [each for each in now if each not in before[name]])

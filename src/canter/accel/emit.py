@@ -24,7 +24,7 @@ VECTOR = 16  # Elements that a processor handles at once, at most.
 
 
 class Kernel(NamedTuple):
-    """Steps that differ only in their operands have the same source, so unrolled time steps are built once."""
+    """Steps that differ only in their operands have the same source, so like layers are built once."""
 
     source: str  # The parameters and body of a function that returns a fault code.
     operands: list[tuple[Buffer, int]]  # Each pointer, as a buffer and an offset in elements.
