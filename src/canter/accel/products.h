@@ -33,6 +33,7 @@ typedef struct {
 #define SHORT 4 /* For the last rows. */
 #define PANEL 512   /* Vectors of `right` that are laid out at a time, for the first cache. */
 #define DEEPEST 256 /* Terms that are taken at a time, at most. */
+#define SHALLOW 64  /* Likewise where `left` is transposed, so that each term has cache lines of its own. */
 #define BLOCK_ROWS 264 /* Of `out`, finished at a time within the second cache. A multiple of both heights. */
 #define BLOCK_COLUMNS 512
 #define APART static __attribute__((noinline)) /* One copy builds sooner than several. */
@@ -213,10 +214,10 @@ INLINE int64_t vectors_for(int64_t columns) {
     return columns >= VECTORS * WIDTH ? VECTORS : columns >= 2 * WIDTH ? 2 : 1;
 }
 
-/* A transposed `left` has a cache line for each term, and those of a wide layer all compete for a few of the cache's
-   sets. This copies a block's rows, and points the block at the copy. */
+/* The terms of a wide, transposed `left` all compete for a few of the cache's sets. This copies a block's rows, and
+   points the block at the copy. */
 #define STRIP 16
-#define ROOM ((BLOCK_ROWS + STRIP - 1) / STRIP * STRIP * (DEEPEST + 1))
+#define ROOM ((BLOCK_ROWS + STRIP - 1) / STRIP * STRIP * (SHALLOW + 1))
 INLINE void gather_rows(float *copy, const float *left, block_t *b) {
     const int64_t strip_step = (b->depth + 1) * STRIP;
     for (int64_t k = 0; k < b->depth; k++) {
@@ -233,7 +234,8 @@ INLINE void gather_rows(float *copy, const float *left, block_t *b) {
 
 INLINE void multiply_block(float *out, const float *left, const float *right, int64_t columns, float *copy, block_t *b,
                            const product_t *p) {
-    const int64_t terms = length(p->terms), deepest = min_(PANEL / vectors_for(p->columns), DEEPEST);
+    const int64_t terms = length(p->terms);
+    const int64_t deepest = p->rows[2].other == 1 ? SHALLOW : min_(PANEL / vectors_for(p->columns), DEEPEST);
     for (int64_t k = 0; k < terms; k += deepest) {
         b->depth = min_(terms - k, deepest), b->adds = p->adds || k;
         locate(p->terms, k, b->depth, b->left_terms, b->right_terms);
@@ -259,7 +261,7 @@ APART int multiply_share(void **operands, const void *numbers, int share, int sh
     float *out = operands[0];
     const float *left = operands[1], *right = operands[2];
     span_t batch = {0, p->count}, rows = {0, length(p->rows)}, columns = {0, p->columns};
-    const int is_transposed = rows.stop == p->rows[2].size && p->rows[2].other == 1 && p->terms[2].one >= 256;
+    const int is_wide = rows.stop == p->rows[2].size && p->rows[2].other == 1 && p->terms[2].one >= 256;
     if (shares > 1) {
         if (p->adds) rows = share_of(rows.stop, p->rows[1].size * p->rows[2].size, share, shares);
         else if (p->count % shares == 0) batch = share_of(p->count, 1, share, shares);
@@ -267,7 +269,8 @@ APART int multiply_share(void **operands, const void *numbers, int share, int sh
         else columns = share_of(p->columns, VECTORS * WIDTH, share, shares);
     }
     block_t b;
-    float *copy = is_transposed && p->columns >= 128 ? __builtin_alloca_with_align(4 * ROOM, 512) : 0;
+    _Alignas(64) float room[ROOM];
+    float *copy = is_wide && p->columns >= 128 ? room : 0;
     for (int64_t r = rows.start; r < rows.stop; r += BLOCK_ROWS) {
         b.rows = min_(rows.stop - r, BLOCK_ROWS);
         locate(p->rows, r, b.rows, b.out_rows, b.left_rows);
