@@ -1,5 +1,7 @@
 """A run in bfloat16."""
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
 from outcomes import StopAt, assert_same_run
@@ -7,6 +9,7 @@ from quick import train
 
 import canter
 from canter.core.errors import CanterWarning
+from canter.envs.probes import CueMatching
 from canter.training import engine
 
 LARGE = {"hidden": (256, 256), "batch_size": 64, "rollout_steps": 32, "steps": 128}
@@ -40,3 +43,14 @@ def test_only_emulation_is_warned_of(monkeypatch):
     engine.check_precision("bfloat16", compiled)
     with pytest.warns(CanterWarning, match="not compiled"):
         engine.check_precision("bfloat16", eager)
+
+
+@pytest.mark.filterwarnings("ignore:.*is emulated", "error:.*runs eagerly")
+def test_a_compiled_run_on_images_resumes_to_the_bit_with_two_threads():
+    def pictures():
+        return CueMatching(gymnasium.spaces.Box(0, 255, (44, 44, 4), np.uint8), gymnasium.spaces.Discrete(2))
+
+    settings = {"env": pictures, "steps": 96, "precision": "bfloat16", "compile": "on", "threads": 2, "shared": True}
+    unbroken = train("unbroken", **settings)
+    train("broken", callbacks=[StopAt(50)], **settings)
+    assert_same_run(unbroken.path, train("broken", **settings).path)

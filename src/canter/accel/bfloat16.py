@@ -62,7 +62,7 @@ def _rounding(method: Callable[..., Any]) -> Callable[..., Any]:
     return rounding
 
 
-class _Rounding(TorchDispatchMode):
+class _Rounding(TorchDispatchMode):  # type: ignore[no-untyped-call]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or PyTorch imports its compiler, which takes seconds.

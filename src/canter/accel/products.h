@@ -132,10 +132,10 @@ APART void pack(vector *panel, int64_t vectors, const float *right, const int64_
                 int64_t columns, const product_t *p) {
     const int64_t step = p->column_step;
     if (step == 1 && vectors == VECTORS) {
-        for (int64_t k = 0; k < depth; k++) {
+        for (int64_t k = 0; k < depth; k++) { /* It also sends for the next panel. */
             const vector *from = (const vector *)(right + terms[k]);
             UNROLLED for (int v = 0; v < VECTORS; v++) panel[k * VECTORS + v] = from[v];
-            UNROLLED for (int v = 0; v < VECTORS; v += LINE) __builtin_prefetch(from + VECTORS + v, 0, 2); /* The next. */
+            UNROLLED for (int v = 0; v < VECTORS; v += LINE) __builtin_prefetch(from + VECTORS + v, 0, 2);
         }
         return;
     }

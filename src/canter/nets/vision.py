@@ -33,7 +33,8 @@ class ChannelsLastConv2d(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
-        return self._conv_forward(input, weight, self.bias)
+        result: Tensor = self._conv_forward(input, weight, self.bias)
+        return result
 
 
 def convolutions(shape: tuple[int, ...], vision: Vision = "auto", layer_norm: bool = False) -> nn.Sequential:

@@ -16,7 +16,8 @@ class Factors(NamedTuple):
 def in_bfloat16(b: Builder, left: View, left_axis: int, right: View, right_axis: int) -> Factors:
     """Rounds both. Where the axis that is summed over has an even length, its neighbours become one word."""
     if left.shape[left_axis] % 2:
-        return Factors(*(b.map("bfloat16_({0})", x, out=_empty_like(b, x)) for x in (left, right)))
+        left, right = (b.map("bfloat16_({0})", x, out=_empty_like(b, x)) for x in (left, right))
+        return Factors(left, right)
     return Factors(_paired(b, left, left_axis), _paired(b, right, right_axis), paired=True)
 
 
