@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -179,3 +180,32 @@ def test_a_compiled_policy_and_its_copy_act_as_eager_ones_whatever_the_batch():
     with Accelerator():
         for actual, wanted in zip(play(), expected, strict=True):
             np.testing.assert_allclose(actual, wanted, atol=1e-5)
+
+
+class Echo(canter.agents.PPO):
+    """Remembers its last two observations as views, and cannot be compiled."""
+
+    def carry_shapes(self):
+        return {"last": (3,), "before": (3,)}
+
+    def act(self, obs, random, greedy):
+        decision, (seen,) = super().act(obs, random, greedy), obs.leaves.values()
+        seen.sum().item()
+        return dataclasses.replace(decision, carry={"last": seen[:, -1], "before": obs.carry["last"]})
+
+
+def test_an_uncompilable_policy_remembers_the_same_under_an_accelerator():
+    run = quick.train(env="Pendulum-v1", algorithm=Echo, steps=32)
+    with Accelerator(), pytest.warns(canter.CanterWarning, match="runs eagerly"):
+        play(run.policy)
+    assert [run.policy.memory[name].tolist() for name in ("before", "last")] == [[each] for each in OBS[-2:].tolist()]
+
+
+def test_a_carry_that_views_another_is_handed_on_in_training_too():
+    class Compares(canter.Callback):
+        def on_step(self, training):
+            memory = training.collector.actor.group("memory/")
+            assert (memory["before"] == self.state.get("last", 0)).all()
+            self.state["last"] = memory["last"].copy()
+
+    quick.train(env="Pendulum-v1", algorithm=Echo, steps=32, callbacks=[Compares()])

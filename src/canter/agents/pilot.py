@@ -60,7 +60,8 @@ class Pilot(nn.Module):
         decision = self.agent.act(obs, random, greedy)
         if isinstance(decision, Tensor):
             decision = Decision(decision)
-        remembered = obs.carry | decision.carry | {body.key: body.next_state(obs) for body in self.recurrent}
+        carry = {name: value.clone() for name, value in decision.carry.items()}  # It may view inputs that get refilled.
+        remembered = obs.carry | carry | {body.key: body.next_state(obs) for body in self.recurrent}
         if self.counts_time:
             remembered["time"] = memory["time"] + 1
         if self.frames > 1:

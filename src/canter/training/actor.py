@@ -69,9 +69,8 @@ class Actor(nn.Module):
             action = torch.where(warming, self.pilot.actions.uniform(self.count, mask, random), action)
         groups = {"extras": decision.extras, "parts": self.pilot.actions(action), "memory": memory}
         outputs = {f"{kind}/{name}": each for kind, group in groups.items() for name, each in group.items()}
-        return (
-            outputs | {"action": action} | ({} if mask is None else {"legal": self.pilot.actions.obeys(action, mask)})
-        )
+        legal = {} if mask is None else {"legal": self.pilot.actions.obeys(action, mask)}
+        return {"action": action} | legal | outputs  # The memory is refilled last, since the others may view it.
 
     def _check(self, action: Tensor) -> None:
         actions = self.pilot.actions
