@@ -26,6 +26,7 @@ from canter.training.archive import Archive
 pytestmark = no_stray_warnings
 
 OF_REPLAY = {name: value for name, value in SETTINGS.items() if name not in ("rollout_steps", "epochs")}
+SHORT = {"max_episode_steps": 20}
 
 
 class Numbered(VectorEnv):
@@ -78,6 +79,13 @@ class OfSeed(canter.Callback):
             self.action()
 
 
+class StopsOnce(canter.Callback):
+    def on_step(self, training):
+        if training.settings.seed == 0 and training.step >= 30 and not self.state:
+            self.state["done"] = True
+            training.stop()
+
+
 def press_ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
@@ -89,15 +97,15 @@ def assert_same_runs(first, second):
 
 
 def shared(**settings):
-    return launch(envs=CartPoleVectorEnv, **{"seeds": 3, "steps": 240, "vectorize": True} | settings)
+    return launch(envs=CartPoleVectorEnv, **{"vectorize": True, "checkpoint_every_steps": 40} | settings)
 
 
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings"),
     [
-        ("ppo", "CartPole-v1", SETTINGS | {"grid": {"lr": [1e-3, "1e-2:0"]}, "encoder": Dropping}),
-        ("dqn", "CartPole-v1", OF_REPLAY | {"warmup_steps": 40, "eval_every_steps": 50, "eval_episodes": 2}),
-        ("sac", "Pendulum-v1", OF_REPLAY | {"warmup_steps": 90, "score_episodes": 1}),
+        ("ppo", "CartPole-v1", SETTINGS | {"seeds": 1, "grid": {"lr": [1e-3, "1e-2:0"]}, "encoder": Dropping}),
+        ("dqn", "CartPole-v1", OF_REPLAY | {"warmup_steps": 80, "eval_every_steps": 50, "eval_episodes": 1}),
+        ("sac", "Pendulum-v1", OF_REPLAY | {"warmup_steps": 90, "score_episodes": 1, "env_kwargs": SHORT}),
     ],
 )
 def test_a_member_is_the_run_that_it_would_have_been_alone(algorithm, env, settings):
@@ -113,12 +121,12 @@ def test_a_member_is_the_run_that_it_would_have_been_alone(algorithm, env, setti
 def test_members_are_traced_once_and_each_program_has_its_own_weights(monkeypatch):
     traced, trace = [], Tracer.trace
     monkeypatch.setattr(Tracer, "trace", lambda self: traced.append(self) or trace(self))
-    alone = launch(seeds=[2], compile="on", out="alone")
+    alone = launch(seeds=[1], compile="on", out="alone")
     for_one = len(traced)
-    together = launch(seeds=3, compile="on", vectorize=True)
+    together = launch(compile="on", vectorize=True)
     assert len(traced) == 2 * for_one
-    assert_same_run(together.runs[2].folder, alone.runs[0].folder)
-    assert read_score(together.runs[2].folder) == read_score(alone.runs[0].folder)
+    assert_same_run(together.runs[1].folder, alone.runs[0].folder)
+    assert read_score(together.runs[1].folder) == read_score(alone.runs[0].folder)
 
 
 def test_one_environment_serves_all_and_each_member_has_its_own_slots():
@@ -130,15 +138,22 @@ def test_one_environment_serves_all_and_each_member_has_its_own_slots():
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", CartPoleVectorEnv])
-def test_a_cohort_resumes_exactly_whatever_the_processes(env):
-    settings = {"envs": env, "seeds": 3, "steps": 240, "vectorize": True}
+def test_a_cohort_resumes_exactly_whatever_the_processes_and_a_stopped_member_stays_so(env):
+    settings = {"envs": env, "seeds": 3, "steps": 64, "vectorize": True}
     with pytest.raises(KeyboardInterrupt):
-        launch(callbacks=[OfSeed(1, 100, press_ctrl_c)], **settings)
-    waiting = Launch("ppo", env, SETTINGS | {"seeds": 3, "steps": 240}).runs
-    assert len(into_cohorts(waiting, 3)) == (3 if env == "CartPole-v1" else 1)
-    again = launch(**settings)
+        launch(callbacks=[StopsOnce(), OfSeed(1, 50, press_ctrl_c)], **settings)
+    waiting = Launch("ppo", env, SETTINGS | {"seeds": 3, "steps": 64}).runs
+    assert len(into_cohorts(waiting, waiting, 3)) == (3 if env == "CartPole-v1" else 1)
+    again = launch(callbacks=[StopsOnce()], **settings)
     assert list(again.states.values()) == ["started"] * 3
-    assert_same_runs(again, launch(out="unbroken", **settings))
+    assert [read_score(run.folder).step < 40 for run in again.runs] == [True, False, False]
+    assert_same_runs(again, launch(callbacks=[StopsOnce()], out="unbroken", **settings))
+
+
+def test_a_run_begun_on_its_own_vector_environment_goes_on_with_it():
+    with pytest.raises(KeyboardInterrupt):
+        shared(seeds=1, vectorize=False, callbacks=[OfSeed(0, 50, press_ctrl_c)])
+    assert_same_runs(shared(seeds=1), shared(seeds=1, vectorize=False, out="unbroken"))
 
 
 def test_a_kill_in_the_middle_of_saving_is_undone(monkeypatch):
@@ -146,7 +161,7 @@ def test_a_kill_in_the_middle_of_saving_is_undone(monkeypatch):
 
     def save_or_die(*args):
         saves.append(None)
-        if len(saves) == 5:
+        if len(saves) == 4:
             raise SystemExit(128 + signal.SIGTERM)
         save(*args)
 
@@ -154,14 +169,15 @@ def test_a_kill_in_the_middle_of_saving_is_undone(monkeypatch):
         patch.setattr(Archive, "save_checkpoint", save_or_die)
         with pytest.raises(SystemExit):
             shared()
-    assert sorted(len(checkpoint_steps(folder)) for folder in Path("study").rglob("seed-?")) == [1, 1, 2]
+    assert sorted(len(checkpoint_steps(folder)) for folder in Path("study").rglob("seed-?")) == [1, 2]
     assert_same_runs(shared(), shared(out="unbroken"))
 
 
 def test_a_history_too_long_to_replay_is_ended_by_a_reset(monkeypatch):
     monkeypatch.setattr("canter.envs.stepping.journal.MAX_ROUNDS", 30)
+    monkeypatch.setattr("canter.training.commons._EPISODES_BEFORE_A_RESET", 0.5)
     with pytest.raises(KeyboardInterrupt):
-        shared(callbacks=[OfSeed(0, 150, press_ctrl_c)])
+        shared(callbacks=[OfSeed(0, 80, press_ctrl_c)])
     assert_same_runs(shared(), shared(out="unbroken"))
 
 
@@ -174,16 +190,17 @@ def test_a_member_fails_alone(env):
 
 
 def test_a_member_goes_on_alone_or_further_with_new_episodes():
-    first, *_ = shared(steps=96, lr=0.01).runs
+    first, *_ = shared(steps=40, lr=0.01).runs
     with pytest.warns(canter.CanterWarning, match="was shared with other runs"):
-        assert quick.train(first.folder, CartPoleVectorEnv, steps=120, lr=0.01, threads=1).steps >= 120
+        assert quick.train(first.folder, CartPoleVectorEnv, steps=48, lr=0.01, threads=1).steps >= 48
     with pytest.warns(canter.CanterWarning, match="did not all stop at the same step"):
-        assert all(read_score(run.folder).step >= 160 for run in shared(steps=160, lr=0.01).runs)
+        assert all(read_score(run.folder).step >= 64 for run in shared(steps=64, lr=0.01).runs)
 
 
 def test_cohorts_fill_the_processes_and_hold_only_runs_that_are_alike():
     def cohorts(processes, **settings):
-        return into_cohorts(Launch("ppo", Paid, SETTINGS | settings).runs, processes)
+        runs = Launch("ppo", Paid, SETTINGS | settings).runs
+        return into_cohorts(runs, runs, processes)
 
     assert list(map(len, cohorts(2, seeds=5))) == [2, 3]
     assert list(map(len, cohorts(2, seeds=66))) == [16, 17, 16, 17]
@@ -196,8 +213,27 @@ def test_what_cannot_be_vectorised_is_refused_with_the_reason(monkeypatch):
         launch(vectorize=True, asynchronous=True)
     with pytest.raises(canter.CanterError, match="--vectorize is for several runs"):
         train.run(["ppo", "CartPole-v1", "--vectorize"])
+    with pytest.raises(canter.CanterError, match="A tuning cannot be vectorised"):
+        canter.tune("ppo", "CartPole-v1", vectorize=True)
     with pytest.warns(canter.CanterWarning, match="did not make a vector environment of that size"):
         launch(envs=lambda num_envs: CartPoleVectorEnv(2), vectorize=True, out="deaf")
     monkeypatch.setattr("canter.training.cohort.available_memory", lambda: 1000)
     with pytest.warns(canter.CanterWarning, match="experience of 2 vectorised runs needs"):
         launch(vectorize=True)
+
+
+def test_runs_share_environments_as_if_their_study_had_never_been_interrupted():
+    runs = Launch("ppo", CartPoleVectorEnv, SETTINGS | {"grid": {"gamma": [0.5, 0.6, 0.7]}}).runs
+    later = into_cohorts(runs, runs, 2)[2:]
+    assert into_cohorts(runs, [run for cohort in later for run in cohort], 2) == later
+
+
+def test_long_episodes_are_not_cut_short_to_keep_the_history_short(monkeypatch):
+    monkeypatch.setattr("canter.envs.stepping.journal.MAX_ROUNDS", 2)
+    study = launch(envs=Numbered, seeds=1, steps=60, vectorize=True)
+    assert list(read_episodes(RunFolder(study.runs[0].folder).episodes_path)["length"]) == [3] * 20
+
+
+def test_drawing_from_the_global_generator_between_updates_is_warned_of():
+    with pytest.warns(canter.CanterWarning, match="global generator"):
+        launch(seeds=1, steps=32, vectorize=True, callbacks=[OfSeed(0, 20, lambda: torch.rand(1))])

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,15 +54,32 @@ def check_vectorizable(runs: Sequence[Planned]) -> None:
                 )
 
 
-def into_cohorts(runs: Sequence[Planned], processes: int) -> list[list[Planned]]:
-    """Enough to keep the processes busy. Runs that have shared an environment stay together."""
+def into_cohorts(runs: Sequence[Planned], untrained: Collection[Planned], processes: int) -> list[list[Planned]]:
+    """Of the study's `runs`, those that are `untrained`, unless one has to go on with a vector environment of its own.
+
+    Runs that share an environment get their episodes from it, so who is with whom must not depend on interruptions.
+    """
+    sharing = [run for run in runs if run.cell.config and slots_each(run.cell.config)]
     settled: dict[Hashable, list[Planned]] = {}
-    free: dict[Hashable, list[Planned]] = {}
+    new = set()
+    for run in filter(untrained.__contains__, sharing):
+        checkpoints = Checkpoints(RunFolder(run.folder).checkpoints_path)
+        if not checkpoints.steps():
+            new.add(run)
+        elif earlier := cohort_of(checkpoints):
+            settled.setdefault((_kind(run), earlier), []).append(run)
+    starting = ([run for run in cohort if run in new] for cohort in _divide(sharing, processes))
+    others = set(untrained).difference(sharing)
+    return [*settled.values(), *filter(None, starting), *_divide([run for run in runs if run in others], processes)]
+
+
+def _divide(runs: Sequence[Planned], processes: int) -> list[list[Planned]]:
+    """Into enough cohorts to keep the processes busy."""
+    kinds: dict[Hashable, list[Planned]] = {}
     for run in runs:
-        kind, earlier = _kind(run), _earlier_cohort(run)
-        (settled.setdefault((kind, earlier), []) if earlier else free.setdefault(kind, [])).append(run)
-    cohorts, parts_each = list(settled.values()), processes // math.gcd(processes, len(free))
-    for alike in free.values():
+        kinds.setdefault(_kind(run), []).append(run)
+    cohorts, parts_each = [], processes // math.gcd(processes, len(kinds))
+    for alike in kinds.values():
         parts = min(len(alike), parts_each * math.ceil(len(alike) / (parts_each * MOST_MEMBERS)))
         cohorts += [alike[len(alike) * part // parts : len(alike) * (part + 1) // parts] for part in range(parts)]
     return cohorts
@@ -73,8 +90,3 @@ def _kind(run: Planned) -> Hashable:
     schedules = run.cell.config.agent.schedules()
     fixed = {name: value for name, value in run.member.grid.items() if name not in schedules}
     return run.member.method, run.member.env, repr(fixed), tuple(schedules)
-
-
-def _earlier_cohort(run: Planned) -> str | None:
-    assert run.cell.config is not None
-    return cohort_of(Checkpoints(RunFolder(run.folder).checkpoints_path)) if slots_each(run.cell.config) else None

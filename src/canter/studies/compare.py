@@ -75,6 +75,7 @@ class Launch:
         }
         self.settings = settings = StudySettings(**own)
         self.failures: list[Planned] = []
+        self._vectorised: set[Planned] = set()
         self.out = Path("runs", "study-0") if settings.out is None else Path(settings.out).expanduser()
         if self.out.is_file() or RunFolder(self.out).has_run:
             raise RunError(f"{self.out} is a file or a single run's folder. Choose another `out` for the study.")
@@ -127,12 +128,10 @@ class Launch:
 
     def _batches(self, waiting: Sequence[Planned], processes: int) -> list[list[Planned]]:
         """The runs that each job is to take."""
-        together = set(filter(self._is_vectorised, waiting))
-        cohorts = into_cohorts([run for run in waiting if run in together], max(1, processes))
-        return cohorts + [[run] for run in waiting if run not in together]
-
-    def _is_vectorised(self, run: Planned) -> bool:
-        return self.settings.vectorize and not run.member.baseline and self.states[run] != "trained"
+        untrained = {run for run in waiting if not run.member.baseline and self.states[run] != "trained"}
+        cohorts = into_cohorts(self.runs, untrained, max(1, processes)) if self.settings.vectorize else []
+        self._vectorised = {run for cohort in cohorts for run in cohort}
+        return cohorts + [[run] for run in waiting if run not in self._vectorised]
 
     def _see_through(self, batches: Sequence[Sequence[Planned]], pool: Pool, overview: Overview) -> None:
         by_folder = {batch[0].folder.absolute(): batch for batch in batches}
@@ -188,7 +187,7 @@ class Launch:
     ) -> Iterator[Job | BaselineJob | CohortJob]:
         for batch in batches:
             jobs: list[Any] = [overview.starting(run).job for run in batch]
-            if self._is_vectorised(batch[0]):
+            if batch[0] in self._vectorised:
                 yield CohortJob(tuple(jobs))
             else:
                 yield replace(jobs[0], trained=True) if self.states[batch[0]] == "trained" else jobs[0]
@@ -198,7 +197,7 @@ class Launch:
         if error := future.exception():
             outcomes = [record_failure(run.folder, error) for run in batch]
         else:
-            outcomes = future.result() if self._is_vectorised(batch[0]) else [future.result()]
+            outcomes = future.result() if batch[0] in self._vectorised else [future.result()]
         for run, outcome in zip(batch, outcomes, strict=True):
             overview.end(run, failed=isinstance(outcome, str))
             if isinstance(outcome, str):

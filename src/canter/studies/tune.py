@@ -196,6 +196,8 @@ def _check_keys(algorithm: type[Agent], env: Any, fixed: Mapping[str, Any]) -> N
     for name in fixed:
         if name == "grid":
             raise SettingError("A tuning has no setting 'grid'. Give the choices as `space`, or run a study.")
+        if name == "vectorize":
+            raise SettingError("A tuning cannot be vectorised, since its trials start and end apart. Leave that out.")
         hint = suggestion(name, [*known, *settings_of(TuningSettings), "space"])
         if name not in known and hint != suggestion(name, known):
             raise SettingError(f"A tuning has no setting {name!r}.{hint}")

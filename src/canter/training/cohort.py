@@ -7,10 +7,10 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import Any, cast
 
 from canter.accel.kin import Kin
-from canter.core.errors import SettingError
+from canter.core.errors import SettingError, warn
 from canter.envs.curriculum import Curriculum
 from canter.envs.stepping import Envs
 from canter.runs.checkpoints import Checkpoints
@@ -47,11 +47,34 @@ class _MemberLoop(Loop):
     def _save_in_passing(self) -> None:
         self.wants_saving = True
 
+    def state_dict(self) -> dict[str, Any]:
+        """A member that a callback stopped is wrapped up only with the others, and must not go on meanwhile."""
+        return super().state_dict() | ({"stopped_short_of": self.settings.steps} if self.stopped else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.stopped = state.get("stopped_short_of") == self.settings.steps
+
     def _learn_with(self, trainee: Trainee) -> None:
         if not self._has_users_code:
             return super()._learn_with(trainee)
         with self.engine.own_generator():
             return super()._learn_with(trainee)
+
+
+class _GeneratorWatch:
+    """Giving each member its own generator at every step would cost as much as the step."""
+
+    def __init__(self, ground: Engine) -> None:
+        self._ground, self._at_first, self._has_warned = ground, ground.generator_state, False
+
+    def look(self) -> None:
+        if not (self._has_warned or self._ground.generator_state.equal(self._at_first)):
+            self._has_warned = True
+            warn(
+                "Your code uses PyTorch's global generator outside `learn`. Vectorised runs share it there, so they "
+                "differ from lone runs and do not resume exactly. Use a generator of your own, or leave vectorize out."
+            )
 
 
 @dataclass(eq=False)
@@ -68,7 +91,6 @@ class _Cohort:
     def __init__(self, configs: Sequence[Config], resources: ExitStack) -> None:
         self.members = list(map(_Member, configs))
         self._resources, self._request = resources, StopRequest()
-        self._running: list[_Member] = []
         self._commons: Commons | None = None
 
     def start(self, callbacks: Sequence[Iterable[Callback]], count_was_given: bool, kin: Kin) -> None:
@@ -126,7 +148,7 @@ class _Cohort:
                 with ground, ExitStack() as stepping:
                     for session in sessions:
                         stepping.enter_context(session.loop.stepping())
-                    self._drive()
+                    self._drive(ground)
                 if self._commons and self._request.signal is None:
                     self._save()  # Runs are wrapped up one by one, and must not need each other again.
                 self._each(self._alive(), self._finish)
@@ -136,13 +158,13 @@ class _Cohort:
                 self._each(self._unfinished(), self._pause)
                 self._request.leave()
 
-    def _drive(self) -> None:
-        self._running = self._unfinished()
-        self._each(self._running, _advance)  # An evaluation may have been abandoned.
+    def _drive(self, ground: Engine) -> None:
+        running, watch = self._unfinished(), _GeneratorWatch(ground)
+        self._each(running, _advance)  # An evaluation may have been abandoned.
         while self._request.signal is None:
-            self._running = running = [each for each in self._running if each.session and each.loop.running]
+            running = [each for each in running if each.session and each.loop.running]
             if not running:
-                return
+                break
             if self._commons is None:
                 self._each(running, _step_alone)
             else:
@@ -150,6 +172,8 @@ class _Cohort:
                 self._each(running, _advance)
             if running[0].loop.wants_saving:
                 self._save()
+                watch.look()
+        watch.look()
 
     def _step_together(self, commons: Commons, running: list[_Member]) -> None:
         self._each(running, _act)

@@ -18,6 +18,8 @@ from canter.runs.config import Config
 from canter.training.loop import Loop
 from canter.training.world import COHORT
 
+_EPISODES_BEFORE_A_RESET = 20  # For each slot, which loses one. An exact resume is not worth changing the task for.
+
 
 def slots_each(config: Config) -> int | None:
     """None if the environment cannot be shared. A wrapper might keep statistics, and so tie the members together."""
@@ -85,7 +87,9 @@ class Share:
     def state_dict(self) -> dict[str, Any]:
         commons = self._commons
         state = {COHORT: commons.name, "round": commons.round, "has_rested": self.has_rested}
-        return state | ({"envs": commons.envs.state_dict()} if self is commons.keeper else {})
+        if self is commons.keeper:
+            state |= {"envs": commons.envs.state_dict(), "episodes": commons.episodes}
+        return state
 
 
 class Commons:
@@ -107,6 +111,7 @@ class Commons:
         self.actions: dict[str, Array] = {part.name: np.zeros((count, *part.shape), part.dtype) for part in parts}
         self.shares = [Share(self, range(start, start + slots)) for start in range(0, count, slots)]
         self.round, self._slots = 0, slots
+        self.episodes = 0  # Those that have ended since all slots were reset.
         self._renew_at = 0  # No round before this one can be too long to replay.
 
     @property
@@ -127,7 +132,7 @@ class Commons:
         kept, reason = self._kept(states), "the runs that share the environment did not all stop at the same step"
         if kept and all(each.saved and self._is_beside(each.saved, kept) for each in running):
             if running and self.envs.load_state_dict(kept["envs"]):
-                self.round = kept["round"]
+                self.round, self.episodes = kept["round"], kept["episodes"]
                 return
             reason = self.envs.inexact_reason or reason
         else:
@@ -145,6 +150,7 @@ class Commons:
         envs = self.envs
         envs.step(self.actions)
         self.round += 1
+        self.episodes += len(envs.ended)
         ended: dict[int, dict[int, dict[str, float]]] = {}
         for slot in envs.ended:
             ended.setdefault(slot // self._slots, {})[slot % self._slots] = envs.episode_info(slot)
@@ -157,10 +163,11 @@ class Commons:
         for place, streams in restarted.items():
             if (share := self.shares[place]) in running and share.loop:
                 share.loop.collector.begin(streams)
-        if self.round >= self._renew_at:
+        if self.round >= self._renew_at and self.episodes >= _EPISODES_BEFORE_A_RESET * self.envs.count:
             # An environment that takes a seed only for all slots at once is replayed from its last reset.
             if not self.envs.rounds_left_to_replay:
                 self.envs.reset()
+                self.episodes = 0
                 self._begin_everywhere(running)
             self._renew_at = self.round + self.envs.rounds_left_to_replay
 
