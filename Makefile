@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: train test test-flatland conformance lint docs bench
+.PHONY: train test test-flatland test-package test-extras test-torch conformance lint docs site bench
 
 train: .venv/.installed
 	$(BIN)/canter train ppo CartPole-v1 $(ARGS)
@@ -21,6 +21,21 @@ ON_NUMPY_1 := tests/flatland tests/core tests/experience tests/envs/test_codec.p
 test-flatland: .venv-flatland/.installed
 	.venv-flatland/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ON_NUMPY_1) $(ARGS)
 
+test-package: .venv/.installed-dev
+	tests/packaging/install.sh $(BIN)/python
+
+test-extras: .venv/.installed-dev
+	tests/packaging/install.sh $(BIN)/python all
+
+# The oldest and the newest PyTorch that pyproject.toml allows. Each is a download of several GB.
+test-torch: test-torch-2.11 test-torch-2.14
+
+test-torch-%:
+	$(PYTHON) -m venv .venv-torch-$*
+	grep -v '^torch==' constraints.txt > .venv-torch-$*/constraints.txt
+	.venv-torch-$*/bin/python -m pip install --constraint .venv-torch-$*/constraints.txt "torch==$*.*" --editable ".[dev]"
+	.venv-torch-$*/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+
 conformance: .venv/.installed-dev
 	$(PYTEST) tests/conformance --everything $(ARGS)
 
@@ -32,6 +47,11 @@ lint: .venv/.installed-dev
 
 docs: .venv/.installed
 	$(BIN)/python docs/generate_settings.py
+	$(BIN)/python docs/generate_reference.py
+	$(BIN)/python docs/generate_names.py
+
+site: .venv/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 # PEERS may name an environment of your own, which is then left as it is. ARGS=--help lists what can be chosen.
 bench: .venv/.installed-dev $(if $(filter .venv-peers,$(PEERS)),.venv-peers/.installed)

@@ -62,10 +62,10 @@ def sections() -> Iterator[str]:
             yield table(["Preset", "Values"], *rows)
 
 
-def refreshed(page: str) -> str:
-    return "\n\n".join([page.partition(MARK)[0] + MARK, *sections()]) + "\n"
+def refreshed(page: str, generated: Iterable[str]) -> str:
+    return "\n\n".join([page.partition(MARK)[0] + MARK, *generated]) + "\n"
 
 
 if __name__ == "__main__":
     path = Path(__file__).with_name("settings.md")
-    path.write_text(refreshed(path.read_text("utf-8")), "utf-8")
+    path.write_text(refreshed(path.read_text("utf-8"), sections()), "utf-8")

@@ -1,0 +1,28 @@
+"""The generated pages are up to date, and nothing public has disappeared."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.fixture
+def generator(monkeypatch):
+    monkeypatch.syspath_prepend(DOCS)
+    return lambda name: importlib.import_module(f"generate_{name}")
+
+
+@pytest.mark.parametrize("name", ["settings.md", "algorithms.md", "api.md"])
+def test_a_generated_page_is_up_to_date(name, generator):
+    page, settings = (DOCS / name).read_text("utf-8"), generator("settings")
+    sections = (generator("reference").PAGES | {"settings.md": settings.sections})[name]
+    assert page == settings.refreshed(page, sections()), "Run `make docs`."
+
+
+def test_no_public_name_flag_or_setting_has_disappeared(generator):
+    promised, present = generator("names").promised(), generator("names").present()
+    assert "--steps" in promised["canter train"]
+    lost = {owner: gone for owner, names in promised.items() if (gone := names - present.get(owner, set()))}
+    assert not lost, "Users rely on these. To drop one all the same, take it out of public_names.txt."

@@ -1,0 +1,187 @@
+"""The Python of the README and the manual runs, on tiny budgets, and the flags of their commands exist."""
+
+import importlib
+import re
+import runpy
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from games import Together
+from made_runs import make_study
+from pettingzoo import make
+from subjects import without_curve
+
+import canter
+from canter.agents.registry import find_algorithm
+from canter.core.settings import settings_of
+from canter.envs.probes import ConstantReward
+
+ROOT = Path(__file__).parents[2]
+PAGES = {path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+# The blocks that are not run here, by a piece of their text.
+NOT_RUN = {
+    "linear.": "tests/linear runs these, without PyTorch",
+    "SLURMCluster": "needs a cluster",
+    "wandb.init": "needs the service; tests/training runs the callback against a stand-in",
+    '"leaky_relu": ': "an excerpt of the source",
+    "@lowers": "an excerpt of the source",
+}
+# Filming MuJoCo needs OpenGL, and has tests of its own.
+STAND_INS = {"Hopper-v5": "Pendulum-v1"}
+
+TINY_RUN = {"steps": 64, "compile": "off", "threads": 1, "progress": False, "eval_every_steps": 0}
+TINY_AGENT = {"rollout_steps": 8, "epochs": 1, "warmup_steps": 56, "batch_size": 16, "replay_capacity": 500}
+TINY_STUDY = {"jobs": 1, "score_episodes": 2}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL)
+
+
+def runnable(page):
+    return [code for code in blocks(page, "python") if not any(piece in code for piece in NOT_RUN)]
+
+
+def tiny_for(algorithms):
+    """Of one algorithm, or of those in a list or under labels."""
+    named = algorithms.values() if isinstance(algorithms, dict) else algorithms
+    first = next(iter(named)) if isinstance(algorithms, dict | list) else algorithms
+    known = settings_of(find_algorithm(first).Settings)
+    return TINY_RUN | {name: value for name, value in TINY_AGENT.items() if name in known}
+
+
+@pytest.fixture
+def _tiny_budgets(monkeypatch):
+    def shrink(module, name, learns=False, **tiny):
+        real = getattr(module, name)
+
+        def shrunk(*args, **given):
+            workers = {"reward_workers": 0} if "reward_workers" in given else {}
+            return real(*args, **given | (tiny_for(args[0]) if learns else {}) | workers | tiny)
+
+        monkeypatch.setitem(vars(module), name, shrunk)
+
+    shrink(canter, "train", learns=True)
+    shrink(canter, "Learner", learns=True)
+    shrink(canter, "compare", learns=True, seeds=2, **TINY_STUDY)
+    shrink(canter, "tune", learns=True, trials=1, seeds=1, fresh_seeds=3, **TINY_STUDY)
+    shrink(canter, "evaluate", episodes=2, max_steps=20)
+    shrink(canter, "record", max_steps=2)
+    shrink(canter.offline, "collect", episodes=2)
+    shrink(canter.offline, "estimate", seeds=1, updates=2, progress=False)
+    shrink(canter.offline, "reverse_values", updates=2)
+    with without_curve():
+        yield
+
+
+class Task(gymnasium.Wrapper):
+    """Stands for any environment of the reader's."""
+
+    def __init__(self, shelves=1, size=1):
+        super().__init__(gymnasium.make("CartPole-v1"))
+
+
+class Shrinking(torch.nn.Linear):
+    @canter.tensor_only
+    def update(self, batch, random):
+        return {"loss": self(batch).square().mean()}
+
+
+def example(file, name):
+    return runpy.run_path(str(ROOT / "examples" / file))[name]
+
+
+def trained(*runs):
+    for algorithm, env, name in runs:
+        canter.train(algorithm, env, out=f"runs/{name}")
+    return {}
+
+
+def for_deployment():
+    trained(("ppo", Task, "warehouse"))
+    seen = dict.fromkeys(["obs", "next_obs"], Task().reset(seed=0)[0])
+    unmasked = {"mask": None, "next_mask": None, "info": {"action_mask": None}}
+    return seen | unmasked | {"ServedPolicy": example("serve_onnx.py", "ServedPolicy")}
+
+
+def for_offline():
+    trained(("ppo", "Pendulum-v1", "old"), ("ppo", "Pendulum-v1", "new"))
+    laps, ring = np.divmod(np.arange(40), 4)
+    data = {"obs": ring, "action": laps % 2, "reward": ring / 4, "next_obs": (ring + 1) % 4, "terminated": ring == 3}
+    space = gymnasium.spaces.Discrete(4)
+
+    def ring_env():
+        return gymnasium.wrappers.TransformObservation(ConstantReward("terminated"), lambda obs: 0, space)
+
+    given = {"data": data, "new_data": data, "observation_space": space, "obs": 1, "CHARGER": 0}
+    return given | {"policy": canter.train("ppo", ring_env).policy}
+
+
+def for_reports():
+    make_study("runs/cartpole", {"dqn": [3, 4]}, env="ALE/Pong-v5", grid={"lr": 1e-3}, steps=100_000)
+    make_study("runs/cartpole", {"random": [1, 2]}, env="ALE/Pong-v5", baseline=True)
+    return {}
+
+
+def for_rewards():
+    def simulate(obs):
+        return np.ones(len(obs) - 1), obs[1:, 0]
+
+    return {"Builder": Task, "simulate": simulate, "policy": lambda obs: 0}
+
+
+def for_teams():
+    trained(("ppo", "simple_spread_v4", "spread"), ("dqn", "tictactoe_v3", "ttt"))
+    given = {"Factory": lambda: Together({"robot_0": Task(), "robot_1": Task()}), "obs": Task().reset(seed=0)[0]}
+    return given | {"env": make("parallel", "mpe/simple_spread-v4")}
+
+
+# What each page takes for granted: it makes the runs that the page reads, and gives the names that it uses.
+GIVEN = {
+    "algorithms.md": lambda: trained(("iqn", Task, "iqn"), ("sunrise", "Pendulum-v1", "sunrise")),
+    "compilation.md": lambda: {"agent": Shrinking(2, 2).requires_grad_(False), "batch": torch.ones(2), "random": None},
+    "deployment.md": for_deployment,
+    "environments.md": lambda: {"Warehouse": Task, "Maze": Task},
+    "families.md": lambda: trained(("ppo", "Pendulum-v1", "hopper")),
+    "offline.md": for_offline,
+    "reports.md": for_reports,
+    "rewards.md": for_rewards,
+    "runs.md": lambda: {"Warehouse": Task, "Maze": Task, "policy": lambda obs: 0, "env": gymnasium.make("Pendulum-v1")},
+    "studies.md": lambda: {"MDQN": example("munchausen.py", "MDQN")},
+    "teams.md": for_teams,
+}
+# Calls what a page only defines.
+AFTERWARDS = {"deployment.md": "answer(obs, answer(obs, None)[1])"}
+
+
+@pytest.mark.usefixtures("_tiny_budgets")
+@pytest.mark.parametrize("page", filter(runnable, PAGES))
+def test_the_python_of_a_page_runs(page):
+    names = {"__name__": "__main__", "canter": canter} | GIVEN.get(page, dict)()
+    for number, code in enumerate([*runnable(page), AFTERWARDS.get(page, "")], 1):
+        for costly, cheap in STAND_INS.items():
+            code = code.replace(costly, cheap)
+        exec(compile(code, f"{page}, block {number}", "exec"), names)
+
+
+def test_the_commands_and_their_flags_exist(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs")
+    public = importlib.import_module("generate_names").promised()
+    shell = "".join(code for page in PAGES for code in blocks(page, "sh"))
+    commands = re.findall(r"(?:^|-m |')canter (\w+) (\S*)([^#\n]*)", shell, re.MULTILINE)
+    assert len(commands) > 40
+    for command, first, rest in commands:
+        settings = public[f"settings of {first}"] if command == "train" else ()
+        flags = public[f"canter {command}"] | {f"--{name.replace('_', '-')}" for name in settings}
+        typed = set(re.findall(r"--[a-z][\w-]*", rest.replace("--no-", "--")))
+        assert typed - ({"--member"} if "sunrise" in first else set()) <= flags, f"canter {command} {first}{rest}"
+
+
+def test_the_readme_links_to_every_page_and_to_nothing_that_is_missing():
+    linked = {ROOT / target for target in re.findall(r"]\(([^)#:]+)[)#]", PAGES["README.md"])}
+    assert [path for path in linked if not path.exists()] == []
+    assert set(ROOT.glob("docs/*.md")) - linked == {ROOT / "docs/index.md"}
