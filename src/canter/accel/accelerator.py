@@ -79,7 +79,7 @@ class Accelerator:
     def vouch(self) -> None:
         """Promises, until `doubt`, that no tensor is replaced and no mode differs between two calls of a method.
 
-        Each method then checks these only once. A result with no axes is lent, and good until the method's next call.
+        Each method then checks these only once. A dict of results is lent, and good until the method's next call.
         """
         self._promise = object()
 

@@ -16,6 +16,8 @@ from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from canter.accel.emit import Kernel
 from canter.accel.graph import NotCompilableError
 from canter.accel.products import MULTIPLY, MULTIPLY_PAIRS
@@ -31,6 +33,16 @@ FLAGS = [
 WRITTEN = (MULTIPLY, RUN_PIECES, MULTIPLY_PAIRS)  # The kernels in the headers, which have names in place of sources.
 KERNELS_PER_JOB = 12  # Fewer do not repay starting another compiler.
 MAX_JOBS = 4
+LIGHT_WORK = 2**17  # Multiplications.
+
+
+def flags_for(multiplications: int) -> list[str]:
+    """The processors that have AVX-512 but not its BF16 slow their clock for a while after using it.
+
+    Light work, such as acting, would keep them slow for the environment too, which costs a tenth of a run.
+    """
+    slows_down = torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_avx512_bf16_supported()
+    return ["-mno-avx512f"] if slows_down and multiplications < LIGHT_WORK else []
 
 
 def find_compiler() -> list[str] | None:

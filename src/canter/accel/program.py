@@ -10,29 +10,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.accel.build import Library
+from canter.accel.build import Library, flags_for
 from canter.accel.check import check_build
 from canter.accel.graph import Buffer, NotCompilableError
 from canter.accel.lower import lower
 from canter.accel.machine import Machine, Plan
 from canter.accel.nesting import Nest, assembler
+from canter.accel.products import Product
 from canter.accel.state import flat
 from canter.accel.trace import Trace, Tracer, addresses, overlap
 
 PLANS_KEPT = 64
 
 _library = functools.cache(Library)
-_checked_plans: OrderedDict[tuple[Library, str], Plan] = OrderedDict()
+_checked_plans: OrderedDict[tuple[tuple[str, ...], str], Plan] = OrderedDict()
 _data_ptr: Callable[[Any], int] = Tensor.data_ptr
 
 
 def plan_for(trace: Trace, tracer: Tracer, compiler: list[str]) -> Plan:
     """Lowers, builds and checks the trace, unless this process has done so for an equal graph."""
-    library = _library(tuple(compiler))
-    key = library, trace.graph.fingerprint
-    checked = _checked_plans.get(key)
-    plan = checked or Plan.of(lower(trace.graph), library)
-    with library.building(plan.kernels):
+    key = tuple(compiler), trace.graph.fingerprint
+    plan = checked = _checked_plans.get(key)
+    if plan is None:
+        lowered = lower(trace.graph)
+        multiplications = sum(step.multiplications for step in lowered.steps if isinstance(step, Product))
+        plan = Plan.of(lowered, _library((*compiler, *flags_for(multiplications))))
+    with plan.library.building(plan.kernels):
         if not tracer.trace().matches(trace):
             raise NotCompilableError(
                 "two traces of it differ, so it depends on something outside its tensors, such as a global counter, "
@@ -61,7 +64,7 @@ class Program:
         self._noise = self._allocate_noise()
         outputs = list(map(machine.tensor, graph.outputs))
         self._outputs = list(map(_copier, outputs))
-        self._scalars = None if any(output.ndim for output in outputs) else outputs
+        self._metrics = outputs if trace.result[0] is dict else None
         self._assemble = assembler(trace.result)
         self._draws: list[Callable[[], Any]] = []
 
@@ -103,13 +106,13 @@ class Program:
         return True
 
     def run(self, lend: bool = False) -> Any:
-        """With `lend`, a result of scalars alone is not copied, and the next run overwrites it."""
+        """With `lend`, the tensors of a dict, such as metrics, are not copied, and the next run overwrites them."""
         for draw in self._draws:
             draw()
         self._run()
-        if lend and self._scalars is not None:
-            return self._assemble(self._scalars)
-        return self._assemble([copy() for copy in self._outputs])
+        if lend and self._metrics is not None:
+            return self._assemble(self._metrics)
+        return self._assemble(self._outputs and [copy() for copy in self._outputs])
 
 
 def _copier(tensor: Tensor) -> Callable[[], Tensor]:

@@ -279,4 +279,19 @@ def _leaf_writer(field: ObsField, row: Array) -> _Writer:
             value if type(value) is ndarray and value.shape == shape and value.dtype.char in trusted else convert(value)
         )
 
-    return write
+    if leaf.dtype != "float32" or len(shape) != 1:
+        return write
+    view: Any = row.data
+
+    def write_vector(value: Any) -> None:
+        """A memoryview takes half the time, and itself refuses another length or dtype."""
+        nonlocal view
+        if view is not None and type(value) is ndarray:
+            try:
+                view[:] = value
+                return
+            except (ValueError, TypeError, BufferError):
+                view = None
+        write(value)
+
+    return write_vector

@@ -162,12 +162,14 @@ class Loop:
         if self.collector.late:
             self._take_late_rewards()
         for trainee in self.trainees:
-            trainee.schedules.move_to(step)
+            if trainee.schedules.moving:
+                trainee.schedules.move_to(step)
             if step >= trainee.updater.due:
                 self._learn_with(trainee)
         if step >= self._next_chore:
             self._do_chores()
-        self._glance()
+        if time.monotonic() >= self._next_glance:
+            self._glance()
 
     def _learn_with(self, trainee: Trainee) -> None:
         updater, step = trainee.updater, self.step

@@ -9,8 +9,8 @@ class Schedules:
         # Set at every step, and an array is filled ten times as fast as a tensor.
         values = (getattr(agent.settings, name) for name in moving)
         fills = (value.numpy().fill if value.is_cpu else value.fill_ for value in values)
-        self._moving, self._budget = list(zip(fills, moving.values(), strict=True)), budget
+        self.moving, self._budget = list(zip(fills, moving.values(), strict=True)), budget
 
     def move_to(self, step: int) -> None:
-        for fill, schedule in self._moving:
+        for fill, schedule in self.moving:
             fill(schedule.at(step, self._budget))
