@@ -4,7 +4,10 @@ The data are small whole numbers, so every order of summing gives exactly PyTorc
 """
 
 import itertools
+import os
 import platform
+import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -120,3 +123,32 @@ def test_two_callers_may_want_the_helpers_at_once():
         results = list(executor.map(multiply_often, *zip(*jobs, strict=True)))
     for (_, _, [(left, right)]), products in zip(jobs, results, strict=True):
         assert all(torch.equal(product, left @ right) for product in products)
+
+
+def test_helpers_flush_subnormals_exactly_when_the_caller_does():
+    module, x = Each(lambda x: x * 1e-10), torch.full((2**19,), 1e-30)
+    with using_threads(2), Accelerator():
+        assert module([(x,)])[0].all()
+        torch.set_flush_denormal(True)
+        try:
+            kept = [module([(x,)])[0].numpy().view("int32").any() for _ in range(50)]
+        finally:
+            torch.set_flush_denormal(False)
+    assert not any(kept)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts threads in /proc.")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_gets_helpers_of_its_own():
+    module, cases = Each(torch.mm), [(whole(100, 128), whole(128, 128))]
+    with using_threads(2), Accelerator():
+        expected = module(cases)[0].numpy()
+        if not (child := os.fork()):
+            is_right = False
+            try:
+                signal.alarm(60)
+                before = len(os.listdir("/proc/self/task"))
+                is_right = (module(cases)[0].numpy() == expected).all() and len(os.listdir("/proc/self/task")) > before
+            finally:
+                os._exit(0 if is_right else 1)
+    assert os.waitpid(child, 0)[1] == 0

@@ -11,11 +11,12 @@ static int share_out(work_t *work, void **operands, const void *numbers, int sha
 int pthread_create(void *, void *, void *(*)(void *), void *), sched_yield(void);
 int pthread_mutex_init(void *, void *), pthread_mutex_lock(void *), pthread_mutex_unlock(void *);
 int pthread_cond_init(void *, void *), pthread_cond_wait(void *, void *), pthread_cond_broadcast(void *);
+int pthread_atfork(void (*)(void), void (*)(void), void (*)(void)), fegetenv(void *), fesetenv(const void *);
 
 #define MOST_SHARES 64
 #define PATIENCE 2000 /* Times that an idle helper offers its core to others before it sleeps: about a millisecond. */
 typedef struct { _Alignas(64) _Atomic int is_open, is_asleep; } seat_t;
-typedef struct { _Alignas(64) char bytes[128]; } opaque_t; /* Room for any system's thread, mutex or condition. */
+typedef struct { _Alignas(64) char bytes[128]; } opaque_t; /* Room for any system's thread, mutex and the like. */
 
 static struct {
     _Atomic int is_claimed, shares, unfinished, fault;
@@ -23,6 +24,7 @@ static struct {
     void **operands;
     const void *numbers;
     int64_t helpers;
+    opaque_t arithmetic; /* The caller's modes, such as flushing subnormals. Each thread has its own. */
     opaque_t mutex, alarm;
     seat_t seats[MOST_SHARES];
 } team;
@@ -35,6 +37,7 @@ static void take_shares(int own) {
     for (int i = 0, shares = team.shares; i < shares; i++) {
         int share = (own + i) % shares;
         if (claim(&team.seats[share].is_open)) {
+            if (own) fesetenv(&team.arithmetic);
             team.fault |= team.work(team.operands, team.numbers, share, team.shares);
             team.unfinished--;
         }
@@ -56,8 +59,14 @@ static void *help(void *place) {
     }
 }
 
+/* A fork has none of the helpers, and a broadcast there could wait for them for ever. */
+static void forget_team(void) { __builtin_memset(&team, 0, sizeof team); }
+
 static void call_helpers(int count) {
-    if (!team.helpers) pthread_mutex_init(&team.mutex, 0), pthread_cond_init(&team.alarm, 0);
+    if (!team.helpers) {
+        pthread_mutex_init(&team.mutex, 0), pthread_cond_init(&team.alarm, 0);
+        pthread_atfork(0, 0, forget_team);
+    }
     for (opaque_t thread; team.helpers < count;) pthread_create(&thread, 0, help, &team.seats[++team.helpers]);
     for (int i = 1; i <= count; i++)
         if (team.seats[i].is_asleep) {
@@ -75,6 +84,7 @@ static int share_out(work_t *work, void **operands, const void *numbers, int sha
         return fault;
     }
     team.work = work, team.operands = operands, team.numbers = numbers;
+    fegetenv(&team.arithmetic);
     team.fault = 0, team.shares = team.unfinished = shares;
     for (int share = 0; share < shares; share++) team.seats[share].is_open = 1;
     call_helpers(shares - 1);
