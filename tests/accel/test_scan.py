@@ -1,10 +1,15 @@
 """A recurrence compiled as a loop, against the same one run step by step."""
 
+import ctypes
+import os
+import shlex
+import subprocess
+
 import pytest
 import torch
 from torch import nn
 
-from canter.accel import Accelerator
+from canter.accel import Accelerator, find_compiler
 from canter.core.marks import tensor_only
 from canter.core.records import History
 from canter.maths.gradients import per_sample_gradients
@@ -71,3 +76,12 @@ def test_gradients_through_time_can_be_differentiated_again_and_batched():
 
 def test_a_step_that_cannot_be_lowered_leaves_the_loop_to_pytorch():
     assert compare(Unusual, "states", 3).left_to_pytorch == ["scan"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Only there do libraries share their names.")
+def test_the_loop_calls_no_function_of_another_library(tmp_path, monkeypatch):
+    path, source = tmp_path / "simulator.so", "int run(void) { return 0; }"
+    subprocess.run([*find_compiler(), "-shared", "-fPIC", "-xc", "-", "-o", path], input=source, text=True, check=True)
+    ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    monkeypatch.setenv("CC", shlex.join([*find_compiler(), "-DBUILT_ANEW"]))
+    compare(GRU, "states", 3)

@@ -47,7 +47,7 @@ def _repeating(repeat: Repeat, home: Callable[[Buffer], Buffer]) -> Kernel:
     source = f"""({", ".join(f"char *{pointer}" for pointer in pointers)}, const int64_t *numbers) {{
 char *bases[] = {{{", ".join(pointers)}}};
 for (int64_t t = 0; t < numbers[0]; t++) {{
-int fault = run(numbers + {1 + count}, bases);
+int fault = follow(numbers + {1 + count}, bases);
 if (fault) return fault;
 bases[0] = bases[1];
 for (int i = 1; i < {count}; i++) bases[i] += numbers[1 + i];

@@ -82,7 +82,7 @@ class Machine:
         return calls[0] if len(calls) == 1 else run_all
 
     def _schedule(self, kernels: Sequence[Kernel], locate: Callable[[Buffer, int], tuple[int, int]]) -> list[int]:
-        """See `run` in `prelude.h`."""
+        """See `follow` in `prelude.h`."""
         words: list[int] = []
         for kernel in kernels:
             if kernel.source:

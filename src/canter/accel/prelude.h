@@ -153,7 +153,7 @@ INLINE int64_t nonzero(int64_t divisor, int *fault) {
 
 /* For each step, a schedule lists its kernel, the counts of its operands and of its numbers, a base and an offset
    for each operand, and the numbers. It ends with a zero. */
-EXPORT int run(const int64_t *schedule, char **bases) {
+static int follow(const int64_t *schedule, char **bases) {
     while (*schedule) {
         int (*kernel)(void **, const void *) = (int (*)(void **, const void *))*schedule++;
         int64_t operand_count = *schedule++, number_count = *schedule++;
@@ -165,3 +165,6 @@ EXPORT int run(const int64_t *schedule, char **bases) {
     }
     return 0;
 }
+
+/* For Python alone. From C, an exported name may lead into any other library that has it too. */
+EXPORT int run(const int64_t *schedule, char **bases) { return follow(schedule, bases); }
