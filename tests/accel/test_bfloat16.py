@@ -92,9 +92,11 @@ def test_what_is_called_between_two_updates_stays_float32():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="The instruction is x86's.")
-def test_a_processor_with_the_instruction_gets_it():
-    source = _header("prelude.h") + "#define PAIRS\n" + _header("products.h")
-    command = [*find_compiler(), *FLAGS, "-mavx512f", "-mavx512bw", "-mavx512bf16", "-S", "-xc", "-", "-o", "-"]
-    assembly = subprocess.run(command, input=source, capture_output=True, text=True, check=True).stdout
+def test_a_processor_with_the_instruction_gets_it(tmp_path):
+    source, built = tmp_path / "pairs.c", tmp_path / "pairs.s"
+    source.write_text(_header("prelude.h") + "#define PAIRS\n" + _header("products.h"))
+    flags = [flag for flag in FLAGS if flag not in ("-shared", "-march=native")]
+    subprocess.run([*find_compiler(), *flags, "-march=cooperlake", "-S", source, "-o", built], check=True)
+    assembly = built.read_text()
     assert "vdpbf16ps" in assembly
     assert "vfmadd" not in assembly
