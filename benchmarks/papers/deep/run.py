@@ -45,7 +45,8 @@ def main():
         pd.concat([*others, fresh]).round(2).sort_values("paper", kind="stable").to_csv(RESULTS, index=False)
 
     print("| Study | Task | Steps | Method | Each seed | Mean and 95% interval |\n|---|---|---|---|---|---|")
-    for (paper, env, method), rows in pd.read_csv(RESULTS).groupby(["paper", "env", "method"], sort=False):
+    kept = pd.read_csv(RESULTS).sort_values(["paper", "env"], kind="stable")
+    for (paper, env, method), rows in kept.groupby(["paper", "env", "method"], sort=False):
         each = rows["score"].to_numpy()
         mean, low, high = map(show_number, (each.mean(), *mean_interval(each)))
         cells = [f"`{paper}`", env, f"{rows['steps'].max():,}", method, ", ".join(map(show_number, each))]
