@@ -13,7 +13,9 @@ export ORT_DISABLE_TELEMETRY := 1
 train: .venv/.installed
 	$(BIN)/canter train ppo CartPole-v1 $(ARGS)
 
+# Many tests start a process, which would compile the sources again wherever Python may not write bytecode.
 test: .venv/.installed-dev
+	$(BIN)/python -m compileall -q src
 	$(PYTEST) $(ARGS)
 
 # flatland-rl pins NumPy 1, so it has an environment of its own, in which the core is tested on that version too.

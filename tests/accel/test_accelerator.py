@@ -255,7 +255,7 @@ class Learner(torch.nn.Sequential):
             weight.data.sub_(gradient, alpha=0.01 / 3)
 
 def global_state():
-    pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
+    pools = {pool["filepath"]: pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
     validates = torch.distributions.Distribution._validate_args
     return random.getstate(), np.random.get_state()[1].tolist(), dict(os.environ), warnings.filters[:], pools, validates
 

@@ -128,14 +128,15 @@ def test_curiosity_changes_what_is_learned_unless_its_weight_is_zero(algorithm, 
 
 
 def test_curiosity_is_compiled_whole_and_agrees_with_eager(monkeypatch):
-    monkeypatch.setattr(engine, "Accelerator", lambda used=Accelerator(): used)  # noqa: B008
+    used = Accelerator()
+    monkeypatch.setattr(engine, "Accelerator", lambda kin: used)
 
     def env():
         return CueMatching(spaces.Box(0, 1, (3,)), spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (1,))]))
 
     settings = {"curiosity": "icm", "normalize_curiosity": True, "steps": 32}
     eager, compiled = (train("ppo", env, mode, compile=mode, **settings).metrics for mode in ("off", "on"))
-    programs = [program for program in engine.Accelerator().programs if program.name.startswith("Curiosity")]
+    programs = [program for program in used.programs if program.name.startswith("Curiosity")]
     assert {program.name for program in programs} == {"Curiosity.shape", "Curiosity.update"}
     assert not any(program.left_to_pytorch for program in programs)
     np.testing.assert_allclose(compiled.filter(like="curiosity"), eager.filter(like="curiosity"), rtol=1e-2)
