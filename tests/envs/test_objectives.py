@@ -78,3 +78,12 @@ def test_shaky_hands_add_noise_of_that_size_within_the_bounds():
     assert max(env.step(np.ones(1, np.float32))[1] for _ in range(50)) > -0.25
     with pytest.raises(canter.CanterError, match="needs a Box"):
         ShakyHands("CartPole-v1")
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "name", "value"),
+    [(Discounted, "gamma", 1), (Excursions, "longest", -1), (FiniteHorizon, "steps", -5), (ShakyHands, "std", np.nan)],
+)
+def test_a_number_out_of_range_is_refused_by_name(wrapper, name, value):
+    with pytest.raises(canter.CanterError, match=f"{name}={value} is not"):
+        wrapper(Parabola(), **{name: value})

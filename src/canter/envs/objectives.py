@@ -72,6 +72,8 @@ class Excursions(Discounted):
     """The policy takes over after up to `longest` random steps, through resets, and its return is discounted."""
 
     def __init__(self, env: Env | str, gamma: float = 0.99, longest: int = 999) -> None:
+        if longest < 0:
+            raise SettingError(f"longest={longest!r} is not a number of steps: it must be 0 or more.")
         super().__init__(env, gamma)
         self.longest = longest
 
@@ -103,6 +105,8 @@ class FiniteHorizon(_Timed):
     """The time limit is part of the task: `time` shows the share that is used, and reaching it terminates."""
 
     def __init__(self, env: Env | str, steps: int | None = None) -> None:
+        if steps is not None and steps < 1:
+            raise SettingError(f"steps={steps!r} is not a time limit: it must be 1 or more.")
         super().__init__(env)
         limit = steps or (self.env.spec and self.env.spec.max_episode_steps)
         if not limit:
@@ -127,6 +131,8 @@ class ShakyHands(_Timed):
     """Gaussian noise on every action, in the action's own units. It gives a deterministic task some risk."""
 
     def __init__(self, env: Env | str, std: float = 0.1) -> None:
+        if not 0 <= std < math.inf:
+            raise SettingError(f"std={std!r} is not a deviation: it must be finite, and 0 or more.")
         super().__init__(env)
         if not isinstance(self.env.action_space, spaces.Box):
             raise SettingError(f"ShakyHands adds noise to numbers, so it needs a Box, not {self.env.action_space}.")
