@@ -97,6 +97,16 @@ def test_only_the_chosen_actor_may_be_trained():
     assert climbed([-0.4, 0.4], train_actors="chosen")[1][0, :, 0].tolist() == pytest.approx([-0.5, 0.4], abs=0.01)
 
 
+def test_the_use_and_the_spread_of_the_actors_are_logged():
+    agent = make(ACE, hidden=(), actors=2, depth=0)
+    agent.network.actors[0].bias.data[:, 0] = torch.tensor([[-0.2], [0.6]]).atanh()
+    batch = batch_for(agent, (4,), extras={"actor": torch.tensor([0, 1, 1, 1])})
+    batch.obs.leaves["obs"].zero_()
+    metrics = agent.update_actor(batch)
+    logged = [metrics[name].item() for name in ("actor_use/0", "actor_use/1", "actor_spread")]
+    assert logged == pytest.approx([0.25, 0.75, 0.4])
+
+
 @exact
 def test_a_model_that_predicts_the_latent_state_is_left_out_of_the_value():
     agent = make(ACE, hidden=(4, 8), train_model="latent")

@@ -136,6 +136,16 @@ def test_only_centred_values_keep_a_cost_that_every_state_shares_from_moving_the
 
 
 @exact
+def test_the_mean_emphasis_and_importance_ratio_are_logged():
+    agent = make(EmphaticAC, emphasis_lambda=0.5)
+    agent.actor.head.layer.weight.data.zero_()
+    agent.actor.head.layer.bias.data = torch.tensor([0.5, 0.25, 0.25]).log()
+    batch = dataclasses.replace(batch_for(agent, (2,)), action=torch.tensor([0, 1]))
+    metrics, _ = agent.update_actor(batch, {"followon": torch.tensor([0.0, 6.0])})
+    assert [metrics["emphasis"].item(), metrics["rho"].item()] == pytest.approx([(1 + 4) / 2, (1.5 + 0.75) / 2])
+
+
+@exact
 def test_a_stream_that_took_no_step_keeps_its_traces():
     agent = make(GeoffPAC)
     before = {name: torch.rand_like(each) for name, each in agent.first_traces(2).items()}
