@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import subprocess
@@ -174,6 +175,7 @@ def test_a_scheduler_that_does_not_answer_is_reported():
         with pytest.raises(CanterError, match="No Dask scheduler answers"), open_pool(None, address, "study"):
             pass
     assert not Path("study").exists()
+    gc.collect()  # Or the failed client might be collected while another test's starts, and block it.
 
 
 def test_a_missing_extra_is_named(monkeypatch):

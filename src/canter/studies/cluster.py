@@ -7,6 +7,7 @@ runs in its threads would share one interpreter and one random generator, and co
 import asyncio
 import contextlib
 import functools
+import gc
 import os
 import secrets
 import shutil
@@ -141,6 +142,8 @@ def _connected(scheduler: Any) -> Iterator[Any]:
     advice = "Give an address such as tcp://HOST:8786, or a distributed.Client."
     if not isinstance(scheduler, Cluster) and not (isinstance(scheduler, str) and scheduler.strip()):
         raise SettingError(f"scheduler={scheduler!r} is not valid. {advice}")  # Dask would start a cluster of its own.
+    # A client that failed to connect takes Dask's lock when it is collected, and a new one starts under that lock.
+    gc.collect()
     try:
         client = distributed.Client(scheduler, set_as_default=False)  # type: ignore[no-untyped-call]
     except (ValueError, TypeError) as error:
