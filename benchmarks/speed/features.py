@@ -10,7 +10,7 @@ import gymnasium
 from workloads import AS_THE_PEERS, WORKLOADS
 
 import canter
-from canter.training.pipeline import LEAST_LAP_STEPS
+from canter.training.asynchronous.loop import LEAST_LAP_STEPS
 
 Table = tuple[str, list[str], list[list[str]]]
 

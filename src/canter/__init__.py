@@ -45,7 +45,7 @@ _HOMES = {
     "Batch": "core.records",
     "Callback": "training.callbacks",
     "Decision": "core.records",
-    "Evaluation": "training.evaluation",
+    "Evaluation": "training.evaluating.evaluation",
     "Learner": "training.learner",
     "Obs": "core.records",
     "Policy": "runs.policy",
@@ -55,10 +55,10 @@ _HOMES = {
     "Study": "studies.study",
     "Target": "nets.target",
     "compare": "studies.compare",
-    "evaluate": "training.evaluation",
+    "evaluate": "training.evaluating.evaluation",
     "export": "runs.export",
     "load": "runs.policy_file",
-    "record": "training.recording",
+    "record": "training.evaluating.recording",
     "report": "studies.report",
     "train": "training.train",
     "tune": "studies.tune",
@@ -78,9 +78,9 @@ if TYPE_CHECKING:
     from canter.studies.study import Study
     from canter.studies.tune import tune
     from canter.training.callbacks import Callback
-    from canter.training.evaluation import Evaluation, evaluate
+    from canter.training.evaluating.evaluation import Evaluation, evaluate
+    from canter.training.evaluating.recording import record
     from canter.training.learner import Learner
-    from canter.training.recording import record
     from canter.training.run import Run
     from canter.training.train import train
 else:

@@ -14,7 +14,7 @@ from canter.accel.nesting import Nest, assembler
 from canter.accel.rehearsal import rehearse
 from canter.core.marks import active_engine
 from canter.training import engine
-from canter.training.actor import Actor
+from canter.training.collecting.actor import Actor
 
 pytestmark = no_stray_warnings
 

@@ -11,8 +11,8 @@ from canter.core.spaces import Spaces
 from canter.experience.batches import Reading
 from canter.experience.rollout import Rollout
 from canter.runs.config import resolve_config
-from canter.training.pace import ByRollouts
-from canter.training.updater import Updater
+from canter.training.updating.pace import ByRollouts
+from canter.training.updating.updater import Updater
 
 
 def rollout_of(feeder, steps):

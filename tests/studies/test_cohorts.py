@@ -175,7 +175,7 @@ def test_a_kill_in_the_middle_of_saving_is_undone(monkeypatch):
 
 def test_a_history_too_long_to_replay_is_ended_by_a_reset(monkeypatch):
     monkeypatch.setattr("canter.envs.stepping.journal.MAX_ROUNDS", 30)
-    monkeypatch.setattr("canter.training.commons._EPISODES_BEFORE_A_RESET", 0.5)
+    monkeypatch.setattr("canter.training.vectorized.shared_envs._EPISODES_BEFORE_A_RESET", 0.5)
     with pytest.raises(KeyboardInterrupt):
         shared(callbacks=[OfSeed(0, 80, press_ctrl_c)])
     assert_same_runs(shared(), shared(out="unbroken"))
@@ -217,7 +217,7 @@ def test_what_cannot_be_vectorised_is_refused_with_the_reason(monkeypatch):
         canter.tune("ppo", "CartPole-v1", vectorize=True)
     with pytest.warns(canter.CanterWarning, match="did not make a vector environment of that size"):
         launch(envs=lambda num_envs: CartPoleVectorEnv(2), vectorize=True, out="deaf")
-    monkeypatch.setattr("canter.training.cohort.available_memory", lambda: 1000)
+    monkeypatch.setattr("canter.training.vectorized.cohort.available_memory", lambda: 1000)
     with pytest.warns(canter.CanterWarning, match="experience of 2 vectorised runs needs"):
         launch(vectorize=True)
 

@@ -16,7 +16,7 @@ from canter.envs.probes import ConstantReward, CueMatching
 from canter.envs.source import EnvSource
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.weights import learned_weights, whole_state
-from canter.training.evaluation import evaluate_on, opened
+from canter.training.evaluating.evaluation import evaluate_on, opened
 
 pytestmark = no_stray_warnings
 

@@ -22,8 +22,9 @@ from canter.cli import main
 from canter.core.random import Random
 from canter.core.ranks import active_ranks
 from canter.core.spaces import ActionPart, Leaf, Spaces
-from canter.training import capacity, follower
-from canter.training.launch import connected
+from canter.training.collecting import capacity
+from canter.training.distributed import follower
+from canter.training.distributed.torchrun import connected
 
 RANK = int(os.environ["RANK"])
 SPACES = Spaces(

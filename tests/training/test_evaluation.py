@@ -55,7 +55,7 @@ def test_an_episode_that_never_ends_is_capped():
 
 
 def test_a_run_whose_episodes_never_end_finishes_with_one_capped_evaluation(monkeypatch):
-    monkeypatch.setattr("canter.training.evaluator._LEAST_CAP", 300)
+    monkeypatch.setattr("canter.training.evaluating.evaluator._LEAST_CAP", 300)
     with pytest.warns(canter.CanterWarning, match="had not ended after 300 steps"):
         run = train(env=Endless, eval_every_steps=240)
     assert run.episodes.empty
@@ -71,7 +71,7 @@ def test_a_run_is_evaluated_on_eval_env():
 
 
 def test_an_atari_game_is_evaluated_to_its_own_limit(monkeypatch):
-    monkeypatch.setattr("canter.training.evaluator._LEAST_CAP", 5)
+    monkeypatch.setattr("canter.training.evaluating.evaluator._LEAST_CAP", 5)
     small = {"num_envs": 1, "rollout_steps": 2, "epochs": 1, "hidden": (4,), "threads": 1, "progress": False}
     rules = {"max_num_frames_per_episode": 120, "noop_max": 0, "screen_size": 16}
     run = canter.train("ppo", "ALE/Pong-v5", env_kwargs=rules, steps=2, eval_episodes=1, **small)

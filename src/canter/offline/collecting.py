@@ -20,7 +20,7 @@ from canter.envs.reader import as_flag, as_reward
 from canter.envs.slots import FirstSlot
 from canter.envs.source import EnvSource
 from canter.offline.datasets import writing
-from canter.training.evaluation import Evaluation, evaluate_on, opened
+from canter.training.evaluating.evaluation import Evaluation, evaluate_on, opened
 
 
 class _Noise(Settings):

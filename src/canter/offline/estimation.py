@@ -27,7 +27,7 @@ from canter.runs.policy import Policy
 from canter.runs.policy_file import load
 from canter.runs.team_policy import TeamPolicy
 from canter.training.engine import using_threads
-from canter.training.evaluation import show_return
+from canter.training.evaluating.evaluation import show_return
 
 METHODS: dict[str, type[Estimator]] = {
     "fqe": FQE,

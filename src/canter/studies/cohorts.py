@@ -14,9 +14,9 @@ from canter.runs.folder import RunFolder
 from canter.studies.job import Job
 from canter.studies.member import Score, record_failure
 from canter.studies.plan import Planned
-from canter.training.cohort import train_together
-from canter.training.commons import cohort_of, slots_each
 from canter.training.session import without_advice
+from canter.training.vectorized.cohort import train_together
+from canter.training.vectorized.shared_envs import cohort_of, slots_each
 
 MOST_MEMBERS = 32  # Each keeps files open, and more would gain nothing.
 

@@ -19,8 +19,8 @@ from canter.studies.plan import Cell, Planned
 from canter.training import continuity
 from canter.training.callbacks import Callback, Training
 from canter.training.engine import choose
+from canter.training.evaluating.seating import seat
 from canter.training.loop import Loop
-from canter.training.seating import seat
 from canter.training.train import train
 
 Kind = tuple[str, str, str]  # A method, an environment, and the device that is asked for.

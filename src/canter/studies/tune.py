@@ -33,8 +33,8 @@ from canter.studies.tuning_folder import TuningFolder
 from canter.studies.tuning_settings import TuningSettings
 from canter.training.callbacks import Callback
 from canter.training.continuity import users_code
+from canter.training.distributed.torchrun import refuse_torchrun
 from canter.training.engine import check_device
-from canter.training.launch import refuse_torchrun
 
 _SCORING = ("best", "score_episodes", "score_seed")
 _WITHOUT_EFFECT_ON_SCORES = CHANGEABLE - {"steps", "eval_every_steps"}

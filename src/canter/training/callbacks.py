@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from canter.agents.agent import Agent
     from canter.runs.policy import Policy
     from canter.training.episode import Episode
-    from canter.training.evaluation import Evaluation
+    from canter.training.evaluating.evaluation import Evaluation
 
 _HOOKS = ("on_step", "on_episode", "on_update", "on_metrics", "on_evaluation", "on_end")
 

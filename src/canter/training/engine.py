@@ -17,7 +17,7 @@ from canter.core.errors import SettingError, warn
 from canter.core.marks import active_engine
 from canter.core.seeds import derive_seed
 from canter.runs.config import Config
-from canter.training.launch import launched_ranks, own_device
+from canter.training.distributed.torchrun import launched_ranks, own_device
 
 # Work is weights times batch size. PyTorch's threads wait for each other, which costs far more on a busy machine than
 # they gain on small work. Those of compiled code do not.

@@ -20,7 +20,7 @@ from canter.runs.policy import Policy
 from canter.runs.record import RECORD_TABLE, Record
 from canter.runs.settings_file import read_settings_file
 from canter.training.callbacks import Callback
-from canter.training.launch import refuse_torchrun
+from canter.training.distributed.torchrun import refuse_torchrun
 from canter.training.run import Run
 from canter.training.session import Session
 from canter.training.signals import deferring_ctrl_c

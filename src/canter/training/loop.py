@@ -19,14 +19,14 @@ from canter.runs.policy import Policy
 from canter.runs.team_policy import policy_of
 from canter.training.archive import Archive
 from canter.training.callbacks import Callbacks
-from canter.training.collector import Collector
+from canter.training.collecting.collector import Collector
+from canter.training.collecting.teams import TeamCollector
 from canter.training.engine import Engine
 from canter.training.episode import Episode
-from canter.training.evaluation import Evaluation
-from canter.training.evaluator import Evaluator
+from canter.training.evaluating.evaluation import Evaluation
+from canter.training.evaluating.evaluator import Evaluator
 from canter.training.progress import Progress
 from canter.training.tally import Tally
-from canter.training.team_collector import TeamCollector
 from canter.training.trainee import Trainee, joined, only_agent, parted
 from canter.training.world import World
 

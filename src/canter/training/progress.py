@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from canter.training.evaluation import show_return
+from canter.training.evaluating.evaluation import show_return
 
 if TYPE_CHECKING:
     import rich.progress

@@ -20,7 +20,7 @@ from canter.runs.logs import Columns, as_table, episode_columns, metric_columns
 from canter.runs.policy import Policy
 from canter.runs.team_policy import policy_of
 from canter.training.archive import recorded
-from canter.training.evaluation import Evaluation, show_return
+from canter.training.evaluating.evaluation import Evaluation, show_return
 from canter.training.loop import Loop
 from canter.training.trainee import Trainee, only_agent
 

@@ -28,12 +28,12 @@ from canter.runs.text_log import TextLog
 from canter.runs.weights import load_arrays
 from canter.training import continuity
 from canter.training.archive import Archive
+from canter.training.asynchronous.loop import AsynchronousLoop
 from canter.training.callbacks import Callback, Callbacks
 from canter.training.engine import Choices, Engine, check_precision, choose, using_threads
-from canter.training.evaluation import opened
-from canter.training.evaluator import Evaluator
+from canter.training.evaluating.evaluation import opened
+from canter.training.evaluating.evaluator import Evaluator
 from canter.training.loop import Loop
-from canter.training.pipeline import AsynchronousLoop
 from canter.training.run import Run, describe_start, wrap_up
 from canter.training.signals import StopRequest
 from canter.training.trainee import build_agents

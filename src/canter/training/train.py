@@ -13,16 +13,16 @@ from canter.envs.curriculum import Curriculum
 from canter.envs.stepping import Envs
 from canter.runs.config import Config, resolve_config
 from canter.training.callbacks import Callback
-from canter.training.evaluator import AbandonedError
-from canter.training.follower import dismiss, follow
-from canter.training.launch import connected, launched_ranks
-from canter.training.leader import LeadingLoop
+from canter.training.distributed.follower import dismiss, follow
+from canter.training.distributed.leader import LeadingLoop
+from canter.training.distributed.shard import check_shareable, share_of
+from canter.training.distributed.torchrun import connected, launched_ranks
+from canter.training.evaluating.evaluator import AbandonedError
 from canter.training.loop import Loop
+from canter.training.own_envs import start_on_own_envs
 from canter.training.run import Run
 from canter.training.session import Session
-from canter.training.shard import check_shareable, share_of
 from canter.training.signals import StopRequest
-from canter.training.supply import start_on_own_envs
 from canter.training.world import take_step
 
 

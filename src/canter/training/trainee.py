@@ -12,11 +12,11 @@ from canter.envs.teams.groups import Group
 from canter.runs.config import Config
 from canter.runs.settings import OF_TEAMS, RunSettings
 from canter.runs.weights import load_arrays, mismatch, whole_state
-from canter.training.collector import Collector
+from canter.training.collecting.collector import Collector
+from canter.training.collecting.teams import GroupCollector
+from canter.training.collecting.trials import TrialCollector
 from canter.training.schedules import Schedules
-from canter.training.team_collector import GroupCollector
-from canter.training.trial_collector import TrialCollector
-from canter.training.updater import Updater
+from canter.training.updating.updater import Updater
 from canter.training.world import World
 
 

@@ -22,7 +22,7 @@ from canter.runs.settings import RunSettings
 if TYPE_CHECKING:
     from canter.runs.policy import Policy
     from canter.runs.policy_file import PolicyFile
-    from canter.training.evaluation import Evaluation
+    from canter.training.evaluating.evaluation import Evaluation
 
 
 class PlayOptions(PolicyOptions):
@@ -129,9 +129,9 @@ def _table_path(name: str) -> Path:
 
 
 def _evaluate(policy: Players, source: EnvSource, options: Options) -> "Evaluation":
-    from canter.training.evaluation import evaluate_on, opened
-    from canter.training.recording import play_on
-    from canter.training.screens import window_screen
+    from canter.training.evaluating.evaluation import evaluate_on, opened
+    from canter.training.evaluating.recording import play_on
+    from canter.training.evaluating.screens import window_screen
 
     given: dict[str, Any] = {name: getattr(options, name) for name in ("episodes", "seed", "max_steps")}
     given["table"] = options.csv is not None
@@ -145,7 +145,7 @@ def players(policy: "Policy", options: PlayOptions) -> Players:
     """The policy, with others in the seats that were given away."""
     from canter.runs.policy_file import load
     from canter.runs.team_policy import TeamPolicy
-    from canter.training.seating import RANDOM
+    from canter.training.evaluating.seating import RANDOM
 
     if not options.seats:
         return policy

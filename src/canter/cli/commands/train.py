@@ -61,7 +61,7 @@ def run(words: Sequence[str]) -> int:
 
 def train_and_summarize(algorithm: str, env: str, settings: Mapping[str, Any], file: str | Path | None) -> int:
     from canter.runs.config import resolve_config
-    from canter.training.launch import launched_rank
+    from canter.training.distributed.torchrun import launched_rank
     from canter.training.train import train
 
     prints_summary = resolve_config(algorithm, env, settings, file).run.progress

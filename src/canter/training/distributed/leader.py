@@ -8,8 +8,8 @@ from canter.core.errors import SettingError
 from canter.core.ranks import Ranks
 from canter.runs.config import Config
 from canter.runs.settings import CHANGEABLE
+from canter.training.distributed.shard import Report, Shard
 from canter.training.loop import Loop
-from canter.training.shard import Report, Shard
 from canter.training.signals import StopRequest
 
 _OWN = (CHANGEABLE - {"steps"}) | {"out", "device"}  # Settings in which ranks may differ.

@@ -8,13 +8,13 @@ from canter.core.ranks import Ranks
 from canter.runs.config import Config
 from canter.runs.team_policy import policy_of
 from canter.runs.weights import load_arrays, whole_state
+from canter.training.collecting.teams import TeamCollector
+from canter.training.distributed.leader import description
+from canter.training.distributed.shard import Shard, seed_of, share_of
+from canter.training.distributed.torchrun import own_device
 from canter.training.engine import Engine, using_threads
-from canter.training.launch import own_device
-from canter.training.leader import description
 from canter.training.run import Run
-from canter.training.shard import Shard, seed_of, share_of
 from canter.training.signals import StopRequest
-from canter.training.team_collector import TeamCollector
 from canter.training.trainee import Trainee, build_agents
 from canter.training.world import open_tasks
 

@@ -11,8 +11,8 @@ from canter.core.arrival import Array
 from canter.core.errors import warn
 from canter.envs.scoring import ScoringError, Trajectory
 from canter.runs.settings import RunSettings
+from canter.training.collecting.scorers import Scorers
 from canter.training.episode import Episode
-from canter.training.scorers import Scorers
 
 
 @dataclass

@@ -15,8 +15,8 @@ from canter.envs.episodes import MAX_EPISODE_STEPS, Episode, Players, play
 from canter.envs.options import EnvOptions
 from canter.envs.source import AnyEnv, EnvSource
 from canter.envs.teams.team import AgentId
-from canter.training.seating import seat
-from canter.training.step_table import StepTable
+from canter.training.evaluating.seating import seat
+from canter.training.evaluating.step_table import StepTable
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -16,8 +16,8 @@ from canter.envs.graphics import no_opengl, offscreen
 from canter.envs.slots import FirstSlot
 from canter.envs.source import AnyEnv, EnvSource
 from canter.envs.teams.team import Team
-from canter.training.evaluation import Evaluation, evaluate_on, opened
-from canter.training.screens import Screen, Show, file_screen
+from canter.training.evaluating.evaluation import Evaluation, evaluate_on, opened
+from canter.training.evaluating.screens import Screen, Show, file_screen
 
 _USUAL_FPS = 30
 _LEAST_SIDE = 400  # A smaller frame is enlarged by a whole factor, until its longer side has this many pixels.

@@ -17,14 +17,14 @@ from canter.runs.checkpoints import Checkpoints
 from canter.runs.config import Config
 from canter.runs.memory import available_memory, format_bytes
 from canter.training.callbacks import Callback
-from canter.training.commons import Commons, Share, slots_each
 from canter.training.engine import Engine
-from canter.training.evaluator import AbandonedError
+from canter.training.evaluating.evaluator import AbandonedError
 from canter.training.loop import Loop
+from canter.training.own_envs import require_count, start_on_own_envs
 from canter.training.session import Session
 from canter.training.signals import StopRequest
-from canter.training.supply import require_count, start_on_own_envs
 from canter.training.trainee import Trainee
+from canter.training.vectorized.shared_envs import Commons, Share, slots_each
 from canter.training.world import take_step
 
 

@@ -16,7 +16,7 @@ from canter.envs.twins import check_twins, twin_of
 from canter.experience import trials
 from canter.experience.journal import Journal
 from canter.runs.config import Config
-from canter.training.collector import Collector
+from canter.training.collecting.collector import Collector
 from canter.training.world import World
 
 

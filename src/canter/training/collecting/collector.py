@@ -12,12 +12,12 @@ from canter.core.errors import RunError
 from canter.core.random import Random
 from canter.experience.journal import Journal
 from canter.runs.config import Config
-from canter.training.actor import Actor
-from canter.training.capacity import make_journal
+from canter.training.collecting.actor import Actor
+from canter.training.collecting.capacity import make_journal
 from canter.training.episode import Episode
 
 if TYPE_CHECKING:
-    from canter.training.late_rewards import LateRewards
+    from canter.training.collecting.late_rewards import LateRewards
 
 
 class Collector:
@@ -46,7 +46,7 @@ class Collector:
         self.inbox = self.journal  # Where new rows go. It is another journal while a second thread reads this one.
         self.late: LateRewards | None = None  # With it, rows wait there until their episode has been scored.
         if config.run.late_reward is not None:
-            from canter.training import late_rewards
+            from canter.training.collecting import late_rewards
 
             parts = {f"parts/{name}": part for name, part in self.parts.items()}
             self.late = late_rewards.LateRewards(columns | parts, config.run)

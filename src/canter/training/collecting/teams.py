@@ -12,8 +12,8 @@ from canter.envs.stepping.stepper import in_group
 from canter.envs.teams.groups import Group
 from canter.experience.journal import Journal
 from canter.runs.config import Config
-from canter.training.capacity import make_journal
-from canter.training.collector import Collector
+from canter.training.collecting.capacity import make_journal
+from canter.training.collecting.collector import Collector
 from canter.training.episode import Episode
 
 

@@ -17,8 +17,8 @@ from canter.envs.teams.team import Team
 from canter.envs.trees import name_paths, walk
 from canter.runs.policy import Policy
 from canter.runs.settings import RunSettings
-from canter.training.evaluation import Evaluation
-from canter.training.seating import seat
+from canter.training.evaluating.evaluation import Evaluation
+from canter.training.evaluating.seating import seat
 from canter.training.signals import StopRequest
 
 _LEAST_CAP = 10_000

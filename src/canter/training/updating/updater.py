@@ -29,8 +29,8 @@ from canter.experience.rollout import Rollout
 from canter.experience.sampler import NothingToSampleError
 from canter.experience.shaping import Shaper, Shaping
 from canter.runs.config import Config
-from canter.training.pace import choose_pace
-from canter.training.shaping import CuriosityTraining, build_hindsight
+from canter.training.updating.pace import choose_pace
+from canter.training.updating.shaping import CuriosityTraining, build_hindsight
 
 _MEASURE_EVERY_ROWS = 512  # Statistics move slowly, and are cheaper in bulk.
 

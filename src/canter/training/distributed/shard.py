@@ -16,10 +16,10 @@ from canter.envs.curriculum import Curriculum
 from canter.envs.stepping import Envs
 from canter.nets.optimizers import Optimizer
 from canter.runs.config import Config
-from canter.training.collector import Collector
+from canter.training.collecting.collector import Collector
+from canter.training.collecting.teams import TeamCollector
 from canter.training.engine import Engine
 from canter.training.episode import Episode
-from canter.training.team_collector import TeamCollector
 from canter.training.trainee import Trainee
 from canter.training.world import place_envs
 

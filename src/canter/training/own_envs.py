@@ -6,7 +6,7 @@ from canter.core.errors import SettingError
 from canter.envs.curriculum import Curriculum
 from canter.envs.stepping import Envs
 from canter.runs.config import Config
-from canter.training.leader import LeadingLoop
+from canter.training.distributed.leader import LeadingLoop
 from canter.training.session import Session
 from canter.training.world import open_tasks, place_envs
 

@@ -17,12 +17,12 @@ from canter.agents.settings import RolloutSettings
 from canter.core.arrival import Array
 from canter.runs.config import Config
 from canter.training.archive import Archive
-from canter.training.background import Background
+from canter.training.asynchronous.background import Background
+from canter.training.asynchronous.snapshot import Snapshot
 from canter.training.callbacks import Callbacks
 from canter.training.engine import Engine
 from canter.training.loop import Loop
 from canter.training.schedules import Schedules
-from canter.training.snapshot import Snapshot
 from canter.training.trainee import Trainee, joined, parted
 from canter.training.world import World
 

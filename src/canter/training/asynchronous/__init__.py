@@ -1,0 +1,1 @@
+"""Learns in a second thread while the environments step."""

@@ -1,0 +1,1 @@
+"""Acts in the environments, and turns their steps into rows of the journal."""

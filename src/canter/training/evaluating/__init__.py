@@ -1,0 +1,1 @@
+"""Plays a policy without training it: for a score, a table or a recording."""

@@ -1,0 +1,1 @@
+"""Calls the agent's `learn`, and prepares what it learns from."""
