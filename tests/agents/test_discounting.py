@@ -14,10 +14,10 @@ import canter
 from canter.agents import PPO, PPOFHTD, PPOTD, AuxPPO, DisPPO
 from canter.agents.presets import presets_of
 from canter.core.random import Random
+from canter.envs.cloning import check_clonable, clone_env
 from canter.envs.objectives import FiniteHorizon
 from canter.envs.puzzles import Gamble
 from canter.envs.source import EnvSource
-from canter.envs.twins import check_twins, twin_of
 from canter.experience import trials
 from canter.runs.config import resolve_config
 
@@ -138,11 +138,11 @@ def test_extra_transitions_leave_from_the_same_state_and_time_and_disturb_nothin
 
 def test_a_twin_of_mujoco_has_its_state():
     pytest.importorskip("mujoco")
-    check_twins(source := EnvSource("Hopper-v5"))
+    check_clonable(source := EnvSource("Hopper-v5"))
     with source.make() as env:
         env.reset(seed=0)
         env.step(np.ones(3))
-        assert np.array_equal(twin_of(env).step(np.ones(3))[0], env.step(np.ones(3))[0])
+        assert np.array_equal(clone_env(env).step(np.ones(3))[0], env.step(np.ones(3))[0])
 
 
 class Locked(Line):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from canter.envs.chance import random_parts
+from canter.envs.random_actions import random_parts
 
 
 class Walk(gymnasium.Env):

@@ -6,10 +6,10 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
 
 from canter.core.errors import EnvError, FormatError, SettingError
-from canter.envs.chance import random_parts
 from canter.envs.codec import Codec
 from canter.envs.options import EnvOptions
 from canter.envs.probes import CueMatching
+from canter.envs.random_actions import random_parts
 from canter.envs.reader import Reader
 from canter.envs.trees import walk
 

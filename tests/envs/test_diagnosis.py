@@ -5,7 +5,8 @@ from gymnasium import wrappers
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text
 
 from canter.envs.codec import Codec
-from canter.envs.diagnosis import Scale, describe_leaf, describe_part, diagnose
+from canter.envs.descriptions import describe_leaf, describe_part
+from canter.envs.diagnosis import Scale, diagnose
 from canter.envs.options import EnvOptions
 from canter.envs.probes import DelayedReward, Recall, Rescaled
 from canter.envs.source import EnvSource

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import canter
-from canter.envs.objectives import Discounted, Excursions, FiniteHorizon, Flipped, MeanValue, ShakyHands
+from canter.envs.objectives import Discounted, Excursions, FiniteHorizon, Flipped, MeanValue, NoisyActions
 from canter.envs.probes import Recall
 from canter.envs.puzzles import Parabola
 
@@ -70,19 +70,24 @@ def test_a_finite_horizon_shows_the_time_and_terminates():
         FiniteHorizon(Counting())
 
 
-def test_shaky_hands_add_noise_of_that_size_within_the_bounds():
-    env, costs = ShakyHands(Parabola(), std=0.1), []
+def test_noisy_actions_add_noise_of_that_size_within_the_bounds():
+    env, costs = NoisyActions(Parabola(), std=0.1), []
     env.reset(seed=0)
     costs = [env.step(np.full(1, 0.5, np.float32))[1] for _ in range(2000)]
     assert np.mean(costs) == pytest.approx(-0.01, rel=0.1)
     assert max(env.step(np.ones(1, np.float32))[1] for _ in range(50)) > -0.25
     with pytest.raises(canter.CanterError, match="needs a Box"):
-        ShakyHands("CartPole-v1")
+        NoisyActions("CartPole-v1")
 
 
 @pytest.mark.parametrize(
     ("wrapper", "name", "value"),
-    [(Discounted, "gamma", 1), (Excursions, "longest", -1), (FiniteHorizon, "steps", -5), (ShakyHands, "std", np.nan)],
+    [
+        (Discounted, "gamma", 1),
+        (Excursions, "longest", -1),
+        (FiniteHorizon, "steps", -5),
+        (NoisyActions, "std", np.nan),
+    ],
 )
 def test_a_number_out_of_range_is_refused_by_name(wrapper, name, value):
     with pytest.raises(canter.CanterError, match=f"{name}={value} is not"):

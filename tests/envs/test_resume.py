@@ -10,7 +10,7 @@ from canter.core.errors import RunError
 from canter.core.tagged import tag_as_text
 from canter.envs.options import EnvOptions
 from canter.envs.source import EnvSource
-from canter.envs.stepping import journal, open_envs
+from canter.envs.stepping import history, open_envs
 
 
 def opened(env, count=3, workers=0):
@@ -108,7 +108,7 @@ def test_the_number_of_workers_may_change(walk, advance, assert_resumes):
 
 
 def test_arguments_come_back_as_they_were_given():
-    log = journal.Journal({"action": np.zeros(1)}, 1)
+    log = history.History({"action": np.zeros(1)}, 1)
     args = (1, 1.0, True, None, "list", (1, [2]), {3: {"a": ()}}, np.float32(0.1), np.int8([[1, 2]]), float("inf"))
     log.add_call("method", args, {"key": ["dict", []]})
     assert repr(log.calls[0].unpack()) == repr((args, {"key": ["dict", []]}))
@@ -178,7 +178,7 @@ def test_an_instance_is_never_replayed(advance):
 
 
 def test_the_action_log_is_bounded(monkeypatch, advance, assert_resumes):
-    monkeypatch.setattr(journal, "MAX_ROUNDS", 10)
+    monkeypatch.setattr(history, "MAX_ROUNDS", 10)
     envs = opened(Drifting)
     envs.reset()
     advance(envs, 10)
@@ -190,7 +190,7 @@ def test_the_action_log_is_bounded(monkeypatch, advance, assert_resumes):
 
 
 def test_the_call_log_is_bounded_and_keeps_each_methods_latest(monkeypatch):
-    monkeypatch.setattr(journal, "MAX_CALL_BYTES", 20_000)
+    monkeypatch.setattr(history, "MAX_CALL_BYTES", 20_000)
     envs, copy = opened(Drifting), opened(Drifting)
     envs.reset()
     for note in range(2000):

@@ -22,8 +22,8 @@ import canter
 from canter.agents import DQN
 from canter.cli import main
 from canter.core.errors import RunError, SettingError
+from canter.envs.late_reward import with_late_reward
 from canter.envs.probes import CueMatching
-from canter.envs.scoring import scored
 
 pytestmark = no_stray_warnings
 
@@ -154,7 +154,7 @@ def test_components_are_logged_evaluations_are_scored_and_the_policy_needs_no_fu
     for name, share in {"reward/twice": 2, "reward/less": -0.5, "return": 2.5}.items():
         assert rows[name].tolist() == pytest.approx((share * rows["length"]).tolist())
     assert evaluated["eval_return"].tolist() == pytest.approx((2.5 * evaluated["eval_length"]).tolist())
-    wrapper = lambda env: scored(env, lambda episode: episode.reward)  # noqa: E731
+    wrapper = lambda env: with_late_reward(env, lambda episode: episode.reward)  # noqa: E731
     result = canter.evaluate(canter.load("run"), Tokens, episodes=3, wrappers=[wrapper])
     assert result.returns.tolist() == (2 * result.lengths).tolist()
 
@@ -256,7 +256,7 @@ def test_a_failure_in_an_evaluation_saves_the_run():
 
 
 def test_an_evaluation_whose_info_lacks_a_kept_entry_is_told_so():
-    env = scored(Tokens(), tokens, info_keys=("cost",))
+    env = with_late_reward(Tokens(), tokens, info_keys=("cost",))
     env.reset(seed=0)
     with pytest.raises(canter.CanterError, match=r"info\['cost'\] is missing"):
         env.step(5)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from canter.cli.manual import placeholder, shape_of, show_value
+from canter.cli.settings_help import placeholder, shape_of, show_value
 from canter.cli.words import Flag, Shape, split
 from canter.core.errors import SettingError
 from canter.core.settings import Settings, meanings_of, settings_of

@@ -11,7 +11,7 @@ from gymnasium import Space
 from canter.core.arrival import Array
 from canter.core.errors import EnvError
 from canter.core.spaces import Spaces
-from canter.envs import stored
+from canter.envs import codec_json
 from canter.envs.actions import ActionNode, action_tree
 from canter.envs.masks import flatten_mask
 from canter.envs.observations import MASK_KEY, ObsField, has_mask_key, observation_fields
@@ -39,10 +39,10 @@ class Codec:
     @classmethod
     def from_json(cls, data: Any) -> "Codec":
         """Rebuild a codec from untrusted data, or raise a FormatError."""
-        return cls(*stored.from_json(data))
+        return cls(*codec_json.from_json(data))
 
     def to_json(self) -> dict[str, Any]:
-        return stored.to_json(self.fields, self.action, self.masked)
+        return codec_json.to_json(self.fields, self.action, self.masked)
 
     @cached_property
     def spaces(self) -> Spaces:

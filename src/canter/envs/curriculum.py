@@ -8,7 +8,7 @@ from typing import Any, Self
 from canter.core.arrival import Array
 from canter.core.errors import SettingError, warn
 from canter.core.seeds import derive_seed
-from canter.envs.diagnosis import describe_groups
+from canter.envs.descriptions import describe_groups
 from canter.envs.options import EnvOptions
 from canter.envs.source import EnvSource
 from canter.envs.stepping import Envs, open_envs

@@ -4,21 +4,18 @@ import math
 import time
 import traceback
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from canter.core.arrival import Array, Arrival
 from canter.core.errors import CanterError, CanterWarning
-from canter.core.spaces import ActionPart, Leaf, Spaces
-from canter.envs.chance import random_parts
+from canter.core.spaces import Spaces
 from canter.envs.options import EnvOptions
+from canter.envs.random_actions import random_parts
 from canter.envs.source import EnvSource
 from canter.envs.stepping import Envs, open_envs
 from canter.envs.stepping.stepper import in_group
-from canter.envs.teams.groups import Group
-from canter.envs.teams.team import name_some
 
 _SLOW_STEPS_PER_SECOND = 2_000  # Below this a step costs several times more than a message to a worker.
 
@@ -197,54 +194,3 @@ def _advice(diagnosis: Diagnosis) -> list[str]:
             "Step several copies at once with num_envs and env_workers."
         )
     return advice
-
-
-def describe_groups(groups: Iterable[Group]) -> str:
-    """The spaces of each on one line, after its agents if it has several."""
-    words = []
-    for group in groups:
-        spaces = group.codec.spaces
-        words += [f"for {name_some(group.agents)}"] * bool(group.agents)
-        words += [f"{leaf.name}: {describe_leaf(leaf)}" for leaf in spaces.leaves]
-        words += [f"{part.name}: {describe_part(part)}" for part in spaces.parts] + ["masks"] * spaces.masked
-    return "; ".join(words)
-
-
-def describe_leaf(leaf: Leaf) -> str:
-    """For example "84x84 image, 4 channels first" or "17 numbers"."""
-    if leaf.kind == "image":
-        text = _image(leaf)
-    elif leaf.kind == "category":
-        text = f"{_some(leaf.size, 'category', 'categories')} of {_span(leaf.sizes)}, one-hot"
-    else:
-        text = _some(leaf.size, *(("number", "numbers") if leaf.kind == "number" else ("flag", "flags")))
-    return f"{text}, for the critic only" if leaf.critic_only else text
-
-
-def describe_part(part: ActionPart) -> str:
-    """For example "1 choice of 4" or "6 numbers from -1 to 1"."""
-    if part.kind == "choice":
-        return f"{_some(part.size, 'choice', 'choices')} of {_span(part.sizes)}"
-    numbers = _some(part.size, "number", "numbers")
-    if len(set(zip(part.low, part.high, strict=True))) > 1:
-        return f"{numbers}, each with its own bounds, from {min(part.low):g} to {max(part.high):g}"
-    if math.isinf(part.low[0]) and math.isinf(part.high[0]):
-        return f"{numbers} without bounds"
-    return f"{numbers} from {part.low[0]:g} to {part.high[0]:g}"
-
-
-def _image(leaf: Leaf) -> str:
-    if len(leaf.shape) == 2:
-        return f"{leaf.shape[0]}x{leaf.shape[1]} grey image"
-    channels, height, width = (leaf.shape[2], *leaf.shape[:2]) if leaf.channels_last else leaf.shape
-    return (
-        f"{height}x{width} image, {_some(channels, 'channel', 'channels')} {'last' if leaf.channels_last else 'first'}"
-    )
-
-
-def _some(count: int, one: str, many: str) -> str:
-    return f"{count:,} {one if count == 1 else many}"
-
-
-def _span(sizes: tuple[int, ...]) -> str:
-    return f"{min(sizes):,}" if min(sizes) == max(sizes) else f"{min(sizes):,} to {max(sizes):,}"

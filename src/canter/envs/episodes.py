@@ -8,11 +8,11 @@ from gymnasium.vector import VectorEnv
 
 from canter.core.errors import EnvError, SettingError, warn
 from canter.core.seeds import derive_seed
-from canter.envs.chance import RandomPolicy
 from canter.envs.contract import checked_reset, explain_step
 from canter.envs.families import Env
 from canter.envs.masks import mask_method
 from canter.envs.options import EnvOptions
+from canter.envs.random_actions import RandomPolicy
 from canter.envs.reader import as_flag, as_reward, logged_numbers
 from canter.envs.seat import Seat
 from canter.envs.slots import FirstSlot
@@ -36,7 +36,7 @@ class Episode:
     agent_returns: tuple[tuple[AgentId, float], ...] = ()
 
 
-class Played(NamedTuple):
+class PlayedStep(NamedTuple):
     """One step, as the environment returned it; with several agents, to one of them."""
 
     episode: int
@@ -68,7 +68,7 @@ def play(
     seed: int,
     max_steps: int | None = None,
     stop_when_capped: bool = False,
-    on_step: Callable[[Played], object] | None = None,
+    on_step: Callable[[PlayedStep], object] | None = None,
     options: EnvOptions | None = None,
 ) -> list[Episode]:
     """Episode k is seeded from (seed, k), so all policies meet the same ones. Of a vector, slot 0 plays.
@@ -108,7 +108,7 @@ def play(
 
 class _Player:
     def __init__(
-        self, env: Env, policy: Callable[..., Any], options: EnvOptions, on_step: Callable[[Played], object] | None
+        self, env: Env, policy: Callable[..., Any], options: EnvOptions, on_step: Callable[[PlayedStep], object] | None
     ) -> None:
         self._env, self._on_step = env, on_step
         self._seat = Seat(policy, env.observation_space, options)
@@ -141,7 +141,9 @@ class _Player:
                 raise EnvError(f"{where} {step}: {fault}") from None
             return_ += reward
             if self._on_step:
-                self._on_step(Played(number, step, action, obs, reward, terminated, truncated and not terminated, info))
+                self._on_step(
+                    PlayedStep(number, step, action, obs, reward, terminated, truncated and not terminated, info)
+                )
             if terminated or truncated:
                 break
         success = logged_numbers(info, ()).get("is_success")
@@ -154,7 +156,7 @@ class _TeamPlayer:
         team: Team,
         policies: Mapping[AgentId, Callable[..., Any]],
         options: EnvOptions,
-        on_step: Callable[[Played], object] | None,
+        on_step: Callable[[PlayedStep], object] | None,
     ) -> None:
         self._team, self._on_step = team, on_step
         observed = {agent: team.spaces(agent)[0] for agent in team.agents}
@@ -178,7 +180,7 @@ class _TeamPlayer:
                 returns[agent] += reward
                 if self._on_step:
                     action = actions.get(agent)
-                    self._on_step(Played(number, step, action, obs, reward, terminated, truncated, info, agent))
+                    self._on_step(PlayedStep(number, step, action, obs, reward, terminated, truncated, info, agent))
             if team.over:
                 break
         with located(f"{where} {step}", "step"):

@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium import spaces
 
 from canter.core.errors import SettingError
-from canter.envs.chance import RandomPolicy
 from canter.envs.families import Env
 from canter.envs.masks import find_mask, mask_method
 from canter.envs.probes import Step
+from canter.envs.random_actions import RandomPolicy
 from canter.envs.source import EnvSource
 
 
@@ -127,7 +127,7 @@ class FiniteHorizon(_Timed):
         return {"obs": obs, "time": np.full(1, self.time / self.steps, np.float32)}
 
 
-class ShakyHands(_Timed):
+class NoisyActions(_Timed):
     """Gaussian noise on every action, in the action's own units. It gives a deterministic task some risk."""
 
     def __init__(self, env: Env | str, std: float = 0.1) -> None:
@@ -135,7 +135,7 @@ class ShakyHands(_Timed):
             raise SettingError(f"std={std!r} is not a deviation: it must be finite, and 0 or more.")
         super().__init__(env)
         if not isinstance(self.env.action_space, spaces.Box):
-            raise SettingError(f"ShakyHands adds noise to numbers, so it needs a Box, not {self.env.action_space}.")
+            raise SettingError(f"NoisyActions adds noise to numbers, so it needs a Box, not {self.env.action_space}.")
         self.std, self._box = std, self.env.action_space
 
     def step(self, action: Any) -> Step:

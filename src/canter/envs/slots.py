@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from canter.envs.chance import RandomPolicy
 from canter.envs.masks import MASK_METHOD, find_mask
 from canter.envs.observations import MASK_KEY
+from canter.envs.random_actions import RandomPolicy
 
 
 class FirstSlot(gymnasium.Env[Any, Any]):

@@ -13,9 +13,9 @@ from canter.core.errors import EnvError
 from canter.core.seeds import derive_generator
 from canter.core.settings import CountOrZero, Settings, Share
 from canter.envs.actions import action_tree
-from canter.envs.chance import RandomPolicy
 from canter.envs.episodes import MAX_EPISODE_STEPS
 from canter.envs.masks import find_mask, flatten_mask, mask_method
+from canter.envs.random_actions import RandomPolicy
 from canter.envs.reader import as_flag, as_reward
 from canter.envs.slots import FirstSlot
 from canter.envs.source import EnvSource

@@ -13,7 +13,7 @@ from canter.core.arrival import Array
 from canter.core.random import Random
 from canter.core.spaces import Leaf
 from canter.envs.actions import ActionField, ActionNode, action_tree
-from canter.envs.diagnosis import describe_part
+from canter.envs.descriptions import describe_part
 from canter.envs.observations import ObsField, categories
 from canter.envs.trees import KeyPath, walk
 from canter.offline.logged import DataError, Log

@@ -16,7 +16,7 @@ from canter.core.marks import active_engine
 from canter.core.random import Random
 from canter.envs.actions import action_tree
 from canter.envs.codec import Codec
-from canter.envs.diagnosis import describe_part
+from canter.envs.descriptions import describe_part
 from canter.envs.observations import ObsField, as_numbers
 from canter.maths.masks import is_legal
 from canter.nets.layers import evaluating

@@ -13,7 +13,7 @@ from canter.core.code import load_object
 from canter.core.settings import settings_of
 from canter.envs.curriculum import split_tasks
 from canter.envs.episodes import MAX_EPISODE_STEPS, Players, random_policy
-from canter.envs.scoring import scored
+from canter.envs.late_reward import with_late_reward
 from canter.envs.source import AnyEnv, EnvSource
 from canter.envs.stepping import open_envs
 from canter.runs.config import Config, resolve_config
@@ -142,7 +142,7 @@ def scoring_env(env: Any, settings: RunSettings) -> Iterator[AnyEnv]:
         else:
             with open_envs(source, settings.env_options, count=1, seed=0) as sample:
                 codec = sample.groups[0].codec
-            yield scored(made, settings.late_reward, codec, settings.info_keys)
+            yield with_late_reward(made, settings.late_reward, codec, settings.info_keys)
 
 
 def loaded_env(env: Any, source: EnvSource) -> Any:

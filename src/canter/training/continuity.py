@@ -10,7 +10,7 @@ from typing import Any
 from canter.agents.registry import registered_name
 from canter.core.errors import RunError, warn
 from canter.core.settings import plain, settings_of
-from canter.envs.diagnosis import describe_groups
+from canter.envs.descriptions import describe_groups
 from canter.runs.config import Config
 from canter.runs.fingerprint import code_changes, fingerprint_code
 from canter.runs.folder import RunFolder

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from canter.agents.agent import Agent
 from canter.core.errors import SettingError
-from canter.envs.scoring import ScoringError
+from canter.envs.late_reward import ScoringError
 from canter.runs.config import Config
 from canter.runs.logs import RunLog
 from canter.runs.policy import Policy

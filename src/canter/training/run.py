@@ -11,7 +11,7 @@ from canter.agents.agent import Agent
 from canter.agents.settings import ReplaySettings
 from canter.analysis.curves import draw_curve
 from canter.core.errors import warn
-from canter.envs.diagnosis import describe_leaf
+from canter.envs.descriptions import describe_leaf
 from canter.envs.teams.team import name_some
 from canter.runs.config import Config
 from canter.runs.files import replacing

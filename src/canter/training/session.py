@@ -15,7 +15,7 @@ import torch
 
 from canter.accel.kin import Kin
 from canter.core.errors import CanterError, FormatError, RunError, SettingError, warn
-from canter.envs.scoring import scored
+from canter.envs.late_reward import with_late_reward
 from canter.envs.source import EnvSource
 from canter.envs.stepping import Envs
 from canter.runs.config import Config
@@ -163,7 +163,7 @@ class Session:
         env = self._eval_resources.enter_context(opened(source, index=loop.collector.count * loop.rank_count))
         if isinstance(loop.world, Envs) and loop.world.holds(env):
             raise SettingError("eval_env is the very environment that is trained on. Give it an instance of its own.")
-        env = scored(env, self.config.run.late_reward, loop.world.groups[0].codec, self.config.run.info_keys)
+        env = with_late_reward(env, self.config.run.late_reward, loop.world.groups[0].codec, self.config.run.info_keys)
         loop.evaluator = Evaluator(env, copy.copy(loop.own_policy), self.config.run, self.request)
 
     def follow_task(self, source: EnvSource, begins: bool) -> None:

@@ -9,7 +9,8 @@ from canter.cli.output import print_json, print_rows
 from canter.cli.parser import Parser
 from canter.core.errors import SettingError, suggestion
 from canter.core.settings import Positive, Settings, settings_of
-from canter.envs.diagnosis import Diagnosis, Scale, describe_leaf, describe_part, diagnose
+from canter.envs.descriptions import describe_leaf, describe_part
+from canter.envs.diagnosis import Diagnosis, Scale, diagnose
 from canter.envs.options import EnvOptions
 from canter.envs.source import EnvSource
 from canter.envs.teams.team import name_some

@@ -15,7 +15,7 @@ from canter.core.settings import Count, CountOrZero, Share, settings_of
 from canter.envs.curriculum import split_tasks
 from canter.envs.episodes import MAX_EPISODE_STEPS, Players
 from canter.envs.families import known_specs
-from canter.envs.scoring import scored
+from canter.envs.late_reward import with_late_reward
 from canter.envs.source import EnvSource
 from canter.runs.settings import RunSettings
 
@@ -100,7 +100,7 @@ def _play(
     wrappers = options.wrappers
     if options.late_reward is not None:
         info_keys = settings_of(RunSettings)["info_keys"].read(stored.settings.get("info_keys"))
-        wrappers += (lambda made: scored(made, options.late_reward, policy.codec, info_keys),)
+        wrappers += (lambda made: with_late_reward(made, options.late_reward, policy.codec, info_keys),)
     source = EnvSource(env, env_kwargs, wrappers)
     path = None if options.csv is None else _table_path(options.csv)
     result = _evaluate(players(policy, options), source, options)

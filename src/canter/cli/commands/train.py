@@ -6,8 +6,8 @@ from typing import Any
 
 from canter.agents.registry import ALGORITHMS, find_algorithm
 from canter.cli.commands.study import run_and_summarize
-from canter.cli.manual import agent_groups, run_groups
 from canter.cli.parser import Parser
+from canter.cli.settings_help import agent_groups, run_groups
 from canter.core.errors import SettingError
 from canter.core.settings import Settings, settings_of
 from canter.runs.settings import RunSettings

@@ -15,10 +15,10 @@ from canter.envs.families import Env
 from canter.envs.options import EnvOptions
 from canter.envs.source import AnyEnv, EnvSource
 from canter.envs.stepping.copies import close_all
-from canter.envs.stepping.journal import Journal
+from canter.envs.stepping.history import History
 from canter.envs.stepping.making import make_copy, stepper_for
 from canter.envs.stepping.plain import PlainStepper
-from canter.envs.stepping.replay import Replay
+from canter.envs.stepping.playback import Playback
 from canter.envs.stepping.stepper import Stepper, allocate, digest
 from canter.envs.stepping.vector import VectorStepper
 
@@ -101,8 +101,8 @@ class Envs:
         self._reseed_every_steps = source.reseed_every_steps
         self._parts: Mapping[str, Array] = {}
         self._copy_parts: list[Callable[[], object]] = []
-        self._journal = Journal(stepper.actions, self.count)
-        self._add_rewards = adder(self._journal.rewards, self.arrival.reward)
+        self._history = History(stepper.actions, self.count)
+        self._add_rewards = adder(self._history.rewards, self.arrival.reward)
         self._episodes = [0] * self.count  # The number of each stream's latest seeded episode.
         self._untouched = True  # The reset made on opening still stands.
         self._due: list[int] = []  # Ended, and not yet restarted.
@@ -117,9 +117,9 @@ class Envs:
         everyone = range(self.count)
         if not self._untouched:
             self._stepper.reset(self._next_seeds(everyone), self.steps)
-        elif self._journal.calls and not self._is_instance:  # They came first, and may change how episodes begin.
+        elif self._history.calls and not self._is_instance:  # They came first, and may change how episodes begin.
             self._stepper.reset(self._seeds(everyone), self.steps)
-        self._journal.add_starts(everyone)
+        self._history.add_starts(everyone)
         self.ended, self._due, self._idle, self._untouched = [], [], 0, False
 
     def step(self, parts: Mapping[str, Array]) -> int:
@@ -134,7 +134,7 @@ class Envs:
             self._copy_parts = [copier(own, np.asarray(parts[name])) for name, own in self._stepper.actions.items()]
         for copy in self._copy_parts:
             copy()
-        self._journal.add_round()
+        self._history.add_round()
         taken = self.count - self._idle
         self.steps += taken
         self._idle = 0
@@ -148,8 +148,8 @@ class Envs:
         if not due:
             return []
         if self._stepper.seeds_each_episode:
-            stale = self._journal.seeded_long_ago(due, self._journal.round, self._reseed_every_steps)
-            self._journal.add_starts(stale)
+            stale = self._history.seeded_long_ago(due, self._history.round, self._reseed_every_steps)
+            self._history.add_starts(stale)
             return self._stepper.restart(dict.fromkeys(due) | self._next_seeds(stale), self.steps)
         restarted = self._stepper.restart(self._seeds(due), self.steps)
         self._idle = len(due) - len(restarted)
@@ -164,12 +164,12 @@ class Envs:
         if name in ("reset", "step", "close"):
             raise SettingError(f"Only the run itself may call an environment's {name}(): call a method of your own.")
         results = self._stepper.call(name, args, kwargs)
-        self._journal.add_call(name, args, kwargs)
+        self._history.add_call(name, args, kwargs)
         return results
 
     @property
     def rounds_left_to_replay(self) -> int:
-        return self._journal.rounds_left
+        return self._history.rounds_left
 
     @property
     def own_copies(self) -> list[Env]:
@@ -188,7 +188,7 @@ class Envs:
             "idle": self._idle,
             "fingerprint": self.fingerprint,
             "arrival": self._arrival_digest(),
-            "journal": self._journal.state_dict(),
+            "journal": self._history.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
@@ -203,7 +203,7 @@ class Envs:
             )
         self.steps, self._episodes, self._idle = state["steps"], list(state["episodes"]), state["idle"]
         self._untouched = False
-        self._journal.load_state_dict(state["journal"])
+        self._history.load_state_dict(state["journal"])
         self.inexact_reason = self._replay(state)
         if self.inexact_reason:
             self.reset()
@@ -222,18 +222,18 @@ class Envs:
         """Returns why the environments are not as they were, if they are not."""
         if self._is_instance:
             return "the environment was handed over as an instance, which is never made to replay actions"
-        if self._journal.calls and state.get("withhold_calls"):
-            self._journal.forget_calls()
+        if self._history.calls and state.get("withhold_calls"):
+            self._history.forget_calls()
             return str(state["withhold_calls"])
-        reason = self._journal.gap
+        reason = self._history.gap
         if self.fingerprint is None or state["fingerprint"] != self.fingerprint:
             reason = "the environment does not start the same way twice from the same seed"
-        replay = Replay(self._stepper, self._journal, self.steps, self._reseed_every_steps)
+        playback = Playback(self._stepper, self._history, self.steps, self._reseed_every_steps)
         if reason is None:
-            replay.episodes(self._seeds(range(self.count)))
-        replay.remaining_calls()
-        reason = reason or replay.failure
-        arrived = self._arrival_digest() == state["arrival"] and (replay.rewards == self._journal.rewards).all()
+            playback.episodes(self._seeds(range(self.count)))
+        playback.remaining_calls()
+        reason = reason or playback.failure
+        arrived = self._arrival_digest() == state["arrival"] and (playback.rewards == self._history.rewards).all()
         if reason is None and not arrived:
             return "the same seed and actions led the environment to another observation or reward"
         return reason

@@ -7,12 +7,12 @@ import numpy as np
 
 from canter.core.arrival import Array, Arrival
 from canter.core.errors import EnvError
-from canter.envs.chance import random_parts
 from canter.envs.codec import Codec
 from canter.envs.contract import checked_reset, explain_step, normaliser_warnings
 from canter.envs.families import Env
 from canter.envs.masks import mask_method
 from canter.envs.observations import MASK_KEY
+from canter.envs.random_actions import random_parts
 from canter.envs.reader import Reader, logged_numbers
 from canter.envs.stepping.copies import CopiesStepper
 from canter.envs.stepping.stepper import Seeds, Survey

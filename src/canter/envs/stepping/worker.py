@@ -14,8 +14,8 @@ import cloudpickle
 from canter.envs.options import EnvOptions
 from canter.envs.stepping.copies import close_all
 from canter.envs.stepping.making import make_copy, stepper_for
-from canter.envs.stepping.memory import shared_arrays
 from canter.envs.stepping.parcel import pack_error, unpack
+from canter.envs.stepping.shared_memory import shared_arrays
 from canter.envs.stepping.stepper import Seeds, Survey
 
 _GRACE_SECONDS = 2.0

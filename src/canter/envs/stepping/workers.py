@@ -16,8 +16,8 @@ import cloudpickle
 from canter.core.errors import EnvError, SettingError
 from canter.envs.options import EnvOptions
 from canter.envs.source import EnvSource
-from canter.envs.stepping.memory import nameless_file, shared_arrays
 from canter.envs.stepping.parcel import pack_source, unpack_error
+from canter.envs.stepping.shared_memory import nameless_file, shared_arrays
 from canter.envs.stepping.stepper import Seeds, Stepper, agreed
 
 _CLOSING_SECONDS = 3.0

@@ -9,7 +9,7 @@ import numpy as np
 
 from canter.core.arrival import Array
 from canter.core.errors import warn
-from canter.envs.scoring import ScoringError, Trajectory
+from canter.envs.late_reward import ScoringError, Trajectory
 from canter.runs.settings import RunSettings
 from canter.training.collecting.scorers import Scorers
 from canter.training.episode import Episode

@@ -15,7 +15,7 @@ import psutil
 from canter.core.arrival import Array
 from canter.core.coercion import Code
 from canter.core.errors import SettingError
-from canter.envs.scoring import ScoringError, Trajectory, score
+from canter.envs.late_reward import ScoringError, Trajectory, score
 from canter.envs.stepping import parcel
 
 Components = dict[str, Array]

@@ -9,10 +9,10 @@ from canter.agents.agent import Agent
 from canter.core.arrival import Array
 from canter.core.errors import SettingError
 from canter.core.seeds import derive_generator
+from canter.envs.cloning import check_clonable, clone_env
 from canter.envs.options import EnvOptions
 from canter.envs.reader import Reader
 from canter.envs.stepping import Envs
-from canter.envs.twins import check_twins, twin_of
 from canter.experience import trials
 from canter.experience.journal import Journal
 from canter.runs.config import Config
@@ -32,7 +32,7 @@ class TrialCollector(Collector):
         settings = config.agent
         if settings.clip_reward or settings.curiosity or settings.risk_aversion or config.run.reward_shaping:
             raise SettingError("extra_transitions have raw rewards, so they cannot combine with clipping or shaping.")
-        check_twins(config.tasks[0])
+        check_clonable(config.tasks[0])
         self._envs, self._codec = world.own_copies, dataclasses.replace(world.codec, masked=False)
         self._generator = derive_generator(config.run.seed, "trials")
         super().__init__(agent, world.arrival, config, device)
@@ -52,10 +52,10 @@ class TrialCollector(Collector):
         tried = self.actor.pilot.actions(self._actions.flatten(0, 1).to(self.actor.device))
         parts = {name: part.numpy(force=True) for name, part in tried.items()}
         for row in range(self._actions.shape[:2].numel()):
-            twin = twin_of(self._envs[row // self._actions.shape[1]])
-            twin.np_random = self._generator  # Or it would meet the same chance as the real step.
+            clone = clone_env(self._envs[row // self._actions.shape[1]])
+            clone.np_random = self._generator  # Or it would meet the same chance as the real step.
             self._reader.steps = step
-            self._reader.write_step(row, *twin.step(self._codec.decode(parts, row)))
+            self._reader.write_step(row, *clone.step(self._codec.decode(parts, row)))
         return real
 
     def _arrays(self) -> dict[str, Array]:

@@ -11,7 +11,7 @@ from gymnasium import Space
 
 from canter.core.errors import EnvError
 from canter.core.seeds import derive_seed
-from canter.envs.episodes import Played, Players, play, random_policy
+from canter.envs.episodes import PlayedStep, Players, play, random_policy
 from canter.envs.source import AnyEnv, spaces_of
 from canter.envs.teams.team import Team
 from canter.envs.trees import name_paths, walk
@@ -64,7 +64,7 @@ class Evaluator:
             )
         return Evaluation.of(played)
 
-    def _give_way(self, played: Played) -> None:
+    def _give_way(self, played: PlayedStep) -> None:
         if self.request.signal is not None:
             raise AbandonedError
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from canter.envs.episodes import Played
+from canter.envs.episodes import PlayedStep
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,7 +20,7 @@ class StepTable:
     def __init__(self) -> None:
         self._rows: list[dict[str, Any]] = []
 
-    def add(self, played: Played) -> None:
+    def add(self, played: PlayedStep) -> None:
         """Copies what it keeps, since an environment may fill the same arrays again."""
         row: dict[str, Any] = {"episode": played.episode, "step": played.step}
         if (agent := played.agent) is not None:  # A tuple would become a list, which nothing can be grouped by.

@@ -11,7 +11,7 @@ from canter.core.arrays import copier
 from canter.core.arrival import Array, Arrival
 from canter.core.errors import CanterError, EnvError, SettingError, warn
 from canter.core.seeds import derive_seed
-from canter.envs.chance import random_parts
+from canter.envs.random_actions import random_parts
 from canter.envs.stepping import Envs, open_envs
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.config import Config

@@ -36,7 +36,7 @@ class Call(NamedTuple):
         return args, kwargs
 
 
-class Journal:
+class History:
     """One log of all streams' actions, a round at a time, reaching back to the oldest episode still running."""
 
     def __init__(self, actions: dict[str, Array], count: int) -> None:
@@ -103,7 +103,7 @@ class Journal:
 
     @property
     def gap(self) -> str | None:
-        """Why the journal cannot bring the environments back, if it cannot."""
+        """Why the history cannot bring the environments back, if it cannot."""
         if self.first_needed < self._oldest:
             return f"an episode had run for more than {self._capacity:,} steps, which is too long to replay"
         return self.lost_calls

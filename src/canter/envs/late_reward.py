@@ -84,7 +84,9 @@ def _per_step(given: Any, steps: int, label: str) -> Array:
     return values
 
 
-def scored(env: AnyEnv, late_reward: Code | None, codec: Codec | None = None, info_keys: Sequence[str] = ()) -> AnyEnv:
+def with_late_reward(
+    env: AnyEnv, late_reward: Code | None, codec: Codec | None = None, info_keys: Sequence[str] = ()
+) -> AnyEnv:
     """The environment to evaluate on: it pays each episode's late reward with its last step."""
     if late_reward is None:
         return env
@@ -94,10 +96,10 @@ def scored(env: AnyEnv, late_reward: Code | None, codec: Codec | None = None, in
             "Give one as eval_env, or set eval_every_steps=0."
         )
     codec = codec or Codec.from_spaces(env.observation_space, env.action_space, EnvOptions(), masked=False)
-    return _Scored(env, late_reward, codec, info_keys)
+    return _LateRewardWrapper(env, late_reward, codec, info_keys)
 
 
-class _Scored(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _LateRewardWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: gymnasium.Env[Any, Any], late_reward: Code, codec: Codec, info_keys: Sequence[str]) -> None:
         super().__init__(env)
         self._late_reward, self._codec, self._info_keys = late_reward, codec, info_keys

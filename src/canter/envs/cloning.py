@@ -9,30 +9,30 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
 from canter.core.errors import SettingError
-from canter.envs.chance import RandomPolicy
 from canter.envs.contract import layers
 from canter.envs.families import Env
 from canter.envs.masks import find_mask, mask_method
+from canter.envs.random_actions import RandomPolicy
 from canter.envs.source import EnvSource
 
 _CHECKED_STEPS = 8
 _SHARED = ("spec", "_cached_spec", "metadata", "model", "mujoco_renderer")  # No step changes these, and some are large.
 
 
-def twin_of(env: Env) -> Env:
+def clone_env(env: Env) -> Env:
     """Attributes are copied directly, since Gymnasium's simulators answer `deepcopy` with a new and unused one."""
-    twins = [(layer, object.__new__(type(layer))) for layer in layers(env)]
-    memo: dict[int, Any] = {id(layer): twin for layer, twin in twins}
-    for layer, twin in twins:
+    clones = [(layer, object.__new__(type(layer))) for layer in layers(env)]
+    memo: dict[int, Any] = {id(layer): clone for layer, clone in clones}
+    for layer, clone in clones:
         for name, value in vars(layer).items():
             is_shared = name in _SHARED or isinstance(value, gymnasium.Space)
-            vars(twin)[name] = value if is_shared else copy.deepcopy(value, memo)
+            vars(clone)[name] = value if is_shared else copy.deepcopy(value, memo)
     whole: Env = memo[id(env)]
     return whole
 
 
-def check_twins(source: EnvSource) -> None:
-    """Refuses an environment whose twin steps otherwise than it does, or whose twin's steps disturb it."""
+def check_clonable(source: EnvSource) -> None:
+    """Refuses an environment whose clone steps otherwise than it does, or whose clone's steps disturb it."""
     refusal = f"extra_transitions needs copies of {source.name} in the middle of an episode, but "
     with closing(source.make(0)) as copied, closing(source.make(0)) as untouched:
         assert isinstance(copied, gymnasium.Env)
@@ -42,10 +42,10 @@ def check_twins(source: EnvSource) -> None:
         for _ in range(_CHECKED_STEPS):
             action = policy(obs, mask=find_mask(obs, info, method))
             try:
-                twin = twin_of(copied)
+                clone = clone_env(copied)
             except Exception as error:
                 raise SettingError(f"{refusal}it cannot be copied ({error}). Leave extra_transitions out.") from error
-            steps: list[Any] = [copy.deepcopy(each.step(action)) for each in (twin, copied, untouched)]
+            steps: list[Any] = [copy.deepcopy(each.step(action)) for each in (clone, copied, untouched)]
             if not all(
                 data_equivalence(step[0], steps[0][0]) and np.allclose(step[1:4], steps[0][1:4]) for step in steps
             ):

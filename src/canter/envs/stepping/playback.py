@@ -1,23 +1,23 @@
-"""Bringing new environments to where a journal left off."""
+"""Bringing new environments to where a history left off."""
 
 from collections import deque
 from collections.abc import Mapping
 
 import numpy as np
 
-from canter.envs.stepping.journal import Journal
+from canter.envs.stepping.history import History
 from canter.envs.stepping.stepper import Stepper
 
 
-class Replay:
+class Playback:
     """Repeats the calls, seeded resets and steps in their order. Each call is made once, whatever else fails."""
 
-    def __init__(self, stepper: Stepper, journal: Journal, steps: int, reseed_every_steps: int) -> None:
+    def __init__(self, stepper: Stepper, history: History, steps: int, reseed_every_steps: int) -> None:
         self._stepper = stepper
-        self._journal = journal
+        self._history = history
         self._steps = steps
         self._reseed_every_steps = reseed_every_steps
-        self._calls = deque(journal.calls)
+        self._calls = deque(history.calls)
         self.rewards = np.zeros(stepper.count)
         self.failure: str | None = None
 
@@ -33,25 +33,25 @@ class Replay:
             self._next_call()
 
     def _run(self, seeds: Mapping[int, int]) -> None:
-        stepper, journal = self._stepper, self._journal
-        waiting = deque(sorted(seeds, key=journal.starts.__getitem__))
+        stepper, history = self._stepper, self._history
+        waiting = deque(sorted(seeds, key=history.starts.__getitem__))
         running: set[int] = set()
-        for round_ in range(journal.first_needed, journal.round + 1):
-            while waiting and (start := journal.starts[waiting[0]]).round == round_:
-                while len(journal.calls) - len(self._calls) < start.calls:
+        for round_ in range(history.first_needed, history.round + 1):
+            while waiting and (start := history.starts[waiting[0]]).round == round_:
+                while len(history.calls) - len(self._calls) < start.calls:
                     self._next_call()
-                together = {index: seeds[index] for index in waiting if journal.starts[index] == start}
+                together = {index: seeds[index] for index in waiting if history.starts[index] == start}
                 (stepper.reset if len(together) == stepper.count else stepper.restart)(together, self._steps)
                 self.rewards[list(together)] = 0
                 running.update(waiting.popleft() for _ in together)
             while self._calls and self._calls[0].round <= round_:
                 self._next_call()
-            if round_ == journal.round:
+            if round_ == history.round:
                 return
-            journal.recall(round_)
+            history.recall(round_)
             ended = stepper.step(self._steps, running if waiting else None)
             self.rewards += stepper.arrival.reward
-            reseeded = journal.seeded_long_ago(ended, round_ + 1, self._reseed_every_steps)
+            reseeded = history.seeded_long_ago(ended, round_ + 1, self._reseed_every_steps)
             if stepper.seeds_each_episode and running.intersection(reseeded):
                 self.failure = "an episode ended early when it was replayed"
                 return
