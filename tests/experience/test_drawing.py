@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from canter.core.errors import EnvError, SettingError
-from canter.experience.batches import Reading
+from canter.experience.buffers import Reading
 from canter.experience.hindsight import Hindsight
 from canter.experience.rollout import Rollout
 from canter.experience.sampler import NothingToSampleError

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from canter.accel.nesting import Nest
-from canter.experience.batches import Reading
+from canter.experience.buffers import Reading
 from canter.experience.mirror import Mirror, mirror_if_it_fits
 from canter.experience.rollout import Rollout
 

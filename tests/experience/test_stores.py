@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from canter.accel.nesting import Nest
 from canter.core.errors import SettingError
-from canter.experience.batches import Reading
+from canter.experience.buffers import Reading
 from canter.experience.journal import Journal
 from canter.experience.priorities import SumTree
 from canter.experience.rollout import Rollout

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import canter
 from canter.core.spaces import Spaces
-from canter.experience.batches import Reading
+from canter.experience.buffers import Reading
 from canter.experience.rollout import Rollout
 from canter.runs.config import resolve_config
 from canter.training.updating.pace import ByRollouts

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from canter.experience.batches import Reading
+from canter.experience.buffers import Reading
 from canter.experience.journal import Journal
 from canter.experience.priorities import Priorities
 from canter.experience.replay import Replay

@@ -7,7 +7,7 @@ import numpy as np
 from canter.core.arrival import Array
 from canter.core.coercion import Code
 from canter.core.errors import EnvError, warn
-from canter.experience.batches import Reading
+from canter.experience.buffers import Reading
 from canter.experience.episodes import Episodes
 from canter.experience.journal import Journal
 from canter.experience.windows import Goals, Window
@@ -78,7 +78,8 @@ class _GoalFunction:
         achieved = journal.take(f"obs/{ACHIEVED}", steps)
         if desired is None:
             desired = journal.take(f"obs/{DESIRED}", journal.previous(steps))
-        info = {name[5:]: journal.take(name, steps) for name in journal.columns if name.startswith("info/")}
+        columns = [name for name in journal.columns if name.startswith("info/")]
+        info = {name.removeprefix("info/"): journal.take(name, steps) for name in columns}
         if achieved.dtype == np.uint8:  # A difference would wrap around.
             achieved, desired = achieved.astype(np.int16), desired.astype(np.int16)
         count = len(achieved)

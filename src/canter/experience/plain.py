@@ -4,7 +4,8 @@ import numpy as np
 
 from canter.core.arrival import Array
 from canter.core.records import Batch
-from canter.experience.batches import Gather, Reading, Transitions
+from canter.experience.batches import Transitions
+from canter.experience.buffers import Gather, Reading
 from canter.experience.journal import Journal
 from canter.experience.sampler import MOST_ROUNDS, NothingToSampleError, tries_for
 

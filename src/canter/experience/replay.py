@@ -12,7 +12,8 @@ from torch import Tensor
 from canter.core.arrival import Array
 from canter.core.errors import SettingError
 from canter.core.records import Batch
-from canter.experience.batches import Reading, Sequences, Transitions, padding_weights
+from canter.experience.batches import Sequences, Transitions, padding_weights
+from canter.experience.buffers import Reading
 from canter.experience.episodes import Episodes
 from canter.experience.hindsight import Hindsight
 from canter.experience.journal import Journal

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from canter.core.records import Batch
-from canter.experience.batches import Reading
+from canter.experience.buffers import Reading
 from canter.experience.journal import Journal
 
 

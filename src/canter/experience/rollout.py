@@ -11,7 +11,8 @@ from canter.core.arrival import Array
 from canter.core.errors import warn
 from canter.core.ranks import rank_count
 from canter.core.records import Batch
-from canter.experience.batches import Reading, RecalledTransitions, Transitions, padding_weights
+from canter.experience.batches import RecalledTransitions, Transitions, padding_weights
+from canter.experience.buffers import Reading
 from canter.experience.journal import Journal
 from canter.experience.shaping import Shaper
 from canter.experience.windows import Window

@@ -10,7 +10,8 @@ import torch
 from canter.core.arrival import Array
 from canter.core.errors import SettingError
 from canter.core.records import Batch
-from canter.experience.batches import Reading, Transitions
+from canter.experience.batches import Transitions
+from canter.experience.buffers import Reading
 from canter.experience.journal import Journal
 from canter.experience.windows import Goals, Window
 

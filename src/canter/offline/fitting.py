@@ -22,7 +22,8 @@ from canter.nets.optimizers import OPTIMIZERS, Optimizer, OptimizerName
 from canter.nets.statistics import ObsStatistics
 from canter.nets.target import Target
 from canter.offline.transitions import Sample, Table, Transitions
-from canter.training.engine import Choices, Engine
+from canter.training.choices import Choices
+from canter.training.engine import Engine
 
 _WORTH_COMPILING = 1_000  # Updates.
 _CHECK_EVERY_UPDATES = 100

@@ -26,8 +26,8 @@ from canter.studies.pools import Pool, as_finished, open_pool
 from canter.studies.rehearsal import kind_of, rehearse
 from canter.studies.settings import StudySettings
 from canter.training.callbacks import Callback, Callbacks
+from canter.training.choices import check_device
 from canter.training.distributed.torchrun import refuse_torchrun
-from canter.training.engine import check_device
 from canter.training.evaluating.evaluation import show_return
 
 if TYPE_CHECKING:

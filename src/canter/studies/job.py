@@ -24,7 +24,8 @@ from canter.runs.record import read_config
 from canter.runs.settings import RunSettings
 from canter.studies.member import Score, clear_outcome, write_score
 from canter.training.callbacks import Callback
-from canter.training.engine import Choices, Engine
+from canter.training.choices import Choices
+from canter.training.engine import Engine
 from canter.training.evaluating.evaluation import evaluate_on, opened
 from canter.training.session import without_advice
 from canter.training.train import train

@@ -18,7 +18,7 @@ from canter.studies.member import cell_title
 from canter.studies.plan import Cell, Planned
 from canter.training import continuity
 from canter.training.callbacks import Callback, Training
-from canter.training.engine import choose
+from canter.training.choices import choose
 from canter.training.evaluating.seating import seat
 from canter.training.loop import Loop
 from canter.training.train import train

@@ -32,9 +32,9 @@ from canter.studies.tuning import DEFAULT, Tuning, ranked, table_of, verdict_on,
 from canter.studies.tuning_folder import TuningFolder
 from canter.studies.tuning_settings import TuningSettings
 from canter.training.callbacks import Callback
+from canter.training.choices import check_device
 from canter.training.continuity import users_code
 from canter.training.distributed.torchrun import refuse_torchrun
-from canter.training.engine import check_device
 
 _SCORING = ("best", "score_episodes", "score_seed")
 _WITHOUT_EFFECT_ON_SCORES = CHANGEABLE - {"steps", "eval_every_steps"}

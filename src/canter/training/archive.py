@@ -68,7 +68,7 @@ class Archive:
             StoredGroup(
                 spaces=group.codec.to_json(),
                 weights=learned_weights(agent),
-                recorded=recorded(agent, journal),
+                recorded=recent_observations(agent, journal),
                 name=group.name,
                 agents=group.agents,
                 identity=group.identity,
@@ -87,7 +87,7 @@ class Archive:
                 )
 
 
-def recorded(agent: Agent, journal: Journal) -> dict[str, Array]:
+def recent_observations(agent: Agent, journal: Journal) -> dict[str, Array]:
     """A spread of the newest observations, as the policy sees them."""
     names = [f"obs/{leaf.name}" for leaf in agent.spaces.policy_leaves] + ["mask"] * agent.spaces.masked
     count = np.clip(_RECORDED_BYTES // sum(journal.columns[name][:1].nbytes for name in names), 2, _RECORDED_ROWS)

@@ -17,8 +17,8 @@ from canter.runs.folder import RunFolder
 from canter.runs.policy_file import PolicyFile
 from canter.runs.record import Record, checkpointed_config, read_config, restore_settings
 from canter.runs.settings import CHANGEABLE
+from canter.training.choices import Choices
 from canter.training.distributed.torchrun import launched_ranks
-from canter.training.engine import Choices
 from canter.training.world import World
 
 _RESTART = "To start again and move the old run aside, add restart=True (--restart); or choose another `out`."

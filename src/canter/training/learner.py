@@ -47,19 +47,22 @@ class Learner:
     ) -> None:
         resolved = resolve_config(algorithm, None, {"num_envs": 1, **settings}, config)
         values = resolved.values()
-        for name in [name for name, only in _ONLY_VALUES.items() if values[name] != only]:
-            raise SettingError(f"{name} cannot apply to a Learner, which has one stream that you step. Leave it out.")
+        for name, only_value in _ONLY_VALUES.items():
+            if values[name] != only_value:
+                raise SettingError(
+                    f"{name} cannot apply to a Learner, which has one stream that you step. Leave it out."
+                )
         if resolved.run.wrappers and resolved.run.eval_env is None:
             raise SettingError("wrappers apply only to a Learner's eval_env. Wrap the environment in your own loop.")
         options = resolved.run.env_options
-        masked = "masks" in settings or (config is not None and _speaks_of_masks(config))
+        masked = "masks" in settings or (config is not None and _sets_masks(config))
         codec = Codec.from_spaces(observation_space, action_space, options, masked)
         self._stream = _Stream(codec, options)
         refuse_torchrun("A Learner")
         self._session = Session(resolved, callbacks)
         self._session.start(lambda: self._stream, self._stream.load_state_dict)
         self._loop = self._session.loop
-        self._closed = self._in_doubt = False
+        self._closed = self._is_half_done = False
         self._resumed = self._loop.step > 0
         self.run: Run | None = None  # The result, once the steps are used or a callback has stopped the run.
         if not self._loop.running:
@@ -144,7 +147,7 @@ class Learner:
         if self._closed:
             return
         try:
-            if self.run is None and not self._in_doubt and (self._loop.step or self._loop.trainees[0].journal.stop):
+            if self.run is None and not self._is_half_done and (self._loop.step or self._loop.trainees[0].journal.stop):
                 with self._loop.engine:
                     self._loop.checkpoint()
         finally:
@@ -181,16 +184,16 @@ class Learner:
     @contextmanager
     def _working(self) -> Iterator[None]:
         """What an exception leaves half done must not be saved, or built upon."""
-        if self._closed or self._in_doubt:
+        if self._closed or self._is_half_done:
             state = "is closed" if self._closed else "failed in an earlier call"
             raise RunError(f"This Learner {state}. Build a new one with the same `out` to continue the run.")
-        self._in_doubt = True
+        self._is_half_done = True
         with self._loop.engine, self._session.text_log.noting_warnings():
             yield
-        self._in_doubt = False
+        self._is_half_done = False
 
 
-def _speaks_of_masks(config: str | Path) -> bool:
+def _sets_masks(config: str | Path) -> bool:
     values = read_settings_file(config)
     # A run's own config.toml lists every setting, whether it was given or not.
     return Record.from_table(values[RECORD_TABLE], config).masked if RECORD_TABLE in values else "masks" in values

@@ -12,7 +12,9 @@ from numpy.typing import ArrayLike
 
 from canter.agents.agent import Agent
 from canter.core.errors import SettingError
+from canter.envs.curriculum import Curriculum
 from canter.envs.late_reward import ScoringError
+from canter.envs.stepping import Envs
 from canter.runs.config import Config
 from canter.runs.logs import RunLog
 from canter.runs.policy import Policy
@@ -26,11 +28,12 @@ from canter.training.episode import Episode
 from canter.training.evaluating.evaluation import Evaluation
 from canter.training.evaluating.evaluator import Evaluator
 from canter.training.progress import Progress
+from canter.training.signals import StopRequest
 from canter.training.tally import Tally
-from canter.training.trainee import Trainee, joined, only_agent, parted
-from canter.training.world import World
+from canter.training.trainee import Trainee, join_states, only_agent, split_states
+from canter.training.world import World, place_envs
 
-_GLANCE_EVERY_SECONDS = 0.25
+_TIMED_TASKS_EVERY_SECONDS = 0.25
 _RECHECK_EVERY_STEPS, _RETRACE_EVERY_STEPS = 5_000, 250_000
 _HISTOGRAMS_EVERY_ROWS = 10
 _COLUMNS = {"step", "updates", "return", "length", "eval_return", "eval_length", "eval_success_rate"}
@@ -71,7 +74,7 @@ class Loop:
         )
         self.own_policy = policy_of(world.groups, agents)
         self._has_users_code, self._doubts_learning = config.learns_with_users_code, False
-        self._is_lent = False  # Whether the user has been handed an agent, and may change it at any time.
+        self._is_lent = False
         self.progress = Progress(
             config.run.steps, config.run.progress, engine.compiling_seconds, archive.text_log.write
         )
@@ -85,8 +88,8 @@ class Loop:
         self._own_columns = {*_COLUMNS, *agents[0].schedules}
         self._own_columns.update(f"{column}/{agent}" for column in ("return", "eval_return") for agent in self.seats)
         self._own_columns.update(["decisions"] * bool(self.seats))
-        self._next_chore = 0.0
-        self._next_glance, self._saved_at = 0.0, time.monotonic()
+        self._next_periodic_task = 0.0
+        self._next_timed_tasks, self._saved_at = 0.0, time.monotonic()
 
     @property
     def agents(self) -> dict[str, Agent]:
@@ -107,6 +110,7 @@ class Loop:
         return self.own_policy
 
     def _lend(self) -> None:
+        """The user is being handed an agent, so from now on compiled code must look for changes to it."""
         self.settle()
         self._is_lent, self._doubts_learning = True, False
         self.engine.doubt()
@@ -124,7 +128,7 @@ class Loop:
             self.engine.doubt()
 
     def settle(self) -> None:
-        """Returns when nothing is changing the agent, which in this loop is always."""
+        """Waits until no other thread is changing the agent. Only the asynchronous loop has one."""
 
     def log(self, name: str, value: float) -> None:
         if name in self._own_columns:
@@ -146,6 +150,24 @@ class Loop:
     def running(self) -> bool:
         return self.step < self.settings.steps and not self.stopped
 
+    def place(self, envs: Envs | Curriculum, state: dict[str, Any] | None) -> str | None:
+        """Puts the environments where `state` has them, or starts them. Gives the reason if a resume is not exact."""
+        return place_envs(envs, state, self.collector, self.callbacks.reason_to_withhold_calls)
+
+    def drive(self, envs: Envs | Curriculum, request: StopRequest) -> None:
+        self.advance()  # An evaluation may have been abandoned.
+        while self.running and request.signal is None:
+            self.take_step(envs)
+            self.advance()
+
+    def take_step(self, envs: Envs | Curriculum) -> None:
+        taken = envs.step(self.collector.act(self.step))
+        if envs.ended:
+            self.arrive(taken, {stream: envs.episode_info(stream) for stream in envs.ended})
+            self.collector.begin(envs.restart())
+        else:
+            self.arrive(taken, {})
+
     def arrive(self, steps_taken: int, ended: Mapping[int, dict[str, float]]) -> None:
         """Takes in one step of the world. `ended` has the logged info of each stream whose episode ended."""
         self.step += steps_taken
@@ -166,10 +188,9 @@ class Loop:
                 trainee.schedules.move_to(step)
             if step >= trainee.updater.due:
                 self._learn_with(trainee)
-        if step >= self._next_chore:
-            self._do_chores()
-        if time.monotonic() >= self._next_glance:
-            self._glance()
+        if step >= self._next_periodic_task:
+            self._do_periodic_tasks()
+        self._do_timed_tasks()
 
     def _learn_with(self, trainee: Trainee) -> None:
         updater, step = trainee.updater, self.step
@@ -217,35 +238,36 @@ class Loop:
         for hook in self.callbacks.on_update:
             hook(self, metrics)
 
-    def _glance(self) -> None:
-        if (now := time.monotonic()) >= self._next_glance:
-            self._next_glance = now + _GLANCE_EVERY_SECONDS
+    def _do_timed_tasks(self) -> None:
+        """What goes by the wall clock: the progress bar, flushing the logs, and `checkpoint_every_seconds`."""
+        if (now := time.monotonic()) >= self._next_timed_tasks:
+            self._next_timed_tasks = now + _TIMED_TASKS_EVERY_SECONDS
             self.progress.update(self.step, self.tally.recent_return)
             self.logs.flush()
             if now - self._saved_at >= (self.settings.checkpoint_every_seconds or math.inf):
-                self._save_in_passing()
+                self._periodic_checkpoint()
 
-    def _save_in_passing(self) -> None:
+    def _periodic_checkpoint(self) -> None:
+        """Apart from `checkpoint`, since a vectorised run has to put it off."""
         self.checkpoint()
 
-    def _do_chores(self) -> None:
-        if self.step < self._next_chore:
-            return
+    def _do_periodic_tasks(self) -> None:
+        """What goes by the count of steps."""
         settings = self.settings
-        chores = {
+        tasks = {
             "log": (settings.log_every_steps, self.write_metrics),
             "histograms": (_HISTOGRAMS_EVERY_ROWS * settings.log_every_steps, self.write_histograms),
             "evaluate": (settings.eval_period if self.evaluator else 0, self.evaluate),
             "keep": (settings.keep_policy_every_steps, lambda: self.save_policy(kept=True)),
             "recheck": (_RECHECK_EVERY_STEPS, self._recheck),
             "retrace": (_RETRACE_EVERY_STEPS, lambda: self._recheck(retrace=True)),
-            "checkpoint": (settings.checkpoint_every_steps, self._save_in_passing),
+            "checkpoint": (settings.checkpoint_every_steps, self._periodic_checkpoint),
         }
-        for name, (period, chore) in chores.items():
+        for name, (period, task) in tasks.items():
             if period and self.step // period > self.done_at[name] // period:
-                chore()
+                task()
                 self.done_at[name] = self.step
-        self._next_chore = min((self.step // period + 1) * period for period, _ in chores.values() if period)
+        self._next_periodic_task = min((self.step // period + 1) * period for period, _ in tasks.values() if period)
 
     def _recheck(self, retrace: bool = False) -> None:
         if self._has_users_code or self._is_lent:
@@ -313,7 +335,7 @@ class Loop:
         self._saved_at = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
-        return joined([trainee.state_dict() for trainee in self.trainees]) | {
+        return join_states([trainee.state_dict() for trainee in self.trainees]) | {
             "tally": self.tally.state_dict(),
             "callbacks": self.callbacks.state_dict(),
             "step": self.step,
@@ -328,7 +350,7 @@ class Loop:
         """The world, the logs and PyTorch's generator are their owners' to restore."""
         self.step, self.best_return = state["step"], state["best_return"]
         self.done_at |= state["done_at"]
-        for trainee, own in zip(self.trainees, parted(state), strict=True):
+        for trainee, own in zip(self.trainees, split_states(state), strict=True):
             trainee.load_state_dict(own)
         self.tally.load_state_dict(state["tally"])
         self.callbacks.load_state_dict(state["callbacks"])

@@ -1,14 +1,11 @@
 """The environments that one run has to itself."""
 
-from typing import Any
-
 from canter.core.errors import SettingError
 from canter.envs.curriculum import Curriculum
 from canter.envs.stepping import Envs
 from canter.runs.config import Config
-from canter.training.distributed.leader import LeadingLoop
 from canter.training.session import Session
-from canter.training.world import open_tasks, place_envs
+from canter.training.world import open_tasks
 
 
 def start_on_own_envs(session: Session, config: Config, count_was_given: bool) -> Envs | Curriculum:
@@ -23,17 +20,11 @@ def start_on_own_envs(session: Session, config: Config, count_was_given: bool) -
             require_count(config, envs.count)
         return envs
 
-    def place(state: dict[str, Any] | None) -> str | None:
-        loop = session.loop
-        reason = place_envs(envs, state, loop.collector, loop.callbacks.reason_to_withhold_calls)
-        of_followers = loop.place_followers() if isinstance(loop, LeadingLoop) else None
-        return reason or of_followers
-
     def fresh_fingerprint() -> str | None:
         with open_tasks(config) as others:
             return others.fingerprint
 
-    session.start(open_world, place, fresh_fingerprint)
+    session.start(open_world, lambda state: session.loop.place(envs, state), fresh_fingerprint)
     return envs
 
 

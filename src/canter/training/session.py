@@ -29,15 +29,18 @@ from canter.runs.weights import load_arrays
 from canter.training import continuity
 from canter.training.archive import Archive
 from canter.training.asynchronous.loop import AsynchronousLoop
+from canter.training.banner import describe_start
 from canter.training.callbacks import Callback, Callbacks
-from canter.training.engine import Choices, Engine, check_precision, choose, using_threads
+from canter.training.choices import Choices, check_precision, choose
+from canter.training.engine import Engine, using_threads
 from canter.training.evaluating.evaluation import opened
 from canter.training.evaluating.evaluator import Evaluator
 from canter.training.loop import Loop
-from canter.training.run import Run, describe_start, wrap_up
+from canter.training.run import Run
 from canter.training.signals import StopRequest
 from canter.training.trainee import build_agents
 from canter.training.world import World
+from canter.training.wrap_up import wrap_up
 
 PlaceWorld: TypeAlias = Callable[[dict[str, Any] | None], str | None]
 """Is given the world's saved state, or None for a new run. Returns the reason if it cannot go back to that state."""

@@ -9,8 +9,6 @@ from typing import Any
 from canter.agents.agent import Agent
 from canter.core.errors import SettingError
 from canter.core.ranks import Ranks
-from canter.envs.curriculum import Curriculum
-from canter.envs.stepping import Envs
 from canter.runs.config import Config, resolve_config
 from canter.training.callbacks import Callback
 from canter.training.distributed.follower import dismiss, follow
@@ -18,12 +16,9 @@ from canter.training.distributed.leader import LeadingLoop
 from canter.training.distributed.shard import check_shareable, share_of
 from canter.training.distributed.torchrun import connected, launched_ranks
 from canter.training.evaluating.evaluator import AbandonedError
-from canter.training.loop import Loop
 from canter.training.own_envs import start_on_own_envs
 from canter.training.run import Run
 from canter.training.session import Session
-from canter.training.signals import StopRequest
-from canter.training.world import take_step
 
 
 def train(
@@ -68,7 +63,7 @@ class _Training:
                 try:
                     if not session.already_finished:
                         with loop.progress.showing(), loop.stepping():
-                            loop.drive(request) if isinstance(loop, LeadingLoop) else _drive(loop, envs, request)
+                            loop.drive(envs, request)
                             loop.progress.update(loop.step, loop.tally.recent_return, last=True)
                     if request.signal is None:
                         run = session.finish()
@@ -90,10 +85,3 @@ class _Training:
     def _dismiss_followers(self, run: Run | None) -> None:
         if self.ranks is not None:
             dismiss(self.ranks, run)
-
-
-def _drive(loop: Loop, envs: Envs | Curriculum, request: StopRequest) -> None:
-    loop.advance()  # An evaluation may have been abandoned.
-    while loop.running and request.signal is None:
-        take_step(loop, envs)
-        loop.advance()

@@ -23,8 +23,9 @@ from canter.training.world import World
 def build_agents(config: Config, groups: Sequence[Group]) -> list[Agent]:
     """A new agent for each group."""
     if not groups[0].agents:
-        for name in [name for name in OF_TEAMS if getattr(config.run, name) != getattr(RunSettings(), name)]:
-            raise SettingError(f"{name} cannot apply: it is for PettingZoo environments, and this has one agent.")
+        for name in OF_TEAMS:
+            if getattr(config.run, name) != getattr(RunSettings(), name):
+                raise SettingError(f"{name} cannot apply: it is for PettingZoo environments, and this has one agent.")
     elif config.run.late_reward is not None:
         raise SettingError("late_reward cannot apply to several agents: it scores the steps of one. Leave it out.")
     agents = []
@@ -86,10 +87,10 @@ class Trainee:
         self.updater.load_state_dict(state["updater"])
 
 
-def joined(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def join_states(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """The states of all groups as one, in which the first stands where a lone agent's does."""
     return states[0] | ({"other_groups": list(states[1:])} if states[1:] else {})
 
 
-def parted(state: dict[str, Any]) -> list[dict[str, Any]]:
+def split_states(state: dict[str, Any]) -> list[dict[str, Any]]:
     return [state, *state.get("other_groups", ())]

@@ -1,7 +1,7 @@
-"""The place that a run's experience comes from."""
+"""Where a run's experience comes from, and how its environments are opened and put back where they were."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from canter.core.arrival import Arrival
 from canter.envs.curriculum import Curriculum
@@ -9,10 +9,7 @@ from canter.envs.source import EnvSource
 from canter.envs.stepping import Envs, open_envs
 from canter.envs.teams.groups import Group
 from canter.runs.config import Config
-from canter.training.engine import usable_threads
-
-if TYPE_CHECKING:
-    from canter.training.loop import Loop
+from canter.training.choices import usable_threads
 
 COHORT = "cohort"  # In the state of a world that several runs share.
 
@@ -61,12 +58,3 @@ def place_envs(
             return None
     collector.begin(range(envs.count))
     return envs.inexact_reason
-
-
-def take_step(loop: "Loop", envs: Envs | Curriculum) -> None:
-    taken = envs.step(loop.collector.act(loop.step))
-    if envs.ended:
-        loop.arrive(taken, {stream: envs.episode_info(stream) for stream in envs.ended})
-        loop.collector.begin(envs.restart())
-    else:
-        loop.arrive(taken, {})

@@ -1,4 +1,4 @@
-"""The asynchronous loop: the environments run one lap while the agent learns from the lap before.
+"""The asynchronous loop: the environments run one lap of steps while the agent learns from the lap before.
 
 The two threads share nothing during a lap. The actor has a snapshot of the agent and an inbox for its rows. The
 learner has the agent and the journal, and goes through a finished lap tick by tick, doing just what the synchronous
@@ -23,7 +23,7 @@ from canter.training.callbacks import Callbacks
 from canter.training.engine import Engine
 from canter.training.loop import Loop
 from canter.training.schedules import Schedules
-from canter.training.trainee import Trainee, joined, parted
+from canter.training.trainee import Trainee, join_states, split_states
 from canter.training.world import World
 
 LEAST_LAP_STEPS = 64  # Enough to repay waking a thread and copying the weights.
@@ -72,15 +72,15 @@ class AsynchronousLoop(Loop):
             self._take_results()
             self._hand_over()
             self._take_results()
-            self._do_chores()
+            self._do_periodic_tasks()
         elif self.step >= self._lap_end:
             self._take_results()
-            self._do_chores()
+            self._do_periodic_tasks()
             self._hand_over()
         else:
             self._learner.give_way()
         self.set_schedules()
-        self._glance()
+        self._do_timed_tasks()
 
     def _recheck(self, retrace: bool = False) -> None:
         super()._recheck(retrace)
@@ -125,7 +125,7 @@ class AsynchronousLoop(Loop):
 
     def state_dict(self) -> dict[str, Any]:
         self.settle()
-        lap = joined([lane.state_dict() for lane in self._lanes]) | {
+        lap = join_states([lane.state_dict() for lane in self._lanes]) | {
             "end": self._lap_end,
             "results": [list(metrics.items()) for metrics in self._results],  # Pairs keep the order of columns.
         }
@@ -135,7 +135,7 @@ class AsynchronousLoop(Loop):
         super().load_state_dict(state)
         lap = state["lap"]
         self._lap_end, self._results = lap["end"], [dict(pairs) for pairs in lap["results"]]
-        for lane, own in zip(self._lanes, parted(lap), strict=True):
+        for lane, own in zip(self._lanes, split_states(lap), strict=True):
             lane.load_state_dict(own)
 
 

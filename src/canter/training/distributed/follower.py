@@ -9,7 +9,7 @@ from canter.runs.config import Config
 from canter.runs.team_policy import policy_of
 from canter.runs.weights import load_arrays, whole_state
 from canter.training.collecting.teams import TeamCollector
-from canter.training.distributed.leader import description
+from canter.training.distributed.leader import shared_facts
 from canter.training.distributed.shard import Shard, seed_of, share_of
 from canter.training.distributed.torchrun import own_device
 from canter.training.engine import Engine, using_threads
@@ -43,7 +43,7 @@ def follow(config: Config, ranks: Ranks) -> Run:
         resources.enter_context(engine)
         collector = TeamCollector(envs.groups, [trainee.collector]) if trainee.group.agents else trainee.collector
         shard = Shard(config, ranks, envs, trainee, collector, engine)
-        ranks.send(0, description(config, envs))
+        ranks.send(0, shared_facts(config, envs))
 
         method, args = ranks.receive(0)
         while method != "leave":

@@ -6,11 +6,12 @@ from typing import Any
 
 from canter.core.errors import SettingError
 from canter.core.ranks import Ranks
+from canter.envs.curriculum import Curriculum
+from canter.envs.stepping import Envs
 from canter.runs.config import Config
 from canter.runs.settings import CHANGEABLE
 from canter.training.distributed.shard import Report, Shard
 from canter.training.loop import Loop
-from canter.training.signals import StopRequest
 
 _OWN = (CHANGEABLE - {"steps"}) | {"out", "device"}  # Settings in which ranks may differ.
 
@@ -26,7 +27,7 @@ class LeadingLoop(Loop):
         self._shard = Shard(config, ranks, self.world, self.trainees[0], self.collector, self.engine)  # type: ignore[arg-type]
         self._saved: Sequence[dict[str, Any] | None] = [None] * len(ranks.followers)
         self._is_full = [False] * ranks.count
-        own = description(config, self.world)
+        own = shared_facts(config, self.world)
         for rank, theirs in zip(ranks.followers, self._ask(ranks.followers, "build", self.engine.choices), strict=True):
             if differing := [name for name in own | theirs if own.get(name) != theirs.get(name)]:
                 raise SettingError(
@@ -40,29 +41,28 @@ class LeadingLoop(Loop):
             self.ranks.send(rank, (method, args))
         return [self.ranks.receive(rank) if rank else getattr(self._shard, method)(*args) for rank in ranks]
 
-    def place_followers(self) -> str | None:
+    def place(self, envs: Envs | Curriculum, state: dict[str, Any] | None) -> str | None:
+        reasons = [super().place(envs, state)]
         own, reason = self.trainees[0].state_dict(), self.callbacks.reason_to_withhold_calls
         del own["collector"]
-        for rank, state in zip(self.ranks.followers, self._saved, strict=True):
-            self.ranks.send(rank, ("place", (state, own, reason)))
-        reasons = [self.ranks.receive(rank) for rank in self.ranks.followers]
+        for rank, saved in zip(self.ranks.followers, self._saved, strict=True):
+            self.ranks.send(rank, ("place", (saved, own, reason)))
+        reasons += [self.ranks.receive(rank) for rank in self.ranks.followers]
         self._is_full = self._ask(range(self.ranks.count), "is_full")
         return next(filter(None, reasons), None)
 
-    def drive(self, request: StopRequest) -> None:
-        self.advance()
-        while self.running and request.signal is None:
-            stepping = [rank for rank, is_full in enumerate(self._is_full) if not is_full]
-            reports: list[Report] = self._ask(stepping, "step", self.step)
-            self.step += sum(report.steps for report in reports)
-            for rank, report in zip(stepping, reports, strict=True):
-                self._is_full[rank] = report.is_full
-                for episode in report.episodes:
-                    self._report_episode(dataclasses.replace(episode, step=self.step))
-            for hook in self.callbacks.on_step:
-                hook(self)
-            self._ask([rank for rank, report in zip(stepping, reports, strict=True) if report.episodes], "restart")
-            self.advance()
+    def take_step(self, envs: Envs | Curriculum) -> None:
+        """Each rank's shard steps its own environments, this one's too."""
+        stepping = [rank for rank, is_full in enumerate(self._is_full) if not is_full]
+        reports: list[Report] = self._ask(stepping, "step", self.step)
+        self.step += sum(report.steps for report in reports)
+        for rank, report in zip(stepping, reports, strict=True):
+            self._is_full[rank] = report.is_full
+            for episode in report.episodes:
+                self._report_episode(dataclasses.replace(episode, step=self.step))
+        for hook in self.callbacks.on_step:
+            hook(self)
+        self._ask([rank for rank, report in zip(stepping, reports, strict=True) if report.episodes], "restart")
 
     def advance(self) -> None:
         everyone, trainee = range(self.ranks.count), self.trainees[0]
@@ -72,8 +72,8 @@ class LeadingLoop(Loop):
             self._is_full = self._ask(everyone, "is_full")
             for metrics, number in updates:
                 self._report_update(trainee.updater.read(metrics, number, self.step))
-        self._do_chores()
-        self._glance()
+        self._do_periodic_tasks()
+        self._do_timed_tasks()
 
     def count_decisions(self) -> int:
         return sum(self._ask(range(self.ranks.count), "decisions"))
@@ -92,7 +92,7 @@ class LeadingLoop(Loop):
         self._saved = state["followers"]
 
 
-def description(config: Config, world: Any) -> dict[str, Any]:
+def shared_facts(config: Config, world: Any) -> dict[str, Any]:
     """What all ranks must agree on."""
     settings = {name: str(value) for name, value in config.split()[0].items() if name not in _OWN}
     spaces = [group.codec.to_json() for group in world.groups]

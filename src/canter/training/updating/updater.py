@@ -1,4 +1,4 @@
-"""Calls the agent's `learn` when it is due, and keeps the normalisers up to date around it."""
+"""Calls the agent's `learn` when it is due, and checks what it gives back."""
 
 import math
 from collections.abc import Iterator
@@ -11,15 +11,13 @@ import torch
 from canter.accel.bfloat16 import in_bfloat16
 from canter.agents.agent import Agent
 from canter.agents.settings import ReplaySettings, RolloutSettings
-from canter.core.arrival import Array
 from canter.core.errors import RunError, SettingError
 from canter.core.random import Random
-from canter.core.ranks import on_any_rank
 from canter.core.records import Metrics
 from canter.core.seeds import derive_generator
-from canter.experience.batches import Reading
+from canter.experience.buffers import Reading
 from canter.experience.experience import Experience
-from canter.experience.hindsight import ACHIEVED, DESIRED, Hindsight
+from canter.experience.hindsight import Hindsight
 from canter.experience.journal import Journal
 from canter.experience.mirror import mirror_if_it_fits
 from canter.experience.priorities import Priorities
@@ -29,10 +27,10 @@ from canter.experience.rollout import Rollout
 from canter.experience.sampler import NothingToSampleError
 from canter.experience.shaping import Shaper, Shaping
 from canter.runs.config import Config
+from canter.training.updating.curiosity import CuriosityTraining
+from canter.training.updating.hindsight import build_hindsight
+from canter.training.updating.normalizers import Normalizers
 from canter.training.updating.pace import choose_pace
-from canter.training.updating.shaping import CuriosityTraining, build_hindsight
-
-_MEASURE_EVERY_ROWS = 512  # Statistics move slowly, and are cheaper in bulk.
 
 
 class Updater:
@@ -68,10 +66,8 @@ class Updater:
         self.due, self.period = self._pace.due, self._pace.period  # `learn` has nothing to do before step `due`.
         self._experience = Experience(self._rollout, self._replay, Random(seed, "learning", device))
         self._uses_bfloat16 = config.run.precision == "bfloat16"
-        self._measured = 0  # Rows before this one are in the statistics.
-        self._measure_every = min(_MEASURE_EVERY_ROWS, journal.capacity // 4)
-        self._discounted_sums = [0.0] * streams
-        self._scale_is_known = not settings.normalize_reward
+        others = self._curiosity.module.modules() if self._curiosity else ()
+        self._normalizers = Normalizers(agent, journal, self._reading, streams, shaper, list(others))
 
     @property
     def updates(self) -> int:
@@ -83,23 +79,13 @@ class Updater:
 
     def learn(self, step: int) -> Iterator[Metrics]:
         """Runs the rounds that are due, and yields the metrics of each update, for `read`."""
-        agent, experience = self.agent, self._experience
-        rounds, self.due, fresh = self._pace.rounds(step), self._pace.due, None
+        experience = self._experience
+        rounds, self.due = self._pace.rounds(step), self._pace.due
         if not (rounds and self.journal.stop):  # The agents of a group may all appear late.
             return
         if self._risk is not None:
             self._risk.refresh()
-        # While there are few rows, each doubling of them is worth measuring.
-        is_worth = self.journal.stop - self._measured >= min(self._measured, self._measure_every)
-        if on_any_rank(is_worth or self._first_reward()):
-            fresh = np.arange(max(self._measured, self.journal.start), self.journal.stop)
-            self._measured = self.journal.stop
-            # Observations are measured after learning, so that a rollout is learned from as the policy saw it.
-            # The first time is the exception: raw units would wreck the first updates.
-            if is_first := agent.obs_statistics.empty:
-                self._measure_observations(fresh)
-            self._measure_rewards(fresh)
-            fresh = None if is_first else fresh
+        self._normalizers.before_learning(experience)
         for _ in range(rounds):
             experience.previous_step, experience.step = experience.step, step
             try:
@@ -108,21 +94,13 @@ class Updater:
                 continue
         if self._replay is not None:
             self._replay.rest()
-        if fresh is not None:
-            self._measure_observations(fresh)
+        self._normalizers.after_learning()
 
     def prefetching(self) -> AbstractContextManager[None]:
         return self._replay.prefetching() if self._replay else nullcontext()
 
     def close(self) -> None:
         self._resources.close()
-
-    def _first_reward(self) -> bool:
-        """A rare first reward must set the scale before it is learned from."""
-        self._scale_is_known = self._scale_is_known or bool(self.agent.reward_scale.peak > 0)
-        if self._scale_is_known:
-            return False
-        return bool(self.journal.take("reward", np.arange(self._measured, self.journal.stop)).any())
 
     def _round(self) -> Iterator[Metrics]:
         agent, experience = self.agent, self._experience
@@ -177,57 +155,28 @@ class Updater:
             )
         return numbers
 
-    def _measure_observations(self, rows: Array) -> None:
-        statistics = self.agent.obs_statistics
-        if statistics.names:
-            leaves = {name: self.journal.take(f"obs/{name}", rows) for name in statistics.names}
-            if DESIRED in leaves and getattr(self.agent.given_settings, "hindsight", None):
-                # Achieved goals get shown as desired ones, and would be clipped if those lie in a narrower range.
-                leaves[DESIRED] = np.concatenate([leaves[DESIRED], self.journal.take(f"obs/{ACHIEVED}", rows)])
-            curious = self._curiosity.module.modules() if self._curiosity else ()
-            statistics.absorb(leaves, (*self.agent.modules(), *curious))
-
-    def _measure_rewards(self, rows: Array) -> None:
-        running, gamma, sums = self._discounted_sums, self._reading.gamma, []
-        streams, firsts, rewards = (self.journal.take(name, rows) for name in ("stream", "first", "reward"))
-        self._reading.clip_in_place(rewards)
-        if self._shaper is not None:  # The scale must fit what is learned from.
-            sources = self.journal.frames(self.journal.previous(rows), self._reading.frames)
-            whole = ~firsts & (sources[:, 0] >= self.journal.start)
-            rewards[whole] = self._shaper.rewards(rows[whole])
-        discounts = np.full(len(rows), gamma)
-        if "elapsed" in self.journal.columns:
-            discounts **= self.journal.take("elapsed", rows)
-        steps = zip(streams.tolist(), firsts.tolist(), rewards.tolist(), discounts.tolist(), strict=True)
-        for stream, first, reward, discount in steps:
-            running[stream] = 0.0 if first else discount * running[stream] + reward
-            if not first:
-                sums.append(running[stream])
-        if sums and self.agent.given_settings.normalize_reward:
-            self.agent.reward_scale.absorb(np.array(sums))
-        self._reading.reward_divisor = divisor = float(self.agent.reward_scale.divisor)
-        self._experience.return_range = (min(sums, default=0) / divisor, max(sums, default=0) / divisor)
-
     def state_dict(self) -> dict[str, Any]:
-        return self._pace.state_dict() | {
-            "updates": self.updates,
-            "learned_at": self._experience.step,
-            "rollout_used": self._rollout.used if self._rollout else 0,
-            "replay": self._replay.sampler.state_dict() if self._replay else {},
-            "curiosity": self._curiosity.state_dict() if self._curiosity else {},
-            "risk": self._risk.state_dict() if self._risk else {},
-            "kept": {name: tensor.numpy(force=True) for name, tensor in self._experience.kept.items()},
-            "return_range": self._experience.return_range,
-            "measured": self._measured,
-            "discounted_sums": np.array(self._discounted_sums),
-            "reward_divisor": self._reading.reward_divisor,
-            "sampling": self._generator.bit_generator.state,
-            "random": self._experience.random.state_dict(),
-        }
+        return (
+            self._pace.state_dict()
+            | self._normalizers.state_dict()
+            | {
+                "updates": self.updates,
+                "learned_at": self._experience.step,
+                "rollout_used": self._rollout.used if self._rollout else 0,
+                "replay": self._replay.sampler.state_dict() if self._replay else {},
+                "curiosity": self._curiosity.state_dict() if self._curiosity else {},
+                "risk": self._risk.state_dict() if self._risk else {},
+                "kept": {name: tensor.numpy(force=True) for name, tensor in self._experience.kept.items()},
+                "return_range": self._experience.return_range,
+                "sampling": self._generator.bit_generator.state,
+                "random": self._experience.random.state_dict(),
+            }
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._pace.load_state_dict(state)
-        self.due, self._experience.updates, self._measured = self._pace.due, state["updates"], state["measured"]
+        self._normalizers.load_state_dict(state)
+        self.due, self._experience.updates = self._pace.due, state["updates"]
         self._experience.step, self._experience.return_range = state["learned_at"], tuple(state["return_range"])
         if self._replay is not None:
             self._replay.sampler.load_state_dict(state["replay"])
@@ -240,8 +189,6 @@ class Updater:
         }
         if self._rollout is not None:
             self._rollout.used = state["rollout_used"]
-        self._discounted_sums = state["discounted_sums"].tolist()
-        self._reading.reward_divisor = state["reward_divisor"]
         self._generator.bit_generator.state = state["sampling"]
         self._experience.random.load_state_dict(state["random"])
 

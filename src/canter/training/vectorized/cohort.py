@@ -24,8 +24,7 @@ from canter.training.own_envs import require_count, start_on_own_envs
 from canter.training.session import Session
 from canter.training.signals import StopRequest
 from canter.training.trainee import Trainee
-from canter.training.vectorized.shared_envs import Commons, Share, slots_each
-from canter.training.world import take_step
+from canter.training.vectorized.shared_envs import MemberEnvs, SharedEnvs, slots_each
 
 
 def train_together(
@@ -44,7 +43,7 @@ class _MemberLoop(Loop):
 
     wants_saving = False
 
-    def _save_in_passing(self) -> None:
+    def _periodic_checkpoint(self) -> None:
         self.wants_saving = True
 
     def state_dict(self) -> dict[str, Any]:
@@ -63,13 +62,13 @@ class _MemberLoop(Loop):
 
 
 class _GeneratorWatch:
-    """Giving each member its own generator at every step would cost as much as the step."""
+    """Warns if the members use PyTorch's generator, since swapping it at every step would cost as much as the step."""
 
-    def __init__(self, ground: Engine) -> None:
-        self._ground, self._at_first, self._has_warned = ground, ground.generator_state, False
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._at_first, self._has_warned = engine, engine.generator_state, False
 
     def look(self) -> None:
-        if not (self._has_warned or self._ground.generator_state.equal(self._at_first)):
+        if not (self._has_warned or self._engine.generator_state.equal(self._at_first)):
             self._has_warned = True
             warn(
                 "Your code uses PyTorch's global generator outside `learn`. Vectorised runs share it there, so they "
@@ -82,7 +81,7 @@ class _Member:
     config: Config
     session: Session | None = None  # None before it has started, and after it has failed.
     envs: Envs | Curriculum | None = None
-    share: Share | None = None
+    share: MemberEnvs | None = None
     failure: Exception | None = None
     loop: _MemberLoop = field(init=False)
 
@@ -91,16 +90,16 @@ class _Cohort:
     def __init__(self, configs: Sequence[Config], resources: ExitStack) -> None:
         self.members = list(map(_Member, configs))
         self._resources, self._request = resources, StopRequest()
-        self._commons: Commons | None = None
+        self._shared: SharedEnvs | None = None
 
     def start(self, callbacks: Sequence[Iterable[Callback]], count_was_given: bool, kin: Kin) -> None:
         configs = [member.config for member in self.members]
         if slots := slots_each(configs[0]):
             if count_was_given:
                 require_count(configs[0], slots)
-            self._commons = commons = Commons(configs, slots)
-            self._resources.callback(commons.envs.close)
-            for member, share in zip(self.members, commons.shares, strict=True):
+            self._shared = shared = SharedEnvs(configs, slots)
+            self._resources.callback(shared.envs.close)
+            for member, share in zip(self.members, shared.shares, strict=True):
                 member.share = share
         self._resources.callback(self._close)
         for member, own in zip(self.members, callbacks, strict=True):
@@ -108,12 +107,12 @@ class _Cohort:
                 member.session = Session(member.config, own, _MemberLoop, request=self._request, kin=kin)
             except Exception as error:
                 member.failure = error
-        if self._commons:
-            self._commons.align([Checkpoints(each.folder.checkpoints_path) for each in self._sessions()])
+        if self._shared:
+            self._shared.align([Checkpoints(each.folder.checkpoints_path) for each in self._sessions()])
         self._each(self._alive(), lambda member: self._start(member, count_was_given))
         self._check_memory()
-        if self._commons:
-            self._commons.place()
+        if self._shared:
+            self._shared.place()
 
     def _start(self, member: _Member, count_was_given: bool) -> None:
         session, share = member.session, member.share
@@ -140,16 +139,18 @@ class _Cohort:
     def run(self) -> None:
         if not (sessions := self._sessions()):
             return
-        ground = Engine(replace(sessions[0].loop.engine.choices, compiled=False), self.members[0].config.run.seed)
+        common_engine = Engine(
+            replace(sessions[0].loop.engine.choices, compiled=False), self.members[0].config.run.seed
+        )
         with self._request.listening(), ExitStack() as noting:
             for session in sessions:
                 noting.enter_context(session.text_log.noting_warnings())
             try:
-                with ground, ExitStack() as stepping:
+                with common_engine, ExitStack() as stepping:
                     for session in sessions:
                         stepping.enter_context(session.loop.stepping())
-                    self._drive(ground)
-                if self._commons and self._request.signal is None:
+                    self._drive(common_engine)
+                if self._shared and self._request.signal is None:
                     self._save()  # Runs are wrapped up one by one, and must not need each other again.
                 self._each(self._alive(), self._finish)
             except AbandonedError:
@@ -158,39 +159,39 @@ class _Cohort:
                 self._each(self._unfinished(), self._pause)
                 self._request.leave()
 
-    def _drive(self, ground: Engine) -> None:
-        running, watch = self._unfinished(), _GeneratorWatch(ground)
+    def _drive(self, common_engine: Engine) -> None:
+        running, watch = self._unfinished(), _GeneratorWatch(common_engine)
         self._each(running, _advance)  # An evaluation may have been abandoned.
         while self._request.signal is None:
             running = [each for each in running if each.session and each.loop.running]
             if not running:
                 break
-            if self._commons is None:
+            if self._shared is None:
                 self._each(running, _step_alone)
             else:
-                self._step_together(self._commons, running)
+                self._step_together(self._shared, running)
                 self._each(running, _advance)
             if running[0].loop.wants_saving:
                 self._save()
                 watch.look()
         watch.look()
 
-    def _step_together(self, commons: Commons, running: list[_Member]) -> None:
+    def _step_together(self, shared: SharedEnvs, running: list[_Member]) -> None:
         self._each(running, _act)
         shares = [member.share for member in running if member.session and member.share]
-        if len(shares) < len(commons.shares):
-            for share in commons.shares:
+        if len(shares) < len(shared.shares):
+            for share in shared.shares:
                 if share not in shares:
                     share.rest()
-        taken, ended = commons.step()
+        taken, ended = shared.step()
         for place, member in enumerate(self.members):
-            if member.session and not commons.shares[place].has_rested:
+            if member.session and not shared.shares[place].has_rested:
                 try:
                     member.loop.engine.take_over()
                     member.loop.arrive(taken[place], ended.get(place, {}))
                 except Exception as error:
                     self._fail(member, error)
-        commons.restart(shares)
+        shared.restart(shares)
 
     def _save(self) -> None:
         def save(member: _Member) -> None:
@@ -248,7 +249,7 @@ class _Cohort:
 def _step_alone(member: _Member) -> None:
     assert member.envs is not None
     member.loop.engine.take_over()
-    take_step(member.loop, member.envs)
+    member.loop.take_step(member.envs)
     member.loop.advance()
 
 

@@ -38,21 +38,21 @@ def _saved_world(checkpoints: Checkpoints) -> dict[str, Any]:
     return {}
 
 
-class Share:
+class MemberEnvs:
     """A member's world. It rests once the member has ended or failed, since all slots must step together."""
 
     fingerprint = None
 
-    def __init__(self, commons: "Commons", rows: range) -> None:
-        self.groups, self.rows, self._commons = commons.envs.groups, rows, commons
-        whole, own = commons.envs.arrival, slice(rows.start, rows.stop)
+    def __init__(self, shared: "SharedEnvs", rows: range) -> None:
+        self.groups, self.rows, self._shared = shared.envs.groups, rows, shared
+        whole, own = shared.envs.arrival, slice(rows.start, rows.stop)
         self.arrival = Arrival(
             obs={name: leaf[own] for name, leaf in whole.obs.items()},
             mask=None if whole.mask is None else whole.mask[own],
             info={key: values[own] for key, values in whole.info.items()},
             **{name: getattr(whole, name)[own] for name in ("first", "reward", "terminated", "truncated")},
         )
-        self.actions = {name: part[own] for name, part in commons.actions.items()}
+        self.actions = {name: part[own] for name, part in shared.actions.items()}
         self.loop: Loop | None = None  # None for a member that has failed, or had finished earlier.
         self.has_rested = False
         self.saved: dict[str, Any] | None = None  # What it had in its checkpoint.
@@ -85,14 +85,14 @@ class Share:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        commons = self._commons
-        state = {COHORT: commons.name, "round": commons.round, "has_rested": self.has_rested}
-        if self is commons.keeper:
-            state |= {"envs": commons.envs.state_dict(), "episodes": commons.episodes}
+        shared = self._shared
+        state = {COHORT: shared.name, "round": shared.round, "has_rested": self.has_rested}
+        if self is shared.keeper:
+            state |= {"envs": shared.envs.state_dict(), "episodes": shared.episodes}
         return state
 
 
-class Commons:
+class SharedEnvs:
     """The last member that has not failed keeps the environment's history, and is the last to be saved."""
 
     def __init__(self, configs: Sequence[Config], slots: int) -> None:
@@ -109,13 +109,13 @@ class Commons:
             )
         parts = self.envs.codec.spaces.parts
         self.actions: dict[str, Array] = {part.name: np.zeros((count, *part.shape), part.dtype) for part in parts}
-        self.shares = [Share(self, range(start, start + slots)) for start in range(0, count, slots)]
+        self.shares = [MemberEnvs(self, range(start, start + slots)) for start in range(0, count, slots)]
         self.round, self._slots = 0, slots
         self.episodes = 0  # Those that have ended since all slots were reset.
         self._renew_at = 0  # No round before this one can be too long to replay.
 
     @property
-    def keeper(self) -> Share | None:
+    def keeper(self) -> MemberEnvs | None:
         return next((share for share in reversed(self.shares) if share.loop), None)
 
     def align(self, members: Sequence[Checkpoints]) -> None:
@@ -156,7 +156,7 @@ class Commons:
             ended.setdefault(slot // self._slots, {})[slot % self._slots] = envs.episode_info(slot)
         return (self._slots - envs.arrival.first.reshape(-1, self._slots).sum(1)).tolist(), ended
 
-    def restart(self, running: Sequence[Share]) -> None:
+    def restart(self, running: Sequence[MemberEnvs]) -> None:
         restarted: dict[int, list[int]] = {}
         for slot in self.envs.restart():
             restarted.setdefault(slot // self._slots, []).append(slot % self._slots)
@@ -171,7 +171,7 @@ class Commons:
                 self._begin_everywhere(running)
             self._renew_at = self.round + self.envs.rounds_left_to_replay
 
-    def _begin_everywhere(self, running: Sequence[Share]) -> None:
+    def _begin_everywhere(self, running: Sequence[MemberEnvs]) -> None:
         for loop in filter(None, (share.loop for share in running)):
             loop.collector.begin(range(self._slots))
 
