@@ -52,16 +52,16 @@ _HOMES = {
     "ReplaySettings": "agents.settings",
     "RolloutSettings": "agents.settings",
     "Run": "training.run",
-    "Study": "studies.study",
+    "Study": "studies.reporting.study",
     "Target": "nets.target",
     "compare": "studies.compare",
     "evaluate": "training.evaluating.evaluation",
     "export": "runs.export",
     "load": "runs.policy_file",
     "record": "training.evaluating.recording",
-    "report": "studies.report",
+    "report": "studies.reporting.report",
     "train": "training.train",
-    "tune": "studies.tune",
+    "tune": "studies.tuning.tune",
 }
 
 if TYPE_CHECKING:
@@ -74,9 +74,9 @@ if TYPE_CHECKING:
     from canter.runs.policy import Policy
     from canter.runs.policy_file import load
     from canter.studies.compare import compare
-    from canter.studies.report import report
-    from canter.studies.study import Study
-    from canter.studies.tune import tune
+    from canter.studies.reporting.report import report
+    from canter.studies.reporting.study import Study
+    from canter.studies.tuning.tune import tune
     from canter.training.callbacks import Callback
     from canter.training.evaluating.evaluation import Evaluation, evaluate
     from canter.training.evaluating.recording import record

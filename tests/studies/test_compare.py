@@ -15,7 +15,7 @@ import canter
 from canter.runs.folder import RunFolder
 from canter.studies.compare import Launch
 from canter.studies.member import members_among, read_failure, read_member, read_score
-from canter.studies.overview import Overview
+from canter.studies.progress import Overview
 
 
 def as_given(algorithms, env, **settings):

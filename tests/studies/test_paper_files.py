@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from canter.studies.outline import outline
-from canter.studies.plan import plan
+from canter.studies.planning.outline import outline
+from canter.studies.planning.plan import plan
 from canter.studies.study_file import read_study_file
 
 FILES = sorted((Path(__file__).parents[2] / "benchmarks" / "papers" / "deep").glob("*.toml"))

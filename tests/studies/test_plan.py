@@ -13,8 +13,8 @@ from small_study import Paid
 import canter
 from canter.envs.probes import CueMatching
 from canter.studies.compare import Launch
-from canter.studies.outline import outline
-from canter.studies.plan import plan
+from canter.studies.planning.outline import outline
+from canter.studies.planning.plan import plan
 
 CART, ACRO = "CartPole-v1", "Acrobot-v1"
 

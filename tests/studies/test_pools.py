@@ -14,8 +14,8 @@ from canter import CanterError, CanterWarning
 from canter.core.errors import warn
 from canter.core.settings import Settings, Share
 from canter.runs.settings import RunSettings
-from canter.studies import pools
-from canter.studies.pools import as_finished, keep_busy, open_pool
+from canter.studies.pools import pool as pools
+from canter.studies.pools.pool import as_finished, keep_busy, open_pool
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +143,7 @@ def test_each_process_sees_one_gpu_and_none_outlives_the_pool(monkeypatch, tmp_p
 
 SCRIPT = """
 import os, pathlib, subprocess, sys, time
-from canter.studies.pools import open_pool
+from canter.studies.pools.pool import open_pool
 
 with open("starts", "a") as file:
     file.write("x")

@@ -8,9 +8,9 @@ from canter import CanterError
 from canter.agents import DQN, PPO, SAC
 from canter.agents.registry import ALGORITHMS
 from canter.runs.config import resolve_config
-from canter.studies.search_space import read_space
-from canter.studies.trials import Journal, quiet_optuna
-from canter.studies.tuning_folder import TuningFolder
+from canter.studies.tuning.folder import TuningFolder
+from canter.studies.tuning.search_space import read_space
+from canter.studies.tuning.trials import Journal, quiet_optuna
 
 
 def shown(space):

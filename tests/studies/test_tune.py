@@ -17,9 +17,9 @@ import canter
 from canter import CanterError, CanterWarning
 from canter.cli import main
 from canter.core.code import load_object
-from canter.studies import trials
 from canter.studies.member import read_score
-from canter.studies.tuning_folder import TuningFolder
+from canter.studies.tuning import trials
+from canter.studies.tuning.folder import TuningFolder
 
 CODE = """
 import gymnasium

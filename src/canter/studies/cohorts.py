@@ -13,7 +13,7 @@ from canter.runs.config import resolve_config
 from canter.runs.folder import RunFolder
 from canter.studies.job import Job
 from canter.studies.member import Score, record_failure
-from canter.studies.plan import Planned
+from canter.studies.planning.plan import Planned
 from canter.training.session import without_advice
 from canter.training.vectorized.cohort import train_together
 from canter.training.vectorized.shared_envs import cohort_of, slots_each

@@ -15,15 +15,15 @@ from canter.core.settings import settings_of
 from canter.runs.files import write_error
 from canter.runs.folder import RunFolder, make_numbered
 from canter.runs.settings import RunSettings
-from canter.studies.admission import State, enrol, move_aside, state_of
 from canter.studies.cohorts import CohortJob, check_vectorizable, into_cohorts
 from canter.studies.job import BaselineJob, Job
 from canter.studies.member import Score, record_failure
-from canter.studies.outline import outline
-from canter.studies.overview import Overview
-from canter.studies.plan import Planned, plan
-from canter.studies.pools import Pool, as_finished, open_pool
-from canter.studies.rehearsal import kind_of, rehearse
+from canter.studies.planning.existing_runs import State, enrol, move_aside, state_of
+from canter.studies.planning.outline import outline
+from canter.studies.planning.plan import Planned, plan
+from canter.studies.planning.rehearsal import kind_of, rehearse
+from canter.studies.pools.pool import Pool, as_finished, open_pool
+from canter.studies.progress import Overview
 from canter.studies.settings import StudySettings
 from canter.training.callbacks import Callback, Callbacks
 from canter.training.choices import check_device
@@ -31,7 +31,7 @@ from canter.training.distributed.torchrun import refuse_torchrun
 from canter.training.evaluating.evaluation import show_return
 
 if TYPE_CHECKING:
-    from canter.studies.study import Study
+    from canter.studies.reporting.study import Study
 
 
 @overload
@@ -136,7 +136,7 @@ class Launch:
     def _see_through(self, batches: Sequence[Sequence[Planned]], pool: Pool, overview: Overview) -> None:
         by_folder = {batch[0].folder.absolute(): batch for batch in batches}
         if pool.size > 1:  # The statistics take seconds to import, and this process has nothing else to do.
-            threading.Thread(target=importlib.import_module, args=["canter.studies.study"]).start()
+            threading.Thread(target=importlib.import_module, args=["canter.studies.reporting.study"]).start()
         try:
             with overview.showing():
                 for job, future in as_finished(pool, methodcaller("run"), self._jobs(batches, overview)):
@@ -162,7 +162,7 @@ class Launch:
         return [run for run in self.runs if self.states[run] != "finished"]
 
     def study(self) -> "Study":
-        from canter.studies.study import Study  # The runs do not wait for the statistics to be imported.
+        from canter.studies.reporting.study import Study  # The runs do not wait for the statistics to be imported.
 
         return Study(self.out, [run.folder for run in self.runs])
 

@@ -6,7 +6,7 @@ from canter.cli.parser import Parser
 from canter.core.settings import Settings
 from canter.runs.settings import RunSettings
 from canter.studies.study_file import blaming, read_study_file, unshadowed
-from canter.studies.tuning_settings import TuningSettings
+from canter.studies.tuning.settings import TuningSettings
 
 _EXAMPLE = 'A TOML file such as: algorithm = "dqn", env = "CartPole-v1", steps = "50k", and perhaps a [space] table'
 
@@ -29,7 +29,7 @@ def run(words: Sequence[str]) -> int:
         arguments.file, required={"algorithm": (), "env": ("environment",)}, optional={"space": ("search_space",)}
     )
 
-    from canter.studies.tune import Tuner
+    from canter.studies.tuning.tune import Tuner
 
     given = values | typed
     with blaming(arguments.file, unshadowed(values, typed)):

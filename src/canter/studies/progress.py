@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from canter.runs.folder import RunFolder
-from canter.studies.plan import Planned
+from canter.studies.planning.plan import Planned
 
 _BAR_EVERY_SECONDS, _LINE_EVERY_SECONDS = 1.0, 30.0
 _TAIL_BYTES = 8192

@@ -14,10 +14,10 @@ from canter.analysis.panels import panels_figure
 from canter.analysis.scores import samples_of
 from canter.core.errors import SettingError
 from canter.core.settings import Count, CountOrZero, Settings
-from canter.studies.findings import Findings
-from canter.studies.results import EVAL_RETURN, RETURN, Result, natural_order
-from canter.studies.results_methods import grouped
-from canter.studies.study_text import normalization
+from canter.studies.reporting.findings import Findings
+from canter.studies.reporting.methods import grouped
+from canter.studies.reporting.results import EVAL_RETURN, RETURN, Result, natural_order
+from canter.studies.reporting.text import normalization
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,7 +13,7 @@ from canter.analysis.numbers import show_number
 from canter.core.errors import FormatError, missing_extra
 from canter.core.seeds import derive_seed
 from canter.runs.files import write_error
-from canter.studies.search_space import Choices, Point, Range, SearchSpace
+from canter.studies.tuning.search_space import Choices, Point, Range, SearchSpace
 
 try:
     import optuna

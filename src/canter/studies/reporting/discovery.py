@@ -8,7 +8,7 @@ from pathlib import Path
 from canter.core.errors import CanterError
 from canter.runs.folder import is_aside
 from canter.studies.member import members_among
-from canter.studies.results import Result, natural_order, printable, read_result
+from canter.studies.reporting.results import Result, natural_order, printable, read_result
 
 
 def read_results(folder: Path, runs: Iterable[Path] | None = None) -> tuple[list[Result], dict[Path, str]]:

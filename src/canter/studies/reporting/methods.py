@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.runs.settings import CHANGEABLE
-from canter.studies.results import Result, natural_order, printable
+from canter.studies.reporting.results import Result, natural_order, printable
 
 # These change at most the last bits of what a run learns.
 _INCIDENTAL = (CHANGEABLE - {"steps"}) | {"seed", "eval_episodes", "device", "threads", "compile"}

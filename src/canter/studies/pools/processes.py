@@ -21,14 +21,15 @@ from typing import Any, TypeVar
 
 from canter.core.errors import RunError
 from canter.envs.stepping.parcel import pack_registry
-from canter.studies.errands import Errand, Reply
-from canter.studies.worker import GRACE_SECONDS
+from canter.studies.pools.calls import Errand, Reply
+from canter.studies.pools.worker import GRACE_SECONDS
 
 Result = TypeVar("Result")
 
 _ATTEMPTS = 2
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-_COMMAND = (sys.executable, "-P", "-u", "-c", "__import__('canter.studies.worker').studies.worker.serve()")
+_SERVE = "__import__('canter.studies.pools.worker').studies.pools.worker.serve()"  # Binds no name in `__main__`.
+_COMMAND = (sys.executable, "-P", "-u", "-c", _SERVE)
 
 
 @dataclass(frozen=True)

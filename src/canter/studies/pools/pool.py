@@ -13,8 +13,8 @@ import loky
 
 from canter.core.errors import missing_extra
 from canter.runs.settings import RunSettings
-from canter.studies.errands import call_as_worker
-from canter.studies.processes import ProcessPool, Surroundings, import_path, visible_gpus
+from canter.studies.pools.calls import call_as_worker
+from canter.studies.pools.processes import ProcessPool, Surroundings, import_path, visible_gpus
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -65,7 +65,7 @@ def open_pool(
     if scheduler is not None:
         if importlib.util.find_spec("distributed") is None:
             raise missing_extra("cluster", "A scheduler")
-        from canter.studies.cluster import ClusterPool
+        from canter.studies.pools.cluster import ClusterPool
 
         pool = ClusterPool(scheduler, Path(shared_folder), needs, jobs=jobs, cores_each=cores_each, any_gpu=any_gpu)
     else:

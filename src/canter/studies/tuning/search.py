@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from canter.core.errors import RunError
 from canter.core.settings import settings_of
 from canter.runs.folder import RunFolder
-from canter.studies.leg import Leg
 from canter.studies.member import record_failure
-from canter.studies.pools import Pool, keep_busy
-from canter.studies.search_space import SearchSpace, show_settings
-from canter.studies.trials import Journal, Status, Trial
-from canter.studies.tuning_folder import TuningFolder
-from canter.studies.tuning_settings import FIRST_TRIAL_SEED, TuningSettings
+from canter.studies.pools.pool import Pool, keep_busy
+from canter.studies.tuning.folder import TuningFolder
+from canter.studies.tuning.search_space import SearchSpace, show_settings
+from canter.studies.tuning.settings import FIRST_TRIAL_SEED, TuningSettings
+from canter.studies.tuning.stage_job import Leg
+from canter.studies.tuning.trials import Journal, Status, Trial
 
 _STAGES = 3
 _MOST_FAILURES_IN_A_ROW = 10

@@ -15,7 +15,7 @@ from canter.runs.policy import Policy
 from canter.runs.record import Record, read_config
 from canter.studies.job import Job, scoring_env
 from canter.studies.member import cell_title
-from canter.studies.plan import Cell, Planned
+from canter.studies.planning.plan import Cell, Planned
 from canter.training import continuity
 from canter.training.callbacks import Callback, Training
 from canter.training.choices import choose

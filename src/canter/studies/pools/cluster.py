@@ -28,8 +28,8 @@ from distributed.deploy.cluster import Cluster
 from canter.core.errors import CanterError, RunError, SettingError, warn
 from canter.envs.stepping.parcel import pack_registry
 from canter.runs.files import write_error
-from canter.studies.errands import Errand, Reply
-from canter.studies.processes import ProcessPool, Surroundings, import_path, visible_gpus
+from canter.studies.pools.calls import Errand, Reply
+from canter.studies.pools.processes import ProcessPool, Surroundings, import_path, visible_gpus
 
 Result = TypeVar("Result")
 

@@ -11,12 +11,12 @@ from matplotlib.figure import Figure
 from canter.analysis.numbers import show_number
 from canter.analysis.style import COLOURS, render
 from canter.core.errors import SettingError
-from canter.studies import study_text
-from canter.studies.findings import Findings
-from canter.studies.results import printable
-from canter.studies.study import Study, writing
-from canter.studies.study_figures import draw_all
-from canter.studies.study_text import Sheet
+from canter.studies.reporting import text
+from canter.studies.reporting.figures import draw_all
+from canter.studies.reporting.findings import Findings
+from canter.studies.reporting.results import printable
+from canter.studies.reporting.study import Study, writing
+from canter.studies.reporting.text import Sheet
 
 _MOST_DRAWN = 2 * len(COLOURS)
 _SIGNATURE = b'<meta name="generator" content="Canter'
@@ -49,18 +49,18 @@ def _page(findings: Findings) -> str:
     return jinja.from_string(template).render(
         version=metadata.version("canter"),
         title=printable(findings.folder.resolve().name),
-        overview=study_text.overview(findings),
-        verdict=study_text.verdict(findings),
+        overview=text.overview(findings),
+        verdict=text.verdict(findings),
         is_decided=any(pair.is_conclusive for pair in findings.pairs),
-        cautions=study_text.cautions(findings),
-        explanation=study_text.explanation(findings),
-        pairs=study_text.pairs_sheet(findings),
-        scores=study_text.score_sheets(findings),
+        cautions=text.cautions(findings),
+        explanation=text.explanation(findings),
+        pairs=text.pairs_sheet(findings),
+        scores=text.score_sheets(findings),
         pictures={name: _picture(figure) for name, figure in draw_all(drawn)},
         most_drawn=None if drawn is findings else _MOST_DRAWN,
         settings=_settings_sheet(findings),
-        failed=study_text.failed_sheet(findings),
-        skipped=study_text.skipped_sheet(findings),
+        failed=text.failed_sheet(findings),
+        skipped=text.skipped_sheet(findings),
         runs=_runs_sheet(findings),
     )
 

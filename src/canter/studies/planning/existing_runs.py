@@ -13,7 +13,7 @@ from canter.runs.policy_file import PolicyFile
 from canter.runs.record import read_config
 from canter.studies.job import BaselineJob, Job
 from canter.studies.member import Score, clear_outcome, read_failure, read_member, read_score, write_member
-from canter.studies.plan import Planned
+from canter.studies.planning.plan import Planned
 from canter.training import continuity
 
 State = Literal["new", "started", "failed", "trained", "finished"]

@@ -22,9 +22,9 @@ from canter.analysis.scores import (
 from canter.analysis.style import Pen, pens_for
 from canter.core.errors import SettingError, suggestion
 from canter.core.numbers import parse_real
-from canter.studies.results import Result, natural_order, printable
-from canter.studies.results_methods import differing_settings, grouped, named, show_value
-from canter.studies.results_search import read_results
+from canter.studies.reporting.discovery import read_results
+from canter.studies.reporting.methods import differing_settings, grouped, named, show_value
+from canter.studies.reporting.results import Result, natural_order, printable
 
 _RUN_COLUMNS = ("method", "algorithm", "env", "seed", "status", "step", "score", "latest", "problem", "path")
 

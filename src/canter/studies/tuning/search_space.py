@@ -17,7 +17,7 @@ from canter.core.seeds import derive_generator
 from canter.core.settings import Setting, plain, settings_of
 from canter.runs.settings import RunSettings
 from canter.studies.member import show_grid
-from canter.studies.outline import short_name
+from canter.studies.planning.outline import short_name
 
 MOST_CHOICES = 1_000
 _CHECKED_COMBINATIONS = 64

@@ -14,9 +14,9 @@ from canter.analysis.style import format_of, save_figure
 from canter.core.errors import SettingError
 from canter.core.spreadsheet import write_csv
 from canter.runs.files import replacing, write_error
-from canter.studies import results_selection, study_figures, study_text
-from canter.studies.findings import Findings
-from canter.studies.results import printable
+from canter.studies.reporting import figures, selection, text
+from canter.studies.reporting.findings import Findings
+from canter.studies.reporting.results import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -46,7 +46,7 @@ class Study:
         paths = None if runs is None else [Path(run).expanduser() for run in runs]
         self._findings = Findings.read(self.path, paths, normalize or {})
         if not self._findings.results:
-            reasons = f"\n{study_text.skipped_sheet(self._findings)}" if self._findings.skipped else ""
+            reasons = f"\n{text.skipped_sheet(self._findings)}" if self._findings.skipped else ""
             raise SettingError(f"{self.path} holds no run that can be read. Name a run's or a study's `out`.{reasons}")
 
     @property
@@ -86,28 +86,28 @@ class Study:
 
     @property
     def verdict(self) -> str:
-        return study_text.verdict(self._findings)
+        return text.verdict(self._findings)
 
     def select(self, /, **wanted: Any) -> Self:
         """The runs with all of these settings, or this `method`, `env`, `seed` or `status`.
 
         A value is written as for `train`. A list allows any of its members, and a function decides for itself.
         """
-        results = results_selection.matching(self._findings.results, wanted, keep=True)
+        results = selection.matching(self._findings.results, wanted, keep=True)
         return self._with(replace(self._findings, results=results))
 
     def without(self, /, **unwanted: Any) -> Self:
         """The runs that `select` would leave out."""
-        results = results_selection.matching(self._findings.results, unwanted, keep=False)
+        results = selection.matching(self._findings.results, unwanted, keep=False)
         return self._with(replace(self._findings, results=results))
 
-    def best(self, count: int = 1, *, by: results_selection.Criterion = "mean", per_env: bool = False) -> Self:
+    def best(self, count: int = 1, *, by: selection.Criterion = "mean", per_env: bool = False) -> Self:
         """The `count` best settings of each algorithm, over all environments or on each.
 
         `by` is the "mean", "median" or "iqm" of the scores, the "area" under the learning curve, or a function from
         a run's table of episodes to a number. Verdicts allow for the choice.
         """
-        return self._with(self._findings.picked(results_selection.best(self._findings, count, by, per_env)))
+        return self._with(self._findings.picked(selection.best(self._findings, count, by, per_env)))
 
     def plot(self, path: str | Path | None = None, kind: str | None = None, **options: Any) -> "Figure":
         """Draws the learning "curves", the final "scores", their "overall" averages or their performance "profiles".
@@ -116,7 +116,7 @@ class Study:
         take the options `metric`, `show` ("mean", "median" or "runs"), `band` ("error", "deviation", "interval" or
         "none"), `smooth`, `cut` and `top_seeds`.
         """
-        figure = study_figures.draw(self._findings, kind, options)
+        figure = figures.draw(self._findings, kind, options)
         if path is not None:
             save_figure(figure, path)
         return figure
@@ -124,7 +124,7 @@ class Study:
     def save(self, folder: str | Path, format: str = "pdf") -> None:
         """Writes the report's figures, and the tables as CSV files in which names stay text in a spreadsheet."""
         format = format_of(f"figure.{format}")  # A wrong one is refused even if there is no figure.
-        for name, figure in study_figures.draw_all(self._findings):
+        for name, figure in figures.draw_all(self._findings):
             save_figure(figure, Path(folder, f"{name}.{format}"))
         for name in ("runs", "table", "overall", "profiles", "comparisons", "settings", "skipped"):
             table = getattr(self, name).map(lambda cell: printable(str(cell)) if isinstance(cell, Path) else cell)
@@ -132,7 +132,7 @@ class Study:
                 write_csv(table, temporary)
 
     def __str__(self) -> str:
-        return study_text.summary(self._findings)
+        return text.summary(self._findings)
 
     __repr__ = __str__
 

@@ -13,10 +13,10 @@ from canter.runs.config import Config, resolve_config
 from canter.runs.record import RECORD_TABLE, restore_settings, split_settings
 from canter.runs.settings import RunSettings
 from canter.runs.settings_file import read_settings_file
-from canter.studies.baselines import baseline_fingerprint
 from canter.studies.job import BaselineJob, Job, Scoring, scoring_source
 from canter.studies.member import Member, cell_title, show_grid
-from canter.studies.outline import OF_SCORED_ENVS, Pair, short_name
+from canter.studies.planning.baselines import baseline_fingerprint
+from canter.studies.planning.outline import OF_SCORED_ENVS, Pair, short_name
 from canter.studies.settings import MethodSettings, StudySettings
 from canter.training.callbacks import Callback
 

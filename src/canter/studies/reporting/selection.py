@@ -14,9 +14,9 @@ from canter.core.numbers import parse_whole
 from canter.core.schedule import Schedule
 from canter.runs.folder import RunFolder
 from canter.runs.logs import read_episodes
-from canter.studies.findings import Findings, score_table
-from canter.studies.results import RETURN, Result
-from canter.studies.results_methods import grouped, show_value
+from canter.studies.reporting.findings import Findings, score_table
+from canter.studies.reporting.methods import grouped, show_value
+from canter.studies.reporting.results import RETURN, Result
 
 Criterion: TypeAlias = str | Callable[[pd.DataFrame], float]
 

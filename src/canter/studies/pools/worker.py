@@ -17,7 +17,7 @@ from typing import BinaryIO
 
 import psutil
 
-from canter.studies.errands import TERMINATED, Errand
+from canter.studies.pools.calls import TERMINATED, Errand
 
 GRACE_SECONDS = 60.0  # For a run to save itself.
 _IDLE_SECONDS = 120.0  # On a cluster, nothing else tells an idle process that the user's program was killed.

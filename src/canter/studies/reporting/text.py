@@ -13,9 +13,9 @@ from canter.analysis.comparisons import MOST_FOR_ALL_PAIRS
 from canter.analysis.estimates import AVERAGES
 from canter.analysis.numbers import counted, show_number, show_p
 from canter.analysis.significance import LEVEL
-from canter.studies.findings import Findings
-from canter.studies.results import Result, printable
-from canter.studies.results_methods import differing_or_absent, grouped
+from canter.studies.reporting.findings import Findings
+from canter.studies.reporting.methods import differing_or_absent, grouped
+from canter.studies.reporting.results import Result, printable
 
 _MOST_NAMED, _MOST_PRINTED, _WIDTH = 3, 30, 100
 _ENDS = ("", "_low", "_high")

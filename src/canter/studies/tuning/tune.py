@@ -21,16 +21,16 @@ from canter.runs.settings import CHANGEABLE, OF_ONE_START, RunSettings
 from canter.runs.settings_file import read_settings_file
 from canter.studies.compare import Launch
 from canter.studies.job import Job
-from canter.studies.leg import Leg
-from canter.studies.outline import MOST_RUNS, short_name
-from canter.studies.pools import open_pool
-from canter.studies.search import Search
-from canter.studies.search_space import read_space
-from canter.studies.study import Study
-from canter.studies.trials import Journal, Trial, quiet_optuna
-from canter.studies.tuning import DEFAULT, Tuning, ranked, table_of, verdict_on, write_best
-from canter.studies.tuning_folder import TuningFolder
-from canter.studies.tuning_settings import TuningSettings
+from canter.studies.planning.outline import MOST_RUNS, short_name
+from canter.studies.pools.pool import open_pool
+from canter.studies.reporting.study import Study
+from canter.studies.tuning.folder import TuningFolder
+from canter.studies.tuning.result import DEFAULT, Tuning, ranked, table_of, verdict_on, write_best
+from canter.studies.tuning.search import Search
+from canter.studies.tuning.search_space import read_space
+from canter.studies.tuning.settings import TuningSettings
+from canter.studies.tuning.stage_job import Leg
+from canter.studies.tuning.trials import Journal, Trial, quiet_optuna
 from canter.training.callbacks import Callback
 from canter.training.choices import check_device
 from canter.training.continuity import users_code
