@@ -1,8 +1,8 @@
-import gc
 import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -97,7 +97,7 @@ def test_a_lost_workers_call_goes_on_elsewhere_once_it_has_saved(cluster, tmp_pa
 
 
 def test_runs_save_and_stop_when_the_users_program_is_killed(cluster, tmp_path):
-    Path("call").write_bytes(cluster_module.Errand.of(lingering(tmp_path), b"").call)
+    Path("call").write_bytes(cluster_module.PackedCall.of(lingering(tmp_path), b"").payload)
     script = f"""
 import pathlib, pickle
 from canter.studies.pools.pool import open_pool
@@ -168,6 +168,13 @@ def test_what_is_no_address_is_refused(scheduler):
         pass
 
 
+def test_a_client_that_cannot_start_is_closed_at_once():
+    before = set(threading.enumerate())
+    with pytest.raises(CanterError) as _keeps_it_from_being_collected, open_pool(None, "tcp://127.0.0.1:port", "study"):
+        pass
+    assert "IO loop" not in {thread.name for thread in set(threading.enumerate()) - before}
+
+
 def test_a_scheduler_that_does_not_answer_is_reported():
     with socket.socket() as silent, dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}):
         silent.bind(("127.0.0.1", 0))
@@ -175,7 +182,6 @@ def test_a_scheduler_that_does_not_answer_is_reported():
         with pytest.raises(CanterError, match="No Dask scheduler answers"), open_pool(None, address, "study"):
             pass
     assert not Path("study").exists()
-    gc.collect()  # Or the failed client might be collected while another test's starts, and block it.
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -10,15 +10,14 @@ from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from canter.core.errors import RunError, SettingError, warn
+from canter.core.errors import SettingError, warn
 from canter.core.settings import settings_of
-from canter.runs.files import write_error
-from canter.runs.folder import RunFolder, make_numbered
 from canter.runs.settings import RunSettings
 from canter.studies.cohorts import CohortJob, check_vectorizable, into_cohorts
+from canter.studies.folders import check_out, make_default_out, make_folder
 from canter.studies.job import BaselineJob, Job
 from canter.studies.member import Score, record_failure
-from canter.studies.planning.existing_runs import State, enrol, move_aside, state_of
+from canter.studies.planning.existing_runs import State, enrol, move_restarted_aside, state_of
 from canter.studies.planning.outline import outline
 from canter.studies.planning.plan import Planned, plan
 from canter.studies.planning.rehearsal import kind_of, rehearse
@@ -77,8 +76,7 @@ class Launch:
         self.failures: list[Planned] = []
         self._vectorised: set[Planned] = set()
         self.out = Path("runs", "study-0") if settings.out is None else Path(settings.out).expanduser()
-        if self.out.is_file() or RunFolder(self.out).has_run:
-            raise RunError(f"{self.out} is a file or a single run's folder. Choose another `out` for the study.")
+        check_out(self.out, "study")
         pairs = outline(algorithms, envs, shared, overrides)
         runs = plan(pairs, self.out, tuple(Callbacks(callbacks).named.values()))
         self.runs = runs if settings.index is None else [self._pick(runs, settings.index)]
@@ -114,7 +112,7 @@ class Launch:
         jobs = self.settings.jobs if self.settings.index is None else 1
         needs = list({(run.member.method, run.member.env): run.cell.job for run in waiting}.values())
         with open_pool(jobs, self.settings.scheduler if waiting else None, self.out, needs, self.demands()) as pool:
-            aside = move_aside(self.out, self.runs)
+            aside = move_restarted_aside(self.out, self.runs)
             for run in self.runs:
                 enrol(run, self.states[run])
             overview = Overview(self.runs, waiting, self.settings.progress)
@@ -172,15 +170,11 @@ class Launch:
         return f"{count:,} run{'s' * (count > 1)}{place}: {count - left:,} finished, {left:,} to go"
 
     def _make_folder(self) -> None:
-        try:
-            if self.settings.out is None:
-                self.out.parent.mkdir(exist_ok=True)
-                self.out = make_numbered(self.out.parent, "study")
-                self.runs = [replace(run, folder=self.out / run.member.place) for run in self.runs]
-                self.states = dict.fromkeys(self.runs, "new")
-            self.out.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise write_error(self.out, error) from error
+        if self.settings.out is None:
+            self.out = make_default_out("study")
+            self.runs = [replace(run, folder=self.out / run.member.place) for run in self.runs]
+            self.states = dict.fromkeys(self.runs, "new")
+        make_folder(self.out)
 
     def _jobs(
         self, batches: Sequence[Sequence[Planned]], overview: Overview

@@ -21,7 +21,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from canter.core.errors import CanterError, FormatError
-from canter.runs.files import DamagedFileError, write_atomically, write_error
+from canter.runs.files import DamagedFileError, write_atomically
+from canter.studies.folders import make_folder
 
 FORMAT_VERSION = 1
 MAX_BYTES = 50_000_000  # Over a million episodes.
@@ -32,6 +33,8 @@ _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9-]{0
 
 @dataclass(frozen=True)
 class Member:
+    """Which run of a study this is."""
+
     method: str  # As the user named it. Like `env`, it may hold any text.
     env: str
     grid: dict[str, Any]  # This run's value of each setting that the study varies for its method.
@@ -111,7 +114,7 @@ def write_failure(run: Path, text: str) -> None:
 
 
 def record_failure(run: Path, error: BaseException) -> str:
-    """Gives the cause, and where the traceback is if the error is not one of Canter's own."""
+    """Returns a message: the cause, and where the traceback is if the error is not one of Canter's own."""
     if isinstance(error, CanterError):
         write_failure(run, str(error))
         return str(error)
@@ -142,10 +145,7 @@ def _as_json(record: Member | Score) -> str:
 
 
 def _write(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise write_error(path, error) from error
+    make_folder(path.parent)
     write_atomically(path, text.encode(errors="backslashreplace"))
 
 

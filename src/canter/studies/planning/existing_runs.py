@@ -7,10 +7,11 @@ from typing import Literal
 
 from canter.core.errors import CanterError, FormatError, RunError, SettingError
 from canter.runs.checkpoints import Checkpoints
-from canter.runs.files import DamagedFileError, write_error
-from canter.runs.folder import RunFolder, place_aside
+from canter.runs.files import DamagedFileError
+from canter.runs.folder import RunFolder
 from canter.runs.policy_file import PolicyFile
 from canter.runs.record import read_config
+from canter.studies.folders import move_aside
 from canter.studies.job import BaselineJob, Job
 from canter.studies.member import Score, clear_outcome, read_failure, read_member, read_score, write_member
 from canter.studies.planning.plan import Planned
@@ -77,22 +78,15 @@ def _check_same_run(run: Planned, job: Job) -> int | None:
     return budget
 
 
-def move_aside(out: Path, runs: Sequence[Planned]) -> Path | None:
+def move_restarted_aside(out: Path, runs: Sequence[Planned]) -> Path | None:
     """Moves the earlier runs of the methods that restart to a sibling of `out`, where no report on it meets them."""
-    places = {Path(*run.member.place.parts[:2]) for run in runs if run.cell.restart}
-    if not (used := sorted(place for place in places if (out / place).exists())):
+    of_methods = {out.joinpath(*run.member.place.parts[:2]) for run in runs if run.cell.restart}
+    if not (used := sorted(filter(Path.exists, of_methods))):
         return None
-    for place in used:
-        for config in (out / place).rglob("config.toml"):
+    for folder in used:
+        for config in folder.rglob("config.toml"):
             RunFolder.claim(config.parent, "", restart=False).release()  # Refuses a run that is in progress.
-    aside = place_aside(out)
-    try:
-        for place in used:
-            (aside / place).parent.mkdir(parents=True, exist_ok=True)
-            (out / place).rename(aside / place)
-    except OSError as error:
-        raise write_error(aside, error) from error
-    return aside
+    return move_aside(out, used)
 
 
 def enrol(run: Planned, state: State) -> None:

@@ -22,7 +22,7 @@ from canter.core.settings import Settings
 from canter.envs.stepping import parcel
 
 TERMINATED = 128 + signal.SIGTERM  # The exit code of a run that was asked to stop.
-_TURN_SECONDS = 600  # A network file system takes minutes to drop the locks of a machine that is gone.
+_LOCK_TIMEOUT_SECONDS = 600  # A network file system takes minutes to drop the locks of a machine that is gone.
 _adopt_once = functools.lru_cache(maxsize=1)(parcel.adopt_registry)
 
 
@@ -32,7 +32,8 @@ class Reply:
     error: tuple[bytes, str] | None = None
     warnings: tuple[str, ...] = ()
 
-    def open(self) -> Any:
+    def unwrap(self) -> Any:
+        """Repeats the call's warnings in this process, and returns its value or raises its error."""
         for message in self.warnings:
             warn(message)
         if self.error is not None:
@@ -41,11 +42,11 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Errand:
+class PackedCall:
     """A call, with the user's code by value wherever a fresh process could not import it."""
 
-    call: bytes
-    registry: bytes
+    payload: bytes
+    registry: bytes  # Gymnasium's, with the ids that the user registered.
     typed_paths: dict[str, str]  # So that a run records `file.py:Name` as it would in the user's process.
     lock: Path | None = None  # Held during the call, so that a second attempt lets the first finish saving.
 
@@ -59,12 +60,12 @@ class Errand:
                 "Create such objects inside the class that uses them, or set jobs=1 and use no scheduler."
             ) from None
 
-    def perform(self) -> Reply:
-        with _turn(self.lock), _withholding_warnings() as messages:
+    def run(self) -> Reply:
+        with _holding(self.lock), _collecting_warnings() as messages:
             try:
                 _adopt_once(self.registry)
                 code.typed_paths.update(self.typed_paths)
-                return Reply(_dumps(call_as_worker(pickle.loads(self.call))), None, tuple(messages))
+                return Reply(_dumps(call_as_worker(pickle.loads(self.payload))), None, tuple(messages))
             except Exception as error:
                 return Reply(b"", parcel.pack_error(error), tuple(messages))
 
@@ -103,16 +104,16 @@ def _dumps(obj: Any) -> bytes:
 
 
 @contextlib.contextmanager
-def _turn(lock: Path | None) -> Iterator[None]:
+def _holding(lock: Path | None) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         if lock is not None:
             with contextlib.suppress(filelock.Timeout):  # The run then finds its folder in use, and says so.
-                held.enter_context(filelock.FileLock(lock, timeout=_TURN_SECONDS))
+                held.enter_context(filelock.FileLock(lock, timeout=_LOCK_TIMEOUT_SECONDS))
         yield
 
 
 @contextlib.contextmanager
-def _withholding_warnings() -> Iterator[list[str]]:
+def _collecting_warnings() -> Iterator[list[str]]:
     """Canter's own warnings are for the user's process, whose filters and display apply to them."""
     usual, messages = warnings.showwarning, list[str]()
 

@@ -7,7 +7,6 @@ runs in its threads would share one interpreter and one random generator, and co
 import asyncio
 import contextlib
 import functools
-import gc
 import os
 import secrets
 import shutil
@@ -27,9 +26,9 @@ from distributed.deploy.cluster import Cluster
 
 from canter.core.errors import CanterError, RunError, SettingError, warn
 from canter.envs.stepping.parcel import pack_registry
-from canter.runs.files import write_error
-from canter.studies.pools.calls import Errand, Reply
-from canter.studies.pools.processes import ProcessPool, Surroundings, import_path, visible_gpus
+from canter.studies.folders import make_folder
+from canter.studies.pools.calls import PackedCall, Reply
+from canter.studies.pools.processes import ProcessPool, ProcessSetup, import_path, visible_gpus
 
 Result = TypeVar("Result")
 
@@ -42,7 +41,7 @@ class UnfitWorkerError(RunError):
 
 
 @dataclass(frozen=True)
-class _Site:
+class _UserSetup:
     """What a worker needs to know of the user's process."""
 
     scratch: Path  # Within the shared folder, and this pool's alone.
@@ -50,7 +49,7 @@ class _Site:
     import_path: tuple[str, ...]  # Without the folders of Python and its packages, of which a worker has its own.
     versions: dict[str, str]
     any_gpu: bool
-    trial: Errand  # Does nothing but unpack the user's code.
+    load_check: PackedCall  # Does nothing but unpack the user's code, which fails if a worker cannot import it.
 
 
 class ClusterPool:
@@ -59,21 +58,21 @@ class ClusterPool:
     ) -> None:
         self._jobs, self._cores_each, self._registry = jobs, cores_each, pack_registry()
         self._running: dict[str, Any] = {}  # Dask drops a task once nothing refers to its future.
-        self._fault: CanterError | None = None
-        trial = Errand.of(functools.partial(len, [needs]), self._registry)
-        own_path = tuple(filter(_is_the_users, import_path()))
+        self._fatal_error: CanterError | None = None
+        load_check = PackedCall.of(functools.partial(len, [needs]), self._registry)
+        own_path = tuple(filter(_is_project_folder, import_path()))
         with contextlib.ExitStack() as stack:
             self._client = stack.enter_context(_connected(scheduler))
             scratch = stack.enter_context(_scratch_folder(shared_folder.absolute()))
-            self._site = _Site(scratch, os.getcwd(), own_path, _versions(), any_gpu, trial)
-            stack.callback(self._dismiss)
+            self._user = _UserSetup(scratch, os.getcwd(), own_path, _versions(), any_gpu, load_check)
+            stack.callback(self._stop_runs)
             self._check_workers()
             self._resources = stack.pop_all()
 
     @property
     def size(self) -> int:
-        if self._fault is not None:
-            raise self._fault
+        if self._fatal_error is not None:
+            raise self._fatal_error
         try:
             return self._jobs or max(1, sum(self._client.nthreads().values()) // self._cores_each)
         except (OSError, RuntimeError) as error:
@@ -81,23 +80,23 @@ class ClusterPool:
 
     def submit(self, function: Callable[..., Result], /, *args: Any) -> Future[Result]:
         key = f"canter-{secrets.token_hex(8)}"
-        errand = Errand.of(functools.partial(function, *args), self._registry, self._site.scratch / key)
+        call = PackedCall.of(functools.partial(function, *args), self._registry, self._user.scratch / key)
         future: Future[Result] = Future()
-        self._running[key] = task = self._client.submit(functools.partial(_perform, self._site, errand), key=key)
-        task.add_done_callback(functools.partial(self._settle, future))
+        self._running[key] = task = self._client.submit(functools.partial(_run_on_worker, self._user, call), key=key)
+        task.add_done_callback(functools.partial(self._resolve, future))
         return future
 
     def close(self) -> None:
         self._resources.close()
 
-    def _settle(self, future: Future[Any], task: Any) -> None:
-        """After a fault the future stays open, since the run has not failed: `size` raises it."""
+    def _resolve(self, future: Future[Any], task: Any) -> None:
+        """An error of the whole cluster is no failure of this run, so its future stays open and `size` raises it."""
         try:
-            future.set_result(self._reply_of(task).open())
+            future.set_result(self._reply_of(task).unwrap())
         except UnfitWorkerError as error:
-            self._fault = error
+            self._fatal_error = error
         except CancelledError:
-            self._fault = _lost_scheduler()
+            self._fatal_error = _lost_scheduler()
         except Exception as error:
             future.set_exception(error)
         self._running.pop(task.key, None)
@@ -115,21 +114,35 @@ class ClusterPool:
 
     def _check_workers(self) -> None:
         try:
-            findings = self._client.run(_admit_without_blocking, self._site, on_error="return")
+            answers = self._client.run(_start_pool_async, self._user, on_error="return")
         except ImportError as error:
             raise RunError(f"A worker cannot import Canter ({error}). Install it where the workers run.") from None
-        if not findings:
+        if not answers:
             warn("The cluster has no workers yet. The runs wait, and each worker is checked when it arrives.")
-        for finding in findings.values():
-            if isinstance(finding, str):
-                warn(finding)
-            elif isinstance(finding, Exception) and not isinstance(finding, CommClosedError):
-                raise finding
+        for answer in answers.values():
+            if isinstance(answer, str):
+                warn(answer)
+            elif isinstance(answer, Exception) and not isinstance(answer, CommClosedError):
+                raise answer
 
-    def _dismiss(self) -> None:
+    def _stop_runs(self) -> None:
         with contextlib.suppress(OSError, RuntimeError, ImportError):  # Workers that lose the scheduler stop anyway.
             self._client.cancel(list(self._running.values()))
-            self._client.run(_leave_without_blocking, self._site.scratch, on_error="ignore")
+            self._client.run(_close_pool_async, self._user.scratch, on_error="ignore")
+
+
+class _Client(distributed.Client):
+    """Closes itself if it cannot start, which Dask leaves to the garbage collector.
+
+    Closing takes a lock that is held while any client starts, so a collection at that moment would deadlock.
+    """
+
+    def start(self, **options: Any) -> None:
+        try:
+            super().start(**options)  # type: ignore[no-untyped-call]
+        except BaseException:
+            self.close()  # type: ignore[no-untyped-call]
+            raise
 
 
 @contextlib.contextmanager
@@ -142,10 +155,8 @@ def _connected(scheduler: Any) -> Iterator[Any]:
     advice = "Give an address such as tcp://HOST:8786, or a distributed.Client."
     if not isinstance(scheduler, Cluster) and not (isinstance(scheduler, str) and scheduler.strip()):
         raise SettingError(f"scheduler={scheduler!r} is not valid. {advice}")  # Dask would start a cluster of its own.
-    # A client that failed to connect takes Dask's lock when it is collected, and a new one starts under that lock.
-    gc.collect()
     try:
-        client = distributed.Client(scheduler, set_as_default=False)  # type: ignore[no-untyped-call]
+        client = _Client(scheduler, set_as_default=False)  # type: ignore[no-untyped-call]
     except (ValueError, TypeError) as error:
         raise SettingError(f"scheduler={scheduler!r} is not valid ({error}). {advice}") from None
     except OSError as error:
@@ -157,17 +168,14 @@ def _connected(scheduler: Any) -> Iterator[Any]:
 @contextlib.contextmanager
 def _scratch_folder(shared_folder: Path) -> Iterator[Path]:
     scratch = shared_folder / f".canter-cluster-{secrets.token_hex(8)}"
-    try:
-        scratch.mkdir(parents=True)
-    except OSError as error:
-        raise write_error(scratch, error) from error
+    make_folder(scratch)
     try:
         yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _is_the_users(folder: str) -> bool:
+def _is_project_folder(folder: str) -> bool:
     is_installed = Path(folder).name in ("site-packages", "dist-packages")
     return not is_installed and not Path(folder).is_relative_to(sysconfig.get_path("stdlib"))
 
@@ -184,71 +192,71 @@ def _versions() -> dict[str, str]:
 # The rest runs on the workers.
 
 _pools: dict[Path, ProcessPool] = {}
-_admitting = threading.Lock()
+_pools_lock = threading.Lock()
 
 
-def _perform(site: _Site, errand: Errand) -> Reply:
+def _run_on_worker(user: _UserSetup, call: PackedCall) -> Reply:
     worker = distributed.get_worker()
     task = worker.state.tasks[worker.get_current_task()]
-    _admit(site, worker)
-    reply = _pools[site.scratch].send(errand)
+    _start_pool(user, worker)
+    reply = _pools[user.scratch].send(call)
     while True:
         is_done = wait([reply], _POLL_SECONDS).done
         # The scheduler cancels the task if the user's process dies. A closing worker's goes to another.
         if task.state == "cancelled" or worker.status.name in ("closing", "closed"):
-            _leave(site.scratch)
+            _close_pool(user.scratch)
             raise distributed.Reschedule
         if is_done:
             return reply.result()
 
 
-def _admit(site: _Site, worker: Any) -> str | None:
-    """Checks this worker and starts its pool, unless that was done before. It may give a warning."""
-    with _admitting:
-        if site.scratch in _pools:
+def _start_pool(user: _UserSetup, worker: Any) -> str | None:
+    """Checks this worker and starts its pool, unless that was done before. Returns a warning for the user, if any."""
+    with _pools_lock:
+        if user.scratch in _pools:
             return None
         name, versions = f"The worker {worker.address}", _versions()
         differences = {
             package: f"{name} has {package} {versions[package]}, and this process has {version}."
-            for package, version in site.versions.items()
+            for package, version in user.versions.items()
             if versions[package] != version
         }
         for package in differences.keys() - _NUMERICAL:
             raise UnfitWorkerError(f"{differences[package]} Install the same version on every machine.")
         try:
-            (site.scratch / secrets.token_hex(8)).touch()
+            (user.scratch / secrets.token_hex(8)).touch()
         except OSError as error:
             raise UnfitWorkerError(
-                f"{name} cannot write in {site.scratch.parent} ({error.strerror}). "
+                f"{name} cannot write in {user.scratch.parent} ({error.strerror}). "
                 "Choose an `out` that every machine has mounted, at the same path."
             ) from None
-        surroundings = Surroundings(
-            site.folder if os.path.isdir(site.folder) else os.getcwd(),
-            [*import_path(), *site.import_path],
-            visible_gpus() if site.any_gpu else (),
+        setup = ProcessSetup(
+            user.folder if os.path.isdir(user.folder) else os.getcwd(),
+            [*import_path(), *user.import_path],
+            visible_gpus() if user.any_gpu else (),
         )
-        pool = ProcessPool(worker.state.nthreads, surroundings)
+        pool = ProcessPool(worker.state.nthreads, setup)
         try:
-            pool.send(site.trial).result().open()
+            pool.send(user.load_check).result().unwrap()
         except Exception as error:
             pool.close()
             raise UnfitWorkerError(
                 f"{name} cannot load your code: {error}. Install what it imports on every machine, "
                 "or keep it in a folder that they share."
             ) from None
-        _pools[site.scratch] = pool
+        _pools[user.scratch] = pool
         return f"{' '.join(differences.values())} Its runs may not repeat to the bit." if differences else None
 
 
-def _leave(scratch: Path) -> None:
-    with _admitting:  # A second caller returns only when the runs have saved themselves.
+def _close_pool(scratch: Path) -> None:
+    with _pools_lock:  # A second caller returns only when the runs have saved themselves.
         if pool := _pools.pop(scratch, None):
             pool.close()
 
 
-async def _admit_without_blocking(site: _Site, dask_worker: Any) -> str | None:
-    return await asyncio.to_thread(_admit, site, dask_worker)
+async def _start_pool_async(user: _UserSetup, dask_worker: Any) -> str | None:
+    return await asyncio.to_thread(_start_pool, user, dask_worker)
 
 
-async def _leave_without_blocking(scratch: Path) -> None:
-    await asyncio.to_thread(_leave, scratch)
+async def _close_pool_async(scratch: Path) -> None:
+    await asyncio.to_thread(_close_pool, scratch)

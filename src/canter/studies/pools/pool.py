@@ -1,4 +1,4 @@
-"""Where many runs are trained: in this process, in local processes, or on a Dask cluster."""
+"""What all pools have in common, the choice among them, and keeping one busy."""
 
 import functools
 import importlib.util
@@ -14,7 +14,7 @@ import loky
 from canter.core.errors import missing_extra
 from canter.runs.settings import RunSettings
 from canter.studies.pools.calls import call_as_worker
-from canter.studies.pools.processes import ProcessPool, Surroundings, import_path, visible_gpus
+from canter.studies.pools.processes import ProcessPool, ProcessSetup, import_path, visible_gpus
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -72,7 +72,7 @@ def open_pool(
         gpus = visible_gpus() if any_gpu else []
         cores = loky.cpu_count()  # It obeys affinity and a container's quota.
         size = jobs or max(1, min(cores // cores_each, (len(gpus) if any_gpu else len(devices)) or cores))
-        pool = SerialPool() if size == 1 else ProcessPool(size, Surroundings(os.getcwd(), import_path(), gpus))
+        pool = SerialPool() if size == 1 else ProcessPool(size, ProcessSetup(os.getcwd(), import_path(), gpus))
     with closing(pool):
         yield pool
 

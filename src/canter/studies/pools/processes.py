@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 from canter.core.errors import RunError
 from canter.envs.stepping.parcel import pack_registry
-from canter.studies.pools.calls import Errand, Reply
+from canter.studies.pools.calls import PackedCall, Reply
 from canter.studies.pools.worker import GRACE_SECONDS
 
 Result = TypeVar("Result")
@@ -33,8 +33,8 @@ _COMMAND = (sys.executable, "-P", "-u", "-c", _SERVE)
 
 
 @dataclass(frozen=True)
-class Surroundings:
-    """Where a process starts."""
+class ProcessSetup:
+    """The working folder, import path and GPU that a worker process starts with."""
 
     folder: str
     import_path: Sequence[str]
@@ -42,10 +42,10 @@ class Surroundings:
 
 
 class ProcessPool:
-    def __init__(self, size: int, surroundings: Surroundings) -> None:
+    def __init__(self, size: int, setup: ProcessSetup) -> None:
         self.size = size
         self._closed = threading.Event()
-        self._places = [_Place(surroundings, number, self._closed) for number in range(size)]
+        self._slots = [_Slot(setup, number, self._closed) for number in range(size)]
         self._free: queue.PriorityQueue[int] = queue.PriorityQueue()  # Low numbers have already started a process.
         for number in range(size):
             self._free.put(number)
@@ -56,33 +56,33 @@ class ProcessPool:
         return pack_registry()
 
     def submit(self, function: Callable[..., Result], /, *args: Any) -> Future[Result]:
-        errand = Errand.of(functools.partial(function, *args), self._registry)
-        return self._threads.submit(lambda: self._see_through(errand).open())
+        call = PackedCall.of(functools.partial(function, *args), self._registry)
+        return self._threads.submit(lambda: self._run_with_retry(call).unwrap())
 
-    def send(self, errand: Errand) -> Future[Reply]:
-        return self._threads.submit(self._see_through, errand)
+    def send(self, call: PackedCall) -> Future[Reply]:
+        return self._threads.submit(self._run_with_retry, call)
 
     def close(self) -> None:
         self._closed.set()
         try:
             self._threads.shutdown(wait=False, cancel_futures=True)
-            processes = list(filter(None, (place.ask_to_leave() for place in self._places)))
+            processes = list(filter(None, (slot.ask_to_exit() for slot in self._slots)))
             deadline = time.monotonic() + GRACE_SECONDS
             for process in processes:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(max(0.0, deadline - time.monotonic()))
         finally:  # A second Ctrl-C does not wait.
-            for place in self._places:
-                place.clear()
+            for slot in self._slots:
+                slot.kill()
             self._threads.shutdown()
 
-    def _see_through(self, errand: Errand) -> Reply:
-        place = self._places[number := self._free.get()]
+    def _run_with_retry(self, call: PackedCall) -> Reply:
+        slot = self._slots[number := self._free.get()]
         try:
             for _ in range(_ATTEMPTS):
                 with contextlib.suppress(EOFError, pickle.UnpicklingError, BrokenPipeError):
-                    return place.perform(errand)
-                status = place.clear(patience=1.0)
+                    return slot.run(call)
+                status = slot.kill(wait_seconds=1.0)
             cause = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"left with exit code {status}"
             raise RunError(
                 f"Its process {cause}, in the last of {_ATTEMPTS} attempts. It may have crashed, or run out of "
@@ -92,24 +92,24 @@ class ProcessPool:
             self._free.put(number)
 
 
-class _Place:
+class _Slot:
     """Holds one process at a time, which starts when it is needed."""
 
-    def __init__(self, surroundings: Surroundings, number: int, closed: threading.Event) -> None:
-        self._folder, self._closed, gpus = surroundings.folder, closed, surroundings.gpus
+    def __init__(self, setup: ProcessSetup, number: int, closed: threading.Event) -> None:
+        self._folder, self._closed, gpus = setup.folder, closed, setup.gpus
         self._variables = dict.fromkeys(_THREAD_VARIABLES, "1")
-        self._variables["PYTHONPATH"] = os.pathsep.join(surroundings.import_path)
+        self._variables["PYTHONPATH"] = os.pathsep.join(setup.import_path)
         if gpus:
             self._variables["CUDA_VISIBLE_DEVICES"] = gpus[number % len(gpus)]
         self._process: subprocess.Popen[bytes] | None = None
-        self._lock = threading.RLock()  # The pool closes from another thread than the one that performs.
+        self._lock = threading.RLock()  # The pool closes from another thread than the one that runs the call.
 
-    def perform(self, errand: Errand) -> Reply:
+    def run(self, call: PackedCall) -> Reply:
         with self._lock:
             if self._closed.is_set():
                 raise CancelledError
             if self._process is None or self._process.poll() is not None:
-                self.clear()
+                self.kill()
                 # In a session of its own it does not hear the terminal's Ctrl-C, so only the pool acts on that.
                 self._process = subprocess.Popen(
                     _COMMAND,
@@ -119,28 +119,28 @@ class _Place:
                     env=os.environ | self._variables,
                     start_new_session=True,
                 )
-            errands, replies = self._process.stdin, self._process.stdout
-            assert errands is not None
+            calls, replies = self._process.stdin, self._process.stdout
+            assert calls is not None
             assert replies is not None
-            errands.write(pickle.dumps(errand))
-            errands.flush()
+            calls.write(pickle.dumps(call))
+            calls.flush()
         reply: Reply = pickle.load(replies)
         return reply
 
-    def ask_to_leave(self) -> subprocess.Popen[bytes] | None:
+    def ask_to_exit(self) -> subprocess.Popen[bytes] | None:
         with self._lock, contextlib.suppress(BrokenPipeError):
             if self._process is not None and self._process.stdin is not None:
                 self._process.stdin.close()
         return self._process
 
-    def clear(self, patience: float = 0.0) -> int:
-        """Ends the process and all that it started, and gives its exit code."""
+    def kill(self, wait_seconds: float = 0.0) -> int:
+        """Ends the process and all that it started, once it has had that long to exit. Returns its exit code."""
         with self._lock:
-            process, self._process = self.ask_to_leave(), None
+            process, self._process = self.ask_to_exit(), None
             if process is None:
                 return 0
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(patience)
+                process.wait(wait_seconds)
             process.kill()
             if hasattr(os, "killpg"):
                 with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""What a pool's process does: reads errands from its input, and writes a reply to each.
+"""What a pool's process does: reads calls from its input, and writes a reply to each.
 
 The end of that input, whether the pool closed it or died, makes a run save itself and the process leave.
 """
@@ -17,26 +17,26 @@ from typing import BinaryIO
 
 import psutil
 
-from canter.studies.pools.calls import TERMINATED, Errand
+from canter.studies.pools.calls import TERMINATED, PackedCall
 
 GRACE_SECONDS = 60.0  # For a run to save itself.
 _IDLE_SECONDS = 120.0  # On a cluster, nothing else tells an idle process that the user's program was killed.
 
 
 def serve() -> None:
-    errands, replies = _take_pipes()
-    inbox: queue.SimpleQueue[Errand] = queue.SimpleQueue()
+    calls, replies = _detach_pipes()
+    inbox: queue.SimpleQueue[PackedCall] = queue.SimpleQueue()
     atexit.register(gc.freeze)  # Collecting PyTorch's modules would keep the pool waiting for a second.
     atexit.register(_kill_children)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))  # A run that is training hears it first.
-    threading.Thread(target=_listen, args=(errands, inbox), daemon=True).start()
+    threading.Thread(target=_listen, args=(calls, inbox), daemon=True).start()
     with contextlib.suppress(queue.Empty, BrokenPipeError):
         while True:
-            replies.write(pickle.dumps(inbox.get(timeout=_IDLE_SECONDS).perform()))
+            replies.write(pickle.dumps(inbox.get(timeout=_IDLE_SECONDS).run()))
             replies.flush()
 
 
-def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
+def _detach_pipes() -> tuple[BinaryIO, BinaryIO]:
     """Puts the pipes out of the reach of the user's code, whose output goes to the error stream."""
     inward, outward, nothing = os.dup(0), os.dup(1), os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)
@@ -46,11 +46,11 @@ def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
     return os.fdopen(inward, "rb", closefd=False), os.fdopen(outward, "wb", closefd=False)
 
 
-def _listen(errands: BinaryIO, inbox: queue.SimpleQueue[Errand]) -> None:
+def _listen(calls: BinaryIO, inbox: queue.SimpleQueue[PackedCall]) -> None:
     try:
         with contextlib.suppress(EOFError, pickle.UnpicklingError):
             while True:
-                inbox.put(pickle.load(errands))
+                inbox.put(pickle.load(calls))
     finally:
         this = psutil.Process()
         this.terminate()

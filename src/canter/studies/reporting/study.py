@@ -13,7 +13,8 @@ import pandas as pd
 from canter.analysis.style import format_of, save_figure
 from canter.core.errors import SettingError
 from canter.core.spreadsheet import write_csv
-from canter.runs.files import replacing, write_error
+from canter.runs.files import replacing
+from canter.studies.folders import make_folder
 from canter.studies.reporting import figures, selection, text
 from canter.studies.reporting.findings import Findings
 from canter.studies.reporting.results import printable
@@ -146,9 +147,6 @@ class Study:
 def writing(path: str | Path) -> Iterator[Path]:
     """A temporary path that then replaces `path`, in a folder that is made if need be."""
     path = Path(path).expanduser()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise write_error(path, error) from error
+    make_folder(path.parent)
     with replacing(path) as temporary:
         yield temporary

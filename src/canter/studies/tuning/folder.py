@@ -19,7 +19,7 @@ import filelock
 from canter.core.errors import RunError
 from canter.runs.files import write_error
 from canter.runs.fingerprint import code_changes
-from canter.runs.folder import RunFolder, place_aside
+from canter.studies.folders import check_out, move_aside
 
 
 class TuningFolder:
@@ -41,8 +41,7 @@ class TuningFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        if self.path.is_file() or RunFolder(self.path).has_run:
-            raise RunError(f"{self.path} is a file or a single run's folder. Choose another `out` for the tuning.")
+        check_out(self.path, "tuning")
         if self._contents and not self.journal_path.exists():
             raise RunError(
                 f"{self.path} holds {self._contents[0].name}, but no tuning's journal. Choose another `out`."
@@ -63,16 +62,7 @@ class TuningFolder:
             self.lock.release()
 
     def move_aside(self) -> Path | None:
-        if not self._contents:
-            return None
-        aside = place_aside(self.path)
-        try:
-            aside.mkdir()
-            for each in self._contents:
-                each.rename(aside / each.name)
-        except OSError as error:
-            raise write_error(aside, error) from error
-        return aside
+        return move_aside(self.path, contents) if (contents := self._contents) else None
 
     def check_same_tuning(self, before: Mapping[str, Any], now: Mapping[str, Any], allow_code_change: bool) -> None:
         """Scores of different tunings cannot be ranked together. A setting that a release added is no difference."""

@@ -14,12 +14,12 @@ from canter.core.seeds import derive_seed
 from canter.core.settings import settings_of
 from canter.core.spreadsheet import write_csv
 from canter.runs.config import resolve_config
-from canter.runs.files import replacing, write_error
-from canter.runs.folder import make_numbered
+from canter.runs.files import replacing
 from canter.runs.record import restore_settings, split_settings
 from canter.runs.settings import CHANGEABLE, OF_ONE_START, RunSettings
 from canter.runs.settings_file import read_settings_file
 from canter.studies.compare import Launch
+from canter.studies.folders import make_default_out
 from canter.studies.job import Job
 from canter.studies.planning.outline import MOST_RUNS, short_name
 from canter.studies.pools.pool import open_pool
@@ -99,7 +99,8 @@ class Tuner:
     def run(self) -> Tuning:
         if self.settings.scheduler is None and (device := self._demands[0].device) != "auto":
             check_device(device)
-        folder = TuningFolder(self._out())
+        out = self.settings.out
+        folder = TuningFolder(make_default_out("tuning") if out is None else Path(out).expanduser())
         with folder.claimed():
             self.settings.say(f"Tuning {self.listing()}")
             try:
@@ -109,15 +110,6 @@ class Tuner:
             except (KeyboardInterrupt, SystemExit):
                 print(f"The tuning is saved. To continue, run it again with out={str(folder.path)!r}.", file=sys.stderr)
                 raise
-
-    def _out(self) -> Path:
-        if self.settings.out is not None:
-            return Path(self.settings.out).expanduser()
-        try:
-            Path("runs").mkdir(exist_ok=True)
-            return make_numbered(Path("runs"), "tuning")
-        except OSError as error:
-            raise write_error(Path("runs"), error) from error
 
     def _open_journal(self, folder: TuningFolder) -> Journal:
         """One whose only results are failures gives way, since the user has come back after mending their cause."""
