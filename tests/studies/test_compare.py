@@ -15,7 +15,7 @@ import canter
 from canter.runs.folder import RunFolder
 from canter.studies.compare import Launch
 from canter.studies.member import members_among, read_failure, read_member, read_score
-from canter.studies.progress import Overview
+from canter.studies.progress import StudyProgress
 
 
 def as_given(algorithms, env, **settings):
@@ -246,8 +246,10 @@ def test_a_single_runs_folder_is_not_taken_for_a_study():
 
 def test_progress_counts_the_steps_of_runs_that_are_under_way():
     runs = Launch("ppo", "CartPole-v1", SETTINGS | {"steps": 1000, "seeds": 4}).runs
-    overview = Overview(runs, runs[1:], shown=False)
-    overview.end(overview.starting(runs[1]), failed=True)
-    overview.starting(runs[2]).folder.mkdir(parents=True)
+    progress = StudyProgress(runs, runs[1:], shown=False)
+    progress.start(runs[1])
+    progress.end(runs[1], failed=True)
+    progress.start(runs[2])
+    runs[2].folder.mkdir(parents=True)
     RunFolder(runs[2].folder).metrics_path.write_text("step,return\n200,1.0\n400,2.0\n6")
-    assert overview.describe() == (2400, "1/4 runs  1 running  1 failed  60% of the steps")
+    assert progress.describe() == (2400, "1/4 runs  1 running  1 failed  60% of the steps")

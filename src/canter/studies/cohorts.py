@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self, cast
 
 from canter.accel.kin import Kin
 from canter.core.errors import SettingError
@@ -13,7 +14,7 @@ from canter.runs.config import resolve_config
 from canter.runs.folder import RunFolder
 from canter.studies.job import Job
 from canter.studies.member import Score, record_failure
-from canter.studies.planning.plan import Planned
+from canter.studies.planning.plan import PlannedRun
 from canter.training.session import without_advice
 from canter.training.vectorized.cohort import train_together
 from canter.training.vectorized.shared_envs import cohort_of, slots_each
@@ -24,6 +25,10 @@ MOST_MEMBERS = 32  # Each keeps files open, and more would gain nothing.
 @dataclass(frozen=True)
 class CohortJob:
     jobs: tuple[Job, ...]
+
+    @classmethod
+    def of(cls, runs: Sequence[PlannedRun]) -> Self:
+        return cls(tuple(cast(Job, run.job) for run in runs))  # No baseline is in a cohort.
 
     @property
     def folder(self) -> Path:
@@ -44,7 +49,7 @@ class CohortJob:
         return outcomes
 
 
-def check_vectorizable(runs: Sequence[Planned]) -> None:
+def check_vectorizable(runs: Sequence[PlannedRun]) -> None:
     for config in filter(None, (cell.config for cell in {run.cell for run in runs})):
         for name in ("asynchronous", "env_workers", "late_reward"):
             if getattr(config.run, name):
@@ -54,28 +59,32 @@ def check_vectorizable(runs: Sequence[Planned]) -> None:
                 )
 
 
-def into_cohorts(runs: Sequence[Planned], untrained: Collection[Planned], processes: int) -> list[list[Planned]]:
-    """Of the study's `runs`, those that are `untrained`, unless one has to go on with a vector environment of its own.
+def into_cohorts(
+    runs: Sequence[PlannedRun], untrained: Collection[PlannedRun], processes: int
+) -> list[list[PlannedRun]]:
+    """Groups those of the study's `runs` that are `untrained`.
 
-    Runs that share an environment get their episodes from it, so who is with whom must not depend on interruptions.
+    Runs that share a vector environment get their episodes from it, so their grouping must not depend on interruptions:
+    one that has started stays in its cohort, and new ones are grouped as if all of `runs` were new. One that started on
+    a vector environment of its own is in no cohort.
     """
     sharing = [run for run in runs if run.cell.config and slots_each(run.cell.config)]
-    settled: dict[Hashable, list[Planned]] = {}
+    resuming: dict[Hashable, list[PlannedRun]] = {}
     new = set()
     for run in filter(untrained.__contains__, sharing):
         checkpoints = Checkpoints(RunFolder(run.folder).checkpoints_path)
         if not checkpoints.steps():
             new.add(run)
         elif earlier := cohort_of(checkpoints):
-            settled.setdefault((_kind(run), earlier), []).append(run)
+            resuming.setdefault((_kind(run), earlier), []).append(run)
     starting = ([run for run in cohort if run in new] for cohort in _divide(sharing, processes))
     others = set(untrained).difference(sharing)
-    return [*settled.values(), *filter(None, starting), *_divide([run for run in runs if run in others], processes)]
+    return [*resuming.values(), *filter(None, starting), *_divide([run for run in runs if run in others], processes)]
 
 
-def _divide(runs: Sequence[Planned], processes: int) -> list[list[Planned]]:
+def _divide(runs: Sequence[PlannedRun], processes: int) -> list[list[PlannedRun]]:
     """Into enough cohorts to keep the processes busy."""
-    kinds: dict[Hashable, list[Planned]] = {}
+    kinds: dict[Hashable, list[PlannedRun]] = {}
     for run in runs:
         kinds.setdefault(_kind(run), []).append(run)
     cohorts, parts_each = [], processes // math.gcd(processes, len(kinds))
@@ -85,7 +94,8 @@ def _divide(runs: Sequence[Planned], processes: int) -> list[list[Planned]]:
     return cohorts
 
 
-def _kind(run: Planned) -> Hashable:
+def _kind(run: PlannedRun) -> Hashable:
+    """Equal for runs that differ only in their seed and in the values of schedules."""
     assert run.cell.config is not None
     schedules = run.cell.config.agent.schedules()
     fixed = {name: value for name, value in run.member.grid.items() if name not in schedules}

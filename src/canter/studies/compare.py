@@ -8,8 +8,9 @@ from concurrent.futures import Future
 from dataclasses import replace
 from operator import methodcaller
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
+from canter.analysis.numbers import counted
 from canter.core.errors import SettingError, warn
 from canter.core.settings import settings_of
 from canter.runs.settings import RunSettings
@@ -17,12 +18,12 @@ from canter.studies.cohorts import CohortJob, check_vectorizable, into_cohorts
 from canter.studies.folders import check_out, make_default_out, make_folder
 from canter.studies.job import BaselineJob, Job
 from canter.studies.member import Score, record_failure
-from canter.studies.planning.existing_runs import State, enrol, move_restarted_aside, state_of
+from canter.studies.planning.existing_runs import State, move_restarted_aside, register, state_of
 from canter.studies.planning.outline import outline
-from canter.studies.planning.plan import Planned, plan
+from canter.studies.planning.plan import PlannedRun, plan
 from canter.studies.planning.rehearsal import kind_of, rehearse
 from canter.studies.pools.pool import Pool, as_finished, open_pool
-from canter.studies.progress import Overview
+from canter.studies.progress import StudyProgress
 from canter.studies.settings import StudySettings
 from canter.training.callbacks import Callback, Callbacks
 from canter.training.choices import check_device
@@ -56,8 +57,18 @@ def compare(algorithms: Any, envs: Any = None, **settings: Any) -> "Study | None
     return launch.study()
 
 
+class _Batch(NamedTuple):
+    """One call to the pool, and the runs that it is for."""
+
+    runs: list[PlannedRun]
+    job: Job | BaselineJob | CohortJob
+
+
 class Launch:
-    """Building it checks everything and writes nothing in `out`. `overrides` have the last word on every run."""
+    """A study that is ready to run. Building it checks everything, and writes nothing in `out`.
+
+    The tables of methods and environments override the `shared` settings, and `overrides` override them all.
+    """
 
     def __init__(
         self,
@@ -69,23 +80,24 @@ class Launch:
     ) -> None:
         refuse_torchrun("A study")
         shared, overrides = dict(shared), dict(overrides or {})
-        own = {
-            name: each.pop(name) for each in (shared, overrides) for name in settings_of(StudySettings) if name in each
-        }
+        own = {}
+        for given in (shared, overrides):
+            own |= {name: given.pop(name) for name in settings_of(StudySettings) if name in given}
         self.settings = settings = StudySettings(**own)
-        self.failures: list[Planned] = []
-        self._vectorised: set[Planned] = set()
+        self.failures: list[PlannedRun] = []
         self.out = Path("runs", "study-0") if settings.out is None else Path(settings.out).expanduser()
         check_out(self.out, "study")
-        pairs = outline(algorithms, envs, shared, overrides)
-        runs = plan(pairs, self.out, tuple(Callbacks(callbacks).named.values()))
+        pairings = outline(algorithms, envs, shared, overrides)
+        runs = plan(pairings, self.out, tuple(Callbacks(callbacks).named.values()))
         self.runs = runs if settings.index is None else [self._pick(runs, settings.index)]
-        self.states: dict[Planned, State] = {run: "new" if settings.out is None else state_of(run) for run in self.runs}
+        self.states: dict[PlannedRun, State] = {
+            run: "new" if settings.out is None else state_of(run) for run in self.runs
+        }
         if settings.vectorize:
             check_vectorizable(self.runs)
         self._devices = rehearse(self.runs, elsewhere=settings.dry_run or settings.scheduler is not None)
 
-    def _pick(self, runs: Sequence[Planned], index: int) -> Planned:
+    def _pick(self, runs: Sequence[PlannedRun], index: int) -> PlannedRun:
         if index >= len(runs):
             raise SettingError(f"index={index} is not valid: the study's runs are numbered from 0 to {len(runs) - 1}.")
         if self.settings.out is None:
@@ -114,41 +126,52 @@ class Launch:
         with open_pool(jobs, self.settings.scheduler if waiting else None, self.out, needs, self.demands()) as pool:
             aside = move_restarted_aside(self.out, self.runs)
             for run in self.runs:
-                enrol(run, self.states[run])
-            overview = Overview(self.runs, waiting, self.settings.progress)
+                register(run, self.states[run])
+            progress = StudyProgress(self.runs, waiting, self.settings.progress)
             if aside:
-                overview.say(f"The earlier runs are now in {aside}.")
+                progress.say(f"The earlier runs are now in {aside}.")
             batches = self._batches(waiting, pool.size)
-            at_once = sum(map(len, batches[: pool.size]))
-            overview.say(self._headline() + (f", {at_once} at a time" if waiting else ""))
+            at_once = sum(len(batch.runs) for batch in batches[: pool.size])
+            progress.say(self._headline() + (f", {at_once} at a time" if waiting else ""))
             if waiting:
-                self._see_through(batches, pool, overview)
+                self._run_batches(batches, pool, progress)
 
-    def _batches(self, waiting: Sequence[Planned], processes: int) -> list[list[Planned]]:
-        """The runs that each job is to take."""
+    def _batches(self, waiting: Sequence[PlannedRun], processes: int) -> list[_Batch]:
         untrained = {run for run in waiting if not run.member.baseline and self.states[run] != "trained"}
         cohorts = into_cohorts(self.runs, untrained, max(1, processes)) if self.settings.vectorize else []
-        self._vectorised = {run for cohort in cohorts for run in cohort}
-        return cohorts + [[run] for run in waiting if run not in self._vectorised]
+        in_cohorts = {run for cohort in cohorts for run in cohort}
+        together = [_Batch(cohort, CohortJob.of(cohort)) for cohort in cohorts]
+        return together + [_Batch([run], self._job_of(run)) for run in waiting if run not in in_cohorts]
 
-    def _see_through(self, batches: Sequence[Sequence[Planned]], pool: Pool, overview: Overview) -> None:
-        by_folder = {batch[0].folder.absolute(): batch for batch in batches}
+    def _job_of(self, run: PlannedRun) -> Job | BaselineJob:
+        job = run.job
+        return replace(job, trained=self.states[run] == "trained") if isinstance(job, Job) else job
+
+    def _run_batches(self, batches: Sequence[_Batch], pool: Pool, progress: StudyProgress) -> None:
+        by_folder = {batch.job.folder: batch for batch in batches}
+
+        def jobs() -> Iterator[Job | BaselineJob | CohortJob]:
+            for batch in batches:
+                for run in batch.runs:
+                    progress.start(run)
+                yield batch.job
+
         if pool.size > 1:  # The statistics take seconds to import, and this process has nothing else to do.
             threading.Thread(target=importlib.import_module, args=["canter.studies.reporting.study"]).start()
         try:
-            with overview.showing():
-                for job, future in as_finished(pool, methodcaller("run"), self._jobs(batches, overview)):
-                    self._note_end(by_folder[job.folder], future, overview)
+            with progress.showing():
+                for job, future in as_finished(pool, methodcaller("run"), jobs()):
+                    self._record_end(by_folder[job.folder], future, progress)
         except (KeyboardInterrupt, SystemExit):
             print(
-                f"Stopping with {overview.finished:,} of {overview.total:,} runs finished; those in progress save "
+                f"Stopping with {progress.finished:,} of {progress.total:,} runs finished; those in progress save "
                 f"themselves. To continue, run the same again with out={str(self.out)!r}.",
                 file=sys.stderr,
             )
             raise
 
     def demands(self) -> list[RunSettings]:
-        """The settings by which a pool is sized, with "auto" as the device that it will turn out to be."""
+        """The settings of the waiting runs, by which a pool is sized. A device of "auto" is resolved."""
         return [
             replace(cell.config.run, device=self._devices[kind_of(cell)])
             for cell in {run.cell for run in self._waiting}
@@ -156,7 +179,7 @@ class Launch:
         ]
 
     @property
-    def _waiting(self) -> list[Planned]:
+    def _waiting(self) -> list[PlannedRun]:
         return [run for run in self.runs if self.states[run] != "finished"]
 
     def study(self) -> "Study":
@@ -167,7 +190,7 @@ class Launch:
     def _headline(self) -> str:
         place = "" if self.settings.dry_run and self.settings.out is None else f" in {self.out}"
         count, left = len(self.runs), len(self._waiting)
-        return f"{count:,} run{'s' * (count > 1)}{place}: {count - left:,} finished, {left:,} to go"
+        return f"{counted(count, 'run')}{place}: {count - left:,} finished, {left:,} to go"
 
     def _make_folder(self) -> None:
         if self.settings.out is None:
@@ -176,26 +199,16 @@ class Launch:
             self.states = dict.fromkeys(self.runs, "new")
         make_folder(self.out)
 
-    def _jobs(
-        self, batches: Sequence[Sequence[Planned]], overview: Overview
-    ) -> Iterator[Job | BaselineJob | CohortJob]:
-        for batch in batches:
-            jobs: list[Any] = [overview.starting(run).job for run in batch]
-            if batch[0] in self._vectorised:
-                yield CohortJob(tuple(jobs))
-            else:
-                yield replace(jobs[0], trained=True) if self.states[batch[0]] == "trained" else jobs[0]
-
-    def _note_end(self, batch: Sequence[Planned], future: Future[Any], overview: Overview) -> None:
-        outcomes: list[Score | str]
+    def _record_end(self, batch: _Batch, future: Future[Any], progress: StudyProgress) -> None:
+        outcomes: list[Score | str]  # For each run, its score or why it failed.
         if error := future.exception():
-            outcomes = [record_failure(run.folder, error) for run in batch]
+            outcomes = [record_failure(run.folder, error) for run in batch.runs]
         else:
-            outcomes = future.result() if batch[0] in self._vectorised else [future.result()]
-        for run, outcome in zip(batch, outcomes, strict=True):
-            overview.end(run, failed=isinstance(outcome, str))
+            outcomes = future.result() if isinstance(batch.job, CohortJob) else [future.result()]
+        for run, outcome in zip(batch.runs, outcomes, strict=True):
+            progress.end(run, failed=isinstance(outcome, str))
             if isinstance(outcome, str):
                 self.failures.append(run)
                 warn(f"{run.member.title} failed: {outcome}")
             else:
-                overview.say(f"{run.member.title}: {show_return(outcome.mean)}")
+                progress.say(f"{run.member.title}: {show_return(outcome.mean)}")

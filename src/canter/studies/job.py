@@ -33,7 +33,7 @@ from canter.training.train import train
 
 @dataclass(frozen=True)
 class Scoring:
-    """Training and its evaluations never meet these episodes. With seed 0 they are those of `canter eval`."""
+    """How a run is scored. Training and its evaluations never meet these episodes; `canter eval` plays the same."""
 
     episodes: int = 100
     episode_seed: int = 0
@@ -44,7 +44,8 @@ class Scoring:
     def policy(self) -> str:
         return "sampling " * self.sampled + ("best" if self.best else "final")
 
-    def gave(self, score: Score) -> bool:
+    def matches(self, score: Score) -> bool:
+        """Whether a stored score was made in this way."""
         played = len(score.returns)
         is_whole = played == self.episodes or (score.capped > 0 and played < self.episodes)  # A cap ends the scoring.
         return is_whole and (score.policy, score.episode_seed) == (self.policy, self.episode_seed)
@@ -70,8 +71,8 @@ class Job:
         values = config.values()
         settings = {name: values[name] for name in given if name in values}
         if config.run.eval_env is not None and config.eval_source is not None:
-            settings["eval_env"] = loaded_env(config.run.eval_env, config.eval_source)
-        tasks = list(map(loaded_env, split_tasks(config.env), config.tasks))
+            settings["eval_env"] = _loaded_env(config.run.eval_env, config.eval_source)
+        tasks = list(map(_loaded_env, split_tasks(config.env), config.tasks))
         return cls(folder.absolute(), config.agent_class, tasks, settings, scoring)
 
     def keywords(self) -> dict[str, Any]:
@@ -98,7 +99,7 @@ class Job:
             engine.vouch()
         with engine, scoring_env(self.env, config.run) as env:
             score = self.scoring.play(self._policy(config), env, PolicyFile.read(folder.policy_path).step)
-        return _stored(self.folder, score)
+        return _store_score(self.folder, score)
 
     def _policy(self, config: Config) -> Policy:
         own_code = config.split()[1].keys() & settings_of(config.agent_class.Settings).keys()
@@ -123,7 +124,7 @@ class BaselineJob:
             # A copy, so that what a baseline remembers never depends on which runs shared its process.
             policy = random_policy(env, self.seed) if self.policy is None else copy.deepcopy(self.policy)
             score = self.scoring.play(policy, env, 0)
-        return _stored(self.folder, replace(score, fingerprint=self.fingerprint))
+        return _store_score(self.folder, replace(score, fingerprint=self.fingerprint))
 
 
 def scoring_source(env: Any, settings: RunSettings) -> EnvSource:
@@ -146,11 +147,12 @@ def scoring_env(env: Any, settings: RunSettings) -> Iterator[AnyEnv]:
             yield with_late_reward(made, settings.late_reward, codec, settings.info_keys)
 
 
-def loaded_env(env: Any, source: EnvSource) -> Any:
+def _loaded_env(env: Any, source: EnvSource) -> Any:
+    """The object behind "file.py:name". Anything else stays as it is."""
     return load_object(env) if isinstance(env, str) and not source.id else env
 
 
-def _stored(folder: Path, score: Score) -> Score:
+def _store_score(folder: Path, score: Score) -> Score:
     clear_outcome(folder)
     write_score(folder, score)
     return score

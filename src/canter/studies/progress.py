@@ -12,33 +12,32 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from canter.runs.folder import RunFolder
-from canter.studies.planning.plan import Planned
+from canter.studies.planning.plan import PlannedRun
 
 _BAR_EVERY_SECONDS, _LINE_EVERY_SECONDS = 1.0, 30.0
 _TAIL_BYTES = 8192
 
 
-class Overview:
-    def __init__(self, runs: Sequence[Planned], waiting: Sequence[Planned], shown: bool) -> None:
+class StudyProgress:
+    def __init__(self, runs: Sequence[PlannedRun], waiting: Sequence[PlannedRun], shown: bool) -> None:
         self.total, self.finished, self.failed = len(runs), len(runs) - len(waiting), 0
         self._shown = shown
         self._budget = sum(run.member.steps for run in runs)
         self._steps_at_start = {run: _steps_taken(run) for run in waiting}
         self._steps_left = sum(run.member.steps - taken for run, taken in self._steps_at_start.items())
-        self._running: set[Planned] = set()
+        self._running: set[PlannedRun] = set()
         self._lock = threading.Lock()
-        self._first_seen: tuple[float, int] | None = None  # Starting up says nothing of the rate.
+        self._first_seen: tuple[float, int] | None = None  # Time and steps left, once start-up is over.
 
     def say(self, text: str) -> None:
         if self._shown:
             print(text, file=sys.stderr, flush=True)
 
-    def starting(self, run: Planned) -> Planned:
+    def start(self, run: PlannedRun) -> None:
         with self._lock:
             self._running.add(run)
-        return run
 
-    def end(self, run: Planned, failed: bool) -> None:
+    def end(self, run: PlannedRun, failed: bool) -> None:
         with self._lock:
             self._running.remove(run)
             self._steps_left -= run.member.steps - self._steps_at_start[run]
@@ -76,7 +75,7 @@ class Overview:
             bar.update(bar.task_ids[0], completed=done, description=text, refresh=True)
 
     def describe(self) -> tuple[int, str]:
-        """The steps that are behind the study, and a line of text."""
+        """The steps done so far, with all those of failed runs, and a line of text."""
         with self._lock:
             gained = sum(max(0, _steps_taken(run) - self._steps_at_start[run]) for run in self._running)
             left, now = self._steps_left - gained, time.monotonic()
@@ -91,7 +90,7 @@ class Overview:
         return self._budget - left, "  ".join(facts)
 
 
-def _steps_taken(run: Planned) -> int:
+def _steps_taken(run: PlannedRun) -> int:
     """The step of the last whole row of its metrics."""
     try:
         with RunFolder(run.folder).metrics_path.open("rb") as file:

@@ -25,7 +25,7 @@ def baseline_fingerprint(policy: Callable[..., Any] | None, source: EnvSource, l
     arguments = {
         "policy": None if isinstance(owner, torch.nn.Module) else owner,
         "weights": [network.state_dict() for network in _networks(owner, _DEPTH)],
-        "sample": isinstance(owner, Policy) and getattr(owner, "sample", False),
+        "sample": isinstance(owner, Policy) and owner.sample,
         "env": (source.id, source.maker.kwargs if source.id else None, source.env_kwargs),
     }
     maker = source.maker.entry_point if source.id else source.maker

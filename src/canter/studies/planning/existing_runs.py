@@ -1,4 +1,4 @@
-"""Holds a plan against its folder before anything starts, and makes room for its runs."""
+"""Compares the planned runs with what the study's folder already holds, and prepares the folder for them."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,48 +14,50 @@ from canter.runs.record import read_config
 from canter.studies.folders import move_aside
 from canter.studies.job import BaselineJob, Job
 from canter.studies.member import Score, clear_outcome, read_failure, read_member, read_score, write_member
-from canter.studies.planning.plan import Planned
+from canter.studies.planning.plan import PlannedRun
 from canter.training import continuity
 
 State = Literal["new", "started", "failed", "trained", "finished"]
 """A trained run lacks only the score that is now asked for."""
 
 
-def state_of(run: Planned) -> State:
-    """Refuses a run whose folder holds one with other settings or other code."""
+def state_of(run: PlannedRun) -> State:
+    """How far the run has got. Raises an error if its folder holds a run with other settings or other code."""
     if run.cell.restart:
         return "new"
-    folder, job, score = RunFolder(run.folder), run.cell.job, _sound_score(run)
+    folder, job, score = RunFolder(run.folder), run.cell.job, _readable_score(run)
     unfinished: State = "failed" if read_failure(run.folder) else "started" if folder.has_run else "new"
     if isinstance(job, BaselineJob):
         if folder.has_run:
             raise RunError(f"{run.folder} holds a trained run. Give the baseline {run.member.method} another label.")
-        return "finished" if score and job.scoring.gave(score) and score.fingerprint == job.fingerprint else unfinished
+        return (
+            "finished" if score and job.scoring.matches(score) and score.fingerprint == job.fingerprint else unfinished
+        )
     if not (folder.has_run or folder.has_episodes):
         return unfinished
     if _check_same_run(run, job) != run.member.steps or not folder.has_run:
         return unfinished
     if score is not None:
-        return "finished" if job.scoring.gave(score) else "trained"
+        return "finished" if job.scoring.matches(score) else "trained"
     return "trained" if unfinished == "started" and _has_final_policy(run) else unfinished
 
 
-def _has_final_policy(run: Planned) -> bool:
+def _has_final_policy(run: PlannedRun) -> bool:
     try:
         return PolicyFile.read(RunFolder(run.folder).policy_path).step >= run.member.steps
     except CanterError:
         return False
 
 
-def _sound_score(run: Planned) -> Score | None:
+def _readable_score(run: PlannedRun) -> Score | None:
     try:
         return read_score(run.folder)
     except DamagedFileError:  # It is made again from the policy.
         return None
 
 
-def _check_same_run(run: Planned, job: Job) -> int | None:
-    """Gives the budget that the stored run had."""
+def _check_same_run(run: PlannedRun, job: Job) -> int | None:
+    """Returns the `steps` that the stored run was given, or None if its config.toml cannot be read."""
     folder, config = RunFolder(run.folder), run.config
     assert config is not None
     try:
@@ -78,7 +80,7 @@ def _check_same_run(run: Planned, job: Job) -> int | None:
     return budget
 
 
-def move_restarted_aside(out: Path, runs: Sequence[Planned]) -> Path | None:
+def move_restarted_aside(out: Path, runs: Sequence[PlannedRun]) -> Path | None:
     """Moves the earlier runs of the methods that restart to a sibling of `out`, where no report on it meets them."""
     of_methods = {out.joinpath(*run.member.place.parts[:2]) for run in runs if run.cell.restart}
     if not (used := sorted(filter(Path.exists, of_methods))):
@@ -89,7 +91,7 @@ def move_restarted_aside(out: Path, runs: Sequence[Planned]) -> Path | None:
     return move_aside(out, used)
 
 
-def enrol(run: Planned, state: State) -> None:
+def register(run: PlannedRun, state: State) -> None:
     """Records the run in the study's folder, so that a report knows of it before it starts."""
     with suppress(DamagedFileError):
         if state == "finished" and read_member(run.folder) == run.member:

@@ -31,9 +31,8 @@ class Layer:
     @classmethod
     def of(cls, table: Mapping[str, Any], place: str) -> Self:
         values = _keyed(table, place)
-        grid = dict(
-            _axes(_keyed({} if (axes := values.pop("grid", None)) is None else axes, f"The grid of {place}"), place)
-        )
+        axes = values.pop("grid", None)
+        grid = {} if axes is None else dict(_axes(_keyed(axes, f"The grid of {place}"), place))
         for name in (*values, *grid):
             if name == "seed":
                 raise SettingError("seed= is for one run. A study takes seeds=5 for seeds 0 to 4, or seeds=[3, 7].")
@@ -48,7 +47,7 @@ class Layer:
         return cls(values, grid)
 
     def __or__(self, later: "Layer") -> "Layer":
-        """The later layer has the last word on each setting, whether it fixes that or varies it."""
+        """The later layer overrides each setting that it has, whether it fixes that or varies it."""
         entries = {f"{name}.{key}" for name, each in later.values.items() if isinstance(each, Mapping) for key in each}
         kept = {name: axis for name, axis in self.grid.items() if name not in later.values and name not in entries}
         return Layer(_merged(self.values, later.values), kept | later.grid)
@@ -76,7 +75,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Pair:
+class Pairing:
     """One method on one environment."""
 
     method: str
@@ -94,25 +93,27 @@ OF_SCORED_ENVS = (*_OF_ENVIRONMENTS, *_OF_LATE_REWARDS)
 _OF_BASELINES = (*settings_of(MethodSettings), *OF_SCORED_ENVS, "config")
 
 
-def outline(algorithms: Any, envs: Any, shared: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[Pair]:
-    """The study's pairs. Their runs are counted, and no grid is expanded."""
-    pairs, runs = [], 0
-    for pair in _pairs(algorithms, envs, Layer.of(shared, "the study"), Layer.of(overrides, "the command")):
-        pairs.append(pair)
-        runs += len(pair.layer.seeds) * math.prod(map(len, pair.layer.grid.values()))
+def outline(algorithms: Any, envs: Any, shared: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[Pairing]:
+    """Each method with each of its environments. The runs are counted without expanding any grid."""
+    pairings, runs = [], 0
+    for pairing in _pairings(algorithms, envs, Layer.of(shared, "the study"), Layer.of(overrides, "the command")):
+        pairings.append(pairing)
+        runs += len(pairing.layer.seeds) * math.prod(map(len, pairing.layer.grid.values()))
         if runs > MOST_RUNS:
             raise SettingError(
                 f"The study has at least {min(runs, 10**15):,} runs, past the limit of {MOST_RUNS:,}. "
                 "Use fewer seeds or a smaller grid, or search the settings with `canter tune`."
             )
-    if all(pair.algorithm is None for pair in pairs):  # Otherwise a method that learns refuses what is unknown.
+    if all(
+        pairing.algorithm is None for pairing in pairings
+    ):  # Otherwise a method that learns refuses what is unknown.
         known = [*settings_of(RunSettings), *_OF_BASELINES, *settings_of(StudySettings), "grid"]
         for name in sorted({*shared, *overrides} - {*known}):
             raise SettingError(f"Fixed policies have no setting {name!r}.{suggestion(name, known)}")
-    return pairs
+    return pairings
 
 
-def _pairs(algorithms: Any, envs: Any, shared: Layer, overrides: Layer) -> Iterator[Pair]:
+def _pairings(algorithms: Any, envs: Any, shared: Layer, overrides: Layer) -> Iterator[Pairing]:
     study_envs = {} if envs is None else _labelled(envs, "env", _env_label)
     for position, (method, table) in enumerate(_labelled(algorithms, "algorithm", _method_label).items()):
         algorithm, policy = _algorithm_or_policy(table.pop("algorithm", method))
@@ -120,9 +121,9 @@ def _pairs(algorithms: Any, envs: Any, shared: Layer, overrides: Layer) -> Itera
         if not own_envs:
             raise SettingError(f'{method} has no environment. Give the study some, as in envs = ["CartPole-v1"].')
         on = _table(table.pop("on", {}), f"`on` of {method}")
-        for stray in on.keys() - own_envs.keys():
+        for unknown in on.keys() - own_envs.keys():
             raise SettingError(
-                f"{method} has settings on {stray!r}, where it does not run.{suggestion(stray, own_envs)}"
+                f"{method} has settings on {unknown!r}, where it does not run.{suggestion(unknown, own_envs)}"
             )
         of_method = Layer.of(table, method)
         for label, own_table in own_envs.items():
@@ -136,7 +137,7 @@ def _pairs(algorithms: Any, envs: Any, shared: Layer, overrides: Layer) -> Itera
                     if name.partition(".")[0] not in _OF_BASELINES:
                         raise SettingError(f"{method} is a fixed policy, so {name} cannot apply to it. Remove that.")
                 layer = layer.only(_OF_BASELINES)
-            yield Pair(method, position, algorithm, policy, label, env, layer)
+            yield Pairing(method, position, algorithm, policy, label, env, layer)
 
 
 def _own_envs(given: Any, labels: Container[str]) -> dict[str, dict[str, Any]]:
@@ -230,7 +231,7 @@ def _is_list(values: Any) -> bool:
 
 
 def _listed(values: Iterable[Any]) -> list[Any]:
-    """No more than it takes to pass the limit."""
+    """Cut off just past the limit on runs, so that a huge range is refused without being expanded."""
     return list(itertools.islice(values, MOST_RUNS + 1))
 
 

@@ -16,12 +16,12 @@ from canter.runs.settings_file import read_settings_file
 from canter.studies.job import BaselineJob, Job, Scoring, scoring_source
 from canter.studies.member import Member, cell_title, show_grid
 from canter.studies.planning.baselines import baseline_fingerprint
-from canter.studies.planning.outline import OF_SCORED_ENVS, Pair, short_name
+from canter.studies.planning.outline import OF_SCORED_ENVS, Pairing, short_name
 from canter.studies.settings import MethodSettings, StudySettings
 from canter.training.callbacks import Callback
 
 _OWN_KEYS = ("envs", "grid", "config", *settings_of(StudySettings), *settings_of(MethodSettings))
-# What people may well write, where no likeness of spelling would find the remedy.
+# Likely mistakes for which the nearest spelling is not the remedy.
 _HINTS = {
     "baselines": "List them among the algorithms.",
     "episodes": "Did you mean 'score_episodes'?",
@@ -45,7 +45,9 @@ class Cell:
 
 
 @dataclass(frozen=True, eq=False)
-class Planned:
+class PlannedRun:
+    """One seed of a cell."""
+
     cell: Cell
     member: Member
     folder: Path
@@ -63,49 +65,52 @@ class Planned:
         return config and replace(config, run=replace(config.run, seed=self.member.seed))
 
 
-def plan(pairs: Iterable[Pair], out: Path, callbacks: tuple[Callback, ...]) -> list[Planned]:
+def plan(pairings: Iterable[Pairing], out: Path, callbacks: tuple[Callback, ...]) -> list[PlannedRun]:
     """Seed by seed, so that half a study is already a comparison, and further seeds leave the runs' numbers alone."""
-    columns = []
-    for pair in pairs:
-        seeds = pair.layer.seeds
-        for cell in _cells(pair, callbacks):
+    by_cell = []
+    for pairing in pairings:
+        seeds = pairing.layer.seeds
+        for cell in _cells(pairing, callbacks):
             members = (replace(cell.member, seed=seed) for seed in seeds)
-            columns.append([Planned(cell, member, out / member.place) for member in members])
-    turns = (enumerate(column) for column in columns)
-    return [run for _, run in sorted(itertools.chain(*turns), key=lambda numbered: numbered[0])]
+            by_cell.append([PlannedRun(cell, member, out / member.place) for member in members])
+    numbered = itertools.chain.from_iterable(map(enumerate, by_cell))
+    return [run for _, run in sorted(numbered, key=lambda entry: entry[0])]
 
 
-def _cells(pair: Pair, callbacks: tuple[Callback, ...]) -> Iterator[Cell]:
+def _cells(pairing: Pairing, callbacks: tuple[Callback, ...]) -> Iterator[Cell]:
     places = set()
-    for point, values in pair.layer.points():
+    for point, values in pairing.layer.points():
         try:
-            cell = _cell(pair, point, values, callbacks)
+            cell = _cell(pairing, point, values, callbacks)
         except (SettingError, EnvError) as error:
-            raise SettingError(f"{error}\nThis is for {cell_title(pair.method, point, pair.env_label)}.") from None
+            raise SettingError(
+                f"{error}\nThis is for {cell_title(pairing.method, point, pairing.env_label)}."
+            ) from None
         if cell.member.place in places:
             raise SettingError(
-                f"The grid of {pair.method} has {show_grid(cell.member.grid)} twice. Keep one of them; or, for "
+                f"The grid of {pairing.method} has {show_grid(cell.member.grid)} twice. Keep one of them; or, for "
                 "different objects of one name, make a labelled method of each."
             )
         places.add(cell.member.place)
         yield cell
 
 
-def _cell(pair: Pair, point: Mapping[str, Any], values: Mapping[str, Any], callbacks: tuple[Callback, ...]) -> Cell:
+def _cell(
+    pairing: Pairing, point: Mapping[str, Any], values: Mapping[str, Any], callbacks: tuple[Callback, ...]
+) -> Cell:
     settings = dict(values)
     own = MethodSettings(**{name: settings.pop(name) for name in settings_of(MethodSettings) if name in settings})
     scoring, known = Scoring(own.score_episodes, own.score_seed, own.best, own.score_sampled), settings_of(RunSettings)
-    if not isinstance(file := settings.pop("config", None), str | Path | None):
-        raise SettingError(f"config={file!r} is not valid: it must be the path of a settings file.")
+    file = pop_config_file(settings)
     job: Job | BaselineJob
-    if pair.algorithm is None:
+    if pairing.algorithm is None:
         config, run = None, RunSettings(**_environment_in(file) | settings)
-        sources, steps = [scoring_source(pair.env, run)], 0
-        fingerprint = baseline_fingerprint(pair.policy, sources[0], run.late_reward)
-        job = BaselineJob(Path(), pair.policy, pair.env, run, 0, scoring, fingerprint)
+        sources, steps = [scoring_source(pairing.env, run)], 0
+        fingerprint = baseline_fingerprint(pairing.policy, sources[0], run.late_reward)
+        job = BaselineJob(Path(), pairing.policy, pairing.env, run, 0, scoring, fingerprint)
     else:
-        known = known | settings_of(pair.algorithm.Settings)
-        config, given = _resolve(pair, settings, file, known)
+        known = known | settings_of(pairing.algorithm.Settings)
+        config, given = _resolve(pairing, settings, file, known)
         if own.best and not config.run.eval_period:
             raise SettingError("best=True picks a policy by its evaluations, and eval_every_steps=0 makes none.")
         sources, steps = [*config.tasks, *filter(None, [config.eval_source])], config.run.steps
@@ -113,9 +118,16 @@ def _cell(pair: Pair, point: Mapping[str, Any], values: Mapping[str, Any], callb
     if any(source.is_instance for source in sources):
         raise SettingError("Each run needs an environment of its own, so give an id, a class or a function.")
     grid = {name: _as_stored(name, value, known) for name, value in point.items()}
-    return Cell(
-        Member(pair.method, pair.env_label, grid, 0, steps, config is None, pair.position), job, config, own.restart
+    member = Member(
+        pairing.method, pairing.env_label, grid, seed=0, steps=steps, baseline=config is None, position=pairing.position
     )
+    return Cell(member, job, config, own.restart)
+
+
+def pop_config_file(settings: dict[str, Any]) -> str | Path | None:
+    if not isinstance(file := settings.pop("config", None), str | Path | None):
+        raise SettingError(f"config={file!r} is not valid: it must be the path of a settings file.")
+    return file
 
 
 def _environment_in(file: str | Path | None) -> dict[str, Any]:
@@ -126,28 +138,32 @@ def _environment_in(file: str | Path | None) -> dict[str, Any]:
 
 
 def _resolve(
-    pair: Pair, settings: Mapping[str, Any], file: str | Path | None, known: Mapping[str, Setting]
+    pairing: Pairing, settings: Mapping[str, Any], file: str | Path | None, known: Mapping[str, Setting]
 ) -> tuple[Config, Sequence[str]]:
     """The run's settings, and the names of those that the user chose."""
-    assert pair.algorithm is not None
+    assert pairing.algorithm is not None
     try:
-        config = resolve_config(pair.algorithm, pair.env, settings, file)
+        config = resolve_config(pairing.algorithm, pairing.env, settings, file)
     except SettingError as error:
-        stray = next((name for name in settings if name not in known), None)
-        if stray is None:
+        unknown = next((name for name in settings if name not in known), None)
+        if unknown is None:
             for name, value in settings.items():
-                if isinstance(value, list) and str(error).startswith(f"{name}=") and _are_values(known[name], value):
+                if (
+                    isinstance(value, list)
+                    and str(error).startswith(f"{name}=")
+                    and _is_list_of_choices(known[name], value)
+                ):
                     raise SettingError(f"{name} takes one value. To try each, put the list in the grid.") from None
             raise
-        nearest = suggestion(stray, [*known, *_OWN_KEYS])
-        if hint := _HINTS.get(stray, nearest if nearest != suggestion(stray, known) else ""):
-            raise SettingError(f"A study has no setting {stray!r}. {hint.strip()}") from None
+        nearest = suggestion(unknown, [*known, *_OWN_KEYS])
+        if hint := _HINTS.get(unknown, nearest if nearest != suggestion(unknown, known) else ""):
+            raise SettingError(f"A study has no setting {unknown!r}. {hint.strip()}") from None
         raise SettingError(f"{error} A setting that only some methods have goes in their own tables.") from None
     config = replace(config, run=replace(config.run, threads=config.run.threads or 1))
     return config, [*settings, *(read_settings_file(file) if file else ())]
 
 
-def _are_values(setting: Setting, values: list[Any]) -> bool:
+def _is_list_of_choices(setting: Setting, values: list[Any]) -> bool:
     return len(values) > 1 and not setting.accepts(values) and all(map(setting.accepts, values))
 
 

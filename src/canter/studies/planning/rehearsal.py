@@ -1,4 +1,4 @@
-"""Starts one run of each kind in a temporary folder, to meet what only a built environment and agent can show."""
+"""Takes one step of each kind of run in a temporary folder, to find the errors that only show once it is built."""
 
 import tempfile
 import warnings
@@ -15,7 +15,7 @@ from canter.runs.policy import Policy
 from canter.runs.record import Record, read_config
 from canter.studies.job import Job, scoring_env
 from canter.studies.member import cell_title
-from canter.studies.planning.plan import Cell, Planned
+from canter.studies.planning.plan import Cell, PlannedRun
 from canter.training import continuity
 from canter.training.callbacks import Callback, Training
 from canter.training.choices import choose
@@ -33,13 +33,13 @@ def kind_of(cell: Cell) -> Kind:
     return cell.member.method, cell.member.env, cell.config.run.device if cell.config else ""
 
 
-def rehearse(runs: Iterable[Planned], elsewhere: bool) -> dict[Kind, str]:
-    """Gives the device that each kind will train on. `elsewhere`: the runs need not fit this machine.
+def rehearse(runs: Iterable[PlannedRun], elsewhere: bool) -> dict[Kind, str]:
+    """Returns the device that each kind will train on. With `elsewhere`, the runs need not fit this machine.
 
-    A run that is already there stands for its like, so that a change of the environment's data is noticed too.
+    For each trait one run is tried: a stored one if there is any, so that changed data in the environment is noticed.
     """
-    first: dict[Any, Planned] = {}
-    stored: dict[Any, Planned] = {}
+    first: dict[Any, PlannedRun] = {}
+    stored: dict[Any, PlannedRun] = {}
     for run in runs:
         if run.cell.config is not None and (traits := [each for each in _traits(run.cell) if each not in stored]):
             for trait in traits:
@@ -62,14 +62,14 @@ def _traits(cell: Cell) -> list[Any]:
     return [kind, *((kind, name, str(grid[name])) for name in grid if "." in name or not isinstance(grid[name], float))]
 
 
-def _record_of(run: Planned) -> Record | None:
+def _record_of(run: PlannedRun) -> Record | None:
     folder = RunFolder(run.folder)
     with suppress(FormatError, SettingError):
         return read_config(folder.config_path)[1] if folder.has_run and not run.cell.restart else None
     return None
 
 
-def _rehearse(run: Planned, elsewhere: bool) -> str:
+def _rehearse(run: PlannedRun, elsewhere: bool) -> str:
     config, job, record = run.config, run.job, _record_of(run)
     assert config is not None
     assert isinstance(job, Job)
@@ -82,7 +82,7 @@ def _rehearse(run: Planned, elsewhere: bool) -> str:
     try:
         loop = _take_one_step(job, changes)
         with scoring_env(job.env, config.run) as env:
-            _check_fit(loop.policy, env)
+            _check_can_be_scored(loop.policy, env)
     except Exception as error:
         if isinstance(error, CanterError) and not isinstance(error, EnvError | RunError):
             title = cell_title(run.member.method, run.member.grid, run.member.env)
@@ -95,28 +95,28 @@ def _rehearse(run: Planned, elsewhere: bool) -> str:
     return choose(config, next(iter(loop.agents.values())), len(loop.world.arrival.first)).device
 
 
-def _check_fit(policy: Policy, env: AnyEnv) -> None:
+def _check_can_be_scored(policy: Policy, env: AnyEnv) -> None:
     try:
         seat(policy, env, seed=0)
     except CanterError as error:
         raise SettingError(f"Its policy could not be scored. {error}") from None
 
 
-class _Enough(Exception):
+class _Stopped(Exception):
     pass
 
 
-class _Curtain(Callback):
+class _StopAtFirstStep(Callback):
     loop: Loop
 
     def on_step(self, training: Training) -> None:
         self.loop = cast(Loop, training)
-        raise _Enough
+        raise _Stopped
 
 
 def _take_one_step(job: Job, changes: dict[str, Any]) -> Loop:
-    curtain = _Curtain()
-    with tempfile.TemporaryDirectory() as out, suppress(_Enough):
-        plainly: dict[str, Any] = {"out": out, "device": "cpu", "compile": "off"}
-        train(job.algorithm, job.env, callbacks=[curtain], **job.keywords() | changes | plainly)
-    return curtain.loop
+    stopper = _StopAtFirstStep()
+    with tempfile.TemporaryDirectory() as out, suppress(_Stopped):
+        cheaply: dict[str, Any] = {"out": out, "device": "cpu", "compile": "off"}
+        train(job.algorithm, job.env, callbacks=[stopper], **job.keywords() | changes | cheaply)
+    return stopper.loop
