@@ -16,9 +16,8 @@ import tomllib
 from pathlib import Path
 
 from canter.runs.folder import RunFolder
-from canter.studies.compare import Launch
 from canter.studies.member import read_score, show_grid
-from canter.studies.study_file import read_study_file
+from canter.studies.study_file import launch_from_file
 
 HERE = Path(__file__).resolve().parent
 COLUMNS = ("method", "env", "grid", "seed", "steps", "score", "score_seed", "seconds")
@@ -107,9 +106,8 @@ def main():
     path = HERE / "results" / f"{arguments.name}.csv"
 
     with contextlib.chdir(HERE.parents[1]):  # The files name their code from the repository's root.
-        study = read_study_file(HERE / f"{arguments.name}.toml", {"algorithms": ()})
         flags = {name: value for name in ("jobs", "out") if (value := getattr(arguments, name))}
-        launch = Launch(study.pop("algorithms"), study.pop("envs", None), study, flags)
+        launch = launch_from_file(HERE / f"{arguments.name}.toml", flags)
         marks = read_marks(HERE / "marks" / f"{arguments.name}.toml", launch.runs)
         launch.runs = [run for run in launch.runs if re.search(arguments.only, " ".join(key_of(run.member)[:2]))]
         launch.runs = [run for run in launch.runs if arguments.seed in (None, run.member.seed)]

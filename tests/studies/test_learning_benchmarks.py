@@ -18,7 +18,7 @@ LEARNING = ROOT / "benchmarks" / "learning"
 @pytest.mark.parametrize("name", ["presets", "catalogue", "defaults"])
 def test_the_kept_results_are_of_the_runs_that_the_file_describes(name, monkeypatch):
     monkeypatch.chdir(ROOT)
-    script, study = runpy.run_path(str(LEARNING / "run.py")), read_study_file(LEARNING / f"{name}.toml", {})
+    script, study = runpy.run_path(str(LEARNING / "run.py")), read_study_file(LEARNING / f"{name}.toml")
     out = Path(study.pop("out"))
     runs = plan(outline(study.pop("algorithms"), study.pop("envs"), study, {}), out, ())
     results = script["read_results"](LEARNING / "results" / f"{name}.csv")

@@ -11,9 +11,8 @@ import pandas as pd
 
 from canter.analysis.intervals import mean_interval
 from canter.analysis.numbers import show_number
-from canter.studies.compare import Launch
 from canter.studies.member import read_score
-from canter.studies.study_file import read_study_file
+from canter.studies.study_file import launch_from_file
 
 HERE = Path(__file__).resolve().parent
 RESULTS = HERE / "results.csv"
@@ -21,8 +20,7 @@ PAPERS = [path.stem.removesuffix("-small") for path in sorted(HERE.glob("*-small
 
 
 def scores(paper, out, jobs):
-    study = read_study_file(HERE / f"{paper}-small.toml", {"algorithms": ()})
-    launch = Launch(study.pop("algorithms"), study.pop("envs", None), study, {"out": out / paper, "jobs": jobs})
+    launch = launch_from_file(HERE / f"{paper}-small.toml", {"out": out / paper, "jobs": jobs})
     launch.run()
     for run in launch.runs:
         member, score = run.member, read_score(run.folder)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from canter.cli.parser import Parser
 from canter.runs.settings import RunSettings
 from canter.studies.settings import MethodSettings, StudySettings
-from canter.studies.study_file import blaming, read_study_file, unshadowed
+from canter.studies.study_file import launch_from_file
 
 if TYPE_CHECKING:
     from canter.studies.compare import Launch
@@ -24,17 +24,7 @@ def run(words: Sequence[str]) -> int:
     parser.offer("The study", StudySettings)
     parser.offer("Seeds and scores", MethodSettings)
     arguments, typed = parser.read(words)
-    values = read_study_file(
-        arguments.file,
-        required={"algorithms": ("algorithm", "methods")},
-        optional={"envs": ("env", "environments", "environment")},
-    )
-
-    from canter.studies.compare import Launch
-
-    with blaming(arguments.file, unshadowed(values, typed)):
-        launch = Launch(values.pop("algorithms"), values.pop("envs", None), values, typed)
-    return run_and_summarize(launch)
+    return run_and_summarize(launch_from_file(arguments.file, typed))
 
 
 def run_and_summarize(launch: "Launch") -> int:

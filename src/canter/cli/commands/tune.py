@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from canter.cli.parser import Parser
 from canter.core.settings import Settings
 from canter.runs.settings import RunSettings
-from canter.studies.study_file import blaming, read_study_file, unshadowed
+from canter.studies.study_file import locating_errors, read_tuning_file
 from canter.studies.tuning.settings import TuningSettings
 
 _EXAMPLE = 'A TOML file such as: algorithm = "dqn", env = "CartPole-v1", steps = "50k", and perhaps a [space] table'
@@ -25,14 +25,12 @@ def run(words: Sequence[str]) -> int:
     parser.offer("The tuning", TuningSettings)
     parser.offer("Checking", Options)
     arguments, typed = parser.read(words)
-    values = read_study_file(
-        arguments.file, required={"algorithm": (), "env": ("environment",)}, optional={"space": ("search_space",)}
-    )
+    values = read_tuning_file(arguments.file)
 
     from canter.studies.tuning.tune import Tuner
 
     given = values | typed
-    with blaming(arguments.file, unshadowed(values, typed)):
+    with locating_errors(arguments.file, values, typed):
         options = Options(dry_run=given.pop("dry_run", False))
         tuner = Tuner(given.pop("algorithm"), given.pop("env"), given.pop("space", None), given)
     print(tuner.listing() if options.dry_run else tuner.run())
