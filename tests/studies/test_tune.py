@@ -128,6 +128,19 @@ def test_eval_env_decides_and_a_winner_that_does_harm_is_called_so():
     assert tomllib.loads(text)["eval_env"] == "mine.py:costly"
 
 
+def test_the_trials_and_the_comparison_can_be_scored_as_they_sample():
+    class Exploring(load_object("mine.py:Fixed")):
+        def act(self, obs, random, greedy):
+            arm = self.settings.arm if greedy else 19 - self.settings.arm
+            return canter.Decision(self.q(obs).argmax(-1) * 0 + arm)
+
+    tuning = tune([3], Exploring, score_sampled=True)
+    assert tuning.trials["score"].tolist() == [16]
+    assert sorted(tuning.study.table["mean"]) == [14, 16]
+    with pytest.raises(CanterError, match="score_sampled was True"):
+        tune([3], Exploring)
+
+
 def test_a_winner_that_was_only_lucky_is_not_believed():
     class Lucky(load_object("mine.py:Fixed")):
         def act(self, obs, random, greedy):

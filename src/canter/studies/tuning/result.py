@@ -53,7 +53,7 @@ class Tuning:
 
 
 def ranked(trials: Sequence[Trial]) -> list[Trial]:
-    finished = sorted((trial for trial in trials if trial.status == "finished"), key=lambda trial: trial.merit)
+    finished = sorted((trial for trial in trials if trial.status == "finished"), key=lambda trial: trial.rank_key)
     return [*reversed(finished), *(trial for trial in trials if trial.status != "finished")]
 
 

@@ -1,4 +1,4 @@
-"""Runs a tuning's trials. Each trains its seeds in stages, and after a stage it goes on only if it keeps up."""
+"""Runs a tuning's trials. Each trains its seeds in stages, and may be pruned after each."""
 
 import shutil
 import statistics
@@ -13,7 +13,7 @@ from canter.studies.pools.pool import Pool, keep_busy
 from canter.studies.tuning.folder import TuningFolder
 from canter.studies.tuning.search_space import SearchSpace, show_settings
 from canter.studies.tuning.settings import FIRST_TRIAL_SEED, TuningSettings
-from canter.studies.tuning.stage_job import Leg
+from canter.studies.tuning.stage_job import StageJob
 from canter.studies.tuning.trials import Journal, Status, Trial
 
 _STAGES = 3
@@ -23,37 +23,43 @@ _MOST_FAILURES_IN_A_ROW = 10
 @dataclass
 class _Stage:
     trial: Trial
-    pending: int  # Legs that have not come back.
+    pending: int  # Jobs that have not ended.
     scores: list[float] = field(default_factory=list)
     problem: str = ""
 
 
 class Search:
     def __init__(
-        self, folder: TuningFolder, journal: Journal, space: SearchSpace, settings: TuningSettings, model: Leg
+        self, folder: TuningFolder, journal: Journal, space: SearchSpace, settings: TuningSettings, template: StageJob
     ) -> None:
-        """Every leg is made from `model`, which is a whole run with the default settings."""
-        self._folder, self._journal, self._space, self._settings, self._model = folder, journal, space, settings, model
+        """Every job is made from `template`, which is a whole run with the default settings."""
+        self._folder, self._journal, self._space, self._settings, self._template = (
+            folder,
+            journal,
+            space,
+            settings,
+            template,
+        )
         self._seeds = range(FIRST_TRIAL_SEED, FIRST_TRIAL_SEED + settings.seeds)
-        self._steps, stages = model.member.steps, _STAGES if settings.prune else 1
+        self._steps, stages = template.member.steps, _STAGES if settings.prune else 1
         self._ends = [self._steps * stage // stages for stage in range(1, stages + 1)]
         trials = journal.trials()
         self._interrupted = deque(trial for trial in trials if trial.status == "running")
-        self._unasked = max(0, int(min(settings.trials, space.size)) - len(trials))
-        self.total = len(trials) + self._unasked
+        self._undrawn = max(0, int(min(settings.trials, space.size)) - len(trials))
+        self.total = len(trials) + self._undrawn
         self.done = len(trials) - len(self._interrupted)
-        self._ready: deque[Leg] = deque()
+        self._ready: deque[StageJob] = deque()
         self._stages: dict[int, _Stage] = {}
         self._failures_in_a_row = 0
 
     def run(self, pool: Pool) -> None:
-        for leg, future in keep_busy(pool, Leg.run, self._take):
-            stage = self._stages[number := leg.member.position]
+        for stage_job, future in keep_busy(pool, StageJob.run, self._next_job):
+            stage = self._stages[number := stage_job.member.position]
             stage.pending -= 1
             if (error := future.exception()) is None:
                 stage.scores.append(future.result())
             else:
-                stage.problem = record_failure(leg.job.folder, error)
+                stage.problem = record_failure(stage_job.job.folder, error)
                 others = deque(each for each in self._ready if each.member.position != number)
                 stage.pending -= len(self._ready) - len(others)
                 self._ready = others
@@ -63,37 +69,37 @@ class Search:
             if stage.problem:
                 self._end(stage.trial, "failed", stage.problem)
             else:
-                self._go_on(self._journal.report(stage.trial, leg.step, statistics.fmean(stage.scores)))
+                self._advance(self._journal.report(stage.trial, stage_job.step, statistics.fmean(stage.scores)))
 
-    def _take(self) -> Leg | None:
-        """A trial is drawn only when the others leave a place empty, so that it can learn from more of them."""
+    def _next_job(self) -> StageJob | None:
+        """A new trial is drawn only when no earlier one has a job waiting, so that the sampler knows more results."""
         while not self._ready and self._interrupted:
-            self._go_on(self._interrupted.popleft())
-        while not self._ready and self._unasked:
-            self._unasked -= 1
-            self._go_on(self._journal.ask(self._space, self._settings.seed))
+            self._advance(self._interrupted.popleft())
+        while not self._ready and self._undrawn:
+            self._undrawn -= 1
+            self._advance(self._journal.ask(self._space, self._settings.seed))
         return self._ready.popleft() if self._ready else None
 
-    def _go_on(self, trial: Trial) -> None:
+    def _advance(self, trial: Trial) -> None:
         if trial.step >= self._steps:
             self._end(trial, "finished")
         elif self._settings.prune and self._journal.is_behind(trial):
             self._end(trial, "pruned")
         else:
             try:
-                self._line_up(trial)
+                self._queue_stage(trial)
             except (ValueError, AssertionError) as error:  # A combination that the checks at the start did not meet.
                 self._end(trial, "failed", f"Its settings are not valid together. {error}")
 
-    def _line_up(self, trial: Trial) -> None:
-        known, model = settings_of(type(self._space.base)), self._model
+    def _queue_stage(self, trial: Trial) -> None:
+        known, template = settings_of(type(self._space.base)), self._template
         tuned = {name: known[name].read(value) for name, value in self._space.settings_at(trial.point).items()}
         step = min(end for end in self._ends if end > trial.step)
         for seed in self._seeds:
-            settings = {**model.job.settings, **tuned, "seed": seed}
-            job = replace(model.job, folder=self._folder.run_path(trial.number, seed), settings=settings)
+            settings = {**template.job.settings, **tuned, "seed": seed}
+            job = replace(template.job, folder=self._folder.run_path(trial.number, seed), settings=settings)
             self._ready.append(
-                Leg(job, replace(model.member, method=trial.name, seed=seed, position=trial.number), step)
+                StageJob(job, replace(template.member, method=trial.name, seed=seed, position=trial.number), step)
             )
         self._stages[trial.number] = _Stage(trial, len(self._seeds))
 

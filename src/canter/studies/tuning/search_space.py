@@ -70,7 +70,9 @@ class Range:
         number = min(max(round(drawn, 2 - math.floor(math.log10(scale))), self.low), self.high)
         if self.shape is None:
             return number
-        return _moved(self.shape, start=number, end=float(f"{self.shape.end * number / self.shape.start:.12g}"))
+        return _changed_schedule(
+            self.shape, start=number, end=float(f"{self.shape.end * number / self.shape.start:.12g}")
+        )
 
     def __str__(self) -> str:
         scale = " on a logarithmic scale" * self.log
@@ -126,7 +128,7 @@ def read_space(given: Any, base: AgentSettings, fixed: Collection[str]) -> Searc
     known = settings_of(type(base))
     if given is None:
         names = [name for name in known if name not in fixed and name not in base.inapplicable()]
-        usual = {name: dimension for name in names if (dimension := _usual_dimension(known[name], base))}
+        usual = {name: dimension for name in names if (dimension := _default_dimension(known[name], base))}
         if not usual:
             raise SettingError(f"No setting is left to search. Give a space, in which each setting has {_FORMS}.")
         return SearchSpace(usual, base)
@@ -169,7 +171,7 @@ def _check_name(name: str, known: Mapping[str, Setting], fixed: Collection[str],
 def _dimension(setting: Setting, form: Any, base: AgentSettings) -> Choices | Range:
     name = setting.name
     if isinstance(form, str) and form.strip().lower() == "auto":
-        if usual := _usual_dimension(setting, base):
+        if usual := _default_dimension(setting, base):
             return usual
         raise SettingError(f"{name} has no default range. Give it {_FORMS}.")
     if isinstance(form, Mapping):
@@ -210,7 +212,7 @@ def _range(setting: Setting, form: Mapping[Any, Any], usual: Any) -> Range:
     return Range(low, high, log, whole, shape)
 
 
-def _moved(schedule: Schedule, **changes: Any) -> str:
+def _changed_schedule(schedule: Schedule, **changes: Any) -> str:
     moved = Schedule(schedule)
     vars(moved).update(changes)
     return str(moved)
@@ -231,7 +233,7 @@ _ALTERNATIVES = {
 _EXPLORING_SHARES = (0.05, 0.2, 0.5)
 
 
-def _usual_dimension(setting: Setting, base: AgentSettings) -> Choices | Range | None:
+def _default_dimension(setting: Setting, base: AgentSettings) -> Choices | Range | None:
     """Around the value that the setting has, and without what a subclass's own rules forbid."""
     name, usual = setting.name, getattr(base, setting.name)
     kind = "lr" if name.endswith("_lr") else name
@@ -241,7 +243,9 @@ def _usual_dimension(setting: Setting, base: AgentSettings) -> Choices | Range |
     if kind in _ALTERNATIVES:
         return _allowed(setting, base, _ALTERNATIVES[kind])
     if kind == "epsilon" and isinstance(usual, Schedule) and not usual.constant:
-        return _allowed(setting, base, [_moved(usual, steps=None, share=share) for share in _EXPLORING_SHARES])
+        return _allowed(
+            setting, base, [_changed_schedule(usual, steps=None, share=share) for share in _EXPLORING_SHARES]
+        )
     if centre in (0, 1):  # These switch something off, as tau=1 and rollout_steps=1 do.
         return None
     if kind in _MULTIPLES:

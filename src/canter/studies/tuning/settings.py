@@ -19,6 +19,7 @@ class TuningSettings(Settings):
     best: bool = False  # Score each run's best-evaluated policy, in place of its latest one.
     score_episodes: Count = 100  # Episodes on which each run is scored.
     score_seed: CountOrZero = 0  # Chooses those episodes. The trials play others than the comparison.
+    score_sampled: bool = False  # In those episodes the policy draws its actions, as in training.
     seed: CountOrZero = 0  # Of the search's own draws.
     jobs: Jobs | None = None  # Runs at once. None: as many as the cores, the GPUs or the cluster hold.
     scheduler: Any | None = None  # The address of a Dask scheduler to run on.

@@ -1,4 +1,4 @@
-"""The piece of a tuning that a worker is sent. It needs no Optuna there."""
+"""The part of a tuning that a worker is sent. It does not import Optuna, so workers need not have that."""
 
 import math
 from contextlib import suppress
@@ -24,19 +24,20 @@ class _Pause(Callback):
 
 
 @dataclass(frozen=True)
-class Leg:
+class StageJob:
     """One seed of one trial, up to the end of a stage."""
 
     job: Job
     member: Member  # Its position is the trial's number.
-    step: int
+    step: int  # Where the stage ends.
 
     def run(self) -> float:
+        """Trains up to `step`, and returns the score there."""
         write_member(self.job.folder, self.member)
-        is_last, arrived = self.step == self.member.steps, False
+        is_last, has_reached_step = self.step == self.member.steps, False
         with suppress(CanterError):  # It may have come this far before an interruption.
-            arrived = PolicyFile.read(RunFolder(self.job.folder).policy_path).step >= self.step
-        score = replace(self.job, trained=arrived).run([] if is_last else [_Pause(self.step)]).mean
+            has_reached_step = PolicyFile.read(RunFolder(self.job.folder).policy_path).step >= self.step
+        score = replace(self.job, trained=has_reached_step).run([] if is_last else [_Pause(self.step)]).mean
         if not is_last:
             clear_outcome(self.job.folder)  # A report would take it for a finished run's.
         if not math.isfinite(score):

@@ -58,7 +58,7 @@ class Trial:
         return self.scores.get(self.step, math.nan)
 
     @property
-    def merit(self) -> tuple[float, float, int]:
+    def rank_key(self) -> tuple[float, float, int]:
         """Of those that end equally well, as all do that solve a task, the one that learned sooner is better."""
         return self.score, sum(self.scores.values()) / len(self.scores), -self.number
 
@@ -74,7 +74,7 @@ class Journal:
         self._path = path
         try:
             with self._writing():
-                _drop_torn_line(path)
+                _drop_partial_line(path)
                 self._storage = JournalStorage(JournalFileBackend(str(path), lock))
                 self._study = self._open()
             self.definition: dict[str, Any] | None = self._study.user_attrs.get(_NAME)
@@ -110,7 +110,7 @@ class Journal:
         seed = derive_seed(seed, "trial", len(known))
         sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS, constant_liar=True)
         copy = optuna.create_study(direction="maximize", sampler=sampler)
-        copy.add_trials(_as_worst(each) if each.state == TrialState.FAIL else each for each in known)
+        copy.add_trials(_as_pruned(each) if each.state == TrialState.FAIL else each for each in known)
         point, tried = copy.ask(distributions).params, [each.params for each in known]
         copy.sampler = optuna.samplers.RandomSampler(seed)
         while point in tried:
@@ -173,8 +173,8 @@ def _as_trial(frozen: FrozenTrial) -> Trial:
     return Trial(frozen.number, frozen.params, _STATUSES[frozen.state], dict(frozen.intermediate_values), problem)
 
 
-def _as_worst(failed: FrozenTrial) -> FrozenTrial:
-    """The sampler ignores failures, and would go back to settings that diverge. It ranks a trial like this last."""
+def _as_pruned(failed: FrozenTrial) -> FrozenTrial:
+    """The sampler ignores failed trials, and would draw their settings again. A pruned one with no score ranks last."""
     return optuna.create_trial(state=TrialState.PRUNED, params=failed.params, distributions=failed.distributions)
 
 
@@ -186,7 +186,7 @@ def _distribution(dimension: Choices | Range) -> BaseDistribution:
     return FloatDistribution(dimension.low, dimension.high, log=dimension.log)
 
 
-def _drop_torn_line(path: Path) -> None:
+def _drop_partial_line(path: Path) -> None:
     """A power cut or a full disk may leave half a line, which the next would be joined to."""
     with path.open("a+b") as file:
         file.seek(0)

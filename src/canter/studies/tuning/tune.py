@@ -22,6 +22,7 @@ from canter.studies.compare import Launch
 from canter.studies.folders import make_default_out
 from canter.studies.job import Job
 from canter.studies.planning.outline import MOST_RUNS, short_name
+from canter.studies.planning.plan import pop_config_file
 from canter.studies.pools.pool import open_pool
 from canter.studies.reporting.study import Study
 from canter.studies.tuning.folder import TuningFolder
@@ -29,14 +30,14 @@ from canter.studies.tuning.result import DEFAULT, Tuning, ranked, table_of, verd
 from canter.studies.tuning.search import Search
 from canter.studies.tuning.search_space import read_space
 from canter.studies.tuning.settings import TuningSettings
-from canter.studies.tuning.stage_job import Leg
+from canter.studies.tuning.stage_job import StageJob
 from canter.studies.tuning.trials import Journal, Trial, quiet_optuna
 from canter.training.callbacks import Callback
 from canter.training.choices import check_device
 from canter.training.continuity import users_code
 from canter.training.distributed.torchrun import refuse_torchrun
 
-_SCORING = ("best", "score_episodes", "score_seed")
+_SCORING = ("best", "score_episodes", "score_seed", "score_sampled")
 _WITHOUT_EFFECT_ON_SCORES = CHANGEABLE - {"steps", "eval_every_steps"}
 
 
@@ -112,7 +113,7 @@ class Tuner:
                 raise
 
     def _open_journal(self, folder: TuningFolder) -> Journal:
-        """One whose only results are failures gives way, since the user has come back after mending their cause."""
+        """A tuning in which every trial failed is moved aside, since the user has come back after mending the cause."""
         trials = [] if self.settings.restart else Journal(folder.journal_path, folder.lock).trials()
         has_only_failed = {trial.status for trial in trials if trial.scores or trial.problem} == {"failed"}
         if (self.settings.restart or has_only_failed) and (aside := folder.move_aside()):
@@ -125,6 +126,7 @@ class Tuner:
         return journal
 
     def _definition(self) -> dict[str, Any]:
+        """What has to stay the same for the scores of trials to be comparable."""
         stored, code = self._config.split()
         values = stored | {name: short_name(reference) for name, reference in code.items()}
         ignored = {*_WITHOUT_EFFECT_ON_SCORES, *self.space.dimensions, "seed"}
@@ -138,10 +140,10 @@ class Tuner:
 
     def _search(self, folder: TuningFolder, journal: Journal) -> list[Trial]:
         scoring = replace(self._job.scoring, episode_seed=derive_seed(self.settings.score_seed, "trials"))
-        model = Leg(replace(self._job, scoring=scoring), self._member, self._member.steps)
-        search = Search(folder, journal, self.space, self.settings, model)
+        template = StageJob(replace(self._job, scoring=scoring), self._member, self._member.steps)
+        search = Search(folder, journal, self.space, self.settings, template)
         if left := search.total - search.done:
-            with open_pool(self.settings.jobs, self.settings.scheduler, folder.path, model, self._demands) as pool:
+            with open_pool(self.settings.jobs, self.settings.scheduler, folder.path, template, self._demands) as pool:
                 self.settings.say(
                     f"{counted(left, 'trial')} to go in {folder.path}, {counted(pool.size, 'run')} at a time"
                 )
@@ -183,7 +185,7 @@ class Tuner:
 
 
 def _check_keys(algorithm: type[Agent], env: Any, fixed: Mapping[str, Any]) -> None:
-    """In the words of a single run or of a tuning, before a study could object in its own."""
+    """Refuses wrong settings here, since the messages of `Launch` would speak of a study."""
     known = [*settings_of(RunSettings), *settings_of(algorithm.Settings), "config"]
     for name in fixed:
         if name == "grid":
@@ -195,9 +197,9 @@ def _check_keys(algorithm: type[Agent], env: Any, fixed: Mapping[str, Any]) -> N
             raise SettingError(f"A tuning has no setting {name!r}.{hint}")
     if env is None:
         raise SettingError("tune needs an environment.")
-    if not isinstance(file := fixed.get("config"), str | Path | None):
-        raise SettingError(f"config={file!r} is not valid: it must be the path of a settings file.")
-    resolve_config(algorithm, env, {name: value for name, value in fixed.items() if name != "config"}, file)
+    settings = dict(fixed)
+    file = pop_config_file(settings)
+    resolve_config(algorithm, env, settings, file)
 
 
 def _is_text(value: Any) -> bool:
