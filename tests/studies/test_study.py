@@ -122,6 +122,10 @@ def test_selecting_by_settings_however_they_are_written(varied, wanted, numbers)
     assert sorted(varied.without(**wanted).runs["score"]) == sorted({1, 2, 3} - set(numbers))
 
 
+def test_no_condition_leaves_every_run(varied):
+    assert len(varied.select().runs) == len(varied.without().runs) == 3
+
+
 def test_a_selection_that_finds_nothing_says_what_there_is(varied):
     with pytest.raises(canter.CanterError, match=r"No run has lr=5.*0\.01"):
         varied.select(lr=5)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from canter.analysis.estimates import Strata, bootstrap, mean, mean_difference, probability_of_improvement
 from canter.analysis.intervals import difference_interval
-from canter.analysis.scores import Samples, mean_of_each
+from canter.analysis.scores import Samples, elementwise_mean
 from canter.analysis.significance import LEVEL, holm, permutation_test, seed_test, welch_test
 
 MOST_FOR_ALL_PAIRS = 10  # With more methods, only the leader is compared with each of the others.
@@ -46,7 +46,7 @@ class Pair:
         return self.p_holm <= LEVEL
 
     @property
-    def is_apart(self) -> bool:
+    def dominates(self) -> bool:
         """Whether its worst run beats the other's best, on every environment."""
         return all(a.min() > b.max() for a, b in zip(self.first, self.second, strict=True))
 
@@ -64,12 +64,15 @@ def judge(raw: Samples, normalized: Samples, baselines: Baselines | None = None,
     """
     ranked, fixed = ranking(normalized), baselines or Baselines({}, {})
     methods = max(len(ranked), chosen_from)
-    names = list(itertools.combinations(ranked, 2)) if len(ranked) <= MOST_FOR_ALL_PAIRS else _with_leader(ranked)
+    if len(ranked) <= MOST_FOR_ALL_PAIRS:
+        names = list(itertools.combinations(ranked, 2))
+    else:
+        names = [(ranked[0], other) for other in ranked[1:]]
     pairs = []
     for one, other in names:
         if shared := [env for env in raw[one] if env in raw[other]]:
             scores, episodes = (raw, fixed.raw) if len(shared) == 1 else (normalized, fixed.normalized)
-            pairs.append(_pair([one, other], shared, scores, episodes))
+            pairs.append(_test_pair([one, other], shared, scores, episodes))
     family = math.comb(methods, 2) if len(names) < math.comb(methods, 2) else 0
     corrected = holm([pair.p for pair in pairs], family)
     return [replace(pair, p_holm=float(p)) for pair, p in zip(pairs, corrected, strict=True)]
@@ -79,16 +82,12 @@ def table_of_pairs(pairs: list[Pair]) -> pd.DataFrame:
     return pd.DataFrame(map(_row, pairs), columns=_COLUMNS)
 
 
-def _with_leader(ranked: list[str]) -> list[tuple[str, str]]:
-    return [(ranked[0], other) for other in ranked[1:]]
-
-
-def _pair(names: list[str], envs: list[str], scores: Samples, of_baselines: Samples) -> Pair:
+def _test_pair(names: list[str], envs: list[str], scores: Samples, of_baselines: Samples) -> Pair:
     strata = {name: [scores[name][env] for env in envs] for name in names}
     if mean_difference(*strata.values()) < 0:
         names = names[::-1]
     first, second = (strata[name] for name in names)
-    episodes = [mean_of_each([of_baselines[name][env] for env in envs]) for name in names if name in of_baselines]
+    episodes = [elementwise_mean([of_baselines[name][env] for env in envs]) for name in names if name in of_baselines]
     if len(envs) > 1:
         p = permutation_test(first, second)
     else:

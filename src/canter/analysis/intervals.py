@@ -11,7 +11,7 @@ from canter.core.errors import SettingError
 def mean_interval(values: ArrayLike, level: float = 0.95) -> tuple[float, float]:
     """Student's t-interval of the mean. NaNs if there are fewer than two values, or one that is not finite."""
     sample = np.asarray(values, dtype=np.float64).ravel()
-    if not _is_enough(sample):
+    if not _has_interval(sample):
         return math.nan, math.nan
     return _around(sample.mean(), sample.std(ddof=1) / math.sqrt(sample.size), sample.size - 1, level)
 
@@ -24,7 +24,7 @@ def difference_interval(first: ArrayLike, second: ArrayLike, level: float = 0.95
 def welch_terms(first: ArrayLike, second: ArrayLike) -> tuple[float, float, float]:
     """The difference of the means, its standard error, and Satterthwaite's degrees of freedom."""
     a, b = (np.asarray(values, dtype=np.float64).ravel() for values in (first, second))
-    if not (_is_enough(a) and _is_enough(b)):
+    if not (_has_interval(a) and _has_interval(b)):
         return math.nan, math.nan, math.nan
     # Counted from one of the values, equal numbers have the same mean and no variance, with no rounding error.
     a, b = a - a[0], b - a[0]
@@ -48,5 +48,5 @@ def _around(estimate: float, standard_error: float, degrees: float, level: float
     return float(estimate - margin), float(estimate + margin)
 
 
-def _is_enough(sample: np.ndarray) -> bool:
+def _has_interval(sample: np.ndarray) -> bool:
     return sample.size > 1 and bool(np.isfinite(sample).all())

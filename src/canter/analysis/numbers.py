@@ -1,4 +1,4 @@
-"""Results as people read them."""
+"""Formats scores, p-values and counts for people to read."""
 
 import math
 from collections.abc import Iterable
@@ -28,10 +28,11 @@ def show_p(p: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Such as "1 seed" or "5 seeds"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def spanned(counts: Iterable[int], noun: str) -> str:
+def count_range(counts: Iterable[int], noun: str) -> str:
     """Such as "5 seeds" or "3 to 5 seeds"."""
     distinct = sorted(set(counts))
     return f"{distinct[0]:,} to " * (len(distinct) > 1) + counted(distinct[-1], noun)

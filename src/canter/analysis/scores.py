@@ -25,7 +25,7 @@ def samples_of(scores: pd.DataFrame) -> Samples:
     return samples
 
 
-def mean_of_each(series: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
+def elementwise_mean(series: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
     """The mean of their first values, of their second, and so on to the end of the shortest."""
     return np.asarray(np.mean(list(zip(*series, strict=False)), axis=1))
 

@@ -31,7 +31,7 @@ def run(words: Sequence[str]) -> int:
             parser.error(f"--{flag} needs --{needed}")
 
     study = canter.Study(arguments.folder, normalize=options.normalize).select(**options.select)
-    study = study.without(**options.without) if options.without else study
+    study = study.without(**options.without)
     study = study.best(options.best, by=options.by) if options.best else study
     written = [canter.report(study, options.out)]
     if options.save:

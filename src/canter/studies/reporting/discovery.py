@@ -8,10 +8,10 @@ from pathlib import Path
 from canter.core.errors import CanterError
 from canter.runs.folder import is_aside
 from canter.studies.member import members_among
-from canter.studies.reporting.results import Result, natural_order, printable, read_result
+from canter.studies.reporting.results import RunResult, natural_order, printable, read_result
 
 
-def read_results(folder: Path, runs: Iterable[Path] | None = None) -> tuple[list[Result], dict[Path, str]]:
+def read_results(folder: Path, runs: Iterable[Path] | None = None) -> tuple[list[RunResult], dict[Path, str]]:
     """The runs at any depth of `folder`, or else just `runs`; and the reason for each folder that was skipped."""
     paths, skipped = _search(folder) if runs is None else (list(dict.fromkeys(runs)), {})
     results = []
@@ -20,10 +20,10 @@ def read_results(folder: Path, runs: Iterable[Path] | None = None) -> tuple[list
             results.append(read_result(path))
         except (CanterError, OSError, OverflowError) as error:
             skipped[path] = printable(getattr(error, "finding", str(error)).replace(f"{path}{os.sep}", ""))
-    return _with_one_code_a_place(results), dict(sorted(skipped.items()))
+    return _with_code_of_first_seed(results), dict(sorted(skipped.items()))
 
 
-def _with_one_code_a_place(results: list[Result]) -> list[Result]:
+def _with_code_of_first_seed(results: list[RunResult]) -> list[RunResult]:
     """A study adds seeds of edited code only when it is told that the edit is harmless, so they are one method."""
     codes: dict[Path, str] = {}
     return [

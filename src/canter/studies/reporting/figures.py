@@ -9,14 +9,14 @@ import pandas as pd
 from canter.analysis.alignment import Band, Curve, aligned, cut_short, every_curve, mean_curve, median_curve
 from canter.analysis.dots import dots_figure
 from canter.analysis.estimates import RESAMPLES
-from canter.analysis.numbers import counted, spanned
+from canter.analysis.numbers import count_range, counted
 from canter.analysis.panels import panels_figure
 from canter.analysis.scores import samples_of
 from canter.core.errors import SettingError
 from canter.core.settings import Count, CountOrZero, Settings
 from canter.studies.reporting.findings import Findings
 from canter.studies.reporting.methods import grouped
-from canter.studies.reporting.results import EVAL_RETURN, RETURN, Result, natural_order
+from canter.studies.reporting.results import EVAL_RETURN, RETURN, RunResult, natural_order
 from canter.studies.reporting.text import normalization
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def _scores_figure(findings: Findings) -> "Figure":
     table, samples = findings.table, samples_of(findings.scores)
     dots = [samples[method][env] for method, env in zip(table["method"], table["env"], strict=True)]
     caption = (
-        f"Dots are the scores of {spanned(table['seeds'], 'seed')} for each method. Lines are means, and bars their "
+        f"Dots are the scores of {count_range(table['seeds'], 'seed')} for each method. Lines are means, and bars their "
         f"95% bootstrap intervals ({RESAMPLES:,} resamples), which are too narrow at a few seeds."
     )
     rows = _as_bars(table, "mean").assign(panel=table["env"], dots=pd.Series(dots, dtype=object))
@@ -134,14 +134,14 @@ _OF_SCORES = {"scores": _scores_figure, "overall": _overall_figure, "profiles": 
 def _basis(findings: Findings) -> str:
     table = findings.table[findings.table["method"].isin(findings.overall["method"])]
     envs = counted(table["env"].nunique(), "environment")
-    return f"{spanned(table['seeds'], 'seed')} for each method on {envs}. {normalization(findings)}"
+    return f"{count_range(table['seeds'], 'seed')} for each method on {envs}. {normalization(findings)}"
 
 
-def _by_panel(results: Iterable[Result]) -> list[list[Result]]:
+def _by_panel(results: Iterable[RunResult]) -> list[list[RunResult]]:
     return sorted(grouped(results, lambda run: (run.env, run.method)), key=lambda runs: natural_order(runs[0].env))
 
 
-def _top(runs: list[Result], count: int | None) -> list[Result]:
+def _top(runs: list[RunResult], count: int | None) -> list[RunResult]:
     return runs if count is None else sorted(runs, key=lambda run: -run.score if run.has_score else math.inf)[:count]
 
 
@@ -152,7 +152,7 @@ def _combined(runs: pd.DataFrame, options: CurveOptions, is_level: bool) -> pd.D
 
 
 def _curves_caption(drawn: list[list[Curve]], windows: set[float], options: CurveOptions) -> str:
-    seeds = spanned(map(len, drawn), "seed")
+    seeds = count_range(map(len, drawn), "seed")
     seeds = seeds if options.top_seeds is None else f"the best {seeds}"
     text = f"{'Each' if options.show == 'runs' else options.show.title()} of {seeds} for each method"
     if options.show != "runs" and options.band != "none" and max(map(len, drawn)) > 1:

@@ -11,7 +11,7 @@ import pandas as pd
 from canter.analysis.comparisons import Baselines, Pair, judge, ranking, table_of_pairs
 from canter.analysis.scores import (
     Ranges,
-    mean_of_each,
+    elementwise_mean,
     normalized,
     samples_of,
     score_ranges,
@@ -23,8 +23,8 @@ from canter.analysis.style import Pen, pens_for
 from canter.core.errors import SettingError, suggestion
 from canter.core.numbers import parse_real
 from canter.studies.reporting.discovery import read_results
-from canter.studies.reporting.methods import differing_settings, grouped, named, show_value
-from canter.studies.reporting.results import Result, natural_order, printable
+from canter.studies.reporting.methods import assign_methods, differing_settings, grouped, show_value
+from canter.studies.reporting.results import RunResult, natural_order, printable
 
 _RUN_COLUMNS = ("method", "algorithm", "env", "seed", "status", "step", "score", "latest", "problem", "path")
 
@@ -32,10 +32,10 @@ _RUN_COLUMNS = ("method", "algorithm", "env", "seed", "status", "step", "score",
 @dataclass(frozen=True, eq=False)
 class Findings:
     folder: Path
-    results: list[Result]
+    results: list[RunResult]
     skipped: dict[Path, str]  # With the reason for each.
     references: Ranges  # Those that the user gave.
-    # These two are of all that was read, so that a method has the same colour and normalised scores in a selection.
+    # These two cover every run that was read, so that a selection keeps a method's normalised scores and its colour.
     ranges: Ranges
     all_pens: dict[str, Pen]
     chosen_from: int = 0  # Among how many methods these were picked by their results.
@@ -43,13 +43,13 @@ class Findings:
     @classmethod
     def read(cls, folder: Path, runs: Iterable[Path] | None, references: Mapping[str, Any]) -> Self:
         found, skipped = read_results(folder, runs)
-        results, repeats = named(found)
-        references = _checked(references, {run.env for run in results}) if results else {}
+        results, repeats = assign_methods(found)
+        references = _parse_references(references, {run.env for run in results}) if results else {}
         ranges = score_ranges(_final_scores(results)) | references
         pens = pens_for(run.method for run in results)
         return cls(folder, results, dict(sorted((skipped | repeats).items())), references, ranges, pens)
 
-    def picked(self, results: list[Result]) -> Self:
+    def picked(self, results: list[RunResult]) -> Self:
         """A part that was chosen by its results, which the verdicts have to allow for."""
         return replace(self, results=results, chosen_from=max(self.chosen_from, len(self.ranking)))
 
@@ -68,7 +68,9 @@ class Findings:
     @cached_property
     def pairs(self) -> list[Pair]:
         seeds = grouped((run for run in self.results if run.returns), lambda run: (run.method, run.env))
-        episodes = score_table((runs[0], each) for runs in seeds for each in mean_of_each([r.returns for r in runs]))
+        episodes = score_table(
+            (runs[0], each) for runs in seeds for each in elementwise_mean([r.returns for r in runs])
+        )
         baselines = Baselines(samples_of(episodes), samples_of(normalized(episodes, self.ranges)))
         return judge(samples_of(self.scores), samples_of(self.normalized), baselines, self.chosen_from)
 
@@ -119,12 +121,12 @@ class Findings:
         return printable(str(path.relative_to(self.folder) if path.is_relative_to(self.folder) else path))
 
 
-def score_table(scores: Iterable[tuple[Result, float]]) -> pd.DataFrame:
+def score_table(scores: Iterable[tuple[RunResult, float]]) -> pd.DataFrame:
     rows = [(run.method, run.env, score) for run, score in scores]
     return pd.DataFrame(rows, columns=["method", "env", "score"]).astype({"score": float})
 
 
-def _final_scores(results: list[Result]) -> pd.DataFrame:
+def _final_scores(results: list[RunResult]) -> pd.DataFrame:
     by_env = sorted(results, key=lambda run: natural_order(run.env))
     return score_table((run, run.score) for run in by_env if run.has_score)
 
@@ -133,7 +135,7 @@ def _as_column(setting: str) -> str:
     return f"settings.{setting}" if setting in _RUN_COLUMNS else setting
 
 
-def _checked(references: Mapping[str, Any], envs: set[str]) -> dict[str, tuple[float, float]]:
+def _parse_references(references: Mapping[str, Any], envs: set[str]) -> dict[str, tuple[float, float]]:
     """Entries for other environments are passed over, so that one table can serve a whole suite."""
     if references and not envs & references.keys():
         first = next(iter(references))

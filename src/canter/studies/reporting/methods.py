@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.runs.settings import CHANGEABLE
-from canter.studies.reporting.results import Result, natural_order, printable
+from canter.studies.reporting.results import RunResult, natural_order, printable
 
 # These change at most the last bits of what a run learns.
 _INCIDENTAL = (CHANGEABLE - {"steps"}) | {"seed", "eval_episodes", "device", "threads", "compile"}
@@ -15,14 +15,14 @@ _CODE = "code"
 _MOST_NAMED, _LONGEST_VALUE = 3, 40
 
 
-def named(results: Sequence[Result]) -> tuple[list[Result], dict[Path, str]]:
-    """The runs with their `method`, in the order of the study's list; and those that only repeat another's seed."""
-    methods: dict[Result, str] = {}
-    for alike in grouped(results, lambda run: (run.algorithm, *_pairs(run, run.grid))):
-        names, is_abridged = _telling(alike)
+def assign_methods(results: Sequence[RunResult]) -> tuple[list[RunResult], dict[Path, str]]:
+    """Returns the runs with `method` filled in, in the study's order; and why each duplicate of a run was left out."""
+    methods: dict[RunResult, str] = {}
+    for alike in grouped(results, lambda run: (run.algorithm, *_assignments(run, run.grid))):
+        names, is_abridged = _distinguishing_settings(alike)
         for run in alike:
-            pairs = [*_pairs(run, [*run.grid, *names]), *["…"] * is_abridged]
-            methods[run] = f"{run.algorithm} ({', '.join(pairs)})" if pairs else run.algorithm
+            assignments = [*_assignments(run, [*run.grid, *names]), *["…"] * is_abridged]
+            methods[run] = f"{run.algorithm} ({', '.join(assignments)})" if assignments else run.algorithm
 
     kept = []
     repeats: dict[Path, str] = {}
@@ -31,11 +31,11 @@ def named(results: Sequence[Result]) -> tuple[list[Result], dict[Path, str]]:
         kept.append(replace(first, method=methods[first]))
         repeats |= {run.path: f"It has the settings and seed of {printable(str(first.path))}." for run in others}
 
-    places = {runs[0].method: _place(runs) for runs in grouped(kept, lambda run: run.method)}
-    return sorted(kept, key=lambda run: (places[run.method], natural_order(run.env), run.seed)), repeats
+    sort_keys = {runs[0].method: _sort_key(runs) for runs in grouped(kept, lambda run: run.method)}
+    return sorted(kept, key=lambda run: (sort_keys[run.method], natural_order(run.env), run.seed)), repeats
 
 
-def differing_settings(results: Iterable[Result]) -> list[str]:
+def differing_settings(results: Iterable[RunResult]) -> list[str]:
     """The names that have several values among the runs that have them."""
     values: dict[str, set[str]] = {}
     for run in results:
@@ -53,14 +53,14 @@ def show_value(value: Any) -> str:
     return text.lower() if value is None or isinstance(value, bool) else text
 
 
-def grouped(results: Iterable[Result], key: Callable[[Result], Hashable]) -> list[list[Result]]:
-    groups: dict[Hashable, list[Result]] = {}
+def grouped(results: Iterable[RunResult], key: Callable[[RunResult], Hashable]) -> list[list[RunResult]]:
+    groups: dict[Hashable, list[RunResult]] = {}
     for run in results:
         groups.setdefault(key(run), []).append(run)
     return list(groups.values())
 
 
-def _telling(alike: list[Result]) -> tuple[list[str], bool]:
+def _distinguishing_settings(alike: list[RunResult]) -> tuple[list[str], bool]:
     """The settings that tell these runs apart, and whether more differ. Presets may differ between environments."""
     groups = grouped((run for run in alike if run.has_config), lambda run: run.env)
     differing = list(dict.fromkeys(name for runs in groups for name in differing_or_absent(runs)))
@@ -75,20 +75,20 @@ def _telling(alike: list[Result]) -> tuple[list[str], bool]:
     return differing + [_CODE] * (_CODE in needed), False
 
 
-def differing_or_absent(runs: list[Result]) -> list[str]:
-    """An argument of the environment may be given to some runs and not to others."""
+def differing_or_absent(runs: list[RunResult]) -> list[str]:
+    """`differing_settings`, and the entries of tables such as `env_kwargs` that only some of the runs have."""
     names = dict.fromkeys(name for run in runs for name in run.settings if "." in name)
     return [*differing_settings(runs), *(name for name in names if any(name not in run.settings for run in runs))]
 
 
-def _split(runs: list[Result], name: str) -> list[list[Result]]:
-    return grouped(runs, lambda run: tuple(_pairs(run, [name])))
+def _split(runs: list[RunResult], name: str) -> list[list[RunResult]]:
+    return grouped(runs, lambda run: tuple(_assignments(run, [name])))
 
 
-def _pairs(run: Result, names: Iterable[str]) -> list[str]:
+def _assignments(run: RunResult, names: Iterable[str]) -> list[str]:
     values = {_CODE: run.code} | run.settings if run.has_config else run.settings
     return [f"{name}={show_value(values[name])}" for name in names if name in values]
 
 
-def _place(runs: list[Result]) -> tuple[Any, ...]:
+def _sort_key(runs: list[RunResult]) -> tuple[Any, ...]:
     return min(run.position for run in runs), natural_order(runs[0].method), runs[0].method

@@ -34,7 +34,7 @@ def report(study: Study | str | Path, out: str | Path | None = None) -> Path:
         raise SettingError(f"{out} does not name a page. End it in .html.")
     study = study if isinstance(study, Study) else Study(study)
     path = study.path / "report.html" if out is None else Path(out).expanduser()
-    if out is None and _is_foreign(path):
+    if out is None and _is_someone_elses(path):
         raise SettingError(f"{path} exists, and Canter did not write it. Move it, or name another file as `out`.")
     page = _page(study._findings)
     with writing(path) as temporary:
@@ -95,7 +95,7 @@ def _runs_sheet(findings: Findings) -> Sheet:
     return Sheet("Runs", ["method", "environment", "seed", "status", "step", "score", "latest return", "folder"], rows)
 
 
-def _is_foreign(path: Path) -> bool:
+def _is_someone_elses(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -23,7 +23,7 @@ _RECENT_EPISODES = 100
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Result:
+class RunResult:
     path: Path
     algorithm: str  # As the user named it.
     env: str
@@ -56,7 +56,7 @@ class Result:
         return bool(self.code)
 
     def curve(self, metric: str) -> Curve | None:
-        """Returns are at hand. Any other column of the logs is read now."""
+        """The curves of returns were read with the run. Any other column of the logs is read now."""
         if metric in self.curves or not self.has_config:
             return self.curves.get(metric)
         folder = RunFolder(self.path)
@@ -65,8 +65,8 @@ class Result:
         return Curve.of(table["step"], table[metric]) if metric in table else None
 
 
-def read_result(path: Path) -> Result:
-    """Raises a `CanterError` if the run is damaged, or is none."""
+def read_result(path: Path) -> RunResult:
+    """Raises a `CanterError` if the folder holds a damaged run, or no run."""
     member, folder = read_member(path), RunFolder(path)
     if member is None:
         return _read_run(folder)
@@ -75,7 +75,7 @@ def read_result(path: Path) -> Result:
     if has_started:
         result = replace(_read_run(folder), **named, status="unfinished", score=math.nan, scoring="")
     else:
-        result = Result(path=path, **named, status="waiting")
+        result = RunResult(path=path, **named, status="waiting")
     return _as_member(result, member, read_score(path), read_failure(path))
 
 
@@ -90,7 +90,8 @@ def natural_order(text: str) -> list[Any]:
     return [float(part) if index % 2 else part.lower() for index, part in enumerate(parts)]
 
 
-def _flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
+def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With the entries of each table under dotted names, such as env_kwargs.size."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         entries = {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
@@ -98,7 +99,7 @@ def _flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _read_run(folder: RunFolder) -> Result:
+def _read_run(folder: RunFolder) -> RunResult:
     for path in (folder.config_path, folder.episodes_path, folder.metrics_path):
         if not path.is_file():
             raise FormatError(f"It has no {path.name}.")
@@ -118,13 +119,13 @@ def _read_run(folder: RunFolder) -> Result:
     else:
         latest = episodes[RETURN].tail(min(_RECENT_EPISODES, math.ceil(len(episodes) / 10))).mean()
         scoring = f"the mean return in the last tenth of the training episodes, or the last {_RECENT_EPISODES}"
-    return Result(
+    return RunResult(
         path=folder.path,
         algorithm=_short_name(record.algorithm),
         env=",".join(map(_short_name, record.env.split(","))),
         seed=seed,
         status="finished" if is_finished else "unfinished",
-        settings=_flattened(restore_settings(stored) | record.code),
+        settings=flattened(restore_settings(stored) | record.code),
         code=_code_hash(record),
         step=step,
         score=float(latest) if is_finished and math.isfinite(latest) else math.nan,
@@ -137,8 +138,8 @@ def _read_run(folder: RunFolder) -> Result:
     )
 
 
-def _as_member(result: Result, member: Member, score: Score | None, failure: str | None) -> Result:
-    grid = _flattened(member.grid)
+def _as_member(result: RunResult, member: Member, score: Score | None, failure: str | None) -> RunResult:
+    grid = flattened(member.grid)
     asked = {} if member.baseline else {"steps": member.steps}
     result = replace(
         result,

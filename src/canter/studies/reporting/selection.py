@@ -16,26 +16,23 @@ from canter.runs.folder import RunFolder
 from canter.runs.logs import read_episodes
 from canter.studies.reporting.findings import Findings, score_table
 from canter.studies.reporting.methods import grouped, show_value
-from canter.studies.reporting.results import RETURN, Result
+from canter.studies.reporting.results import RETURN, RunResult, flattened
 
 Criterion: TypeAlias = str | Callable[[pd.DataFrame], float]
 
-_FACTS = ("method", "algorithm", "env", "seed", "status")
+_RUN_FIELDS = ("method", "algorithm", "env", "seed", "status")
 _MOST_LISTED = 10
 
 
-def matching(results: Sequence[Result], wanted: Mapping[str, Any], *, keep: bool) -> list[Result]:
-    """The runs that meet every condition; or, unless `keep`, all the others."""
-    conditions: dict[str, Any] = {}
-    for name, value in wanted.items():
-        conditions |= (
-            {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
-        )
-    known = {*_FACTS, *(name for run in results for name in run.settings)}
+def matching(results: Sequence[RunResult], wanted: Mapping[str, Any], *, keep: bool) -> list[RunResult]:
+    """The runs that meet every condition; or, unless `keep`, all the others. Without conditions, all the runs."""
+    if not (conditions := flattened(wanted)):
+        return list(results)
+    known = {*_RUN_FIELDS, *(name for run in results for name in run.settings)}
     for name in conditions.keys() - known:
         raise SettingError(f"None of these runs has a setting {name!r}.{suggestion(name, known)}")
 
-    def meets_all(run: Result) -> bool:
+    def meets_all(run: RunResult) -> bool:
         return all(any(_meets(each, value) for each in _values(run, name)) for name, value in conditions.items())
 
     if chosen := [run for run in results if meets_all(run) == keep]:
@@ -45,7 +42,7 @@ def matching(results: Sequence[Result], wanted: Mapping[str, Any], *, keep: bool
     raise SettingError(f"{'No' if keep else 'Every'} run has {asked}, so none is left. The values are {found}.")
 
 
-def best(findings: Findings, count: int, by: Criterion, per_env: bool) -> list[Result]:
+def best(findings: Findings, count: int, by: Criterion, per_env: bool) -> list[RunResult]:
     """The runs of each algorithm's best settings. Baselines stay."""
     if not (callable(by) or by in (*AVERAGES, "area")):
         raise SettingError(f"by={by!r} is not a score. Choose {', '.join(AVERAGES)} or area, or give a function.")
@@ -60,7 +57,7 @@ def best(findings: Findings, count: int, by: Criterion, per_env: bool) -> list[R
     ranges = score_ranges(score_table(scores.items())) | ({} if callable(by) else dict(findings.references))
     average = AVERAGES.get(by, mean) if isinstance(by, str) else mean
 
-    def contest(run: Result) -> tuple[str, str]:
+    def contest(run: RunResult) -> tuple[str, str]:
         return run.algorithm, run.env if per_env else ""
 
     winners = set()
@@ -74,7 +71,7 @@ def best(findings: Findings, count: int, by: Criterion, per_env: bool) -> list[R
     return [run for run in findings.results if run.baseline or (contest(run), run.method) in winners]
 
 
-def _measure(run: Result, by: Criterion) -> float:
+def _measure(run: RunResult, by: Criterion) -> float:
     if callable(by):
         return float(by(read_episodes(RunFolder(run.path).episodes_path)))
     if by == "area":
@@ -82,8 +79,8 @@ def _measure(run: Result, by: Criterion) -> float:
     return run.score
 
 
-def _values(run: Result, name: str) -> list[Any]:
-    if name in _FACTS:
+def _values(run: RunResult, name: str) -> list[Any]:
+    if name in _RUN_FIELDS:
         return [getattr(run, name), *[run.algorithm] * (name == "method")]
     return [run.settings[name]] if name in run.settings else []
 
@@ -113,6 +110,6 @@ def _canonical(value: Any) -> Any:
     return text.lower() if text.lower() in ("none", "true", "false") else text
 
 
-def _listed(results: Sequence[Result], name: str) -> str:
+def _listed(results: Sequence[RunResult], name: str) -> str:
     values = list(dict.fromkeys(show_value(value) for run in results for value in _values(run, name)[-1:]))
     return ", ".join(values[:_MOST_LISTED]) + (" and more" if len(values) > _MOST_LISTED else "")

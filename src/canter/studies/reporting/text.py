@@ -15,7 +15,7 @@ from canter.analysis.numbers import counted, show_number, show_p
 from canter.analysis.significance import LEVEL
 from canter.studies.reporting.findings import Findings
 from canter.studies.reporting.methods import differing_or_absent, grouped
-from canter.studies.reporting.results import Result, printable
+from canter.studies.reporting.results import RunResult, printable
 
 _MOST_NAMED, _MOST_PRINTED, _WIDTH = 3, 30, 100
 _ENDS = ("", "_low", "_high")
@@ -24,6 +24,8 @@ _OF_THE_TASK = ("steps", "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs"
 
 @dataclass(frozen=True)
 class Sheet:
+    """A table whose cells are already text."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -114,11 +116,11 @@ def verdict(findings: Findings) -> str:
     leader = max(methods, key=counts.__getitem__)
     beaten = [pair.against for pair in wins if pair.method == leader]
     if len(beaten) == len(methods) - 1:
-        return f"{leader} is best: it is better than {_some(beaten)}."
+        return f"{leader} is best: it is better than {_join_names(beaten)}."
     undecided = [pair for pair in pairs if leader in (pair.method, pair.against) and not pair.is_conclusive]
     rivals = [pair.against if pair.method == leader else pair.method for pair in undecided]
-    rest = f" Against {_some(rivals)} it is inconclusive." if rivals else ""
-    return f"There is no single winner. {leader} is better than {_some(beaten)}.{rest}"
+    rest = f" Against {_join_names(rivals)} it is inconclusive." if rivals else ""
+    return f"There is no single winner. {leader} is better than {_join_names(beaten)}.{rest}"
 
 
 def cautions(findings: Findings) -> list[str]:
@@ -130,12 +132,12 @@ def cautions(findings: Findings) -> list[str]:
         found.append(f"The scores leave out {counted(len(pending), 'unfinished run')} of {_methods(pending)}.")
     by_env = grouped((run for run in results if run.has_score), lambda run: run.env)
     if mixed := [runs[0].env for runs in by_env if len({run.scoring for run in runs}) > 1]:
-        found.append(f"The runs on {_some(mixed)} were not all scored in the same way.")
+        found.append(f"The runs on {_join_names(mixed)} were not all scored in the same way.")
     differing = {runs[0].env: differing_or_absent([run for run in runs if run.has_config]) for runs in by_env}
     for setting in _OF_THE_TASK:
         if envs := [env for env, names in differing.items() if any(name.split(".")[0] == setting for name in names)]:
-            found.append(f"The runs on {_some(envs)} differ in {setting}, which may account for a difference.")
-    if any(pair.is_apart and not pair.is_conclusive for pair in findings.pairs):
+            found.append(f"The runs on {_join_names(envs)} differ in {setting}, which may account for a difference.")
+    if any(pair.dominates and not pair.is_conclusive for pair in findings.pairs):
         found.append("Some methods beat others in every run, but with this few seeds that can be luck.")
     if capped := [run for run in results if run.capped]:
         found.append(f"Episodes of {_methods(capped)} were stopped before they had ended.")
@@ -192,10 +194,10 @@ def _paragraph(sentences: Iterable[str]) -> str:
     return textwrap.fill(" ".join(sentences), _WIDTH, break_on_hyphens=False, break_long_words=False)
 
 
-def _methods(runs: list[Result]) -> str:
-    return _some(list(dict.fromkeys(run.method for run in runs)))
+def _methods(runs: list[RunResult]) -> str:
+    return _join_names(list(dict.fromkeys(run.method for run in runs)))
 
 
-def _some(names: Sequence[str]) -> str:
+def _join_names(names: Sequence[str]) -> str:
     shown = names if len(names) <= _MOST_NAMED + 1 else [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED:,} others"]
     return shown[0] if len(shown) == 1 else f"{', '.join(shown[:-1])} and {shown[-1]}"
