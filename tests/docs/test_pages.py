@@ -30,8 +30,8 @@ NOT_RUN = {
     '"leaky_relu": ': "an excerpt of the source",
     "@lowers": "an excerpt of the source",
 }
-# Filming MuJoCo needs OpenGL, and has tests of its own.
-STAND_INS = {"Hopper-v5": "Pendulum-v1"}
+# Filming MuJoCo needs OpenGL, and has tests of its own. An untrained policy's episodes on Acrobot are long.
+STAND_INS = {"Hopper-v5": "Pendulum-v1", "Acrobot-v1": "CartPole-v1"}
 
 TINY_RUN = {"steps": 64, "compile": "off", "threads": 1, "progress": False, "eval_every_steps": 0}
 TINY_AGENT = {"rollout_steps": 8, "epochs": 1, "warmup_steps": 56, "batch_size": 16, "replay_capacity": 500}
@@ -159,7 +159,7 @@ AFTERWARDS = {"deployment.md": "answer(obs, answer(obs, None)[1])"}
 
 
 @pytest.mark.usefixtures("_tiny_budgets")
-@pytest.mark.parametrize("page", filter(runnable, PAGES))
+@pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)])
 def test_the_python_of_a_page_runs(page):
     names = {"__name__": "__main__", "canter": canter} | GIVEN.get(page, dict)()
     for number, code in enumerate([*runnable(page), AFTERWARDS.get(page, "")], 1):

@@ -35,6 +35,11 @@ def describe(obj: Any) -> str:
     return f"{typed_paths.get(named.__module__, named.__module__)}:{named.__qualname__}"
 
 
+def unqualified(reference: str) -> str:
+    """The name alone, without its file or module and the functions that it was defined in."""
+    return reference.rpartition(":")[2].rpartition("<locals>.")[2]
+
+
 def names_in(code: CodeType) -> Iterator[str]:
     """The globals and attributes that some code refers to, in its inner functions too."""
     yield from code.co_names

@@ -9,6 +9,7 @@ from canter.agents.agent import Agent
 from canter.agents.presets import choose_preset
 from canter.agents.registry import ALGORITHMS, algorithm_name, find_algorithm, parent_name
 from canter.agents.settings import AgentSettings, ReplaySettings, RolloutSettings
+from canter.core.code import unqualified
 from canter.core.errors import SettingError, suggestion
 from canter.core.settings import BadValueError, settings_of
 from canter.envs.curriculum import split_tasks, task_sources
@@ -58,9 +59,7 @@ class Config:
     @property
     def title(self) -> str:
         """Without the files and modules that the user's classes come from."""
-        return " on ".join(
-            name.rpartition(":")[2].rpartition("<locals>.")[2] for name in (self.algorithm, self.env_name)
-        )
+        return f"{unqualified(self.algorithm)} on {unqualified(self.env_name)}"
 
     @property
     def env_is_id(self) -> bool:

@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from canter.agents.agent import Agent
 from canter.agents.registry import ALGORITHMS, algorithm_name, find_algorithm
-from canter.core.code import describe, load_object
+from canter.core.code import describe, load_object, unqualified
 from canter.core.errors import SettingError, suggestion
 from canter.core.settings import settings_of
 from canter.envs.curriculum import split_tasks
@@ -211,7 +211,7 @@ def short_name(given: Any) -> str:
     if isinstance(given, EnvSpec):
         return given.id
     name = given if isinstance(given, str) else describe(given.func if isinstance(given, functools.partial) else given)
-    return name.rpartition(":")[2].rpartition("<locals>.")[2]
+    return unqualified(name)
 
 
 def _axes(grid: Mapping[str, Any], place: str) -> Iterator[tuple[str, list[Any]]]:

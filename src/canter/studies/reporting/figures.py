@@ -104,8 +104,8 @@ def _scores_figure(findings: Findings) -> "Figure":
     table, samples = findings.table, samples_of(findings.scores)
     dots = [samples[method][env] for method, env in zip(table["method"], table["env"], strict=True)]
     caption = (
-        f"Dots are the scores of {count_range(table['seeds'], 'seed')} for each method. Lines are means, and bars their "
-        f"95% bootstrap intervals ({RESAMPLES:,} resamples), which are too narrow at a few seeds."
+        f"Dots are the scores of {count_range(table['seeds'], 'seed')} for each method. Lines are means, and bars "
+        f"their 95% bootstrap intervals ({RESAMPLES:,} resamples), which are too narrow at a few seeds."
     )
     rows = _as_bars(table, "mean").assign(panel=table["env"], dots=pd.Series(dots, dtype=object))
     return dots_figure(rows, x_label="Score", caption=caption, pens=findings.pens)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from canter.analysis.alignment import Curve
 from canter.analysis.numbers import counted
+from canter.core.code import unqualified
 from canter.core.errors import FormatError
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.folder import RunFolder
@@ -121,8 +122,8 @@ def _read_run(folder: RunFolder) -> RunResult:
         scoring = f"the mean return in the last tenth of the training episodes, or the last {_RECENT_EPISODES}"
     return RunResult(
         path=folder.path,
-        algorithm=_short_name(record.algorithm),
-        env=",".join(map(_short_name, record.env.split(","))),
+        algorithm=printable(unqualified(record.algorithm)),
+        env=printable(",".join(map(unqualified, record.env.split(",")))),
         seed=seed,
         status="finished" if is_finished else "unfinished",
         settings=flattened(restore_settings(stored) | record.code),
@@ -160,11 +161,6 @@ def _as_member(result: RunResult, member: Member, score: Score | None, failure: 
     return replace(
         result, status="finished", step=score.step, score=score.mean, scoring=scoring, capped=score.capped > 0
     )
-
-
-def _short_name(name: str) -> str:
-    """Without the file or module that a class comes from."""
-    return printable(name.rpartition(":")[2].rpartition("<locals>.")[2])
 
 
 def _code_hash(record: Record) -> str:
