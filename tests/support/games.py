@@ -16,7 +16,7 @@ OFF_POLICY = {"num_envs": 2, "warmup_steps": 20, "update_every_steps": 8, "batch
 def train(algorithm, env, steps=120, **settings):
     name = algorithm if isinstance(algorithm, str) else algorithm.__mro__[1].__name__.lower()
     usual = QUIET | (ON_POLICY if name == "ppo" else OFF_POLICY)
-    with mock.patch("canter.training.run.draw_curve", lambda path, *_, **__: path.touch()):
+    with mock.patch("canter.training.wrap_up.draw_curve", lambda path, *_, **__: path.touch()):
         return canter.train(algorithm, env, steps=steps, **usual | settings)
 
 

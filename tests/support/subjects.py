@@ -148,7 +148,7 @@ class Subject:
 
 def without_curve():
     """The figure, which no algorithm has a part in, would take a third of a short run."""
-    return mock.patch("canter.training.run.draw_curve", lambda path, *_, **__: path.touch())
+    return mock.patch("canter.training.wrap_up.draw_curve", lambda path, *_, **__: path.touch())
 
 
 def subjects(names, both_kinds):
