@@ -7,7 +7,7 @@ from canter import linear
 PANELS = [  # The last is the mark of the slow target without a ridge.
     ("Evaluation", linear.TargetTD, {"tau": [1, 0.01]}, 1e-3),
     ("Q-learning", linear.TargetQ, {"tau": [1, 0.001]}, 150),
-    ("Q-learning that acts", linear.TargetQ, {"tau": [1, 0.001], "own_share": 0.1}, 150),
+    ("Q-learning that acts", linear.TargetQ, {"tau": [1, 0.001], "behaviour_mix": 0.1}, 150),
 ]
 
 

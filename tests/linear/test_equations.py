@@ -86,7 +86,7 @@ def test_a_trace_is_the_sum_over_its_window_even_if_a_ratio_is_zero():
 
 
 def test_prediction_leaves_the_present_ratio_out_of_the_trace_and_control_keeps_it():
-    steps = [STEP._replace(chance=np.array([0.5 / rho]), rho=np.array([rho])) for rho in (2.0, 3.0, 5.0, 7.0)]
+    steps = [STEP._replace(behaviour_prob=np.array([0.5 / rho]), rho=np.array([rho])) for rho in (2.0, 3.0, 5.0, 7.0)]
     steps[2] = steps[2]._replace(discount=np.zeros(1))  # An episode ends.
     prediction, control = prepared(linear.EmphaticTD), prepared(linear.EmphaticSarsa)
     assert [prediction.emphasis(step).item() for step in steps] == [1, 1 + 1, 1 + 1.5 * 2, 1]
@@ -99,7 +99,7 @@ def test_prediction_leaves_the_present_ratio_out_of_the_trace_and_control_keeps_
     ("recompute", "share", "earlier", "present"), [(False, 0, 1, 1.5), (True, 0, 1.5, 1.5), (True, 1, 1, 1)]
 )
 def test_control_may_take_its_ratios_from_the_present_weights(recompute, share, earlier, present):
-    model = prepared(linear.EmphaticSarsa, settings={"recompute": recompute, "own_share": share, "temperature": 1})
+    model = prepared(linear.EmphaticSarsa, settings={"recompute": recompute, "behaviour_mix": share, "temperature": 1})
     model.emphasis(STEP)
     model.emphasis(STEP)
     model.w[:] = -np.log(3)  # The probability of the action rises from 1/2 to 3/4.
@@ -123,7 +123,7 @@ def test_the_target_follows_the_new_weights_through_two_projections(radii, targe
 
 def test_q_learning_bootstraps_and_behaves_by_the_target():
     model = prepared(
-        linear.TargetQ, settings={"tau": 0.5, "ridge": 0.5, "own_share": 0.2}, w=[2], w_target=[-np.log(3)]
+        linear.TargetQ, settings={"tau": 0.5, "ridge": 0.5, "behaviour_mix": 0.2}, w=[2], w_target=[-np.log(3)]
     )
     assert_allclose(model.behaviour(STEP.state).ravel(), [0.4 + 0.2 / 4, 0.4 + 0.2 * 3 / 4])
     model.update(STEP)

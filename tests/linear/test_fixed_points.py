@@ -144,14 +144,14 @@ def test_gradient_dice_settles_at_its_fixed_point_when_episodes_end(uneven, disc
     ("learner", "solver"), [(linear.DiffGQ1, fixed_points.diff_gq1), (linear.DiffGQ2, fixed_points.diff_gq2)]
 )
 def test_differential_gq_settles_at_its_fixed_point(uneven, learner, solver):
-    task = uneven.replace(states=[0.2, 0.5, 0.3])
+    task = uneven.replace(state_distribution=[0.2, 0.5, 0.3])
     assert settled(learner, task, ridge=0.05) == pytest.approx(solver(task, ridge=0.05)[0], abs=0.005)
 
 
 @pytest.mark.parametrize(
     ("learner", "settings", "tolerance"),
     [
-        (linear.TargetQ, {"ridge": 0, "tau": 0.1, "own_share": 0.5, "lr": 0.04}, 0.03),
+        (linear.TargetQ, {"ridge": 0, "tau": 0.1, "behaviour_mix": 0.5, "lr": 0.04}, 0.03),
         (linear.EmphaticSarsa, {"window": 1, "lr": 0.03}, 0.05),  # Noisy weights sway the trace: a bias of order lr.
         (linear.GEMETD, {}, 0.03),
         (linear.FollowOn, {}, 0.03),

@@ -44,7 +44,7 @@ def test_an_actor_critic_is_judged_by_the_exact_return_of_its_policy():
     result = linear.run(linear.COFPAC, task, steps=3000, runs=3, actor_lr=0.02, measure_every_steps=3000)
     assert np.allclose(result.estimates[0], 0.5)
     assert np.allclose(result.errors[0], 5)  # A reward at half of the steps, and not at each.
-    assert result.table.greatest[0] < 1
+    assert result.table["max"][0] < 1
 
 
 def test_the_script_of_differential_gq_holds_its_claims_and_draws_a_figure(monkeypatch, capsys):

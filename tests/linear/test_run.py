@@ -27,7 +27,7 @@ def suited(learner, task):
     mdp = task.mdp
     if learner is linear.DiffDICE:
         return task.replace(mdp=FiniteMDP(mdp.transitions, mdp.rewards, gamma=1))
-    return task.replace(states=task.distribution) if learner.needs == "independent draws" else task
+    return task.replace(state_distribution=task.distribution) if learner.needs == "independent draws" else task
 
 
 @pytest.mark.parametrize("learner", [each for each in LEARNERS if each is not linear.FollowOn])
@@ -48,7 +48,7 @@ def test_all_learners_are_covered():
 
 def test_a_variant_that_acts_leaves_the_others_data_alone(uneven):
     alone = linear.run(linear.TargetQ, uneven, steps=100)
-    batch = linear.run(linear.TargetQ, uneven, steps=100, own_share=[0, 1], own_temperature=0.01)
+    batch = linear.run(linear.TargetQ, uneven, steps=100, behaviour_mix=[0, 1], behaviour_temperature=0.01)
     assert_allclose(batch.estimates[:, :1], alone.estimates)
     assert not np.allclose(batch.estimates[:, 1:], alone.estimates)
 
@@ -72,7 +72,7 @@ def test_a_trajectory_is_unbroken_and_restarts_after_a_termination(uneven):
 
 
 def test_independent_draws_follow_their_distribution_and_skip_what_is_impossible(uneven):
-    task = uneven.replace(states=[0.3, 0, 0.7], target=[0, 1], behaviour=[[0, 1], [0, 1], [0.2, 0.8]])
+    task = uneven.replace(state_distribution=[0.3, 0, 0.7], target=[0, 1], behaviour=[[0, 1], [0, 1], [0.2, 0.8]])
     t, shares = drawn(task), np.zeros((3, 2, 3))
     np.add.at(shares, (t.state, t.action, t.next_state), 1 / t.state.size)
     expected = task.pair_distribution[..., None] * task.mdp.transitions
@@ -106,7 +106,7 @@ def test_a_result_is_a_table_and_a_figure():
     assert result.steps[[0, 1, -2, -1]].tolist() == [0, 3, 249, 250]
     assert result.estimates.shape == (85, 4, 3, 7)
     assert [line.split() for line in str(result).splitlines()[1:4]] == [
-        ["lr", "window", "error", "least", "greatest", "diverged"],
+        ["lr", "window", "error", "min", "max", "diverged"],
         ["0", "0", "14.1", "14.1", "14.1", "0"],
         ["0", "None", "14.1", "14.1", "14.1", "0"],
     ]
@@ -157,7 +157,7 @@ def briefly(learner, task=None, **settings):
         (lambda: Task(MDP, features=np.ones((2, 3))), r"features has shape \(2, 3\): it must be \(3, any\)"),
         (lambda: Task(MDP, weights=[1, 2]), r"weights has shape \(2,\)"),
         (lambda: Task(MDP, interest=[1, -1, 1]), "interest is negative in state 1"),
-        (lambda: Task(MDP, states=[1, 0, 0], dataset=LOG), "two sources of data"),
+        (lambda: Task(MDP, state_distribution=[1, 0, 0], dataset=LOG), "two sources of data"),
         (lambda: Task(MDP, dataset="log.csv"), "no column 'state'"),
         (lambda: Task(MDP, dataset=LOG | {"action": [0, 1, 2, 0]}), "has action 2: .* from 0 to 1"),
         (lambda: Task(MDP, dataset=LOG | {"state": [0]}), r"state has shape \(1,\)"),
@@ -174,14 +174,14 @@ def briefly(learner, task=None, **settings):
         (lambda: briefly(linear.TD, lr=[]), "lr is an empty list"),
         (lambda: briefly(linear.FollowOn, lr=0.1), "no setting 'lr'"),
         (lambda: briefly(linear.EmphaticTD, windows=1), "Did you mean 'window'"),
-        (lambda: briefly(linear.EmphaticTD, tasks.boyan(0.9)), "needs a trajectory.*states=None"),
-        (lambda: briefly(linear.DiffGQ2), "needs independent draws.*states=task.distribution"),
+        (lambda: briefly(linear.EmphaticTD, tasks.boyan(0.9)), "needs a trajectory.*state_distribution=None"),
+        (lambda: briefly(linear.DiffGQ2), "needs independent draws.*state_distribution=task.distribution"),
         (lambda: briefly(linear.DiffDICE), "needs gamma=1"),
         (lambda: briefly(linear.ReverseTD, td_lambda=0.5), "trajectory of the target policy"),
         (lambda: briefly(linear.QuantileReverseTD, quantiles=[2, 3]), "cannot be swept"),
         (lambda: briefly(linear.EmphaticSarsa, recompute=True, window=None), "set a window"),
         (lambda: briefly(linear.TargetTD, inner_radius=2, outer_radius=1), "must be above inner_radius"),
-        (lambda: briefly(linear.OffPACKL, Task(MDP, behaviour=[0.5, 0.5], dataset=LOG)), "own_share=0"),
+        (lambda: briefly(linear.OffPACKL, Task(MDP, behaviour=[0.5, 0.5], dataset=LOG)), "behaviour_mix=0"),
         (lambda: briefly(Flat), r"Flat.estimate gave shape \(10,\). It must be \(7, 10\)"),
         (lambda: drawn(Task(MDP), behaviour=lambda state: [1, 1]), "behaviour sums to 2"),
         (lambda: linear.fixed_points.td(Task(MDP), window=-1), "window=-1 is not valid"),

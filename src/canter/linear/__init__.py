@@ -10,13 +10,14 @@ from canter.linear.differential import DiffDICE, DiffGQ1, DiffGQ2, DiffSGQ
 from canter.linear.driver import run, transitions
 from canter.linear.emphatic import EmphaticSarsa, EmphaticTD
 from canter.linear.gem import GEM, GEMETD, FollowOn
-from canter.linear.learner import Learner, dot
+from canter.linear.learner import Learner
 from canter.linear.result import Result, plot
 from canter.linear.reverse import QuantileReverseTD, ReverseTD
 from canter.linear.sampling import Transition
 from canter.linear.target_network import DiffTargetQ, DiffTargetTD, TargetQ, TargetTD
 from canter.linear.task import Task
 from canter.linear.td import TD
+from canter.linear.vectors import dot
 
 __all__ = [
     "COFPAC",

@@ -7,12 +7,12 @@ from canter.core.settings import NonNegative, Positive, Share
 from canter.linear import exact
 from canter.linear.control import Control
 from canter.linear.gem import Emphasis, EmphasisSettings
-from canter.linear.learner import dot, log_softmax, norm, softmax
-from canter.linear.sampling import Lottery, Transition
+from canter.linear.sampling import Categorical, Transition
+from canter.linear.vectors import dot, log_softmax, norm, softmax
 
 
 class ActorCritic(Control):
-    """Its estimate is its policy [S, A], and its error the exact return that this policy falls short by."""
+    """The estimate is the policy [S, A], and the error is the optimal return minus that policy's exact return."""
 
     error_name = "Return below the optimum"
 
@@ -24,7 +24,7 @@ class ActorCritic(Control):
     def scores(self, state: Array) -> Array:
         return self.q(state, self.theta)
 
-    def improve(self, state: Array, step: Array) -> None:
+    def step_actor(self, state: Array, step: Array) -> None:
         """Moves the actor, given a step [A, B] for the logits of this state."""
         self.theta += np.add.reduce(self.y(state) * step, 1)
 
@@ -45,7 +45,7 @@ class ActorCritic(Control):
 
 
 class OffPACKL(ActorCritic):
-    """Corrects for actions and not for states, with a fading pull towards the uniform policy.
+    """Off-policy actor-critic with a decaying KL regulariser, and no correction of the state distribution.
 
     Zhang, Tachet des Combes and Laroche 2022. Each of `lr`, `actor_lr` and `regularization` is divided by
     `step + offset_steps` to the power of its decay.
@@ -59,52 +59,52 @@ class OffPACKL(ActorCritic):
         regularization: NonNegative = 0.025
         regularization_decay: NonNegative = 1 / 16
         offset_steps: NonNegative = 1e5
-        own_share: Share = 0.9
-        own_temperature: Positive = 10.0
+        behaviour_mix: Share = 0.9
+        behaviour_temperature: Positive = 10.0
 
     def start(self) -> None:
         super().start()
         mdp, self.step = self.task.mdp, 0
-        noise, self.theta = (2 * self.random.uniform(2, len(self.w)) - 1) / self.task.features.shape[1] ** 0.5
+        noise, self.theta = self.random_pair_weights(2)
         self.w += noise
         self.horizon = 1 / max(1 - mdp.gamma.max(), 1e-12)
-        self.limit = abs(mdp.rewards).max() * self.horizon  # No value is larger.
+        self.value_limit = abs(mdp.rewards).max() * self.horizon  # No value is larger.
 
     def update(self, t: Transition) -> None:
         s, y, self.step = self.settings, self.y(t.state, t.action), self.step + 1
         time = self.step + s.offset_steps
         weight = s.regularization / time**s.regularization_decay
         delta = t.reward + t.discount * self.value(t.next_state, weight) - dot(y, self.w)
-        self.improve(t.state, s.actor_lr / time**s.actor_lr_decay * self.direction(t, weight))
+        self.step_actor(t.state, s.actor_lr / time**s.actor_lr_decay * self.actor_gradient(t, weight))
         self.w += s.lr / time**s.lr_decay * delta * y
 
     def value(self, state: Array, weight: Array) -> Array:
+        """[B]: the state's value under the actor. `weight` is the present strength of the regulariser."""
         return dot(softmax(self.scores(state)), self.q(state, self.w))
 
-    def direction(self, t: Transition, weight: Array) -> Array:
+    def actor_gradient(self, t: Transition, weight: Array) -> Array:
         """[A, B], in the logits. The second term descends KL(uniform || policy), which is not an entropy bonus."""
-        policy, q = softmax(self.scores(t.state)), dot(self.y(t.state, t.action), self.w).clip(-self.limit, self.limit)
-        rho = policy[t.action, self.streams] / t.chance
+        policy = softmax(self.scores(t.state))
+        q = dot(self.y(t.state, t.action), self.w).clip(-self.value_limit, self.value_limit)
+        rho = policy[t.action, self.streams] / t.behaviour_prob
         return np.asarray(rho * q * self.score_function(t.action, policy) + weight * (1 / len(policy) - policy))
 
 
 class ExpectedSAC(OffPACKL):
-    """The same paper's soft actor-critic: an entropy bonus, and an actor that sums over all actions."""
+    """OffPACKL with an entropy bonus in place of the KL term, and an actor that sums over all actions."""
 
     def start(self) -> None:
         super().start()
-        self.limit += self.settings.regularization * np.log(self.task.mdp.actions) * self.horizon
+        self.value_limit += self.settings.regularization * np.log(self.task.mdp.actions) * self.horizon
 
     def value(self, state: Array, weight: Array) -> Array:
         log_policy = log_softmax(self.scores(state))
         return dot(np.exp(log_policy), self.q(state, self.w) - weight * log_policy)
 
-    def direction(self, t: Transition, weight: Array) -> Array:
+    def actor_gradient(self, t: Transition, weight: Array) -> Array:
         log_policy = log_softmax(self.scores(t.state))
-        policy, soft_q = (
-            np.exp(log_policy),
-            (self.q(t.state, self.w) - weight * log_policy).clip(-self.limit, self.limit),
-        )
+        policy = np.exp(log_policy)
+        soft_q = (self.q(t.state, self.w) - weight * log_policy).clip(-self.value_limit, self.value_limit)
         return np.asarray(policy * (soft_q - dot(policy, soft_q)))
 
 
@@ -117,23 +117,24 @@ class COFPAC(ActorCritic):
         lr: NonNegative = 0.05
         actor_lr: NonNegative = 1e-3
         ridge: NonNegative = 1e-6
-        spread: NonNegative = 0.0
+        emphasis_init_std: NonNegative = 0.0
         radius: Positive | None = None  # The actor slows down while either critic's weights are longer than this.
 
     def start(self) -> None:
         super().start()
-        self.gem, self.k, self.actions = Emphasis(self), np.zeros_like(self.w), Lottery(self.task.behaviour)
+        self.gem, self.actions = Emphasis(self), Categorical(self.task.behaviour)
+        self.k = np.zeros_like(self.w)  # Gradient TD's second weights: `y.k` estimates the mean TD error.
 
     def update(self, t: Transition) -> None:
         s, y, policy = self.settings, self.y(t.state, t.action), softmax(self.scores(t.state))
-        rho = policy[t.action, self.streams] / t.chance
-        drop = y - t.discount * self.next_features(t.next_state)
-        delta, guess = t.reward - dot(drop, self.w), dot(y, self.k)
-        push = self.damping(self.gem.w) * self.damping(self.w) * rho * self.gem.at(t.state) * dot(y, self.w)
-        self.improve(t.state, s.actor_lr * push * self.score_function(t.action, policy))
+        rho = policy[t.action, self.streams] / t.behaviour_prob
+        y_diff = y - t.discount * self.next_features(t.next_state)
+        delta, mean_delta = t.reward - dot(y_diff, self.w), dot(y, self.k)
+        scale = self.damping(self.gem.w) * self.damping(self.w) * rho * self.gem.at(t.state) * dot(y, self.w)
+        self.step_actor(t.state, s.actor_lr * scale * self.score_function(t.action, policy))
         self.gem.update(t, rho, s.lr)
-        self.k += s.lr * (delta - guess) * y
-        self.w += s.lr * (guess * drop - s.ridge * self.w)
+        self.k += s.lr * (delta - mean_delta) * y
+        self.w += s.lr * (mean_delta * y_diff - s.ridge * self.w)
 
     def next_features(self, state: Array) -> Array:
         """rho' y', for an action of the task's behaviour policy."""
@@ -142,4 +143,5 @@ class COFPAC(ActorCritic):
         return np.asarray(rho * self.y(state, action))
 
     def damping(self, weights: Array) -> Array:
+        """[B]: 1 while the weights are within the radius, and falling towards 0 beyond it."""
         return np.asarray(np.minimum(1.0, (1 + self.settings.radius) / (1 + norm(weights))))

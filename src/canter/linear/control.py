@@ -1,27 +1,28 @@
-"""What learners of a policy share: they ignore the task's target, and may have a say in the behaviour."""
+"""The base class of control methods. They ignore the task's target policy, and may steer the behaviour."""
 
 import numpy as np
 
 from canter.core.arrival import Array
 from canter.core.settings import Positive, Share
 from canter.linear import exact
-from canter.linear.learner import Learner, softmax
+from canter.linear.learner import Learner
+from canter.linear.vectors import softmax
 
 
 class Control(Learner):
-    """Estimates the optimal action values as `y.w`."""
+    """The base class of learners that estimate the optimal action values as `y.w`."""
 
     class Settings(Learner.Settings):
-        own_share: Share = 0.0  # Of the behaviour that is a softmax of the learner's scores. The rest is the task's.
-        own_temperature: Positive = 1.0  # Of that softmax.
+        behaviour_mix: Share = 0.0  # The share of the behaviour that is a softmax of `scores`. The rest is the task's.
+        behaviour_temperature: Positive = 1.0  # The temperature of that softmax.
 
     def start(self) -> None:
-        self.task.require_coverage(self.wanted_actions(), "a learned policy")
-        self.acts = self.settings.own_share.any()
+        self.task.require_coverage(self.actions_to_cover(), "a learned policy")
+        self.steers_behaviour = self.settings.behaviour_mix.any()
         self.w = self.batched(self.task.pair_weights)
 
-    def wanted_actions(self) -> Array:
-        """[S, A]: above 0 where the behaviour must be."""
+    def actions_to_cover(self) -> Array:
+        """[S, A]: positive for each action that the behaviour policy must be able to take."""
         return np.ones(self.task.target.shape)
 
     def scores(self, state: Array) -> Array:
@@ -29,10 +30,11 @@ class Control(Learner):
         return self.q(state, self.w)
 
     def behaviour(self, state: Array) -> Array | None:
-        if not self.acts:
+        if not self.steers_behaviour:
             return None
-        usual, own = self.task.behaviour.T[:, state], softmax(self.scores(state) / self.settings.own_temperature)
-        return np.asarray(usual + self.settings.own_share * (own - usual))
+        fixed = self.task.behaviour.T[:, state]
+        learned = softmax(self.scores(state) / self.settings.behaviour_temperature)
+        return np.asarray(fixed + self.settings.behaviour_mix * (learned - fixed))
 
     def estimate(self) -> Array:
         return self.task.pair_features @ self.w

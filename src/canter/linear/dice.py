@@ -10,16 +10,18 @@ from canter.core.arrival import Array
 from canter.core.settings import NonNegative
 from canter.envs.finite import FiniteMDP
 from canter.linear import exact
-from canter.linear.learner import Learner, dot
-from canter.linear.sampling import Lottery, Transition
+from canter.linear.learner import Learner
+from canter.linear.sampling import Categorical, Transition
+from canter.linear.vectors import dot
 
 
 def has_mean_one(mdp: FiniteMDP) -> bool:
+    """Whether the true density ratio has a mean of 1 over the data."""
     return exact.single_gamma(mdp) == 1 or not mdp.terminated.any()
 
 
 class DICE(Learner):
-    """What the three share."""
+    """Learns the ratio's weights `w` against the critic's `k`, and a multiplier `eta` that normalises the ratio."""
 
     error_name = "Mean squared error of the ratio"
 
@@ -30,9 +32,9 @@ class DICE(Learner):
     def start(self) -> None:
         task = self.task
         self.gamma = exact.single_gamma(task.mdp)
-        self.starts = Lottery((task.mdp.start[:, None] * task.target).ravel())
+        self.starts = Categorical((task.mdp.start[:, None] * task.target).ravel())
         self.has_mean_one = has_mean_one(task.mdp)
-        self.w, self.k = (2 * self.random.uniform(2, len(task.pair_weights)) - 1) / task.features.shape[1] ** 0.5
+        self.w, self.k = self.random_pair_weights(2)
         self.eta = self.batched(0)
 
     def features(self, t: Transition) -> tuple[Array, Array, Array]:
@@ -53,9 +55,10 @@ class DICE(Learner):
 
 
 class GradientDICE(DICE):
-    """min over tau, max over f and eta, of E[(1-gamma) f0 + gamma tau f' - tau f - f^2/2 + N].
+    """Estimates the density ratio by a saddle-point problem that is convex-concave with linear features.
 
-    N = normalization_weight (eta tau - eta - eta^2/2). With linear features it is convex-concave.
+    min over tau, max over f and eta, of E[(1-gamma) f0 + gamma tau f' - tau f - f^2/2 + N],
+    where N = normalization_weight (eta tau - eta - eta^2/2).
     """
 
     class Settings(DICE.Settings):
@@ -70,7 +73,10 @@ class GradientDICE(DICE):
 
 
 class GenDICE(GradientDICE):
-    """The same of E[(1-gamma) f0 + gamma tau f' - tau (f + f^2/4) + N], where tau must be a square, `(y.w)^2`."""
+    """Estimates the density ratio as a square, `(y.w)^2`, by a chi-squared divergence.
+
+    min over tau, max over f and eta, of E[(1-gamma) f0 + gamma tau f' - tau (f + f^2/4) + N], with GradientDICE's N.
+    """
 
     def update(self, t: Transition) -> None:
         s, (y, next_y, start_y) = self.settings, self.features(t)
@@ -85,7 +91,10 @@ class GenDICE(GradientDICE):
 
 
 class DualDICE(DICE):
-    """min over f, max over tau, of E[(f - gamma f') tau - |tau|^3/3 - (1-gamma) f0]. At gamma = 1, tau falls to 0."""
+    """Estimates the density ratio without normalising it, so at gamma = 1 the estimate falls to 0.
+
+    min over f, max over tau, of E[(f - gamma f') tau - |tau|^3/3 - (1-gamma) f0].
+    """
 
     def update(self, t: Transition) -> None:
         s, (y, next_y, start_y) = self.settings, self.features(t)

@@ -10,12 +10,13 @@ from canter.core.errors import SettingError
 from canter.core.settings import NonNegative
 from canter.linear import exact
 from canter.linear.dice import GradientDICE
-from canter.linear.learner import Learner, dot
+from canter.linear.learner import Learner
 from canter.linear.sampling import Transition
+from canter.linear.vectors import dot
 
 
 class DiffSGQ(Learner):
-    """The semi-gradient method, which can diverge."""
+    """Estimates the reward rate by semi-gradient differential TD, which can diverge."""
 
     error_name = "Error of the reward rate"
 
@@ -31,8 +32,8 @@ class DiffSGQ(Learner):
         return y, y - self.y(t.onward_state, self.target_action(t.onward_state))
 
     def update(self, t: Transition) -> None:
-        y, drop = self.features(t)
-        delta = t.reward - self.rate - dot(drop, self.w)
+        y, y_diff = self.features(t)
+        delta = t.reward - self.rate - dot(y_diff, self.w)
         self.w += self.settings.lr * delta * y
         self.rate += self.settings.lr * delta
 
@@ -44,7 +45,7 @@ class DiffSGQ(Learner):
 
 
 class DiffGQ1(DiffSGQ):
-    """Gradient TD on the rate and the weights together, with `k0 + y.k` as its guess of the TD error."""
+    """Gradient TD on the rate and the weights together, where `k0 + y.k` estimates the mean TD error."""
 
     class Settings(DiffSGQ.Settings):
         ridge: NonNegative = 0.0  # On the weights, and not on the rate.
@@ -54,12 +55,12 @@ class DiffGQ1(DiffSGQ):
         self.k, self.k0 = np.zeros_like(self.w), self.batched(0)
 
     def update(self, t: Transition) -> None:
-        s, (y, drop) = self.settings, self.features(t)
-        delta, guess = t.reward - self.rate - dot(drop, self.w), self.k0 + dot(y, self.k)
-        self.k0 += s.lr * (delta - guess)
-        self.k += s.lr * (delta - guess) * y
-        self.w += s.lr * (guess * drop - s.ridge * self.w)
-        self.rate += s.lr * guess
+        s, (y, y_diff) = self.settings, self.features(t)
+        delta, mean_delta = t.reward - self.rate - dot(y_diff, self.w), self.k0 + dot(y, self.k)
+        self.k0 += s.lr * (delta - mean_delta)
+        self.k += s.lr * (delta - mean_delta) * y
+        self.w += s.lr * (mean_delta * y_diff - s.ridge * self.w)
+        self.rate += s.lr * mean_delta
 
 
 class DiffGQ2(DiffSGQ):
@@ -74,23 +75,23 @@ class DiffGQ2(DiffSGQ):
     def start(self) -> None:
         super().start()
         self.k = np.zeros_like(self.w)
-        self.held: Transition | None = None
+        self.pending: Transition | None = None
 
     def update(self, t: Transition) -> None:
-        if self.held is None:
-            self.held = t
+        if self.pending is None:
+            self.pending = t
             return
-        s, first, self.held = self.settings, self.held, None
-        (y, drop), (_, other_drop) = self.features(first), self.features(t)
-        gain, other_gain = first.reward - dot(drop, self.w), t.reward - dot(other_drop, self.w)
-        guess = dot(y, self.k)
-        self.k += s.lr * (gain - other_gain - guess) * y
-        self.w += s.lr * (guess * (drop - other_drop) - s.ridge * self.w)
-        self.rate += s.lr * s.rate_lr_factor * ((gain + other_gain) / 2 - self.rate)
+        s, first, self.pending = self.settings, self.pending, None
+        (y, y_diff), (_, other_y_diff) = self.features(first), self.features(t)
+        rate_sample, other_rate_sample = first.reward - dot(y_diff, self.w), t.reward - dot(other_y_diff, self.w)
+        mean_delta = dot(y, self.k)
+        self.k += s.lr * (rate_sample - other_rate_sample - mean_delta) * y
+        self.w += s.lr * (mean_delta * (y_diff - other_y_diff) - s.ridge * self.w)
+        self.rate += s.lr * s.rate_lr_factor * ((rate_sample + other_rate_sample) / 2 - self.rate)
 
 
 class DiffDICE(GradientDICE):
-    """The baseline: a running mean of the rewards, weighted by GradientDICE's ratios."""
+    """Estimates the reward rate as a running mean of the rewards, weighted by GradientDICE's ratios."""
 
     error_name = DiffSGQ.error_name
 

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from canter.core.settings import Count, CountOrZero, Settings
 from canter.envs.finite import probabilities
 from canter.linear.learner import Learner
 from canter.linear.result import Result
-from canter.linear.sampling import Draws, Transition, stream
+from canter.linear.sampling import BatchRandom, Transition, stream
 from canter.linear.task import Task
 
 _MEASUREMENTS = 100
@@ -37,10 +38,11 @@ def run(
     measure_every_steps: int | None = None,
     **settings: Any,
 ) -> Result:
-    """A setting given as a list is swept, and each combination of values is a variant with `runs` runs.
+    """Runs a learner on a task, and measures its error against the exact answer.
 
-    A run has the same random numbers in every variant and with every learner. The error is measured about a hundred
-    times, or every `measure_every_steps`. A run that diverges is reported in the result, and disturbs no other.
+    A setting given as a list is swept, and each combination of values is a variant with `runs` runs. A run has the
+    same random numbers in every variant and with every learner. The error is measured about a hundred times, or every
+    `measure_every_steps`. A run that diverges is reported in the result, and disturbs no other.
     """
     plan = _Plan(steps=steps, runs=runs, seed=seed, measure_every_steps=measure_every_steps)
     _check(learner, task)
@@ -50,24 +52,25 @@ def run(
         for values in itertools.product(*swept.values())
     ]
     model = learner(task, variants, plan.runs, plan.seed)
-    data = stream(task, Draws(plan.seed, "data", plan.runs, len(variants)), model.behaviour)
+    data = stream(task, BatchRandom(plan.seed, "data", plan.runs, len(variants)), model.behaviour)
     truth = np.asarray(model.truth())
 
-    marks = [*range(0, plan.steps, plan.measure_every_steps or -(-plan.steps // _MEASUREMENTS)), plan.steps]
+    period = plan.measure_every_steps or math.ceil(plan.steps / _MEASUREMENTS)
+    measured_at = [*range(0, plan.steps, period), plan.steps]
     measured = []
     with np.errstate(all="ignore"):
-        for count in np.diff(marks, prepend=0):
+        for count in np.diff(measured_at, prepend=0):
             for transition in itertools.islice(data, count):
                 model.update(transition)
             measured.append(_measure(model, truth))
     estimates, errors = (np.stack(part) for part in zip(*measured, strict=True))
-    shape = len(marks), len(variants), plan.runs
+    shape = len(measured_at), len(variants), plan.runs
     return Result(
         learner=model,
         variants=[{name: getattr(each, name) for name in swept} for each in variants],
-        steps=np.array(marks),
-        estimates=estimates.reshape(*shape, *truth.shape),
-        errors=errors.reshape(shape),
+        steps=np.array(measured_at),
+        estimates=np.moveaxis(estimates, -1, 1).reshape(*shape, *truth.shape),
+        errors=np.where(np.isfinite(errors), errors, np.inf).reshape(shape),
         truth=truth,
     )
 
@@ -79,12 +82,12 @@ def transitions(
     plan = _Plan(steps=steps, runs=runs, seed=seed)
     shape = plan.runs, task.mdp.actions
 
-    def chances(state: Array) -> Array | None:
+    def probs(state: Array) -> Array | None:
         if behaviour is None:
             return None
         return np.broadcast_to(probabilities("behaviour", behaviour(state), shape, shape[1:]), shape).T
 
-    return itertools.islice(stream(task, Draws(plan.seed, "data", plan.runs), chances), plan.steps)
+    return itertools.islice(stream(task, BatchRandom(plan.seed, "data", plan.runs), probs), plan.steps)
 
 
 def _check(learner: type[Learner], task: Task) -> None:
@@ -96,7 +99,9 @@ def _check(learner: type[Learner], task: Task) -> None:
     if not isinstance(task, Task):
         raise SettingError(f"The task must be a Task, such as tasks.baird() or Task(mdp), not {task!r:.80}.")
     if learner.needs and task.is_trajectory != (learner.needs == "a trajectory"):
-        remedy = "states=task.distribution" if task.is_trajectory else "states=None, dataset=None"
+        remedy = (
+            "state_distribution=task.distribution" if task.is_trajectory else "state_distribution=None, dataset=None"
+        )
         raise SettingError(f"{learner.__name__} needs {learner.needs}. Give it task.replace({remedy}).")
 
 
@@ -111,12 +116,11 @@ def _values(name: str, given: Any) -> list[Any]:
 
 
 def _measure(model: Learner, truth: Array) -> tuple[Array, Array]:
-    """The estimates [B, ...] and their errors [B], which are infinite where they are not numbers."""
+    """A copy of the estimates [..., B], and their errors [B]."""
     estimate = np.array(model.estimate())
     if estimate.shape != (wanted := (*truth.shape, len(model.streams))):
         raise SettingError(
             f"{type(model).__name__}.estimate gave shape {estimate.shape}. It must be {wanted}: that of the truth, "
             "and then the batch."
         )
-    error = model.error(estimate - truth[..., None])
-    return np.moveaxis(estimate, -1, 0), np.where(np.isfinite(error), error, np.inf)
+    return estimate, model.error(estimate - truth[..., None])

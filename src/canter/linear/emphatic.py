@@ -9,15 +9,15 @@ from canter.core.arrival import Array
 from canter.core.errors import SettingError
 from canter.core.settings import NonNegative, Positive, Share, Within
 from canter.linear.control import Control
-from canter.linear.learner import dot, project, softmax
 from canter.linear.sampling import Transition
 from canter.linear.td import TD
+from canter.linear.vectors import Ball, dot, softmax
 
 Window = Annotated[int, Within(0, 1000)] | None
 
 
 class Trace:
-    """F = interest + factor * F, started `window` [B] steps ago.
+    """The follow-on trace F = interest + factor * F, started `window` [B] steps ago.
 
     A trace of n steps is one step added to the last trace of n - 1. Keeping all lengths needs no division, which a
     ratio of 0 would spoil.
@@ -27,7 +27,8 @@ class Trace:
         self.longest = int(window[np.isfinite(window)].max(initial=0))
         whole = self.longest + 1  # The row of the trace that is never cut.
         self._traces = np.zeros((whole + 1, len(window)))
-        self._shorter = np.array([0, *range(self.longest), whole])
+        self._shorter = np.array([0, *range(self.longest), whole])  # For each row, the row that it extends.
+        # For each stream, where its own window's trace lies in the flattened rows.
         self._wanted = np.minimum(window, whole).astype(np.intp) * len(window) + np.arange(len(window))
 
     def add(self, factor: Array, interest: Array) -> Array:
@@ -37,7 +38,7 @@ class Trace:
 
 
 class EmphaticTD(TD):
-    """Prediction. A window of 0 is off-policy TD, and None is full emphatic TD."""
+    """Truncated emphatic TD for state values. A window of 0 is off-policy TD, and None is full emphatic TD."""
 
     needs = "a trajectory"
 
@@ -57,9 +58,9 @@ class EmphaticTD(TD):
 
 
 class EmphaticSarsa(Control):
-    """Control: expected SARSA towards a softmax of its own action values. The trace includes this step's ratio.
+    """Truncated emphatic expected SARSA, whose target policy is a softmax of its own action values.
 
-    The analysed form has `recompute=True` and a `radius`.
+    The trace includes the present step's ratio. The form that the paper analyses has `recompute=True` and a `radius`.
     """
 
     needs = "a trajectory"
@@ -68,9 +69,9 @@ class EmphaticSarsa(Control):
         lr: NonNegative = 0.025
         window: Window = 4  # How many ratios the trace keeps.
         trace_gamma: Share = 1.0  # Replaces the discount inside the trace, where it is lower.
-        temperature: Positive = 0.01  # Of the target policy.
+        temperature: Positive = 0.01  # The temperature of the target policy's softmax.
         recompute: bool = False  # Take the window's ratios from the present weights, not from those of their time.
-        radius: Positive | None = None  # Of the ball that the weights are kept in.
+        radius: Positive | None = None  # The weights are projected onto a ball of this radius.
 
         def __post_init__(self) -> None:
             if self.recompute and self.window is None:
@@ -80,26 +81,28 @@ class EmphaticSarsa(Control):
         super().start()
         self.trace, self.discount = Trace(self.settings.window), self.batched(0)
         self.recent: deque[tuple[Transition, Array]] = deque(maxlen=self.trace.longest + 1)
-        self.recomputes = self.settings.recompute.any()
+        self.recomputes, self.ball = self.settings.recompute.any(), Ball(self.settings.radius)
 
     def update(self, t: Transition) -> None:
         s, y, next_q = self.settings, self.y(t.state, t.action), self.q(t.next_state, self.w)
         delta = t.reward + t.discount * dot(softmax(next_q / s.temperature), next_q) - dot(y, self.w)
-        self.w = project(self.w + s.lr * self.emphasis(t) * delta * y, s.radius)
+        self.w = self.ball.project(self.w + s.lr * self.emphasis(t) * delta * y)
 
     def emphasis(self, t: Transition) -> Array:
         trace = self.trace.add(self.discount * self.ratio(t), self.task.interest[t.state])
         if self.recomputes:
             self.recent.append((t, self.discount))
-            afresh = Trace(self.settings.window)
+            fresh_trace = Trace(self.settings.window)
             for past, discount in self.recent:
-                recomputed = afresh.add(discount * self.ratio(past, again=True), self.task.interest[past.state])
+                recomputed = fresh_trace.add(
+                    discount * self.ratio(past, current_behaviour=True), self.task.interest[past.state]
+                )
             trace = np.where(self.settings.recompute, recomputed, trace)
         self.discount = np.minimum(t.discount, self.settings.trace_gamma)  # 0 clears the window for a new episode.
         return trace
 
-    def ratio(self, t: Transition, again: bool = False) -> Array:
-        """[B]: of the present target policy to the behaviour, as it was then or, `again`, as it is now."""
-        behaviour = self.behaviour(t.state) if again else None
-        chance = t.chance if behaviour is None else behaviour[t.action, self.streams]
-        return np.asarray(softmax(self.scores(t.state) / self.settings.temperature)[t.action, self.streams] / chance)
+    def ratio(self, t: Transition, current_behaviour: bool = False) -> Array:
+        """[B]: the present target policy over the behaviour, either the one that took the action or the current one."""
+        behaviour = self.behaviour(t.state) if current_behaviour else None
+        prob = t.behaviour_prob if behaviour is None else behaviour[t.action, self.streams]
+        return np.asarray(softmax(self.scores(t.state) / self.settings.temperature)[t.action, self.streams] / prob)

@@ -7,14 +7,29 @@ from canter.core.arrival import Array
 from canter.core.errors import SettingError
 from canter.envs.finite import FiniteMDP, numbers, probabilities
 
+__all__ = [
+    "action_values",
+    "density_ratio",
+    "differential_values",
+    "discounted_return",
+    "emphasis",
+    "occupancy",
+    "optimal_policy",
+    "policy_gradient",
+    "reverse_values",
+    "reward_rate",
+    "stationary",
+    "values",
+]
+
 
 def values(mdp: FiniteMDP, policy: ArrayLike) -> Array:
     """[S]: the expected discounted return from each state."""
-    return _accumulate(discounted_transitions(mdp, policy), (mdp.policy(policy) * mdp.mean_rewards).sum(1))
+    return _geometric_sum(discounted_transitions(mdp, policy), state_rewards(mdp, policy))
 
 
 def action_values(mdp: FiniteMDP, policy: ArrayLike) -> Array:
-    """[S, A]."""
+    """[S, A]: the expected discounted return after each action in each state."""
     return np.asarray(mdp.mean_rewards + (mdp.transitions * mdp.discounts) @ values(mdp, policy))
 
 
@@ -37,19 +52,19 @@ def optimal_policy(mdp: FiniteMDP) -> Array:
 
 def stationary(mdp: FiniteMDP, policy: ArrayLike) -> Array:
     """[S]: the long-run share of steps spent in each state, from the start, restarting after each termination."""
-    return np.asarray(mdp.start @ _limit(_state_transitions(mdp.restarting(), policy)))
+    return np.asarray(mdp.start @ _limiting_matrix(_state_transitions(mdp.restarting(), policy)))
 
 
 def reward_rate(mdp: FiniteMDP, policy: ArrayLike) -> float:
     """The long-run mean reward of a step."""
-    return float(stationary(mdp, policy) @ (mdp.policy(policy) * mdp.mean_rewards).sum(1))
+    return float(stationary(mdp, policy) @ state_rewards(mdp, policy))
 
 
 def differential_values(mdp: FiniteMDP, policy: ArrayLike) -> Array:
     """[S, A]: the expected sum of rewards in excess of the rate. Its long-run mean is 0."""
     endless = mdp.restarting()
-    chain, rewards = _state_transitions(endless, policy), (mdp.policy(policy) * mdp.mean_rewards).sum(1)
-    limit = _limit(chain)
+    chain, rewards = _state_transitions(endless, policy), state_rewards(mdp, policy)
+    limit = _limiting_matrix(chain)
     rates = limit @ rewards
     excess = np.linalg.solve(np.eye(mdp.states) - chain + limit, rewards - rates)
     return np.asarray(mdp.mean_rewards - rates[:, None] + endless.transitions @ excess)
@@ -94,13 +109,18 @@ def reverse_values(mdp: FiniteMDP, policy: ArrayLike) -> Array:
     """
     chain, arrivals = reverse_system(mdp, policy)
     visits = stationary(mdp, policy)
-    return ratio(_accumulate(chain * (visits > 0)[:, None], arrivals, backwards=True), visits)
+    return ratio(_geometric_sum(chain * (visits > 0)[:, None], arrivals, transposed=True), visits)
 
 
 def reverse_system(mdp: FiniteMDP, policy: ArrayLike) -> tuple[Array, Array]:
     """Transitions [S, S] discounted by the state left, and the long-run reward [S] that arrives in each state."""
     going_on = mdp.policy(policy)[..., None] * mdp.transitions * ~mdp.terminated
     return mdp.gamma[:, None] * going_on.sum(1), stationary(mdp, policy) @ (going_on * mdp.rewards).sum(1)
+
+
+def state_rewards(mdp: FiniteMDP, policy: ArrayLike) -> Array:
+    """[S]: the mean reward of one step from each state."""
+    return np.asarray((mdp.policy(policy) * mdp.mean_rewards).sum(1))
 
 
 def discounted_transitions(mdp: FiniteMDP, policy: ArrayLike) -> Array:
@@ -127,11 +147,12 @@ def _state_transitions(mdp: FiniteMDP, policy: ArrayLike) -> Array:
 
 
 def _follow_on(mdp: FiniteMDP, policy: ArrayLike, weights: Array) -> Array:
-    return _accumulate(discounted_transitions(mdp, policy), weights, backwards=True)
+    return _geometric_sum(discounted_transitions(mdp, policy), weights, transposed=True)
 
 
-def _accumulate(chain: Array, terms: Array, backwards: bool = False) -> Array:
+def _geometric_sum(chain: Array, terms: Array, transposed: bool = False) -> Array:
     """The sum over k of `chain`^k `terms`, or of the transposed chain's powers."""
+    # The sum converges if every state leads to one whose row sums to less than 1.
     fading = chain.sum(1) < 1 - 1e-12
     while (leads_there := ~fading & (chain[:, fading] > 0).any(1)).any():
         fading |= leads_there
@@ -140,10 +161,10 @@ def _accumulate(chain: Array, terms: Array, backwards: bool = False) -> Array:
             f"From state {fading.argmin()} the policy meets neither an ending nor a discount, so the sum has no limit. "
             "Choose gamma < 1, or ask for the reward rate."
         )
-    return np.linalg.solve(np.eye(len(chain)) - (chain.T if backwards else chain), terms)
+    return np.linalg.solve(np.eye(len(chain)) - (chain.T if transposed else chain), terms)
 
 
-def _limit(chain: Array) -> Array:
+def _limiting_matrix(chain: Array) -> Array:
     """The long-run mean of the chain's powers, even if it is periodic or has several closed classes."""
     power = (chain + np.eye(len(chain))) / 2  # Pausing half of the time removes periods and keeps the limit.
     for _ in range(50):

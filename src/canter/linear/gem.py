@@ -6,36 +6,38 @@ from canter.core import settings
 from canter.core.arrival import Array
 from canter.core.settings import NonNegative
 from canter.linear import exact
-from canter.linear.learner import Learner, dot
+from canter.linear.learner import Learner
 from canter.linear.sampling import Transition
 from canter.linear.td import TD
+from canter.linear.vectors import dot
 
 
 class Emphasis:
-    """GEM's weights and update, as a part of any learner with the settings `ridge` and `spread`."""
+    """GEM's weights and update, as a part of any learner with the settings `ridge` and `emphasis_init_std`."""
 
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
-        self.w, self.k = learner.settings.spread * learner.random.normal(2, len(learner.task.weights))
+        # `x.w` estimates the emphasis, and `x.k` its mean TD error.
+        self.w, self.k = learner.settings.emphasis_init_std * learner.random.normal(2, len(learner.task.weights))
 
     def at(self, state: Array) -> Array:
         return dot(self.learner.x(state), self.w)
 
     def update(self, t: Transition, rho: Array, lr: Array) -> None:
         next_x = self.learner.x(t.onward_state)
-        rise = next_x - t.discount * rho * self.learner.x(t.state)
-        delta, guess = self.learner.task.interest[t.onward_state] - dot(rise, self.w), dot(next_x, self.k)
-        self.k += lr * (delta - guess) * next_x
-        self.w += lr * (guess * rise - self.learner.settings.ridge * self.w)
+        x_diff = next_x - t.discount * rho * self.learner.x(t.state)
+        delta, mean_delta = self.learner.task.interest[t.onward_state] - dot(x_diff, self.w), dot(next_x, self.k)
+        self.k += lr * (delta - mean_delta) * next_x
+        self.w += lr * (mean_delta * x_diff - self.learner.settings.ridge * self.w)
 
 
 class EmphasisSettings(Learner.Settings):
     ridge: NonNegative = 0.0  # Even 1e-4 halves the emphasis on Baird's counterexample.
-    spread: NonNegative = 1.0  # The deviation of the random weights that the emphasis starts from.
+    emphasis_init_std: NonNegative = 1.0  # The standard deviation of the emphasis's initial weights.
 
 
 class FollowOn(Learner):
-    """The baseline: in each state, the trace as it was at the latest visit. It has no step size."""
+    """Estimates each state's emphasis as the follow-on trace at its latest visit. It has no step size."""
 
     needs = "a trajectory"
     error_name = "Mean error of the emphasis"
@@ -61,7 +63,7 @@ class FollowOn(Learner):
 
 
 class GEM(FollowOn):
-    """Estimates the emphasis as `x.w`."""
+    """Gradient emphasis learning. It estimates the emphasis as `x.w`."""
 
     class Settings(EmphasisSettings):
         lr: NonNegative = 0.0125

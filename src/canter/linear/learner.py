@@ -1,6 +1,7 @@
-"""What every linear learner has. The batch B, of settings times runs, is the last axis of all that it holds.
+"""The base class of the linear learners.
 
-So a number is [B], a vector is [F, B], and `lr * delta * x` reads as it does on paper.
+A learner advances B streams at once, one for each run of each variant of its settings. B is the last axis of every
+array, so a number is [B], a vector is [F, B], and `lr * delta * x` reads as it does on paper.
 """
 
 from abc import ABC, abstractmethod
@@ -15,12 +16,16 @@ from numpy.typing import ArrayLike
 from canter.core import settings
 from canter.core.arrival import Array
 from canter.core.settings import NonNegative
-from canter.linear.sampling import Draws, Lottery, Transition
+from canter.linear.sampling import BatchRandom, Categorical, Transition
 from canter.linear.task import Task
+from canter.linear.vectors import dot, norm
 
 
 class Learner(ABC):
-    """`self.settings` has each setting as an array [B]. None, which means no limit, arrives as infinity."""
+    """The base class of linear learners: define `start`, `update`, `estimate` and `truth`.
+
+    `self.settings` has each setting as an array [B]. None, which means no limit, arrives as infinity.
+    """
 
     needs: ClassVar[Literal["a trajectory", "independent draws"] | None] = None
     error_name: ClassVar[str] = "Distance from the truth"
@@ -33,7 +38,7 @@ class Learner(ABC):
         for name in variants[0].as_dict():
             values = [getattr(variant, name) for variant in variants]
             setattr(self.settings, name, np.repeat([np.inf if value is None else value for value in values], runs))
-        self.random = Draws(seed, "learner", runs, len(variants))
+        self.random = BatchRandom(seed, "learner", runs, len(variants))
         self.streams = np.arange(len(variants) * runs)
         self.start()
 
@@ -42,7 +47,8 @@ class Learner(ABC):
         """Makes the weights."""
 
     @abstractmethod
-    def update(self, t: Transition) -> None: ...
+    def update(self, t: Transition) -> None:
+        """Learns from one transition of each stream."""
 
     @abstractmethod
     def estimate(self) -> Array:
@@ -63,6 +69,11 @@ class Learner(ABC):
     def batched(self, value: ArrayLike) -> Array:
         """[...] -> [..., B]: a copy for each stream."""
         return np.repeat(np.asarray(value, dtype=np.float64)[..., None], len(self.streams), -1)
+
+    def random_pair_weights(self, count: int) -> Array:
+        """[count, G, B]: uniform within 1 / sqrt(F) of 0, as PyTorch initialises a linear layer."""
+        signed = 2 * self.random.uniform(count, len(self.task.pair_weights)) - 1
+        return np.asarray(signed / self.task.features.shape[1] ** 0.5)
 
     def x(self, state: Array) -> Array:
         """[F, B]: the features of states."""
@@ -89,33 +100,5 @@ class Learner(ABC):
         return self.task.pair_features.T.copy()
 
     @cached_property
-    def _target(self) -> Lottery:
-        return Lottery(self.task.target)
-
-
-def dot(left: Array, right: Array) -> Array:
-    """[F, B], [F, B] -> [B]."""
-    product: Array = np.add.reduce(left * right)
-    return product
-
-
-def norm(vector: Array) -> Array:
-    """[F, B] -> [B]."""
-    return dot(vector, vector) ** 0.5
-
-
-def project(vector: Array, radius: Array) -> Array:
-    """The nearest point [F, B] in the ball of this radius."""
-    projected: Array = vector * np.fmin(1.0, radius / norm(vector))
-    return projected
-
-
-def log_softmax(scores: Array) -> Array:
-    """[A, B] -> [A, B]."""
-    return np.asarray(scores - np.logaddexp.reduce(scores))
-
-
-def softmax(scores: Array) -> Array:
-    """[A, B] -> [A, B]."""
-    weights = np.exp(scores - np.maximum.reduce(scores))
-    return np.asarray(weights / np.add.reduce(weights))
+    def _target(self) -> Categorical:
+        return Categorical(self.task.target)

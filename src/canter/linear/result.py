@@ -17,13 +17,13 @@ from canter.linear.learner import Learner
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_DIVERGED = 1000  # Times the scale of the task.
-_DRAWN = 1e6  # Likewise, up and down. Without a limit, one exponential curve would flatten all the others.
+_DIVERGED = 1000  # An error this many times the scale of the task counts as divergence.
+_PLOT_RANGE = 1e6  # Errors are drawn within this factor of that scale, or one exponential curve would flatten the rest.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """T measurements of V variants with R runs each."""
+    """What `run` returns: T measurements of V variants with R runs each."""
 
     learner: Learner  # As it ended. Its stream `v * R + r` is run r of variant v.
     variants: list[dict[str, Any]]  # [V]: the values of the swept settings.
@@ -34,14 +34,14 @@ class Result:
 
     @property
     def diverged(self) -> Array:
-        """[V, R]: whether the last error is over 1,000 times the first errors, the largest true value, and 1."""
+        """[V, R]: whether the last error is over 1,000 times the scale of the task."""
         return np.asarray(self.errors[-1] > _DIVERGED * self._scale)
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each variant: the median, least and greatest last error of its runs, and how many diverged."""
+        """A row for each variant: the median, min and max of the last errors of its runs, and how many diverged."""
         last = self.errors[-1]
-        summary = {"error": np.median(last, 1), "least": last.min(1), "greatest": last.max(1)}
+        summary = {"error": np.median(last, 1), "min": last.min(1), "max": last.max(1)}
         settings = {name: _column([variant[name] for variant in self.variants]) for name in self.variants[0]}
         return pd.DataFrame({**settings, **summary, "diverged": self.diverged.sum(1)})
 
@@ -52,31 +52,32 @@ class Result:
     def __repr__(self) -> str:
         runs = self.errors.shape[2]
         title = f"{type(self.learner).__name__}, {runs} run{'s' * (runs > 1)} of {self.steps[-1]:,} steps"
-        rounded = dict.fromkeys(["error", "least", "greatest"], "{:.3g}".format)
+        rounded = dict.fromkeys(["error", "min", "max"], "{:.3g}".format)
         rows = self.table.to_string(index=False, float_format="{:g}".format, formatters=rounded)
         return f"{title}. {self.learner.error_name}:\n{rows}"
 
     @property
     def _scale(self) -> float:
+        """The largest of the initial errors, the true values and 1."""
         return float(max(1, self.errors[0].max(), abs(self.truth).max()))
 
     def _curves(self, name: str) -> Iterator[pd.DataFrame]:
         """For each variant, the median and the middle half of its runs, as `panels_figure` takes them."""
-        floor, ceiling = self._scale / _DRAWN, self._scale * _DRAWN
+        floor, ceiling = self._scale / _PLOT_RANGE, self._scale * _PLOT_RANGE
         for index, variant in enumerate(self.variants):
             low, median, high = np.quantile(self.errors[:, index].clip(floor, ceiling), [0.25, 0.5, 0.75], axis=1)
             # Drawn along the limit, a curve would seem to have settled there.
             outside = np.pad((median <= floor) | (median >= ceiling), (1, 1), constant_values=(False, True))
             curve = pd.DataFrame({"y": median, "low": low, "high": high})
             curve.loc[outside[:-2] & outside[1:-1] & outside[2:]] = np.nan
-            label = ", ".join(filter(None, [name, *(_worded(*setting) for setting in variant.items())]))
+            label = ", ".join(filter(None, [name, *(_setting_label(*setting) for setting in variant.items())]))
             yield curve.assign(x=self.steps, label=label)
 
 
 def plot(
     panels: Mapping[str, Result | Sequence[Result]] | Sequence[Result], path: str | Path | None = None
 ) -> "Figure":
-    """A panel for each title, or one for a list, with a curve for each variant of its results."""
+    """Draws an error curve for each variant of each result: in one panel, or in a panel for each title of a dict."""
     titled = panels if isinstance(panels, Mapping) else {"": panels}
     groups = {title: [given] if isinstance(given, Result) else given for title, given in titled.items()}
     if not groups or not all(groups.values()):
@@ -108,8 +109,9 @@ def _names(results: Sequence[Result]) -> list[str]:
 
 
 def _column(values: list[Any]) -> "pd.Series[Any]":
+    """Keeps None, which pandas would turn into NaN."""
     return pd.Series(values, dtype=object if None in values else None)
 
 
-def _worded(name: str, value: Any) -> str:
+def _setting_label(name: str, value: Any) -> str:
     return f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}"

@@ -12,17 +12,21 @@ from canter.core.arrival import Array
 from canter.core.errors import SettingError
 from canter.core.settings import Count, NonNegative, Positive, Settings, Share
 from canter.linear import exact
-from canter.linear.learner import Learner, dot
+from canter.linear.learner import Learner
 from canter.linear.sampling import Transition
+from canter.linear.vectors import dot
 
 
-class AnomalyWindow(Settings):
-    """Scores a reverse return by the chance of one further than `width` from it. With both at 1 the least is 0.317."""
+class AnomalyScore(Settings):
+    """The predicted probability of a reverse return further than `width` from the observed one.
+
+    With `width` and `sigma` at 1, it is never below 0.317.
+    """
 
     width: Positive
     sigma: Positive  # Each quantile counts as a normal distribution of this deviation.
 
-    def score(self, gap: Array) -> Array:
+    def __call__(self, gap: Array) -> Array:
         """[N, ...] -> [...], from the reverse return minus each quantile."""
         from scipy.special import ndtr
 
@@ -30,7 +34,7 @@ class AnomalyWindow(Settings):
 
 
 class Reverse(Learner):
-    """What the scalar and the distributional form share."""
+    """The base class of the scalar and the distributional form."""
 
     def start(self) -> None:
         self.state_ratio = exact.ratio(exact.stationary(self.task.mdp, self.task.target), self.task.distribution)
@@ -79,7 +83,7 @@ class QuantileReverseTD(Reverse):
         if np.ptp(self.settings.quantiles):
             raise SettingError("quantiles sets the shape of the weights, so it cannot be swept: give one number.")
         count = self.settings.quantiles[0]
-        self.levels = (np.arange(count)[:, None] + 0.5) / count
+        self.fractions = (np.arange(count)[:, None] + 0.5) / count
         self.w = self.batched(np.tile(self.task.weights[:, None], count))
 
     def quantiles(self, state: Array) -> Array:
@@ -88,8 +92,8 @@ class QuantileReverseTD(Reverse):
 
     def update(self, t: Transition) -> None:
         gap = self.extend(t, self.quantiles(t.state))[:, None] - self.quantiles(t.onward_state)  # [N targets, N, B]
-        pull = (abs(self.levels - (gap < 0)) * gap.clip(-1, 1)).sum(0) / len(gap) ** 2
-        self.w += self.settings.lr * t.rho * self.state_ratio[t.state] * pull * self.x(t.onward_state)[:, None]
+        gradient = (abs(self.fractions - (gap < 0)) * gap.clip(-1, 1)).sum(0) / len(gap) ** 2
+        self.w += self.settings.lr * t.rho * self.state_ratio[t.state] * gradient * self.x(t.onward_state)[:, None]
 
     def estimate(self) -> Array:
         return np.asarray(self.task.features @ self.w.mean(1))
@@ -99,10 +103,10 @@ class QuantileReverseTD(Reverse):
 
         Each quantile counts as a normal distribution of deviation `sigma`.
         """
-        window, scores, collected = AnomalyWindow(width=width, sigma=sigma), [], self.batched(0)
+        score, scores, collected = AnomalyScore(width=width, sigma=sigma), [], self.batched(0)
         for t in transitions:
             if len(t.state) not in (1, len(collected)):
                 raise SettingError(f"These transitions have {len(t.state)} runs: give 1, or {len(collected)}.")
             collected = self.extend(t, collected)
-            scores.append(window.score(collected - self.quantiles(t.onward_state)))
+            scores.append(score(collected - self.quantiles(t.onward_state)))
         return np.array(scores)

@@ -11,9 +11,9 @@ from canter.core.seeds import derive_generator
 from canter.linear.task import Task
 
 _GRAIN = 2**32  # Uniform draws are multiples of its inverse, so that adding a row's number to one is exact.
-_BLOCK = 256
+_BLOCK = 256  # Single uniform numbers are drawn this many at a time.
 
-# A state and the behaviour's probabilities -> the pair `state * A + action`, reward, next_state and terminated.
+# (state, the learner's action probabilities or None) -> (`state * A + action`, reward, next_state, terminated).
 _Step = Callable[[Array, Array | None], tuple[Array, ...]]
 
 
@@ -27,12 +27,12 @@ class Transition(NamedTuple):
     terminated: Array
     discount: Array  # The gamma of `next_state`, or 0 on termination.
     onward_state: Array  # Where the process goes on: `next_state`, or a start state after a termination.
-    chance: Array  # The probability that the behaviour gave the action.
-    rho: Array  # The probability that the task's target policy gives it, over `chance`.
+    behaviour_prob: Array  # The probability that the behaviour policy gave the action.
+    rho: Array  # The importance ratio: the target policy's probability of the action, over `behaviour_prob`.
 
 
-class Draws:
-    """Random numbers [..., B]. Each run has its own, whatever else is in the batch, and its variants share them."""
+class BatchRandom:
+    """Random numbers [..., B]. Each run has its own generator, which all variants of the settings share."""
 
     def __init__(self, seed: int, purpose: str, runs: int, variants: int = 1) -> None:
         self._generators = [derive_generator(seed, "linear", purpose, run) for run in range(runs)]
@@ -54,59 +54,62 @@ class Draws:
         return np.tile(np.stack(by_run, -1), self._variants)
 
 
-class Lottery:
-    """Draws from the rows of a table of probabilities [..., K], by one search through all rows laid end to end."""
+class Categorical:
+    """BatchRandom from the rows of a table of probabilities [..., K], by one search through all rows laid end to end."""
 
-    def __init__(self, chances: Array) -> None:
-        sums = chances.reshape(-1, chances.shape[-1]).cumsum(1)
+    def __init__(self, probs: Array) -> None:
+        sums = probs.reshape(-1, probs.shape[-1]).cumsum(1)
         self._bounds = (np.arange(len(sums))[:, None] + sums / sums[:, -1:]).ravel()
 
-    def draw(self, random: Draws, row: Array | int = 0) -> Array:
-        """[B]: places in the flattened table, `row * K + outcome`."""
+    def draw(self, random: BatchRandom, row: Array | int = 0) -> Array:
+        """[B]: indices into the flattened table, `row * K + outcome`."""
         return np.asarray(self._bounds.searchsorted(row + random.uniform(), "right"))
 
 
-def stream(task: Task, random: Draws, behaviour: Callable[[Array], Array | None]) -> Iterator[Transition]:
+def stream(task: Task, random: BatchRandom, behaviour: Callable[[Array], Array | None]) -> Iterator[Transition]:
     """Endless transitions from the task's source of data. `behaviour` is as `Learner.behaviour`."""
-    mdp, target, usual = task.mdp, task.target.ravel(), task.behaviour.ravel()
-    starts, states = Lottery(mdp.start), None if task.states is None else Lottery(task.states)
+    mdp, target, task_behaviour = task.mdp, task.target.ravel(), task.behaviour.ravel()
+    starts = Categorical(mdp.start)
+    states = None if task.state_distribution is None else Categorical(task.state_distribution)
     step = _simulated(task, random) if task.dataset is None else _logged(task.dataset, mdp.actions, random)
     may_end = mdp.terminated.any() or task.dataset is not None
     onward = starts.draw(random)
     streams = np.arange(len(onward))
     while True:
         state = onward if states is None else states.draw(random)
-        chances = behaviour(state)
-        pair, reward, next_state, terminated = step(state, chances)
+        probs = behaviour(state)
+        pair, reward, next_state, terminated = step(state, probs)
         state, action = np.divmod(pair, mdp.actions)
         discount, onward = mdp.gamma[next_state], next_state
         if may_end:
             discount, onward = discount * ~terminated, np.where(terminated, starts.draw(random), next_state)
-        chance = usual[pair] if chances is None else chances[action, streams]
-        yield Transition(state, action, reward, next_state, terminated, discount, onward, chance, target[pair] / chance)
+        prob = task_behaviour[pair] if probs is None else probs[action, streams]
+        yield Transition(state, action, reward, next_state, terminated, discount, onward, prob, target[pair] / prob)
 
 
-def _simulated(task: Task, random: Draws) -> _Step:
-    mdp, actions, moves = task.mdp, Lottery(task.behaviour), Lottery(task.mdp.transitions)
+def _simulated(task: Task, random: BatchRandom) -> _Step:
+    mdp, actions, moves = task.mdp, Categorical(task.behaviour), Categorical(task.mdp.transitions)
     rewards, endings = mdp.rewards.ravel(), mdp.terminated.ravel()
 
-    def step(state: Array, chances: Array | None) -> tuple[Array, ...]:
-        if chances is None:
+    def step(state: Array, probs: Array | None) -> tuple[Array, ...]:
+        if probs is None:
             pair = actions.draw(random, state)
         else:
-            pair = state * mdp.actions + np.add.reduce(chances[:-1].cumsum(0) <= random.uniform())
+            pair = state * mdp.actions + np.add.reduce(probs[:-1].cumsum(0) <= random.uniform())
         move = moves.draw(random, pair)
         return pair, rewards[move], move % mdp.states, endings[move]
 
     return step
 
 
-def _logged(dataset: dict[str, Array], actions: int, random: Draws) -> _Step:
+def _logged(dataset: dict[str, Array], actions: int, random: BatchRandom) -> _Step:
     pairs = dataset["state"] * actions + dataset["action"]
 
-    def step(state: Array, chances: Array | None) -> tuple[Array, ...]:
-        if chances is not None:
-            raise SettingError("A learner cannot choose the actions of a dataset. Set own_share=0, or dataset=None.")
+    def step(state: Array, probs: Array | None) -> tuple[Array, ...]:
+        if probs is not None:
+            raise SettingError(
+                "A learner cannot choose the actions of a dataset. Set behaviour_mix=0, or dataset=None."
+            )
         rows = (random.uniform() * len(pairs)).astype(np.intp)
         return pairs[rows], dataset["reward"][rows], dataset["next_state"][rows], dataset["terminated"][rows]
 

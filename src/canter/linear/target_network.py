@@ -1,4 +1,4 @@
-"""A slow target, two projections and a ridge against the deadly triad (Zhang, Yao and Whiteson 2021).
+"""A target network, two projections and a ridge against the deadly triad (Zhang, Yao and Whiteson 2021).
 
 With `tau=1` and `ridge=0` these are the ordinary algorithms.
 """
@@ -13,53 +13,59 @@ from canter.core.settings import NonNegative, Positive, Share
 from canter.envs.finite import FiniteMDP
 from canter.linear import exact
 from canter.linear.control import Control
-from canter.linear.learner import Learner, dot, project
+from canter.linear.learner import Learner
 from canter.linear.sampling import Transition
 from canter.linear.td import TD
+from canter.linear.vectors import Ball, dot
 
 
 class TargetSettings(Learner.Settings):
     tau: Share = 0.01  # Share of the weights mixed into the target at each step.
     ridge: NonNegative = 0.01
-    inner_radius: Positive | None = None  # Of the ball that the target sees the weights in.
-    outer_radius: Positive | None = None  # Of the ball that the target is kept in.
+    inner_radius: Positive | None = None  # The weights are projected onto this ball before they are mixed in.
+    outer_radius: Positive | None = None  # The target is then projected onto this ball.
 
     def __post_init__(self) -> None:
         if self.outer_radius is not None and self.outer_radius <= (self.inner_radius or 0):
             raise SettingError(f"outer_radius={self.outer_radius} must be above inner_radius={self.inner_radius}.")
 
 
-def follow(target: Array, w: Array, settings: SimpleNamespace) -> Array:
-    """The target's next value."""
-    return project(target + settings.tau * (project(w, settings.inner_radius) - target), settings.outer_radius)
+class TargetUpdate:
+    """Gives the target's next value: a step of `tau` towards the weights, between the two projections."""
+
+    def __init__(self, settings: SimpleNamespace) -> None:
+        self._tau, self._inner, self._outer = settings.tau, Ball(settings.inner_radius), Ball(settings.outer_radius)
+
+    def __call__(self, target: Array, w: Array) -> Array:
+        return self._outer.project(target + self._tau * (self._inner.project(w) - target))
 
 
 class TargetTD(TD):
-    """Estimates the target policy's values."""
+    """Off-policy TD(0) that bootstraps from a target network, with a ridge."""
 
     class Settings(TargetSettings):
         pass
 
     def start(self) -> None:
         super().start()
-        self.w_target = self.w.copy()
+        self.w_target, self.follow = self.w.copy(), TargetUpdate(self.settings)
 
     def update(self, t: Transition) -> None:
         s, x = self.settings, self.x(t.state)
         delta = t.reward + t.discount * dot(self.x(t.next_state), self.w_target) - dot(x, self.w)
         self.w += s.lr * (self.emphasis(t) * t.rho * delta * x - s.ridge * self.w)
-        self.w_target = follow(self.w_target, self.w, s)
+        self.w_target = self.follow(self.w_target, self.w)
 
 
 class TargetQ(Control):
-    """Q-learning. Its own share of the behaviour comes from the target."""
+    """Q-learning with a target network and a ridge. Any `behaviour_mix` acts on the target network's values."""
 
     class Settings(TargetSettings, Control.Settings):
         tau: Share = 0.001
 
     def start(self) -> None:
         super().start()
-        self.w_target = self.w.copy()
+        self.w_target, self.follow = self.w.copy(), TargetUpdate(self.settings)
 
     def scores(self, state: Array) -> Array:
         return self.q(state, self.w_target)
@@ -68,7 +74,7 @@ class TargetQ(Control):
         s, y = self.settings, self.y(t.state, t.action)
         delta = t.reward + t.discount * self.scores(t.next_state).max(0) - dot(y, self.w)
         self.w += s.lr * (delta * y - s.ridge * self.w)
-        self.w_target = follow(self.w_target, self.w, s)
+        self.w_target = self.follow(self.w_target, self.w)
 
 
 class DiffTargetQ(TargetQ):
@@ -88,7 +94,7 @@ class DiffTargetQ(TargetQ):
         backup = t.reward + self.next_value(t.onward_state)
         self.w += s.lr * ((backup - self.rate_target - dot(y, self.w)) * y - s.ridge * self.w)
         self.rate += s.lr * (backup - dot(y, self.w_target) - self.rate)
-        target = follow(np.vstack([self.rate_target, self.w_target]), np.vstack([self.rate, self.w]), s)
+        target = self.follow(np.vstack([self.rate_target, self.w_target]), np.vstack([self.rate, self.w]))
         self.rate_target, self.w_target = target[0], target[1:]
 
     def next_value(self, state: Array) -> Array:
@@ -106,7 +112,7 @@ class DiffTargetQ(TargetQ):
 class DiffTargetTD(DiffTargetQ):
     """Estimates the reward rate of the task's target policy."""
 
-    def wanted_actions(self) -> Array:
+    def actions_to_cover(self) -> Array:
         return self.task.target
 
     def next_value(self, state: Array) -> Array:

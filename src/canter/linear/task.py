@@ -1,4 +1,4 @@
-"""What a linear learner is set: an MDP, two policies, features and a source of data."""
+"""A task for a linear learner: an MDP, two policies, features and a source of data."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -15,16 +15,19 @@ from canter.linear import exact
 
 
 class Task:
-    """Data are one unbroken trajectory of the behaviour policy, unless `states` or `dataset` is given.
+    """A finite MDP with a target policy, a behaviour policy, features and a source of data.
 
-    target, behaviour   [S, A] or [A]   the target is uniform if left out; the behaviour is the target, or is counted
-                                        from the dataset
-    features            [S, F]          x(s); one-hot if left out
-    pair_features       [S, A, G]       y(s, a); if left out, a copy of x(s) for each action
-    weights, pair_weights   [F], [G]    where estimates of values start; 0 if left out
-    interest            [S] or a number     how much each state matters to TD and the emphatic methods
-    states              [S]             draw each transition's state independently, with these probabilities
-    dataset             a table         draw its rows: state, action, reward, next_state and, optionally, terminated
+    The data are one unbroken trajectory of the behaviour policy, unless `state_distribution` or `dataset` is given.
+
+    target              [S, A] or [A]    uniform if left out
+    behaviour           [S, A] or [A]    if left out, the target, or the frequencies in the dataset
+    features            [S, F]           x(s); one-hot if left out
+    pair_features       [S, A, G]        y(s, a); if left out, a copy of x(s) for each action
+    weights             [F]              the initial weights of state values
+    pair_weights        [G]              the initial weights of action values
+    interest            [S] or a number  how much each state matters to TD and the emphatic methods
+    state_distribution  [S]              draw each transition's state independently, with these probabilities
+    dataset             a table          draw its rows: state, action, reward, next_state and, optionally, terminated
     """
 
     def __init__(
@@ -38,14 +41,14 @@ class Task:
         weights: ArrayLike = 0.0,
         pair_weights: ArrayLike = 0.0,
         interest: ArrayLike = 1.0,
-        states: ArrayLike | None = None,
+        state_distribution: ArrayLike | None = None,
         dataset: pd.DataFrame | Mapping[str, ArrayLike] | None = None,
     ) -> None:
         self._given = {name: value for name, value in locals().items() if name != "self"}
         if not isinstance(mdp, FiniteMDP):
             raise SettingError(f"A task needs a FiniteMDP, not {mdp!r:.80}. `from_env` makes one of an environment.")
-        if states is not None and dataset is not None:
-            raise SettingError("states and dataset are two sources of data: set one of them to None.")
+        if state_distribution is not None and dataset is not None:
+            raise SettingError("state_distribution and dataset are two sources of data: set one of them to None.")
         size = mdp.states
         self.mdp = mdp
         self.target = mdp.policy(np.full(mdp.actions, 1 / mdp.actions) if target is None else target, "target")
@@ -63,10 +66,12 @@ class Task:
         self.interest = _vector("interest", interest, size)
         if (self.interest < 0).any():
             raise SettingError(f"interest is negative in state {self.interest.argmin()}: it must be at least 0.")
-        self.states = None if states is None else probabilities("states", states, (size,))
+        if state_distribution is not None:
+            state_distribution = probabilities("state_distribution", state_distribution, (size,))
+        self.state_distribution: Array | None = state_distribution
 
     def replace(self, **changes: Any) -> "Task":
-        """The task that the same arguments give, but for these."""
+        """A new task with these arguments changed. Defaults that depend on them are worked out again."""
         for name in changes.keys() - self._given.keys():
             raise SettingError(f"A task has no {name!r}.{suggestion(name, self._given)}")
         return Task(**self._given | changes)
@@ -78,7 +83,7 @@ class Task:
 
     @property
     def is_trajectory(self) -> bool:
-        return self.states is None and self.dataset is None
+        return self.state_distribution is None and self.dataset is None
 
     @cached_property
     def pair_distribution(self) -> Array:
@@ -87,7 +92,9 @@ class Task:
             counts = np.zeros(self.target.shape)
             np.add.at(counts, (self.dataset["state"], self.dataset["action"]), 1)
             return np.asarray(counts / counts.sum())
-        states = exact.stationary(self.mdp, self.behaviour) if self.states is None else self.states
+        states = self.state_distribution
+        if states is None:
+            states = exact.stationary(self.mdp, self.behaviour)
         return states[:, None] * self.behaviour
 
     @property
@@ -126,14 +133,14 @@ def _columns(dataset: pd.DataFrame | Mapping[str, ArrayLike], mdp: FiniteMDP) ->
             )
     columns = {"reward": numbers("The dataset's reward", dataset["reward"], (None,))}
 
-    def whole(name: str, limit: int) -> Array:
+    def integers(name: str, limit: int) -> Array:
         column = numbers(f"The dataset's {name}", dataset[name], columns["reward"].shape)
         if len(wrong := column[~np.isin(column, range(limit))]):
             raise SettingError(f"The dataset has {name} {wrong[0]:g}: it must be a whole number from 0 to {limit - 1}.")
         return column.astype(np.intp)
 
-    move = whole("state", mdp.states), whole("action", mdp.actions), whole("next_state", mdp.states)
-    terminated = whole("terminated", 2) == 1 if "terminated" in dataset else mdp.terminated[move]
+    move = integers("state", mdp.states), integers("action", mdp.actions), integers("next_state", mdp.states)
+    terminated = integers("terminated", 2) == 1 if "terminated" in dataset else mdp.terminated[move]
     return columns | dict(zip(("state", "action", "next_state"), move, strict=True), terminated=terminated)
 
 

@@ -10,6 +10,8 @@ from canter.core.settings import Count, Setting, Share, Within
 from canter.envs.finite import FiniteMDP
 from canter.linear.task import Task
 
+__all__ = ["baird", "boyan", "exit_chain", "kolter", "microdrone", "two_state"]
+
 
 def boyan(gamma: float = 1.0, *, target: float = 0.1, behaviour: float = 0.5, features: str = "per-action") -> Task:
     """Boyan's chain: 13 states, drawn independently. Action 0 steps down by one for reward 1, action 1 by two for 2.
@@ -29,11 +31,11 @@ def boyan(gamma: float = 1.0, *, target: float = 0.1, behaviour: float = 0.5, fe
     }
     return Task(
         FiniteMDP(transitions, np.tile([1, 2], (13, 1)), gamma),
-        target=_either("target", target),
-        behaviour=_either("behaviour", behaviour),
+        target=_two_probs("target", target),
+        behaviour=_two_probs("behaviour", behaviour),
         features=np.eye(13) if features == "tabular" else tents,
-        pair_features=_chosen(features, choices),
-        states=np.full(13, 1 / 13),
+        pair_features=_named_features(features, choices),
+        state_distribution=np.full(13, 1 / 13),
     )
 
 
@@ -49,9 +51,9 @@ def baird(gamma: float = 0.99, *, target: float = 0.0, features: str = "original
     choices = {"original": original, "one-hot": one_hot, "zero-hot": 1 - one_hot, "aliased": aliased}
     task = Task(
         FiniteMDP([[[1 / 6] * 6 + [0], one_hot[6]]] * 7, [[dashed_reward, 0]] * 7, gamma),
-        target=_either("target", target),
+        target=_two_probs("target", target),
         behaviour=[6 / 7, 1 / 7],
-        features=_chosen(features, choices),
+        features=_named_features(features, choices),
     )
     if features != "original":
         return task
@@ -68,7 +70,7 @@ def microdrone(*, target: float = 0.5, behaviour: float = 0.5) -> Task:
     stay = np.eye(4)
     moves = np.stack([np.roll(stay, 1, axis=1), np.roll(stay, -1, axis=1)], 1)
     mdp = FiniteMDP(0.99 * moves + 0.01 * stay[:, None], moves * [[2], [1]], gamma=[1, 1, 1, 0])
-    return Task(mdp, target=_either("target", target), behaviour=_either("behaviour", behaviour))
+    return Task(mdp, target=_two_probs("target", target), behaviour=_two_probs("behaviour", behaviour))
 
 
 def exit_chain(length: int = 6) -> Task:
@@ -84,20 +86,20 @@ def kolter(share: float = 0.5) -> Task:
     """Kolter's two states, whose TD fixed point can be arbitrarily bad. `share` of the draws are of the first."""
     gamma, values = 0.99, np.array([1, 1.05])
     mdp = FiniteMDP(np.full((2, 1, 2), 0.5), (values - gamma * values.mean())[:, None], gamma)
-    return Task(mdp, features=[[1.0], [1.06]], states=_either("share", share))
+    return Task(mdp, features=[[1.0], [1.06]], state_distribution=_two_probs("share", share))
 
 
 def two_state() -> Task:
     """Two states with a reward rate of 1, on which semi-gradient differential TD diverges."""
-    return Task(FiniteMDP([[[0, 1]]] * 2, [[0], [1]], gamma=1), features=[[1], [8]], states=[6 / 7, 1 / 7])
+    return Task(FiniteMDP([[[0, 1]]] * 2, [[0], [1]], gamma=1), features=[[1], [8]], state_distribution=[6 / 7, 1 / 7])
 
 
-def _either(name: str, first: float) -> list[float]:
+def _two_probs(name: str, first: float) -> list[float]:
     first = Setting(name, Share, None, (Within(0, 1),)).read(first)
     return [first, 1 - first]
 
 
-def _chosen(name: str, choices: Mapping[str, Array]) -> Array:
+def _named_features(name: str, choices: Mapping[str, Array]) -> Array:
     if not isinstance(name, str) or name not in choices:
         raise SettingError(
             f"features={name!r:.80} is not one of {', '.join(choices)}. For your own, use task.replace(features=...)."

@@ -2,12 +2,13 @@
 
 from canter.core.arrival import Array
 from canter.linear import exact
-from canter.linear.learner import Learner, dot
+from canter.linear.learner import Learner
 from canter.linear.sampling import Transition
+from canter.linear.vectors import dot
 
 
 class TD(Learner):
-    """Estimates the target policy's values as `x.w`."""
+    """Off-policy TD(0). It estimates the target policy's values as `x.w`."""
 
     def start(self) -> None:
         self.w = self.batched(self.task.weights)

@@ -22,7 +22,7 @@ from canter.core.spaces import Leaf
 from canter.envs.codec import Codec
 from canter.envs.observations import ObsField
 from canter.envs.options import EnvOptions
-from canter.linear.reverse import AnomalyWindow
+from canter.linear.reverse import AnomalyScore
 from canter.maths.distributional import midpoints, quantile_loss
 from canter.nets.layers import orthogonal
 from canter.nets.target import Target
@@ -92,12 +92,12 @@ class ReverseValues:
 
         Each quantile counts as a normal distribution of deviation `sigma`. Both are in units of reward.
         """
-        window, log = AnomalyWindow(width=width, sigma=sigma), read_log(data)
+        score, log = AnomalyScore(width=width, sigma=sigma), read_log(data)
         _, next_obs, discount = _steps(log, self._codec.fields, self._gamma, in_order=True)
         collected, so_far = np.zeros(len(log)), 0.0
         for row, (reward, factor) in enumerate(zip(log.reward.tolist(), discount.tolist(), strict=True)):
             collected[row] = so_far = reward + factor * so_far
-        return window.score(collected - self._quantiles(next_obs).T)
+        return score(collected - self._quantiles(next_obs).T)
 
     def _quantiles(self, table: Table) -> Array:
         return self._model.outputs(self._model.q, map(as_obs, chunks(table)))
