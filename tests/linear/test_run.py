@@ -1,5 +1,6 @@
 """Running learners: batches, sources of data, results, and what is refused."""
 
+import inspect
 import re
 import subprocess
 import sys
@@ -126,6 +127,28 @@ def test_results_of_one_learner_are_told_apart():
     assert labels == ["TD 1", "TD 2", "TargetTD, tau=1"]
 
 
+def test_errors_of_different_kinds_do_not_share_the_name_of_one():
+    figure = linear.plot([briefly(linear.TD), briefly(linear.DiffSGQ)])
+    assert "Error" in (figure.axes[0].get_ylabel(), figure.get_supylabel())
+
+
+def test_a_policy_that_never_ends_has_an_infinite_error_and_stops_no_other_run():
+    mdp = FiniteMDP(np.ones((1, 2, 1)), [[-1, 0]], gamma=1, terminated=[[False, True]])
+    model = linear.COFPAC(Task(mdp), [linear.COFPAC.Settings()], runs=2)
+    model.theta[0, 0] = 100  # The first run always takes the action that stays.
+    assert_allclose(model.error(model.estimate()), [np.inf, 1])
+
+
+@pytest.mark.parametrize(
+    ("module", "wrong", "message"), [(linear.exact, Task(MDP), "task.mdp"), (linear.fixed_points, MDP, r"Task\(mdp\)")]
+)
+def test_every_solver_tells_a_task_from_an_mdp(module, wrong, message):
+    for solver in (getattr(module, name) for name in module.__all__):
+        first, *others = inspect.signature(solver).parameters
+        with pytest.raises(CanterError, match=message):
+            solver(**{first: wrong}, **dict.fromkeys(others, 0))
+
+
 def test_the_examples_of_the_manual_run_without_pytorch():
     manual = (Path(__file__).parents[2] / "docs/linear.md").read_text()
     code = "\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
@@ -188,6 +211,14 @@ def briefly(learner, task=None, **settings):
         (lambda: linear.fixed_points.gem(Task(MDP), ridge=-1), "ridge=-1 is not valid"),
         (lambda: linear.FiniteEnv(Task(MDP)), "such as a task's `mdp`"),
         (lambda: linear.plot({}), "nothing to plot"),
+        (lambda: linear.plot(Task(MDP)), "Only results of linear.run .* <Task of 3 states"),
+        (lambda: linear.plot({"Panel": [briefly(linear.TD).table]}), "Only results of linear.run"),
+        (lambda: Task(Task(MDP)), "task.mdp"),
+        (lambda: linear.transitions(MDP, steps=1), r"Task\(mdp\)"),
+        (lambda: linear.TD(MDP, [linear.TD.Settings()]), r"Task\(mdp\)"),
+        (lambda: briefly(linear.QuantileReverseTD).learner.anomaly_scores(Task(MDP)), "on linear.transitions"),
+        (lambda: tasks.boyan(features=np.eye(13)), r"(?s)use task.replace\(features"),
+        (lambda: tasks.boyan(np.ones(13)), "(?s)gamma=.* is not valid"),
     ],
 )
 def test_bad_input_is_refused_by_name(attempt, message):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from canter.core.arrival import Array
+from canter.core.errors import SettingError
 from canter.core.settings import NonNegative, Positive, Share
 from canter.linear import exact
 from canter.linear.control import Control
@@ -40,8 +41,14 @@ class ActorCritic(Control):
 
     def error(self, gap: Array) -> Array:
         mdp, policies = self.task.mdp, np.moveaxis(self.estimate(), -1, 0)
-        returns = [exact.discounted_return(mdp, each) if np.isfinite(each).all() else -np.inf for each in policies]
+        returns = [self._return_of(policy) for policy in policies]
         return np.subtract(exact.discounted_return(mdp, self.optimal_policy), returns)
+
+    def _return_of(self, policy: Array) -> float:
+        try:
+            return exact.discounted_return(self.task.mdp, policy)
+        except SettingError:  # The policy has overflowed or, with no discount, never ends an episode.
+            return -np.inf
 
 
 class OffPACKL(ActorCritic):

@@ -16,7 +16,7 @@ from canter.envs.finite import probabilities
 from canter.linear.learner import Learner
 from canter.linear.result import Result
 from canter.linear.sampling import BatchRandom, Transition, stream
-from canter.linear.task import Task
+from canter.linear.task import Task, require_task
 
 _MEASUREMENTS = 100
 
@@ -79,6 +79,7 @@ def transitions(
     task: Task, *, steps: int, runs: int = 10, seed: int = 0, behaviour: Callable[[Array], ArrayLike] | None = None
 ) -> Iterator[Transition]:
     """The data that `run` learns from. A `behaviour` maps states [runs] to probabilities [runs, A] or [A]."""
+    require_task(task)
     plan = _Plan(steps=steps, runs=runs, seed=seed)
     shape = plan.runs, task.mdp.actions
 
@@ -96,8 +97,7 @@ def _check(learner: type[Learner], task: Task) -> None:
     if inspect.isabstract(learner):
         missing = ", ".join(sorted(learner.__abstractmethods__))
         raise SettingError(f"{learner.__name__} lacks {missing}. Define them, or derive it from a learner such as TD.")
-    if not isinstance(task, Task):
-        raise SettingError(f"The task must be a Task, such as tasks.baird() or Task(mdp), not {task!r:.80}.")
+    require_task(task)
     if learner.needs and task.is_trajectory != (learner.needs == "a trajectory"):
         remedy = (
             "state_distribution=task.distribution" if task.is_trajectory else "state_distribution=None, dataset=None"

@@ -25,21 +25,25 @@ __all__ = [
 
 def values(mdp: FiniteMDP, policy: ArrayLike) -> Array:
     """[S]: the expected discounted return from each state."""
+    require_mdp(mdp)
     return _geometric_sum(discounted_transitions(mdp, policy), state_rewards(mdp, policy))
 
 
 def action_values(mdp: FiniteMDP, policy: ArrayLike) -> Array:
     """[S, A]: the expected discounted return after each action in each state."""
+    require_mdp(mdp)
     return np.asarray(mdp.mean_rewards + (mdp.transitions * mdp.discounts) @ values(mdp, policy))
 
 
 def discounted_return(mdp: FiniteMDP, policy: ArrayLike) -> float:
     """The expected discounted return from the start."""
+    require_mdp(mdp)
     return float(mdp.start @ values(mdp, policy))
 
 
 def optimal_policy(mdp: FiniteMDP) -> Array:
     """[S, A], by policy iteration. It is deterministic, but for states in which all actions are equally good."""
+    require_mdp(mdp)
     policy = np.full((mdp.states, mdp.actions), 1 / mdp.actions)
     while True:
         q = action_values(mdp, policy)
@@ -52,16 +56,19 @@ def optimal_policy(mdp: FiniteMDP) -> Array:
 
 def stationary(mdp: FiniteMDP, policy: ArrayLike) -> Array:
     """[S]: the long-run share of steps spent in each state, from the start, restarting after each termination."""
+    require_mdp(mdp)
     return np.asarray(mdp.start @ _limiting_matrix(_state_transitions(mdp.restarting(), policy)))
 
 
 def reward_rate(mdp: FiniteMDP, policy: ArrayLike) -> float:
     """The long-run mean reward of a step."""
+    require_mdp(mdp)
     return float(stationary(mdp, policy) @ state_rewards(mdp, policy))
 
 
 def differential_values(mdp: FiniteMDP, policy: ArrayLike) -> Array:
     """[S, A]: the expected sum of rewards in excess of the rate. Its long-run mean is 0."""
+    require_mdp(mdp)
     endless = mdp.restarting()
     chain, rewards = _state_transitions(endless, policy), state_rewards(mdp, policy)
     limit = _limiting_matrix(chain)
@@ -75,6 +82,7 @@ def occupancy(mdp: FiniteMDP, policy: ArrayLike) -> Array:
 
     With gamma < 1 it sums to less than 1 if episodes end; `mdp.absorbing()` keeps the rest in a state of its own.
     """
+    require_mdp(mdp)
     gamma = single_gamma(mdp)
     if gamma == 1:
         return stationary(mdp, policy)[:, None] * mdp.policy(policy)
@@ -84,6 +92,7 @@ def occupancy(mdp: FiniteMDP, policy: ArrayLike) -> Array:
 
 def density_ratio(mdp: FiniteMDP, policy: ArrayLike, pair_distribution: ArrayLike) -> Array:
     """[S, A]: the policy's occupancy over the distribution [S, A] of the data."""
+    require_mdp(mdp)
     sampled = numbers("pair_distribution", pair_distribution, (mdp.states, mdp.actions))
     probabilities("pair_distribution", sampled.ravel())
     return ratio(occupancy(mdp, policy), sampled)
@@ -91,12 +100,14 @@ def density_ratio(mdp: FiniteMDP, policy: ArrayLike, pair_distribution: ArrayLik
 
 def emphasis(mdp: FiniteMDP, policy: ArrayLike, distribution: ArrayLike, interest: ArrayLike = 1.0) -> Array:
     """[S]: the mean of the follow-on trace in each state, when states are visited as in `distribution` [S]."""
+    require_mdp(mdp)
     sampled = probabilities("distribution", distribution, (mdp.states,))
     return ratio(_follow_on(mdp, policy, sampled * numbers("interest", interest, (mdp.states,), ())), sampled)
 
 
 def policy_gradient(mdp: FiniteMDP, policy: ArrayLike, weights: ArrayLike) -> Array:
     """[S, A]: the gradient of `weights @ values` in the logits of a tabular softmax policy."""
+    require_mdp(mdp)
     table, q = mdp.policy(policy), action_values(mdp, policy)
     advantage = q - (table * q).sum(1, keepdims=True)
     return np.asarray(_follow_on(mdp, policy, numbers("weights", weights, (mdp.states,)))[:, None] * table * advantage)
@@ -107,6 +118,7 @@ def reverse_values(mdp: FiniteMDP, policy: ArrayLike) -> Array:
 
     Leaving a state multiplies what was collected by its gamma, and each episode starts from 0.
     """
+    require_mdp(mdp)
     chain, arrivals = reverse_system(mdp, policy)
     visits = stationary(mdp, policy)
     return ratio(_geometric_sum(chain * (visits > 0)[:, None], arrivals, transposed=True), visits)
@@ -126,6 +138,14 @@ def state_rewards(mdp: FiniteMDP, policy: ArrayLike) -> Array:
 def discounted_transitions(mdp: FiniteMDP, policy: ArrayLike) -> Array:
     """[S, S]: gamma P."""
     return np.asarray(np.einsum("sa,sat,sat->st", mdp.policy(policy), mdp.transitions, mdp.discounts))
+
+
+def require_mdp(mdp: object) -> None:
+    if not isinstance(mdp, FiniteMDP):
+        raise SettingError(
+            f"A FiniteMDP is needed, not {mdp!r:.80}. A task has one as `task.mdp`, and `from_env` makes one of an "
+            "environment."
+        )
 
 
 def single_gamma(mdp: FiniteMDP) -> float:

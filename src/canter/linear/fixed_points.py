@@ -12,7 +12,7 @@ from canter.envs.finite import FiniteMDP
 from canter.linear import exact
 from canter.linear.dice import has_mean_one
 from canter.linear.emphatic import Window
-from canter.linear.task import Task
+from canter.linear.task import Task, require_task
 
 __all__ = [
     "diff_gq1",
@@ -48,6 +48,7 @@ def td(task: Task, *, ridge: float = 0.0, window: int | None = 0) -> Array:
 
 def td_system(task: Task, *, window: int | None = 0) -> tuple[Array, Array]:
     """A and b of the mean update A w + b. With `window=0` it is TD's."""
+    require_task(task)
     x, chain = task.features, exact.discounted_transitions(task.mdp, task.target)
     if (window := _Arguments(window=window).window) is None:
         weights = task.distribution * exact.emphasis(task.mdp, task.target, task.distribution, task.interest)
@@ -60,12 +61,14 @@ def td_system(task: Task, *, window: int | None = 0) -> tuple[Array, Array]:
 
 def td_is_stable(task: Task, *, window: int | None = 0) -> bool:
     """Whether small steps of the mean update converge."""
+    require_task(task)
     basis = _row_space(task.features)
     return bool((np.linalg.eigvals(basis.T @ td_system(task, window=window)[0] @ basis).real < 0).all())
 
 
 def target_radius(task: Task, *, lr: float, tau: float, ridge: float) -> float:
     """The spectral radius of TargetTD's mean step, without projections. It converges if this is below 1."""
+    require_task(task)
     s, x = _Arguments(lr=lr, tau=tau, ridge=ridge), task.features @ _row_space(task.features)
     weighted, identity = x.T * task.distribution * task.interest, np.eye(x.shape[1])
     bootstrap = weighted @ exact.discounted_transitions(task.mdp, task.target) @ x
@@ -76,6 +79,7 @@ def target_radius(task: Task, *, lr: float, tau: float, ridge: float) -> float:
 
 def gradient_dice(task: Task, *, ridge: float = 0.0, normalization_weight: float = 1.0) -> Array:
     """[G]: the weights of GradientDICE's ratio."""
+    require_task(task)
     mdp, gamma = task.mdp, exact.single_gamma(task.mdp)
     y, d, next_y = _pairs(task, mdp.restarting() if gamma == 1 else mdp)
     starts = (1 - gamma) * (mdp.start[:, None] * task.target).ravel() @ y
@@ -87,6 +91,7 @@ def gradient_dice(task: Task, *, ridge: float = 0.0, normalization_weight: float
 
 def differential_system(task: Task) -> tuple[Array, Array]:
     """A and b of DiffSGQ's mean update A u + b, where u is the rate followed by the weights."""
+    require_task(task)
     y, d, next_y = _pairs(task, task.mdp.restarting())
     weighted = _with_one(y).T * d
     return -weighted @ _with_one(y - next_y), weighted @ task.mdp.mean_rewards.ravel()
@@ -94,6 +99,7 @@ def differential_system(task: Task) -> tuple[Array, Array]:
 
 def diff_gq1(task: Task, *, ridge: float = 0.0) -> tuple[float, Array]:
     """DiffGQ1's reward rate and weights [G]."""
+    require_task(task)
     y, d, _ = _pairs(task, task.mdp)
     a, b = differential_system(task)
     solution = _minimize_projected_error(
@@ -104,6 +110,7 @@ def diff_gq1(task: Task, *, ridge: float = 0.0) -> tuple[float, Array]:
 
 def diff_gq2(task: Task, *, ridge: float = 0.0) -> tuple[float, Array]:
     """DiffGQ2's reward rate and weights [G]."""
+    require_task(task)
     y, d, next_y = _pairs(task, task.mdp.restarting())
     centred, rewards = (y - d @ y).T * d, task.mdp.mean_rewards.ravel()
     w = _minimize_projected_error(centred @ (y - next_y), centred @ rewards, y.T * d @ y, _ridge(ridge, y.shape[1]))
@@ -112,12 +119,14 @@ def diff_gq2(task: Task, *, ridge: float = 0.0) -> tuple[float, Array]:
 
 def reverse_td(task: Task) -> Array:
     """[F]: the fixed point of ReverseTD at `td_lambda=0`."""
+    require_task(task)
     x, (chain, arrivals) = task.features, exact.reverse_system(task.mdp, task.target)
     return np.asarray(_inverse((x - chain @ x).T * exact.stationary(task.mdp, task.target) @ x) @ (arrivals @ x))
 
 
 def gem(task: Task, *, ridge: float = 0.0) -> Array:
     """[F]: the weights of GEM's emphasis."""
+    require_task(task)
     x, d, chain = task.features, task.distribution, exact.discounted_transitions(task.mdp, task.target)
     return _minimize_projected_error(
         (x - chain @ x).T * d @ x, d * task.interest @ x, x.T * d @ x, _ridge(ridge, x.shape[1])

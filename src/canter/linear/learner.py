@@ -17,7 +17,7 @@ from canter.core import settings
 from canter.core.arrival import Array
 from canter.core.settings import NonNegative
 from canter.linear.sampling import BatchRandom, Categorical, Transition
-from canter.linear.task import Task
+from canter.linear.task import Task, require_task
 from canter.linear.vectors import dot, norm
 
 
@@ -34,6 +34,7 @@ class Learner(ABC):
         lr: NonNegative = 0.01
 
     def __init__(self, task: Task, variants: Sequence[Settings], runs: int = 1, seed: int = 0) -> None:
+        require_task(task)
         self.task, self.settings = task, SimpleNamespace()
         for name in variants[0].as_dict():
             values = [getattr(variant, name) for variant in variants]

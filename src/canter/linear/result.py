@@ -1,6 +1,6 @@
 """What a linear learner achieved, as arrays, a table and a figure."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -79,7 +79,7 @@ def plot(
 ) -> "Figure":
     """Draws an error curve for each variant of each result: in one panel, or in a panel for each title of a dict."""
     titled = panels if isinstance(panels, Mapping) else {"": panels}
-    groups = {title: [given] if isinstance(given, Result) else given for title, given in titled.items()}
+    groups = {title: _listed(given) for title, given in titled.items()}
     if not groups or not all(groups.values()):
         raise SettingError("There is nothing to plot: give each title a result, as in plot({'Baird': [td, etd]}).")
     curves = [
@@ -88,16 +88,25 @@ def plot(
         for result, name in zip(results, _names(results), strict=True)
         for curve in result._curves(name)
     ]
+    error_names = {result.learner.error_name for results in groups.values() for result in results}
     figure = panels_figure(
         pd.concat(curves),
         x_label="Steps",
-        y_label=next(iter(groups.values()))[0].learner.error_name,
+        y_label=error_names.pop() if len(error_names) == 1 else "Error",
         log_y=True,
         caption="The median and the middle half of the runs. A curve ends when it has risen or fallen a millionfold.",
     )
     if path is not None:
         save_figure(figure, path)
     return figure
+
+
+def _listed(given: Result | Sequence[Result]) -> list[Result]:
+    results = list(given) if isinstance(given, Iterable) else [given]
+    for result in results:
+        if not isinstance(result, Result):
+            raise SettingError(f"Only results of linear.run can be plotted, not {result!r:.80}.")
+    return results
 
 
 def _names(results: Sequence[Result]) -> list[str]:

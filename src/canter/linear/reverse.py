@@ -104,7 +104,9 @@ class QuantileReverseTD(Reverse):
         Each quantile counts as a normal distribution of deviation `sigma`.
         """
         score, scores, collected = AnomalyScore(width=width, sigma=sigma), [], self.batched(0)
-        for t in transitions:
+        for t in transitions if isinstance(transitions, Iterable) else [transitions]:
+            if not isinstance(t, Transition):
+                raise SettingError(f"Anomalies are scored on linear.transitions(task, steps=...), not on {t!r:.80}.")
             if len(t.state) not in (1, len(collected)):
                 raise SettingError(f"These transitions have {len(t.state)} runs: give 1, or {len(collected)}.")
             collected = self.extend(t, collected)

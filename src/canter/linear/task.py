@@ -45,8 +45,7 @@ class Task:
         dataset: pd.DataFrame | Mapping[str, ArrayLike] | None = None,
     ) -> None:
         self._given = {name: value for name, value in locals().items() if name != "self"}
-        if not isinstance(mdp, FiniteMDP):
-            raise SettingError(f"A task needs a FiniteMDP, not {mdp!r:.80}. `from_env` makes one of an environment.")
+        exact.require_mdp(mdp)
         if state_distribution is not None and dataset is not None:
             raise SettingError("state_distribution and dataset are two sources of data: set one of them to None.")
         size = mdp.states
@@ -69,6 +68,9 @@ class Task:
         if state_distribution is not None:
             state_distribution = probabilities("state_distribution", state_distribution, (size,))
         self.state_distribution: Array | None = state_distribution
+
+    def __repr__(self) -> str:
+        return f"<Task of {self.mdp.states} states and {self.mdp.actions} actions>"
 
     def replace(self, **changes: Any) -> "Task":
         """A new task with these arguments changed. Defaults that depend on them are worked out again."""
@@ -123,6 +125,11 @@ class Task:
                 "Set behaviour to the policy that made the data, or leave it out."
             )
         return table
+
+
+def require_task(task: object) -> None:
+    if not isinstance(task, Task):
+        raise SettingError(f"The task must be a Task, such as tasks.baird() or Task(mdp), not {task!r:.80}.")
 
 
 def _columns(dataset: pd.DataFrame | Mapping[str, ArrayLike], mdp: FiniteMDP) -> dict[str, Array]:

@@ -19,7 +19,7 @@ def boyan(gamma: float = 1.0, *, target: float = 0.1, behaviour: float = 0.5, fe
     State 0 is absorbing if gamma < 1, and else leads anywhere. A policy is its probability of action 0.
     `features` are those of pairs: tabular, per-action or concatenated.
     """
-    state = np.arange(13)
+    gamma, state = _share("gamma", gamma), np.arange(13)
     transitions = np.eye(13)[np.maximum(state[:, None] - [1, 2], 0)]
     if gamma == 1:
         transitions[0] = 1 / 13
@@ -29,12 +29,13 @@ def boyan(gamma: float = 1.0, *, target: float = 0.1, behaviour: float = 0.5, fe
         "per-action": np.kron(tents, np.eye(2)).reshape(13, 2, 8),
         "concatenated": np.array([[[*tent, *action] for action in np.eye(2)] for tent in tents]),
     }
+    pair_features = _named_features(features, choices)
     return Task(
         FiniteMDP(transitions, np.tile([1, 2], (13, 1)), gamma),
         target=_two_probs("target", target),
         behaviour=_two_probs("behaviour", behaviour),
         features=np.eye(13) if features == "tabular" else tents,
-        pair_features=_named_features(features, choices),
+        pair_features=pair_features,
         state_distribution=np.full(13, 1 / 13),
     )
 
@@ -94,8 +95,12 @@ def two_state() -> Task:
     return Task(FiniteMDP([[[0, 1]]] * 2, [[0], [1]], gamma=1), features=[[1], [8]], state_distribution=[6 / 7, 1 / 7])
 
 
+def _share(name: str, given: float) -> float:
+    return float(Setting(name, Share, None, (Within(0, 1),)).read(given))
+
+
 def _two_probs(name: str, first: float) -> list[float]:
-    first = Setting(name, Share, None, (Within(0, 1),)).read(first)
+    first = _share(name, first)
     return [first, 1 - first]
 
 
