@@ -12,7 +12,7 @@ from gymnasium import spaces
 from canter import CanterError, CanterWarning, offline
 from canter.linear import FiniteEnv, FiniteMDP, exact
 from canter.offline.datasets import read_log
-from canter.offline.following import follow
+from canter.offline.querying import query_policy
 
 BRIEF = {"gamma": 0.5, "methods": "fqe", "seeds": 1, "updates": 5, "target_every_updates": 1, "progress": False}
 BEHAVIOUR = [[0.8, 0.2], [0.8, 0.2], [0.2, 0.8]]
@@ -237,11 +237,13 @@ def test_a_policy_with_memory_is_asked_as_if_it_had_seen_each_episode(make_polic
             policy.reset()
             at_starts.append(policy(data["obs"][row]))
         at_successors.append(policy(data["next_obs"][row]))
-    found = follow(policy, read_log(data), 0.9, 0)
-    assert found.chosen["action/action"][:, 0] == pytest.approx(np.array(at_successors + at_starts), rel=1e-3, abs=1e-7)
+    found = query_policy(policy, read_log(data), 0.9, 0)
+    assert found.policy_action["action/action"][:, 0] == pytest.approx(
+        np.array(at_successors + at_starts), rel=1e-3, abs=1e-7
+    )
     assert len(found.state) > 1
     for name, column in found.state.items():  # A successor's state is the next row's.
-        assert (found.reached[name][:4] == column[1:5]).all()
+        assert (found.query_state[name][:4] == column[1:5]).all()
     assert np.isfinite(offline.estimate(policy, data, **BRIEF).values["fqe"]).all()
 
     shuffled = {name: column[::-1] for name, column in data.items()} | {"first": np.arange(15) % 5 == 4}
@@ -258,7 +260,7 @@ def test_a_seat_is_asked_with_its_own_identity():
     team = games.train("ppo", lambda: games.Scripted(frames), steps=16, identity=True).policy
     data = {"obs": [[0, 1]] * 3, "action": [0, 1, 2], "reward": [1, 2, 3], "next_obs": [[1, 1]] * 3}
     data["terminated"] = [True] * 3
-    assert follow(team["ant_1"], read_log(data), 0.9, 0).state["obs/identity"].tolist() == [1] * 3
+    assert query_policy(team["ant_1"], read_log(data), 0.9, 0).state["obs/identity"].tolist() == [1] * 3
     with pytest.raises(CanterError, match="one seat's"):
         offline.estimate(team, data, **BRIEF)
     with pytest.raises(CanterError, match="several agents"):
@@ -312,9 +314,9 @@ def test_nested_spaces_and_masks_read_alike_from_a_dataset_and_from_rows(make_po
     with pytest.raises(CanterError, match="action masks"):
         offline.estimate(policy, data, **BRIEF)
     data |= dict.fromkeys(("mask", "next_mask"), [[1, 1, 0, 1, 1]] * 20)
-    stored, given = (follow(policy, read_log(each), 0.9, 0) for each in ("data", data))
+    stored, given = (query_policy(policy, read_log(each), 0.9, 0) for each in ("data", data))
     assert "obs/secret" in stored.state
-    for name in ("state", "action", "chosen"):
+    for name in ("state", "action", "policy_action"):
         np.testing.assert_equal(
             *({key: rows[:3] for key, rows in getattr(each, name).items()} for each in (stored, given))
         )

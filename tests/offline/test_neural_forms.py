@@ -31,8 +31,8 @@ def transitions(task, columns, gamma):
         action={"action": columns["action"]},
         reward=columns["reward"].astype(float),
         terminated=columns["terminated"],
-        reached={"state": reached},
-        chosen={"action": ((np.arange(10) + 0.5) / 10 > task.target[reached, :1]).astype(np.int64)},
+        query_state={"state": reached},
+        policy_action={"action": ((np.arange(10) + 0.5) / 10 > task.target[reached, :1]).astype(np.int64)},
     )
 
 

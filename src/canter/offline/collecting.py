@@ -19,7 +19,7 @@ from canter.envs.random_actions import RandomPolicy
 from canter.envs.reader import as_flag, as_reward
 from canter.envs.slots import FirstSlot
 from canter.envs.source import EnvSource
-from canter.offline.datasets import writing
+from canter.offline.dataset_writer import dataset_writer
 from canter.training.evaluating.evaluation import Evaluation, evaluate_on, opened
 
 
@@ -50,15 +50,15 @@ def collect(
         if not isinstance(single, gymnasium.Env):
             raise EnvError(f"A Minari dataset holds one agent's episodes, and {source.name} has several agents.")
         description = f"Played on {source.name} with Canter, with seed {noise.seed} and epsilon {noise.epsilon}."
-        with writing(Path(path).expanduser(), single, description) as add:
-            logged = _Logged(single, add, noise)
-            result = evaluate_on(policy, logged, episodes=episodes, seed=seed, max_steps=max_steps)
-            logged.hand_over()
+        with dataset_writer(Path(path).expanduser(), single, description) as add:
+            recorder = _Recorder(single, add, noise)
+            result = evaluate_on(policy, recorder, episodes=episodes, seed=seed, max_steps=max_steps)
+            recorder.flush()
     return result
 
 
-class _Logged(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Keeps the episode in progress. What it keeps is converted only afterwards, once playing has checked it."""
+class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Records each episode, with the noise in its actions. Values are converted at the end, once they are checked."""
 
     def __init__(self, env: gymnasium.Env[Any, Any], add: Callable[..., None], noise: _Noise) -> None:
         super().__init__(env)
@@ -68,10 +68,10 @@ class _Logged(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._steps: list[tuple[Any, ...]] = []
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self.hand_over()
+        self.flush()
         result = self.env.reset(seed=seed)
-        self._seed, self._method = seed, mask_method(self.env, result[1])
-        self._seen = [self._look(*result)]
+        self._seed, self._mask_method = seed, mask_method(self.env, result[1])
+        self._seen = [self._snapshot(*result)]
         return result
 
     def step(self, action: Any) -> Any:
@@ -80,10 +80,11 @@ class _Logged(gymnasium.Wrapper[Any, Any, Any, Any]):
         taken = copy.deepcopy(action)
         obs, reward, terminated, truncated, info = self.env.step(action)
         self._steps.append((taken, reward, terminated))
-        self._seen.append(self._look(obs, info))
+        self._seen.append(self._snapshot(obs, info))
         return obs, reward, terminated, truncated, info
 
-    def hand_over(self) -> None:
+    def flush(self) -> None:
+        """Adds the recorded episode to the dataset."""
         if not self._steps:
             return
         (obs, masks), (actions, rewards, ends) = zip(*self._seen, strict=True), zip(*self._steps, strict=True)
@@ -101,6 +102,6 @@ class _Logged(gymnasium.Wrapper[Any, Any, Any, Any]):
         )
         self._steps = []
 
-    def _look(self, obs: Any, info: Mapping[str, Any]) -> tuple[Any, Any]:
-        """Copies, since an environment may refill one array at every step."""
-        return copy.deepcopy((obs, find_mask(obs, info, self._method)))
+    def _snapshot(self, obs: Any, info: Mapping[str, Any]) -> tuple[Any, Any]:
+        """The observation and its mask, copied, since an environment may refill one array at every step."""
+        return copy.deepcopy((obs, find_mask(obs, info, self._mask_method)))

@@ -1,8 +1,8 @@
 """Estimators that learn how much more often the policy meets each pair than the data do, and reweight the rewards.
 
 The papers' processes never end, so here a termination leads to a start. With a discount that only scales the visits,
-to a mean ratio of 1, and `estimate` undoes the scale. An absorbing state has the same solution, but holds on to any
-weight that is put on it, and the networks then settle on episodes that end at once. The ratio starts at 1.
+to a mean ratio of 1, and `estimate` undoes the scale. An absorbing state has the same exact solution, but networks can
+then meet the normalisation by putting nearly all weight on the terminations. The ratio starts at 1.
 """
 
 from torch import Tensor
@@ -10,12 +10,12 @@ from torch import Tensor
 from canter.core.arrival import Array
 from canter.core.records import Obs
 from canter.core.settings import NonNegative
-from canter.offline.fitting import FitSettings, Game, GameSettings, Scalar
+from canter.offline.fitting import FitSettings, Minimax, MinimaxSettings, Scalar
 from canter.offline.transitions import Sample, Transitions
 
 
-class DICE(Game):
-    """`tau` is the ratio, and `f` the network that looks for where it is wrong."""
+class DICE(Minimax):
+    """`tau` is the density ratio, and `f` the critic that it is trained against."""
 
     def __init__(self, data: Transitions, settings: FitSettings) -> None:
         super().__init__(data, settings)
@@ -32,7 +32,7 @@ class DICE(Game):
         return onward + starting * self.f(sample.start_pair) if self.gamma < 1 else onward
 
     def ratios(self, data: Transitions) -> Array:
-        """[N]. Negative ones count as 0: a few of them on terminations could cancel the whole sum of the time."""
+        """[N]. Negative ones count as 0, since a few on terminations could cancel the denominator of `estimate`."""
         return self.outputs(self.ratio, data.pairs()).clip(0)
 
     def estimate(self, data: Transitions) -> float:
@@ -42,11 +42,11 @@ class DICE(Game):
 
 
 class GradientDICE(DICE):
-    """Zhang, Liu and Whiteson 2020."""
+    """Learns the density ratio by a saddle-point problem, and normalises it (Zhang, Liu and Whiteson 2020)."""
 
     answers = ("return", "rate")
 
-    class Settings(GameSettings):
+    class Settings(MinimaxSettings):
         normalization_weight: NonNegative = 1.0  # How hard the mean ratio is pushed toward 1.
 
     settings: Settings
@@ -54,7 +54,7 @@ class GradientDICE(DICE):
     def __init__(self, data: Transitions, settings: Settings) -> None:
         super().__init__(data, settings)
         self.eta = Scalar()
-        self.play(minimizers=[self.tau], maximizers=[self.f, self.eta])
+        self.set_players(minimizers=[self.tau], maximizers=[self.f, self.eta])
 
     def penalty(self, tau: Tensor, f: Tensor) -> Tensor:
         return f.square() / 2
@@ -67,7 +67,7 @@ class GradientDICE(DICE):
 
 
 class GenDICE(GradientDICE):
-    """Zhang, Dai, Li and Schuurmans 2020: a chi-squared divergence, which needs a ratio that is never negative."""
+    """Learns the density ratio as a square, by a chi-squared divergence (Zhang, Dai, Li and Schuurmans 2020)."""
 
     def ratio(self, pair: Obs) -> Tensor:
         return super().ratio(pair).square()
@@ -77,13 +77,13 @@ class GenDICE(GradientDICE):
 
 
 class DualDICE(DICE):
-    """Nachum, Chow, Dai and Li 2019. Nothing but the starts holds its ratio away from 0, so it needs gamma < 1."""
+    """Learns the density ratio without normalising it, so it needs gamma < 1 (Nachum, Chow, Dai and Li 2019)."""
 
     answers = ("return",)
 
     def __init__(self, data: Transitions, settings: FitSettings) -> None:
         super().__init__(data, settings)
-        self.play(minimizers=[self.f], maximizers=[self.tau])
+        self.set_players(minimizers=[self.f], maximizers=[self.tau])
 
     def objective(self, sample: Sample) -> Tensor:
         tau = self.ratio(sample.pair)

@@ -6,7 +6,7 @@ from torch import Tensor
 from canter.core.marks import tensor_only
 from canter.maths.losses import td_error
 from canter.nets.target import Target
-from canter.offline.fitting import Estimator, FitSettings, Game, Scalar, TargetSettings
+from canter.offline.fitting import Estimator, FitSettings, Minimax, Scalar, TargetSettings
 from canter.offline.transitions import Sample, Transitions
 
 
@@ -35,37 +35,39 @@ class DiffSGQ(Differential):
     @tensor_only
     def update(self, sample: Sample) -> Tensor:
         with torch.no_grad():
-            ahead = sample.reward + self.q_target(sample.next_pair)
-            target, gain = ahead - self.rate_target(), (ahead - self.q_target(sample.pair)).mean()
-        loss = (td_error(self.q(sample.pair), target).square().mean() + td_error(self.rate(), gain).square()) / 2
+            backup = sample.reward + self.q_target(sample.next_pair)
+            target, rate_sample = backup - self.rate_target(), (backup - self.q_target(sample.pair)).mean()
+        loss = (td_error(self.q(sample.pair), target).square().mean() + td_error(self.rate(), rate_sample).square()) / 2
         self.optimizer.step(loss)
         return loss
 
 
-class DiffGQ1(Differential, Game):
+class DiffGQ1(Differential, Minimax):
     """Descends the mean squared projected Bellman error, with `h` learning each pair's expected error."""
 
     def __init__(self, data: Transitions, settings: FitSettings) -> None:
         super().__init__(data, settings)
         self.h = self.make_network()
-        self.play(minimizers=[self.q, self.rate], maximizers=[self.h])
+        self.set_players(minimizers=[self.q, self.rate], maximizers=[self.h])
 
-    def gain(self, sample: Sample) -> Tensor:
-        """With the true values, its expectation is the rate, at every pair."""
-        gain: Tensor = sample.reward + self.q(sample.next_pair) - self.q(sample.pair)
-        return gain
+    def rate_sample(self, sample: Sample) -> Tensor:
+        """r + q' - q. With the true values, its expectation is the rate, at every pair."""
+        rate_sample: Tensor = sample.reward + self.q(sample.next_pair) - self.q(sample.pair)
+        return rate_sample
 
     def objective(self, sample: Sample) -> Tensor:
         h: Tensor = self.h(sample.pair)
-        objective: Tensor = h * (self.gain(sample) - self.rate()) - h.square() / 2
+        objective: Tensor = h * (self.rate_sample(sample) - self.rate()) - h.square() / 2
         return objective
 
 
 class DiffGQ2(DiffGQ1):
-    """Measures each gain against that of a second, independent transition, so the values never depend on the rate."""
+    """DiffGQ1 on the difference of two independent transitions, so the values never depend on the rate."""
 
     def objective(self, sample: Sample) -> Tensor:
-        h, gain = self.h(sample.pair), self.gain(sample)
-        other = torch.cat([gain[1:], gain[:1]])  # Rows are drawn independently, so a neighbour will do.
-        objective: Tensor = h * (gain - other) - h.square() / 2 + td_error(self.rate(), gain.mean()).square() / 2
+        h, rate_sample = self.h(sample.pair), self.rate_sample(sample)
+        other = torch.cat([rate_sample[1:], rate_sample[:1]])  # Rows are drawn independently, so a neighbour will do.
+        objective: Tensor = (
+            h * (rate_sample - other) - h.square() / 2 + td_error(self.rate(), rate_sample.mean()).square() / 2
+        )
         return objective

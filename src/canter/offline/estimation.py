@@ -20,8 +20,8 @@ from canter.offline.datasets import read_log
 from canter.offline.dice import DICE, DualDICE, GenDICE, GradientDICE
 from canter.offline.differential import DiffGQ1, DiffGQ2, DiffSGQ
 from canter.offline.fitting import Estimator, FitSettings, fit
-from canter.offline.following import follow
 from canter.offline.fqe import FQE
+from canter.offline.querying import query_policy
 from canter.offline.transitions import Transitions
 from canter.runs.policy import Policy
 from canter.runs.policy_file import load
@@ -38,10 +38,13 @@ METHODS: dict[str, type[Estimator]] = {
     "gen-dice": GenDICE,
     "dual-dice": DualDICE,
 }
-_USUAL_GAMMA = 0.99
+_DEFAULT_GAMMA = 0.99
+_QUANTITIES = {"return": "a discounted return", "rate": "a reward rate"}
 
 
 class Question(Settings):
+    """What to estimate, and with how many seeds."""
+
     gamma: Share | None = None  # The discount of the return, below 1. None: 0.99.
     rate: bool = False  # Estimate the long-run reward per step, and not the discounted return.
     seeds: Annotated[int, Within(1, 1000)] = 3  # How often each method is fitted.
@@ -60,6 +63,8 @@ class Question(Settings):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimates:
+    """What `estimate` returns: each method's estimate for each seed."""
+
     gamma: float | None  # None for a reward rate.
     transitions: int
     episodes: int
@@ -103,7 +108,7 @@ def estimate(
     """
     asked = Question(gamma=gamma, rate=rate, seeds=seeds, seed=seed, progress=progress)
     kinds = _find_methods([methods] if isinstance(methods, str | type) else methods or (), asked.rate)
-    tuned = _settings_for(kinds, settings)
+    method_settings = _settings_for(kinds, settings)
     policy = load(policy) if isinstance(policy, str | Path) else policy
     if not isinstance(policy, Policy):
         raise SettingError(f"{policy!r:.80} is not one of Canter's policies. Give canter.load(folder), or the folder.")
@@ -112,17 +117,19 @@ def estimate(
             "This policy acts differently for each agent. Give one seat's, as policy[agent] in Python or with --agent "
             "on the command line, and that agent's transitions."
         )
-    discount = 1.0 if asked.rate else _USUAL_GAMMA if asked.gamma is None else asked.gamma
+    discount = 1.0 if asked.rate else _DEFAULT_GAMMA if asked.gamma is None else asked.gamma
 
     values: dict[str, list[float]] = {name: [] for name in kinds}
     ratios: dict[str, list[Array]] = {}
-    with using_threads(max(each.threads for each in tuned.values())):
-        transitions = follow(policy, read_log(data), discount, asked.seed)
+    with using_threads(max(each.threads for each in method_settings.values())):
+        transitions = query_policy(policy, read_log(data), discount, asked.seed)
         check_coverage(transitions)
         _check_ratio_exists(policy, kinds)
         for name, kind in kinds.items():
             for number in range(asked.seeds):
-                model, per_step = fit_estimator(kind, transitions, tuned[name], derive_seed(asked.seed, "fit", number))
+                model, per_step = fit_estimator(
+                    kind, transitions, method_settings[name], derive_seed(asked.seed, "fit", number)
+                )
                 values[name].append(per_step if asked.rate else per_step / (1 - discount))
                 if isinstance(model, DICE):
                     ratios.setdefault(name, []).append(model.ratios(transitions).astype(np.float32))
@@ -167,7 +174,7 @@ def _find_methods(given: Iterable[str | type[Estimator]], rate: bool) -> dict[st
             )
         name = names.get(kind, kind.__name__)
         if question not in kind.answers:
-            wanted, other = ("a reward rate", "a discounted return")[:: 1 if rate else -1]
+            wanted, other = _QUANTITIES[question], _QUANTITIES[kind.answers[0]]
             raise SettingError(f"{name} estimates {other}, not {wanted}. For that, choose from {', '.join(able)}.")
         found[name] = kind
     return found or able
@@ -195,9 +202,9 @@ def _settings_for(kinds: Mapping[str, type[Estimator]], given: Mapping[str, Any]
 
 
 def _summary(values: Array) -> str:
-    sound = values[np.isfinite(values)]
-    if not len(sound):
+    finite = values[np.isfinite(values)]
+    if not len(finite):
         return "diverged"
-    notes = [f"{show_return(sound.min())} to {show_return(sound.max())} over {len(sound)} seeds"] * (len(sound) > 1)
-    notes += [f"{len(values) - len(sound)} of {len(values)} diverged"] * (len(sound) < len(values))
-    return show_return(sound.mean()) + (f" ({'; '.join(notes)})" if notes else "")
+    notes = [f"{show_return(finite.min())} to {show_return(finite.max())} over {len(finite)} seeds"] * (len(finite) > 1)
+    notes += [f"{len(values) - len(finite)} of {len(values)} diverged"] * (len(finite) < len(values))
+    return show_return(finite.mean()) + (f" ({'; '.join(notes)})" if notes else "")

@@ -1,4 +1,4 @@
-"""What all that learns from logged data shares: its settings, its networks, and the loop that fits them."""
+"""The base classes and settings of the models that learn from logged data, and the loop that fits them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
@@ -41,13 +41,19 @@ class FitSettings(Settings):
     threads: Annotated[int, Within(1, 1024)] = 1  # More help only with images or wide networks.
     compile: Literal["auto", "on", "off"] = "auto"  # auto compiles unless a fit is too short to repay it.
 
+    def refreshes_targets_after(self, update: int) -> bool:
+        return True
+
 
 class TargetSettings(FitSettings):
     layer_norm: bool = True
     target_every_updates: Count = 25  # Updates between two refreshes of the copy that is bootstrapped from.
 
+    def refreshes_targets_after(self, update: int) -> bool:
+        return update % self.target_every_updates == 0
 
-class GameSettings(FitSettings):
+
+class MinimaxSettings(FitSettings):
     updates: Count = 5_000
     optimizer: OptimizerName = "rmsprop"
 
@@ -64,7 +70,7 @@ class Scalar(nn.Module):
 
 
 class Model(nn.Module):
-    """Networks with an `update`. Its `Target`s are refreshed for it, every `target_every_updates`."""
+    """Networks with an `update`. `fit` refreshes their `Target`s every `target_every_updates`."""
 
     Settings: TypeAlias = FitSettings
     lr: Tensor
@@ -95,7 +101,7 @@ class Model(nn.Module):
 class Estimator(Model):
     """Learns a policy's reward per step: its reward rate, or 1 - gamma times its discounted return."""
 
-    answers: ClassVar[tuple[Literal["return", "rate"], ...]]
+    answers: ClassVar[tuple[Literal["return", "rate"], ...]]  # What it can estimate.
 
     def __init__(self, data: Transitions, settings: FitSettings) -> None:
         super().__init__(data.leaves, settings)
@@ -111,12 +117,12 @@ class Estimator(Model):
         raise NotImplementedError
 
 
-class Game(Estimator):
+class Minimax(Estimator):
     """An estimator in which some networks descend an objective while others ascend it, in simultaneous steps."""
 
-    Settings: TypeAlias = GameSettings
+    Settings: TypeAlias = MinimaxSettings
 
-    def play(self, minimizers: Sequence[nn.Module], maximizers: Sequence[nn.Module]) -> None:
+    def set_players(self, minimizers: Sequence[nn.Module], maximizers: Sequence[nn.Module]) -> None:
         self.descent, self.ascent = self.make_optimizer(*minimizers), self.make_optimizer(*maximizers)
 
     def objective(self, sample: Sample) -> Tensor:
@@ -148,14 +154,15 @@ def fit(
         model = build()
         ObsStatistics(model.leaves).absorb(inputs, model.modules())
         targets = [module for module in model.modules() if isinstance(module, Target)]
-        period, lr = getattr(settings, "target_every_updates", 1), model.lr.numpy()
-        schedule: Schedule = vars(settings)["lr"]  # To type checkers, the attribute is what an agent sees.
+        lr = model.lr.numpy()
+        schedule: Schedule = vars(settings)["lr"]  # Type checkers take the attribute for a tensor, as in an agent.
         stream = samples(settings.batch_size, derive_generator(seed, "samples"))
         for count in range(1, settings.updates + 1):
             lr[()] = schedule.at(count - 1, settings.updates)
             loss = model.update(next(stream))
-            for target in targets if count % period == 0 else ():
-                target.follow()
+            if settings.refreshes_targets_after(count):
+                for target in targets:
+                    target.follow()
             if count % _CHECK_EVERY_UPDATES == 0 and not loss.isfinite():
                 break
     return model, bool(loss.isfinite())

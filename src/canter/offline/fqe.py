@@ -13,11 +13,11 @@ from canter.nets.target import Target
 from canter.offline.fitting import Estimator, TargetSettings
 from canter.offline.transitions import Sample, Transitions
 
-_UNSEEN = 0.05  # The share of the discounted future that may lie beyond the last refresh.
+_MAX_TAIL = 0.05  # The share of the discounted future that may lie beyond the last refresh.
 
 
 class FQE(Estimator):
-    """Fits the policy's action values, and reads them at the starts."""
+    """Fitted Q evaluation: learns the policy's action values, and averages them over the logged starts."""
 
     answers = ("return",)
 
@@ -28,9 +28,9 @@ class FQE(Estimator):
         super().__init__(data, settings)
         gamma, self.q = data.gamma, self.make_network()
         self.q_target, self.optimizer = Target(self.q), self.make_optimizer(self.q)
-        self.scale = math.sqrt(1 - gamma**2)  # Of rewards: a discounted sum of independent ones then varies by 1.
+        self.scale = math.sqrt(1 - gamma**2)  # Scaled so, a discounted sum of independent rewards has a deviation of 1.
         self.lowest, self.highest = (self.scale * reward / (1 - gamma) for reward in data.reward_range)
-        if gamma ** (refreshes := settings.updates // settings.target_every_updates) > _UNSEEN:
+        if gamma ** (refreshes := settings.updates // settings.target_every_updates) > _MAX_TAIL:
             warn(
                 f"Fitted Q evaluation looks one step further at each refresh of its target, and {refreshes:,} are too "
                 f"few for gamma={gamma}. Raise updates to {3 * settings.target_every_updates / (1 - gamma):,.0f}."

@@ -68,7 +68,7 @@ class Log:
 
     def leaves(self, name: str, fields: Iterable[ObsField]) -> dict[str, Array]:
         """Each leaf of a column, as [N, *shape] in its dtype."""
-        return {field.leaf.name: checked(self.find(name, field.path), name, field, len(self)) for field in fields}
+        return {field.leaf.name: _checked_leaf(self.find(name, field.path), name, field, len(self)) for field in fields}
 
     def masks(self, size: int) -> tuple[Array, Array]:
         """[N, size] for `obs` and for `next_obs`. After a termination nothing is chosen, so all is allowed."""
@@ -83,7 +83,7 @@ class Log:
             found.append(self.flags(place[0], (size,), place[1]))
         return found[0], found[1] | self.terminated[:, None]
 
-    def firsts(self, obs: dict[str, Array], next_obs: dict[str, Array], *, in_order: bool) -> Array:
+    def episode_starts(self, obs: dict[str, Array], next_obs: dict[str, Array], *, in_order: bool) -> Array:
         """[N]: which rows begin an episode. With `in_order`, each other row must follow from the one before it."""
         follows = np.ones(len(self), bool)
         for name, column in obs.items():
@@ -132,7 +132,7 @@ def per_row(given: Any, label: str, rows: int, shape: tuple[int, ...] = ()) -> A
     return array
 
 
-def checked(given: Any, name: str, field: ObsField, rows: int) -> Array:
+def _checked_leaf(given: Any, name: str, field: ObsField, rows: int) -> Array:
     """One leaf's column in its dtype, refused unless every row lies in its space."""
     leaf, label = field.leaf, ".".join(map(str, (name, *field.path)))
     column = per_row(given, label, rows, leaf.shape)

@@ -29,7 +29,7 @@ from canter.nets.target import Target
 from canter.offline.datasets import read_log
 from canter.offline.fitting import Model, TargetSettings, fit
 from canter.offline.logged import DataError, Log, per_row
-from canter.offline.transitions import Gathered, Table, as_obs, chunks, joined
+from canter.offline.transitions import RowBuffer, Table, as_obs, chunks, joined
 
 Gamma = float | Callable[[Any], ArrayLike]
 
@@ -84,8 +84,9 @@ class ReverseValues:
         self._model, self._codec, self._gamma = model, codec, gamma
 
     def quantiles(self, obs: Any) -> Array:
-        """Of the reverse return on entering this observation. Their mean is its reverse value."""
-        return self._quantiles({name: leaf[None] for name, leaf in self._codec.encode(obs).items()})[0]  # type: ignore[no-any-return]
+        """The quantiles of the reverse return on entering this observation. Their mean is its reverse value."""
+        row = {name: leaf[None] for name, leaf in self._codec.encode(obs).items()}
+        return np.asarray(self._quantiles(row)[0])
 
     def anomaly_scores(self, data: Any, *, width: float = 1.0, sigma: float = 1.0) -> Array:
         """For each transition of whole episodes, the chance of a reverse return further than `width` from its own.
@@ -111,12 +112,13 @@ def reverse_values(
     weight: ArrayLike | None = None,
     **settings: Any,
 ) -> ReverseValues:
-    """Learns from the data that `estimate` takes. Columns, which do not declare it, need their `observation_space`.
+    """Learns the distribution of the reverse return, by reverse TD with quantiles.
 
+    `data` is as for `estimate`. Columns, unlike a Minari dataset, need their `observation_space`.
     `gamma` is a number, or a function from the column of observations (a dict of them by leaf, if they are nested)
     to one number for each. `weight` is each transition's density ratio, for another policy than the logged one.
     """
-    tuned, log = ReverseTD.Settings(**settings), read_log(data)
+    fit_settings, log = ReverseTD.Settings(**settings), read_log(data)
     space = log.observation_space if observation_space is None else observation_space
     if not isinstance(space, Space):
         raise SettingError("Columns do not say what their observations are: give their Gymnasium observation_space.")
@@ -130,8 +132,8 @@ def reverse_values(
     steps = {"reward": log.reward, "discount": discount, "weight": weights}
 
     def samples(size: int, generator: np.random.Generator) -> Iterator[Step]:
-        scalars = Gathered({name: column.astype(np.float32) for name, column in steps.items()}, size)
-        left, entered = Gathered(obs, size), Gathered(next_obs, size)
+        scalars = RowBuffer({name: column.astype(np.float32) for name, column in steps.items()}, size)
+        left, entered = RowBuffer(obs, size), RowBuffer(next_obs, size)
         sample = Step(obs=as_obs(left.rows), next_obs=as_obs(entered.rows), **scalars.tensors())
         while True:
             row = generator.integers(len(log), size=size)
@@ -140,7 +142,11 @@ def reverse_values(
             yield sample
 
     model, is_finite = fit(
-        lambda: ReverseTD(codec.spaces.leaves, tuned), tuned, joined(obs, next_obs), samples, tuned.seed
+        lambda: ReverseTD(codec.spaces.leaves, fit_settings),
+        fit_settings,
+        joined(obs, next_obs),
+        samples,
+        fit_settings.seed,
     )
     if not is_finite:
         warn("Reverse TD diverged, so its quantiles mean nothing. Lower lr, or gamma.")
@@ -154,4 +160,4 @@ def _steps(log: Log, fields: Sequence[ObsField], gamma: Gamma, *, in_order: bool
     discount = per_row(given, "gamma", len(log))
     if discount.min() < 0 or discount.max() > 1:
         raise SettingError("gamma is not a discount: it must be at least 0 and at most 1, at every observation.")
-    return obs, next_obs, discount * ~log.firsts(obs, next_obs, in_order=in_order)
+    return obs, next_obs, discount * ~log.episode_starts(obs, next_obs, in_order=in_order)

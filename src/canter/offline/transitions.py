@@ -20,13 +20,13 @@ _CHUNK_VALUES, _CHUNK_ROWS = 2**22, 4096  # At most this much goes through a net
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
-    """B transitions, drawn independently. A pair is a state with an action: hand it to a network whole."""
+    """B transitions, drawn independently. A pair is a state with an action, as one input of a network."""
 
     pair: Obs  # (s, a), as logged.
     reward: Tensor
     discount: Tensor  # gamma, or 0 after a termination. For a reward rate it is always 1.
     next_pair: Obs  # (s', a'), with a' from the policy.
-    start_pair: Obs  # (s0, a0): an episode's first state and the policy's action, whatever the rest of the row.
+    start_pair: Obs  # (s0, a0): an episode's first state and the policy's action, drawn apart from the rest.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +39,8 @@ class Transitions:
     action: Table  # [N, ...]
     reward: Array  # [N]
     terminated: Array  # [N]
-    reached: Table  # [N + S, ...]: each transition's successor, and then the starts.
-    chosen: Table  # [N + S, K, ...]: K draws of the policy's action at each of those.
+    query_state: Table  # [N + S, ...]: where the policy was asked: each transition's successor, then the starts.
+    policy_action: Table  # [N + S, K, ...]: K draws of the policy's action at each of those.
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -51,25 +51,25 @@ class Transitions:
 
     @property
     def duration(self) -> Array:
-        """1 for each transition, and for a termination also the discounted eternity without reward that follows."""
+        """The discounted time that a transition stands for: 1, plus all the rewardless future after a termination."""
         return (1 - self.discount) / (1 - self.gamma) if self.gamma < 1 else np.ones(len(self))
 
     @property
     def reward_range(self) -> tuple[float, float]:
-        """No policy's reward per step can lie outside it, as far as the data know."""
+        """The lowest and highest logged reward per step, which bound that of any policy."""
         per_step = self.reward / self.duration
         return float(per_step.min()), float(per_step.max())
 
     @property
     def starts(self) -> int:
-        return len(next(iter(self.reached.values()))) - len(self)
+        return len(next(iter(self.query_state.values()))) - len(self)
 
     @property
     def draws(self) -> int:
-        return int(next(iter(self.chosen.values())).shape[1])
+        return int(next(iter(self.policy_action.values())).shape[1])
 
     def standardized(self) -> tuple["Transitions", float, float]:
-        """These transitions in units where the logged reward per step is 0 and varies by 1; and that mean and unit."""
+        """These transitions with rewards of mean 0 and deviation 1, and the mean per step and deviation removed."""
         mean = float(self.reward.mean() / self.duration.mean())
         excess = self.reward - mean * self.duration
         unit = float(excess.std())
@@ -81,35 +81,35 @@ class Transitions:
 
     def start_pairs(self) -> Iterator[Obs]:
         """Every start with every draw of the policy's action."""
-        states = rows_of(self.reached, slice(len(self), None))
+        states = rows_of(self.query_state, slice(len(self), None))
         for draw in range(self.draws):
-            yield from map(as_obs, chunks(states | rows_of(self.chosen, np.s_[len(self) :, draw])))
+            yield from map(as_obs, chunks(states | rows_of(self.policy_action, np.s_[len(self) :, draw])))
 
     def samples(self, size: int, generator: np.random.Generator) -> Iterator[Sample]:
-        """One sample, refilled for ever."""
+        """Endless random batches. Each is the same object, refilled in place."""
         count, starts, draws = len(self), self.starts, self.draws
         steps = {"reward": self.reward, "discount": self.discount}
-        scalars = Gathered({name: column.astype(np.float32) for name, column in steps.items()}, size)
-        logged = Gathered(self.state | self.action, size)
-        chosen = {name: column.reshape(-1, *column.shape[2:]) for name, column in self.chosen.items()}
-        ahead = [(Gathered(self.reached, size), Gathered(chosen, size)) for _ in range(2)]
-        next_pair, start_pair = (as_obs(state.rows | action.rows) for state, action in ahead)
+        scalars = RowBuffer({name: column.astype(np.float32) for name, column in steps.items()}, size)
+        logged = RowBuffer(self.state | self.action, size)
+        chosen = {name: column.reshape(-1, *column.shape[2:]) for name, column in self.policy_action.items()}
+        next_and_start = [(RowBuffer(self.query_state, size), RowBuffer(chosen, size)) for _ in range(2)]
+        next_pair, start_pair = (as_obs(state.rows | action.rows) for state, action in next_and_start)
         sample = Sample(pair=as_obs(logged.rows), next_pair=next_pair, start_pair=start_pair, **scalars.tensors())
         restarts = self.terminated & (self.gamma == 1)
         while True:
-            row, (restart, start) = (
-                generator.integers(count, size=size),
-                count + generator.integers(starts, size=(2, size)),
-            )
+            row = generator.integers(count, size=size)
+            restart, start = count + generator.integers(starts, size=(2, size))
             scalars.take(row)
             logged.take(row)
-            for (state, action), place in zip(ahead, (np.where(restarts[row], restart, row), start), strict=True):
+            for (state, action), place in zip(
+                next_and_start, (np.where(restarts[row], restart, row), start), strict=True
+            ):
                 state.take(place)
                 action.take(place if draws == 1 else place * draws + generator.integers(draws, size=size))
             yield sample
 
 
-class Gathered:
+class RowBuffer:
     """Rows of a table in fixed buffers, which compiled code reads in place."""
 
     def __init__(self, table: Table, size: int) -> None:
@@ -137,7 +137,7 @@ def joined(*tables: Table) -> Table:
 
 
 def chunks(table: Table) -> Iterator[Table]:
-    """Copies, since PyTorch warns of the read-only arrays that a user may have given."""
+    """The table in pieces that fit through a network. They are copies, since PyTorch warns of read-only arrays."""
     columns = list(table.values())
     size = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // sum(column[0].size for column in columns)))
     for start in range(0, len(columns[0]), size):

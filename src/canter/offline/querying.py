@@ -1,4 +1,4 @@
-"""Leads a policy through logged data, and asks it at each observation what it would do."""
+"""Asks a policy what it would do at each logged observation, given the episode up to there."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -20,55 +20,55 @@ from canter.offline.logged import DataError, Log
 from canter.offline.transitions import Table, Transitions, chunks, joined, rows_of
 from canter.runs.policy import Policy
 
-_DRAWS = 16  # Of a policy that samples, at each observation.
+_DRAWS = 16  # Actions drawn at each observation from a policy that samples.
 
 
-def follow(policy: Policy, log: Log, gamma: float, seed: int) -> Transitions:
-    """The state is all that the policy was trained on and the log holds: observation, mask and memory."""
+def query_policy(policy: Policy, log: Log, gamma: float, seed: int) -> Transitions:
+    """The log with the policy's actions. A state is the observation, the mask and the policy's memory."""
     codec = policy.codec
     fields = [field for field in codec.fields if field.leaf.name not in policy.fixed]
-    sees_all = all(log.find("obs", field.path) is not None for field in fields)
-    fields = fields if sees_all else policy.observed
+    has_critic_keys = all(log.find("obs", field.path) is not None for field in fields)
+    fields = fields if has_critic_keys else policy.observed
     _check_spaces(policy, fields, log)
     if policy.sample and policy.agent.carry_shapes():
         raise DataError(
             f"When it samples, this policy carries a random {' and '.join(policy.agent.carry_shapes())} from step to "
             "step, which the data do not record. Estimate its deterministic form, without sample."
         )
-    passenger = _Passenger(policy, sees_all, seed)
+    replayer = _PolicyReplayer(policy, has_critic_keys, seed)
     fixed = {name: np.full(len(log), value) for name, value in policy.fixed.items()}
     obs, next_obs = (_named("obs", log.leaves(name, fields) | fixed) for name in ("obs", "next_obs"))
-    first = log.firsts(obs, next_obs, in_order=passenger.remembers)
+    first = log.episode_starts(obs, next_obs, in_order=replayer.has_memory)
     if policy.masked:
         obs["mask"], next_obs["mask"] = (mask.astype(np.uint8) for mask in log.masks(sum(codec.spaces.choices)))
-    if passenger.remembers:
-        before, after = passenger.memories(obs, first)
+    if replayer.has_memory:
+        before, after = replayer.memories(obs, first)
         obs, next_obs = obs | before, next_obs | after
 
     reached = joined(next_obs, rows_of(obs, first))
-    draws = [joined(*map(passenger.act, chunks(reached))) for _ in range(_DRAWS if policy.sample else 1)]
+    draws = [joined(*map(replayer.act, chunks(reached))) for _ in range(_DRAWS if policy.sample else 1)]
     parts = list(_action_fields(codec.action))
     return Transitions(
-        leaves=(*passenger.state_leaves(), *(field.leaf for field in parts)),
+        leaves=(*replayer.state_leaves(), *(field.leaf for field in parts)),
         gamma=gamma,
-        state=passenger.state(obs),
+        state=replayer.state(obs),
         action=log.leaves("action", parts),
         reward=log.reward.astype(np.float64),
         terminated=log.terminated,
-        reached=passenger.state(reached),
-        chosen={name: np.stack([draw[name] for draw in draws], 1) for name in draws[0]},
+        query_state=replayer.state(reached),
+        policy_action={name: np.stack([draw[name] for draw in draws], 1) for name in draws[0]},
     )
 
 
-class _Passenger:
-    """A policy that sees the logged episodes go by, and does not steer. Its tables name leaves `obs/x`, `memory/y`."""
+class _PolicyReplayer:
+    """Runs a policy on logged observations. The columns of its tables are `obs/NAME`, `memory/NAME` and `mask`."""
 
-    def __init__(self, policy: Policy, sees_all: bool, seed: int) -> None:
+    def __init__(self, policy: Policy, has_critic_keys: bool, seed: int) -> None:
         self._device = policy.agent.reward_scale.divisor.device
-        self._pilot = Pilot(policy.agent, critics=sees_all).to(self._device)
+        self._pilot = Pilot(policy.agent, critics=has_critic_keys).to(self._device)
         self._policy, self._random = policy, Random(seed, "policy", self._device)
-        self._blank = self._arrays("memory", self._pilot.initial_memory(1))
-        self.remembers = bool(self._blank)
+        self._initial_memory = self._arrays("memory", self._pilot.initial_memory(1))
+        self.has_memory = bool(self._initial_memory)
 
     def act(self, table: Table) -> Table:
         parts, _ = self._pilot.step(*self._inputs(table), self._random, not self._policy.sample)
@@ -78,8 +78,10 @@ class _Passenger:
         return self._arrays("action", parts)
 
     def memories(self, obs: Table, first: Array) -> tuple[Table, Table]:
-        """What it remembers on meeting each row's observation, and on meeting its successor. All episodes at once."""
-        before, after = ({name: row.repeat(len(first), 0) for name, row in self._blank.items()} for _ in range(2))
+        """The policy's memory at each row's observation, and at its successor. All episodes advance together."""
+        before, after = (
+            {name: row.repeat(len(first), 0) for name, row in self._initial_memory.items()} for _ in range(2)
+        )
         rows, goes_on = np.flatnonzero(first), np.append(~first[1:], False)
         while len(rows):
             steps = (
@@ -106,7 +108,8 @@ class _Passenger:
         """The table with each earlier frame as a leaf of its own."""
         earlier = {}
         if self._pilot.frames > 1:
-            for name, stack in self._pilot.observe(*self._inputs(joined(table))).leaves.items():
+            writable = {name: column.copy() for name, column in table.items()}  # PyTorch warns of read-only arrays.
+            for name, stack in self._pilot.observe(*self._inputs(writable)).leaves.items():
                 for frame in range(self._pilot.frames - 1):
                     earlier[f"frame{frame}/{name}"] = stack[:, frame].cpu().numpy().copy()
         return {leaf.name: (table | earlier)[leaf.name] for leaf in self.state_leaves()}
@@ -127,7 +130,7 @@ def _named(group: str, table: Table) -> Table:
 
 
 def _action_fields(node: ActionNode, path: KeyPath = ()) -> Iterator[ObsField]:
-    """To a network that scores it, an action is more observation."""
+    """The parts of an action as observation fields, since the estimators' networks take them as input."""
     if isinstance(node, ActionField):
         part, name = node.part, f"action/{node.part.name}"
         if part.kind == "number":
