@@ -55,7 +55,7 @@ class BatchRandom:
 
 
 class Categorical:
-    """BatchRandom from the rows of a table of probabilities [..., K], by one search through all rows laid end to end."""
+    """Draws from the rows of a table of probabilities [..., K], by one search through all rows laid end to end."""
 
     def __init__(self, probs: Array) -> None:
         sums = probs.reshape(-1, probs.shape[-1]).cumsum(1)

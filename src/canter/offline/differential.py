@@ -67,7 +67,5 @@ class DiffGQ2(DiffGQ1):
     def objective(self, sample: Sample) -> Tensor:
         h, rate_sample = self.h(sample.pair), self.rate_sample(sample)
         other = torch.cat([rate_sample[1:], rate_sample[:1]])  # Rows are drawn independently, so a neighbour will do.
-        objective: Tensor = (
-            h * (rate_sample - other) - h.square() / 2 + td_error(self.rate(), rate_sample.mean()).square() / 2
-        )
-        return objective
+        objective: Tensor = h * (rate_sample - other) - h.square() / 2
+        return objective + td_error(self.rate(), rate_sample.mean()).square() / 2
