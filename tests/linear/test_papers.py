@@ -32,9 +32,9 @@ def test_on_bairds_counterexample_a_slow_target_converges_unless_the_ridge_is_un
 
 
 def test_on_bairds_counterexample_q_learning_diverges_without_a_slow_target():
-    ordinary, slow = linear.run(
-        linear.TargetQ, tasks.baird(), steps=60_000, runs=5, tau=[1, 0.001], ridge=0
-    ).table.error
+    """With four times the default lr and tau, which shows the same in a quarter of the steps."""
+    result = linear.run(linear.TargetQ, tasks.baird(), steps=15_000, runs=5, lr=0.04, tau=[1, 0.004], ridge=0)
+    ordinary, slow = result.table.error
     assert ordinary > 1e10
     assert slow < 1e3
 

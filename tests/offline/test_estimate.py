@@ -209,8 +209,13 @@ def test_an_action_that_is_missing_in_one_state_counts_if_the_policy_gets_there(
         offline.estimate(policy, data | {"first": data["obs"] == 2}, **BRIEF)
 
 
-def test_continuous_actions_far_from_the_logged_ones(make_policy, play):
-    policy = make_policy("Pendulum-v1")  # Its torque is nearly 0.
+@pytest.fixture(scope="module")
+def pendulum_policy(make_policy):
+    return make_policy("Pendulum-v1")
+
+
+def test_continuous_actions_far_from_the_logged_ones(pendulum_policy, play):
+    policy = pendulum_policy  # Its torque is nearly 0.
     with pytest.raises(CanterError, match="never takes action near"):
         offline.estimate(policy, play("Pendulum-v1", lambda obs: 1.5 + obs[:1] / 4, 1), **BRIEF)
     with pytest.warns(CanterWarning, match="extrapolation"):
@@ -219,8 +224,8 @@ def test_continuous_actions_far_from_the_logged_ones(make_policy, play):
         offline.estimate(policy, play("Pendulum-v1", None, 2), **BRIEF)
 
 
-def test_dice_warns_that_a_deterministic_continuous_policy_has_no_ratio(make_policy, play):
-    policy, data = make_policy("Pendulum-v1"), play("Pendulum-v1", None, 2)
+def test_dice_warns_that_a_deterministic_continuous_policy_has_no_ratio(pendulum_policy, play):
+    policy, data = pendulum_policy, play("Pendulum-v1", None, 2)
     with pytest.warns(CanterWarning, match="no density ratio .* from gradient-dice, gen-dice, dual-dice"):
         offline.estimate(policy, data, **BRIEF | {"methods": None})
     with warnings.catch_warnings(action="error"):
