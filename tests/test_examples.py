@@ -17,7 +17,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 @pytest.fixture
 def accelerator(monkeypatch):
     used = Accelerator()
-    monkeypatch.setattr(engine, "Accelerator", lambda kin: used)
+    monkeypatch.setattr(engine, "Accelerator", lambda traces: used)
     return used
 
 

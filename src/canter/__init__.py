@@ -57,7 +57,7 @@ _HOMES = {
     "compare": "studies.compare",
     "evaluate": "training.evaluating.evaluation",
     "export": "runs.export",
-    "load": "runs.policy_file",
+    "load": "runs.loading",
     "record": "training.evaluating.recording",
     "report": "studies.reporting.report",
     "train": "training.train",
@@ -71,8 +71,8 @@ if TYPE_CHECKING:
     from canter.core.records import Batch, Decision, Obs
     from canter.nets.target import Target
     from canter.runs.export import export
+    from canter.runs.loading import load
     from canter.runs.policy import Policy
-    from canter.runs.policy_file import load
     from canter.studies.compare import compare
     from canter.studies.reporting.report import report
     from canter.studies.reporting.study import Study

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from canter.accel import Accelerator, accelerator, find_compiler
-from canter.accel.kin import Kin
 from canter.accel.operations import RULES
+from canter.accel.trace_cache import TraceCache
 from canter.core.errors import CanterWarning
 from canter.core.marks import active_engine, tensor_only
 from canter.core.random import Random
@@ -287,15 +287,15 @@ def test_another_process_gets_the_same_bits_and_keeps_its_global_state(tmp_path)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_promise_is_checked_once_and_a_doubt_brings_the_checks_back(engine, model):
+def test_state_is_checked_once_while_assumed_unchanged_and_always_afterwards(engine, model):
     x = torch.randn(3, 3)
     for _ in range(2):
         assert_as_eager(engine, model.forward, x)
     model.net.weight.data = torch.randn(3, 3)
-    engine.vouch()
+    engine.assume_unchanged()
     for _ in range(3):
         assert_as_eager(engine, model.forward, x)
-    engine.doubt()
+    engine.expect_changes()
     model.net.weight.data = torch.randn(3, 3)
     assert_as_eager(engine, model.forward, x)
     assert len(engine.programs) == 3
@@ -307,11 +307,11 @@ def test_keywords_are_told_apart_in_a_repeated_call(engine, model):
         assert_as_eager(engine, model.both, record, offset=offset)
 
 
-def test_kin_share_a_trace_only_where_nothing_but_tensors_differs():
-    kin, x = Kin(), torch.randn(3, 3)
+def test_modules_share_a_trace_only_where_nothing_but_tensors_differs():
+    traces, x = TraceCache(), torch.randn(3, 3)
 
     def compilations(**attributes):
-        model, engine = Model(), Accelerator(kin)
+        model, engine = Model(), Accelerator(traces)
         for name, value in ({"table": np.zeros(2)} | attributes).items():
             setattr(model, name, value)
         assert_as_eager(engine, model.forward, x)

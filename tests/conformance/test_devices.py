@@ -34,12 +34,12 @@ class OnMeta(CudaGraphs):
         super().__init__(TapeCuda())
         self.rehearsed = set()
 
-    def _call(self, function, module, args, kwargs):
+    def call(self, function, module, args, kwargs):
         token = active_engine.set(None)
         try:
             if (name := f"{type(module).__name__}.{function.__name__}") not in self.rehearsed:
                 self.rehearsed.add(name)
-                arguments = Nest((args, tuple(kwargs.items())))
+                arguments = Nest.of_call(args, kwargs)
                 moved = [leaf.to(META) if isinstance(leaf, torch.Tensor) else leaf for leaf in arguments.leaves]
                 rehearsal = rehearse(function, on_meta(module), Nest(assembler(arguments.structure)(moved)), META)
                 assert not rehearsal.outside, f"{name} makes a tensor from a list, which a GPU would wait for"

@@ -155,7 +155,7 @@ def test_data_is_hashed_unless_the_code_changes_it(source, names):
 
 def test_what_a_bystander_assigns_is_left_out():
     names = run("class Env:\n level = 0\ndef promote(): Env.level += 1")
-    before = fingerprint_code(names["Env"], bystanders=[names["promote"]])
+    before = fingerprint_code(names["Env"], unhashed=[names["promote"]])
     names["promote"]()
     assert code_changes(before, fingerprint_code(names["Env"])) == []
 

@@ -15,7 +15,8 @@ from canter.agents import DQN
 from canter.agents.building import build_agent
 from canter.core.errors import FormatError, SettingError
 from canter.runs import files
-from canter.runs.policy_file import PolicyFile, init_from
+from canter.runs.loading import init_from
+from canter.runs.policy_file import PolicyFile
 from canter.runs.weights import learned_weights, whole_state
 
 OBS = np.random.default_rng(0).uniform(-5, 5, (20, 3)).astype(np.float32)

@@ -42,7 +42,7 @@ class Tape(TorchDispatchMode):
 
 
 class TapeCuda:
-    aside = contextlib.nullcontext
+    side_stream = contextlib.nullcontext
 
     def __init__(self, device="cpu"):
         self.device = torch.device(device)

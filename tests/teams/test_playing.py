@@ -175,5 +175,5 @@ def test_an_unsound_team_in_a_file_is_refused(run, change):
     stored = PolicyFile.read(run.path / "policy.safetensors")
     team = (dataclasses.replace(stored.team[0], **change), stored.team[1])
     dataclasses.replace(stored, team=team).write(Path("odd.safetensors"))
-    with pytest.raises(canter.CanterError, match="not a sound policy file"):
+    with pytest.raises(canter.CanterError, match="not a valid policy file"):
         canter.load("odd.safetensors")

@@ -129,7 +129,7 @@ def test_curiosity_changes_what_is_learned_unless_its_weight_is_zero(algorithm, 
 
 def test_curiosity_is_compiled_whole_and_agrees_with_eager(monkeypatch):
     used = Accelerator()
-    monkeypatch.setattr(engine, "Accelerator", lambda kin: used)
+    monkeypatch.setattr(engine, "Accelerator", lambda traces: used)
 
     def env():
         return CueMatching(spaces.Box(0, 1, (3,)), spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (1,))]))

@@ -1,32 +1,30 @@
-"""The engine for a GPU: captures each marked method as a CUDA graph on its first call, and replays it from then on."""
+"""The accelerator for a GPU: captures each marked method as a CUDA graph on its first call, and then replays it."""
 
 import contextlib
+import functools
 import gc
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextvars import Token
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from canter.accel.accelerator import Fallback
+from canter.accel.base import BaseAccelerator, MarkedMethod
 from canter.accel.graph import NotCompilableError
 from canter.accel.nesting import Nest, assembler
 from canter.accel.rehearsal import GivenNoise, rehearse
 from canter.accel.state import Inventory
 from canter.accel.trace import globals_kept
 from canter.core.devices import send_into
-from canter.core.errors import warn
-from canter.core.marks import Engine, active_engine
 from canter.core.random import Random
 
 MAX_GRAPHS = 16  # Of one method of one module. Each keeps the memory of all its intermediate values.
 
 
 class Cuda:
-    """All that the engine asks of CUDA itself."""
+    """All that the accelerator asks of CUDA itself."""
 
     def __init__(self, device: str) -> None:
         index = torch.device(device).index
@@ -35,7 +33,7 @@ class Cuda:
         self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def side_stream(self) -> Iterator[None]:
         """Encloses warm-up and capture. It also restores the stream, which a failed `torch.cuda.graph` does not."""
         torch.cuda.synchronize(self.device)
         try:
@@ -45,7 +43,7 @@ class Cuda:
             torch.cuda.synchronize(self.device)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Notes the kernels of `work` without running them, and gives what runs them."""
+        """Records the kernels of `work` without running them. Returns the function that replays them."""
         gc.collect()  # Freeing an old graph during a capture would spoil it.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
@@ -67,107 +65,68 @@ class Captured:
         return f"{self.name}: {self.operations} operations, captured as a CUDA graph in {seconds:.2f} s"
 
 
-class CudaGraphs:
-    """Inside `with graphs:`, every `@tensor_only` method on the device is replayed. Use one from one thread."""
+class CudaGraphs(BaseAccelerator["_Method", Captured]):
+    """Inside `with graphs:`, every `@tensor_only` method on the device is replayed.
+
+    It looks for changes at every call, even after `assume_unchanged`: that costs little beside a transfer.
+    """
 
     def __init__(self, cuda: Cuda) -> None:
-        self.programs: list[Captured] = []
-        self.fallbacks: list[Fallback] = []
-        self._cuda = cuda
-        self._methods: dict[tuple[Callable[..., Any], int], _Method] = {}
-        self._tokens: list[Token[Engine | None]] = []
+        super().__init__()
+        self.cuda = cuda
 
-    def __enter__(self) -> Self:
-        self._tokens.append(active_engine.set(self._call))
-        return self
+    def _new_method(self, function: Callable[..., Any], module: Any) -> "_Method":
+        return _Method(self, function, module)
 
-    def __exit__(self, *_: object) -> None:
-        active_engine.reset(self._tokens.pop())
 
-    def recheck(self, *, retrace: bool = False) -> None:
-        """A method whose module has a changed attribute is captured again at its next call; with `retrace`, all are."""
-        for method in self._methods.values():
-            if retrace or method.inventory.difference(Inventory(method.module)):
-                method.forget()
+class _Method(MarkedMethod):
+    """Its graphs by signature."""
 
-    def vouch(self) -> None:
-        """Unlike the CPU's engine, this one looks for changes at every call, which costs little beside a transfer."""
+    def __init__(self, accelerator: CudaGraphs, function: Callable[..., Any], module: Any) -> None:
+        super().__init__(function, module)
+        self._accelerator = accelerator
+        self._drop_graphs()
 
-    doubt = vouch
-
-    def report(self) -> str:
-        return "\n".join(map(str, [*self.programs, *self.fallbacks]))
-
-    def _call(self, function: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        method = self._methods.get((function, id(module)))
-        if method is None:
-            method = self._methods[function, id(module)] = _Method(function, module)
-        graph, reason = None, None
-        token = active_engine.set(None)  # Marked methods that this one calls are part of it.
-        try:
-            try:
-                if not method.is_eager:
-                    arguments = Nest((args, tuple(kwargs.items())))
-                    graph = self._graph_for(method, arguments)
-            except NotCompilableError as error:
-                reason = str(error)
-            except Exception as error:
-                reason = f"capturing it raised {type(error).__name__}: {error}"
-            # If the fault lies in the method itself, it raises here, as it would with no engine.
-            result = graph.run(arguments) if graph else function(module, *args, **kwargs)
-        finally:
-            active_engine.reset(token)
-        if reason:
-            method.is_eager = True
-            method.forget()
-            if (fallback := Fallback(method.name, reason)) not in self.fallbacks:
-                self.fallbacks.append(fallback)
-                warn(str(fallback))
-        return result
-
-    def _graph_for(self, method: "_Method", arguments: Nest) -> "_Graph | None":
-        """None where eager needs no warning, as for a policy on the CPU that a callback calls."""
-        if method.state_has_moved():
-            method.forget()
-        device = self._cuda.device
-        key = method.mode(), arguments.signature(), *(tensor.device for tensor in arguments.tensors)
-        if key not in method.graphs:
-            state = (slot.tensor for slot in method.inventory.slots)
-            if all(tensor.device != device for tensor in (*state, *arguments.tensors)):
-                return None
-            if any(tensor.device != device for tensor in arguments.tensors):
-                raise NotCompilableError(f"an argument is not on {device}. Move it there before the call")
-            if len(method.graphs) == MAX_GRAPHS:
+    def prepare(self, arguments: Nest) -> Callable[[], Any] | None:
+        if self._state_has_moved():
+            self._drop_graphs()
+        cuda = self._accelerator.cuda
+        key = self._mode(), arguments.signature(), *(tensor.device for tensor in arguments.tensors)
+        if key not in self._graphs:
+            state = (slot.tensor for slot in self._inventory.slots)
+            if all(tensor.device != cuda.device for tensor in (*state, *arguments.tensors)):
+                return None  # Such as a policy on the CPU that a callback calls.
+            if any(tensor.device != cuda.device for tensor in arguments.tensors):
+                raise NotCompilableError(f"an argument is not on {cuda.device}. Move it there before the call")
+            if len(self._graphs) == MAX_GRAPHS:
                 raise NotCompilableError(
                     f"it needed over {MAX_GRAPHS} graphs. Keep the shapes of its arguments fixed, "
                     "and pass what changes as tensors"
                 )
-            method.graphs[key] = graph = _Graph(self._cuda, method, arguments)
-            self.programs.append(graph.captured)
-        return method.graphs[key]
+            self._graphs[key] = graph = _Graph(cuda, self, arguments)
+            self._accelerator.programs.append(graph.captured)
+        return functools.partial(self._graphs[key].run, arguments)
 
+    def recheck(self, inventory: Inventory, retrace: bool) -> None:
+        if retrace or self._inventory.difference(inventory):
+            self._drop_graphs()
 
-class _Method:
-    """One method of one module, and its graphs by signature."""
+    def give_up(self) -> None:
+        super().give_up()
+        self._drop_graphs()
 
-    def __init__(self, function: Callable[..., Any], module: Any) -> None:
-        self.function, self.module = function, module
-        self.name = f"{type(module).__name__}.{function.__name__}"
-        self.is_eager = False
-        self.forget()
+    def _drop_graphs(self) -> None:
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._inventory = Inventory(self.module)
+        self._addresses = [slot.tensor.data_ptr() for slot in self._inventory.slots]
 
-    def forget(self) -> None:
-        self.graphs: dict[Hashable, _Graph] = {}
-        self.inventory = Inventory(self.module)
-        self._addresses = [slot.tensor.data_ptr() for slot in self.inventory.slots]
-
-    def mode(self) -> Hashable:
-        modes = (module.training for module in self.inventory.modules)
+    def _mode(self) -> Hashable:
+        modes = (module.training for module in self._inventory.modules)
         return torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), *modes
 
-    def state_has_moved(self) -> bool:
+    def _state_has_moved(self) -> bool:
         try:
-            return [slot.holder[slot.key].data_ptr() for slot in self.inventory.slots] != self._addresses
+            return [slot.holder[slot.key].data_ptr() for slot in self._inventory.slots] != self._addresses
         except (LookupError, AttributeError):
             return True
 
@@ -178,7 +137,7 @@ class _Graph:
     def __init__(self, cuda: Cuda, method: _Method, arguments: Nest) -> None:
         start, device = time.perf_counter(), cuda.device
         self._inputs = [tensor.detach().clone() for tensor in arguments.tensors]
-        with cuda.aside(), _uncached_casts():
+        with cuda.side_stream(), _uncached_casts():
             rehearsal = rehearse(method.function, method.module, arguments, device)
         self._outside = rehearsal.outside
         # One buffer for each generator, in which its draws lie end to end.
@@ -200,7 +159,7 @@ class _Graph:
             self._outputs, self._assemble = [each.detach() for each in result.tensors], assembler(result.structure)
 
         rehearsed = time.perf_counter()
-        with cuda.aside(), _uncached_casts(), globals_kept():
+        with cuda.side_stream(), _uncached_casts(), globals_kept():
             self._replay = cuda.capture(work)
         seconds = rehearsed - start, time.perf_counter() - rehearsed
         self.captured = Captured(method.name, len(rehearsal.operations), *seconds)

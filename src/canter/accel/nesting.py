@@ -33,6 +33,11 @@ class Nest:
         self._layout = self._current_layout()
         self.can_change = bool(self._containers or self.tensors)
 
+    @classmethod
+    def of_call(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Nest":
+        """The keywords become pairs, since their dict is a new one at every call."""
+        return cls((args, tuple(kwargs.items())))
+
     def _split(self, value: Any) -> Structure:
         if isinstance(value, Tensor | Random):
             position = self._positions.setdefault(id(value), len(self.leaves))
@@ -65,9 +70,10 @@ class Nest:
 
     def is_unchanged(self) -> bool:
         """Whether the value still holds the same leaves, at the same addresses. Far quicker than splitting again."""
-        return self.holds_the_same() and self._current_layout() == self._layout
+        return self.has_same_items() and self._current_layout() == self._layout
 
-    def holds_the_same(self) -> bool:
+    def has_same_items(self) -> bool:
+        """Whether no list, dict or dataclass in it was edited."""
         contents = list(chain.from_iterable(self._containers))
         return len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
 

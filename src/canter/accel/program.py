@@ -105,12 +105,12 @@ class Program:
         self._draws = [leaves[leaf].filler(kind, out) for (leaf, kind), out in self._noise.items()]
         return True
 
-    def run(self, lend: bool = False) -> Any:
-        """With `lend`, the tensors of a dict, such as metrics, are not copied, and the next run overwrites them."""
+    def run(self, reuse_metrics: bool = False) -> Any:
+        """With `reuse_metrics`, the tensors of a returned dict are not copied, and the next run overwrites them."""
         for draw in self._draws:
             draw()
         self._run()
-        if lend and self._metrics is not None:
+        if reuse_metrics and self._metrics is not None:
             return self._assemble(self._metrics)
         return self._assemble(self._outputs and [copy() for copy in self._outputs])
 

@@ -37,7 +37,8 @@ def code_among(values: Mapping[str, Any], known: Mapping[str, Setting]) -> dict[
 
 def open_policy(path: str, typed: Mapping[str, Any], kind: type[Options]) -> tuple["Policy", "PolicyFile", Options]:
     """Besides the options of `kind`, flags may name again any code that the user's algorithm was given."""
-    from canter.runs.policy_file import PolicyFile, find_policy_file, load
+    from canter.runs.loading import load
+    from canter.runs.policy_file import PolicyFile, find_policy_file
 
     known = settings_of(kind)
     file = find_policy_file(path, known["best"].read(typed.get("best", False)))

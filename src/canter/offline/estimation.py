@@ -24,8 +24,8 @@ from canter.offline.fitting import Estimator, FitSettings, fit
 from canter.offline.fqe import FQE
 from canter.offline.querying import query_policy
 from canter.offline.transitions import Transitions
+from canter.runs.loading import load
 from canter.runs.policy import Policy
-from canter.runs.policy_file import load
 from canter.runs.team_policy import TeamPolicy
 from canter.training.engine import using_threads
 from canter.training.evaluating.evaluation import show_return

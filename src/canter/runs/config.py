@@ -14,8 +14,8 @@ from canter.core.errors import SettingError, suggestion
 from canter.core.settings import BadValueError, settings_of
 from canter.envs.curriculum import split_tasks, task_sources
 from canter.envs.source import EnvSource
-from canter.runs.record import RECORD_TABLE, Record, require_code, restore_settings, split_settings
-from canter.runs.settings import OF_ONE_START, RunSettings
+from canter.runs.record import RECORD_TABLE, Record, SplitSettings, require_code, restore_settings, split_settings
+from canter.runs.settings import NOT_STORED, RunSettings
 from canter.runs.settings_file import line_of, read_settings_file
 
 # What other libraries call some settings, where no likeness of spelling would find ours.
@@ -67,14 +67,13 @@ class Config:
         is_name = all(isinstance(given, str) and ":" not in given for given in split_tasks(self.env))
         return is_name and all(task.id for task in self.tasks)
 
-    def split(self) -> tuple[dict[str, Any], dict[str, str]]:
-        """The settings that are stored; and names for those that hold the user's code."""
-        return split_settings({name: value for name, value in self.values().items() if name not in OF_ONE_START})
+    def split(self) -> SplitSettings:
+        return split_settings({name: value for name, value in self.values().items() if name not in NOT_STORED})
 
     @property
     def learns_with_users_code(self) -> bool:
         is_built_in = self.agent_class.__module__.startswith("canter.")
-        return not is_built_in or bool(self.split()[1].keys() & {"reward_shaping", *self.agent.as_dict()})
+        return not is_built_in or bool(self.split().code.keys() & {"reward_shaping", *self.agent.as_dict()})
 
     def values(self) -> dict[str, Any]:
         return self.run.as_dict() | self.agent.as_dict()

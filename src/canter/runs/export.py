@@ -18,8 +18,8 @@ from canter.core.errors import CanterError, missing_extra
 from canter.runs.export_check import Feed, check_agreement, example_feed
 from canter.runs.export_graph import PolicyGraph, Port
 from canter.runs.files import FORMAT_VERSION, replacing
+from canter.runs.loading import load
 from canter.runs.policy import Policy
-from canter.runs.policy_file import load
 from canter.runs.team_policy import TeamPolicy
 
 if TYPE_CHECKING:

@@ -35,13 +35,13 @@ _MOST_ITEMS, _MOST_NUMBERS = 20_000, 2**22  # Of one constant, and of one array:
 
 
 def fingerprint_code(
-    *objects: object, arguments: Mapping[str, object] | None = None, bystanders: Iterable[object] = ()
+    *objects: object, arguments: Mapping[str, object] | None = None, unhashed: Iterable[object] = ()
 ) -> dict[str, str]:
     """A hash, by name, of each of the user's functions, classes and constants that `objects` lead to.
 
-    `arguments` are hashed by their contents. The code of `bystanders` is only searched for what it changes.
+    `arguments` are hashed by their contents. The code of `unhashed` is only searched for what it changes.
     """
-    codes = _Walk([*objects, *bystanders], arguments or {}, assigned=set(), mutated=set()).codes
+    codes = _Walk([*objects, *unhashed], arguments or {}, assigned=set(), mutated=set()).codes
     walk = _Walk(
         objects,
         arguments or {},

@@ -1,37 +1,18 @@
-"""policy.safetensors: one file that goes from a raw observation to a valid action."""
+"""What policy.safetensors holds: all that it takes to go from a raw observation to a valid action."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch.overrides import TorchFunctionMode
 
-from canter.agents.acting import acting_settings, adjust
-from canter.agents.agent import Agent
-from canter.agents.building import build_agent
-from canter.agents.registry import ALGORITHMS, find_algorithm, registered_name
-from canter.agents.settings import AgentSettings
 from canter.core.arrival import Array
-from canter.core.coercion import Code
-from canter.core.errors import CanterError, FormatError, SettingError
-from canter.core.settings import settings_of
-from canter.core.spaces import Spaces
-from canter.envs.codec import Codec
-from canter.envs.teams.groups import Group
+from canter.core.errors import CanterError, FormatError
 from canter.runs.files import fields_from, load_tree, save_tree
 from canter.runs.folder import RunFolder
-from canter.runs.policy import Policy
-from canter.runs.portability import understood_by
-from canter.runs.record import require_code
-from canter.runs.team_policy import policy_of
-from canter.runs.weights import learned_weights, load_arrays, mismatch, schedule_values, surplus
 
 _KIND = "policy"
-_ALLOWANCE, _ALLOWANCE_FOR_OWN_CODE = 2**22, 2**26  # Numbers that a network may take without storing them.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,14 +61,14 @@ class PolicyFile:
             values = fields_from(load_tree(path, _KIND), cls)
             team = tuple(StoredGroup(**fields_from(each, StoredGroup)) for each in values.pop("team"))
         except KeyError as field:
-            raise _unsound(path, f"it has no {field.args[0]}") from None
+            raise invalid_policy(path, f"it has no {field.args[0]}") from None
         stored = cls(team=team, **values)
         for group in stored.groups:
             if not all(isinstance(each, np.ndarray) for each in (*group.weights.values(), *group.recorded.values())):
-                raise _unsound(path, "its weights are not arrays")
+                raise invalid_policy(path, "its weights are not arrays")
         seats = [agent for group in team for agent in group.agents if isinstance(agent, str)]
         if len(set(seats)) < sum(max(1, len(group.agents)) for group in team):
-            raise _unsound(path, "its agents are not named once each")
+            raise invalid_policy(path, "its agents are not named once each")
         return stored
 
 
@@ -106,144 +87,5 @@ def find_policy_file(path: str | Path, best: bool = False) -> Path:
     return folder.best_policy_path if best else folder.policy_path
 
 
-def load(
-    path: str | Path,
-    *,
-    best: bool = False,
-    algorithm: str | type[Agent] | None = None,
-    encoder: str | Code | None = None,
-    sample: bool = False,
-    seed: int = 0,
-    **code: Any,
-) -> Policy:
-    """The policy in a run's folder or in a policy file: the final one, or the best-evaluated.
-
-    Nothing that the file names is executed, so give your own `algorithm` or `encoder` again if the
-    policy needs it, as well as any setting of that algorithm that held code. With `sample`, the policy
-    draws its actions as in training, with noise from `seed`. A setting that only says how the agent
-    acts, such as sunrise's `member`, may be given anew. With several agents, `policy[agent]` is one seat's.
-    """
-    file = find_policy_file(path, best)
-    stored = PolicyFile.read(file)
-    if algorithm is None and stored.stand_in not in ALGORITHMS:
-        require_code({"algorithm": stored.algorithm}, {}, file)
-    agent_class = find_algorithm(stored.stand_in if algorithm is None else algorithm)
-    known = settings_of(agent_class.Settings)
-    acting = acting_settings(agent_class.Settings)
-    changes = {name: code.pop(name) for name in acting if name in code}
-    code = code if encoder is None else {**code, "encoder": encoder}
-    for name in code.keys() - (known.keys() & stored.code.keys()):
-        may_change = f" Of its settings, only {', '.join(acting)} may be changed." if acting else ""
-        raise SettingError(f"{file} was not made with a {name!r} of your own, so load() does not take one.{may_change}")
-    require_code({name: was for name, was in stored.code.items() if name in known}, code, file)
-
-    # A setting that takes code would import whatever the file gave it.
-    values = {name: value for name, value in stored.settings.items() if name in known and not known[name].takes_code}
-    if algorithm is None and stored.algorithm != stored.stand_in:
-        values = understood_by(agent_class, values)
-    try:
-        settings = adjust(agent_class.Settings(**values, **code), changes)
-    except SettingError as error:
-        raise SettingError(f"Cannot load {file} as {agent_class.__name__}: {error}") from None
-    groups = [_group(each, file) for each in stored.groups]
-    allowance = _ALLOWANCE if registered_name(agent_class) and not code else _ALLOWANCE_FOR_OWN_CODE
-    agents = [
-        _rebuild(agent_class, settings, group.codec.spaces, each, stored.algorithm, allowance, file)
-        for group, each in zip(groups, stored.groups, strict=True)
-    ]
-    return policy_of(groups, agents, [each.recorded for each in stored.groups], sample=sample, seed=seed)
-
-
-def _group(stored: StoredGroup, file: Path) -> Group:
-    codec = Codec.from_json(stored.spaces)
-    _check_recorded(stored.recorded, codec.spaces, file)
-    told = [(leaf.shape, leaf.sizes, leaf.starts) for leaf in codec.spaces.leaves if leaf.name == stored.identity]
-    if stored.identity and told != [((), (len(stored.agents),), (0,))]:
-        raise _unsound(file, "its identities do not fit its agents")
-    return Group(codec, stored.name, stored.agents, stored.identity)
-
-
-def _rebuild(
-    agent_class: type[Agent],
-    settings: AgentSettings,
-    spaces: Spaces,
-    stored: StoredGroup,
-    algorithm: str,
-    allowance: int,
-    file: Path,
-) -> Agent:
-    held = sum(array.size for array in (*stored.weights.values(), *stored.recorded.values()))
-    with _Budget(16 * held + allowance, file) as budget:  # Optimisers and targets take a few times the weights.
-        budget.spend(len(spaces.choices) * max(spaces.choices, default=0))  # Choices are padded to a grid.
-        agent = build_agent(agent_class, spaces, settings, seed=0)
-    needed, weights = learned_weights(agent), schedule_values(agent) | stored.weights
-    if reason := mismatch(needed, weights) or surplus(needed, weights):
-        raise FormatError(
-            f"The weights in {file} do not fit {agent_class.__name__}: {reason}. "
-            f"Load it with the algorithm ({algorithm}) and the encoder that it was trained with."
-        )
-    load_arrays(agent, {name: weights[name] for name in needed})
-    return agent.eval()
-
-
-def init_from(agent: Agent, path: str, group: str = "") -> None:
-    """Gives a new agent the weights and normalisers of a stored policy. Its optimisers and schedules start afresh.
-
-    Of a stored team's several groups, it takes the one with the same name.
-    """
-    stored = PolicyFile.read(find_policy_file(path))
-    by_name = {each.name: each.weights for each in stored.groups}
-    weights = stored.groups[0].weights if len(by_name) == 1 else by_name.get(group)
-    afresh = ("scheduled.",) if agent.settings.normalize_reward else ("scheduled.", "reward_scale.")
-    needed = {name: array for name, array in learned_weights(agent).items() if not name.startswith(afresh)}
-    if weights is None:
-        raise SettingError(
-            f"init_from={path!r} has a policy for each of the groups {list(by_name)}, and none for "
-            f"{repr(group) if group else 'a lone agent'}. Give this run's agents the same `groups`."
-        )
-    reason = mismatch(needed, weights) or surplus(needed, weights)
-    if not reason and stored.settings.get("activation") != agent.settings.activation:
-        reason = f"its activation is {stored.settings.get('activation')}"
-    if reason:
-        raise SettingError(
-            f"init_from={path!r}, a policy of {stored.algorithm} for {stored.env}, does not fit: {reason}. "
-            "Use the same algorithm and spaces, and the same hidden, activation, memory and normalize_obs."
-        )
-    load_arrays(agent, {name: weights[name] for name in needed})
-
-
-def _check_recorded(recorded: Mapping[str, Array], spaces: Spaces, path: Path) -> None:
-    expected = {f"obs/{leaf.name}": leaf.shape for leaf in spaces.policy_leaves}
-    expected |= {"mask": (sum(spaces.choices),)} if spaces.masked else {}
-    rows = max((len(array) for array in recorded.values() if array.ndim), default=0)
-    if {name: array.shape for name, array in recorded.items()} != {name: (rows, *s) for name, s in expected.items()}:
-        raise _unsound(path, "its observations do not fit its spaces")
-
-
-class _Budget(TorchFunctionMode):
-    """Stops a network from being built much larger than the weights that the file really holds."""
-
-    _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.arange, torch.rand, torch.randn)
-
-    def __init__(self, numbers: int, path: Path) -> None:
-        super().__init__()
-        self.left, self.path = numbers, path
-
-    def spend(self, numbers: int) -> None:
-        self.left -= numbers
-        if self.left < 0:
-            raise FormatError(
-                f"{self.path} calls for a far larger network than it holds. Restore it from a copy or from its run, "
-                "and give any algorithm or encoder of your own as it was in training."
-            )
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        if function in self._FACTORIES and args:
-            self.spend(math.prod(args[0] if isinstance(args[0], tuple | list) else args))
-        return function(*args, **(kwargs or {}))
-
-
-def _unsound(path: Path, reason: str) -> FormatError:
-    return FormatError(f"{path} is not a sound policy file: {reason}. Restore it from a copy or from its run.")
+def invalid_policy(path: Path, reason: str) -> FormatError:
+    return FormatError(f"{path} is not a valid policy file: {reason}. Restore it from a copy or from its run.")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from canter.core.code import describe
 from canter.core.errors import FormatError, SettingError
@@ -78,8 +78,12 @@ def _apart(values: dict[str, Any], path: Path) -> tuple[dict[str, Any], Record]:
     return values, Record.from_table(values.pop(RECORD_TABLE, None), path)
 
 
-def split_settings(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The settings that can be stored, in plain form; and names for those that hold code, objects or much data."""
+class SplitSettings(NamedTuple):
+    stored: dict[str, Any]  # The settings that can be stored, in plain form.
+    code: dict[str, str]  # For each that holds code, objects or much data: a name for its value.
+
+
+def split_settings(values: Mapping[str, Any]) -> SplitSettings:
     stored, code = {}, {}
     for name, value in values.items():
         if name == "eval_env" and isinstance(value, str) and ":" in value:
@@ -90,7 +94,7 @@ def split_settings(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
             code[name] = ", ".join(f"{key}={_name_of(value[key])}" for key in sorted(value))
         else:
             code[name] = ", ".join(map(_name_of, value if isinstance(value, tuple) else [value]))
-    return stored, code
+    return SplitSettings(stored, code)
 
 
 def restore_settings(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -91,10 +91,10 @@ def _check_call(name: str, function: Code | None, *arguments: str) -> None:
         ) from None
 
 
-OF_ONE_START = frozenset({"out", "restart", "allow_code_change"})
+NOT_STORED = frozenset({"out", "restart", "allow_code_change"})
 """These describe a command, not a run, so they are not stored."""
 
-OF_TEAMS = ("groups", "share_policy", "identity", "team_reward", "discount_per")
+TEAM_SETTINGS = ("groups", "share_policy", "identity", "team_reward", "discount_per")
 """These apply only to an environment with several agents."""
 
 CHANGEABLE = frozenset(

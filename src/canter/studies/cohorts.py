@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, cast
 
-from canter.accel.kin import Kin
+from canter.accel.trace_cache import TraceCache
 from canter.core.errors import SettingError
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.config import resolve_config
@@ -37,13 +37,13 @@ class CohortJob:
     def run(self) -> list[Score | str]:
         """Each run's score, or why it failed."""
         configs = [resolve_config(job.algorithm, job.env, job.keywords()) for job in self.jobs]
-        callbacks, kin = [copy.deepcopy(job.callbacks) for job in self.jobs], Kin()
+        callbacks, traces = [copy.deepcopy(job.callbacks) for job in self.jobs], TraceCache()
         with without_advice():
-            failures = train_together(configs, callbacks, "num_envs" in self.jobs[0].settings, kin)
+            failures = train_together(configs, callbacks, "num_envs" in self.jobs[0].settings, traces)
         outcomes: list[Score | str] = []
         for job, failure in zip(self.jobs, failures, strict=True):
             try:
-                outcomes.append(record_failure(job.folder, failure) if failure else job.score(kin))
+                outcomes.append(record_failure(job.folder, failure) if failure else job.score(traces))
             except Exception as error:
                 outcomes.append(record_failure(job.folder, error))
         return outcomes

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from canter.accel.kin import Kin
+from canter.accel.trace_cache import TraceCache
 from canter.agents.agent import Agent
 from canter.core.code import load_object
 from canter.core.settings import settings_of
@@ -18,8 +18,9 @@ from canter.envs.source import AnyEnv, EnvSource
 from canter.envs.stepping import open_envs
 from canter.runs.config import Config, resolve_config
 from canter.runs.folder import RunFolder
+from canter.runs.loading import load
 from canter.runs.policy import Policy
-from canter.runs.policy_file import PolicyFile, load
+from canter.runs.policy_file import PolicyFile
 from canter.runs.record import read_config
 from canter.runs.settings import RunSettings
 from canter.studies.member import Score, clear_outcome, write_score
@@ -91,18 +92,18 @@ class Job:
                 train(self.algorithm, self.env, callbacks=callbacks, **self.keywords())
         return self.score()
 
-    def score(self, kin: Kin | None = None) -> Score:
+    def score(self, traces: TraceCache | None = None) -> Score:
         config, folder = resolve_config(self.algorithm, self.env, self.keywords()), RunFolder(self.folder)
         compiled = read_config(folder.config_path)[1].compiled
-        engine = Engine(Choices("cpu", 1, compiled), config.run.seed, kin)
+        engine = Engine(Choices("cpu", 1, compiled), config.run.seed, traces)
         if not config.learns_with_users_code:
-            engine.vouch()
+            engine.assume_unchanged()
         with engine, scoring_env(self.env, config.run) as env:
             score = self.scoring.play(self._policy(config), env, PolicyFile.read(folder.policy_path).step)
         return _store_score(self.folder, score)
 
     def _policy(self, config: Config) -> Policy:
-        own_code = config.split()[1].keys() & settings_of(config.agent_class.Settings).keys()
+        own_code = config.split().code.keys() & settings_of(config.agent_class.Settings).keys()
         code = {name: getattr(config.agent, name) for name in own_code}
         return load(
             self.folder, best=self.scoring.best, sample=self.scoring.sampled, algorithm=config.agent_class, **code

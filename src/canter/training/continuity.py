@@ -31,7 +31,7 @@ def make_record(config: Config, world: World, choices: Choices, fingerprints: di
         algorithm=config.algorithm,
         env=config.env_name,
         env_is_id=config.env_is_id,
-        code=config.split()[1],
+        code=config.split().code,
         device=choices.device,
         threads=choices.threads,
         compiled=choices.compiled,
@@ -51,12 +51,12 @@ def users_code(config: Config, callbacks: Iterable[object]) -> dict[str, str]:
         code.append(source.maker.entry_point if source.id else source.maker)
         if source.id:
             tables[source.id] = source.maker.kwargs | {"max_episode_steps": source.maker.max_episode_steps}
-    for name in config.split()[1]:
+    for name in config.split().code:
         code.append(values[name])
         if isinstance(values[name], dict):
             tables[name] = values[name]
     arguments = {f"{key} of {name}": value for name, table in tables.items() for key, value in table.items()}
-    return fingerprint_code(*code, arguments=arguments, bystanders=callbacks)
+    return fingerprint_code(*code, arguments=arguments, unhashed=callbacks)
 
 
 def stored_run(folder: RunFolder) -> tuple[dict[str, Any], Record]:

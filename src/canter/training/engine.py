@@ -1,13 +1,13 @@
 """Gives a run its threads, its compiled code and a state of its own for PyTorch's generator."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from canter.accel import Accelerator, find_compiler
 from canter.accel.cuda import Cuda, CudaGraphs
-from canter.accel.kin import Kin
+from canter.accel.trace_cache import TraceCache
 from canter.core.marks import active_engine
 from canter.core.seeds import derive_seed
 from canter.training.choices import Choices, check_device
@@ -26,13 +26,12 @@ def using_threads(count: int) -> Iterator[None]:
 class Engine:
     """A run computes inside `with engine`. Canter never draws from PyTorch's generator, but a user's dropout does."""
 
-    def __init__(self, choices: Choices, seed: int, kin: Kin | None = None) -> None:
+    def __init__(self, choices: Choices, seed: int, traces: TraceCache | None = None) -> None:
         check_device(choices.device)
-        self.choices, self._kin = choices, kin
+        self.choices, self._traces = choices, traces
         self._accelerators: list[Accelerator | CudaGraphs] = []
         self.accelerator = self.add_accelerator()
-        with self.accelerator or nullcontext():
-            self._call = active_engine.get() if self.accelerator else None
+        self._call = self.accelerator.call if self.accelerator else None
         on_gpu = choices.device != "cpu"
         self.is_compiling = choices.compiled and (on_gpu or find_compiler() is not None)
         if on_gpu:
@@ -49,7 +48,7 @@ class Engine:
         if not self.choices.compiled:
             return None
         device = self.choices.device
-        self._accelerators.append(Accelerator(self._kin) if device == "cpu" else CudaGraphs(Cuda(device)))
+        self._accelerators.append(Accelerator(self._traces) if device == "cpu" else CudaGraphs(Cuda(device)))
         return self._accelerators[-1]
 
     def __enter__(self) -> None:
@@ -90,14 +89,14 @@ class Engine:
     def compiling_seconds(self) -> float:
         return sum(each.trace_seconds + each.build_seconds for engine in self._accelerators for each in engine.programs)
 
-    def vouch(self) -> None:
-        """Until `doubt`, only Canter's own code touches the agent, so compiled calls need not look for changes."""
+    def assume_unchanged(self) -> None:
+        """Until `expect_changes`, only Canter's code touches the agent, so compiled calls skip their checks."""
         for accelerator in self._accelerators:
-            accelerator.vouch()
+            accelerator.assume_unchanged()
 
-    def doubt(self) -> None:
+    def expect_changes(self) -> None:
         for accelerator in self._accelerators:
-            accelerator.doubt()
+            accelerator.expect_changes()
 
     def recheck(self, retrace: bool = False) -> None:
         """Notices Python attributes that changed since they were compiled in; with `retrace`, globals too."""

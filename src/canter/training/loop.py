@@ -73,7 +73,7 @@ class Loop:
             TeamCollector(world.groups, collectors) if self.seats else collectors[0]
         )
         self.own_policy = policy_of(world.groups, agents)
-        self._has_users_code, self._doubts_learning = config.learns_with_users_code, False
+        self._has_users_code, self._learning_may_change_agent = config.learns_with_users_code, False
         self._is_lent = False
         self.progress = Progress(
             config.run.steps, config.run.progress, engine.compiling_seconds, archive.text_log.write
@@ -112,20 +112,20 @@ class Loop:
     def _lend(self) -> None:
         """The user is being handed an agent, so from now on compiled code must look for changes to it."""
         self.settle()
-        self._is_lent, self._doubts_learning = True, False
-        self.engine.doubt()
+        self._is_lent, self._learning_may_change_agent = True, False
+        self.engine.expect_changes()
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Encloses all calls of `advance`. A user's agent may change itself while it learns, or for a callback."""
         if not (self._is_lent or (self._has_users_code and self.callbacks.named)):
-            self._doubts_learning = self._has_users_code
-            self.engine.vouch()
+            self._learning_may_change_agent = self._has_users_code
+            self.engine.assume_unchanged()
         try:
             yield
         finally:
-            self._doubts_learning = False
-            self.engine.doubt()
+            self._learning_may_change_agent = False
+            self.engine.expect_changes()
 
     def settle(self) -> None:
         """Waits until no other thread is changing the agent. Only the asynchronous loop has one."""
@@ -194,12 +194,12 @@ class Loop:
 
     def _learn_with(self, trainee: Trainee) -> None:
         updater, step = trainee.updater, self.step
-        if self._doubts_learning:
-            self.engine.doubt()
+        if self._learning_may_change_agent:
+            self.engine.expect_changes()
         for metrics in updater.learn(step):
             self._report_update(trainee.named(updater.read(metrics, updater.updates, step)))
-        if self._doubts_learning:
-            self.engine.vouch()
+        if self._learning_may_change_agent:
+            self.engine.assume_unchanged()
 
     def set_schedules(self) -> None:
         for trainee in self.trainees:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from canter.accel.kin import Kin
+from canter.accel.trace_cache import TraceCache
 from canter.core.errors import CanterError, FormatError, RunError, SettingError, warn
 from canter.envs.late_reward import with_late_reward
 from canter.envs.source import EnvSource
@@ -21,8 +21,9 @@ from canter.envs.stepping import Envs
 from canter.runs.config import Config
 from canter.runs.fingerprint import mark_varying, varying
 from canter.runs.folder import RunFolder
+from canter.runs.loading import init_from
 from canter.runs.logs import RunLog
-from canter.runs.policy_file import PolicyFile, init_from
+from canter.runs.policy_file import PolicyFile
 from canter.runs.record import RECORD_TABLE, Record, read_config, write_config
 from canter.runs.text_log import TextLog
 from canter.runs.weights import load_arrays
@@ -76,15 +77,15 @@ class Session:
         make_loop: Callable[..., Loop] | None = None,
         *,
         request: StopRequest | None = None,
-        kin: Kin | None = None,
+        traces: TraceCache | None = None,
     ) -> None:
-        """The members of a cohort share `request` and `kin`."""
-        self._kin = kin
+        """The members of a cohort share `request` and `traces`."""
+        self._traces = traces
         self._make_loop = make_loop or (AsynchronousLoop if config.run.asynchronous else Loop)
         self.config, self.request, self.resources = config, request or StopRequest(), ExitStack()
         self.callbacks = Callbacks(callbacks)
         self.fingerprints = continuity.users_code(config, self.callbacks.named.values())
-        self._settings = config.split()[0]  # Taken now, since an environment may change its arguments.
+        self._settings = config.split().stored  # Taken now, since an environment may change its arguments.
         self.already_finished = False
         self.folder = RunFolder.claim(config.run.out, config.title.replace(" on ", "-"), config.run.restart)
         self.text_log = TextLog(self.folder.log_path)
@@ -151,7 +152,7 @@ class Session:
         else:
             record = self._before[1]
             choices = Choices(record.device, record.threads, record.compiled)
-        engine = Engine(choices, config.run.seed, self._kin)
+        engine = Engine(choices, config.run.seed, self._traces)
         check_precision(config.run.precision, choices)
         self.loop = self._make_loop(
             config, world, [agent.to(choices.device) for agent in agents], engine, archive, self.callbacks
@@ -261,7 +262,7 @@ class Session:
 
     def _resume_command(self) -> str:
         config, out = self.config, str(self.folder.path)
-        code = config.split()[1] | ({"algorithm": config.algorithm} if ":" in config.algorithm else {})
+        code = config.split().code | ({"algorithm": config.algorithm} if ":" in config.algorithm else {})
         code |= {} if config.env_is_id else {"env": config.env_name}
         if self.loop.rank_count > 1:
             return f"run the same torchrun command again, with out={out!r} (--out)"

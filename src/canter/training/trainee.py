@@ -10,7 +10,7 @@ from canter.core.errors import RunError, SettingError
 from canter.core.seeds import derive_seed
 from canter.envs.teams.groups import Group
 from canter.runs.config import Config
-from canter.runs.settings import OF_TEAMS, RunSettings
+from canter.runs.settings import TEAM_SETTINGS, RunSettings
 from canter.runs.weights import load_arrays, mismatch, whole_state
 from canter.training.collecting.collector import Collector
 from canter.training.collecting.teams import GroupCollector
@@ -23,7 +23,7 @@ from canter.training.world import World
 def build_agents(config: Config, groups: Sequence[Group]) -> list[Agent]:
     """A new agent for each group."""
     if not groups[0].agents:
-        for name in OF_TEAMS:
+        for name in TEAM_SETTINGS:
             if getattr(config.run, name) != getattr(RunSettings(), name):
                 raise SettingError(f"{name} cannot apply: it is for PettingZoo environments, and this has one agent.")
     elif config.run.late_reward is not None:

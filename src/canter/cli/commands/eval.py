@@ -143,7 +143,7 @@ def _evaluate(policy: Players, source: EnvSource, options: Options) -> "Evaluati
 
 def players(policy: "Policy", options: PlayOptions) -> Players:
     """The policy, with others in the seats that were given away."""
-    from canter.runs.policy_file import load
+    from canter.runs.loading import load
     from canter.runs.team_policy import TeamPolicy
     from canter.training.evaluating.seating import RANDOM
 

@@ -16,7 +16,7 @@ from canter.core.spreadsheet import write_csv
 from canter.runs.config import resolve_config
 from canter.runs.files import replacing
 from canter.runs.record import restore_settings, split_settings
-from canter.runs.settings import CHANGEABLE, OF_ONE_START, RunSettings
+from canter.runs.settings import CHANGEABLE, NOT_STORED, RunSettings
 from canter.runs.settings_file import read_settings_file
 from canter.studies.compare import Launch
 from canter.studies.folders import make_default_out
@@ -177,7 +177,7 @@ class Tuner:
 
     def _as_file(self, best: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """The winner's settings and the fixed ones, with code as the user named it; and those with no such name."""
-        fixed = {name: value for name, value in self._job.settings.items() if name not in {*best, *OF_ONE_START}}
+        fixed = {name: value for name, value in self._job.settings.items() if name not in {*best, *NOT_STORED}}
         stored, code = split_settings({**best, **fixed})
         typed = {name: {**self._typed, **best}[name] for name in code}
         named = {name: value for name, value in typed.items() if _is_text(value)}

@@ -77,9 +77,7 @@ class Background:
         torch.set_num_threads(self._threads)
         if self._accelerator is None:
             return
-        with self._accelerator:
-            accelerated = active_engine.get()
-        assert accelerated is not None
+        accelerated = self._accelerator.call
 
         def call(function: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             key = function, id(module), torch.is_grad_enabled(), module.training, _signature(args, kwargs)
@@ -105,5 +103,5 @@ class Background:
 
 def _signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     with suppress(NotCompilableError):
-        return Nest((args, tuple(kwargs.items()))).signature()
+        return Nest.of_call(args, kwargs).signature()
     return None

@@ -94,6 +94,6 @@ class LeadingLoop(Loop):
 
 def shared_facts(config: Config, world: Any) -> dict[str, Any]:
     """What all ranks must agree on."""
-    settings = {name: str(value) for name, value in config.split()[0].items() if name not in _OWN}
+    settings = {name: str(value) for name, value in config.split().stored.items() if name not in _OWN}
     spaces = [group.codec.to_json() for group in world.groups]
     return settings | {"the algorithm": config.algorithm, "their spaces": spaces, "their environments": world.count}

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
-from canter.accel.kin import Kin
+from canter.accel.trace_cache import TraceCache
 from canter.core.errors import SettingError, warn
 from canter.envs.curriculum import Curriculum
 from canter.envs.stepping import Envs
@@ -28,12 +28,12 @@ from canter.training.vectorized.shared_envs import MemberEnvs, SharedEnvs, slots
 
 
 def train_together(
-    configs: Sequence[Config], callbacks: Sequence[Iterable[Callback]], count_was_given: bool, kin: Kin
+    configs: Sequence[Config], callbacks: Sequence[Iterable[Callback]], count_was_given: bool, traces: TraceCache
 ) -> list[Exception | None]:
     """Trains or continues each run, and gives what each failed with. One's failure does not stop the others."""
     with ExitStack() as resources:
         cohort = _Cohort(configs, resources)
-        cohort.start(callbacks, count_was_given, kin)
+        cohort.start(callbacks, count_was_given, traces)
         cohort.run()
     return [member.failure for member in cohort.members]
 
@@ -92,7 +92,7 @@ class _Cohort:
         self._resources, self._request = resources, StopRequest()
         self._shared: SharedEnvs | None = None
 
-    def start(self, callbacks: Sequence[Iterable[Callback]], count_was_given: bool, kin: Kin) -> None:
+    def start(self, callbacks: Sequence[Iterable[Callback]], count_was_given: bool, traces: TraceCache) -> None:
         configs = [member.config for member in self.members]
         if slots := slots_each(configs[0]):
             if count_was_given:
@@ -104,7 +104,7 @@ class _Cohort:
         self._resources.callback(self._close)
         for member, own in zip(self.members, callbacks, strict=True):
             try:
-                member.session = Session(member.config, own, _MemberLoop, request=self._request, kin=kin)
+                member.session = Session(member.config, own, _MemberLoop, request=self._request, traces=traces)
             except Exception as error:
                 member.failure = error
         if self._shared:

@@ -11,25 +11,26 @@ from canter.accel.trace import Trace, addresses
 
 
 class _Original(NamedTuple):
-    likeness: tuple[Any, ...]
+    description: tuple[Any, ...]
     inventory: Inventory
     trace: Trace
     plan: Plan
 
 
-class Kin:
-    """Give the same one to several accelerators. A key says which method was called, and how."""
+class TraceCache:
+    """Give the same one to several accelerators. A key is a method and the signature of its call."""
 
     def __init__(self) -> None:
         self._originals: dict[Hashable, list[_Original]] = {}
 
-    def offer(self, key: Hashable, inventory: Inventory, trace: Trace, plan: Plan) -> None:
-        if not trace.sources.outside:  # Such memory may be the module's own, reached through NumPy.
-            self._originals.setdefault(key, []).append(_Original(_likeness(inventory), inventory, trace, plan))
+    def add(self, key: Hashable, inventory: Inventory, trace: Trace, plan: Plan) -> None:
+        if not trace.sources.outside:  # Such a tensor may belong to this module alone, through a NumPy array.
+            self._originals.setdefault(key, []).append(_Original(_describe(inventory), inventory, trace, plan))
 
     def program_for(self, key: Hashable, inventory: Inventory) -> Program | None:
-        likeness = _likeness(inventory)
-        original = next((each for each in self._originals.get(key, ()) if each.likeness == likeness), None)
+        """The trace of an equal module, bound to the tensors of this one."""
+        description = _describe(inventory)
+        original = next((each for each in self._originals.get(key, ()) if each.description == description), None)
         if original is None:
             return None
         counterparts = dict(zip(map(id, original.inventory.slots), inventory.slots, strict=True))
@@ -39,7 +40,7 @@ class Kin:
         return Program(trace, original.plan)
 
 
-def _likeness(inventory: Inventory) -> tuple[Any, ...]:
+def _describe(inventory: Inventory) -> tuple[Any, ...]:
     """All that a trace can depend on: the attributes, how the tensors lie in their memory, and what arrays hold."""
     attributes = dict(inventory.attributes)
     storages: dict[range, int] = {}
