@@ -134,8 +134,18 @@ def test_what_a_graph_cannot_repeat_runs_eagerly_with_one_warning(graphs, device
 def test_a_global_that_changes_at_each_call_is_noticed(graphs, device, monkeypatch):
     counter = iter(range(100))
     monkeypatch.setitem(FUNCTIONS, "counts", lambda model, x: x * next(counter))
-    with graphs, pytest.warns(CanterWarning, match="two calls of it differ"):
+    with graphs, pytest.warns(CanterWarning, match="two traces of it differ"):
         Model().to(device).run("counts", torch.ones(3, device=device))
+
+
+def test_a_mode_that_is_left_changed_is_changed_at_every_call(graphs, device, monkeypatch):
+    monkeypatch.setitem(FUNCTIONS, "switches", lambda model, x: model.eval().total + x)
+    model, x = Model().to(device), torch.ones(3, device=device)
+    with graphs, pytest.warns(CanterWarning, match="does not switch back"):
+        model.run("switches", x)
+    with graphs:
+        model.train().run("switches", x)
+    assert not model.training
 
 
 def test_arguments_that_never_repeat_end_in_eager_calls(graphs, device):

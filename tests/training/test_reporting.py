@@ -81,14 +81,14 @@ def test_the_text_log_keeps_a_failure():
 
 
 def test_the_wandb_example_sends_every_row_of_the_metrics():
-    class StandIn(list):
+    class ModuleCopy(list):
         log = list.append
 
         def define_metric(self, name, step_metric):
             self.axis = step_metric
 
     logger = runpy.run_path(str(Path(__file__).parents[2] / "examples/wandb_logging.py"))["WandbLogger"]
-    sent = StandIn()
+    sent = ModuleCopy()
     run = train(callbacks=[logger(sent)], eval_every_steps=100, eval_episodes=1)
     assert sent == [row.dropna().to_dict() for _, row in run.metrics.iterrows()]
     assert [row[sent.axis] for row in sent if "eval_return" in row] == [100, 200, 240]

@@ -1,7 +1,7 @@
-"""`precision="bfloat16"`: the large products of learning round their factors, and all else stays float32.
+"""`precision="bfloat16"`: in learning, large matrix products round their operands. All else stays float32.
 
-Each such product becomes an operation of Canter's own, below autograd, so the backward pass has them too. What PyTorch
-does for one is written here, and what compiled code does in `operations/`.
+Each such product becomes an operation of Canter's own, below autograd, so the backward pass has them too. Their eager
+forms are here, and their compiled forms in `operations/`.
 """
 
 import functools
@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from canter.accel.dispatch import DispatchMode
 from canter.core.marks import Engine, active_engine
 
 # In smaller products, rounding the factors takes about as long as it saves.
-LEAST_MULTIPLICATIONS = 2**22
-LEAST_SIDE = 64
+MIN_MULTIPLICATIONS = 2**22
+MIN_SIDE = 64
 
 Item = TypeVar("Item")
-aten, own = torch.ops.aten, torch.ops.canter
+aten, canter_ops = torch.ops.aten, torch.ops.canter
 _library = torch.library.Library("canter", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
@@ -56,17 +56,13 @@ def _call(engine: Engine | None, method: Callable[..., Any], module: Any, args: 
 def _rounding(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def rounding(*args: Any, **kwargs: Any) -> Any:
-        with _Rounding():  # type: ignore[no-untyped-call]
+        with _Rounding():
             return method(*args, **kwargs)
 
     return rounding
 
 
-class _Rounding(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or PyTorch imports its compiler, which takes seconds.
-
+class _Rounding(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         replace = None if kwargs else _REPLACEMENTS.get(op)
         result = replace(*args) if replace and args[0].dtype == torch.float32 else None
@@ -78,8 +74,8 @@ class _Rounding(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 def _multiply(left: Tensor, right: Tensor) -> Any:
     (m, k), n = left.shape[-2:], right.shape[-1]
-    is_large = m * k * n >= LEAST_MULTIPLICATIONS and min(m, k, n) >= LEAST_SIDE
-    return own.bfloat16_product(left, right) if is_large else None
+    is_large = m * k * n >= MIN_MULTIPLICATIONS and min(m, k, n) >= MIN_SIDE
+    return canter_ops.bfloat16_product(left, right) if is_large else None
 
 
 def _multiply_and_add(bias: Tensor, left: Tensor, right: Tensor) -> Any:
@@ -91,13 +87,13 @@ def _is_large_and_plain(x: Tensor, weight: Tensor, stride: list[int], _: Any, *o
     dilation, transposed, _, groups = options[:4]
     if x.ndim != 4 or set(dilation) != {1} or transposed or groups != 1:
         return False
-    return x.numel() // (x.shape[1] * stride[0] * stride[-1]) * weight.numel() >= LEAST_MULTIPLICATIONS
+    return x.numel() // (x.shape[1] * stride[0] * stride[-1]) * weight.numel() >= MIN_MULTIPLICATIONS
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
     if not _is_large_and_plain(x, weight, *geometry):
         return None
-    result = own.bfloat16_convolution(x, weight, *geometry[:2])
+    result = canter_ops.bfloat16_convolution(x, weight, *geometry[:2])
     return result if bias is None else result + bias[:, None, None]
 
 
@@ -106,7 +102,7 @@ def _convolve_backward(gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *geo
         return None
     *wanted, wants_bias = geometry[-1]
     of_bias = gradient.sum((0, 2, 3)) if wants_bias else None
-    return *own.bfloat16_convolution_backward(gradient, x, weight, *geometry[:2], wanted), of_bias
+    return *canter_ops.bfloat16_convolution_backward(gradient, x, weight, *geometry[:2], wanted), of_bias
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {

@@ -21,7 +21,7 @@ import torch
 from canter.accel.emit import Kernel
 from canter.accel.graph import NotCompilableError
 from canter.accel.products import MULTIPLY, MULTIPLY_PAIRS
-from canter.accel.sharing import RUN_PIECES
+from canter.accel.threads import RUN_PIECES
 
 # No -ffast-math, and no fused multiply-add unless written: NaN survives, and a formula gives the same bits
 # in whichever loop it is fused into.

@@ -14,11 +14,11 @@ from torch import Tensor
 from canter.accel.base import BaseAccelerator, MarkedMethod
 from canter.accel.graph import NotCompilableError
 from canter.accel.nesting import Nest, assembler
-from canter.accel.rehearsal import GivenNoise, rehearse
+from canter.accel.rehearsal import rehearse
+from canter.accel.restrictions import restoring_generators
 from canter.accel.state import Inventory
-from canter.accel.trace import globals_kept
 from canter.core.devices import send_into
-from canter.core.random import Random
+from canter.core.random import ProxyRandom, Random
 
 MAX_GRAPHS = 16  # Of one method of one module. Each keeps the memory of all its intermediate values.
 
@@ -132,26 +132,26 @@ class _Method(MarkedMethod):
 
 
 class _Graph:
-    """Reads and writes the module's tensors where they lie. Arguments and noise are copied in, and results out."""
+    """Reads and writes the module's tensors in place. Arguments and noise are copied in, and results out."""
 
     def __init__(self, cuda: Cuda, method: _Method, arguments: Nest) -> None:
         start, device = time.perf_counter(), cuda.device
         self._inputs = [tensor.detach().clone() for tensor in arguments.tensors]
         with cuda.side_stream(), _uncached_casts():
             rehearsal = rehearse(method.function, method.module, arguments, device)
-        self._outside = rehearsal.outside
+        self._outside = rehearsal.outside  # Only to keep them alive.
         # One buffer for each generator, in which its draws lie end to end.
         self._noise = {source: torch.zeros(sum(sizes), device=device) for source, sizes in rehearsal.draws.items()}
         parts = {source: iter(noise.split_with_sizes(rehearsal.draws[source])) for source, noise in self._noise.items()}
 
-        def noise(position: int) -> Random:
-            def draw(kind: str, shape: Sequence[int]) -> Tensor:
-                return next(parts[position, kind]).view(tuple(shape))
-
-            return GivenNoise(device, draw)
+        def draw(position: int, kind: str, shape: Sequence[int]) -> Tensor:
+            return next(parts[position, kind]).view(tuple(shape))
 
         inputs = iter(self._inputs)
-        leaves = [next(inputs) if isinstance(leaf, Tensor) else noise(i) for i, leaf in enumerate(arguments.leaves)]
+        leaves = [
+            next(inputs) if isinstance(leaf, Tensor) else ProxyRandom(functools.partial(draw, position), device)
+            for position, leaf in enumerate(arguments.leaves)
+        ]
         args, kwargs = assembler(arguments.structure)(leaves)
 
         def work() -> None:
@@ -159,7 +159,7 @@ class _Graph:
             self._outputs, self._assemble = [each.detach() for each in result.tensors], assembler(result.structure)
 
         rehearsed = time.perf_counter()
-        with cuda.side_stream(), _uncached_casts(), globals_kept():
+        with cuda.side_stream(), _uncached_casts(), restoring_generators():
             self._replay = cuda.capture(work)
         seconds = rehearsed - start, time.perf_counter() - rehearsed
         self.captured = Captured(method.name, len(rehearsal.operations), *seconds)

@@ -15,7 +15,7 @@ from canter.accel.graph import Buffer, Node, View
 from canter.accel.loops import TorchCall
 from canter.accel.lower import Lowered
 from canter.accel.products import THREADS
-from canter.accel.sharing import emit_shared
+from canter.accel.threads import emit_in_pieces
 
 _BAD_INDEX = 1  # As in `prelude.h`.
 _THREADS_BASE, _ARENA_BASE, _FIRST_INPUT_BASE = range(3)
@@ -33,7 +33,7 @@ class Plan:
     def of(cls, lowered: Lowered, library: Library) -> "Plan":
         home = lowered.layout.home
         return cls(
-            lowered, [s.node if isinstance(s, TorchCall) else emit_shared(s, home) for s in lowered.steps], library
+            lowered, [s.node if isinstance(s, TorchCall) else emit_in_pieces(s, home) for s in lowered.steps], library
         )
 
     @property

@@ -17,8 +17,9 @@ from canter.accel.lower import lower
 from canter.accel.machine import Machine, Plan
 from canter.accel.nesting import Nest, assembler
 from canter.accel.products import Product
-from canter.accel.state import flat
-from canter.accel.trace import Trace, Tracer, addresses, overlap
+from canter.accel.restrictions import DOES_NOT_REPEAT
+from canter.accel.state import addresses, flat, overlap
+from canter.accel.trace import Trace, Tracer
 
 PLANS_KEPT = 64
 
@@ -35,12 +36,9 @@ def plan_for(trace: Trace, tracer: Tracer, compiler: list[str]) -> Plan:
         lowered = lower(trace.graph)
         multiplications = sum(step.multiplications for step in lowered.steps if isinstance(step, Product))
         plan = Plan.of(lowered, _library((*compiler, *flags_for(multiplications))))
-    with plan.library.building(plan.kernels):
+    with plan.library.building(plan.kernels):  # The second trace runs while the C compiler does.
         if not tracer.trace().matches(trace):
-            raise NotCompilableError(
-                "two traces of it differ, so it depends on something outside its tensors, such as a global counter, "
-                "the clock or a generator. Keep that in a buffer, or pass it in"
-            )
+            raise NotCompilableError(DOES_NOT_REPEAT)
     if not checked:
         check_build(plan)
         _checked_plans[key] = plan
@@ -50,7 +48,7 @@ def plan_for(trace: Trace, tracer: Tracer, compiler: list[str]) -> Plan:
 
 
 class Program:
-    """Reads and writes the module's own tensors where they lie, so the module is always current."""
+    """Reads and writes the module's own tensors in place, so the module is always current."""
 
     def __init__(self, trace: Trace, plan: Plan) -> None:
         self.trace, self.plan = trace, plan
@@ -80,9 +78,8 @@ class Program:
             sizes.setdefault((draw.leaf, draw.kind), {})[buffer] = draw.size
         noise = {source: np.empty(sum(parts.values()), np.float32) for source, parts in sizes.items()}
         for source, parts in sizes.items():
-            for buffer, part in zip(
-                parts, torch.split(torch.from_numpy(noise[source]), [*parts.values()]), strict=True
-            ):
+            slices = torch.split(torch.from_numpy(noise[source]), [*parts.values()])
+            for buffer, part in zip(parts, slices, strict=True):
                 self._machine.point(buffer, part)
         return noise
 
@@ -94,7 +91,7 @@ class Program:
             return True
 
     def bind(self, arguments: Nest) -> bool:
-        """Points the program at these arguments. False if one is state that changes, which it cannot follow."""
+        """Points the program at these arguments. False if one shares memory with state that the program writes."""
         leaves: list[Any] = arguments.leaves
         for buffer, position in self.trace.sources.arguments.items():
             start = leaves[position].data_ptr()

@@ -1,24 +1,30 @@
-"""Runs a method on a copy of its module, to find whether a CUDA graph can stand for it.
+"""Runs a method on a copy of its module, to find whether it can be captured as a CUDA graph.
 
-A capture that fails can leave PyTorch's generator and allocator unusable, so all that can be is found here first.
+A capture that fails can leave PyTorch's generator and allocator unusable, so problems are looked for here first.
 """
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from canter.accel.dispatch import DispatchMode, mutated_arguments, named_arguments
 from canter.accel.graph import NotCompilableError
 from canter.accel.nesting import Nest, assembler
-from canter.accel.record import READS_A_VALUE
-from canter.accel.state import Inventory
-from canter.accel.trace import globals_kept, grads_in, require_same_attributes
-from canter.core.random import Random
+from canter.accel.restrictions import (
+    DOES_NOT_REPEAT,
+    READS_A_VALUE,
+    USES_A_GENERATOR,
+    refusing_side_effects,
+    require_detached,
+    restoring_generators,
+)
+from canter.core.random import ProxyRandom
 
 aten = torch.ops.aten
 
@@ -28,78 +34,58 @@ _USES_THE_HOST = (
 )
 
 
-class GivenNoise(Random):
-    """Takes its draws from a function."""
-
-    def __init__(self, device: torch.device, draw: Callable[[str, Sequence[int]], Tensor]) -> None:
-        self.device, self._draw = device, draw
-
-    def normal(self, shape: Sequence[int]) -> Tensor:
-        return self._draw("normal", shape)
-
-    def uniform(self, shape: Sequence[int]) -> Tensor:
-        return self._draw("uniform", shape)
-
-
 @dataclass(frozen=True)
 class Rehearsal:
-    draws: dict[tuple[int, str], list[int]]  # The sizes, in order, by the `Random`'s place among the leaves and kind.
+    draws: dict[tuple[int, str], list[int]]  # Their sizes, by the `Random`'s position among the leaves and by kind.
     operations: list[str]
     outside: list[Tensor]  # Globals and the like. A graph holds their addresses, so they must be kept alive.
 
 
 def rehearse(function: Callable[..., Any], module: Any, arguments: Nest, device: torch.device) -> Rehearsal:
     """Calls `function` twice. Neither the module, the arguments nor any generator is changed."""
-    if any(tensor.requires_grad for tensor in arguments.tensors):
-        raise NotCompilableError("an argument requires a gradient. Detach it")
+    require_detached(arguments)
     try:
-        twin = copy.deepcopy(module)
+        module_copy = copy.deepcopy(module)
     except Exception as error:
         raise NotCompilableError(f"its module cannot be copied ({error})") from error
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        first, second = (_run(function, twin, arguments, device) for _ in range(2))
+        first, second = (_run(function, module_copy, arguments, device) for _ in range(2))
     if (first.operations, first.draws) != (second.operations, second.draws):
-        raise NotCompilableError(
-            "two calls of it differ, so it depends on something outside its tensors, such as a global counter, "
-            "the clock or a generator. Keep that in a buffer, or pass it in"
-        )
+        raise NotCompilableError(DOES_NOT_REPEAT)
     return second
 
 
-def _run(function: Callable[..., Any], twin: Any, arguments: Nest, device: torch.device) -> Rehearsal:
+def _run(function: Callable[..., Any], module: Any, arguments: Nest, device: torch.device) -> Rehearsal:
     draws: dict[tuple[int, str], list[int]] = {}
 
-    def noise(position: int) -> Random:
-        def draw(kind: str, shape: Sequence[int]) -> Tensor:
-            made_up = (torch.randn if kind == "normal" else torch.rand)(tuple(shape), device=device)
-            draws.setdefault((position, kind), []).append(made_up.numel())
-            return made_up
+    def draw(position: int, kind: str, shape: Sequence[int]) -> Tensor:
+        noise = (torch.randn if kind == "normal" else torch.rand)(tuple(shape), device=device)
+        draws.setdefault((position, kind), []).append(noise.numel())
+        return noise
 
-        return GivenNoise(device, draw)
-
-    leaves = [leaf if isinstance(leaf, Tensor) else noise(place) for place, leaf in enumerate(arguments.leaves)]
+    leaves = [
+        leaf if isinstance(leaf, Tensor) else ProxyRandom(functools.partial(draw, position), device)
+        for position, leaf in enumerate(arguments.leaves)
+    ]
     args, kwargs = assembler(arguments.structure)(leaves)
-    given, before = Nest((args, kwargs)), Inventory(twin)
-    grads, watch = grads_in(before), _Watch(device, [slot.tensor for slot in before.slots], arguments.tensors)
-    try:
-        with globals_kept(), watch:
-            result = Nest(function(twin, *args, **dict(kwargs)))
-    finally:
-        if watch.refusal:  # The method may have caught it.
-            raise watch.refusal
-    if not given.is_unchanged():
-        raise NotCompilableError("it edits a list, dict or record among its arguments. Make a new one")
+    with refusing_side_effects(module, (args, kwargs)) as inventory:
+        watch = _Watch(device, [slot.tensor for slot in inventory.slots], arguments.tensors)
+        try:
+            with restoring_generators(), watch:
+                result = Nest(function(module, *args, **dict(kwargs)))
+        finally:
+            if watch.refusal:  # The method may have caught it.
+                raise watch.refusal
     if not all(isinstance(leaf, Tensor) and leaf.device == device for leaf in result.leaves):
         raise NotCompilableError(f"it returns a `Random`, or a tensor that is not on {device}")
-    require_same_attributes(before, grads, Inventory(twin))
     return Rehearsal(draws, watch.operations, watch.outside)
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(DispatchMode):
     """Refuses, before it runs, an operation that would wait for the device or that a replay would not repeat."""
 
     def __init__(self, device: torch.device, state: list[Tensor], arguments: list[Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.refusal: NotCompilableError | None = None
         self.operations: list[str] = []
         self.outside: list[Tensor] = []
@@ -107,15 +93,11 @@ class _Watch(TorchDispatchMode):
         self._own = {tensor.untyped_storage() for tensor in state if tensor.device == device}  # Or made by the call.
         self._given = {tensor.untyped_storage() for tensor in arguments}
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or PyTorch imports its compiler, which takes seconds.
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op.namespace == "profiler":
             return op(*args, **kwargs)
-        named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+        named = named_arguments(op, args, kwargs)
         if op is aten.lift_fresh.default and args[0].is_cpu:  # Made from Python numbers.
             self._own.add(args[0].untyped_storage())
         elif reason := self._objection(op, named):
@@ -148,13 +130,9 @@ class _Watch(TorchDispatchMode):
         if _depends_on_values(op, named):
             return f"the work of {op} depends on values. Use `torch.where` or a weight"
         if named.get("generator") is not None:
-            return "it draws from a `torch.Generator`. Draw from its `Random` argument"
-        written = [
-            named.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write
-        ]
-        if torch.Tag.inplace_view not in op.tags and any(
-            t.untyped_storage() not in self._own for t in _tensors(written)
-        ):
+            return USES_A_GENERATOR
+        written = _tensors([named.get(name) for name in mutated_arguments(op, named)])
+        if any(tensor.untyped_storage() not in self._own for tensor in written):
             return "it changes an argument, or a tensor that its module does not hold. Change a clone, or a buffer"
         return None
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from canter.accel.record import READS_A_VALUE, Recorder
+from canter.accel.recorder import Recorder
+from canter.accel.restrictions import READS_A_VALUE
 
 _ESCAPES = {
     "numpy",
@@ -27,7 +28,7 @@ _SCALES = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value
 
 
 class Rewrites(TorchFunctionMode):
-    """Refuses ways out of the trace, and replaces calls that hide an `.item()` with equals that do not."""
+    """Refuses ways out of the trace, and replaces calls that hide an `.item()` with equivalent ones that do not."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()

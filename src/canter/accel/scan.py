@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from canter.accel.graph import Buffer, Graph, Node, View
-from canter.accel.record import Recorder
+from canter.accel.recorder import Recorder
 from canter.accel.state import flat
 
 
@@ -29,16 +29,16 @@ class Scan(Node):
 
     def run(self, read: Callable[[View], Tensor]) -> list[tuple[View, Tensor]]:
         state, captured = read(self.args["start"]), [read(view) for view in self.args["captured"]]
-        moments = list(zip(*(read(view) for view in self.args["sequences"]), strict=True))
+        time_steps = list(zip(*(read(view) for view in self.args["sequences"]), strict=True))
         order, outputs = slice(None, None, -1 if self.reverse else 1), []
-        for slices in moments[order]:
+        for slices in time_steps[order]:
             outputs.append(_evaluate(self.body, [state, *slices, *captured]))
             state = outputs[-1][0]
         stacked = map(torch.stack, zip(*outputs[order], strict=True))
         return [(view, value) for view, value in zip(self.results, stacked, strict=True) if view]
 
-    def keeping(self, used: set[Buffer]) -> "Scan":
-        """Without the outputs that nothing uses. The next step uses the state."""
+    def without_unused(self, used: set[Buffer]) -> "Scan":
+        """Drops the outputs that are not in `used`, except the state, which the next step reads."""
         kept = [i for i, view in enumerate(self.results) if i == 0 or (view and view.buffer in used)]
         body = dataclasses.replace(self.body, outputs=[self.body.outputs[i] for i in kept])
         return dataclasses.replace(self, results=tuple(self.results[i] for i in kept), body=body)
@@ -59,12 +59,12 @@ def _evaluate(graph: Graph, inputs: list[Tensor]) -> list[Tensor]:
 def record_scan(
     outer: Recorder, step: Callable[..., Sequence[Tensor]], start: Tensor, sequences: Sequence[Tensor], reverse: bool
 ) -> list[Tensor]:
-    """See `core.marks.Scanner`. The tensors returned repeat the first step's values, on which no trace may depend."""
+    """See `core.marks.Scanner`. Only the first step runs. Its values fill the results: a trace needs only shapes."""
     start, sequences = start.contiguous(), [sequence.contiguous() for sequence in sequences]
-    met: list[Tensor] = []
+    inputs: list[Tensor] = []
 
     def admit(tensor: Tensor) -> str:
-        met.append(tensor)
+        inputs.append(tensor)
         return "a step of its recurrence changes a tensor in place"
 
     inner = Recorder(admit)
@@ -77,10 +77,10 @@ def record_scan(
         distinct = list({id(tensor): tensor for tensor in returned}.values())
         body = inner.finish(distinct, copies=False)
         stacked = {id(each): each.new_empty((len(sequences[0]), *each.shape)).copy_(each) for each in distinct}
-        captured = [flat(tensor) for tensor in met[len(given) :]]
+        captured = [flat(tensor) for tensor in inputs[len(given) :]]
     if inner.constants:
         raise outer.refuse("a step of its recurrence makes a tensor from Python numbers. Keep that in a buffer")
-    outer.record_whole(
+    outer.record_composite(
         lambda args, results: Scan("scan", args, (), results, body, reverse),
         (body.fingerprint, reverse),
         {"start": start, "sequences": sequences, "captured": captured},

@@ -91,6 +91,9 @@ class Inventory:
             else:
                 self._enter(item, path)
 
+    def grads(self) -> list[Tensor | None]:
+        return [slot.tensor.grad for slot in self.slots]
+
     def difference(self, other: "Inventory") -> str | None:
         """The path of something that was added, removed or changed."""
         if self.attributes == other.attributes:
@@ -99,11 +102,11 @@ class Inventory:
         return next(path for path in (*mine, *theirs) if mine.get(path) != theirs.get(path))
 
 
-class StandIn:
+class ModuleCopy:
     """A copy of a module with memory of its own, so that tracing never touches the real one."""
 
     def __init__(self, module: Any, inventory: Inventory) -> None:
-        self.originals: dict[torch.UntypedStorage, Slot] = {}  # By the storage that stands in for each.
+        self.originals: dict[torch.UntypedStorage, Slot] = {}  # The real tensor behind each storage of the copy.
         storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         copies: dict[int, Any] = {}
         for slot in inventory.slots:
@@ -124,6 +127,7 @@ class StandIn:
         except Exception as error:
             raise NotCompilableError(f"its module cannot be copied for tracing ({error})") from error
         missed = (copies[identity] for identity in copies.keys() - prepared)
+        # Tensors that the inventory missed and `deepcopy` found. A program could not reach the real ones.
         self.hidden = {tensor.untyped_storage() for tensor in missed if isinstance(tensor, Tensor)}
 
     def reset_integers(self) -> None:
@@ -146,3 +150,13 @@ def _same_view(tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
 def flat(tensor: Tensor) -> Tensor:
     """The whole of a tensor's storage."""
     return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+
+
+def addresses(tensor: Tensor) -> range:
+    """Those of all the bytes of a tensor's storage."""
+    storage = tensor.untyped_storage()
+    return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+
+
+def overlap(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop

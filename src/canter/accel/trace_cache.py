@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from canter.accel.machine import Plan
 from canter.accel.program import Program
-from canter.accel.state import Inventory
-from canter.accel.trace import Trace, addresses
+from canter.accel.state import Inventory, addresses
+from canter.accel.trace import Trace
 
 
 class _Original(NamedTuple):

@@ -52,6 +52,19 @@ class Random:
             stream.go_to(state[kind])
 
 
+class ProxyRandom(Random):
+    """Gets each draw from `draw(kind, shape)`, so that a tracer can record the draws or supply them."""
+
+    def __init__(self, draw: Callable[[str, Sequence[int]], Tensor], device: torch.device | str = "cpu") -> None:
+        self.device, self._draw = torch.device(device), draw
+
+    def normal(self, shape: Sequence[int]) -> Tensor:
+        return self._draw("normal", shape)
+
+    def uniform(self, shape: Sequence[int]) -> Tensor:
+        return self._draw("uniform", shape)
+
+
 class _Stream:
     """A generator's draws, made a block ahead: acting needs few, and a call of NumPy costs as much as hundreds."""
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from canter.agents.agent import Agent
 from canter.agents.pilot import Pilot
 from canter.core.errors import CanterError
-from canter.core.random import Random
+from canter.core.random import ProxyRandom, Random
 from canter.envs.actions import ActionField
 from canter.envs.codec import Codec
 
@@ -71,7 +71,7 @@ class PolicyGraph(nn.Module):
             given[port.role][port.key] = tensor
         for name, value in self.fixed.items():
             given["observation"][name] = torch.full(tensors[0].shape[:1], value)
-        noise, mask = _GivenNoise(given["noise"], self.draws), given["mask"].get("mask")
+        noise, mask = _random_from(given["noise"], self.draws), given["mask"].get("mask")
         parts, memory = self.pilot.step(given["observation"], mask, given["memory"], noise, not self.sample)
         return [(parts if port.role == "action" else memory)[port.key] for port in self.outputs.values()]
 
@@ -114,46 +114,35 @@ def _named(ports: Sequence[Port], prefix: str, taken: Collection[str]) -> dict[s
     return named
 
 
-class _GivenNoise(Random):
-    """Deals out the columns of the noise inputs, in the order in which the agent asks."""
+def _random_from(noise: Mapping[str, Tensor], draws: Sequence[Draw]) -> Random:
+    """Takes its draws from the columns of the noise inputs, in the order in which the agent asks."""
+    unused, upcoming = dict(noise), iter(draws)
 
-    def __init__(self, noise: Mapping[str, Tensor], draws: Sequence[Draw]) -> None:
-        self.device, self.unused, self.draws = torch.device("cpu"), dict(noise), iter(draws)
-
-    def normal(self, shape: Sequence[int]) -> Tensor:
-        draw = next(self.draws)
-        noise, width = self.unused[draw.kind], math.prod(draw.shape)
-        rows, self.unused[draw.kind] = noise[:, :width].reshape(-1, *draw.shape), noise[:, width:]
+    def take(kind: str, _: Sequence[int]) -> Tensor:
+        draw = next(upcoming)
+        columns, width = unused[kind], math.prod(draw.shape)
+        rows, unused[kind] = columns[:, :width].reshape(-1, *draw.shape), columns[:, width:]
         if (axis := draw.batch_axis) is None:
             return rows[0]
         return rows.movedim(0, axis).reshape(*draw.shape[:axis], -1, *draw.shape[axis + 1 :])
 
-    uniform = normal
-
-
-class _Listener(Random):
-    def __init__(self) -> None:
-        super().__init__(seed=0)
-        self.calls: list[tuple[str, tuple[int, ...]]] = []
-
-    def normal(self, shape: Sequence[int]) -> Tensor:
-        self.calls.append(("normal", tuple(shape)))
-        return super().normal(shape)
-
-    def uniform(self, shape: Sequence[int]) -> Tensor:
-        self.calls.append(("uniform", tuple(shape)))
-        return super().uniform(shape)
+    return ProxyRandom(take)
 
 
 def _find_draws(pilot: Pilot, sample: bool) -> list[Draw]:
     """Acts for one row and for two, to see which axis of each draw is the batch."""
 
     def calls(rows: int) -> list[tuple[str, tuple[int, ...]]]:
-        spaces, listener = pilot.agent.spaces, _Listener()
+        spaces, random, asked = pilot.agent.spaces, Random(seed=0), []
+
+        def draw(kind: str, shape: Sequence[int]) -> Tensor:
+            asked.append((kind, tuple(shape)))
+            return random.on_host(kind, shape)
+
         leaves = {leaf.name: torch.zeros(rows, *leaf.shape, dtype=getattr(torch, leaf.dtype)) for leaf in pilot.leaves}
         mask = torch.ones(rows, sum(spaces.choices), dtype=torch.bool) if spaces.masked else None
-        pilot.step(leaves, mask, pilot.initial_memory(rows), listener, not sample)
-        return listener.calls
+        pilot.step(leaves, mask, pilot.initial_memory(rows), ProxyRandom(draw), not sample)
+        return asked
 
     for_one, for_two = calls(1), calls(2)
     draws = []

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import hashlib
 import zlib
 from collections.abc import Callable, Hashable, Iterator
@@ -12,17 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from canter.accel.dispatch import DispatchMode, mutated_arguments, named_arguments
 from canter.accel.graph import Buffer, Graph, Node, NotCompilableError, View, convert, find, results_of
+from canter.accel.restrictions import READS_A_VALUE, USES_A_GENERATOR
 from canter.accel.state import flat
 
 aten = torch.ops.aten
-
-READS_A_VALUE = (
-    "it turns a tensor into a Python value (`.item()`, `float(x)`, `if x > 0`, `x.numpy()`, printing, or a tensor "
-    "given where PyTorch wants a number). Use `torch.where` and tensor arithmetic"
-)
 
 
 @dataclass(eq=False)
@@ -31,7 +26,7 @@ class Memory:
 
     real: Tensor
     checksum: int  # Of the real contents, after the last write that the recorder saw.
-    first: Buffer
+    first: Buffer  # Before any write.
     current: Buffer
     read_only: str = ""  # Why it may not be written.
     patches: list[tuple[View, View]] = field(default_factory=list)  # Place and value, not yet part of `current`.
@@ -47,12 +42,12 @@ class Memory:
         return np.shares_memory(a.on(elements).numpy(), b.on(elements).numpy())
 
 
-class Recorder(TorchDispatchMode):
-    """Runs each operation for real and notes it. A repeat of an operation reuses the first one's results."""
+class Recorder(DispatchMode):
+    """Runs each operation for real, and records it. A repeat of an operation reuses the first one's results."""
 
     def __init__(self, admit: Callable[[Tensor], str]) -> None:
-        """`admit` hears of each tensor that comes from outside, and says why it may not be written, if so."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        """`admit` is called with each input of the graph. It returns why that may not be written, or ""."""
+        super().__init__()
         self._is_paused = False
         self.refusal: NotCompilableError | None = None  # Kept here too, as the traced code may catch it.
         self.constants: dict[Buffer, Tensor] = {}
@@ -62,10 +57,6 @@ class Recorder(TorchDispatchMode):
         self._literals: dict[tuple[torch.dtype, bytes], Buffer] = {}
         self._nodes: dict[str, Node] = {}
         self._buffer_count = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or PyTorch imports its compiler, which takes seconds.
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -86,11 +77,11 @@ class Recorder(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             if op is aten.lift_fresh.default:
                 return self._literal(args[0])
-            named = dict(zip(_argument_names(op), args, strict=False)) | kwargs
+            named = named_arguments(op, args, kwargs)
             self._require_static(op, named)
             for tensor in find(Tensor, named.values()):
                 self.memory(tensor)
-            mutated = _mutated_arguments(op, named)
+            mutated = mutated_arguments(op, named)
             overwritten = find(Tensor, (named[name] for name in mutated))
             for tensor in overwritten:
                 if reason := self.memory(tensor).read_only:
@@ -110,13 +101,14 @@ class Recorder(TorchDispatchMode):
         if is_dynamic:
             raise self.refuse(f"the shape of the result of {op} depends on values. Use `torch.where` or a weight")
         if named.get("generator") is not None:
-            raise self.refuse("it draws from a `torch.Generator`. Draw from its `Random` argument")
+            raise self.refuse(USES_A_GENERATOR)
 
     def _require_unchanged(self, memory: Memory) -> None:
         if _checksum(memory.real) != memory.checksum:
             raise self.refuse("a tensor changed in a way that the trace did not record")
 
     def _record(self, op: Any, named: dict[str, Any], mutated: tuple[str, ...], values: list[Any], split: int) -> None:
+        """The first `split` of the values were overwritten, and the others returned."""
         if any(isinstance(value, int | float) for value in values) and op is not aten.is_same_size.default:
             raise self.refuse(READS_A_VALUE)
         overwritten = values[:split]
@@ -133,17 +125,17 @@ class Recorder(TorchDispatchMode):
                 self._track(value, result.buffer)
 
     def _node(self, op: Any, args: dict[str, Any], mutated: tuple[str, ...], layouts: list[View | None]) -> Node:
-        draw = len(self._nodes) if torch.Tag.nondeterministic_seeded in op.tags else None  # Never a repeat.
+        draw = len(self._nodes) if torch.Tag.nondeterministic_seeded in op.tags else None  # No two draws are equal.
         key = repr((op, args, layouts, draw))
         if key not in self._nodes:
             results = tuple(view and view._replace(buffer=self._numbered(view.buffer)) for view in layouts)
             self._nodes[key] = Node(op, args, mutated, results)
         return self._nodes[key]
 
-    def record_whole(
+    def record_composite(
         self, make: Callable[..., Node], kind: Hashable, named: dict[str, Any], values: list[Tensor]
     ) -> None:
-        """Notes `make(args, results)`, a node of many operations that ran unrecorded and gave these new tensors."""
+        """Records `make(args, results)` as one node, for operations that ran unrecorded and gave these new tensors."""
         with self.paused():
             args = {name: convert(Tensor, self.read, value) for name, value in named.items()}
             key = repr((kind, args))
@@ -227,8 +219,8 @@ class Recorder(TorchDispatchMode):
     def finish(self, results: list[Tensor], copies: bool = True) -> Graph:
         """The graph that computes these tensors, and all that was written to tensors from outside.
 
-        Each output has a contiguous buffer of its own. With `copies`, even one that would anyway is a copy,
-        because it may be the new value of state.
+        Each output has a contiguous buffer of its own. With `copies` each is also cloned, because a buffer that
+        is the new value of state may be placed on top of that state.
         """
         outputs: list[View] = []
         for tensor in results:
@@ -261,21 +253,3 @@ def _checksum(memory: Tensor) -> int:
 
 def _bytes(memory: Tensor) -> bytes:
     return ctypes.string_at(memory.data_ptr(), memory.nbytes)
-
-
-@functools.cache
-def _argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
-
-
-@functools.cache
-def _declared_mutations(op: Any) -> tuple[str, ...]:
-    if torch.Tag.inplace_view in op.tags:
-        return ()
-    return tuple(arg.name for arg in op._schema.arguments if arg.alias_info and arg.alias_info.is_write)
-
-
-def _mutated_arguments(op: Any, named: dict[str, Any]) -> tuple[str, ...]:
-    if op is aten.native_batch_norm.default and named["training"]:
-        return "running_mean", "running_var"  # Its schema does not say so.
-    return _declared_mutations(op)

@@ -14,7 +14,7 @@ RUN_PIECES = "run_pieces"  # In `threads.h`.
 LINE = 16  # Elements in a cache line, which two threads should not both write.
 
 
-def emit_shared(step: Loop | Sweep | Product | Repeat, home: Callable[[Buffer], Buffer]) -> Kernel:
+def emit_in_pieces(step: Loop | Sweep | Product | Repeat, home: Callable[[Buffer], Buffer]) -> Kernel:
     """Like `emit`. The pieces are the same for any number of threads, and so are the results."""
     whole = emit(step, home)
     if isinstance(step, Product | Repeat) or not whole.source:
