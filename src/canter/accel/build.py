@@ -1,4 +1,4 @@
-"""Has the machine's C compiler build the kernels that this process has not built yet."""
+"""Runs the C compiler on the kernels that this process has not built yet."""
 
 import contextlib
 import ctypes
@@ -30,16 +30,16 @@ FLAGS = [
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w", "-shared", "-fPIC", "-pipe"),
     *["-mprefer-vector-width=512"] * (platform.machine() in ("x86_64", "AMD64")),  # Used only where there are such.
 ]
-WRITTEN = (MULTIPLY, RUN_PIECES, MULTIPLY_PAIRS)  # The kernels in the headers, which have names in place of sources.
+HEADER_KERNELS = (MULTIPLY, RUN_PIECES, MULTIPLY_PAIRS)  # Their `source` is only a name in the headers.
 KERNELS_PER_JOB = 12  # Fewer do not repay starting another compiler.
 MAX_JOBS = 4
 LIGHT_WORK = 2**17  # Multiplications.
 
 
 def flags_for(multiplications: int) -> list[str]:
-    """The processors that have AVX-512 but not its BF16 slow their clock for a while after using it.
+    """Turns AVX-512 off for light work, on processors that lower their clock after using it: those without its BF16.
 
-    Light work, such as acting, would keep them slow for the environment too, which costs a tenth of a run.
+    Acting would otherwise keep them slow for the environment too, which costs a tenth of a run.
     """
     slows_down = torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_avx512_bf16_supported()
     return ["-mno-avx512f"] if slows_down and multiplications < LIGHT_WORK else []
@@ -54,7 +54,7 @@ def find_compiler() -> list[str] | None:
 
 
 class _Unit(NamedTuple):
-    """What one compiler builds."""
+    """A translation unit: what one process of the compiler builds."""
 
     text: str
     names: dict[str, str]  # Of its functions, by their kernels' sources.
@@ -65,8 +65,8 @@ class _Unit(NamedTuple):
         return cls("".join(map(_definition, names.values(), kernels)), names)
 
     @classmethod
-    def of_written(cls, sources: Collection[str]) -> list["_Unit"]:
-        """Those that hold any of these. The two that use threads are built together, so that they have one team."""
+    def of_headers(cls, sources: Collection[str]) -> list["_Unit"]:
+        """The units that define any of these. The two kernels that use threads are in one, and so share its pool."""
         units = [
             cls(_header("threads.h") + _header("products.h"), {MULTIPLY: MULTIPLY, RUN_PIECES: RUN_PIECES}),
             cls("#define PAIRS\n" + _header("products.h"), {MULTIPLY_PAIRS: MULTIPLY_PAIRS}),
@@ -91,9 +91,9 @@ class Library:
         if not missing:
             yield
             return
-        loops = [kernel for source, kernel in missing.items() if source not in WRITTEN]
+        loops = [kernel for source, kernel in missing.items() if source not in HEADER_KERNELS]
         count = min(1 + len(loops) // KERNELS_PER_JOB, os.cpu_count() or 1, MAX_JOBS) if loops else 0
-        units = [*_Unit.of_written(missing), *(_Unit.of(loops[number::count]) for number in range(count))]
+        units = [*_Unit.of_headers(missing), *(_Unit.of(loops[number::count]) for number in range(count))]
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="canter-", ignore_cleanup_errors=True))
             jobs = []

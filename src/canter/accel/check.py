@@ -33,7 +33,7 @@ def check_build(plan: Plan) -> None:
             with contextlib.suppress(*_OUT_OF_DOMAIN):
                 machine.runner([action])()
             for buffer in step.writes:
-                if finished_at[buffer] == time and buffer in reference.makers:
+                if finished_at[buffer] == time and buffer in reference.producers:
                     built = machine.tensor(View.contiguous(buffer, [buffer.size])).clone()
                     if not isinstance(action, Node):
                         reference.compare(buffer, built)
@@ -59,28 +59,28 @@ class _Reference:
     """Evaluates the graph with PyTorch, from the values that are known."""
 
     def __init__(self, graph: Graph) -> None:
-        self.makers = {view.buffer: (node, view) for node in graph.nodes for view in node.results if view}
+        self.producers = {view.buffer: (node, view) for node in graph.nodes for view in node.results if view}
         self.values: dict[Buffer, Tensor] = {}
-        self._met: list[Tensor] = []
+        self._operands: list[Tensor] = []  # All that the value being compared was computed from.
 
     def read(self, view: View) -> Tensor:
         if view.buffer not in self.values:
-            node, _ = self.makers[view.buffer]
+            node, _ = self.producers[view.buffer]
             for result, value in node.run(self.read):
                 value = torch.zeros_like(value) if node.is_uninitialised else value  # As the build makes them.
                 self.values.setdefault(result.buffer, result.in_memory(value))
-        self._met.append(view.on(self.values[view.buffer]))
-        return self._met[-1]
+        self._operands.append(view.on(self.values[view.buffer]))
+        return self._operands[-1]
 
     def compare(self, buffer: Buffer, built: Tensor) -> None:
-        node, view = self.makers[buffer]
-        self._met = []
+        node, view = self.producers[buffer]
+        self._operands = []
         try:
             expected = self.read(view)
         except _OUT_OF_DOMAIN:
             return
         actual = view.on(built)
-        if not _agree(actual, expected, scale=0) and not _agree(actual, expected, max(map(_largest, self._met))):
+        if not _agree(actual, expected, scale=0) and not _agree(actual, expected, max(map(_largest, self._operands))):
             raise NotCompilableError(f"the build's {node.op} differs from PyTorch's, which is a bug in Canter")
 
 

@@ -1,4 +1,4 @@
-"""Writes each step as a C function. Only names and numbers that are made here enter the source."""
+"""Writes each step as a C function. No text from a user's code or data enters the source."""
 
 import math
 from collections.abc import Callable
@@ -24,38 +24,38 @@ VECTOR = 16  # Elements that a processor handles at once, at most.
 
 
 class Kernel(NamedTuple):
-    """Steps that differ only in their operands have the same source, so like layers are built once."""
+    """Steps that differ only in their operands have the same source, so equal layers are compiled once."""
 
     source: str  # The parameters and body of a function that returns a fault code.
     operands: list[tuple[Buffer, int]]  # Each pointer, as a buffer and an offset in elements.
     numbers: tuple[int, ...] = ()  # If there are any, a pointer to them is the last parameter.
     body: tuple["Kernel", ...] = ()  # Kernels that it runs. Their schedule follows the numbers.
-    pieces: tuple["Kernel", ...] = ()  # Those that it has threads run.
+    pieces: tuple["Kernel", ...] = ()  # Kernels that it shares out among threads.
 
 
 def emit(step: Loop | Sweep | Product | Repeat, home: Callable[[Buffer], Buffer]) -> Kernel:
     if isinstance(step, Product):
-        return Kernel(*step.call(home), pieces=(Kernel(MULTIPLY_PAIRS, []),) if step.paired else ())
+        return Kernel(*step.kernel_fields(home), pieces=(Kernel(MULTIPLY_PAIRS, []),) if step.paired else ())
     if isinstance(step, Repeat):
         return _repeating(step, home)
     return _LoopWriter(step.loops if isinstance(step, Sweep) else [step], step.writes, home).kernel()
 
 
 def _repeating(repeat: Repeat, home: Callable[[Buffer], Buffer]) -> Kernel:
-    count = len(repeat.strands)
+    count = len(repeat.cursors)
     pointers = [f"p{i}" for i in range(count)]
     source = f"""({", ".join(f"char *{pointer}" for pointer in pointers)}, const int64_t *numbers) {{
 char *bases[] = {{{", ".join(pointers)}}};
 for (int64_t t = 0; t < numbers[0]; t++) {{
-int fault = follow(numbers + {1 + count}, bases);
+int fault = run_schedule(numbers + {1 + count}, bases);
 if (fault) return fault;
 bases[0] = bases[1];
 for (int i = 1; i < {count}; i++) bases[i] += numbers[1 + i];
 }}
 return 0;
 }}"""
-    strides = (strand.stride * strand.buffer.dtype.itemsize for strand in repeat.strands)
-    operands = [(home(strand.buffer), strand.offset) for strand in repeat.strands]
+    strides = (cursor.stride * cursor.buffer.dtype.itemsize for cursor in repeat.cursors)
+    operands = [(home(cursor.buffer), cursor.offset) for cursor in repeat.cursors]
     return Kernel(source, operands, (repeat.count, *strides), repeat.body)
 
 
@@ -85,7 +85,7 @@ class _LoopWriter:
         else:
             body = compute + "".join(f"{place} = {value};\n" for place, value in stores)
             if narrow := self._interleaved(outer, inner):
-                body = f"WRITTEN_OUT {self._nest(narrow, body)}"
+                body = f"UNROLL_FULLY {self._nest(narrow, body)}"
             body = self._nest([axis for axis in outer if axis not in narrow] + inner, body)
         parameters = ", ".join(f"{C_TYPES[b.dtype]} *restrict {name}" for (b, _), name in self._pointers.items())
         return Kernel(f"({parameters}) {{\nint fault = 0;\n{body}return fault;\n}}", list(self._pointers))
@@ -133,7 +133,7 @@ class _LoopWriter:
 
         if self._target.strides[inner]:  # A whole row of totals grows at once.
             start = self._nest([inner], f"{place} = {identity};\n")
-            row = f"ROLLED {self._nest([inner], compute + combine(place, value))}"  # A short one stays in registers.
+            row = f"UNROLL_4 {self._nest([inner], compute + combine(place, value))}"  # A short one stays in registers.
             return self._nest(kept, start + self._nest(reduced, row))
 
         size = self._loop.shape[inner]
@@ -142,7 +142,7 @@ class _LoopWriter:
 
         def across(count: int, first: str) -> str:
             term = f"const int64_t i{inner} = {first} + lane;\n{compute}{combine('total[lane]', value)}"
-            return f"ROLLED for (int lane = 0; lane < {count}; lane++) {{\n{term}}}\n" if count else ""
+            return f"UNROLL_4 for (int lane = 0; lane < {count}; lane++) {{\n{term}}}\n" if count else ""
 
         sweep = f"for (int64_t first = 0; first < {whole}; first += {lanes})\n{across(lanes, 'first')}"
         halves = (lanes >> shift for shift in range(1, lanes.bit_length()))
@@ -151,7 +151,7 @@ class _LoopWriter:
             pair = _typed(COMBINE[reduction].format(f"{total}[lane]", f"{total}[lane + {half}]"), dtype)
             total = f"total{half}"
             fold += f"{C_TYPES[dtype]} {total}[{half}];\n"
-            fold += f"HALVING for (int lane = 0; lane < {half}; lane++) {total}[lane] = {pair};\n"
+            fold += f"UNROLL_2 for (int lane = 0; lane < {half}; lane++) {total}[lane] = {pair};\n"
         start = f"{C_TYPES[dtype]} total[{lanes}] = {{{', '.join([identity] * lanes)}}};\n"
         terms = self._nest(reduced, sweep + across(size - whole, str(whole)))
         return self._nest(kept, f"{start}{terms}{fold}{place} = {total}[0];\n")

@@ -1,4 +1,4 @@
-"""Drops the steps that nothing needs, and computes values where they are used instead of storing them."""
+"""Drops the steps that nothing needs, and inlines values into the loops that read them instead of storing them."""
 
 import operator
 from collections import Counter
@@ -6,8 +6,8 @@ from collections import Counter
 from canter.accel.graph import Buffer, View
 from canter.accel.loops import Element, Expr, Formula, Loop, Step, TorchCall, rewrite
 
-LARGEST_FORMULA = 48  # Parts. Longer ones run out of registers, and are shared by fewer loops.
-MOST_SLICES = 4  # A value that is read slice by slice is computed in each reader, which must then be built.
+MAX_FORMULA_PARTS = 48  # Longer ones run out of registers, and are shared by fewer loops.
+MAX_SLICES = 4  # A value that is read slice by slice is inlined into each reader, and each must be compiled.
 
 
 def fuse(steps: list[Step], needed: set[Buffer]) -> list[Step]:
@@ -30,7 +30,7 @@ def fuse(steps: list[Step], needed: set[Buffer]) -> list[Step]:
         computes_once = buffer not in needed and (
             element.view.numel <= buffer.size
             if readers[buffer] == 1
-            else readers[buffer] <= MOST_SLICES and loads[buffer] <= buffer.size
+            else readers[buffer] <= MAX_SLICES and loads[buffer] <= buffer.size
         )
         return ((computes_once or _is_free(producer)) and _value_at(producer, element.view)) or element
 
@@ -38,7 +38,7 @@ def fuse(steps: list[Step], needed: set[Buffer]) -> list[Step]:
     for step in steps:
         if isinstance(step, Loop):
             step = Loop(step.target, rewrite(step.value, inline), step.reduction)
-            if writers[step.target.view.buffer] == 1 and _is_movable(step):
+            if writers[step.target.view.buffer] == 1 and _can_inline(step):
                 producer = producers[step.target.view.buffer] = step.simplified()
                 if _is_free(producer):  # Its readers become readers of what it copies.
                     readers.update(dict.fromkeys(step.reads, readers[step.target.view.buffer] - 1))
@@ -56,9 +56,9 @@ def _prune(steps: list[Step], needed: set[Buffer]) -> list[Step]:
     return kept[::-1]
 
 
-def _is_movable(loop: Loop) -> bool:
+def _can_inline(loop: Loop) -> bool:
     is_plain = not (loop.reduction or loop.target.shift or loop.can_fail)
-    return is_plain and loop.target.view.is_whole and len(loop.parts) <= LARGEST_FORMULA
+    return is_plain and loop.target.view.is_whole and len(loop.parts) <= MAX_FORMULA_PARTS
 
 
 def _is_free(loop: Loop) -> bool:

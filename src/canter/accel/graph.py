@@ -130,7 +130,7 @@ class Graph:
     inputs: list[View]
     nodes: list[Node]
     outputs: list[View]
-    writes: list[tuple[View, View]]  # When all else is done, these places in the inputs get these values.
+    writes: list[tuple[View, View]]  # Pairs of a place in an input, and the value that it gets at the end.
     fingerprint: str  # Equal for graphs that compute the same from their inputs.
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 POSITIONS = Buffer(0, 0, torch.int64)  # Takes no memory: each element is its own position.
 Operand = View | float
 COMBINE = {"sum": "{0} + {1}", "product": "{0} * {1}", "max": "max_({0}, {1})", "min": "min_({0}, {1})"}
-NARROW = 4  # An axis this short is written out element by element, so that a longer one can be vectorised.
+NARROW = 4  # An axis this short is unrolled, so that a longer one can be vectorised.
 _SCALAR_CALL = re.compile(r"libm\((?!sqrt)|quotient|modulo")
 
 
@@ -31,7 +31,7 @@ class Constant:
 
 @dataclass(frozen=True, eq=False)
 class Element:
-    """The element of a view at the loop's index, moved along by `shift` where another tensor does the indexing."""
+    """The element of a view at the loop's index. For a gather or a scatter, `shift` is added to its address."""
 
     view: View  # Has the shape of the loop.
     shift: "Expr | None" = None
@@ -90,11 +90,12 @@ class Loop:
 
     @functools.cached_property
     def parts(self) -> list[Expr]:
+        """All the expressions in it, inner ones included."""
         return [*walk(self.value), *(walk(self.target.shift) if self.target.shift else ())]
 
     @functools.cached_property
     def elements(self) -> list[Element]:
-        """Those that it reads."""
+        """The elements that it reads."""
         return [part for part in self.parts if isinstance(part, Element)]
 
     @functools.cached_property
@@ -107,6 +108,7 @@ class Loop:
 
     @property
     def can_fail(self) -> bool:
+        """Whether it checks an index or a divisor."""
         return any(isinstance(part, Formula) and "fault" in part.template for part in self.parts)
 
     @property
@@ -148,10 +150,10 @@ def simplified(loops: list[Loop]) -> list[Loop]:
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """Loops of one shape in one pass. At each index a later one may use an earlier one's value, and all store last."""
+    """Loops of one shape, merged into one pass. At each index a later one may use an earlier one's value."""
 
     loops: list[Loop]
-    writes: list[Buffer]  # The other targets are never stored.
+    writes: list[Buffer]  # Stored after all values are computed. The other targets stay in registers.
 
     @functools.cached_property
     def reads(self) -> set[Buffer]:
@@ -174,7 +176,7 @@ class TorchCall:
         return [view.buffer for view in self.node.results if view]
 
 
-class Strand(NamedTuple):
+class Cursor(NamedTuple):
     """Where a pointer starts, and how far it moves at each repetition, in elements."""
 
     buffer: Buffer
@@ -184,16 +186,16 @@ class Strand(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
-    """Runs kernels again and again. The number of each buffer that they name is its place among the strands."""
+    """A scan: runs its kernels `count` times. In them, a buffer's number is a position among the cursors."""
 
     count: int
     body: tuple["Kernel", ...]
-    strands: list[Strand]  # The first is where the state starts. Afterwards it is where the second has just been.
+    cursors: list[Cursor]  # The first is the initial state. After a step it points at what the second just wrote.
     writes: list[Buffer]
 
     @property
     def reads(self) -> set[Buffer]:
-        return {strand.buffer for strand in self.strands if strand.buffer.size} - set(self.writes)
+        return {cursor.buffer for cursor in self.cursors if cursor.buffer.size} - set(self.writes)
 
 
 Step = Loop | Sweep | Product | Repeat | TorchCall
@@ -232,9 +234,9 @@ class Builder:
         return out
 
     def reduce(self, reduction: str, x: View, axes: Sequence[int], out: View | None = None) -> View:
-        """The "sum", "product", "max" or "min" along these axes, in the type of `out`. See `kept` for its shape."""
+        """The "sum", "product", "max" or "min" along these axes, in the type of `out`. `out` may lack those axes."""
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        out = kept(out, x, axes) if out else self.empty(shape, x.dtype)
+        out = with_reduced_axes(out, x, axes) if out else self.empty(shape, x.dtype)
         if x.numel > NARROW * out.numel:
             self.assign(Element(out.expand(x.shape)), Element(x), reduction)
             return out
@@ -249,15 +251,15 @@ class Builder:
 
     def mean(self, x: View, axes: Sequence[int], out: View | None = None) -> View:
         count = math.prod(x.shape[axis] for axis in axes)
-        return self.map("{0} / {1}", self.reduce("sum", x, axes), count, out=out and kept(out, x, axes))
+        return self.map("{0} / {1}", self.reduce("sum", x, axes), count, out=out and with_reduced_axes(out, x, axes))
 
 
 def operand(arg: Operand, shape: Shape, dtype: torch.dtype) -> Expr:
     return cast(Element(arg.expand(shape)), dtype) if isinstance(arg, View) else Constant(arg, dtype)
 
 
-def kept(out: View, x: View, axes: Sequence[int]) -> View:
-    """The result of reducing `x`, seen with an axis of length one for each that was reduced."""
+def with_reduced_axes(out: View, x: View, axes: Sequence[int]) -> View:
+    """The result of reducing `x`, in the shape that `keepdim=True` gives."""
     if out.ndim < x.ndim:
         for axis in sorted(axes):
             out = out.unsqueeze(axis)

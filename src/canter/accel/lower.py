@@ -10,14 +10,14 @@ import torch
 from canter.accel.emit import C_TYPES, emit
 from canter.accel.fuse import fuse
 from canter.accel.graph import Buffer, Graph, Node, View, find
-from canter.accel.loops import Builder, Element, Loop, Repeat, Step, Strand, TorchCall, UnsupportedError
+from canter.accel.loops import Builder, Cursor, Element, Loop, Repeat, Step, TorchCall, UnsupportedError
 from canter.accel.memory import Layout, lay_out
 from canter.accel.merge import merge, write_in_place
 from canter.accel.operations import RULES
 from canter.accel.operations.table import Rule
 from canter.accel.scan import Scan
 
-_TAKE_EMPTY = ("cat", "slice_backward")  # No other rule need think about operands with no elements.
+_ACCEPT_EMPTY = ("cat", "slice_backward")  # Other operations on a tensor with no elements are left to PyTorch.
 _SCRATCH = Buffer(0, 1, torch.uint8)  # Stands for the arena of a scan's body.
 _RENAMED = {"self": "x", "input": "x"}
 
@@ -41,7 +41,7 @@ def lower(graph: Graph) -> Lowered:
         try:
             if isinstance(node, Scan):
                 used = {view.buffer for each in graph.nodes for view in each.operands}
-                builder.steps.append(_repeat(builder, node.keeping(used | needed)))
+                builder.steps.append(_repeat(builder, node.without_unused(used | needed)))
             else:
                 _apply_rule(builder, node)
         except UnsupportedError:
@@ -52,28 +52,28 @@ def lower(graph: Graph) -> Lowered:
 
 
 def _repeat(builder: Builder, scan: Scan) -> Repeat:
-    """The body's kernels read and write slices of the scan's operands and results where they lie."""
+    """The body's kernels read and write slices of the scan's operands and results in place."""
     body, results = lower(scan.body), find(View, scan.results)
     count, layout = results[0].shape[0], body.layout
     scratch = builder.empty([max(layout.arena_bytes, 1)], torch.uint8).buffer
 
-    def moving(view: View) -> Strand:
+    def moving(view: View) -> Cursor:
         view = view.slice(0, count - 1, count, step=-1) if scan.reverse else view
-        return Strand(view.buffer, view.offset, view.strides[0])
+        return Cursor(view.buffer, view.offset, view.strides[0])
 
-    start, *captured = (Strand(view.buffer, view.offset) for view in (scan.args["start"], *scan.args["captured"]))
+    start, *captured = (Cursor(view.buffer, view.offset) for view in (scan.args["start"], *scan.args["captured"]))
     state, *inputs = (view.buffer for view in scan.body.inputs)
-    strands = {state: start}  # By the body's buffers.
-    strands |= zip((layout.home(view.buffer) for view in scan.body.outputs), map(moving, results), strict=True)
-    strands |= zip(inputs, [*map(moving, scan.args["sequences"]), *captured], strict=True)
-    strands[_SCRATCH] = Strand(scratch)
+    cursors = {state: start}  # By the body's buffers.
+    cursors |= zip((layout.home(view.buffer) for view in scan.body.outputs), map(moving, results), strict=True)
+    cursors |= zip(inputs, [*map(moving, scan.args["sequences"]), *captured], strict=True)
+    cursors[_SCRATCH] = Cursor(scratch)
 
     def locate(buffer: Buffer, offset: int) -> tuple[Buffer, int]:
         offset *= buffer.dtype.itemsize
-        if buffer not in strands and buffer in layout.offsets:
+        if buffer not in cursors and buffer in layout.offsets:
             buffer, offset = _SCRATCH, layout.offsets[buffer] + offset
-        strands.setdefault(buffer, Strand(buffer))  # One that the machine provides.
-        return Buffer(list(strands).index(buffer), 0, torch.uint8), offset
+        cursors.setdefault(buffer, Cursor(buffer))  # The count of threads.
+        return Buffer(list(cursors).index(buffer), 0, torch.uint8), offset
 
     kernels = []
     for step in body.steps:
@@ -81,7 +81,7 @@ def _repeat(builder: Builder, scan: Scan) -> Repeat:
             raise UnsupportedError
         kernel = emit(step, layout.home)
         kernels.append(kernel._replace(operands=[locate(*operand) for operand in kernel.operands]))
-    return Repeat(count, tuple(kernels), list(strands.values()), [scratch, *(view.buffer for view in results)])
+    return Repeat(count, tuple(kernels), list(cursors.values()), [scratch, *(view.buffer for view in results)])
 
 
 def _apply_rule(builder: Builder, node: Node) -> None:
@@ -89,7 +89,7 @@ def _apply_rule(builder: Builder, node: Node) -> None:
     if not any(view.numel for view in results) and not node.is_random:
         return
     rule = RULES.get(node.name.removesuffix("_"))
-    has_empty_operand = node.name not in _TAKE_EMPTY and not all(view.numel for view in node.operands)
+    has_empty_operand = node.name not in _ACCEPT_EMPTY and not all(view.numel for view in node.operands)
     if rule is None or has_empty_operand or any(view.dtype not in C_TYPES for view in [*node.operands, *results]):
         raise UnsupportedError
     args = {_RENAMED.get(name, name): value for name, value in (_defaults(node.op) | node.args).items()}

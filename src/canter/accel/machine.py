@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,9 +33,8 @@ class Plan:
     @classmethod
     def of(cls, lowered: Lowered, library: Library) -> "Plan":
         home = lowered.layout.home
-        return cls(
-            lowered, [s.node if isinstance(s, TorchCall) else emit_in_pieces(s, home) for s in lowered.steps], library
-        )
+        actions = [step.node if isinstance(step, TorchCall) else emit_in_pieces(step, home) for step in lowered.steps]
+        return cls(lowered, actions, library)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -42,7 +42,7 @@ class Plan:
 
 
 class Machine:
-    """Point each input at a tensor, then `run`."""
+    """`point` each input of the graph at a tensor, then call a `runner`. Temporaries lie in one arena."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._layout = plan, plan.lowered.layout
@@ -71,9 +71,11 @@ class Machine:
         """A function that does these actions. Each stretch of kernels is one call into C."""
         calls: list[Callable[[], None]] = []
         for is_kernel, group in itertools.groupby(actions, key=lambda action: isinstance(action, Kernel)):
-            stretch = list(group)
-            calls += [self._call_c([kernel for kernel in stretch if isinstance(kernel, Kernel)])] if is_kernel else []
-            calls += [functools.partial(self._call_torch, node) for node in stretch if isinstance(node, Node)]
+            stretch: list[Any] = list(group)
+            if is_kernel:
+                calls.append(self._call_c(stretch))
+            else:
+                calls += [functools.partial(self._call_torch, node) for node in stretch]
 
         def run_all() -> None:
             for call in calls:
@@ -82,7 +84,7 @@ class Machine:
         return calls[0] if len(calls) == 1 else run_all
 
     def _schedule(self, kernels: Sequence[Kernel], locate: Callable[[Buffer, int], tuple[int, int]]) -> list[int]:
-        """See `follow` in `prelude.h`."""
+        """See `run_schedule` in `prelude.h`."""
         words: list[int] = []
         for kernel in kernels:
             if kernel.source:
@@ -111,12 +113,13 @@ class Machine:
         return call
 
     def _list_pieces(self, pieces: Sequence[Kernel]) -> tuple[int, ...]:
-        """As `threads.h` wants them."""
+        """A `pieces_t` of `threads.h`."""
         addresses = (self._plan.library.addresses[piece.source] for piece in pieces)
         firsts = itertools.accumulate((len(piece.operands) for piece in pieces), initial=0)
         return len(pieces), *itertools.chain(*zip(addresses, firsts, strict=False))
 
     def _locate(self, buffer: Buffer, offset: int) -> tuple[int, int]:
+        """Which of the base pointers a place is reached from, and how many bytes past it."""
         if buffer == THREADS:
             return _THREADS_BASE, 0
         if buffer in self._base_of:

@@ -10,21 +10,22 @@ ALIGNMENT = 64  # Bytes: a cache line.
 
 @dataclass(frozen=True)
 class Layout:
-    homes: dict[Buffer, Buffer]  # Buffers that are computed on top of another.
+    homes: dict[Buffer, Buffer]  # For each buffer that reuses another's memory, that other one.
     offsets: dict[Buffer, int]  # In bytes, within one arena, for all others but the inputs.
     arena_bytes: int
 
     def home(self, buffer: Buffer) -> Buffer:
+        """The buffer whose memory this one uses, which may be itself."""
         return self.homes.get(buffer, buffer)
 
 
 def lay_out(graph: Graph, steps: list[Step], write_backs: list[Loop]) -> tuple[list[Step], Layout]:
-    """The steps, followed by the write-backs that could not be avoided, and where everything lies."""
-    born: dict[Buffer, int] = {}
+    """The steps, followed by the write-backs that could not be avoided, and the place of every buffer."""
+    made_at: dict[Buffer, int] = {}  # Times are positions among the steps.
     last_use: dict[Buffer, int] = {}
     for time, step in enumerate([*steps, *write_backs]):
         for buffer in step.writes if time < len(steps) else ():
-            born.setdefault(buffer, time)
+            made_at.setdefault(buffer, time)
             last_use[buffer] = time
         last_use.update(dict.fromkeys(step.reads, time))
     last_use.update({view.buffer: len(steps) + len(write_backs) for view in graph.outputs if view.numel})
@@ -35,7 +36,7 @@ def lay_out(graph: Graph, steps: list[Step], write_backs: list[Loop]) -> tuple[l
     remaining = []
     for loop, state in zip(write_backs, written, strict=True):
         (value,) = loop.reads
-        time, last_read = born[value], last_use.get(state, -1)
+        time, last_read = made_at[value], last_use.get(state, -1)
         is_safe = last_read < time or (last_read == time and _can_overwrite(steps[time], value, state))
         if is_safe and loop.target.view.is_whole and written.count(state) == 1 and value not in homes:
             homes[value] = state
@@ -43,17 +44,19 @@ def lay_out(graph: Graph, steps: list[Step], write_backs: list[Loop]) -> tuple[l
             remaining.append(loop.simplified())
 
     # Likewise, a loop writes over a temporary that it is the last to read.
-    for buffer, time in born.items():
-        for old in sorted(steps[time].reads & born.keys(), key=lambda old: old.number) if buffer not in homes else ():
+    for buffer, time in made_at.items():
+        if buffer in homes:
+            continue
+        for old in sorted(steps[time].reads & made_at.keys(), key=lambda old: old.number):
             home = homes.get(old, old)
             is_taken = any(homes.get(other) == home for other in steps[time].writes)
-            if home in born and last_use[old] == time and not is_taken and _can_overwrite(steps[time], buffer, old):
+            if home in made_at and last_use[old] == time and not is_taken and _can_overwrite(steps[time], buffer, old):
                 homes[buffer] = home
                 break
     for buffer, home in homes.items():
         last_use[home] = max(last_use.get(home, 0), last_use[buffer])
 
-    lifetimes = {buffer: range(time, last_use[buffer] + 1) for buffer, time in born.items() if buffer not in homes}
+    lifetimes = {buffer: range(time, last_use[buffer] + 1) for buffer, time in made_at.items() if buffer not in homes}
     return [*steps, *remaining], Layout(homes, *_pack(lifetimes))
 
 
@@ -74,7 +77,7 @@ def _can_overwrite(step: Step, new: Buffer, old: Buffer) -> bool:
 
 
 def _pack(lifetimes: dict[Buffer, range]) -> tuple[dict[Buffer, int], int]:
-    """Puts each buffer, in order of birth, in the first gap that fits it."""
+    """Puts each buffer, in the order of their first writes, in the first gap that fits it."""
     offsets: dict[Buffer, int] = {}
     taken: list[tuple[int, int, int]] = []  # Start, end, and when it is free again.
     total = 0

@@ -10,11 +10,11 @@ from canter.accel.graph import Buffer, View
 from canter.accel.loops import Element, Loop, Step, Sweep, simplified
 from canter.accel.products import Product
 
-LARGEST_SWEEP = 160  # Parts of formulas.
+MAX_SWEEP_PARTS = 160
 
 
 def write_in_place(steps: list[Step], needed: set[Buffer]) -> list[Step]:
-    """Has a sum or a product that is only copied, say into the result of `cat`, made where the copy would go."""
+    """Where a reduction or a product is only copied, say by `cat`, computes it straight into the copy's target."""
     writers, readers = _users(steps)
     changed: dict[Step, Step | None] = {}
     for copy in steps:
@@ -39,7 +39,7 @@ def _inside(view: View, place: View) -> View:
 
 
 def _users(steps: list[Step]) -> tuple[dict[Buffer, list[Step]], dict[Buffer, list[Step]]]:
-    """Who writes each buffer, and who reads it."""
+    """The steps that write each buffer, and those that read it."""
     writers, readers = defaultdict(list), defaultdict(list)
     for step in steps:
         for buffer in step.writes:
@@ -78,13 +78,13 @@ class _Group:
         buffers = {view.buffer for view in made}
         return (
             loop.shape == self.loops[0].shape
-            and sum(len(member.parts) for member in [*self.loops, loop]) <= LARGEST_SWEEP
+            and sum(len(member.parts) for member in [*self.loops, loop]) <= MAX_SWEEP_PARTS
             and all(read.view in made and not read.shift for read in loop.elements if read.view.buffer in buffers)
         )
 
 
 def merge(steps: list[Step], needed: set[Buffer]) -> list[Step]:
-    """A loop moves up to an earlier group if all that it reads is ready there. Or else the group comes down to it."""
+    """A loop joins an earlier group if its inputs are ready by then. If not, a group not yet read moves down to it."""
     writers, _ = _users(steps)
     tiled = {buffer for buffer in writers if _is_tiled(buffer, writers[buffer])}
     order: dict[int, Step | _Group] = {}  # By time.
@@ -115,7 +115,7 @@ def merge(steps: list[Step], needed: set[Buffer]) -> list[Step]:
 
 
 def _vectorises(loop: Loop) -> bool:
-    """One that does not would hold back the others."""
+    """A loop that does not would keep its whole group from being vectorised."""
     return math.prod(loop.shape) == 1 or not (loop.is_scalar or any(element.shift for element in loop.elements))
 
 

@@ -14,10 +14,10 @@ typedef __UINT8_TYPE__ uint8_t;
 #else
 #define EXPORT
 #endif
-/* Keeps a short loop from being unrolled whole before the vectoriser sees it, which may leave it scalar. */
-#define ROLLED _Pragma("GCC unroll 4")
-#define HALVING _Pragma("GCC unroll 2")
-#define WRITTEN_OUT _Pragma("GCC unroll 16")
+/* A small factor keeps a short loop from being unrolled whole before the vectoriser sees it, and left scalar. */
+#define UNROLL_4 _Pragma("GCC unroll 4")
+#define UNROLL_2 _Pragma("GCC unroll 2")
+#define UNROLL_FULLY _Pragma("GCC unroll 16")
 
 /* Each takes any number type. Unlike fmaxf, max_ and min_ keep NaN, so a diverged run shows. */
 #define libm(name, x, ...) \
@@ -153,7 +153,7 @@ INLINE int64_t nonzero(int64_t divisor, int *fault) {
 
 /* For each step, a schedule lists its kernel, the counts of its operands and of its numbers, a base and an offset
    for each operand, and the numbers. It ends with a zero. */
-static int follow(const int64_t *schedule, char **bases) {
+static int run_schedule(const int64_t *schedule, char **bases) {
     while (*schedule) {
         int (*kernel)(void **, const void *) = (int (*)(void **, const void *))*schedule++;
         int64_t operand_count = *schedule++, number_count = *schedule++;
@@ -166,5 +166,5 @@ static int follow(const int64_t *schedule, char **bases) {
     return 0;
 }
 
-/* For Python alone. From C, an exported name may lead into any other library that has it too. */
-EXPORT int run(const int64_t *schedule, char **bases) { return follow(schedule, bases); }
+/* Only Python calls this. A call from C could be bound to another library's function of the same name. */
+EXPORT int run(const int64_t *schedule, char **bases) { return run_schedule(schedule, bases); }

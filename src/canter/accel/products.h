@@ -6,7 +6,7 @@ typedef struct {
     int64_t count, out_step, left_step, right_step;
     axis_t rows[AXES];  /* Of `out` and `left`. */
     axis_t terms[AXES]; /* Of `left` and `right`. */
-    int64_t columns, column_step, adds, is_shared;
+    int64_t columns, column_step, adds, is_threaded;
     int64_t is_paired;
     void *piece_count, *multiply_pairs; /* Only if it is paired. */
 } product_t;
@@ -31,13 +31,12 @@ typedef struct {
 #define ROWS 6
 #define TALL 8
 #define SHORT 4 /* For the last rows. */
-#define PANEL 512   /* Vectors of `right` that are laid out at a time, for the first cache. */
-#define DEEPEST 256 /* Terms that are taken at a time, at most. */
-#define SHALLOW 64  /* Likewise where `left` is transposed, so that each term has cache lines of its own. */
-#define BLOCK_ROWS 264 /* Of `out`, finished at a time within the second cache. A multiple of both heights. */
+#define PANEL 512   /* Vectors of `right` that are laid out at a time, for the L1 cache. */
+#define MAX_DEPTH 256 /* Terms that are taken at a time, at most. */
+#define TRANSPOSED_DEPTH 64  /* Likewise where `left` is transposed: each term then has its own cache lines. */
+#define BLOCK_ROWS 264 /* Of `out`, finished at a time within the L2 cache. A multiple of both heights. */
 #define BLOCK_COLUMNS 512
-#define APART static __attribute__((noinline)) /* One copy builds sooner than several. */
-#define UNROLLED _Pragma("GCC unroll 16")
+#define NOINLINE static __attribute__((noinline)) /* One copy compiles faster than several. */
 #define QUAD(f, b, i) f(i, b), f(i + 1, b), f(i + 2, b), f(i + 3, b)
 typedef float vector __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
 typedef int32_t lanes_t __attribute__((vector_size(4 * WIDTH)));
@@ -53,15 +52,15 @@ typedef int32_t lanes_t __attribute__((vector_size(4 * WIDTH)));
 
 /* For bfloat16 this file is built again with PAIRS. Words are moved about just as before, but each holds two terms. */
 #define SAME(i, x) x
-#define everywhere(x) ((vector){LANES(SAME, x)})
+#define broadcast(x) ((vector){LANES(SAME, x)})
 #ifndef PAIRS
 #define multiply_add(total, x, y) total += (x) * (y)
 #elif defined(__AVX512BF16__)
-#define multiply_add(total, x, y) __asm__("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(everywhere(x)), "v"(y))
+#define multiply_add(total, x, y) __asm__("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(broadcast(x)), "v"(y))
 #else
 #define high(words) ((vector)((lanes_t)(words) & ~0xffff))
 #define low(words) ((vector)((lanes_t)(words) << 16))
-#define multiply_add(total, x, y) total = total + high(everywhere(x)) * high(y) + low(everywhere(x)) * low(y)
+#define multiply_add(total, x, y) total = total + high(broadcast(x)) * high(y) + low(broadcast(x)) * low(y)
 #endif
 
 INLINE vector load_part(const float *from, int64_t count) {
@@ -86,7 +85,7 @@ INLINE void store_part(float *to, vector part, int64_t count) {
 }
 
 /* Where `count` places along some axes lie in both operands, starting from the `first`. */
-APART void locate(const axis_t *axes, int64_t first, int64_t count, int64_t *one, int64_t *other) {
+NOINLINE void locate(const axis_t *axes, int64_t first, int64_t count, int64_t *one, int64_t *other) {
     const axis_t outer = axes[0], middle = axes[1], inner = axes[2];
     int64_t i = 0, j = 0, k = first;
     if (k >= inner.size) j = k / inner.size, k %= inner.size, i = j / middle.size, j %= middle.size;
@@ -104,7 +103,7 @@ APART void locate(const axis_t *axes, int64_t first, int64_t count, int64_t *one
 #define LOW_BLOCKS(i, b) ((i) & b ? WIDTH + (i) - b : (i))
 #define HIGH_BLOCKS(i, b) ((i) & b ? WIDTH + (i) : (i) + b)
 #define swap_blocks(square, b) \
-    UNROLLED for (int i = 0; i < WIDTH; i++) \
+    UNROLL_FULLY for (int i = 0; i < WIDTH; i++) \
         if (!(i & b)) { \
             vector x = square[i], y = square[i + b]; \
             square[i] = shuffle(x, y, LOW_BLOCKS, b), square[i + b] = shuffle(x, y, HIGH_BLOCKS, b); \
@@ -112,8 +111,9 @@ APART void locate(const axis_t *axes, int64_t first, int64_t count, int64_t *one
 
 INLINE void transpose(vector *to, int64_t to_step, const float *from, int64_t from_step, int64_t columns) {
     vector square[WIDTH];
-    UNROLLED for (int i = 0; i < WIDTH; i++) square[i] = *(const vector *)from, from += i + 1 < columns ? from_step : 0;
-    UNROLLED for (int i = 0; i < 2 * WIDTH; i += 4) {
+    UNROLL_FULLY for (int i = 0; i < WIDTH; i++)
+        square[i] = *(const vector *)from, from += i + 1 < columns ? from_step : 0;
+    UNROLL_FULLY for (int i = 0; i < 2 * WIDTH; i += 4) {
         vector *four = square + i % WIDTH, a = four[0], b = four[1], c = four[2], d = four[3];
         four[0] = shuffle(a, b, EVERY_OTHER, 0), four[1] = shuffle(c, d, EVERY_OTHER, 0);
         four[2] = shuffle(a, b, EVERY_OTHER, 1), four[3] = shuffle(c, d, EVERY_OTHER, 1);
@@ -124,18 +124,18 @@ INLINE void transpose(vector *to, int64_t to_step, const float *from, int64_t fr
 #if WIDTH > 8
     swap_blocks(square, 8)
 #endif
-    UNROLLED for (int i = 0; i < WIDTH; i++) to[i * to_step] = square[i];
+    UNROLL_FULLY for (int i = 0; i < WIDTH; i++) to[i * to_step] = square[i];
 }
 
 /* Lays some columns of `right` side by side, term after term. Lanes past the last column are never stored. */
-APART void pack(vector *panel, int64_t vectors, const float *right, const int64_t *terms, int64_t depth,
+NOINLINE void pack(vector *panel, int64_t vectors, const float *right, const int64_t *terms, int64_t depth,
                 int64_t columns, const product_t *p) {
     const int64_t step = p->column_step;
     if (step == 1 && vectors == VECTORS) {
-        for (int64_t k = 0; k < depth; k++) { /* It also sends for the next panel. */
+        for (int64_t k = 0; k < depth; k++) { /* It also prefetches the next panel. */
             const vector *from = (const vector *)(right + terms[k]);
-            UNROLLED for (int v = 0; v < VECTORS; v++) panel[k * VECTORS + v] = from[v];
-            UNROLLED for (int v = 0; v < VECTORS; v += LINE) __builtin_prefetch(from + VECTORS + v, 0, 2);
+            UNROLL_FULLY for (int v = 0; v < VECTORS; v++) panel[k * VECTORS + v] = from[v];
+            UNROLL_FULLY for (int v = 0; v < VECTORS; v += LINE) __builtin_prefetch(from + VECTORS + v, 0, 2);
         }
         return;
     }
@@ -160,7 +160,7 @@ APART void pack(vector *panel, int64_t vectors, const float *right, const int64_
 
 typedef struct {
     vector panel[PANEL] __attribute__((aligned(64)));
-    int64_t out_rows[BLOCK_ROWS], left_rows[BLOCK_ROWS + TALL], left_terms[DEEPEST], right_terms[DEEPEST];
+    int64_t out_rows[BLOCK_ROWS], left_rows[BLOCK_ROWS + TALL], left_terms[MAX_DEPTH], right_terms[MAX_DEPTH];
     int64_t rows, depth, columns, adds;
 } block_t;
 
@@ -168,23 +168,23 @@ INLINE void multiply_tile(float *out, const float *left, const block_t *b, int64
                           const int vectors) {
     vector total[TALL][VECTORS];
     const float *row[TALL];
-    UNROLLED for (int r = 0; r < rows; r++) {
+    UNROLL_FULLY for (int r = 0; r < rows; r++) {
         row[r] = left + b->left_rows[first + r];
         __asm__("" : "+r"(row[r])); /* Or the compiler may add `left` anew for every term. */
-        UNROLLED for (int v = 0; v < vectors; v++) total[r][v] = (vector){0};
+        UNROLL_FULLY for (int v = 0; v < vectors; v++) total[r][v] = (vector){0};
     }
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < vectors; v += LINE)
+    UNROLL_FULLY for (int r = 0; r < rows; r++)
+        UNROLL_FULLY for (int v = 0; v < vectors; v += LINE)
             __builtin_prefetch(out + b->out_rows[first + r] + v * WIDTH, 1);
     const vector *panel = b->panel;
     const int64_t *term = b->left_terms, *end = term + b->depth;
     do {
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < vectors; v++) multiply_add(total[r][v], row[r][*term], panel[v]);
+        UNROLL_FULLY for (int r = 0; r < rows; r++)
+            UNROLL_FULLY for (int v = 0; v < vectors; v++) multiply_add(total[r][v], row[r][*term], panel[v]);
         panel += vectors;
     } while (++term < end);
     const int64_t adds = b->adds, columns = b->columns, remaining = b->rows - first;
-    UNROLLED for (int r = 0; r < rows; r++) {
+    UNROLL_FULLY for (int r = 0; r < rows; r++) {
         if (r == remaining) break;
         float *to = out + b->out_rows[first + r];
         if (vectors == 1 && columns < WIDTH) {
@@ -192,12 +192,12 @@ INLINE void multiply_tile(float *out, const float *left, const block_t *b, int64
             store_part(to, total[r][0], columns);
             continue;
         }
-        if (adds) UNROLLED for (int v = 0; v < vectors; v++) total[r][v] += ((vector *)to)[v];
-        UNROLLED for (int v = 0; v < vectors; v++) ((vector *)to)[v] = total[r][v];
+        if (adds) UNROLL_FULLY for (int v = 0; v < vectors; v++) total[r][v] += ((vector *)to)[v];
+        UNROLL_FULLY for (int v = 0; v < vectors; v++) ((vector *)to)[v] = total[r][v];
     }
 }
 
-APART void multiply_panel(float *out, const float *left, const block_t *b, int64_t vectors) {
+NOINLINE void multiply_panel(float *out, const float *left, const block_t *b, int64_t vectors) {
     int64_t first = 0;
     if (vectors == VECTORS) {
         for (; b->rows - first > SHORT && b->rows - first != 2 * SHORT; first += ROWS)
@@ -217,7 +217,7 @@ INLINE int64_t vectors_for(int64_t columns) {
 /* The terms of a wide, transposed `left` all compete for a few of the cache's sets. This copies a block's rows, and
    points the block at the copy. */
 #define STRIP 16
-#define ROOM ((BLOCK_ROWS + STRIP - 1) / STRIP * STRIP * (SHALLOW + 1))
+#define COPY_SIZE ((BLOCK_ROWS + STRIP - 1) / STRIP * STRIP * (TRANSPOSED_DEPTH + 1))
 INLINE void gather_rows(float *copy, const float *left, block_t *b) {
     const int64_t strip_step = (b->depth + 1) * STRIP;
     for (int64_t k = 0; k < b->depth; k++) {
@@ -225,7 +225,7 @@ INLINE void gather_rows(float *copy, const float *left, block_t *b) {
         float *to = copy + k * STRIP;
         int64_t r = 0;
         for (; r + STRIP <= b->rows; r += STRIP, to += strip_step)
-            UNROLLED for (int v = 0; v < STRIP / WIDTH; v++) ((vector *)to)[v] = ((const vector *)(from + r))[v];
+            UNROLL_FULLY for (int v = 0; v < STRIP / WIDTH; v++) ((vector *)to)[v] = ((const vector *)(from + r))[v];
         for (; r < b->rows; r += WIDTH, to += WIDTH) *(vector *)to = load_part(from + r, min_(b->rows - r, WIDTH));
         b->left_terms[k] = k * STRIP;
     }
@@ -235,9 +235,10 @@ INLINE void gather_rows(float *copy, const float *left, block_t *b) {
 INLINE void multiply_block(float *out, const float *left, const float *right, int64_t columns, float *copy, block_t *b,
                            const product_t *p) {
     const int64_t terms = length(p->terms);
-    const int64_t deepest = p->rows[2].other == 1 ? SHALLOW : min_(PANEL / vectors_for(p->columns), DEEPEST);
-    for (int64_t k = 0; k < terms; k += deepest) {
-        b->depth = min_(terms - k, deepest), b->adds = p->adds || k;
+    const int64_t max_depth =
+        p->rows[2].other == 1 ? TRANSPOSED_DEPTH : min_(PANEL / vectors_for(p->columns), MAX_DEPTH);
+    for (int64_t k = 0; k < terms; k += max_depth) {
+        b->depth = min_(terms - k, max_depth), b->adds = p->adds || k;
         locate(p->terms, k, b->depth, b->left_terms, b->right_terms);
         if (copy) gather_rows(copy, left, b);
         for (int64_t c = 0; c < columns; c += b->columns) {
@@ -250,13 +251,14 @@ INLINE void multiply_block(float *out, const float *left, const float *right, in
 }
 
 typedef struct { int64_t start, stop; } span_t;
+/* One of `shares` nearly equal parts of a range, cut at multiples of `grain`. */
 INLINE span_t share_of(int64_t size, int64_t grain, int share, int shares) {
     const int64_t grains = (size + grain - 1) / grain;
     return (span_t){grains * share / shares * grain, min_(grains * (share + 1) / shares * grain, size)};
 }
 
 /* One thread's part. No element of `out` belongs to two. */
-APART int multiply_share(void **operands, const void *numbers, int share, int shares) {
+NOINLINE int multiply_share(void **operands, const void *numbers, int share, int shares) {
     const product_t *p = numbers;
     float *out = operands[0];
     const float *left = operands[1], *right = operands[2];
@@ -269,8 +271,8 @@ APART int multiply_share(void **operands, const void *numbers, int share, int sh
         else columns = share_of(p->columns, VECTORS * WIDTH, share, shares);
     }
     block_t b;
-    _Alignas(64) float room[ROOM];
-    float *copy = is_wide && p->columns >= 128 ? room : 0;
+    _Alignas(64) float storage[COPY_SIZE];
+    float *copy = is_wide && p->columns >= 128 ? storage : 0;
     for (int64_t r = rows.start; r < rows.stop; r += BLOCK_ROWS) {
         b.rows = min_(rows.stop - r, BLOCK_ROWS);
         locate(p->rows, r, b.rows, b.out_rows, b.left_rows);
@@ -292,6 +294,6 @@ EXPORT int multiply_pairs(void **operands, const void *numbers, int share, int s
 /* The operands are the count of threads, `out`, `left` and `right`. */
 EXPORT int multiply(void **operands, const product_t *p) {
     work_t *work = p->is_paired ? (work_t *)p->multiply_pairs : multiply_share;
-    return share_out(work, operands + 1, p, p->is_shared ? *(int *)operands[0] : 1);
+    return run_in_parallel(work, operands + 1, p, p->is_threaded ? *(int *)operands[0] : 1);
 }
 #endif

@@ -10,13 +10,13 @@ import torch
 from canter.accel.graph import Buffer, View
 
 AXES = 3  # As in `products.h`.
-SHARED_PRODUCT = 2**20  # Multiplications from which a second thread repays calling it.
+THREADED_PRODUCT = 2**20  # The multiplications from which a second thread pays off.
 THREADS = Buffer(0, 0, torch.int32)  # Stands for the run's count of threads among a kernel's operands.
 MULTIPLY, MULTIPLY_PAIRS = "multiply", "multiply_pairs"  # In `products.h`.
 
 
 def suits_large_products() -> bool:
-    """Whether the kernel has the vectors that it was tuned for, and threads. Elsewhere PyTorch does better."""
+    """Whether the kernel has AVX, which it was tuned for, and threads. Elsewhere PyTorch does better."""
     return os.name == "posix" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
@@ -46,15 +46,15 @@ class Product:
     def multiplications(self) -> int:
         return self.out.numel * math.prod(self.right.shape[1:-1])
 
-    def call(self, home: Callable[[Buffer], Buffer]) -> tuple[str, list[tuple[Buffer, int]], tuple[int, ...]]:
-        """The fields of its `Kernel`. All products share one, and pass their sizes and strides as numbers."""
+    def kernel_fields(self, home: Callable[[Buffer], Buffer]) -> tuple[str, list[tuple[Buffer, int]], tuple[int, ...]]:
+        """Its `Kernel`'s source, operands and numbers. All products share a kernel, told its sizes and strides."""
         out, left, right = views = self.out, self.left, self.right
         operands = [(THREADS, 0), *((home(view.buffer), view.offset) for view in views)]
         batch = out.shape[0], *(view.strides[0] for view in views)
         rows = _axes(out.shape[1:-1], out.strides[1:-1], left.strides[1 : out.ndim - 1])
         terms = _axes(right.shape[1:-1], left.strides[out.ndim - 1 :], right.strides[1:-1])
         columns = out.shape[-1], right.strides[-1]
-        options = self.adds, self.multiplications >= SHARED_PRODUCT, self.paired
+        options = self.adds, self.multiplications >= THREADED_PRODUCT, self.paired
         return MULTIPLY, operands, (*batch, *rows, *terms, *columns, *options)
 
 

@@ -4,7 +4,7 @@
 typedef int work_t(void **operands, const void *numbers, int share, int shares);
 
 #ifdef _WIN32
-static int share_out(work_t *work, void **operands, const void *numbers, int shares) {
+static int run_in_parallel(work_t *work, void **operands, const void *numbers, int shares) {
     return work(operands, numbers, 0, 1);
 }
 #else
@@ -13,9 +13,9 @@ int pthread_mutex_init(void *, void *), pthread_mutex_lock(void *), pthread_mute
 int pthread_cond_init(void *, void *), pthread_cond_wait(void *, void *), pthread_cond_broadcast(void *);
 int pthread_atfork(void (*)(void), void (*)(void), void (*)(void)), fegetenv(void *), fesetenv(const void *);
 
-#define MOST_SHARES 64
-#define PATIENCE 2000 /* Times that an idle helper offers its core to others before it sleeps: about a millisecond. */
-typedef struct { _Alignas(64) _Atomic int is_open, is_asleep; } seat_t;
+#define MAX_SHARES 64
+#define IDLE_SPINS 2000 /* Times that an idle helper yields its core before it sleeps: about a millisecond. */
+typedef struct { _Alignas(64) _Atomic int has_work, is_asleep; } helper_t;
 typedef struct { _Alignas(64) char bytes[128]; } opaque_t; /* Room for any system's thread, mutex and the like. */
 
 static struct {
@@ -23,75 +23,77 @@ static struct {
     work_t *work;
     void **operands;
     const void *numbers;
-    int64_t helpers;
-    opaque_t arithmetic; /* The caller's modes, such as flushing subnormals. Each thread has its own. */
-    opaque_t mutex, alarm;
-    seat_t seats[MOST_SHARES];
-} team;
+    int64_t helper_count;
+    opaque_t float_modes; /* The caller's, such as flushing subnormals. Each thread has its own. */
+    opaque_t mutex, wake_up;
+    helper_t helpers[MAX_SHARES];
+} pool;
 
 /* True for one of the threads that find the flag set, and clears it. */
 #define claim(flag) (*(flag) && __atomic_exchange_n((int *)(flag), 0, __ATOMIC_SEQ_CST))
 
-/* Its own share first, which is the one that its cache holds. */
+/* Does every share that is still free: this thread's own first, since its cache holds that one. */
 static void take_shares(int own) {
-    for (int i = 0, shares = team.shares; i < shares; i++) {
+    for (int i = 0, shares = pool.shares; i < shares; i++) {
         int share = (own + i) % shares;
-        if (claim(&team.seats[share].is_open)) {
-            if (own) fesetenv(&team.arithmetic);
-            team.fault |= team.work(team.operands, team.numbers, share, team.shares);
-            team.unfinished--;
+        if (claim(&pool.helpers[share].has_work)) {
+            if (own) fesetenv(&pool.float_modes);
+            pool.fault |= pool.work(pool.operands, pool.numbers, share, pool.shares);
+            pool.unfinished--;
         }
     }
 }
 
-static void *help(void *place) {
-    seat_t *seat = place;
+static void *run_helper(void *place) {
+    helper_t *helper = place;
     for (;;) {
-        for (int idle = 0; idle < PATIENCE; idle++)
-            if (seat->is_open) take_shares(seat - team.seats), idle = 0;
+        for (int idle = 0; idle < IDLE_SPINS; idle++)
+            if (helper->has_work) take_shares(helper - pool.helpers), idle = 0;
             else sched_yield();
-        pthread_mutex_lock(&team.mutex);
-        seat->is_asleep = 1;
-        do pthread_cond_wait(&team.alarm, &team.mutex);
-        while (seat - team.seats >= team.shares);
-        seat->is_asleep = 0;
-        pthread_mutex_unlock(&team.mutex);
+        pthread_mutex_lock(&pool.mutex);
+        helper->is_asleep = 1;
+        do pthread_cond_wait(&pool.wake_up, &pool.mutex);
+        while (helper - pool.helpers >= pool.shares);
+        helper->is_asleep = 0;
+        pthread_mutex_unlock(&pool.mutex);
     }
 }
 
-/* A fork has none of the helpers, and a broadcast there could wait for them for ever. */
-static void forget_team(void) { __builtin_memset(&team, 0, sizeof team); }
+/* A forked child has none of the helpers, and a broadcast there could wait for them for ever. */
+static void forget_pool(void) { __builtin_memset(&pool, 0, sizeof pool); }
 
-static void call_helpers(int count) {
-    if (!team.helpers) {
-        pthread_mutex_init(&team.mutex, 0), pthread_cond_init(&team.alarm, 0);
-        pthread_atfork(0, 0, forget_team);
+/* Starts those that do not exist yet. */
+static void wake_helpers(int count) {
+    if (!pool.helper_count) {
+        pthread_mutex_init(&pool.mutex, 0), pthread_cond_init(&pool.wake_up, 0);
+        pthread_atfork(0, 0, forget_pool);
     }
-    for (opaque_t thread; team.helpers < count;) pthread_create(&thread, 0, help, &team.seats[++team.helpers]);
+    for (opaque_t thread; pool.helper_count < count;)
+        pthread_create(&thread, 0, run_helper, &pool.helpers[++pool.helper_count]);
     for (int i = 1; i <= count; i++)
-        if (team.seats[i].is_asleep) {
-            pthread_cond_broadcast(&team.alarm); /* A helper that misses this hears a later one. */
+        if (pool.helpers[i].is_asleep) {
+            pthread_cond_broadcast(&pool.wake_up); /* A helper that misses this hears a later one. */
             return;
         }
 }
 
 /* Which thread does a share changes no result. */
-static int share_out(work_t *work, void **operands, const void *numbers, int shares) {
+static int run_in_parallel(work_t *work, void **operands, const void *numbers, int shares) {
     int fault = 0;
-    shares = min_(shares, MOST_SHARES);
-    if (shares == 1 || __atomic_exchange_n((int *)&team.is_claimed, 1, __ATOMIC_SEQ_CST)) {
+    shares = min_(shares, MAX_SHARES);
+    if (shares == 1 || __atomic_exchange_n((int *)&pool.is_claimed, 1, __ATOMIC_SEQ_CST)) {
         for (int share = 0; share < shares; share++) fault |= work(operands, numbers, share, shares);
         return fault;
     }
-    team.work = work, team.operands = operands, team.numbers = numbers;
-    fegetenv(&team.arithmetic);
-    team.fault = 0, team.shares = team.unfinished = shares;
-    for (int share = 0; share < shares; share++) team.seats[share].is_open = 1;
-    call_helpers(shares - 1);
+    pool.work = work, pool.operands = operands, pool.numbers = numbers;
+    fegetenv(&pool.float_modes);
+    pool.fault = 0, pool.shares = pool.unfinished = shares;
+    for (int share = 0; share < shares; share++) pool.helpers[share].has_work = 1;
+    wake_helpers(shares - 1);
     take_shares(0);
-    while (team.unfinished) sched_yield();
-    fault = team.fault;
-    team.is_claimed = 0;
+    while (pool.unfinished) sched_yield();
+    fault = pool.fault;
+    pool.is_claimed = 0;
     return fault;
 }
 #endif
@@ -109,5 +111,5 @@ static int run_share(void **operands, const void *numbers, int share, int shares
 
 /* The operands are the count of threads, and then those of each piece. */
 EXPORT int run_pieces(void **operands, const pieces_t *all) {
-    return share_out(run_share, operands + 1, all, *(int *)operands[0]);
+    return run_in_parallel(run_share, operands + 1, all, *(int *)operands[0]);
 }

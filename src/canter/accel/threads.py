@@ -8,10 +8,10 @@ from canter.accel.graph import Buffer, View
 from canter.accel.loops import Loop, Repeat, Sweep
 from canter.accel.products import THREADS, Product
 
-SHARED_LOOP = 2**16  # Elements from which a second thread repays calling it.
+THREADED_LOOP = 2**16  # The elements from which a second thread pays off.
 PIECES = 8
 RUN_PIECES = "run_pieces"  # In `threads.h`.
-LINE = 16  # Elements in a cache line, which two threads should not both write.
+CACHE_LINE = 16  # In elements. Two threads should not write to the same one.
 
 
 def emit_in_pieces(step: Loop | Sweep | Product | Repeat, home: Callable[[Buffer], Buffer]) -> Kernel:
@@ -20,9 +20,9 @@ def emit_in_pieces(step: Loop | Sweep | Product | Repeat, home: Callable[[Buffer
     if isinstance(step, Product | Repeat) or not whole.source:
         return whole
     loops = step.loops if isinstance(step, Sweep) else [step]
-    if loops[0].target.view.numel < SHARED_LOOP or not _is_divisible(loops, home):
+    if loops[0].target.view.numel < THREADED_LOOP or not _is_divisible(loops, home):
         return whole
-    size, grain = loops[0].shape[0], LINE if loops[0].target.view.strides[0] == 1 else 1
+    size, grain = loops[0].shape[0], CACHE_LINE if loops[0].target.view.strides[0] == 1 else 1
     length = -(-size // (PIECES * grain)) * grain
 
     def piece(start: int) -> Kernel:

@@ -1,4 +1,4 @@
-"""Two-dimensional convolutions, as products that read the images' windows where they lie."""
+"""Two-dimensional convolutions, as products that read the images' windows in place."""
 
 from collections.abc import Sequence
 
@@ -50,9 +50,9 @@ def convolution_backward(
     if of_bias:
         b.reduce("sum", grad_output, [0, 2, 3], of_bias)
     if of_weight:
-        _correlate(b, of_weight, Factors(x, grad_output), stride, padding)
+        _weight_gradient(b, of_weight, Factors(x, grad_output), stride, padding)
     if of_x:
-        _spread_back(b, of_x, Factors(grad_output, weight), stride, padding)
+        _image_gradient(b, of_x, Factors(grad_output, weight), stride, padding)
 
 
 @lowers("bfloat16_convolution")
@@ -68,9 +68,9 @@ def bfloat16_convolution_backward(
     _require_plain(x)
     of_x, of_weight = out
     if of_weight:
-        _correlate(b, of_weight, in_bfloat16(b, x, 0, grad_output, 0), stride, padding)
+        _weight_gradient(b, of_weight, in_bfloat16(b, x, 0, grad_output, 0), stride, padding)
     if of_x:
-        _spread_back(b, of_x, in_bfloat16(b, grad_output, 1, weight, 0), stride, padding)
+        _image_gradient(b, of_x, in_bfloat16(b, grad_output, 1, weight, 0), stride, padding)
 
 
 def _convolve(
@@ -90,8 +90,8 @@ def _convolve(
         b.copy(out.axes(CHANNELS_LAST), result)
 
 
-def _correlate(b: Builder, out: View, factors: Factors, stride: list[int], padding: list[int]) -> None:
-    """The weights' gradient: the sum of all windows, each weighted by its pixel of the gradient."""
+def _weight_gradient(b: Builder, out: View, factors: Factors, stride: list[int], padding: list[int]) -> None:
+    """The sum of all windows, each weighted by its pixel of the gradient."""
     x, gradient, paired = factors
     windows, gradient = _windows(_padded(b, x, padding), out, stride), gradient.axes(CHANNELS_LAST)
     gradient = gradient if gradient.strides[-1] == 1 else _contiguous(b, gradient)
@@ -102,10 +102,10 @@ def _correlate(b: Builder, out: View, factors: Factors, stride: list[int], paddi
     b.copy(target, result)
 
 
-def _spread_back(b: Builder, out: View, factors: Factors, stride: list[int], padding: list[int]) -> None:
-    """The image's gradient: each pixel of the result's adds to its window, one line of the filter at a time."""
+def _image_gradient(b: Builder, out: View, factors: Factors, stride: list[int], padding: list[int]) -> None:
+    """Each pixel of the result's gradient adds to its window, one line of the filter at a time."""
     gradient, weight, paired = factors
-    image, gradient = _blank(b, out, padding), gradient.axes(CHANNELS_LAST)
+    image, gradient = _zeros_with_margins(b, out, padding), gradient.axes(CHANNELS_LAST)
     lines = _lines(_windows(image, weight, stride).axes([4, 0, 1, 2, 5, 3]))  # [KY, B, Y, X, KX * C]
     filters = _lines(_contiguous(b, weight.axes([2, 0, 3, 1])))  # [KY, O, KX * C]
     gradient = gradient.expand((weight.shape[2], *gradient.shape))
@@ -128,12 +128,11 @@ def _pair(numbers: Sequence[int]) -> tuple[int, int]:
     return numbers[0], numbers[-1]
 
 
-def _blank(b: Builder, like: View, padding: list[int]) -> View:
+def _zeros_with_margins(b: Builder, like: View, padding: list[int]) -> View:
     """Zeros for an image and its margins, with each pixel's channels side by side. [B, C, H, W]."""
     (count, channels, height, width), (above, beside) = like.shape, _pair(padding)
-    return b.copy(b.empty((count, height + 2 * above, width + 2 * beside, channels), like.dtype), 0).axes(
-        CHANNELS_FIRST
-    )
+    image = b.empty((count, height + 2 * above, width + 2 * beside, channels), like.dtype)
+    return b.copy(image, 0).axes(CHANNELS_FIRST)
 
 
 def _inside(image: View, padding: list[int]) -> View:
@@ -145,7 +144,7 @@ def _inside(image: View, padding: list[int]) -> View:
 def _padded(b: Builder, x: View, padding: list[int]) -> View:
     if not any(padding):
         return x
-    image = _blank(b, x, padding)
+    image = _zeros_with_margins(b, x, padding)
     b.copy(_inside(image, padding), x)
     return image
 
@@ -166,5 +165,5 @@ def _lines(x: View) -> View:
 
 
 def _widest_first(x: View, *axes: int) -> list[int]:
-    """The order in which these axes walk through memory."""
+    """These axes, from the longest stride to the shortest."""
     return sorted(axes, key=lambda axis: -x.strides[axis])

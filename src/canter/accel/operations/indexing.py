@@ -7,11 +7,11 @@ from canter.accel.graph import Shape, View
 from canter.accel.loops import Builder, Element, Formula, Operand, UnsupportedError, operand, positions
 from canter.accel.operations.table import lowers
 
-LONGEST_SORT = 256  # Every pair is compared, so a longer one is left to PyTorch.
+MAX_SORT_LENGTH = 256  # Every pair is compared, so a longer one is left to PyTorch.
 
 
-def _checked(b: Builder, index: View, x: View, axis: int, wraps: bool = False) -> View:
-    """How far along `x` each index leads. It is stored, so no other process can change it after the check."""
+def _checked_offsets(b: Builder, index: View, x: View, axis: int, wraps: bool = False) -> View:
+    """Each index as an offset in `x`. They are stored, so no other process can change one after its check."""
     if index.dtype not in (torch.int64, torch.int32) or not x.ndim:
         raise UnsupportedError
     position = "{0} < 0 ? {0} + {1} : {0}" if wraps else "{0}"
@@ -24,13 +24,13 @@ def _along(b: Builder, x: View, dim: int, index: View) -> Element:
     """The elements of `x` that `gather` reads and `scatter` writes."""
     if x.ndim != index.ndim:
         raise UnsupportedError
-    shift = _checked(b, index, x, dim)
+    shift = _checked_offsets(b, index, x, dim)
     return Element(x.slice(dim, 0, 1, step=0)._replace(shape=index.shape), Element(shift))
 
 
 def _indexed(b: Builder, x: View, indices: list[View | None], wraps: bool) -> Element:
     """The elements of `x[indices]`, where None stands for `:`."""
-    shifts = {axis: _checked(b, index, x, axis, wraps) for axis, index in enumerate(indices) if index}
+    shifts = {axis: _checked_offsets(b, index, x, axis, wraps) for axis, index in enumerate(indices) if index}
     axes = list(shifts)
     picked: Shape = np.broadcast_shapes(*(shift.shape for shift in shifts.values()))
     first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0  # Index axes that lie apart move to the front.
@@ -78,8 +78,8 @@ def scatter_add(b: Builder, out: View, x: View, dim: int, index: View, src: View
 
 @lowers("sort")
 def sort(b: Builder, out: tuple[View, View], x: View, dim: int, descending: bool, stable: bool = False) -> None:
-    """An element's rank is how many belong before it, which vectorises. Unless `stable`, only PyTorch knows ties."""
-    if not stable or not x.ndim or x.shape[dim] > LONGEST_SORT:
+    """Counts the elements that belong before each, which vectorises. Only a stable sort has PyTorch's ties."""
+    if not stable or not x.ndim or x.shape[dim] > MAX_SORT_LENGTH:
         raise UnsupportedError
     size, order = x.shape[dim], [*(axis for axis in range(x.ndim) if axis != dim % x.ndim), dim % x.ndim]
     x, pairs = x.axes(order), (size, size)

@@ -48,7 +48,7 @@ def _batched(x: View) -> View:
 
 
 def _cycles(out: View, left: View, right: View) -> float:
-    """Roughly what the kernel takes, which is least with whole vectors of columns that need no transposing."""
+    """Estimates the kernel's time. It is least for whole vectors of columns that need no transposing."""
     (m, k), n = left.shape[1:], right.shape[2]
     vectors = math.ceil(n / LANES)
     height, per_vector = (4, 0.5) if vectors >= 4 else (8, 0.6)

@@ -6,7 +6,7 @@ import math
 import torch
 
 from canter.accel.graph import View
-from canter.accel.loops import Builder, UnsupportedError, kept, positions
+from canter.accel.loops import Builder, UnsupportedError, positions, with_reduced_axes
 from canter.accel.operations.table import RULES, lowers
 
 Dim = int | list[int] | None
@@ -21,13 +21,13 @@ def _reduce(reduction: str, b: Builder, out: View, x: View, dim: Dim = None) -> 
     b.reduce(reduction, x, _axes(x, dim), out)
 
 
-def _truth(reduction: str, b: Builder, out: View, x: View, dim: Dim = None) -> None:
+def _any_or_all(reduction: str, b: Builder, out: View, x: View, dim: Dim = None) -> None:
     if dim == []:
         raise UnsupportedError
     b.reduce(reduction, b.map("{0}", x, dtype=torch.bool), _axes(x, dim), out)
 
 
-def _position(reduction: str, b: Builder, out: View, x: View, dim: Dim = None, best: View | None = None) -> None:
+def _arg_extreme(reduction: str, b: Builder, out: View, x: View, dim: Dim = None, best: View | None = None) -> None:
     """The first position of the extreme value, which is NaN if any is."""
     axes = _axes(x, dim)
     best = b.reduce(reduction, x, axes, best)
@@ -40,7 +40,7 @@ def _extreme(reduction: str, b: Builder, out: View | tuple[View, View], x: View,
     if isinstance(out, View):
         _reduce(reduction, b, out, x)
     else:
-        _position(reduction, b, out[1], x, dim, best=out[0])
+        _arg_extreme(reduction, b, out[1], x, dim, best=out[0])
 
 
 RULES.update(
@@ -48,10 +48,10 @@ RULES.update(
     prod=functools.partial(_reduce, "product"),
     amax=functools.partial(_reduce, "max"),
     amin=functools.partial(_reduce, "min"),
-    any=functools.partial(_truth, "max"),
-    all=functools.partial(_truth, "min"),
-    argmax=functools.partial(_position, "max"),
-    argmin=functools.partial(_position, "min"),
+    any=functools.partial(_any_or_all, "max"),
+    all=functools.partial(_any_or_all, "min"),
+    argmax=functools.partial(_arg_extreme, "max"),
+    argmin=functools.partial(_arg_extreme, "min"),
     max=functools.partial(_extreme, "max"),
     min=functools.partial(_extreme, "min"),
 )
@@ -71,16 +71,16 @@ def _moments(b: Builder, x: View, axes: list[int], correction: float | None) -> 
     return b.map("{0} / {1}", squares, freedom), centre
 
 
-def _spread(template: str, b: Builder, out: View | tuple[View, View], x: View, dim: Dim, correction: float) -> None:
+def _variance(template: str, b: Builder, out: View | tuple[View, View], x: View, dim: Dim, correction: float) -> None:
     axes = _axes(x, dim)
     variance, centre = _moments(b, x, axes, correction)
-    b.map(template, variance, out=kept(out if isinstance(out, View) else out[0], x, axes))
+    b.map(template, variance, out=with_reduced_axes(out if isinstance(out, View) else out[0], x, axes))
     if not isinstance(out, View):
-        b.copy(kept(out[1], x, axes), centre)
+        b.copy(with_reduced_axes(out[1], x, axes), centre)
 
 
-RULES.update(dict.fromkeys(("var", "var_mean"), functools.partial(_spread, "{0}")))
-RULES.update(dict.fromkeys(("std", "std_mean"), functools.partial(_spread, "libm(sqrt, {0})")))
+RULES.update(dict.fromkeys(("var", "var_mean"), functools.partial(_variance, "{0}")))
+RULES.update(dict.fromkeys(("std", "std_mean"), functools.partial(_variance, "libm(sqrt, {0})")))
 
 
 @lowers("linalg_vector_norm")
@@ -88,7 +88,7 @@ def vector_norm(b: Builder, out: View, x: View, ord: float, dim: Dim) -> None:
     axes = _axes(x, dim)
     if ord == 2:
         squares = b.reduce("sum", b.map("{0} * {0}", x, dtype=out.dtype), axes)
-        b.map("libm(sqrt, {0})", squares, out=kept(out, x, axes))
+        b.map("libm(sqrt, {0})", squares, out=with_reduced_axes(out, x, axes))
     elif ord in (1, math.inf):
         b.reduce("sum" if ord == 1 else "max", b.map("abs_({0})", x), axes, out)
     else:
@@ -128,7 +128,7 @@ def log_softmax(b: Builder, out: View, x: View, dim: int) -> None:
 def logsumexp(b: Builder, out: View, x: View, dim: Dim) -> None:
     axes, x = _axes(x, dim), b.map("{0}", x, dtype=out.dtype)
     peak = b.map("abs_({0}) == INFINITY ? 0 : {0}", b.reduce("max", x, axes))
-    b.map("{0} + {1}", _log_total(b, x, peak, axes), peak, out=kept(out, x, axes))
+    b.map("{0} + {1}", _log_total(b, x, peak, axes), peak, out=with_reduced_axes(out, x, axes))
 
 
 @lowers("_softmax_backward_data")
