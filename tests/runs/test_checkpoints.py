@@ -116,12 +116,12 @@ def test_a_whole_chunk_of_another_history_is_not_accepted(tmp_path):
 @pytest.mark.parametrize(
     "edit", [{"checksum": "/../../" + "0" * 57}, {"start": "../x"}, {"start": 3}, {"stop": 10**15}, {"file": "x"}]
 )
-def test_an_unsound_list_of_chunks_is_damage(tmp_path, edit):
+def test_an_invalid_list_of_chunks_is_damage(tmp_path, edit):
     store, _ = save_at(tmp_path, 4, 8)
     tree = load_tree(store.path(8), "checkpoint")
     tree["chunks"][-1].update(edit)
     save_tree(store.path(8), tree, "checkpoint")
-    with pytest.warns(CanterWarning, match="sound list|does not hold"):
+    with pytest.warns(CanterWarning, match="valid list|does not hold"):
         assert load_checked(tmp_path) == 4
 
 

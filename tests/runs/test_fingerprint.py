@@ -138,6 +138,7 @@ def test_running_changes_nothing():
     [
         ("class Env:\n REWARDS = [VALUE, 0]", ["Env.REWARDS"]),
         ("GRID = np.array([[VALUE, 0.0]])\ndef Env(): return GRID[0, 1]", ["GRID"]),
+        ("import torch\nPRIOR = torch.full([2], VALUE.0, requires_grad=True)\ndef Env(): return PRIOR", ["PRIOR"]),
         ("TABLE = {'a': {'b': VALUE}}\ndef Env(): return TABLE['a']['b']", ["TABLE"]),
         ("ROW = [VALUE]\ndef Env(self): self.row = ROW", ["ROW"]),
         ("config = Config(VALUE, 0)\ndef Env(): return config.fee", ["config.fee"]),
@@ -153,7 +154,7 @@ def test_data_is_hashed_unless_the_code_changes_it(source, names):
     assert code_changes(old, new) == [f"{name} changed" for name in names]
 
 
-def test_what_a_bystander_assigns_is_left_out():
+def test_what_unhashed_code_assigns_is_left_out():
     names = run("class Env:\n level = 0\ndef promote(): Env.level += 1")
     before = fingerprint_code(names["Env"], unhashed=[names["promote"]])
     names["promote"]()

@@ -80,7 +80,7 @@ def test_someone_elses_folder_is_left_alone(name, restart):
     assert [path.as_posix() for path in Path().rglob("*")] == ["out", f"out/{name}"]
 
 
-def test_bystanders_neither_block_nor_get_removed():
+def test_logs_and_hidden_files_neither_block_nor_get_removed():
     Path("out").mkdir()
     for name in (".DS_Store", "train.log", "slurm-12.out", "log.txt", "stderr", "Thumbs.db"):
         Path("out", name).write_text("mine")

@@ -89,7 +89,7 @@ class Checkpoints:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             sync_folder(self.folder.parent)
-            # First, because a chunk written now could make one whole again, ahead of the run and its logs.
+            # Damaged checkpoints go first: a new chunk could repair one, and it would be ahead of the run's logs.
             while self._damaged_steps:
                 self.path(self._damaged_steps.pop()).unlink(missing_ok=True)
             before = self._stores or [_Store(0, [])] * len(rings)
@@ -104,7 +104,7 @@ class Checkpoints:
 
     def load(self, *rings: Rows) -> Tree | None:
         """Fill the rings from the newest whole checkpoint and return its state; None if there is no checkpoint."""
-        step, checkpoint, damage = self._newest_whole(lambda checkpoint: self._load_rings(checkpoint, rings))
+        step, checkpoint, damage = self._newest_whole(rings)
         if checkpoint is None:
             return None
         for damaged_step, error in damage.items():
@@ -115,7 +115,7 @@ class Checkpoints:
 
     def peek(self) -> Tree | None:
         """The newest whole state. Its rows are not checked, so `load` may yet go back further; only `load` warns."""
-        _, checkpoint, _ = self._newest_whole(lambda checkpoint: None)
+        _, checkpoint, _ = self._newest_whole(rings=None)
         return None if checkpoint is None else checkpoint.state
 
     def step_back(self, is_wanted: Callable[[Tree], bool]) -> None:
@@ -125,13 +125,15 @@ class Checkpoints:
             if [is_wanted(self._read(step).state) for step in steps] == [False, True]:
                 self.path(steps[0]).unlink()
 
-    def _newest_whole(self, use: Callable[[_Checkpoint], None]) -> tuple[int, _Checkpoint | None, dict[int, str]]:
-        """The newest checkpoint that can be read and used, after its step, and what is wrong with newer ones."""
+    def _newest_whole(self, rings: tuple[Rows, ...] | None) -> tuple[int, _Checkpoint | None, dict[int, str]]:
+        """Its step, the checkpoint, and by step what is wrong with newer ones. Any `rings` are filled from it."""
         damage: dict[int, str] = {}
         for step in self.steps():
             try:
                 checkpoint = self._read(step)
-                use(checkpoint)
+                if rings is not None:
+                    for store, rows in zip(checkpoint.stores, rings, strict=True):
+                        self._load_rows(store, rows)
                 return step, checkpoint, damage
             except DamagedFileError as error:
                 damage[step] = error.finding
@@ -148,9 +150,9 @@ class Checkpoints:
         with suppress(TypeError, LookupError, AttributeError):
             entries = [tree, *tree.get("other_rows", ())]
             stores = [_Store(each["first_row"], [_Chunk(**chunk) for chunk in each["chunks"]]) for each in entries]
-            if all(type(store.first_row) is int and _are_sound(store.chunks, store.first_row) for store in stores):
+            if all(type(store.first_row) is int and _are_valid(store.chunks, store.first_row) for store in stores):
                 return _Checkpoint(tree["state"], stores)
-        raise DamagedFileError(f"{self.path(step)} has no sound list of chunks.")
+        raise DamagedFileError(f"{self.path(step)} has no valid list of chunks.")
 
     def _save_rows(self, rows: Rows, saved: list[_Chunk]) -> _Store:
         chunks = [chunk for chunk in saved if rows.start < chunk.stop <= rows.stop]
@@ -161,10 +163,6 @@ class Checkpoints:
             chunks.append(_Chunk(start, stop, packed.checksum))
             packed.write(self.folder / chunks[-1].name)
         return _Store(rows.start, chunks)
-
-    def _load_rings(self, checkpoint: _Checkpoint, rings: tuple[Rows, ...]) -> None:
-        for store, rows in zip(checkpoint.stores, rings, strict=True):
-            self._load_rows(store, rows)
 
     def _load_rows(self, store: _Store, rows: Rows) -> None:
         rows.clear(store.first_row)
@@ -199,7 +197,7 @@ class Checkpoints:
             return []
 
 
-def _are_sound(chunks: list[_Chunk], first_row: int) -> bool:
+def _are_valid(chunks: list[_Chunk], first_row: int) -> bool:
     """Whether the chunks run on from `first_row` without a gap, and their names stay inside the folder."""
     row = chunks[0].start if chunks else first_row
     if not 0 <= row <= first_row < 2**63:

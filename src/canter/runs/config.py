@@ -16,9 +16,9 @@ from canter.envs.curriculum import split_tasks, task_sources
 from canter.envs.source import EnvSource
 from canter.runs.record import RECORD_TABLE, Record, SplitSettings, require_code, restore_settings, split_settings
 from canter.runs.settings import NOT_STORED, RunSettings
-from canter.runs.settings_file import line_of, read_settings_file
+from canter.runs.settings_file import error_at, line_of, read_settings_file
 
-# What other libraries call some settings, where no likeness of spelling would find ours.
+# What other libraries call some settings, where a search by spelling would not find ours.
 _NAMES_ELSEWHERE = {
     "total_timesteps": "steps",
     "learning_rate": "lr",
@@ -92,8 +92,7 @@ def resolve_config(
     def located(name: str, message: str) -> SettingError:
         if file is None or name in explicit or name not in from_file:
             return SettingError(message)
-        line = line_of(file, name)
-        return SettingError(f"{file}, line {line}: {message}" if line else f"{file}: {message}")
+        return error_at(file, line_of(file, name), message)
 
     of_run, of_agent = settings_of(RunSettings), settings_of(agent_class.Settings)
     for name in given:

@@ -65,7 +65,7 @@ def export(policy: Policy | str | Path, path: str | Path, *, sample: bool | None
         model = _with_ports(_trace(graph, examples), graph)
         model.metadata_props.add(key="canter", value=json.dumps(_describe(graph, policy)))
         data = model.SerializeToString()
-        checked = _replay(data, graph, examples)
+        checked = _check(data, graph, examples)
         temporary.write_bytes(data)
     return Export(path, _shapes(graph.inputs), _shapes(graph.outputs), checked)
 
@@ -90,7 +90,7 @@ def _onnx_extra() -> Iterator[None]:
 
 
 def _trace(graph: PolicyGraph, examples: Feed) -> "ModelProto":
-    """PyTorch's tracing exporter is twenty times as quick as its default one. The replay catches what it gets wrong."""
+    """PyTorch's tracing exporter is twenty times as quick as its default one. The check catches what it gets wrong."""
     import onnx
 
     names, buffer = _inner_names(graph), io.BytesIO()
@@ -146,7 +146,8 @@ def _describe(graph: PolicyGraph, policy: Policy) -> dict[str, Any]:
     return {"format": FORMAT_VERSION, "sample": graph.sample} | ports | team
 
 
-def _replay(data: bytes, graph: PolicyGraph, examples: Feed) -> int:
+def _check(data: bytes, graph: PolicyGraph, examples: Feed) -> int:
+    """Runs the file in onnxruntime against the policy. Gives the number of observations on which they agreed."""
     import onnxruntime
     from onnxruntime.capi import onnxruntime_pybind11_state as failures
 

@@ -1,4 +1,4 @@
-"""Files that are whole or absent: atomic writes, and checksummed trees of values and arrays."""
+"""Atomic writes, and checksummed files that hold a tree of values and arrays."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ _Place: TypeAlias = list[str | int]  # The keys and indices that lead to a node 
 
 _MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors itself.
 _BLANK_CHECKSUM = "0" * 64
-_UNSOUND = (ValueError, TypeError, LookupError, AttributeError, RecursionError, safetensors.SafetensorError)
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, safetensors.SafetensorError)
 
 
 class DamagedFileError(FormatError):
@@ -159,12 +159,12 @@ def load_tree(path: str | Path, kind: str, *, checksum: str | None = None) -> Tr
         return _with_arrays(label["tree"], label["arrays"], safetensors.numpy.load(data))
     except OSError as error:
         raise FormatError(f"Cannot read {path}: {error.strerror or error}. Check its permissions.") from error
-    except _UNSOUND as error:
+    except _MALFORMED as error:
         raise _damaged(path, "its header makes no sense") from error
 
 
 def _read_checked(file: BinaryIO, path: Path) -> tuple[dict[str, Any], bytes]:
-    """The label and bytes of a whole file. The header is checked first, so a large foreign file is never read."""
+    """The label and the bytes of an intact file. The header is checked first, so a large foreign file is never read."""
     size = os.fstat(file.fileno()).st_size
     header_size = int.from_bytes(file.read(8), "little")
     if header_size > min(size - 8, _MAX_HEADER_BYTES):
@@ -210,5 +210,5 @@ def _with_arrays(tree: Tree, places: dict[str, _Place], arrays: dict[str, np.nda
     return root[0]
 
 
-def _damaged(path: Path, sign: str) -> DamagedFileError:
-    return DamagedFileError(f"{path} is damaged or is not Canter's: {sign}.")
+def _damaged(path: Path, symptom: str) -> DamagedFileError:
+    return DamagedFileError(f"{path} is damaged or is not Canter's: {symptom}.")

@@ -1,7 +1,7 @@
 """Fingerprints of the user's own code, so that a run is not continued with other equations.
 
-Whatever running changes is marked as varying, because a resume must not be refused for it: what the code is
-written to assign or change, and what has in fact changed by the time of a checkpoint.
+A value that the run itself changes must not stop a resume, so it is marked as varying. That is whatever the code
+assigns or mutates, as far as its bytecode shows, and whatever has in fact changed by the time of a checkpoint.
 """
 
 import argparse
@@ -22,7 +22,6 @@ from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespac
 from typing import Any
 
 import numpy as np
-import torch
 
 from canter.runs import bytecode
 
@@ -31,7 +30,7 @@ _SCALARS = (type(None), type(...), bool, int, float, complex, str, bytes, range,
 _CONTAINERS = (tuple, list, set, frozenset, dict)
 _HEAP_TYPE = 1 << 9  # The flag of every class made by a `class` statement.
 _VARIES = "varies"
-_MOST_ITEMS, _MOST_NUMBERS = 20_000, 2**22  # Of one constant, and of one array: each checkpoint hashes them again.
+_MAX_ITEMS, _MAX_NUMBERS = 20_000, 2**22  # Of one constant, and of one array: each checkpoint hashes them again.
 
 
 def fingerprint_code(
@@ -133,7 +132,7 @@ class _Walk:
             return self._names[id(value)]
         if isinstance(value, frozenset):
             return str(sorted(map(self._describe, value)))
-        if (contents := _fixed_contents(value)) is not None:
+        if (contents := _immutable_contents(value)) is not None:
             return f"{self._describe(type(value))}{[self._describe(item) for item in contents]}"
         if isinstance(value, type | np.ufunc) or inspect.isroutine(value):
             return str(getattr(value, "__name__", ""))  # Without its module, which libraries move between releases.
@@ -161,7 +160,7 @@ class _Walk:
             yield self._variable(owner + name, _VARIES)
         elif attributes and isinstance(value, ModuleType) and _is_own_module(value.__name__, vars(value)):
             yield from self._follow(attributes, vars(value))
-        elif attributes and attributes[0] in (fields := _fields(value) or {}):  # The others may be another's concern.
+        elif attributes and attributes[0] in (fields := _fields(value) or {}):  # Only the field that is read.
             yield from self._follow(attributes, fields, f"{owner}{name}.")
         elif _is_data(value):
             yield self._variable(owner + name, self._contents(value))
@@ -175,7 +174,7 @@ class _Walk:
         return self._variables[name, description]
 
     def _contents(self, value: object, opens_objects: bool = False) -> str:
-        """Describe data with all that it holds, outermost first, as far as `_MOST_ITEMS`."""
+        """Describe data with all that it holds, outermost first, as far as `_MAX_ITEMS`."""
         items: list[Any] = [value]
         parts = []
         for item in items:
@@ -192,7 +191,7 @@ class _Walk:
                 inner = itertools.chain.from_iterable(sorted(inner.items(), key=lambda pair: self._describe(pair[0])))
             elif isinstance(inner, set | frozenset):
                 inner = sorted(inner, key=self._describe)
-            items.extend(itertools.islice(inner, _MOST_ITEMS - len(items)))
+            items.extend(itertools.islice(inner, _MAX_ITEMS - len(items)))
         return "\n".join(parts)
 
     def _class_parts(self, cls: type) -> Iterator[str]:
@@ -201,7 +200,7 @@ class _Walk:
         for field in vars(cls).get("__dataclass_fields__", {}).values():
             attributes[field.name] = field.default_factory if field.default is dataclasses.MISSING else field.default
         for name, value in sorted(attributes.items()):
-            if _is_label(name, value) or _is_generated(name, value):
+            if _is_bookkeeping(name, value) or _is_generated(name, value):
                 continue
             if name in self._assigned or _is_data(value):  # Under a name of its own, which may be marked as varying.
                 list(self._follow([name], attributes, f"{self._names[id(cls)]}."))
@@ -220,8 +219,8 @@ def _flatten(objects: Iterable[object]) -> Iterator[object]:
             yield from _flatten([vars(item)["env"]])
 
 
-def _fixed_contents(value: Any) -> tuple[Any, ...] | None:
-    """What an unchangeable container holds, or what a wrapper of a function wraps."""
+def _immutable_contents(value: Any) -> tuple[Any, ...] | None:
+    """What an immutable container holds, or what a wrapper of a function wraps."""
     if isinstance(value, tuple):
         return value
     if isinstance(value, functools.partial | functools.partialmethod):
@@ -255,23 +254,28 @@ def _is_data(value: object) -> bool:
 
 def _is_array(value: object) -> bool:
     """NumPy's arrays, PyTorch's tensors and pandas' tables."""
-    return isinstance(value, np.ndarray | torch.Tensor) or hasattr(type(value), "to_numpy")
+    return isinstance(value, np.ndarray) or _is_tensor(value) or hasattr(type(value), "to_numpy")
+
+
+def _is_tensor(value: object) -> bool:
+    """Without importing PyTorch, which takes seconds. There is no tensor until something else has."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def _describe_array(value: Any) -> str:
     try:
-        array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+        array = np.asarray(value.detach().cpu() if _is_tensor(value) else value)
     except (TypeError, ValueError, RuntimeError):  # A sparse tensor, say.
         return "an array"
     if array.dtype.hasobject:  # Its bytes are addresses.
-        sample = array.flat[:: array.size // _MOST_ITEMS + 1]
+        sample = array.flat[:: array.size // _MAX_ITEMS + 1]
         return f"{array.shape} {[item for item in sample if isinstance(item, str | int | float)]}"
-    sample = array.flat[:: array.size // _MOST_NUMBERS + 1]
+    sample = array.flat[:: array.size // _MAX_NUMBERS + 1]
     return f"{array.dtype} {array.shape} {hashlib.sha256(sample.tobytes()).hexdigest()}"
 
 
-def _is_label(name: str, value: object) -> bool:
-    """Whether a class's attribute is bookkeeping: Python's, an enum's, or the `metadata` that Gymnasium adds to."""
+def _is_bookkeeping(name: str, value: object) -> bool:
+    """Whether a class's attribute is Python's own, an enum's, or the `metadata` that Gymnasium adds to."""
     is_reserved = name == "metadata" or name.startswith("__") or name[0] == name[-1] == "_"
     return is_reserved and not isinstance(value, FunctionType | classmethod | staticmethod)
 

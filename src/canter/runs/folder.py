@@ -16,9 +16,9 @@ from canter.runs.files import TEMPORARY_PREFIX, write_error
 from canter.runs.logs import EPISODES_FILE, EVENTS_PATTERN, METRICS_FILE
 
 _LOCK_FILE = ".canter-lock"
-_MARK_FILE = ".canter-run"  # Tells what an early kill left from someone else's files of the same names.
-# Hidden files, what file managers leave, and the logs that shells and schedulers write.
-_BYSTANDER = re.compile(
+_MARK_FILE = ".canter-run"  # Tells the files of a run that was killed early from someone else's with the same names.
+# A folder with only these is empty: hidden files, those of file managers, and logs of shells and schedulers.
+_IGNORED = re.compile(
     r"\.(?!git$).*|thumbs\.db|desktop\.ini|lost\+found|(.*[._-])?(log|(std)?out|(std)?err|output)([._-]?\d+|\.txt)?",
     re.IGNORECASE,
 )
@@ -143,7 +143,7 @@ class RunFolder:
 
     def _refuse_foreign_files(self) -> None:
         # The files are listed first, because a rival claim writes its mark before any of them.
-        foreign = sorted(path.name for path in self.path.iterdir() if not _BYSTANDER.fullmatch(path.name))
+        foreign = sorted(path.name for path in self.path.iterdir() if not _IGNORED.fullmatch(path.name))
         if foreign and not (self.path / _MARK_FILE).exists() and not self.has_run:
             examples = ", ".join(foreign[:3]) + (" and more" if len(foreign) > 3 else "")
             raise RunError(

@@ -27,7 +27,7 @@ from canter.runs.record import require_code
 from canter.runs.team_policy import policy_of
 from canter.runs.weights import learned_weights, load_arrays, mismatch, schedule_values, surplus
 
-_ALLOWANCE, _ALLOWANCE_FOR_OWN_CODE = 2**22, 2**26  # Numbers that a network may take without storing them.
+_ALLOWANCE, _ALLOWANCE_FOR_OWN_CODE = 2**22, 2**26  # Elements that a network may take beyond those in its file.
 
 
 def load(
@@ -81,8 +81,8 @@ def load(
 def _group(stored: StoredGroup, file: Path) -> Group:
     codec = Codec.from_json(stored.spaces)
     _check_recorded(stored.recorded, codec.spaces, file)
-    told = [(leaf.shape, leaf.sizes, leaf.starts) for leaf in codec.spaces.leaves if leaf.name == stored.identity]
-    if stored.identity and told != [((), (len(stored.agents),), (0,))]:
+    identity = [(leaf.shape, leaf.sizes, leaf.starts) for leaf in codec.spaces.leaves if leaf.name == stored.identity]
+    if stored.identity and identity != [((), (len(stored.agents),), (0,))]:
         raise invalid_policy(file, "its identities do not fit its agents")
     return Group(codec, stored.name, stored.agents, stored.identity)
 
@@ -97,8 +97,8 @@ def _rebuild(
     file: Path,
 ) -> Agent:
     held = sum(array.size for array in (*stored.weights.values(), *stored.recorded.values()))
-    with _Budget(16 * held + allowance, file) as budget:  # Optimisers and targets take a few times the weights.
-        budget.spend(len(spaces.choices) * max(spaces.choices, default=0))  # Choices are padded to a grid.
+    with _SizeLimit(16 * held + allowance, file) as limit:  # Optimisers and targets take a few times the weights.
+        limit.spend(len(spaces.choices) * max(spaces.choices, default=0))  # Choices are padded to a grid.
         agent = build_agent(agent_class, spaces, settings, seed=0)
     needed, weights = learned_weights(agent), schedule_values(agent) | stored.weights
     if reason := mismatch(needed, weights) or surplus(needed, weights):
@@ -118,8 +118,8 @@ def init_from(agent: Agent, path: str, group: str = "") -> None:
     stored = PolicyFile.read(find_policy_file(path))
     by_name = {each.name: each.weights for each in stored.groups}
     weights = stored.groups[0].weights if len(by_name) == 1 else by_name.get(group)
-    afresh = ("scheduled.",) if agent.settings.normalize_reward else ("scheduled.", "reward_scale.")
-    needed = {name: array for name, array in learned_weights(agent).items() if not name.startswith(afresh)}
+    not_copied = ("scheduled.",) if agent.settings.normalize_reward else ("scheduled.", "reward_scale.")
+    needed = {name: array for name, array in learned_weights(agent).items() if not name.startswith(not_copied)}
     if weights is None:
         raise SettingError(
             f"init_from={path!r} has a policy for each of the groups {list(by_name)}, and none for "
@@ -144,7 +144,7 @@ def _check_recorded(recorded: Mapping[str, Array], spaces: Spaces, path: Path) -
         raise invalid_policy(path, "its observations do not fit its spaces")
 
 
-class _Budget(TorchFunctionMode):
+class _SizeLimit(TorchFunctionMode):
     """Stops a network from being built much larger than the weights that the file really holds."""
 
     _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.arange, torch.rand, torch.randn)

@@ -39,7 +39,7 @@ class RunLog:
         columns = [*_EPISODE_COLUMNS, *(_on_one_line(f"return/{agent}") for agent in agents)]
         self._folder = Path(folder)
         state = state or {"episodes": 0, "metrics": 0, "names": [], "events": {"number": 0, "bytes": 0, "next_step": 0}}
-        if not _is_sound(state):
+        if not _is_valid(state):
             raise FormatError(f"The checkpoint's record of the logs in {folder} is damaged. Use restart=True.")
         with self._writing(), ExitStack() as stack:
             self._episodes = _Table(self._folder / EPISODES_FILE, columns, state["episodes"])
@@ -51,9 +51,9 @@ class RunLog:
             self._open_files = stack.pop_all()
 
     def episode(self, step: int, return_: float, length: int, agent_returns: Iterable[float] = ()) -> None:
-        shares = "".join(f",{float(each)!r}" for each in agent_returns) if agent_returns else ""
+        per_agent = "".join(f",{float(each)!r}" for each in agent_returns) if agent_returns else ""
         try:  # Not `_writing`, which would double the cost of this call.
-            self._episodes.append(f"{step},{float(return_)!r},{length}{shares}\n")
+            self._episodes.append(f"{step},{float(return_)!r},{length}{per_agent}\n")
         except OSError as error:
             raise write_error(self._episodes.path, error) from error
 
@@ -216,7 +216,7 @@ def _histogram(numbers: np.ndarray) -> dict[str, Any]:
     return {"min": low, "max": high, "bucket_limit": edges[1:].tolist(), "bucket": counts.tolist(), **totals}
 
 
-def _is_sound(state: Mapping[str, Any]) -> bool:
+def _is_valid(state: Mapping[str, Any]) -> bool:
     match state:
         case {"episodes": episodes, "metrics": metrics, "names": list(names), "events": dict(events)}:
             return (

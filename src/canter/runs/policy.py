@@ -20,7 +20,7 @@ from canter.envs.descriptions import describe_part
 from canter.envs.observations import ObsField, as_numbers
 from canter.maths.masks import is_legal
 from canter.nets.layers import evaluating
-from canter.runs.stage import Inputs, Stage
+from canter.runs.policy_inputs import InputBuffers, Inputs
 
 
 class Policy:
@@ -47,11 +47,11 @@ class Policy:
         self.observed = [field for field in codec.fields if not field.leaf.critic_only]
         self._random = Random(seed, "policy", self._device)
         self._memory: Memory | None = None  # None until the first call says how many streams there are.
-        self._stage = Stage()
+        self._buffers = InputBuffers()
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _stage=Stage())
+        vars(twin).update(vars(self), _buffers=InputBuffers())
         return twin
 
     @property
@@ -63,8 +63,8 @@ class Policy:
         """With several agents, the policy of one of them."""
         raise CanterError(f"This policy plays one agent, so it has no seat {agent!r}. Call it with an observation.")
 
-    def told(self, fixed: Mapping[str, int]) -> "Policy":
-        """A copy that fills in these leaves itself."""
+    def with_fixed(self, fixed: Mapping[str, int]) -> "Policy":
+        """A copy that supplies these leaves itself, as constants."""
         twin = copy.copy(self)
         twin.fixed, twin.observed = dict(fixed), [field for field in self.observed if field.leaf.name not in fixed]
         return twin
@@ -93,10 +93,13 @@ class Policy:
 
         Each row has a memory of its own. The result is an array, or a list if actions are nested.
         """
-        rows = _rows(observations, self.observed) if _is_columns(observations, self.observed) else list(observations)
+        is_columns = _is_columns(observations, self.observed)
+        rows = _split_observations(observations, self.observed) if is_columns else list(observations)
         if masks is None and (within := self.codec.mask_in(observations)) is not None:
-            masks = _split(within)
-        masks = [None] * len(rows) if masks is None else _split(masks) if isinstance(masks, Mapping) else list(masks)
+            masks = _split_masks(within)
+        if masks is None:
+            masks = [None] * len(rows)
+        masks = _split_masks(masks) if isinstance(masks, Mapping) else list(masks)
         if not rows or len(masks) != len(rows):
             raise CanterError(f"A batch needs observations, and a mask for each: got {len(rows)} and {len(masks)}.")
         actions = list(map(self.codec.action.decoder(self._act(self._inputs(rows, masks), sample)), range(len(rows))))
@@ -119,12 +122,12 @@ class Policy:
     @property
     def memory(self) -> dict[str, Array]:
         """A copy of all that the policy remembers, as arrays [rows, ...]. Assign it back to carry on from there."""
-        return {name: value.cpu().numpy().copy() for name, value in (self._memory or self._blank(1)).items()}
+        return {name: value.cpu().numpy().copy() for name, value in (self._memory or self._initial_memory(1)).items()}
 
     @memory.setter
     def memory(self, arrays: Mapping[str, Any]) -> None:
         given = {name: as_numbers(value, f"the memory {name!r}") for name, value in arrays.items()}
-        blank = self._blank(max((len(array) for array in given.values() if array.ndim), default=1))
+        blank = self._initial_memory(max((len(array) for array in given.values() if array.ndim), default=1))
         expected, found = ({name: tuple(each[name].shape) for name in each} for each in (blank, given))
         if expected != found:
             raise CanterError(f"This policy's memory has the shapes {expected}, not {found}. Use its own `memory`.")
@@ -143,7 +146,7 @@ class Policy:
     def _act(self, inputs: Inputs, sample: bool | None) -> dict[str, Array]:
         greedy = not (self.sample if sample is None else sample)
         is_compiled = active_engine.get() is not None and self._device.type == "cpu"
-        tensors = self._stage.set(inputs) if is_compiled else inputs.on(self._device)
+        tensors = self._buffers.fill(inputs) if is_compiled else inputs.on(self._device)
         parts, self._memory = self._pilot.step(*tensors, self._random, greedy)
         return {name: part.numpy(force=True) for name, part in parts.items()}
 
@@ -152,10 +155,10 @@ class Policy:
             field.leaf.name: np.array([field.convert(field.pick(obs)) for obs in rows]) for field in self.observed
         }
         leaves |= {name: np.full(len(rows), value, np.int64) for name, value in self.fixed.items()}
-        mask = np.array(list(map(self._flags, rows, masks))) if self.masked else None
+        mask = np.array(list(map(self._encode_mask, rows, masks))) if self.masked else None
         if not self.masked and any(each is not None for each in masks):
             mask = np.array([self.codec.encode_mask(each) for each in masks])
-        memory = self._memory or self._blank(len(rows))
+        memory = self._memory or self._initial_memory(len(rows))
         for value in memory.values():
             if len(value) != len(rows):
                 raise CanterError(
@@ -163,10 +166,10 @@ class Policy:
                 )
         return Inputs(leaves, mask, memory)
 
-    def _blank(self, rows: int) -> Memory:
+    def _initial_memory(self, rows: int) -> Memory:
         return {name: zeros.to(self._device) for name, zeros in self._pilot.initial_memory(rows).items()}
 
-    def _flags(self, obs: Any, mask: Any) -> Array:
+    def _encode_mask(self, obs: Any, mask: Any) -> Array:
         mask = self.codec.mask_in(obs) if mask is None else mask
         if mask is None:
             raise EnvError(
@@ -187,7 +190,7 @@ def _is_columns(observations: Any, fields: Sequence[ObsField]) -> bool:
     return all(isinstance(column, np.ndarray) and column.ndim == len(field.leaf.shape) + 1 for field, column in found)
 
 
-def _rows(columns: Any, fields: Sequence[ObsField]) -> list[Any]:
+def _split_observations(columns: Any, fields: Sequence[ObsField]) -> list[Any]:
     """An observation for each row, with only what the policy sees."""
     counts = {field.leaf.name: np.shape(field.pick(columns))[:1] for field in fields}
     if len(set(counts.values())) > 1 or () in counts.values():
@@ -201,8 +204,8 @@ def _rows(columns: Any, fields: Sequence[ObsField]) -> list[Any]:
     return rows
 
 
-def _split(masks: Any) -> list[Any]:
+def _split_masks(masks: Any) -> list[Any]:
     """A mask for each row, from arrays that may be nested in dicts and tuples."""
     if isinstance(masks, Mapping):
-        return [dict(zip(masks, row, strict=True)) for row in _split(tuple(masks.values()))]
-    return list(zip(*map(_split, masks), strict=False)) if isinstance(masks, tuple) else list(masks)
+        return [dict(zip(masks, row, strict=True)) for row in _split_masks(tuple(masks.values()))]
+    return list(zip(*map(_split_masks, masks), strict=False)) if isinstance(masks, tuple) else list(masks)

@@ -30,7 +30,7 @@ def stand_in(agent: Agent, settings: AgentSettings) -> str | None:
         return name
     parent_class = ALGORITHMS[name].load()
     used = _names_used(parent_class, _ACTING)
-    if any(_found(type(agent), each) is not _found(parent_class, each) for each in used):
+    if any(_class_attribute(type(agent), each) is not _class_attribute(parent_class, each) for each in used):
         return None
     try:
         inherited = parent_class.Settings(**understood_by(parent_class, settings.as_dict()))
@@ -59,7 +59,7 @@ def _constants(agent: Agent) -> dict[str, bytes]:
     return {name: buffer.cpu().numpy().tobytes() for name, buffer in agent.named_buffers() if name not in stored}
 
 
-def _found(cls: type, name: str) -> Any:
+def _class_attribute(cls: type, name: str) -> Any:
     return inspect.getattr_static(cls, name, None)
 
 
@@ -69,7 +69,7 @@ def _names_used(cls: type, roots: tuple[str, ...]) -> set[str]:
     while waiting:
         if (name := waiting.pop()) not in used:
             used.add(name)
-            member = _found(cls, name)
+            member = _class_attribute(cls, name)
             code = getattr(inspect.unwrap(getattr(member, "fget", member)), "__code__", None)
             waiting.extend(names_in(code) if code else ())
     return used

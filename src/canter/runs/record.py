@@ -21,7 +21,7 @@ _MAX_SETTING_BYTES = 100_000  # A settings file has a limit of its own.
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """The names in it are for people to read, and are never imported."""
+    """The table [canter] of config.toml. The names in it are for people to read, and are never imported."""
 
     algorithm: str
     env: str
@@ -48,7 +48,7 @@ class Record:
             if version == FORMAT_VERSION and 1 <= record.threads <= 1024:
                 return record
         raise FormatError(
-            f"{path} has no sound [{RECORD_TABLE}] table, so it is damaged or not a run's. "
+            f"{path} has no valid [{RECORD_TABLE}] table, so it is damaged or not a run's. "
             "Restore it from a copy; or, if it is the config.toml of a run that has checkpoints, delete it."
         )
 
@@ -65,16 +65,16 @@ def write_config(path: Path, stored: Mapping[str, Any], record: Record) -> None:
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], Record]:
-    return _apart(read_settings_file(path), path)
+    return _split_config(read_settings_file(path), path)
 
 
 def checkpointed_config(folder: Path) -> tuple[dict[str, Any], Record] | None:
     """The copy in the newest whole checkpoint, which no edit or damage can have changed unseen."""
     state = Checkpoints(folder).peek()
-    return None if state is None else _apart(state.get("config", {}), folder)
+    return None if state is None else _split_config(state.get("config", {}), folder)
 
 
-def _apart(values: dict[str, Any], path: Path) -> tuple[dict[str, Any], Record]:
+def _split_config(values: dict[str, Any], path: Path) -> tuple[dict[str, Any], Record]:
     return values, Record.from_table(values.pop(RECORD_TABLE, None), path)
 
 

@@ -92,7 +92,7 @@ def _check_call(name: str, function: Code | None, *arguments: str) -> None:
 
 
 NOT_STORED = frozenset({"out", "restart", "allow_code_change"})
-"""These describe a command, not a run, so they are not stored."""
+"""These describe one command, not the run."""
 
 TEAM_SETTINGS = ("groups", "share_policy", "identity", "team_reward", "discount_per")
 """These apply only to an environment with several agents."""

@@ -36,11 +36,11 @@ def read_settings_file(path: str | Path) -> dict[str, Any]:
         name = key.replace("-", "_")
         if name in values:
             first = next(other for other in document if other.replace("-", "_") == name)
-            raise _error(
+            raise error_at(
                 path, _find_line(text, re.escape(key)), f"{first} and {key} are one setting. Keep one of them."
             )
         for mangled in _mangled_paths(value):
-            raise _error(path, _find_line(text, re.escape(key)), f"{key} was read as {mangled!r}. {_BACKSLASH}.")
+            raise error_at(path, _find_line(text, re.escape(key)), f"{key} was read as {mangled!r}. {_BACKSLASH}.")
         values[name] = value
     return values
 
@@ -84,7 +84,7 @@ def _read_text(path: str | Path) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise _error(path, line, f"this is not UTF-8 text (UTF-16 or Latin-1, perhaps). {_SAVE_AS_UTF8}") from None
+        raise error_at(path, line, f"this is not UTF-8 text (UTF-16 or Latin-1, perhaps). {_SAVE_AS_UTF8}") from None
 
 
 def _mangled_paths(value: Any) -> Iterator[str]:
@@ -124,7 +124,7 @@ def _syntax_error(path: str | Path, text: str, message: str) -> SettingError:
     found = re.match(r"line (\d+)", position)
     number = min(int(found[1]), len(lines)) if found else len(lines)
     line = lines[number - 1].removesuffix("\r")[:200]
-    return _error(path, number, f"{line.strip()[:80]!r} is not valid TOML ({cause}). {_remedy(line, cause)}")
+    return error_at(path, number, f"{line.strip()[:80]!r} is not valid TOML ({cause}). {_remedy(line, cause)}")
 
 
 def _remedy(line: str, cause: str) -> str:
@@ -173,5 +173,5 @@ def _is_value(text: str) -> bool:
     return True
 
 
-def _error(path: str | Path, line: int | None, message: str) -> SettingError:
+def error_at(path: str | Path, line: int | None, message: str) -> SettingError:
     return SettingError(f"{path}, line {line}: {message}" if line else f"{path}: {message}")

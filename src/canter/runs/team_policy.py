@@ -11,17 +11,19 @@ from canter.core.seeds import derive_seed
 from canter.envs.teams.groups import Group
 from canter.envs.teams.team import AgentId, name_some
 from canter.runs.policy import Policy
-from canter.runs.stage import Inputs
+from canter.runs.policy_inputs import Inputs
 
 
 class SeatError(CanterError, KeyError, AttributeError):
-    __str__ = Exception.__str__
+    """Also what a mapping and `hasattr` expect."""
+
+    __str__ = Exception.__str__  # A KeyError would put the message in quotes.
 
 
 class TeamPolicy(Policy):
     """`policy[agent]` is one seat's, with a memory of its own, and `dict(policy)` has them all.
 
-    If all seats share one network that is not told their identity, it can also be used as any other policy is.
+    If all seats share one network that does not see their identity, it can also be used as any other policy is.
     """
 
     def __init__(self, shared: Sequence[tuple[Group, Policy]], seed: int = 0) -> None:
@@ -30,7 +32,7 @@ class TeamPolicy(Policy):
         self.groups = {group.name: group.agents for group, _ in shared}  # Who shares each network.
         self.interchangeable = len(shared) == 1 and not shared[0][0].identity
         self._seats = {
-            agent: policy.told({group.identity: place} if group.identity else {})
+            agent: policy.with_fixed({group.identity: place} if group.identity else {})
             for group, policy in shared
             for place, agent in enumerate(group.agents)
         }

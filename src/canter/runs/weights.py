@@ -39,7 +39,7 @@ def mismatch(needed: Mapping[str, Array], given: Mapping[str, Any]) -> str | Non
 
 
 def surplus(needed: Mapping[str, Array], given: Mapping[str, Any]) -> str | None:
-    """Why `given` comes from larger networks than those of `needed`. Other networks and schedules do not count."""
+    """Names a weight in `given` that the networks of `needed` lack. Further networks and schedules are allowed."""
     networks = {name.partition(".")[0] for name in needed} - {"scheduled"}
     unused = (name for name in given if name not in needed and name.partition(".")[0] in networks)
     return next((f"this agent has no place for {name}" for name in unused), None)

@@ -1,4 +1,4 @@
-"""Hands a policy's inputs to its networks."""
+"""Turns a policy's inputs into tensors for its networks."""
 
 from typing import NamedTuple
 
@@ -25,14 +25,14 @@ class Inputs(NamedTuple):
         return [*self.leaves.values()] if self.mask is None else [*self.leaves.values(), self.mask]
 
 
-class Stage:
-    """Puts each call's values into the tensors of the last, which compiled code takes without a second look."""
+class InputBuffers:
+    """Copies each call's values into the tensors of the last call: compiled code is quickest with the same objects."""
 
     def __init__(self) -> None:
         self._arrays: list[Array] = []
         self._tensors: Tensors = {}, None, {}
 
-    def set(self, inputs: Inputs) -> Tensors:
+    def fill(self, inputs: Inputs) -> Tensors:
         arrays = inputs.arrays
         if len(arrays) != len(self._arrays) or len(arrays[0]) != len(self._arrays[0]):
             memory = {name: value.clone() for name, value in inputs.memory.items()}
