@@ -182,6 +182,14 @@ def test_a_compiled_policy_and_its_copy_act_as_eager_ones_whatever_the_batch():
             np.testing.assert_allclose(actual, wanted, atol=1e-5)
 
 
+def test_a_deep_copy_of_a_policy_that_ran_compiled_sees_new_observations(train_briefly):
+    policy = train_briefly("ppo", action=PUSH).policy
+    expected = play(policy)
+    with Accelerator():
+        policy(OBS[0])
+        assert play(copy.deepcopy(policy)) == pytest.approx(expected, abs=1e-6)
+
+
 class Echo(canter.agents.PPO):
     """Remembers its last two observations as views, and cannot be compiled."""
 

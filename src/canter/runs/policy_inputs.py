@@ -32,6 +32,10 @@ class InputBuffers:
         self._arrays: list[Array] = []
         self._tensors: Tensors = {}, None, {}
 
+    def __reduce__(self) -> tuple[type["InputBuffers"], tuple[()]]:
+        """A copy starts empty, since copies of the arrays and of the tensors would no longer share memory."""
+        return InputBuffers, ()
+
     def fill(self, inputs: Inputs) -> Tensors:
         arrays = inputs.arrays
         if len(arrays) != len(self._arrays) or len(arrays[0]) != len(self._arrays[0]):
