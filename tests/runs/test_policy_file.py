@@ -2,6 +2,7 @@ import copy
 import dataclasses
 import shutil
 import sys
+from typing import Any
 
 import numpy as np
 import pytest
@@ -159,6 +160,16 @@ def test_a_subclass_that_acts_otherwise_must_be_named_again(train_briefly, algor
     with pytest.raises(SettingError, match=rf"{algorithm.__name__}.*algorithm=\.\.\."):
         canter.load(run.path)
     assert behaviour(canter.load(run.path, algorithm=algorithm)) == behaviour(run.policy)
+
+
+def test_a_table_among_the_settings_comes_back_with_its_types(train_briefly):
+    class WithTable(OtherAct):
+        class Settings(DQN.Settings):
+            options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    options = {"sizes": (4, 2), "limit": None, "by_level": {1: 0.5}}
+    run = train_briefly(WithTable, options=options)
+    assert canter.load(run.path, algorithm=WithTable).agent.settings.options == options
 
 
 def test_a_changed_constant_that_no_file_stores_needs_the_code(train_briefly):

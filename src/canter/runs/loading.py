@@ -23,7 +23,7 @@ from canter.envs.teams.groups import Group
 from canter.runs.policy import Policy
 from canter.runs.policy_file import PolicyFile, StoredGroup, find_policy_file, invalid_policy
 from canter.runs.portability import understood_by
-from canter.runs.record import require_code
+from canter.runs.record import require_code, restore_settings
 from canter.runs.team_policy import policy_of
 from canter.runs.weights import learned_weights, load_arrays, mismatch, schedule_values, surplus
 
@@ -63,6 +63,7 @@ def load(
 
     # A setting that takes code would import whatever the file gave it.
     values = {name: value for name, value in stored.settings.items() if name in known and not known[name].takes_code}
+    values = restore_settings(values)
     if algorithm is None and stored.algorithm != stored.stand_in:
         values = understood_by(agent_class, values)
     try:
