@@ -9,7 +9,7 @@ from gymnasium.spaces import Discrete
 from gymnasium.wrappers import TimeLimit
 
 from canter import CanterError, CanterWarning, offline
-from canter.accel.kin import Kin
+from canter.accel.trace_cache import TraceCache
 from canter.core.spaces import Leaf
 from canter.linear import FiniteEnv, exact, tasks
 from canter.offline.estimation import METHODS, fit_estimator
@@ -160,9 +160,9 @@ def test_compiled_fits_agree_with_eager_ones_and_repeat(name, draw):
     task, kind = tasks.boyan(0.5), METHODS[name]
     data = transitions(task, draw(task.mdp, task.behaviour), 0.5)
     quick = {"updates": 30, "hidden": (4,)} | ({"target_every_updates": 5} if name == "fqe" else {})
-    kin = Kin()  # The second compiled fit reuses the program of the first, on its own weights.
+    traces = TraceCache()  # The second compiled fit reuses the program of the first, on its own weights.
     eager, again, other, *compiled = (
-        fit_estimator(kind, data, kind.Settings(compile=compile, **quick), seed, kin)[1]
+        fit_estimator(kind, data, kind.Settings(compile=compile, **quick), seed, traces)[1]
         for compile, seed in (("off", 0), ("off", 0), ("off", 1), ("on", 0), ("on", 1))
     )
     assert eager == again != other

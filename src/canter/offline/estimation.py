@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 import pandas as pd
 
-from canter.accel.kin import Kin
+from canter.accel.trace_cache import TraceCache
 from canter.core.arrival import Array
 from canter.core.code import load_object
 from canter.core.errors import SettingError, suggestion, warn
@@ -127,10 +127,10 @@ def estimate(
         check_coverage(transitions)
         _check_ratio_exists(policy, kinds)
         for name, kind in kinds.items():
-            kin = Kin()
+            traces = TraceCache()
             for number in range(asked.seeds):
                 fit_seed = derive_seed(asked.seed, "fit", number)
-                model, per_step = fit_estimator(kind, transitions, method_settings[name], fit_seed, kin)
+                model, per_step = fit_estimator(kind, transitions, method_settings[name], fit_seed, traces)
                 values[name].append(per_step if asked.rate else per_step / (1 - discount))
                 if isinstance(model, DICE):
                     ratios.setdefault(name, []).append(model.ratios(transitions).astype(np.float32))
@@ -147,12 +147,12 @@ def estimate(
 
 
 def fit_estimator(
-    kind: type[Estimator], data: Transitions, settings: FitSettings, seed: int, kin: Kin | None = None
+    kind: type[Estimator], data: Transitions, settings: FitSettings, seed: int, traces: TraceCache | None = None
 ) -> tuple[Estimator, float]:
     """The fitted estimator, and the reward per step that it finds: NaN if it diverged."""
     scaled, mean, unit = data.standardized()
     inputs = data.state | data.action
-    model, is_finite = fit(lambda: kind(scaled, settings), settings, inputs, scaled.samples, seed, kin)
+    model, is_finite = fit(lambda: kind(scaled, settings), settings, inputs, scaled.samples, seed, traces)
     with np.errstate(all="ignore"):
         found = model.estimate(scaled) if is_finite else math.nan
     low, high = scaled.reward_range

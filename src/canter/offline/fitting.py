@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from canter.accel.kin import Kin
+from canter.accel.trace_cache import TraceCache
 from canter.agents.settings import Rate, Width
 from canter.core.arrival import Array
 from canter.core.marks import tensor_only
@@ -148,14 +148,14 @@ def fit(
     inputs: Table,
     samples: Callable[[int, np.random.Generator], Iterator[Any]],
     seed: int,
-    kin: Kin | None = None,
+    traces: TraceCache | None = None,
 ) -> tuple[Fitted, bool]:
     """The model, standardised on `inputs` and fitted to `samples`; and whether its loss stayed finite.
 
-    Fits that differ only in their seed are compiled once, if they are given the same `kin`.
+    Fits that differ only in their seed are compiled once, if they are given the same `traces`.
     """
     compiled = settings.compile == "on" or (settings.compile == "auto" and settings.updates >= _WORTH_COMPILING)
-    with Engine(Choices("cpu", settings.threads, compiled), seed, kin):
+    with Engine(Choices("cpu", settings.threads, compiled), seed, traces):
         model = build()
         ObsStatistics(model.leaves).absorb(inputs, model.modules())
         targets = [module for module in model.modules() if isinstance(module, Target)]
