@@ -15,12 +15,16 @@ import sys
 import tomllib
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
 from canter.runs.folder import RunFolder
 from canter.studies.member import read_score, show_grid
 from canter.studies.study_file import launch_from_file
 
 HERE = Path(__file__).resolve().parent
-COLUMNS = ("method", "env", "grid", "seed", "steps", "score", "score_seed", "seconds")
+COLUMNS = ("method", "env", "grid", "seed", "steps", "score", "score_seed", "seconds", "curve")
+CURVE_POINTS = 20
 
 
 def key_of(member):
@@ -40,14 +44,25 @@ def training_seconds(folder):
     return found[1] if found and "Continuing" not in log else ""
 
 
+def training_curve(folder, steps):
+    """The mean return of the training episodes that ended in each equal part of the run. Empty for a baseline."""
+    if not (path := RunFolder(folder).episodes_path).exists():
+        return []
+    episodes = pd.read_csv(path)
+    parts = pd.cut(episodes["step"], np.linspace(0, steps, CURVE_POINTS + 1))
+    return episodes["return"].groupby(parts, observed=False).mean()
+
+
 def keep_results(path, runs, marks):
     """Replaces the rows of these runs. One that failed loses its row."""
     results = read_results(path)
     for run in runs:
         results.pop(key := key_of(run.member), None)
         if score := read_score(run.folder):
-            mean = round(score.mean / marks.get(key[:2], {}).get("unit", 1), 2)
-            cells = (*key, score.step, mean, score.episode_seed, training_seconds(run.folder))
+            unit = marks.get(key[:2], {}).get("unit", 1)
+            curve = " ".join(f"{mean / unit:.4g}" for mean in training_curve(run.folder, score.step))
+            mean = round(score.mean / unit, 2)
+            cells = (*key, score.step, mean, score.episode_seed, training_seconds(run.folder), curve)
             results[key] = dict(zip(COLUMNS, cells, strict=True))
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
