@@ -1,5 +1,6 @@
 """Decides whether a command may continue the run that is in its folder."""
 
+import functools
 import hashlib
 import json
 import platform
@@ -25,8 +26,13 @@ _RESTART = "To start again and move the old run aside, add restart=True (--resta
 _COPIES_BEFORE_BLAMING_DATA = 5
 
 
-def make_record(config: Config, world: World, choices: Choices, fingerprints: dict[str, str]) -> Record:
+@functools.cache  # Each lookup parses the package's whole description, which is a tenth of a very short run.
+def _versions() -> dict[str, str]:
     packages = {name: metadata.version(name) for name in ("canter", "torch", "numpy", "scipy", "gymnasium")}
+    return {"python": platform.python_version(), **packages}
+
+
+def make_record(config: Config, world: World, choices: Choices, fingerprints: dict[str, str]) -> Record:
     return Record(
         algorithm=config.algorithm,
         env=config.env_name,
@@ -39,7 +45,7 @@ def make_record(config: Config, world: World, choices: Choices, fingerprints: di
         first_observation=world.fingerprint or "",
         fingerprints=fingerprints,
         ranks=launched_ranks(),
-        versions={"python": platform.python_version(), **packages},
+        versions=dict(_versions()),
     )
 
 
