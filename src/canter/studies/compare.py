@@ -80,7 +80,7 @@ class Launch:
     ) -> None:
         refuse_torchrun("A study")
         shared, overrides = dict(shared), dict(overrides or {})
-        own = {}
+        own: dict[str, Any] = {}
         for given in (shared, overrides):
             own |= {name: given.pop(name) for name in settings_of(StudySettings) if name in given}
         self.settings = settings = StudySettings(**own)
