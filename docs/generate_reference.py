@@ -14,7 +14,7 @@ from generate_settings import refreshed, table
 
 import canter
 from canter.agents.building import build_agent
-from canter.agents.registry import ALGORITHMS, misfit
+from canter.agents.registry import ALGORITHMS, why_unfit
 from canter.cli import COMMANDS
 from canter.core.errors import SettingError
 from canter.core.settings import Settings, settings_of
@@ -35,7 +35,7 @@ INTERNAL = {"of", "rows_by_agent", "told", "check_fit", "position", "history", "
 def support_of(algorithm: str) -> dict[str, bool]:
     entry = ALGORITHMS[algorithm]
     spaces = {kind: Spaces(leaves=(CATEGORY,), parts=parts) for kind, parts in ACTIONS.items()}
-    found = {kind: misfit(entry.takes, each, entry.sees) is None for kind, each in spaces.items()}
+    found = {kind: why_unfit(entry.takes, each, entry.sees) is None for kind, each in spaces.items()}
     usual = next(each for kind, each in spaces.items() if found[kind])
 
     def accepts(leaves: tuple[Leaf, ...] = (), **settings: Any) -> bool:
@@ -49,7 +49,7 @@ def support_of(algorithm: str) -> dict[str, bool]:
             return False
         return True
 
-    found["Images"] = misfit(entry.takes, replace(usual, leaves=(IMAGE,)), entry.sees) is None
+    found["Images"] = why_unfit(entry.takes, replace(usual, leaves=(IMAGE,)), entry.sees) is None
     found["`critic_only`"] = accepts((CATEGORY, replace(CATEGORY, name="hidden", critic_only=True)))
     return found | {f"`{name}`": accepts(**{name: value}) for name, value in OPTIONS.items()}
 

@@ -40,7 +40,7 @@ __all__ = [
 ]
 
 # PyTorch takes seconds to import, so each of these waits until it is named.
-_HOMES = {
+_MODULES = {
     "Agent": "agents.agent",
     "Batch": "core.records",
     "Callback": "training.callbacks",
@@ -91,10 +91,10 @@ else:
                 return importlib.import_module(f"canter.{name}")
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("canter")
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'canter' has no attribute {name!r}")
         with importing():
-            return getattr(importlib.import_module(f"canter.{_HOMES[name]}"), name)
+            return getattr(importlib.import_module(f"canter.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

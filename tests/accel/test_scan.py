@@ -43,8 +43,8 @@ class Unrolls(nn.Module):
 
 
 class Unusual(GRU):
-    def advance(self, drive, echo, state):
-        return super().advance(drive, echo, state).sinh() / 2  # No rule lowers this.
+    def advance(self, x_term, h_term, state):
+        return super().advance(x_term, h_term, state).sinh() / 2  # No rule lowers this.
 
 
 def compare(cell, method, steps, burn_in=0, **options):

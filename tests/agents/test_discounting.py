@@ -190,7 +190,7 @@ def test_with_a_reward_of_one_for_ever_each_horizon_is_worth_its_length():
     batch.next_obs.leaves["obs"].zero_()
     for _ in range(50):
         agent.optimizer.step(agent.critic_loss(batch, None))
-    assert agent.critic.all(batch.obs)[0].tolist() == pytest.approx([1, 2, 3, 4, 5], abs=1e-3)
+    assert agent.critic.all_horizons(batch.obs)[0].tolist() == pytest.approx([1, 2, 3, 4, 5], abs=1e-3)
     assert agent.value(batch.obs).item() == pytest.approx(3, abs=1e-3)
 
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from canter.agents import SAC, FlashSAC
 from canter.core.random import Random
-from canter.nets.norms import measuring
+from canter.nets.norms import using_batch_statistics
 from canter.nets.unit import project_weights
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -30,7 +30,7 @@ def test_the_target_by_hand_shifts_the_whole_distribution_of_the_lower_critic():
 def test_the_target_critics_use_the_batchs_statistics_and_each_sample_has_its_own_lower_one():
     agent = make(FlashSAC, support=(-50, 50), alpha=1e-30)
     batch = batch_for(agent, (40,), reward=torch.zeros(40), discount=torch.ones(40))
-    with measuring(critics := copy.deepcopy(agent.critics)):
+    with using_batch_statistics(critics := copy.deepcopy(agent.critics)):
         next_q = critics.value_of(critics.jointly(batch, batch.action))[1]
     assert next_q.argmin(0).unique().tolist() == [0, 1]
     agent.critics_target.network.head[0].mean += 9

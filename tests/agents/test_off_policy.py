@@ -30,7 +30,7 @@ def steps_for(agent, count=4):
 
 
 def trained_actor(agent, steps):
-    traces = agent.first_traces(STREAMS)
+    traces = agent.initial_traces(STREAMS)
     for batch in steps:
         _, traces = agent.update_actor(batch, traces)
     return weights(agent.actor)
@@ -130,7 +130,7 @@ def test_only_centred_values_keep_a_cost_that_every_state_shares_from_moving_the
         critic.head.bias.data.fill_(-100)
     batch = batch_for(agent, (STREAMS,), reward=torch.full((STREAMS,), -10.0), discount=torch.full((STREAMS,), 0.9))
     for _ in range(300):
-        agent.advantage_of_state(batch)
+        agent.centered_value(batch)
     before = weights(agent.actor)
     assert torch.allclose(trained_actor(agent, [batch] * 2), before, atol=1e-4) == centered
 
@@ -148,7 +148,7 @@ def test_the_mean_emphasis_and_importance_ratio_are_logged():
 @exact
 def test_a_stream_that_took_no_step_keeps_its_traces():
     agent = make(GeoffPAC)
-    before = {name: torch.rand_like(each) for name, each in agent.first_traces(2).items()}
+    before = {name: torch.rand_like(each) for name, each in agent.initial_traces(2).items()}
     _, after = agent.update_actor(batch_for(agent, (2,), weight=torch.tensor([2.0, 0.0])), before)
     for name, trace in after.items():
         assert torch.equal(trace[..., 1], before[name][..., 1])

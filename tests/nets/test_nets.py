@@ -13,12 +13,12 @@ from canter.core.records import History, Obs
 from canter.core.spaces import ActionPart, Leaf, Spaces
 from canter.nets.actions import ActionMap
 from canter.nets.body import Body
-from canter.nets.ensembles import ensemble_mlp, only
+from canter.nets.ensembles import ensemble_mlp, using_only_member
 from canter.nets.inputs import Inputs
 from canter.nets.layers import evaluating
 from canter.nets.memory import GRU, LSTM
-from canter.nets.noisy import Dropout, NoisyLinear, dropping, perturbed
-from canter.nets.norms import BatchNorm, BatchRenorm, RMSNorm, measuring
+from canter.nets.noisy import Dropout, NoisyLinear, using_dropout, using_weight_noise
+from canter.nets.norms import BatchNorm, BatchRenorm, RMSNorm, using_batch_statistics
 from canter.nets.optimizers import OPTIMIZERS, Adam
 from canter.nets.statistics import Moments, ObsStatistics, RewardScale
 from canter.nets.target import Target
@@ -179,7 +179,7 @@ def test_dueling_depends_on_neither_other_rows_nor_a_constant_advantage():
 def test_a_noisy_layer_is_the_papers_and_its_mean_outside():
     layer, x, twin = NoisyLinear(4, 3), torch.randn(5, 4), Random(0)
     of_in, of_out = (noise.sign() * noise.abs().sqrt() for noise in (twin.normal((4,)), twin.normal((3,))))
-    with perturbed(layer, Random(0)):
+    with using_weight_noise(layer, Random(0)):
         assert_close(layer(x), x @ (layer.weight + 0.25 * of_out.outer(of_in)).T + layer.bias + 0.25 * of_out)
     assert_close(layer(x), x @ layer.weight.T + layer.bias)
 
@@ -243,7 +243,7 @@ def test_an_ensemble_is_its_members_side_by_side_and_only_picks_one():
     for k in range(3):
         hidden = nn.functional.layer_norm(x @ first.weight[k] + first.bias[k], (5,), norm.scale[k, 0], norm.shift[k, 0])
         expected = hidden.tanh() @ last.weight[k] + last.bias[k]
-        with only(ensemble, k):
+        with using_only_member(ensemble, k):
             assert_close(ensemble(x), expected[None])
         assert_close(ensemble(x)[k], expected)
         assert_close(ensemble.each(torch.stack([x * (each == k) for each in range(3)]))[k], expected)
@@ -251,7 +251,7 @@ def test_an_ensemble_is_its_members_side_by_side_and_only_picks_one():
 
 def test_dropout_keeps_the_mean_and_needs_a_source_of_noise():
     layer, x = Dropout(0.2), torch.ones(10_000)
-    with dropping(layer, Random(0)):
+    with using_dropout(layer, Random(0)):
         first, second = layer(x), layer(x)
     assert (first.unique().tolist(), first.mean().item()) == ([0, 1.25], pytest.approx(1, abs=0.02))
     assert not torch.equal(first, second)
@@ -264,7 +264,7 @@ def test_batch_norm_and_renorm_in_its_warm_up_equal_pytorchs_for_each_member(mak
     stock = nn.BatchNorm1d(4, eps=alone.eps, momentum=0.01)
     for _ in range(3):
         x = (3 * torch.randn(2, 6, 4) + 1).requires_grad_()
-        with measuring(alone), measuring(ensemble):
+        with using_batch_statistics(alone), using_batch_statistics(ensemble):
             outputs = [stock(x[1]), alone(x[1].view(3, 2, 4)).view(6, 4), ensemble(x)[1]]
         slopes = [torch.autograd.grad(output.exp().sum(), x)[0] for output in outputs]
         assert_close((outputs[1:], slopes[1:]), (outputs[:1] * 2, slopes[:1] * 2))
@@ -278,7 +278,7 @@ def test_batch_norm_and_renorm_in_its_warm_up_equal_pytorchs_for_each_member(mak
 )
 def test_renormalisation_corrects_toward_the_running_statistics_within_limits(batch, expected):
     layer, x = BatchRenorm(1, warmup_batches=0), tensor(batch).float()[:, None].requires_grad_()
-    with measuring(layer):
+    with using_batch_statistics(layer):
         output = layer(x)[:, 0]
     assert output.tolist() == pytest.approx(expected, rel=1e-3)
     assert torch.autograd.grad(output.sum(), x)[0].abs().max() < 1e-5  # The correction passes no gradient.

@@ -73,7 +73,7 @@ def test_the_errors_and_the_bonus_by_hand():
     inverse, forward = curiosity.errors(batch)
     assert inverse.item() == pytest.approx(-math.log(1 / 4) - math.log(2 / 4) + 1.5**2)
     assert forward.item() == pytest.approx(curiosity.body(batch.next_obs).square().sum().item() / 2)
-    assert curiosity.shape(batch).item() == pytest.approx(2 + 0.5 * forward.item())
+    assert curiosity.reward_with_bonus(batch).item() == pytest.approx(2 + 0.5 * forward.item())
 
 
 def test_the_forward_model_does_not_train_the_features():
@@ -87,11 +87,13 @@ def test_the_forward_model_does_not_train_the_features():
 def test_the_bonus_falls_on_repeated_steps_and_stays_on_unseen_ones(kind):
     curiosity = curiosity_for(spaces.Discrete(12), spaces.Discrete(2), curiosity=kind, curiosity_weight=1)
     seen, unseen = walks([1, 2, 3, 4]), walks([7, 8, 9, 10])
-    before = curiosity.shape(seen).mean() - 2
+    before = curiosity.reward_with_bonus(seen).mean() - 2
     for _ in range(160):
         metrics = curiosity.update(seen)
     assert metrics["curiosity/inverse_loss"] < 0.02  # A softmax before the cross-entropy could not get below 0.31.
-    assert 10 * (curiosity.shape(seen).mean() - 2) < min(before, curiosity.shape(unseen).mean() - 2)
+    assert 10 * (curiosity.reward_with_bonus(seen).mean() - 2) < min(
+        before, curiosity.reward_with_bonus(unseen).mean() - 2
+    )
 
 
 def test_a_normalised_bonus_is_in_units_of_the_running_deviation():
@@ -101,7 +103,7 @@ def test_a_normalised_bonus_is_in_units_of_the_running_deviation():
         errors.append(curiosity.errors(batch)[1].detach())
         curiosity.update(batch)
     expected = 2 + 3 * curiosity.errors(batch)[1] / torch.cat(errors).std(correction=0)
-    assert curiosity.shape(batch).tolist() == pytest.approx(expected.tolist(), rel=1e-3)
+    assert curiosity.reward_with_bonus(batch).tolist() == pytest.approx(expected.tolist(), rel=1e-3)
 
 
 # Curiosity in a run.
@@ -137,7 +139,7 @@ def test_curiosity_is_compiled_whole_and_agrees_with_eager(monkeypatch):
     settings = {"curiosity": "icm", "normalize_curiosity": True, "steps": 32}
     eager, compiled = (train("ppo", env, mode, compile=mode, **settings).metrics for mode in ("off", "on"))
     programs = [program for program in used.programs if program.name.startswith("Curiosity")]
-    assert {program.name for program in programs} == {"Curiosity.shape", "Curiosity.update"}
+    assert {program.name for program in programs} == {"Curiosity.reward_with_bonus", "Curiosity.update"}
     assert not any(program.left_to_pytorch for program in programs)
     np.testing.assert_allclose(compiled.filter(like="curiosity"), eager.filter(like="curiosity"), rtol=1e-2)
 

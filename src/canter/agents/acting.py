@@ -20,7 +20,7 @@ def acting_settings(settings_class: type[AgentSettings]) -> list[str]:
     return sorted({name for each in hints for name, kind in each.items() if _MARK in getattr(kind, "__metadata__", ())})
 
 
-def adjust(settings: AgentSettings, changes: Mapping[str, Any]) -> AgentSettings:
+def with_changes(settings: AgentSettings, changes: Mapping[str, Any]) -> AgentSettings:
     adjusted = dataclasses.replace(settings, **changes)
     for name, reason in adjusted.inapplicable().items():
         if name in changes:

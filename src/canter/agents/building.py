@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from canter.agents.agent import Agent
-from canter.agents.registry import algorithm_name, algorithms_that_fit, misfit, registered_name
+from canter.agents.registry import algorithm_name, algorithms_that_fit, registered_name, why_unfit
 from canter.agents.settings import AgentSettings
 from canter.core.code import names_in
 from canter.core.errors import SettingError, warn
@@ -23,7 +23,7 @@ _HOOKS = ("critic_loss", "actor_loss", "make_network", "make_actor", "make_criti
 
 def build_agent(agent_class: type[Agent], spaces: Spaces, settings: AgentSettings, seed: int) -> Agent:
     name = algorithm_name(agent_class)
-    if reason := misfit(agent_class.takes, spaces, agent_class.sees):
+    if reason := why_unfit(agent_class.takes, spaces, agent_class.sees):
         fitting = ", ".join(algorithms_that_fit(spaces))
         raise SettingError(f"{name} does not fit this environment: {reason}. These do: {fitting}.")
     with torch.random.fork_rng(devices=[]):

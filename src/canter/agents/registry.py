@@ -101,7 +101,7 @@ def algorithm_name(agent_class: type) -> str:
     return registered_name(agent_class) or describe(agent_class)
 
 
-def misfit(takes: str, spaces: Spaces, sees: str = "any") -> str | None:
+def why_unfit(takes: str, spaces: Spaces, sees: str = "any") -> str | None:
     """Why an agent cannot take these spaces, or None if it can."""
     if sees == "discrete" and any(leaf.kind not in ("category", "binary") for leaf in spaces.leaves):
         return "its table needs discrete observations, and these are continuous"
@@ -122,4 +122,4 @@ def misfit(takes: str, spaces: Spaces, sees: str = "any") -> str | None:
 
 
 def algorithms_that_fit(spaces: Spaces) -> list[str]:
-    return [name for name, entry in ALGORITHMS.items() if misfit(entry.takes, spaces, entry.sees) is None]
+    return [name for name, entry in ALGORITHMS.items() if why_unfit(entry.takes, spaces, entry.sees) is None]

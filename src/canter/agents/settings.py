@@ -16,7 +16,7 @@ from canter.nets.vision import Vision
 
 Rate = Annotated[Schedule, Within(0)]
 Width = Annotated[int, Within(1, 65_536)]
-Short = Annotated[int, Within(1, 256)]
+SmallCount = Annotated[int, Within(1, 256)]
 _MOST_LAYERS = 64
 _OF_MEMORY = ("memory_size", "sequence_steps", "burn_in_steps")
 _OF_CURIOSITY = ("curiosity_weight", "curiosity_lr", "normalize_curiosity")
@@ -41,8 +41,8 @@ class AgentSettings(Settings):
     encoder: Code | None = None  # Your own network before the hidden layers, built as encoder(shapes).
     memory: MemoryKind | None = None  # A recurrent cell, for tasks that one observation does not describe.
     memory_size: Width = 64  # The width of that cell.
-    sequence_steps: Short = 16  # With memory: how far back gradients reach.
-    frame_stack: Short = 1  # The agent sees this many of the latest observations.
+    sequence_steps: SmallCount = 16  # With memory: how far back gradients reach.
+    frame_stack: SmallCount = 1  # The agent sees this many of the latest observations.
     normalize_obs: bool = True  # Standardise numbers by their running mean and deviation.
     normalize_reward: bool = True  # Divide rewards by the running deviation of their discounted sum.
     clip_reward: bool = False  # Learn from the sign of each reward. Reported returns stay raw.
@@ -102,7 +102,7 @@ class ReplaySettings(AgentSettings):
     update_every_episodes: Count | None = None  # Count episodes between two rounds, instead of steps.
     updates_per_round: Count = 1  # Updates in each round.
     burn_in_steps: Annotated[int, Within(0, 256)] = 4  # With memory: steps that refresh it before a sequence.
-    n_step: Short = 1  # Sum this many rewards before bootstrapping.
+    n_step: SmallCount = 1  # Sum this many rewards before bootstrapping.
     priority_exponent: Share = 0.0  # Above 0, transitions are drawn by their error to this power.
     priority_offset: Positive = 0.01  # Added to each error, so that none is never drawn.
     importance_exponent: Annotated[Schedule, Within(0, 1)] = Schedule("0.4:1")  # How far weights undo that bias.

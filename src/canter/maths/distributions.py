@@ -128,7 +128,7 @@ class SquashedGaussian:
 
 def uniform_log_prob(spaces: Spaces, mask: Tensor | None) -> Tensor | float:
     """Of any action under uniform behaviour: over the legal choices, and over numbers in [-1, 1]. -> [...]."""
-    of_numbers = -spaces.numbers * math.log(2)
+    log_density = -spaces.numbers * math.log(2)
     if mask is None:
-        return of_numbers - sum(map(math.log, spaces.choices))
-    return of_numbers - sum(legal.float().sum(-1).log() for legal in mask.split_with_sizes(spaces.choices, -1))
+        return log_density - sum(map(math.log, spaces.choices))
+    return log_density - sum(legal.float().sum(-1).log() for legal in mask.split_with_sizes(spaces.choices, -1))

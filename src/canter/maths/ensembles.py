@@ -9,12 +9,12 @@ def one_hot(index: Tensor, count: int) -> Tensor:
     return index[..., None] == torch.arange(count, device=index.device)
 
 
-def bootstrap_mask(lots: Tensor, probability: float) -> Tensor:
+def bootstrap_mask(draws: Tensor, probability: float) -> Tensor:
     """Which members learn from a sample: each with this probability, or if that leaves none, any one of them.
 
-    `lots` are uniform draws, [..., N]. Where one is below the probability, so is the lowest.
+    `draws` are uniform draws, [..., N]. Where one is below the probability, so is the lowest.
     """
-    return (lots < probability) | one_hot(lots.argmin(-1), lots.shape[-1])
+    return (draws < probability) | one_hot(draws.argmin(-1), draws.shape[-1])
 
 
 def bootstrap_means(losses: Tensor, mask: Tensor, weight: Tensor) -> Tensor:
@@ -27,6 +27,6 @@ def bootstrap_means(losses: Tensor, mask: Tensor, weight: Tensor) -> Tensor:
     return (weight[..., None] * mask * losses).flatten(0, -2).mean(0) * is_real.sum() / own
 
 
-def confidence(deviation: Tensor, temperature: float) -> Tensor:
+def backup_weight(deviation: Tensor, temperature: float) -> Tensor:
     """The weight of a target: one where the critics agree, and down to a half (Lee et al. 2021, equation 6)."""
     return (-temperature * deviation).sigmoid() + 0.5

@@ -51,7 +51,7 @@ class ActionMap(nn.Module):
     low: Tensor
     high: Tensor
     centre: Tensor
-    reach: Tensor
+    half_range: Tensor
 
     def __init__(self, spaces: Spaces, takes: Takes) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class ActionMap(nn.Module):
             "low": low.float(),
             "high": high.float(),
             "centre": torch.where(bounded, (high + low) / 2, only_bound).float(),
-            "reach": torch.where(bounded, (high - low) / 2, 1.0).float(),
+            "half_range": torch.where(bounded, (high - low) / 2, 1.0).float(),
         }
         for name, constant in constants.items():
             self.register_buffer(name, constant, persistent=False)
@@ -82,7 +82,7 @@ class ActionMap(nn.Module):
         count = len(self.spaces.choices)
         flat = {"choice": self._choices(action) + self.starts} if count else {}
         if self.spaces.numbers:
-            flat["number"] = (self.centre + self.reach * action[:, count:]).clamp(self.low, self.high)
+            flat["number"] = (self.centre + self.half_range * action[:, count:]).clamp(self.low, self.high)
         parts, used = {}, dict.fromkeys(flat, 0)
         for part in self.spaces.parts:
             start, used[part.kind] = used[part.kind], used[part.kind] + part.size

@@ -41,10 +41,10 @@ class Body(nn.Module):
         critic: bool = False,
     ) -> None:
         super().__init__()
-        self.key, self.critic, self.anchor = key, critic, leaves[0]
+        self.key, self.critic, self.first_leaf = key, critic, leaves[0]
         self.inputs = Inputs(leaves, frames, normalize)
         images = [leaf.name for leaf in leaves if leaf.kind == "image"]
-        self.users_encoder = encoder is not None
+        self.has_custom_encoder = encoder is not None
         if isinstance(encoder, nn.Module):
             raise SettingError(
                 f"encoder takes a class, which each network builds anew: pass {type(encoder).__name__} itself."
@@ -62,7 +62,7 @@ class Body(nn.Module):
         self.features: int = hidden[-1] if hidden else width
 
     def forward(self, obs: Obs) -> Tensor:
-        return self.hidden(self._encode(obs.leaves) if self.cell is None else self._recall(obs))  # type: ignore[no-any-return]
+        return self.hidden(self._encode(obs.leaves) if self.cell is None else self._encode_with_memory(obs))  # type: ignore[no-any-return]
 
     def next_state(self, obs: Obs) -> Tensor:
         """What to carry to the next observation."""
@@ -71,18 +71,18 @@ class Body(nn.Module):
 
     def init_orthogonal(self) -> "Body":
         """Re-initialises the layers that are Canter's own."""
-        for part in (self.embed, self.hidden) if self.users_encoder else (self.encoder, self.embed, self.hidden):
+        for part in (self.embed, self.hidden) if self.has_custom_encoder else (self.encoder, self.embed, self.hidden):
             orthogonal(part)
         return self
 
     def _encode(self, leaves: dict[str, Tensor]) -> Tensor:
-        axes = leaves[self.anchor.name].dim() - len(self.anchor.shape) - 1
-        leading = leaves[self.anchor.name].shape[:axes]
+        axes = leaves[self.first_leaf.name].dim() - len(self.first_leaf.shape) - 1
+        leading = leaves[self.first_leaf.name].shape[:axes]
         rows = {name: leaves[name].flatten(0, axes - 1) for name in self.inputs.shapes}
         encoded: Tensor = self.embed(self.encoder(self.inputs(rows)))
         return encoded if axes == 1 else encoded.unflatten(0, leading)  # type: ignore[no-untyped-call]
 
-    def _recall(self, obs: Obs) -> Tensor:
+    def _encode_with_memory(self, obs: Obs) -> Tensor:
         """The present beside the memory, so that what needs no memory is learned as fast as without."""
         assert self.cell is not None
         if obs.history is None:

@@ -60,7 +60,7 @@ class Curiosity(nn.Module):
         return inverse, (predicted - next_features.detach()).square().sum(-1) / 2
 
     @tensor_only
-    def shape(self, batch: Batch) -> Tensor:
+    def reward_with_bonus(self, batch: Batch) -> Tensor:
         """The steps' rewards, with the bonus."""
         with evaluating(self):
             inverse, forward = self.errors(batch)

@@ -8,25 +8,25 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor, nn
 
-from canter.nets.layers import ACTIVATIONS, Activation, Linear, switched
+from canter.nets.layers import ACTIVATIONS, Activation, Linear, overriding_attributes
 from canter.nets.noisy import Dropout
 
 
-class Batched(nn.Module):
+class EnsembleModule(nn.Module):
     """A part of an ensemble. The first axis of its weights and of its results is the members'."""
 
-    member: int | None = None  # Set by `only`.
+    member: int | None = None  # Set by `using_only_member`.
 
     def chosen(self, weights: Tensor) -> Tensor:
         return weights if self.member is None else weights[self.member : self.member + 1]
 
 
-def only(module: nn.Module, member: int | None) -> AbstractContextManager[None]:
+def using_only_member(module: nn.Module, member: int | None) -> AbstractContextManager[None]:
     """In the block, the module's ensembles consist of this member, and read no other's weights. None keeps all."""
-    return switched(module, Batched, member=member)
+    return overriding_attributes(module, EnsembleModule, member=member)
 
 
-class EnsembleLinear(Batched):
+class EnsembleLinear(EnsembleModule):
     """K independent linear layers. [K, B, inputs] -> [K, B, outputs]."""
 
     def __init__(self, members: int, inputs: int, outputs: int) -> None:
@@ -39,7 +39,7 @@ class EnsembleLinear(Batched):
         return torch.baddbmm(self.chosen(self.bias), x, self.chosen(self.weight))
 
 
-class EnsembleLayerNorm(Batched):
+class EnsembleLayerNorm(EnsembleModule):
     """Layer normalisation with a scale and a shift for each member. [K, B, width] -> [K, B, width]."""
 
     def __init__(self, members: int, width: int) -> None:
@@ -52,7 +52,7 @@ class EnsembleLayerNorm(Batched):
         return nn.functional.layer_norm(x, self.shape) * self.chosen(self.scale) + self.chosen(self.shift)
 
 
-class Ensemble(nn.Sequential, Batched):
+class Ensemble(nn.Sequential, EnsembleModule):
     """Layers that map [K, B, ...] to [K, B, ...]. Called, all members get one input: [..., F] -> [K, ..., O]."""
 
     def __init__(self, members: int, *layers: nn.Module) -> None:
@@ -68,7 +68,7 @@ class Ensemble(nn.Sequential, Batched):
         return outputs.reshape(*inputs.shape[:-1], outputs.shape[-1])
 
 
-class Rows(nn.Module):
+class EnsembleHead(nn.Module):
     """An ensemble as a head, with a row for each member. [..., F] -> [..., K, O]."""
 
     def __init__(self, ensemble: Ensemble) -> None:

@@ -36,12 +36,12 @@ class HorizonValues(ValueNetwork):
         super().__init__(body, count)
         self.output = horizon - 1
 
-    def all(self, obs: Obs) -> Tensor:
+    def all_horizons(self, obs: Obs) -> Tensor:
         values: Tensor = self.head(self.body(obs))
         return values
 
 
-class Distributions(nn.Module):
+class DistributionBuilder(nn.Module):
     """Reads a head's outputs as a distribution over any action space: categorical choices, and Gaussian numbers."""
 
     def __init__(self, spaces: Spaces) -> None:
@@ -49,7 +49,7 @@ class Distributions(nn.Module):
         self.logits, one_choice = sum(spaces.choices), len(spaces.choices) == 1 and not spaces.numbers
         self.grid = ChoiceGrid(spaces.choices) if spaces.choices and not one_choice else None
 
-    def of(self, output: Tensor, log_std: Tensor | None, mask: Tensor | None) -> Distribution:
+    def build(self, output: Tensor, log_std: Tensor | None, mask: Tensor | None) -> Distribution:
         """`output` has `spaces.policy_outputs` numbers: each choice's logits, and then the means."""
         if self.grid is None:
             return Categorical(mask_scores(output, mask)) if log_std is None else Gaussian(output, log_std)
@@ -62,14 +62,14 @@ class PolicyNetwork(nn.Module):
 
     def __init__(self, body: Body, head: nn.Module, spaces: Spaces, log_std: float = 0.0) -> None:
         super().__init__()
-        self.body, self.head, self.distributions = body, head, Distributions(spaces)
+        self.body, self.head, self.distributions = body, head, DistributionBuilder(spaces)
         self.log_std = nn.Parameter(torch.full((spaces.numbers,), log_std)) if spaces.numbers else None
 
     def forward(self, obs: Obs) -> Distribution:
         return self.read(self.body(obs), obs.mask)
 
     def read(self, features: Tensor, mask: Tensor | None) -> Distribution:
-        return self.distributions.of(self.head(features), self.log_std, mask)
+        return self.distributions.build(self.head(features), self.log_std, mask)
 
 
 class BoundedMeans(nn.Module):

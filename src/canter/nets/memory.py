@@ -14,8 +14,8 @@ MemoryKind = Literal["gru", "lstm"]
 class Cell(nn.Module):
     """A recurrent cell whose state is one tensor, [..., state_size]. Its output is the first `size` of that.
 
-    The gates are fed by a drive from the input and an echo of the last output. Both are separate from `advance`,
-    so that a whole sequence needs only one product for its drives.
+    Each gate sums a linear map of the input, `x_term`, and one of the last output, `h_term`. Both are computed outside
+    `advance`, so that one matrix product gives a whole sequence's `x_term`.
     """
 
     gates: int
@@ -27,7 +27,7 @@ class Cell(nn.Module):
         self.from_input = nn.Linear(inputs, self.gates * size)
         self.from_state = nn.Linear(size, self.gates * size)
 
-    def advance(self, drive: Tensor, echo: Tensor, state: Tensor) -> Tensor:
+    def advance(self, x_term: Tensor, h_term: Tensor, state: Tensor) -> Tensor:
         raise NotImplementedError
 
     def forward(self, x: Tensor, state: Tensor) -> Tensor:
@@ -52,12 +52,12 @@ class GRU(Cell):
 
     gates, states = 3, 1
 
-    def advance(self, drive: Tensor, echo: Tensor, state: Tensor) -> Tensor:
+    def advance(self, x_term: Tensor, h_term: Tensor, state: Tensor) -> Tensor:
         widths = [2 * self.size, self.size]
-        gate_drive, new_drive = drive.split_with_sizes(widths, -1)
-        gate_echo, new_echo = echo.split_with_sizes(widths, -1)
-        reset, keep = (gate_drive + gate_echo).sigmoid().chunk(2, -1)
-        new = (new_drive + reset * new_echo).tanh()
+        gate_x, new_x = x_term.split_with_sizes(widths, -1)
+        gate_h, new_h = h_term.split_with_sizes(widths, -1)
+        reset, keep = (gate_x + gate_h).sigmoid().chunk(2, -1)
+        new = (new_x + reset * new_h).tanh()
         return new + keep * (state - new)
 
 
@@ -66,8 +66,8 @@ class LSTM(Cell):
 
     gates, states = 4, 2
 
-    def advance(self, drive: Tensor, echo: Tensor, state: Tensor) -> Tensor:
-        write, keep, new, read = (drive + echo).chunk(4, -1)
+    def advance(self, x_term: Tensor, h_term: Tensor, state: Tensor) -> Tensor:
+        write, keep, new, read = (x_term + h_term).chunk(4, -1)
         cell = keep.sigmoid() * state[..., self.size :] + write.sigmoid() * new.tanh()
         return torch.cat([read.sigmoid() * cell.tanh(), cell], -1)
 

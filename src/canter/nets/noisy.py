@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.random import Random
-from canter.nets.layers import switched
+from canter.nets.layers import overriding_attributes
 
 
 class NoisyLinear(nn.Linear):
-    """Weights with factorised Gaussian noise inside `perturbed`, and their means elsewhere (Fortunato et al. 2018)."""
+    """Weights with factorised Gaussian noise inside `using_weight_noise`, and their means elsewhere (Fortunato et al. 2018)."""
 
     def __init__(self, inputs: int, outputs: int, sigma: float = 0.5) -> None:
         super().__init__(inputs, outputs)
@@ -22,19 +22,19 @@ class NoisyLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if self.noise is None:
             return super().forward(input)
-        of_inputs, of_outputs = self.noise
+        input_noise, output_noise = self.noise
         # Equal to a product with the perturbed weights, which this never has to form.
-        shift = nn.functional.linear(input * of_inputs, self.weight_sigma, self.bias_sigma)
-        return super().forward(input) + shift * of_outputs
+        shift = nn.functional.linear(input * input_noise, self.weight_sigma, self.bias_sigma)
+        return super().forward(input) + shift * output_noise
 
 
 @contextmanager
-def perturbed(module: nn.Module, random: Random) -> Iterator[None]:
+def using_weight_noise(module: nn.Module, random: Random) -> Iterator[None]:
     """Draws fresh noise for each noisy layer of the module, and holds it for the block."""
     layers = [layer for layer in module.modules() if isinstance(layer, NoisyLinear)]
     for layer in layers:
-        of_inputs, of_outputs = random.normal((layer.in_features,)), random.normal((layer.out_features,))
-        layer.noise = _signed_root(of_inputs), _signed_root(of_outputs)
+        input_noise, output_noise = random.normal((layer.in_features,)), random.normal((layer.out_features,))
+        layer.noise = _signed_root(input_noise), _signed_root(output_noise)
     try:
         yield
     finally:
@@ -47,7 +47,7 @@ def _signed_root(x: Tensor) -> Tensor:
 
 
 class Dropout(nn.Module):
-    """Zeroes a share of its input inside `dropping`, afresh in each pass, and does nothing elsewhere."""
+    """Zeroes a share of its input inside `using_dropout`, afresh in each pass, and does nothing elsewhere."""
 
     random: Random | None = None
 
@@ -61,5 +61,5 @@ class Dropout(nn.Module):
         return torch.where(self.random.uniform(x.shape) < self.share, 0, x * (1 / (1 - self.share)))
 
 
-def dropping(module: nn.Module, random: Random) -> AbstractContextManager[None]:
-    return switched(module, Dropout, random=random)
+def using_dropout(module: nn.Module, random: Random) -> AbstractContextManager[None]:
+    return overriding_attributes(module, Dropout, random=random)

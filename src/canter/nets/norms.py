@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor, nn
 
-from canter.nets.layers import switched
+from canter.nets.layers import overriding_attributes
 
 _MOMENTUM = 0.01
 
@@ -16,14 +16,14 @@ def feature_shape(width: int, members: int | None) -> tuple[int, ...]:
 
 
 class BatchNorm(nn.Module):
-    """Batch normalisation (Ioffe and Szegedy 2015): by the batch inside `measuring`, elsewhere by running statistics.
+    """Batch normalisation (Ioffe and Szegedy 2015): by the batch inside `using_batch_statistics`, elsewhere by running statistics.
 
     It ignores `train()` and `eval()`, since one update passes through the same network in both ways.
     """
 
     mean: Tensor
     variance: Tensor
-    is_measuring = False
+    uses_batch_statistics = False
     eps = 1e-5
 
     def __init__(self, width: int, members: int | None = None) -> None:
@@ -34,7 +34,7 @@ class BatchNorm(nn.Module):
         self.register_buffer("variance", torch.ones(shape))
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.is_measuring:
+        if not self.uses_batch_statistics:
             return (x - self.mean) * (self.scale / (self.variance + self.eps).sqrt()) + self.shift
         axes, rows = tuple(range(self.first_axis, x.dim() - 1)), x.numel() // self.mean.numel()
         mean = x.mean(axes).view(self.mean.shape)
@@ -70,9 +70,9 @@ class BatchRenorm(BatchNorm):
         return self.scale * ratio, self.scale * offset + self.shift
 
 
-def measuring(module: nn.Module) -> AbstractContextManager[None]:
+def using_batch_statistics(module: nn.Module) -> AbstractContextManager[None]:
     """In the block, the module's `BatchNorm`s use each batch's statistics, and move their running ones."""
-    return switched(module, BatchNorm, is_measuring=True)
+    return overriding_attributes(module, BatchNorm, uses_batch_statistics=True)
 
 
 class RMSNorm(nn.Module):

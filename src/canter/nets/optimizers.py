@@ -159,8 +159,10 @@ class RAdam(Adam):
         mean, size = self.moments(gradient)
         decayed, longest = self.betas[1] ** self.count, 2 / (1 - self.betas[1]) - 1
         length = longest - 2 * self.count * decayed / (1 - decayed)
-        trust = ((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)).clamp(min=0).sqrt()
-        return torch.where(length > 5, trust.to(mean.dtype) * mean / (size + self.eps), mean)
+        rectification = (
+            ((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)).clamp(min=0).sqrt()
+        )
+        return torch.where(length > 5, rectification.to(mean.dtype) * mean / (size + self.eps), mean)
 
 
 OPTIMIZERS: dict[OptimizerName, type[SGD]] = {

@@ -10,13 +10,13 @@ from canter.core.records import Batch, Decision, Metrics, Obs
 class Options(nn.Module):
     """Keeps each stream in its option until that ends, and measures how options are used."""
 
-    numbers: Tensor
+    indices: Tensor
     start_rate: Tensor
 
     def __init__(self, count: int) -> None:
         super().__init__()
         self.count = count
-        self.register_buffer("numbers", torch.arange(count), persistent=False)
+        self.register_buffer("indices", torch.arange(count), persistent=False)
         self.register_buffer("start_rate", torch.ones(()))  # A running share of the steps at which an option starts.
 
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -33,10 +33,10 @@ class Options(nn.Module):
         survival = obs.carry["survival"] * staying
         stays = survival >= 0.5 if greedy else random.uniform(staying.shape) < staying
         option = torch.where(stays, previous.argmax(-1), fresh)
-        carry = {"option": (option[..., None] == self.numbers).float(), "survival": torch.where(stays, survival, 1.0)}
+        carry = {"option": (option[..., None] == self.indices).float(), "survival": torch.where(stays, survival, 1.0)}
         return Decision(option, {"option": option, "starts": ~stays}, carry)
 
-    def measure(self, batch: Batch) -> Metrics:
+    def usage_metrics(self, batch: Batch) -> Metrics:
         """Each option's share of the steps, and their mean length."""
         self.start_rate.lerp_(batch.mean(batch.extras["starts"].float()), 0.05)
         use = {f"option_use/{k}": batch.mean((batch.extras["option"] == k).float()) for k in range(self.count)}

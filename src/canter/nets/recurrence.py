@@ -10,11 +10,11 @@ from torch.nn import functional as F
 from canter.core.marks import Scanner, active_scanner
 
 Advance = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""(drive, echo, state) -> the next state. It has no weights: the echo is a linear map of the state's first part."""
+"""(x_term, h_term, state) -> the next state. It has no weights: `h_term` is a linear map of the last output."""
 
 
 def recur(
-    advance: Advance, drive: Tensor, weight: Tensor, bias: Tensor, start: Tensor, stored: Tensor, linked: Tensor
+    advance: Advance, x_term: Tensor, weight: Tensor, bias: Tensor, start: Tensor, stored: Tensor, linked: Tensor
 ) -> Tensor:
     """The state after each step, [S, B, state_size]. Where not `linked` [S, B], a step starts from `stored`.
 
@@ -23,17 +23,17 @@ def recur(
     data = start.detach(), stored.detach(), linked[..., None]
     scan = active_scanner.get()
     if scan is None or torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
-        return _step_by_step(advance, drive, weight, bias, *data)
-    return _Scanned.apply(scan, advance, drive, weight, bias, *data)  # type: ignore[no-any-return, no-untyped-call]
+        return _step_by_step(advance, x_term, weight, bias, *data)
+    return _Scanned.apply(scan, advance, x_term, weight, bias, *data)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _step_by_step(
-    advance: Advance, drive: Tensor, weight: Tensor, bias: Tensor, state: Tensor, stored: Tensor, linked: Tensor
+    advance: Advance, x_term: Tensor, weight: Tensor, bias: Tensor, state: Tensor, stored: Tensor, linked: Tensor
 ) -> Tensor:
     states = []
-    for drive_now, stored_now, linked_now in zip(drive, stored, linked, strict=True):
+    for x_term_now, stored_now, linked_now in zip(x_term, stored, linked, strict=True):
         state = torch.where(linked_now, state, stored_now)
-        state = advance(drive_now, F.linear(state[..., : weight.shape[1]], weight, bias), state)
+        state = advance(x_term_now, F.linear(state[..., : weight.shape[1]], weight, bias), state)
         states.append(state)
     return torch.stack(states)
 
@@ -43,28 +43,28 @@ class _Scanned(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, scan: Scanner, advance: Advance, *tensors: Tensor) -> Tensor:
-        drive, weight, bias, start, stored, linked = tensors
+        x_term, weight, bias, start, stored, linked = tensors
         transposed = weight.T.contiguous()  # Once, rather than inside every step's product.
 
-        def step(state: Tensor, drive: Tensor, stored: Tensor, linked: Tensor) -> tuple[Tensor, ...]:
+        def step(state: Tensor, x_term: Tensor, stored: Tensor, linked: Tensor) -> tuple[Tensor, ...]:
             before = torch.where(linked, state, stored)
-            echo = torch.addmm(bias, before[:, : len(transposed)], transposed)
-            return advance(drive, echo, before), echo, before
+            h_term = torch.addmm(bias, before[:, : len(transposed)], transposed)
+            return advance(x_term, h_term, before), h_term, before
 
-        states, echo, before = scan(step, start, [drive, stored, linked], False)
+        states, h_term, before = scan(step, start, [x_term, stored, linked], False)
         ctx.scan, ctx.advance = scan, advance
-        ctx.save_for_backward(*tensors, echo, before)
+        ctx.save_for_backward(*tensors, h_term, before)
         return cast(Tensor, states)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        drive, weight, bias, start, stored, linked, echo, before = ctx.saved_tensors
+        x_term, weight, bias, start, stored, linked, h_term, before = ctx.saved_tensors
         # The loop takes one gradient at a time, and cannot be differentiated in turn.
         if (is_differentiated := torch.is_grad_enabled()) or torch._C._functorch.is_legacy_batchedtensor(grads[0]):
             with torch.enable_grad():
-                # Views, at which this pass stops: the drive may itself depend on the weights.
+                # Views, at which this pass stops: `x_term` may itself depend on the weights.
                 inputs = [
-                    x.view_as(x) if x.requires_grad else x.clone().requires_grad_() for x in (drive, weight, bias)
+                    x.view_as(x) if x.requires_grad else x.clone().requires_grad_() for x in (x_term, weight, bias)
                 ]
                 states = _step_by_step(ctx.advance, inputs[0], inputs[1], inputs[2], start, stored, linked)
             return None, None, *torch.autograd.grad(states, inputs, grads, create_graph=is_differentiated), *[None] * 3
@@ -74,11 +74,11 @@ class _Scanned(torch.autograd.Function):
             inputs = [each.detach().requires_grad_() for each in saved]
             with torch.enable_grad():  # Through a scalar: given `grad_outputs`, PyTorch imports SymPy, which is slow.
                 total = ((grad + from_next) * ctx.advance(*inputs)).sum()
-            to_drive, to_echo, to_state = torch.autograd.grad(total, inputs)
-            to_state = torch.cat([to_state[:, :size] + to_echo @ weight, to_state[:, size:]], -1)
-            return torch.where(linked, to_state, 0), to_drive, to_echo
+            to_x_term, to_h_term, to_state = torch.autograd.grad(total, inputs)
+            to_state = torch.cat([to_state[:, :size] + to_h_term @ weight, to_state[:, size:]], -1)
+            return torch.where(linked, to_state, 0), to_x_term, to_h_term
 
-        sequences = [grads[0], linked, drive, echo, before]
-        _, to_drive, to_echo = ctx.scan(step_back, torch.zeros_like(start), sequences, True)
-        rows = to_echo.flatten(0, 1)
-        return None, None, to_drive, rows.T @ before.flatten(0, 1)[:, :size], rows.sum(0), *[None] * 3
+        sequences = [grads[0], linked, x_term, h_term, before]
+        _, to_x_term, to_h_term = ctx.scan(step_back, torch.zeros_like(start), sequences, True)
+        rows = to_h_term.flatten(0, 1)
+        return None, None, to_x_term, rows.T @ before.flatten(0, 1)[:, :size], rows.sum(0), *[None] * 3

@@ -11,7 +11,7 @@ from canter.nets.ensembles import Ensemble
 from canter.nets.layers import Activation, mlp
 
 
-def joined(latent: Tensor, action: Tensor) -> Tensor:
+def _concatenate(latent: Tensor, action: Tensor) -> Tensor:
     """The action may have further axes in front."""
     return torch.cat([latent.expand(*action.shape[:-1], -1), action], -1)
 
@@ -19,26 +19,28 @@ def joined(latent: Tensor, action: Tensor) -> Tensor:
 class LatentModel(nn.Module):
     """An action's value, its reward and its successor, all from a latent state."""
 
-    def __init__(self, latent: int, numbers: int, hidden: Sequence[int], activation: Activation, deep: bool) -> None:
-        """Without `deep`, it has only the value."""
+    def __init__(
+        self, latent: int, numbers: int, hidden: Sequence[int], activation: Activation, can_search: bool
+    ) -> None:
+        """Without `can_search`, it has only the value."""
         super().__init__()
         widths = [latent + numbers, *hidden]
         self.value_head = mlp(widths, activation).append(nn.Linear(widths[-1], 1))
-        if deep:
+        if can_search:
             self.reward_head = mlp(widths, activation).append(nn.Linear(widths[-1], 1))
             self.drift, self.effect = nn.Linear(latent, latent), nn.Linear(latent + numbers, latent)
 
     def value(self, latent: Tensor, action: Tensor) -> Tensor:
-        value: Tensor = self.value_head(joined(latent, action))
+        value: Tensor = self.value_head(_concatenate(latent, action))
         return value[..., 0]
 
     def reward(self, latent: Tensor, action: Tensor) -> Tensor:
-        reward: Tensor = self.reward_head(joined(latent, action))
+        reward: Tensor = self.reward_head(_concatenate(latent, action))
         return reward[..., 0]
 
     def successor(self, latent: Tensor, action: Tensor) -> Tensor:
         drifted: Tensor = latent + self.drift(latent).tanh()
-        return drifted + self.effect(joined(drifted, action)).tanh()  # type: ignore[no-any-return]
+        return drifted + self.effect(_concatenate(drifted, action)).tanh()  # type: ignore[no-any-return]
 
 
 class SearchNetwork(nn.Module):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from canter.agents.acting import acting_settings, adjust
+from canter.agents.acting import acting_settings, with_changes
 from canter.agents.agent import Agent
 from canter.agents.building import build_agent
 from canter.agents.registry import ALGORITHMS, find_algorithm, registered_name
@@ -67,7 +67,7 @@ def load(
     if algorithm is None and stored.algorithm != stored.stand_in:
         values = understood_by(agent_class, values)
     try:
-        settings = adjust(agent_class.Settings(**values, **code), changes)
+        settings = with_changes(agent_class.Settings(**values, **code), changes)
     except SettingError as error:
         raise SettingError(f"Cannot load {file} as {agent_class.__name__}: {error}") from None
     groups = [_group(each, file) for each in stored.groups]

@@ -69,7 +69,7 @@ class ACE(DeterministicAgent):
         actors = ensemble_mlp(
             settings.actors, [body.features, *hidden, numbers], settings.activation, head=self.make_head
         )
-        model = LatentModel(body.features, numbers, hidden, settings.activation, deep=settings.depth > 0)
+        model = LatentModel(body.features, numbers, hidden, settings.activation, can_search=settings.depth > 0)
         return SearchNetwork(body, actors, model, settings.gamma)
 
     def make_head(self, features: int, outputs: int) -> nn.Module:

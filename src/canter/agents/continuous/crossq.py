@@ -17,7 +17,7 @@ from canter.maths.losses import td_error
 from canter.nets.critics import Critics
 from canter.nets.ensembles import EnsembleLinear, ensemble_mlp
 from canter.nets.heads import SquashedPolicyNetwork
-from canter.nets.norms import BatchRenorm, measuring
+from canter.nets.norms import BatchRenorm, using_batch_statistics
 from canter.nets.optimizers import Adam, Optimizer
 
 
@@ -83,7 +83,7 @@ class CrossQ(SAC):
         with torch.no_grad():
             next_action, log_prob = self.actor(batch.next_obs).sample(random)
         # Old actions and the actor's differ in distribution. In one pass, the statistics are those of the mixture.
-        with measuring(self.critics):
+        with using_batch_statistics(self.critics):
             q, next_q = self.critics.value_of(self.critics.jointly(batch, next_action))
         error = td_error(q, self.target(batch, next_q, log_prob))
         loss = self.critic_loss(batch, error)
@@ -91,5 +91,5 @@ class CrossQ(SAC):
         return {"critic_loss": loss, "priority": error.abs().mean(0)}
 
     def update_actor(self, batch: Batch, random: Random) -> Metrics:
-        with measuring(self.actor):
+        with using_batch_statistics(self.actor):
             return super().update_actor(batch, random)

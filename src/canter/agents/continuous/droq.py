@@ -13,7 +13,7 @@ from canter.core.settings import Within
 from canter.experience.experience import Experience
 from canter.nets.critics import Critics
 from canter.nets.ensembles import ensemble_mlp
-from canter.nets.noisy import dropping
+from canter.nets.noisy import using_dropout
 
 
 class DroQ(SAC):
@@ -44,9 +44,9 @@ class DroQ(SAC):
         return batch.mean(self.alpha * log_prob - self.critics(batch.obs, action).mean(0))
 
     def update_critics(self, batch: Batch, random: Random) -> Metrics:
-        with dropping(self, random):  # In the target critics too.
+        with using_dropout(self, random):  # In the target critics too.
             return super().update_critics(batch, random)
 
     def update_actor(self, batch: Batch, random: Random) -> Metrics:
-        with dropping(self, random):
+        with using_dropout(self, random):
             return super().update_actor(batch, random)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.continuous.sac import SAC
-from canter.agents.settings import Rate, Short, Width
+from canter.agents.settings import Rate, SmallCount, Width
 from canter.agents.support import BoundedRewardScale, SupportSettings, warn_if_returns_leave_support
 from canter.agents.targets import Tau, copy_targets, mix_targets
 from canter.core.errors import SettingError
@@ -24,7 +24,7 @@ from canter.maths.noise import zeta_steps
 from canter.nets.body import Body
 from canter.nets.critics import CategoricalCritics
 from canter.nets.ensembles import Ensemble
-from canter.nets.norms import measuring
+from canter.nets.norms import using_batch_statistics
 from canter.nets.unit import UnitLinear, project_weights, unit_trunk
 
 _TARGET_STD = 0.15
@@ -36,10 +36,12 @@ class FlashActor(nn.Module):
         super().__init__()
         self.body, self.head = body, head
 
-    def forward(self, obs: Obs, beside: Obs | None = None) -> SquashedGaussian:
-        """`beside` are further observations, which only share in the batch's statistics."""
+    def forward(self, obs: Obs, extra_obs: Obs | None = None) -> SquashedGaussian:
+        """`extra_obs` are further observations, which only share in the batch's statistics."""
         features = self.body(obs)
-        outputs = self.head(features) if beside is None else self.head(torch.stack([features, self.body(beside)]))[0]
+        outputs = (
+            self.head(features) if extra_obs is None else self.head(torch.stack([features, self.body(extra_obs)]))[0]
+        )
         mean, spread = outputs.chunk(2, -1)
         return SquashedGaussian(mean, -4 + 6 * spread.tanh())
 
@@ -59,7 +61,7 @@ class FlashSAC(SAC):
         atoms: int = 101
         support: tuple[float, float] = (-_LARGEST_RETURN, _LARGEST_RETURN)
         actor_every_updates: Count = 2  # Updates of the critics for each of the actor and the temperature.
-        longest_noise_steps: Short = 16  # Exploration holds its noise for a random time, up to this.
+        longest_noise_steps: SmallCount = 16  # Exploration holds its noise for a random time, up to this.
 
         def __post_init__(self) -> None:
             super().__post_init__()
@@ -120,7 +122,7 @@ class FlashSAC(SAC):
 
     def target(self, batch: Batch, next_action: Tensor, log_prob: Tensor) -> Tensor:  # type: ignore[override]
         """The soft return's distribution on the atoms, by the target critic with the lower mean. [..., N]."""
-        with measuring(self.critics_target):
+        with using_batch_statistics(self.critics_target):
             _, logits = self.critics_target.network.jointly(batch, next_action)
         lower = select_row(logits.movedim(0, -2), self.critics.value_of(logits).argmin(0))
         next_returns = self.critics.atoms - self.alpha * log_prob[..., None]
@@ -135,8 +137,8 @@ class FlashSAC(SAC):
         return self.log_alpha.exp() * (entropy - self.target_entropy)
 
     def update_actor(self, batch: Batch, random: Random) -> Metrics:
-        with measuring(self.actor):
-            action, log_prob = self.actor(batch.obs, beside=batch.next_obs).sample(random)
+        with using_batch_statistics(self.actor):
+            action, log_prob = self.actor(batch.obs, extra_obs=batch.next_obs).sample(random)
         loss = self.actor_loss(batch, action, log_prob)
         self.actor_optimizer.step(loss)
         project_weights(self.actor)
@@ -146,7 +148,7 @@ class FlashSAC(SAC):
         with torch.no_grad():
             next_action, log_prob = self.actor(batch.next_obs).sample(random)
             target = self.target(batch, next_action, log_prob)
-        with measuring(self.critics):
+        with using_batch_statistics(self.critics):
             error, divergence = cross_entropy(self.critics.jointly(batch, next_action)[0], target)
         loss = self.critic_loss(batch, error)
         self.critic_optimizer.step(loss)

@@ -103,7 +103,7 @@ class QUOTAContinuous(DDPG):
         self.critic_optimizer.step(metrics["critic_loss"])
         self.option_optimizer.step(metrics["option_loss"])
         mix_targets(self.settings, self.option_q_target)
-        return metrics | self.options.measure(batch) | {"priority": losses}
+        return metrics | self.options.usage_metrics(batch) | {"priority": losses}
 
     def inspect(self, obs: Obs) -> dict[str, Tensor]:
         return {"option_q": self.option_q(obs), "proposals": self.actor(obs)}

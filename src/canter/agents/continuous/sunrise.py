@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from canter.agents.acting import OfActing
 from canter.agents.continuous.sac import SAC
-from canter.agents.settings import Short
+from canter.agents.settings import SmallCount
 from canter.agents.targets import mix_targets
 from canter.core.errors import SettingError
 from canter.core.random import Random
@@ -18,10 +18,10 @@ from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.settings import NonNegative, Share, Within
 from canter.core.spaces import Spaces
 from canter.maths.distributional import select_row
-from canter.maths.ensembles import bootstrap_mask, bootstrap_means, confidence, one_hot
+from canter.maths.ensembles import backup_weight, bootstrap_mask, bootstrap_means, one_hot
 from canter.maths.losses import td_error
 from canter.nets.critics import Critics
-from canter.nets.ensembles import EnsembleLinear, Rows, ensemble_mlp, only
+from canter.nets.ensembles import EnsembleHead, EnsembleLinear, ensemble_mlp, using_only_member
 from canter.nets.heads import SquashedPolicyNetwork
 
 
@@ -29,7 +29,7 @@ class Sunrise(SAC):
     """An ensemble of SAC learners, for bounded continuous actions."""
 
     class Settings(SAC.Settings):
-        members: Short = 3  # Each has an actor, two critics and a temperature.
+        members: SmallCount = 3  # Each has an actor, two critics and a temperature.
         mask_probability: Share = 0.5  # The chance that a member learns from a transition. One always does.
         backup_temperature: NonNegative = 20.0  # How steeply a target's weight falls as the critics disagree.
         disagreement: Literal["own-action", "each-action"] = "own-action"  # Which next actions critics compare at.
@@ -73,7 +73,7 @@ class Sunrise(SAC):
         settings, body = self.settings, self.make_body(hidden=())
         widths = [body.features, *settings.hidden, 2 * self.spaces.numbers]
         actors = ensemble_mlp(settings.members, widths, settings.activation, settings.layer_norm, head=self.make_head)
-        return SquashedPolicyNetwork(body, Rows(actors))
+        return SquashedPolicyNetwork(body, EnsembleHead(actors))
 
     def make_critics(self) -> Critics:
         """Member i has critics i and N + i."""
@@ -88,7 +88,7 @@ class Sunrise(SAC):
 
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
         settings = self.settings
-        with only(self.actor, settings.member):
+        with using_only_member(self.actor, settings.member):
             policy = self.actor(obs)
         if greedy and (settings.evaluation == "mean" or settings.member is not None):
             return Decision(policy.mode().mean(-2))
@@ -103,8 +103,8 @@ class Sunrise(SAC):
         if self.settings.critics_act and not greedy:
             q: Tensor = self.critics(obs, proposals)  # [2N, ..., N]
             return q.mean(0) + self.settings.optimism * q.std(0, correction=0)
-        lots = random.uniform(proposals.shape[:-1])  # The episode's member, once there is one, outbids any lot.
-        return lots + 2 * obs.carry["member"] if "member" in obs.carry and not greedy else lots
+        draws = random.uniform(proposals.shape[:-1])  # The episode's member, once there is one, outbids any lot.
+        return draws + 2 * obs.carry["member"] if "member" in obs.carry and not greedy else draws
 
     def target(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """Each member's own soft target [..., N], and its weight, which falls as the target critics disagree."""
@@ -116,7 +116,7 @@ class Sunrise(SAC):
             every_q = self.critics_target(batch.next_obs, action)  # [2N, ..., N]
             next_q, deviation = every_q.unflatten(0, (2, -1)).diagonal(0, 1, -1), every_q.std(0, correction=0)
         target = batch.reward[..., None] + batch.discount[..., None] * (next_q.amin(0) - self.alpha * log_prob)
-        return target, confidence(deviation, self.settings.backup_temperature)
+        return target, backup_weight(deviation, self.settings.backup_temperature)
 
     def critic_loss(self, batch: Batch, error: Tensor, weight: Tensor) -> Tensor:  # type: ignore[override]
         return bootstrap_means(weight * error.square().sum(0) / 2, batch.extras["mask"], batch.weight).sum()

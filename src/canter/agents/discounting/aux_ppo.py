@@ -36,6 +36,6 @@ class AuxPPO(DisPPO):
         self.auxiliary.load_state_dict({name: main[name] for name in self.auxiliary.state_dict()})
 
     def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Tensor:
-        of_auxiliary = self.auxiliary(batch.obs).log_prob(batch.action) - batch.extras["log_prob"]
-        objective = clipped_surrogate(of_auxiliary, batch.extras["advantage"], self.settings.clip)
+        auxiliary_log_ratio = self.auxiliary(batch.obs).log_prob(batch.action) - batch.extras["log_prob"]
+        objective = clipped_surrogate(auxiliary_log_ratio, batch.extras["advantage"], self.settings.clip)
         return super().actor_loss(batch, log_ratio) - batch.mean((1 - self.time_weight(batch)) * objective)

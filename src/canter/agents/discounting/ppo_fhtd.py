@@ -41,7 +41,7 @@ class PPOFHTD(PPO):
 
     def critic_loss(self, batch: Batch, value: Tensor) -> Tensor:
         with torch.no_grad():
-            next_values = self.critic.all(batch.next_obs)
+            next_values = self.critic.all_horizons(batch.next_obs)
         shorter = torch.cat([torch.zeros_like(next_values[..., :1]), next_values[..., :-1]], -1)
         target = batch.reward[..., None] + batch.discount[..., None] * shorter
-        return batch.mean(td_error(self.critic.all(batch.obs), target).square().mean(-1) / 2)
+        return batch.mean(td_error(self.critic.all_horizons(batch.obs), target).square().mean(-1) / 2)

@@ -5,7 +5,7 @@ The proof of convergence is for linear critics, as in `canter.linear`. This deep
 
 from torch import Tensor, nn
 
-from canter.agents.off_policy.off_pac import OffPAC, Traces, onward_loss
+from canter.agents.off_policy.off_pac import OffPAC, Traces, forward_td_loss
 from canter.agents.settings import Rate
 from canter.core.records import Batch
 from canter.core.schedule import Schedule
@@ -29,7 +29,7 @@ class COFPAC(OffPAC):
     def critic_loss(self, batch: Batch, rho: Tensor) -> Tensor:
         """Emphasis flows forward in time: a state has 1, and a discounted share of its predecessor's."""
         onward = 1 + batch.discount * rho * self.critics_target.network["emphasis"](batch.obs)
-        return super().critic_loss(batch, rho) + onward_loss(batch, self.critics["emphasis"], onward, at_start=1.0)
+        return super().critic_loss(batch, rho) + forward_td_loss(batch, self.critics["emphasis"], onward, at_start=1.0)
 
     def emphasis(self, batch: Batch, rho: Tensor, traces: Traces) -> Tensor:
         emphasis: Tensor = self.critics["emphasis"](batch.obs)

@@ -20,7 +20,7 @@ class EmphaticAC(OffPAC):
 
     settings: Settings
 
-    def first_traces(self, streams: int) -> Traces:
+    def initial_traces(self, streams: int) -> Traces:
         return {"followon": self.actor_optimizer.weights[0].new_zeros(streams)}
 
     def interest(self, obs: Obs) -> Tensor | float:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.off_policy.emphatic_ac import EmphaticAC
-from canter.agents.off_policy.off_pac import Traces, at_most, onward_loss
+from canter.agents.off_policy.off_pac import Traces, at_most, forward_td_loss
 from canter.core.records import Batch, Obs
 from canter.core.settings import NonNegative, Positive, Share, Within
 from canter.core.spaces import Spaces
 from canter.maths.gradients import per_sample_gradients
 
-_FOLLOWING = 0.05  # The share of each batch in a running mean.
+_RUNNING_MEAN_RATE = 0.05  # The share of each batch in a running mean.
 
 
 class GeoffPAC(EmphaticAC):
@@ -46,10 +46,10 @@ class GeoffPAC(EmphaticAC):
     def make_critics(self) -> dict[str, nn.Module]:
         return super().make_critics() | {"ratio": self.make_positive_critic()}
 
-    def first_traces(self, streams: int) -> Traces:
+    def initial_traces(self, streams: int) -> Traces:
         weights = nn.utils.parameters_to_vector(self.actor_optimizer.weights)
         shifts = {name: weights.new_zeros(len(weights), streams) for name in ("last_shift", "shift")}
-        return super().first_traces(streams) | shifts
+        return super().initial_traces(streams) | shifts
 
     def interest(self, obs: Obs) -> Tensor:
         return at_most(self.critics["ratio"](obs), self.settings.ratio_clip)
@@ -59,21 +59,23 @@ class GeoffPAC(EmphaticAC):
         inherited = at_most(rho, settings.trace_rho_clip) * self.critics_target.network["ratio"](batch.obs)
         onward = 1 + settings.gamma_hat * (inherited - 1)
         ended = (batch.terminated | batch.truncated).to(onward.dtype)
-        surprise = batch.mean(ended * (onward - self.restart)) / batch.mean(ended).clamp(min=1 / count)
-        self.restart += _FOLLOWING * surprise
+        restart_error = batch.mean(ended * (onward - self.restart)) / batch.mean(ended).clamp(min=1 / count)
+        self.restart += _RUNNING_MEAN_RATE * restart_error
         # Each sample is left out of the mean that pushes it, or the push would be biased.
         others = (count * batch.mean(ratio - 1) - batch.weight * (ratio - 1)) / max(count - 1, 1)
         loss = settings.normalizing_weight * batch.mean(others.detach() * ratio)
-        return super().critic_loss(batch, rho) + onward_loss(batch, self.critics["ratio"], onward, self.restart) + loss
+        return (
+            super().critic_loss(batch, rho) + forward_td_loss(batch, self.critics["ratio"], onward, self.restart) + loss
+        )
 
-    def advantage_of_state(self, batch: Batch) -> Tensor:
+    def centered_value(self, batch: Batch) -> Tensor:
         """The ratio's mean is always 1, so a constant in the values adds nothing to the true gradient.
 
         Clipped ratios and actions beyond the bounds bias its estimate, though, in proportion to that constant.
         """
         value = self.value(batch.obs) - self.mean_value
         if self.settings.center_values:
-            self.mean_value += _FOLLOWING * batch.mean(value)
+            self.mean_value += _RUNNING_MEAN_RATE * batch.mean(value)
         return value
 
     def actor_loss(self, batch: Batch, log_prob: Tensor, emphasis: Tensor, traces: Traces) -> Tensor:
@@ -82,7 +84,7 @@ class GeoffPAC(EmphaticAC):
         gradients = per_sample_gradients(log_prob, weights).T
         with torch.no_grad():
             shift = torch.lerp(traces["last_shift"], traces["shift"], settings.shift_lambda)
-            ascent = (batch.weight * settings.gamma_hat * self.advantage_of_state(batch) * shift).mean(-1)
+            ascent = (batch.weight * settings.gamma_hat * self.centered_value(batch) * shift).mean(-1)
             rho = at_most(self.rho(batch, log_prob), settings.trace_rho_clip)
             traces["last_shift"] = self.interest(batch.obs) * rho * gradients
             # The ratio describes the endless chain of episodes, so no reset cuts this trace.

@@ -37,7 +37,7 @@ def at_most(rho: Tensor, limit: float | None) -> Tensor:
     return rho if limit is None else rho.clamp(max=limit)
 
 
-def onward_loss(batch: Batch, network: nn.Module, onward: Tensor, at_start: Tensor | float) -> Tensor:
+def forward_td_loss(batch: Batch, network: nn.Module, onward: Tensor, at_start: Tensor | float) -> Tensor:
     """For a quantity that flows forward in time: a successor should have `onward`, and a first state `at_start`."""
     goes_on, is_first = ~(batch.terminated | batch.truncated), batch.obs.carry["time"] == 0
     of_start = td_error(network(batch.obs), at_start * torch.ones_like(onward))
@@ -93,7 +93,7 @@ class OffPAC(Agent):
     def make_positive_critic(self) -> nn.Module:
         return nn.Sequential(ValueNetwork(self.make_body(critic=True).init_orthogonal()), nn.Softplus())
 
-    def first_traces(self, streams: int) -> Traces:
+    def initial_traces(self, streams: int) -> Traces:
         return {}
 
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
@@ -107,11 +107,11 @@ class OffPAC(Agent):
         for fresh in experience.rollout.in_turn():
             for _ in range(self.settings.updates_per_round):
                 self.update_critics(self.sample(experience))
-            of_critics = self.update_critics(fresh)
-            of_actor, experience.kept = self.update_actor(
-                fresh, experience.kept or self.first_traces(len(fresh.weight))
+            critic_metrics = self.update_critics(fresh)
+            actor_metrics, experience.kept = self.update_actor(
+                fresh, experience.kept or self.initial_traces(len(fresh.weight))
             )
-            yield of_critics | of_actor
+            yield critic_metrics | actor_metrics
 
     def rho(self, batch: Batch, log_prob: Tensor) -> Tensor:
         """The policy's probability of each action, over the behaviour's."""

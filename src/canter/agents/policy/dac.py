@@ -25,8 +25,8 @@ from canter.maths.distributions import Categorical, Distribution
 from canter.maths.losses import clipped_surrogate, select, standardize, td_error
 from canter.maths.returns import generalized_advantage, lambda_return
 from canter.nets.body import Body
-from canter.nets.ensembles import EnsembleLinear, Rows, ensemble_mlp, orthogonal_members
-from canter.nets.heads import Distributions
+from canter.nets.ensembles import EnsembleHead, EnsembleLinear, ensemble_mlp, orthogonal_members
+from canter.nets.heads import DistributionBuilder
 from canter.nets.layers import Activation, Linear, evaluating, orthogonal
 from canter.nets.options import Options
 
@@ -37,12 +37,12 @@ class OptionActor(nn.Module):
     def __init__(self, body: Body, make_head: Linear, spaces: Spaces, settings: "DAC.Settings") -> None:
         super().__init__()
 
-        def branches(members: int, outputs: int, head: Linear | None = None) -> Rows:
+        def branches(members: int, outputs: int, head: Linear | None = None) -> EnsembleHead:
             widths = [body.features, *settings.hidden, outputs]
             ensemble = ensemble_mlp(members, widths, settings.activation, settings.layer_norm, head=head)
-            return Rows(orthogonal_members(ensemble, last_gain=0.01))
+            return EnsembleHead(orthogonal_members(ensemble, last_gain=0.01))
 
-        self.body, self.distributions, options = body, Distributions(spaces), settings.options
+        self.body, self.distributions, options = body, DistributionBuilder(spaces), settings.options
         self.master, self.endings = branches(1, options), branches(options, 1)
         self.policies = branches(options, spaces.policy_outputs, make_head)
         self.log_std = nn.Parameter(torch.zeros(options, spaces.numbers)) if spaces.numbers else None
@@ -60,7 +60,7 @@ class OptionActor(nn.Module):
 
     def low(self, obs: Obs, option: Tensor) -> Distribution:
         log_std = None if self.log_std is None else select_row(self.log_std.expand(*option.shape, -1, -1), option)
-        return self.distributions.of(select_row(self.policies(self.body(obs)), option), log_std, obs.mask)
+        return self.distributions.build(select_row(self.policies(self.body(obs)), option), log_std, obs.mask)
 
 
 class DAC(Agent):
@@ -167,7 +167,7 @@ class DAC(Agent):
             metrics["entropy"] = batch.mean(policy.entropy())
             loss += metrics["actor_loss"] + metrics["critic_loss"] - settings.entropy_weight * metrics["entropy"]
         self.optimizer.step(loss)
-        return metrics | self.options.measure(batch)
+        return metrics | self.options.usage_metrics(batch)
 
     def inspect(self, obs: Obs) -> dict[str, Tensor]:
         return {"options": self.actor.high(obs).log_probs.exp(), "ending": self.actor.master_and_ending(obs)[1]}

@@ -116,7 +116,7 @@ class OptionCritic(Agent):
         entropy = batch.mean(policy.entropy())
         self.optimizer.step(sum(losses.values()) - self.settings.entropy_weight * entropy)
         mix_targets(self.settings, self.network_target)
-        return losses | {"entropy": entropy} | self.options.measure(batch)
+        return losses | {"entropy": entropy} | self.options.usage_metrics(batch)
 
     def inspect(self, obs: Obs) -> dict[str, Tensor]:
         _, ending, logits = self.network(obs)

@@ -60,10 +60,10 @@ class PPO(ActorCritic):
             for batch in rollout.minibatches(settings.batch_size, **targets):
                 metrics = self.update(batch, experience.random)
                 yield metrics
-                if settings.target_kl and settings.kl_mode == "stop" and not self.is_near(metrics["kl"]):
+                if settings.target_kl and settings.kl_mode == "stop" and not self.is_within_kl_limit(metrics["kl"]):
                     return
 
-    def is_near(self, kl: Tensor) -> Tensor | None:
+    def is_within_kl_limit(self, kl: Tensor) -> Tensor | None:
         return None if self.settings.target_kl is None else kl <= 1.5 * self.settings.target_kl
 
     def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Tensor:
@@ -85,11 +85,11 @@ class PPO(ActorCritic):
         log_ratio = policy.log_prob(batch.action) - batch.extras["log_prob"]
         actor_loss, critic_loss = self.actor_loss(batch, log_ratio), self.critic_loss(batch, value)
         entropy, kl = batch.mean(policy.entropy()), batch.mean(approximate_kl(log_ratio))
-        of_actor, of_critic = actor_loss - settings.entropy_weight * entropy, settings.value_weight * critic_loss
-        near = self.is_near(kl)
+        actor_term, critic_term = actor_loss - settings.entropy_weight * entropy, settings.value_weight * critic_loss
+        within_limit = self.is_within_kl_limit(kl)
         if self.critic_optimizer is None:
-            self.optimizer.step(of_actor + of_critic, when=near)
+            self.optimizer.step(actor_term + critic_term, when=within_limit)
         else:
-            self.optimizer.step(of_actor, when=near)
-            self.critic_optimizer.step(of_critic, when=near if settings.kl_mode == "stop" else None)
+            self.optimizer.step(actor_term, when=within_limit)
+            self.critic_optimizer.step(critic_term, when=within_limit if settings.kl_mode == "stop" else None)
         return {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy, "kl": kl}

@@ -25,7 +25,7 @@ from canter.experience.experience import Experience
 from canter.maths.losses import double_q_value, huber, select, td_error
 from canter.maths.munchausen import munchausen_bonus, soft_value
 from canter.nets.layers import Linear
-from canter.nets.noisy import NoisyLinear, perturbed
+from canter.nets.noisy import NoisyLinear, using_weight_noise
 from canter.nets.target import Target
 
 
@@ -71,7 +71,7 @@ class DQN(QAgent):
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
         if greedy or not self.settings.noisy:
             return super().act(obs, random, greedy)
-        with perturbed(self.q, random):
+        with using_weight_noise(self.q, random):
             return Decision(self.q(obs).argmax(-1))
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
@@ -102,7 +102,7 @@ class DQN(QAgent):
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
-        with perturbed(self, random):
+        with using_weight_noise(self, random):
             losses, priority = self.critic_loss(batch, random)
         loss = batch.mean(losses)
         self.optimizer.step(loss)

@@ -108,7 +108,7 @@ class QUOTA(NStepDQN):
         option_loss = batch.mean(td_error(select(option_q, batch.extras["option"]), returns[..., -1]).square() / 2)
         self.optimizer.step(critic_loss + option_loss if self.settings.options > 1 else critic_loss)
         mix_targets(self.settings, self.q_target)
-        return {"critic_loss": critic_loss, "option_loss": option_loss} | self.options.measure(batch)
+        return {"critic_loss": critic_loss, "option_loss": option_loss} | self.options.usage_metrics(batch)
 
     def inspect(self, obs: Obs) -> dict[str, Tensor]:
         return super().inspect(obs) | {"option_q": self.q.quantiles_and_options(obs)[1]}

@@ -52,7 +52,7 @@ class Updater:
         self._risk = MeanVariance(journal, self._reading, *risk) if settings.risk_aversion else None
         shapings: dict[str, Shaping] = {"risk_aversion": self._risk.shape} if self._risk else {}
         shapings |= {"reward_shaping": config.run.reward_shaping} if config.run.reward_shaping else {}
-        shapings |= {"curiosity": self._curiosity.module.shape} if self._curiosity else {}
+        shapings |= {"curiosity": self._curiosity.module.reward_with_bonus} if self._curiosity else {}
         self._shaper = shaper = Shaper(journal, self._reading, shapings) if shapings else None
         self._replay, self._rollout, reader = None, None, (journal, self._reading, self._generator)
         if isinstance(settings, RolloutSettings):
