@@ -158,7 +158,7 @@ def test_a_stream_that_took_no_step_keeps_its_traces():
 @exact
 @pytest.mark.parametrize(("kind", "name", "onward"), [(COFPAC, "emphasis", 1 + 0.9 * 3 * 2), (GeoffPAC, "ratio", 1.6)])
 def test_a_first_state_is_trained_and_a_last_one_hands_nothing_to_its_successor(kind, name, onward):
-    agent = make(kind, **{"normalizing_weight": 0} if kind is GeoffPAC else {})
+    agent = make(kind, **{"normalization_weight": 0} if kind is GeoffPAC else {})
     pin(agent.critics[name], 4)
     pin(agent.critics_target.network[name], 2)
     endings = {"terminated": torch.zeros(3).bool(), "truncated": torch.tensor([False, False, True])}
@@ -174,7 +174,7 @@ def test_the_normalising_loss_pushes_the_ratio_toward_one_from_both_sides(ratio)
     losses = []
     for weight in (0, 1):
         torch.manual_seed(0)
-        agent = make(GeoffPAC, normalizing_weight=weight)
+        agent = make(GeoffPAC, normalization_weight=weight)
         pin(agent.critics["ratio"], ratio)
         losses.append(agent.critic_loss(carrying(batch_for(agent), time=torch.ones(6)), torch.ones(6)).item())
     assert losses[1] - losses[0] == pytest.approx((ratio - 1) * ratio)

@@ -157,7 +157,7 @@ def on_circles(kind, outer=None, **settings):
     ids=["emphatic-ac", "cof-pac", "geoff-pac-near-behaviour", "geoff-pac-near-policy"],
 )
 def test_only_an_objective_near_the_policys_own_states_finds_the_richer_circle(kind, settings, goes_outer):
-    whole = {"emphasis_lambda": 1, "shift_lambda": 1, "normalizing_weight": 0} if kind is GeoffPAC else {}
+    whole = {"emphasis_lambda": 1, "shift_lambda": 1, "normalization_weight": 0} if kind is GeoffPAC else {}
     policy = on_circles(kind, batch_size=1, **whole | settings).policy
     outer = policy.inspect(0, [True, True])["probabilities"][0]
     assert outer > 0.9 if goes_outer else outer < 0.1

@@ -9,9 +9,9 @@ from canter.agents.settings import AgentSettings
 from canter.core.errors import SettingError
 
 Kind = TypeVar("Kind")
-_MARK = "of acting"
-OfActing = Annotated[Kind, _MARK]
-"""Wraps a setting's type, as in `risk: OfActing[float]`. No stored weight may depend on such a setting."""
+_MARK = "acting only"
+ActingOnly = Annotated[Kind, _MARK]
+"""Wraps a setting's type, as in `risk: ActingOnly[float]`. No stored weight may depend on such a setting."""
 
 
 def acting_settings(settings_class: type[AgentSettings]) -> list[str]:

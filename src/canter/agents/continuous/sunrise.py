@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor, nn
 
-from canter.agents.acting import OfActing
+from canter.agents.acting import ActingOnly
 from canter.agents.continuous.sac import SAC
 from canter.agents.settings import SmallCount
 from canter.agents.targets import mix_targets
@@ -33,10 +33,14 @@ class Sunrise(SAC):
         mask_probability: Share = 0.5  # The chance that a member learns from a transition. One always does.
         backup_temperature: NonNegative = 20.0  # How steeply a target's weight falls as the critics disagree.
         disagreement: Literal["own-action", "each-action"] = "own-action"  # Which next actions critics compare at.
-        exploration: OfActing[Literal["ucb", "random"]] = "ucb"  # The most promising proposal, or a member an episode.
-        optimism: OfActing[NonNegative] = 1.0  # What ucb adds to a proposal's mean value, in deviations.
-        evaluation: OfActing[Literal["mean", "random"]] = "mean"  # The mean action, or a drawn member's draw each step.
-        member: OfActing[Annotated[int, Within(0)] | None] = None  # Only this one acts. They count from 0.
+        exploration: ActingOnly[Literal["ucb", "random"]] = (
+            "ucb"  # The most promising proposal, or a member an episode.
+        )
+        optimism: ActingOnly[NonNegative] = 1.0  # What ucb adds to a proposal's mean value, in deviations.
+        evaluation: ActingOnly[Literal["mean", "random"]] = (
+            "mean"  # The mean action, or a drawn member's draw each step.
+        )
+        member: ActingOnly[Annotated[int, Within(0)] | None] = None  # Only this one acts. They count from 0.
 
         def __post_init__(self) -> None:
             super().__post_init__()

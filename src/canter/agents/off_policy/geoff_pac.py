@@ -30,7 +30,7 @@ class GeoffPAC(EmphaticAC):
         gamma_hat: Annotated[float, Within(0, 0.999)] = 0.2  # From the behaviour's states at 0 to the policy's near 1.
         shift_lambda: Share = 0.6  # How far back the ratio's own gradient is traced.
         ratio_clip: Positive | None = 2.0  # The largest ratio of states in the actor's step.
-        normalizing_weight: NonNegative = 1e-3  # Of the loss that holds the mean of that ratio at 1.
+        normalization_weight: NonNegative = 1e-3  # Of the loss that holds the mean of that ratio at 1.
         center_values: bool = True  # The ratio's gradient is weighted by values less their running mean.
 
     settings: Settings
@@ -63,7 +63,7 @@ class GeoffPAC(EmphaticAC):
         self.restart += _RUNNING_MEAN_RATE * restart_error
         # Each sample is left out of the mean that pushes it, or the push would be biased.
         others = (count * batch.mean(ratio - 1) - batch.weight * (ratio - 1)) / max(count - 1, 1)
-        loss = settings.normalizing_weight * batch.mean(others.detach() * ratio)
+        loss = settings.normalization_weight * batch.mean(others.detach() * ratio)
         return (
             super().critic_loss(batch, rho) + forward_td_loss(batch, self.critics["ratio"], onward, self.restart) + loss
         )

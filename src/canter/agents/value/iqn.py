@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from canter.agents.acting import OfActing
+from canter.agents.acting import ActingOnly
 from canter.agents.value.qr_dqn import QuantileAgent
 from canter.core.errors import SettingError
 from canter.core.random import Random
@@ -29,8 +29,8 @@ class IQN(QuantileAgent):
         hidden: tuple[int, ...] = (64, 64)  # The widths of the hidden layers. The last follows the fraction's entry.
         batch_size: int = 64
         quantiles: Samples = 8  # Fractions drawn for the prediction, and as many for the target.
-        acting_quantiles: OfActing[Samples] = 32  # Fractions over which an action's value is averaged.
-        risk: OfActing[Risk] = 1.0  # Act on this lowest share of returns (CVaR).
+        acting_quantiles: ActingOnly[Samples] = 32  # Fractions over which an action's value is averaged.
+        risk: ActingOnly[Risk] = 1.0  # Act on this lowest share of returns (CVaR).
 
         def __post_init__(self) -> None:
             super().__post_init__()
