@@ -32,7 +32,7 @@ from canter.agents.registry import ALGORITHMS
 from canter.core.random import Random
 from canter.core.records import Obs
 from canter.maths.distributional import midpoints
-from canter.maths.losses import select
+from canter.maths.indexing import select
 from canter.nets.optimizers import Optimizer
 
 pytestmark = pytest.mark.usefixtures("float64")

@@ -6,11 +6,6 @@ from torch import Tensor
 from canter.maths.losses import huber
 
 
-def select_row(table: Tensor, index: Tensor) -> Tensor:
-    """Each sample's row, such as its action's distribution. [..., A, N], [...] -> [..., N]."""
-    return table.gather(-2, index[..., None, None].expand(*index.shape, 1, table.shape[-1]))[..., 0, :]
-
-
 def project(returns: Tensor, probabilities: Tensor, low: float, high: float) -> Tensor:
     """Shares each return's probability between the two atoms beside it, of N from `low` to `high`. All [..., N]."""
     last = returns.shape[-1] - 1

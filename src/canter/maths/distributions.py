@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 
 from canter.core.random import Random
 from canter.core.spaces import Spaces
-from canter.maths.losses import select
+from canter.maths.indexing import select
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 

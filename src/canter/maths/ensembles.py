@@ -1,12 +1,8 @@
 """What keeps the members of an ensemble apart, and what their disagreement says. Members are the last axis, N."""
 
-import torch
 from torch import Tensor
 
-
-def one_hot(index: Tensor, count: int) -> Tensor:
-    """[...] -> [..., count] bool."""
-    return index[..., None] == torch.arange(count, device=index.device)
+from canter.maths.indexing import one_hot
 
 
 def bootstrap_mask(draws: Tensor, probability: float) -> Tensor:

@@ -4,11 +4,7 @@ import torch
 from torch import Tensor
 
 from canter.core.ranks import mean_over_ranks, sum_over_ranks
-
-
-def select(scores: Tensor, action: Tensor) -> Tensor:
-    """The score of each sample's action. [..., A], [...] -> [...]."""
-    return scores.gather(-1, action[..., None])[..., 0]
+from canter.maths.indexing import select
 
 
 def double_q_value(next_q: Tensor, next_q_target: Tensor) -> Tensor:

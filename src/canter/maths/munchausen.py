@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from canter.maths.losses import select
+from canter.maths.indexing import select
 
 
 def munchausen_bonus(q: Tensor, action: Tensor, temperature: float) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from canter.maths.losses import select
+from canter.maths.indexing import select
 
 
 def discounted_sum(term: Tensor, factor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from canter.core.marks import tensor_only
 from canter.core.records import Batch, Metrics
-from canter.maths.losses import select
+from canter.maths.indexing import select
 from canter.maths.masks import ILLEGAL
 from canter.nets.actions import ActionMap
 from canter.nets.body import Body

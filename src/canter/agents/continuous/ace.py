@@ -19,8 +19,8 @@ from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.settings import Positive, Within
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
-from canter.maths.distributional import select_row
-from canter.maths.losses import select, td_error
+from canter.maths.indexing import select, select_row
+from canter.maths.losses import td_error
 from canter.nets.ensembles import EnsembleLinear, ensemble_mlp
 from canter.nets.optimizers import step_together
 from canter.nets.search import LatentModel, SearchNetwork

@@ -18,8 +18,9 @@ from canter.core.schedule import Schedule
 from canter.core.settings import Count, Positive, Within
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
-from canter.maths.distributional import cross_entropy, project, select_row
+from canter.maths.distributional import cross_entropy, project
 from canter.maths.distributions import SquashedGaussian
+from canter.maths.indexing import select_row
 from canter.maths.noise import zeta_steps
 from canter.nets.body import Body
 from canter.nets.critics import CategoricalCritics

@@ -17,8 +17,8 @@ from canter.core.random import Random
 from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.settings import NonNegative, Share, Within
 from canter.core.spaces import Spaces
-from canter.maths.distributional import select_row
-from canter.maths.ensembles import backup_weight, bootstrap_mask, bootstrap_means, one_hot
+from canter.maths.ensembles import backup_weight, bootstrap_mask, bootstrap_means
+from canter.maths.indexing import one_hot, select_row
 from canter.maths.losses import td_error
 from canter.nets.critics import Critics
 from canter.nets.ensembles import EnsembleHead, EnsembleLinear, ensemble_mlp, using_only_member

@@ -12,7 +12,8 @@ from canter.core.errors import SettingError
 from canter.core.random import Random
 from canter.core.records import Batch, Metrics
 from canter.experience.experience import Experience
-from canter.maths.distributional import cross_entropy, project, select_row
+from canter.maths.distributional import cross_entropy, project
+from canter.maths.indexing import select_row
 from canter.nets.values import CategoricalNetwork
 
 

@@ -9,7 +9,8 @@ from canter.agents.value.dqn import DQN
 from canter.core.random import Random
 from canter.core.records import Batch
 from canter.core.settings import Positive, Within
-from canter.maths.distributional import midpoints, quantile_loss, select_row
+from canter.maths.distributional import midpoints, quantile_loss
+from canter.maths.indexing import select_row
 from canter.maths.munchausen import soft_quantiles
 from canter.nets.values import QuantileNetwork
 

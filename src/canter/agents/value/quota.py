@@ -20,8 +20,9 @@ from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.schedule import Schedule
 from canter.core.settings import Settings, Share, Within
 from canter.core.spaces import Spaces
-from canter.maths.distributional import midpoints, quantile_loss, select_row, window_means
-from canter.maths.losses import select, td_error
+from canter.maths.distributional import midpoints, quantile_loss, window_means
+from canter.maths.indexing import select, select_row
+from canter.maths.losses import td_error
 from canter.maths.masks import epsilon_greedy
 from canter.maths.returns import lambda_return, value_on_arrival
 from canter.nets.body import Body
