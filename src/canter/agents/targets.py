@@ -19,8 +19,12 @@ class HardTargetSettings(AgentSettings):
     target_every_steps: Count = 1_000  # Steps between two copies of the network into the target.
     tau: Tau | None = None  # Soft targets instead: the share of the network mixed in after each update.
 
+    @property
+    def has_soft_targets(self) -> bool:
+        return self.tau is not None
+
     def inapplicable(self) -> dict[str, str]:
-        idle = ("target_every_steps",) if self.tau else ()
+        idle = ("target_every_steps",) if self.has_soft_targets else ()
         return super().inapplicable() | dict.fromkeys(idle, "tau makes the target soft; give one of the two")
 
 
@@ -30,8 +34,12 @@ class SoftTargetSettings(AgentSettings):
     tau: Tau = 0.005  # The share of each network mixed into its target after each update.
     target_every_steps: Count | None = None  # Hard targets instead: steps between two whole copies.
 
+    @property
+    def has_soft_targets(self) -> bool:
+        return self.target_every_steps is None
+
     def inapplicable(self) -> dict[str, str]:
-        idle = ("tau",) if self.target_every_steps else ()
+        idle = () if self.has_soft_targets else ("tau",)
         reason = "target_every_steps makes the targets hard; give one of the two"
         return super().inapplicable() | dict.fromkeys(idle, reason)
 
@@ -40,21 +48,16 @@ TargetSettings = HardTargetSettings | SoftTargetSettings
 
 
 def copy_targets(settings: TargetSettings, experience: Experience, *targets: Target) -> None:
-    """Call it as a round of learning begins."""
-    _, period = _share_or_period(settings)
+    """Updates hard targets, if their period has passed. Call it as a round of learning begins."""
+    period = None if settings.has_soft_targets else settings.target_every_steps
     if period is not None and experience.crossed(period):
         for target in targets:
             target.follow()
 
 
 def mix_targets(settings: TargetSettings, *targets: Target) -> None:
-    """Call it as an update ends. It is tensor-only."""
-    tau, _ = _share_or_period(settings)
+    """Updates soft targets. Call it as an update ends. It is tensor-only."""
+    tau = settings.tau if settings.has_soft_targets else None
     if tau is not None:
         for target in targets:
             target.follow(tau)
-
-
-def _share_or_period(settings: TargetSettings) -> tuple[float | None, int | None]:
-    is_soft = settings.tau is not None if isinstance(settings, HardTargetSettings) else not settings.target_every_steps
-    return (settings.tau, None) if is_soft else (None, settings.target_every_steps)

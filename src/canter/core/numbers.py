@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 
 _MULTIPLIERS = {"k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9}
 _LARGEST_WHOLE = 2**63 - 1
@@ -18,7 +18,7 @@ def parse_whole(value: object) -> int:
         number = Decimal(text if multiplier == 1 else text[:-1])
         if abs(number) <= Decimal(_LARGEST_WHOLE) / multiplier and (number * multiplier) % 1 == 0:
             return int(number * multiplier)
-    except (InvalidOperation, ArithmeticError):
+    except ArithmeticError:  # Decimal raises one for text that is no number.
         pass
     raise ValueError("a whole number, such as 5000, 100k, 1M or 1e6")
 

@@ -18,7 +18,7 @@ from canter.core.schedule import Schedule
 
 @dataclass(frozen=True)
 class Within:
-    """The range of a setting, given through `Annotated`. It binds a subclass's overrides too."""
+    """The range of a setting, given through `Annotated`. It still holds where a subclass overrides the setting."""
 
     low: float
     high: float = math.inf
@@ -97,14 +97,16 @@ class Settings:
                     f"Write it as `{name}: {_annotation_for(cls, name, value)} = {value!r}`."
                 )
         dataclass(frozen=True, kw_only=True, init=False)(cls)
-        # So that a `@dataclass(frozen=True)` of the author's own neither fails nor skips the checks.
+        # An author may add `@dataclass(frozen=True)` too. That would fail on a class that has these two methods,
+        # and would replace an inherited `__init__` with one that checks nothing.
         del cls.__setattr__, cls.__delattr__
         cls.__init__ = cls.__init__  # type: ignore[method-assign]
 
     def __init__(self, **values: Any) -> None:
         known = settings_of(type(self))
-        for name in values.keys() - known.keys():
-            raise SettingError(f"There is no setting {name!r}.{suggestion(name, known)}")
+        for name in values:
+            if name not in known:
+                raise SettingError(f"There is no setting {name!r}.{suggestion(name, known)}")
         for name, setting in known.items():
             value = values.get(name, setting.default)
             if value is dataclasses.MISSING:
@@ -123,6 +125,7 @@ class Settings:
 
 
 def settings_of(cls: type[Settings]) -> dict[str, Setting]:
+    """Each setting by its name, with the limits that the class and all its parents put on it."""
     return _read_settings(cast(Any, cls))
 
 

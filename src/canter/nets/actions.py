@@ -80,7 +80,7 @@ class ActionMap(nn.Module):
 
     def forward(self, action: Tensor) -> dict[str, Tensor]:
         count = len(self.spaces.choices)
-        flat = {"choice": self._choices(action) + self.starts} if count else {}
+        flat = {"choice": self.choices(action) + self.starts} if count else {}
         if self.spaces.numbers:
             flat["number"] = (self.centre + self.half_range * action[:, count:]).clamp(self.low, self.high)
         parts, used = {}, dict.fromkeys(flat, 0)
@@ -93,9 +93,10 @@ class ActionMap(nn.Module):
         """Whether every one of these actions is legal."""
         assert self.grid is not None
         legal: Tensor = self.grid(mask, False)
-        return legal.gather(-1, self._choices(action)[..., None]).all()
+        return legal.gather(-1, self.choices(action)[..., None]).all()
 
-    def _choices(self, action: Tensor) -> Tensor:
+    def choices(self, action: Tensor) -> Tensor:
+        """The discrete elements of these actions, each counted from zero. -> [N, K]."""
         count = len(self.spaces.choices)
         if not self.as_index:
             return action[:, :count].long()

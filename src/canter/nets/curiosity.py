@@ -16,11 +16,11 @@ from canter.maths.masks import ILLEGAL
 from canter.nets.actions import ActionMap
 from canter.nets.body import Body
 from canter.nets.layers import evaluating, mlp
-from canter.nets.optimizers import OPTIMIZERS
+from canter.nets.optimizers import Adam
 
 CuriosityKind = Literal["icm", "inverse"]
 WIDTH = 64
-_FORWARD_SHARE = 0.2
+_FORWARD_SHARE = 0.2  # The forward model's share of the loss: the paper's beta.
 
 
 class Curiosity(nn.Module):
@@ -33,30 +33,30 @@ class Curiosity(nn.Module):
         self.body, self.actions, self.weight, self.normalize = body, actions, weight, normalize
         spaces, features = actions.spaces, body.features
         self.inverse = mlp([2 * features, WIDTH], "elu").append(nn.Linear(WIDTH, spaces.policy_outputs))
-        codes = len(spaces.choices) * max(spaces.choices, default=0) + spaces.numbers
+        action_width = len(spaces.choices) * max(spaces.choices, default=0) + spaces.numbers
         self.predictor = None
         if kind == "icm":
-            self.predictor = mlp([features + codes, WIDTH], "elu").append(nn.Linear(WIDTH, features))
-        self.optimizer = OPTIMIZERS["adam"](self.parameters(), lr)
+            self.predictor = mlp([features + action_width, WIDTH], "elu").append(nn.Linear(WIDTH, features))
+        self.optimizer = Adam(self.parameters(), lr)
         self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))
 
     def errors(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Of the inverse model and of the forward model, each [B]."""
         spaces, (features, next_features) = self.actions.spaces, (self.body(batch.obs), self.body(batch.next_obs))
         guess, logits = self.inverse(torch.cat([features, next_features], -1)), sum(spaces.choices)
-        inverse, codes = torch.zeros_like(batch.reward), []
+        inverse, action_inputs = torch.zeros_like(batch.reward), []
         if self.actions.grid is not None:
-            choices = self._choices(batch.action)
+            choices = self.actions.choices(batch.action)
             inverse = inverse - select(self.actions.grid(guess[:, :logits], ILLEGAL).log_softmax(-1), choices).sum(-1)
-            codes.append(nn.functional.one_hot(choices, max(spaces.choices)).flatten(1).to(features.dtype))
+            action_inputs.append(nn.functional.one_hot(choices, max(spaces.choices)).flatten(1).to(features.dtype))
         if spaces.numbers:
             numbers = batch.action[:, len(spaces.choices) :]
             numbers = numbers.clamp(-1, 1) if spaces.bounded else numbers  # As the environment got them.
             inverse = inverse + (guess[:, logits:] - numbers).square().sum(-1)
-            codes.append(numbers)
+            action_inputs.append(numbers)
         if self.predictor is None:
             return inverse, None
-        predicted = self.predictor(torch.cat([features.detach(), *codes], -1))
+        predicted = self.predictor(torch.cat([features.detach(), *action_inputs], -1))
         return inverse, (predicted - next_features.detach()).square().sum(-1) / 2
 
     @tensor_only
@@ -86,9 +86,3 @@ class Curiosity(nn.Module):
             return self.weight * error
         variance = self.moments[2] - self.moments[1].square()
         return self.weight * error * torch.where(variance > 1e-20, variance.rsqrt(), 1.0).to(error.dtype)
-
-    def _choices(self, action: Tensor) -> Tensor:
-        """[B, K], each counted from zero."""
-        parts = self.actions(action)
-        chosen = [parts[part.name].reshape(-1, part.size) for part in self.actions.spaces.parts if part.sizes]
-        return torch.cat(chosen, -1) - self.actions.starts

@@ -17,7 +17,7 @@ _PLANS = {
     "gamma": ((32, 3, 2, 1), (48, 3, 2, 1), (64, 3, 1, 0), (64, 3, 2, 0), (64, 3, 1, 0)),
 }
 _HALVING = (32, 3, 2, 1)
-_MOST_CELLS = 144
+_MOST_CELLS = 144  # "auto" halves a feature map until it has no more positions than this.
 _LARGE_SIDE = 36  # The least that the Nature network takes.
 
 # For each block: channels, kernel, pool window, pool stride, and the pool's padding before and after.
@@ -26,9 +26,9 @@ _HADAMAX_FINE = ((16, 3, 3, 1, (1, 1)),)
 
 
 class ChannelsLastConv2d(nn.Conv2d):
-    """Puts each pixel's channels side by side in its result, and so in all later layers, which is far quicker.
+    """A convolution whose result is channels-last in memory. Later layers keep that layout, and are far quicker in it.
 
-    PyTorch does that for weights that lie so. The image may then stay as it is, which spares compiled code a copy.
+    PyTorch follows the layout of the weights, so only they are rearranged. That spares compiled code copying the image.
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -41,12 +41,9 @@ def convolutions(shape: tuple[int, ...], vision: Vision = "auto", layer_norm: bo
     """With "auto": the Nature network where it fits and a finer one elsewhere, then halving until the map is small."""
     channels, height, width = shape
     large = min(height, width) >= _LARGE_SIDE
-    layers = nn.Sequential()
     if vision == "hadamax":
-        for outputs, *geometry in _HADAMAX if large else _HADAMAX_FINE:
-            layers.append(HadamaxBlock(channels, outputs, *geometry))  # type: ignore[arg-type]
-            channels = outputs
-        return layers.append(nn.Flatten())
+        return _hadamax(channels, large)
+    layers = nn.Sequential()
     plan = list(_PLANS[vision if vision != "auto" else "nature" if large else "fine"])
     while plan or (vision == "auto" and height * width > _MOST_CELLS):
         outputs, kernel, stride, padding = plan.pop(0) if plan else _HALVING
@@ -57,6 +54,14 @@ def convolutions(shape: tuple[int, ...], vision: Vision = "auto", layer_norm: bo
         if layer_norm or vision == "gamma":
             layers.append(ChannelNorm(outputs))
         layers.append(nn.ELU() if vision == "small" else nn.ReLU())
+        channels = outputs
+    return layers.append(nn.Flatten())
+
+
+def _hadamax(channels: int, large: bool) -> nn.Sequential:
+    layers = nn.Sequential()
+    for outputs, kernel, window, stride, pool_padding in _HADAMAX if large else _HADAMAX_FINE:
+        layers.append(HadamaxBlock(channels, outputs, kernel, window, stride, pool_padding))
         channels = outputs
     return layers.append(nn.Flatten())
 
