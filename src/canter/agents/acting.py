@@ -15,7 +15,7 @@ ActingOnly = Annotated[Kind, _MARK]
 
 
 def acting_settings(settings_class: type[AgentSettings]) -> list[str]:
-    """The mark binds a subclass's overrides too."""
+    """The names of the `ActingOnly` settings. One stays so where a subclass overrides it."""
     hints = (typing.get_type_hints(owner, include_extras=True) for owner in settings_class.__mro__)
     return sorted({name for each in hints for name, kind in each.items() if _MARK in getattr(kind, "__metadata__", ())})
 

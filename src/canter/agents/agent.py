@@ -42,6 +42,7 @@ class Agent(nn.Module):
         super().__init__()
         self.spaces, self.given_settings = spaces, settings
         self.schedules = settings.schedules()
+        # In `self.settings`, each schedule is replaced by a tensor that the loop keeps at its current value.
         self.settings, self.scheduled = copy.copy(settings), nn.Module()
         for name, schedule in self.schedules.items():
             # Unlike a buffer, a parameter keeps its identity when the agent changes device.

@@ -48,7 +48,7 @@ def build_agent(agent_class: type[Agent], spaces: Spaces, settings: AgentSetting
 
 
 def _check_hooks(agent_class: type[Agent]) -> None:
-    """A method named like another algorithm's hook, which nothing in this one calls, is an override gone astray."""
+    """Warns of a method that is named like another algorithm's hook but overrides nothing, so is never called."""
     methods = (each for owner in agent_class.__mro__ for each in vars(owner).values() if inspect.isfunction(each))
     called = {name for method in methods for name in names_in(inspect.unwrap(method).__code__)}
     inherited = {name for owner in agent_class.__mro__ if registered_name(owner) for name in dir(owner)}
@@ -58,7 +58,7 @@ def _check_hooks(agent_class: type[Agent]) -> None:
 
 
 def _check_optimizers(agent: Agent, name: str) -> None:
-    """Each of these mistakes would train on without a sign, and learn less or resume wrongly."""
+    """Catches mistakes with optimisers that would otherwise silently learn less or resume wrongly."""
     for attribute, value in vars(agent).items():
         held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
         if not attribute.startswith("_") and any(isinstance(each, Optimizer | torch.optim.Optimizer) for each in held):

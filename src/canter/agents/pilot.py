@@ -20,7 +20,7 @@ class Pilot(nn.Module):
     """Gives an agent its stacked frames, recurrent states and carry, so that no algorithm has to."""
 
     def __init__(self, agent: Agent, *, critics: bool) -> None:
-        """With `critics`, their memory is kept up too, which takes the `critic_only` keys."""
+        """With `critics`, as in training, their recurrent states are carried too. That needs the `critic_only` keys."""
         super().__init__()
         self.agent, self.actions = agent, ActionMap(agent.spaces, agent.takes)
         self.leaves = agent.spaces.leaves if critics else agent.spaces.policy_leaves

@@ -1,4 +1,4 @@
-"""The settings that agents share. Which of these an agent's own derive from says which stores it gets."""
+"""The settings that agents share. An agent gets a rollout, a replay or both by deriving its own from these."""
 
 import math
 from typing import Annotated, Literal
@@ -14,14 +14,14 @@ from canter.nets.memory import MemoryKind
 from canter.nets.optimizers import OptimizerName
 from canter.nets.vision import Vision
 
-Rate = Annotated[Schedule, Within(0)]
+Rate = Annotated[Schedule, Within(0)]  # Any schedule that is never negative: a learning rate, a weight, a deviation.
 Width = Annotated[int, Within(1, 65_536)]
 SmallCount = Annotated[int, Within(1, 256)]
 _MOST_LAYERS = 64
-_OF_MEMORY = ("memory_size", "sequence_steps", "burn_in_steps")
-_OF_CURIOSITY = ("curiosity_weight", "curiosity_lr", "normalize_curiosity")
+_MEMORY_SETTINGS = ("memory_size", "sequence_steps", "burn_in_steps")
+_CURIOSITY_SETTINGS = ("curiosity_weight", "curiosity_lr", "normalize_curiosity")
 NETWORK_SETTINGS = (
-    *("hidden", "activation", "layer_norm", "vision", "encoder", "memory", *_OF_MEMORY),
+    *("hidden", "activation", "layer_norm", "vision", "encoder", "memory", *_MEMORY_SETTINGS),
     *("normalize_obs", "optimizer", "optimizer_eps", "max_grad_norm"),
 )
 
@@ -63,11 +63,11 @@ class AgentSettings(Settings):
         if self.optimizer == "sgd":
             reasons["optimizer_eps"] = "sgd divides by nothing"
         if self.memory is None:
-            reasons |= dict.fromkeys(_OF_MEMORY, 'the agent has no memory; add memory="gru" or "lstm"')
+            reasons |= dict.fromkeys(_MEMORY_SETTINGS, 'the agent has no memory; add memory="gru" or "lstm"')
         if not self.risk_aversion:
             reasons["risk_window"] = "variance is not charged for; add risk_aversion=1"
         if self.curiosity is None:
-            reasons |= dict.fromkeys(_OF_CURIOSITY, 'the agent has no curiosity; add curiosity="icm"')
+            reasons |= dict.fromkeys(_CURIOSITY_SETTINGS, 'the agent has no curiosity; add curiosity="icm"')
         return reasons
 
     @property

@@ -21,7 +21,7 @@ class SupportSettings(AgentSettings):
 
 
 class BoundedRewardScale(RewardScale):
-    """For a narrower grid than the usual scale allows: no discounted sum so far is scaled to more than `bound`."""
+    """Also keeps every discounted sum so far within `bound` once it is scaled, so that it fits a narrow support."""
 
     def __init__(self, bound: float) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class BoundedRewardScale(RewardScale):
 
 
 def warn_if_returns_leave_support(settings: SupportSettings, experience: Experience) -> bool:
-    """Says whether it warned."""
+    """Returns whether it warned, so that an agent can warn only once."""
     (low, high), (lowest, highest) = settings.support, experience.return_range
     margin = (high - low) / 4
     if low - margin <= lowest and highest <= high + margin:

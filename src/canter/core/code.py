@@ -91,8 +91,8 @@ def _importing_from(folder: Path) -> Iterator[None]:
         yield
         return
     for name in _siblings & sys.modules.keys():
-        has_namesake = (folder / f"{name}.py").exists()
-        if has_namesake and not _lies_in(folder, sys.modules[name]):
+        has_same_name = (folder / f"{name}.py").exists()
+        if has_same_name and not _lies_in(folder, sys.modules[name]):
             del sys.modules[name]  # Another folder's `utils` is not this one's.
     known = set(sys.modules)
     sys.path.insert(0, str(folder))

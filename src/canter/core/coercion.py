@@ -102,7 +102,7 @@ def _code(value: Any) -> Any:
         code = load_object(value) if isinstance(value, str) else value
     except CanterError:
         raise
-    except ValueError as error:  # The user's own, which would be taken for a phrase.
+    except ValueError as error:  # Raised by the user's code. Passed on, it would read as what was expected.
         raise SettingError(f"Loading {value} failed with {type(error).__name__}: {error}") from error
     if not callable(code):
         raise ValueError("a class or function, or its name as file.py:name")

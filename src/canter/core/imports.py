@@ -17,6 +17,7 @@ def importing() -> Iterator[None]:
         yield
     finally:
         if gc.get_count()[0] > young + 10_000 and not gc.get_freeze_count():
-            gc.freeze()  # Thawing puts them in the oldest generation, which they would otherwise reach by two searches.
+            # This moves the new objects straight to the oldest generation, which saves two collections of them.
+            gc.freeze()
             gc.unfreeze()
         gc.enable()

@@ -1,4 +1,4 @@
-"""The mark on methods that an engine may compile."""
+"""`tensor_only`, the mark on methods that an engine may compile, and the hooks through which an engine does so."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -12,7 +12,7 @@ from canter.core.arrival import Array
 from canter.core.devices import send
 from canter.core.seeds import derive_generator
 
-_BLOCK = 1024  # Draws made at a time.
+_BLOCK = 1024  # Draws made at a time. Each is a float32, so four bytes.
 
 
 class Random:
@@ -49,7 +49,7 @@ class Random:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for kind, stream in self._streams.items():
-            stream.go_to(state[kind])
+            stream.restore(state[kind])
 
 
 class ProxyRandom(Random):
@@ -66,18 +66,18 @@ class ProxyRandom(Random):
 
 
 class _Stream:
-    """A generator's draws, made a block ahead: acting needs few, and a call of NumPy costs as much as hundreds."""
+    """A generator's draws, buffered: acting needs only a few, and one call of NumPy costs as much as hundreds."""
 
     def __init__(self, generator: np.random.Generator, kind: str) -> None:
         self._generator, self._kind = generator, kind
-        self.go_to(generator.bit_generator.state)
+        self.restore(generator.bit_generator.state)
 
-    def go_to(self, state: Mapping[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any]) -> None:
         self._generator.bit_generator.state = self._before_block = state
         self._block, self._used = b"", 0  # In bytes.
 
     def state(self) -> Mapping[str, Any]:
-        """That of a generator which has drawn only what was used."""
+        """The generator's state, rewound to before the buffered draws that are still unused."""
         if self._used < len(self._block):
             self._generator.bit_generator.state = self._before_block
             self._draw(np.empty(self._used // 4, np.float32))

@@ -15,6 +15,8 @@ class MissingInfoError(SettingError, KeyError):
 
 
 class Info(dict[str, Tensor]):
+    """`batch.info`, whose error for a missing key says how to get it."""
+
     def __missing__(self, key: str) -> Tensor:
         raise MissingInfoError(f"batch.info has no {key!r}. To keep that entry of info, add info_keys=({key!r},).")
 
@@ -26,7 +28,7 @@ class History:
     leaves: dict[str, Tensor]  # [S, B, ...]
     carry: dict[str, Tensor]  # [S, B, ...]: what the agent carried into each observation when it acted.
     linked: Tensor  # [S, B] bool: follows from the one before. Elsewhere memory starts from `carry`.
-    burn_in: int = 0  # This many only refresh the memory, and pass no gradient.
+    burn_in: int = 0  # The first this many steps only refresh the memory, and pass no gradient.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,9 +39,7 @@ class Obs:
     mask: Tensor | None = None  # [..., sum(choices)] bool: which actions are legal.
     carry: dict[str, Tensor] = field(default_factory=dict)  # What the agent carried into each observation.
     history: History | None = None  # With one, memory is recomputed instead of taken from `carry`.
-    position: Tensor | None = (
-        None  # [T, B] or [B]: where in the history each observation lies. None: they are all of it.
-    )
+    position: Tensor | None = None  # [T, B] or [B]: each one's index in the history. None: they are the whole of it.
 
 
 @dataclass(frozen=True, kw_only=True)

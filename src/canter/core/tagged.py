@@ -34,10 +34,12 @@ def tag(value: Any) -> Any:
 
 
 def tag_as_text(value: Any) -> str:
+    """As JSON, with arrays written out."""
     return json.dumps(tag(value), default=lambda a: {"$array": [a.ravel().tolist(), a.dtype.name, a.shape]})
 
 
 def untag(value: Any) -> Any:
+    """The inverse of `tag`, and of `tag_as_text` once its JSON is parsed."""
     try:
         return _untag(value)
     except (TypeError, ValueError, OverflowError) as error:

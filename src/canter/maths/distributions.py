@@ -127,7 +127,7 @@ class SquashedGaussian:
 
 
 def uniform_log_prob(spaces: Spaces, mask: Tensor | None) -> Tensor | float:
-    """Of any action under uniform behaviour: over the legal choices, and over numbers in [-1, 1]. -> [...]."""
+    """The log-probability of any action drawn uniformly from the legal choices and from [-1, 1]. -> [...]."""
     log_density = -spaces.numbers * math.log(2)
     if mask is None:
         return log_density - sum(map(math.log, spaces.choices))

@@ -8,7 +8,7 @@ from canter.maths.indexing import one_hot
 def bootstrap_mask(draws: Tensor, probability: float) -> Tensor:
     """Which members learn from a sample: each with this probability, or if that leaves none, any one of them.
 
-    `draws` are uniform draws, [..., N]. Where one is below the probability, so is the lowest.
+    `draws` are uniform, [..., N]. Always including the lowest changes nothing unless none is below the probability.
     """
     return (draws < probability) | one_hot(draws.argmin(-1), draws.shape[-1])
 

@@ -40,5 +40,5 @@ def uniform_choice(legal: Tensor, random: Random) -> Tensor:
 def epsilon_greedy(q: Tensor, epsilon: Tensor | float, random: Random) -> Tensor:
     """A best action, or with probability `epsilon` any legal one. Ties are broken at random. [..., A] -> [...]."""
     explore = random.uniform(q.shape[:-1]) < epsilon
-    best = ~(q < q.amax(-1, keepdim=True))
+    best = ~(q < q.amax(-1, keepdim=True))  # Unlike ==, this leaves a legal choice when the values are NaN.
     return uniform_choice(is_legal(q) & (best | explore[..., None]), random)

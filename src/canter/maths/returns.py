@@ -35,5 +35,8 @@ def lambda_return(reward: Tensor, discount: Tensor, continues: Tensor, next_valu
 
 
 def value_on_arrival(q: Tensor, ending: Tensor | float, option: Tensor) -> Tensor:
-    """Of going on with an option, or ending it for the best. [..., K], [..., K], [...] -> [...]."""
+    """U of Bacon et al. 2017: the option goes on, or with probability `ending` the best one takes over.
+
+    [..., K], [..., K], [...] -> [...].
+    """
     return select((1 - ending) * q + ending * q.amax(-1, keepdim=True), option)

@@ -52,7 +52,7 @@ class Body(nn.Module):
         shapes = dict(self.inputs.shapes)
         self.encoder = encoder(shapes) if encoder else DefaultEncoder(shapes, images, vision, layer_norm)
         width = self._encoder_width()
-        for layer in self.encoder.modules():  # What its author froze keeps its batch statistics too.
+        for layer in self.encoder.modules():  # A frozen layer's batch statistics must not move either.
             if (weights := list(layer.parameters())) and not any(weight.requires_grad for weight in weights):
                 layer.eval()
         self.embed = mlp([width, memory_size] if memory else [], activation, layer_norm=layer_norm)
@@ -65,7 +65,7 @@ class Body(nn.Module):
         return self.hidden(self._encode(obs.leaves) if self.cell is None else self._encode_with_memory(obs))  # type: ignore[no-any-return]
 
     def next_state(self, obs: Obs) -> Tensor:
-        """What to carry to the next observation."""
+        """The recurrent state to carry to the next observation."""
         assert self.cell is not None
         return self.cell(self._encode(obs.leaves), obs.carry[self.key])  # type: ignore[no-any-return]
 
@@ -76,6 +76,7 @@ class Body(nn.Module):
         return self
 
     def _encode(self, leaves: dict[str, Tensor]) -> Tensor:
+        """Encoders take one batch axis, so the leading axes are flattened for the call."""
         axes = leaves[self.first_leaf.name].dim() - len(self.first_leaf.shape) - 1
         leading = leaves[self.first_leaf.name].shape[:axes]
         rows = {name: leaves[name].flatten(0, axes - 1) for name in self.inputs.shapes}
@@ -83,7 +84,7 @@ class Body(nn.Module):
         return encoded if axes == 1 else encoded.unflatten(0, leading)  # type: ignore[no-untyped-call]
 
     def _encode_with_memory(self, obs: Obs) -> Tensor:
-        """The present beside the memory, so that what needs no memory is learned as fast as without."""
+        """The encoded observation joined to the cell's output, so that what needs no memory is learned as fast."""
         assert self.cell is not None
         if obs.history is None:
             present = self._encode(obs.leaves)

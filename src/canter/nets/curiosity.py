@@ -41,7 +41,7 @@ class Curiosity(nn.Module):
         self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))
 
     def errors(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """Of the inverse model and of the forward model, each [B]."""
+        """The inverse model's error and the forward model's, each [B]."""
         spaces, (features, next_features) = self.actions.spaces, (self.body(batch.obs), self.body(batch.next_obs))
         guess, logits = self.inverse(torch.cat([features, next_features], -1)), sum(spaces.choices)
         inverse, action_inputs = torch.zeros_like(batch.reward), []
@@ -61,7 +61,6 @@ class Curiosity(nn.Module):
 
     @tensor_only
     def reward_with_bonus(self, batch: Batch) -> Tensor:
-        """The steps' rewards, with the bonus."""
         with evaluating(self):
             inverse, forward = self.errors(batch)
         return batch.reward + self._bonus(inverse if forward is None else forward)

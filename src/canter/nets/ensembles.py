@@ -18,6 +18,7 @@ class EnsembleModule(nn.Module):
     member: int | None = None  # Set by `using_only_member`.
 
     def chosen(self, weights: Tensor) -> Tensor:
+        """The weights of the members in use."""
         return weights if self.member is None else weights[self.member : self.member + 1]
 
 

@@ -15,7 +15,7 @@ from canter.nets.layers import orthogonal
 class ValueNetwork(nn.Module):
     """The value of an observation. -> [...]."""
 
-    output = 0
+    output = 0  # Which of the head's outputs is the value.
 
     def __init__(self, body: Body, outputs: int = 1) -> None:
         super().__init__()

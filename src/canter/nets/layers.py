@@ -47,7 +47,7 @@ def orthogonal(module: Module, gain: float = math.sqrt(2)) -> Module:
 
 @contextmanager
 def overriding_attributes(module: nn.Module, kind: type[nn.Module], **attributes: Any) -> Iterator[None]:
-    """In the block, the module's layers of this kind have these attributes in place of their class's."""
+    """In the block, the module's layers of this kind have these attributes. Afterwards the class's defaults apply."""
     layers = [vars(layer) for layer in module.modules() if isinstance(layer, kind)]
     for layer in layers:
         layer.update(attributes)

@@ -11,7 +11,7 @@ from canter.nets.layers import overriding_attributes
 
 
 class NoisyLinear(nn.Linear):
-    """Weights with factorised Gaussian noise inside `using_weight_noise`, and their means elsewhere (Fortunato et al. 2018)."""
+    """Weights with factorised Gaussian noise (Fortunato et al. 2018). Outside `using_weight_noise`, their means."""
 
     def __init__(self, inputs: int, outputs: int, sigma: float = 0.5) -> None:
         super().__init__(inputs, outputs)
@@ -62,4 +62,5 @@ class Dropout(nn.Module):
 
 
 def using_dropout(module: nn.Module, random: Random) -> AbstractContextManager[None]:
+    """In the block, the module's `Dropout` layers are active."""
     return overriding_attributes(module, Dropout, random=random)

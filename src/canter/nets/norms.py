@@ -16,7 +16,7 @@ def feature_shape(width: int, members: int | None) -> tuple[int, ...]:
 
 
 class BatchNorm(nn.Module):
-    """Batch normalisation (Ioffe and Szegedy 2015): by the batch inside `using_batch_statistics`, elsewhere by running statistics.
+    """Batch normalisation (Ioffe and Szegedy 2015). Outside `using_batch_statistics` it uses its running statistics.
 
     It ignores `train()` and `eval()`, since one update passes through the same network in both ways.
     """

@@ -144,8 +144,8 @@ class Adam(SGD):
         self.count.add_(1)
         self.mean.lerp_(gradient + _FLOOR, 1 - self.betas[0])
         self.square.lerp_(gradient.square() + _FLOOR, 1 - self.betas[1])
-        of_mean, of_square = ((1 / (1 - beta**self.count)).to(gradient.dtype) for beta in self.betas)
-        return of_mean * self.mean, (of_square * self.square).sqrt()
+        mean_correction, square_correction = ((1 / (1 - beta**self.count)).to(gradient.dtype) for beta in self.betas)
+        return mean_correction * self.mean, (square_correction * self.square).sqrt()
 
     def direction(self, gradient: Tensor) -> Tensor:
         mean, size = self.moments(gradient)

@@ -22,7 +22,7 @@ class LatentModel(nn.Module):
     def __init__(
         self, latent: int, numbers: int, hidden: Sequence[int], activation: Activation, can_search: bool
     ) -> None:
-        """Without `can_search`, it has only the value."""
+        """Without `can_search`, it has only the value: no reward and no successor."""
         super().__init__()
         widths = [latent + numbers, *hidden]
         self.value_head = mlp(widths, activation).append(nn.Linear(widths[-1], 1))

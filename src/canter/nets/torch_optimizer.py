@@ -24,6 +24,7 @@ class TorchOptimizer(Optimizer):
         self._lend_state()
 
     def _lend_state(self) -> None:
+        """Points the inner optimiser's state at this module's buffers."""
         for (index, key, is_tensor), buffer in zip(self.entries, self.buffers(), strict=True):
             self.inner.state[self.weights[index]][key] = buffer if is_tensor else buffer.item()
 

@@ -57,6 +57,7 @@ class ACE(DeterministicAgent):
         super().__init__(spaces, settings)
         self.network = network = self.make_network()
         self.network_target = Target(network)
+        # The depth of the search in losses. Acting always uses the whole depth.
         self.learned_depth = settings.depth if settings.train_model == "value" else 0
         # The body takes part in both steps, with one set of moments.
         self.body_optimizer = self.make_optimizer(network.body.parameters(), self.critic_lr)
@@ -100,9 +101,8 @@ class ACE(DeterministicAgent):
         model = self.network.model
         loss = td_error(model.reward(latent, batch.action), batch.reward).square()
         if self.settings.train_model == "latent":
-            loss = loss + (model.successor(latent, batch.action) - self.network_target(batch.next_obs)).square().mean(
-                -1
-            )
+            latent_error = model.successor(latent, batch.action) - self.network_target(batch.next_obs)
+            loss = loss + latent_error.square().mean(-1)
         return batch.mean(loss / 2)
 
     @tensor_only
@@ -114,11 +114,8 @@ class ACE(DeterministicAgent):
         losses = {"critic_loss": batch.mean(error.square() / 2)}
         if self.settings.depth:
             losses["model_loss"] = self.model_loss(batch, latent)
-        step_together(
-            self.settings.value_weight * torch.stack([*losses.values()]).sum(),
-            self.body_optimizer,
-            self.critic_optimizer,
-        )
+        loss = self.settings.value_weight * torch.stack([*losses.values()]).sum()
+        step_together(loss, self.body_optimizer, self.critic_optimizer)
         return losses | {"priority": error.abs()}
 
     @tensor_only

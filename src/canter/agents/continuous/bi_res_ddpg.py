@@ -31,9 +31,12 @@ class BiResDDPG(DDPG):
             next_action = self.actor(batch.next_obs)
         weight, form = self.settings.residual_weight, self.settings.residual_form
         backed_up = batch.reward + batch.discount * self.critics(batch.next_obs, next_action)[0]
-        anchor = self.critics_target(batch.obs, batch.action)[0]
+        value_target = self.critics_target(batch.obs, batch.action)[0]
         if form == "bidirectional":
-            return super().critic_loss(batch, error) + weight * batch.mean(td_error(backed_up, anchor).square() / 2)
-        value, (after, before) = self.critics(batch.obs, batch.action)[0], form.split("-")
-        delta = (backed_up if after == "online" else error[0] + value) - (value if before == "online" else anchor)
+            return super().critic_loss(batch, error) + weight * batch.mean(
+                td_error(backed_up, value_target).square() / 2
+            )
+        value, (next_network, network) = self.critics(batch.obs, batch.action)[0], form.split("-")
+        target = backed_up if next_network == "online" else error[0] + value
+        delta = target - (value if network == "online" else value_target)
         return batch.mean(delta.detach() * (weight * backed_up - value))

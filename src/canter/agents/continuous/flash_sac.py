@@ -28,7 +28,7 @@ from canter.nets.ensembles import Ensemble
 from canter.nets.norms import using_batch_statistics
 from canter.nets.unit import UnitLinear, project_weights, unit_trunk
 
-_TARGET_STD = 0.15
+_TARGET_STD = 0.15  # The default target entropy is that of a Gaussian with this deviation.
 _LARGEST_RETURN = 5.0
 
 
@@ -38,13 +38,14 @@ class FlashActor(nn.Module):
         self.body, self.head = body, head
 
     def forward(self, obs: Obs, extra_obs: Obs | None = None) -> SquashedGaussian:
-        """`extra_obs` are further observations, which only share in the batch's statistics."""
+        """`extra_obs` only count toward the batch's statistics: the distribution is that of `obs`."""
         features = self.body(obs)
-        outputs = (
-            self.head(features) if extra_obs is None else self.head(torch.stack([features, self.body(extra_obs)]))[0]
-        )
-        mean, spread = outputs.chunk(2, -1)
-        return SquashedGaussian(mean, -4 + 6 * spread.tanh())
+        if extra_obs is None:
+            outputs = self.head(features)
+        else:
+            outputs = self.head(torch.stack([features, self.body(extra_obs)]))[0]
+        mean, raw_log_std = outputs.chunk(2, -1)
+        return SquashedGaussian(mean, -4 + 6 * raw_log_std.tanh())  # The log deviation lies in (-10, 2).
 
 
 class FlashSAC(SAC):

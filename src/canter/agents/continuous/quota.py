@@ -76,7 +76,7 @@ class QUOTAContinuous(DDPG):
         yield from super().learn(experience)
 
     def target(self, batch: Batch, random: Random) -> Tensor:
-        """Samples of the return, if the mean's actor goes on. [..., N]."""
+        """Samples of the return, with the next action taken by the actor that climbs the mean. [..., N]."""
         next_action = self.actor_target(batch.next_obs)[..., 0, :]
         next_quantiles: Tensor = self.critics_target.network.outputs(batch.next_obs, next_action)[0]
         return batch.reward[..., None] + batch.discount[..., None] * next_quantiles

@@ -94,7 +94,7 @@ class SAC(Agent):
         return batch.mean(self.alpha * log_prob - self.critics(batch.obs, action).amin(0))
 
     def alpha_loss(self, entropy: Tensor) -> Tensor:
-        """Cools when the entropy is above its target, and warms when it is below."""
+        """Lowers the temperature when the entropy is above its target, and raises it when it is below."""
         return self.log_alpha * (entropy - self.target_entropy)
 
     @tensor_only

@@ -107,7 +107,8 @@ class Sunrise(SAC):
         if self.settings.critics_act and not greedy:
             q: Tensor = self.critics(obs, proposals)  # [2N, ..., N]
             return q.mean(0) + self.settings.optimism * q.std(0, correction=0)
-        draws = random.uniform(proposals.shape[:-1])  # The episode's member, once there is one, outbids any lot.
+        # The highest draw picks a member uniformly. Adding 2 keeps the episode's member, once there is one.
+        draws = random.uniform(proposals.shape[:-1])
         return draws + 2 * obs.carry["member"] if "member" in obs.carry and not greedy else draws
 
     def target(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:  # type: ignore[override]

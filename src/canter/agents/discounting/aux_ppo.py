@@ -32,6 +32,7 @@ class AuxPPO(DisPPO):
         yield from super().learn(experience)
 
     def copy_head(self) -> None:
+        """Starts the auxiliary head as the one that acted, whose stored probabilities its ratio divides by."""
         main = self.actor.state_dict()
         self.auxiliary.load_state_dict({name: main[name] for name in self.auxiliary.state_dict()})
 

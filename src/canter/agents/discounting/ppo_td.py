@@ -38,9 +38,9 @@ class PPOTD(PPO):
     @tensor_only
     def target(self, batch: Batch) -> dict[str, Tensor]:
         gamma = self.settings.advantage_gamma
-        return super().target(
-            batch if gamma is None else dataclasses.replace(batch, discount=gamma * ~batch.terminated)
-        )
+        if gamma is not None:
+            batch = dataclasses.replace(batch, discount=gamma * ~batch.terminated)
+        return super().target(batch)
 
     def critic_loss(self, batch: Batch, value: Tensor) -> Tensor:
         """The target is made anew for each minibatch, from the critic as it is."""

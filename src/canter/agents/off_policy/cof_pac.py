@@ -28,8 +28,8 @@ class COFPAC(OffPAC):
 
     def critic_loss(self, batch: Batch, rho: Tensor) -> Tensor:
         """Emphasis flows forward in time: a state has 1, and a discounted share of its predecessor's."""
-        onward = 1 + batch.discount * rho * self.critics_target.network["emphasis"](batch.obs)
-        return super().critic_loss(batch, rho) + forward_td_loss(batch, self.critics["emphasis"], onward, at_start=1.0)
+        next_target = 1 + batch.discount * rho * self.critics_target.network["emphasis"](batch.obs)
+        return super().critic_loss(batch, rho) + forward_td_loss(batch, self.critics["emphasis"], next_target, 1.0)
 
     def emphasis(self, batch: Batch, rho: Tensor, traces: Traces) -> Tensor:
         emphasis: Tensor = self.critics["emphasis"](batch.obs)

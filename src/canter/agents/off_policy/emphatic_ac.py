@@ -29,6 +29,6 @@ class EmphaticAC(OffPAC):
 
     def emphasis(self, batch: Batch, rho: Tensor, traces: Traces) -> Tensor:
         interest, inherited = self.interest(batch.obs), traces["followon"]
-        onward = batch.discount * ~batch.truncated * at_most(rho, self.settings.trace_rho_clip)
-        traces["followon"] = onward * (interest + inherited)
+        decay = batch.discount * ~batch.truncated * at_most(rho, self.settings.trace_rho_clip)
+        traces["followon"] = decay * (interest + inherited)
         return interest + self.settings.emphasis_lambda * inherited

@@ -57,21 +57,21 @@ class GeoffPAC(EmphaticAC):
     def critic_loss(self, batch: Batch, rho: Tensor) -> Tensor:
         settings, ratio, count = self.settings, self.critics["ratio"](batch.obs), batch.weight.numel()
         inherited = at_most(rho, settings.trace_rho_clip) * self.critics_target.network["ratio"](batch.obs)
-        onward = 1 + settings.gamma_hat * (inherited - 1)
-        ended = (batch.terminated | batch.truncated).to(onward.dtype)
-        restart_error = batch.mean(ended * (onward - self.restart)) / batch.mean(ended).clamp(min=1 / count)
+        next_target = 1 + settings.gamma_hat * (inherited - 1)
+        ended = (batch.terminated | batch.truncated).to(next_target.dtype)
+        restart_error = batch.mean(ended * (next_target - self.restart)) / batch.mean(ended).clamp(min=1 / count)
         self.restart += _RUNNING_MEAN_RATE * restart_error
-        # Each sample is left out of the mean that pushes it, or the push would be biased.
+        # This holds the ratio's mean at 1. Each sample is left out of its own estimate of that mean, to avoid bias.
         others = (count * batch.mean(ratio - 1) - batch.weight * (ratio - 1)) / max(count - 1, 1)
-        loss = settings.normalization_weight * batch.mean(others.detach() * ratio)
-        return (
-            super().critic_loss(batch, rho) + forward_td_loss(batch, self.critics["ratio"], onward, self.restart) + loss
-        )
+        mean_loss = settings.normalization_weight * batch.mean(others.detach() * ratio)
+        value_loss = super().critic_loss(batch, rho)
+        return value_loss + forward_td_loss(batch, self.critics["ratio"], next_target, self.restart) + mean_loss
 
     def centered_value(self, batch: Batch) -> Tensor:
-        """The ratio's mean is always 1, so a constant in the values adds nothing to the true gradient.
+        """The value less its running mean, which this also moves.
 
-        Clipped ratios and actions beyond the bounds bias its estimate, though, in proportion to that constant.
+        The ratio's mean is always 1, so a constant in the values adds nothing to the true gradient. But clipped
+        ratios and actions beyond the bounds bias its estimate, in proportion to that constant.
         """
         value = self.value(batch.obs) - self.mean_value
         if self.settings.center_values:
@@ -89,5 +89,6 @@ class GeoffPAC(EmphaticAC):
             traces["last_shift"] = self.interest(batch.obs) * rho * gradients
             # The ratio describes the endless chain of episodes, so no reset cuts this trace.
             traces["shift"] = traces["last_shift"] + settings.gamma_hat * rho * traces["shift"]
+        # The last term is zero, and its gradient is `ascent`.
         flat = nn.utils.parameters_to_vector(weights)
         return super().actor_loss(batch, log_prob, emphasis, traces) - (ascent * (flat - flat.detach())).sum()

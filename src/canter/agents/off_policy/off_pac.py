@@ -37,11 +37,12 @@ def at_most(rho: Tensor, limit: float | None) -> Tensor:
     return rho if limit is None else rho.clamp(max=limit)
 
 
-def forward_td_loss(batch: Batch, network: nn.Module, onward: Tensor, at_start: Tensor | float) -> Tensor:
-    """For a quantity that flows forward in time: a successor should have `onward`, and a first state `at_start`."""
+def forward_td_loss(batch: Batch, network: nn.Module, next_target: Tensor, start_target: Tensor | float) -> Tensor:
+    """TD for a quantity that flows forward in time: fits each successor, and each episode's first state."""
     goes_on, is_first = ~(batch.terminated | batch.truncated), batch.obs.carry["time"] == 0
-    of_start = td_error(network(batch.obs), at_start * torch.ones_like(onward))
-    return batch.mean(goes_on * td_error(network(batch.next_obs), onward).square() + is_first * of_start.square()) / 2
+    start_error = td_error(network(batch.obs), start_target * torch.ones_like(next_target))
+    next_error = td_error(network(batch.next_obs), next_target)
+    return batch.mean(goes_on * next_error.square() + is_first * start_error.square()) / 2
 
 
 class OffPAC(Agent):
@@ -84,7 +85,7 @@ class OffPAC(Agent):
         self.actor_optimizer.max_grad_norm = None  # Clipping would undo the emphasis.
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
-        """A mean that left the bounds would never meet the behaviour's actions again."""
+        """The means are bounded: one that left the bounds would never meet the behaviour's actions again."""
         return BoundedMeans(orthogonal(nn.Linear(features, outputs), gain=0.01), sum(self.spaces.choices))
 
     def make_critics(self) -> dict[str, nn.Module]:
@@ -108,9 +109,8 @@ class OffPAC(Agent):
             for _ in range(self.settings.updates_per_round):
                 self.update_critics(self.sample(experience))
             critic_metrics = self.update_critics(fresh)
-            actor_metrics, experience.kept = self.update_actor(
-                fresh, experience.kept or self.initial_traces(len(fresh.weight))
-            )
+            traces = experience.kept or self.initial_traces(len(fresh.weight))
+            actor_metrics, experience.kept = self.update_actor(fresh, traces)
             yield critic_metrics | actor_metrics
 
     def rho(self, batch: Batch, log_prob: Tensor) -> Tensor:

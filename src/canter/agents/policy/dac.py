@@ -52,13 +52,14 @@ class OptionActor(nn.Module):
         return Categorical(self.master(features)[..., 0, :]), self.endings(features)[..., 0].sigmoid()
 
     def high(self, obs: Obs) -> Categorical:
-        """The previous option goes on, or ends and the master picks. An episode's first step has no previous one."""
+        """The high policy: the previous option, if any, goes on, or it ends and the master picks."""
         master, ending = self.master_and_ending(obs)
         staying = obs.carry["option"] * (1 - ending)
         chances = staying + (1 - staying.sum(-1, keepdim=True)) * master.log_probs.exp()
         return Categorical(chances.clamp(min=1e-30).log())
 
     def low(self, obs: Obs, option: Tensor) -> Distribution:
+        """The low policy: this option's distribution of actions."""
         log_std = None if self.log_std is None else select_row(self.log_std.expand(*option.shape, -1, -1), option)
         return self.distributions.build(select_row(self.policies(self.body(obs)), option), log_std, obs.mask)
 

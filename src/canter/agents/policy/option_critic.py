@@ -99,7 +99,7 @@ class OptionCritic(Agent):
         return lambda_return(batch.reward, batch.discount, batch.continues, on_arrival, trace=1.0)
 
     def ending_loss(self, batch: Batch, q: Tensor, ending: Tensor) -> Tensor:
-        """Makes the previous option, if there is one, less likely to end the more it is better than a fresh choice."""
+        """The termination gradient: the better the previous option is than a fresh choice, the less it should end."""
         value = torch.lerp(q.amax(-1), q.mean(-1), self.settings.epsilon)
         advantage = (q - value[..., None] + self.settings.switching_cost).detach()
         return batch.mean((batch.obs.carry["option"] * ending * advantage).sum(-1))

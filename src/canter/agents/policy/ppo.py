@@ -64,6 +64,7 @@ class PPO(ActorCritic):
                     return
 
     def is_within_kl_limit(self, kl: Tensor) -> Tensor | None:
+        """None if there is no limit."""
         return None if self.settings.target_kl is None else kl <= 1.5 * self.settings.target_kl
 
     def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Tensor:

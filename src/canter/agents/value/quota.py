@@ -88,9 +88,9 @@ class QUOTA(NStepDQN):
 
     @tensor_only
     def target(self, batch: Batch) -> Tensor:
-        """The rewards to the rollout's end, plus each quantile of the action with the best mean there.
+        """n-step returns: one for each quantile, and last the option's own. [T, N, quantiles + 1].
 
-        After those N returns comes the option's own. [T, N_envs, N + 1].
+        The quantiles bootstrap from the action with the best mean, whichever option is active.
         """
         quantiles, option_q = self.q_target.network.quantiles_and_options(batch.next_obs)
         best = self.q.masked(quantiles.mean(-1), batch.next_obs).argmax(-1)
