@@ -17,6 +17,7 @@ from canter.agents import ACE, DDPG, TD3, BiResDDPG
 from canter.core.random import Random
 from canter.envs.puzzles import Gamble, risky_fork
 from canter.experience.risk import MeanVariance
+from canter.nets.ensembles import EnsembleLayerNorm
 from canter.nets.search import SearchNetwork
 
 exact = pytest.mark.usefixtures("float64")
@@ -26,6 +27,13 @@ FORMS = ["bidirectional", "online-online", "target-online", "online-target", "ta
 class UnencodedACE(ACE):
     def make_body(self, hidden):
         return super().make_body(())
+
+
+def test_layer_norm_reaches_every_hidden_layer_of_ace():
+    network = make(ACE, hidden=(4, 8, 8), layer_norm=True).network
+    parts = network.body, network.actors, network.model.value_head, network.model.reward_head
+    norms = [sum(isinstance(each, nn.LayerNorm | EnsembleLayerNorm) for each in part.modules()) for part in parts]
+    assert norms == [1, 2, 2, 2]
 
 
 @exact

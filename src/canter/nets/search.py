@@ -20,14 +20,20 @@ class LatentModel(nn.Module):
     """An action's value, its reward and its successor, all from a latent state."""
 
     def __init__(
-        self, latent: int, numbers: int, hidden: Sequence[int], activation: Activation, can_search: bool
+        self,
+        latent: int,
+        numbers: int,
+        hidden: Sequence[int],
+        activation: Activation,
+        layer_norm: bool,
+        can_search: bool,
     ) -> None:
         """Without `can_search`, it has only the value: no reward and no successor."""
         super().__init__()
         widths = [latent + numbers, *hidden]
-        self.value_head = mlp(widths, activation).append(nn.Linear(widths[-1], 1))
+        self.value_head = mlp(widths, activation, layer_norm=layer_norm).append(nn.Linear(widths[-1], 1))
         if can_search:
-            self.reward_head = mlp(widths, activation).append(nn.Linear(widths[-1], 1))
+            self.reward_head = mlp(widths, activation, layer_norm=layer_norm).append(nn.Linear(widths[-1], 1))
             self.drift, self.effect = nn.Linear(latent, latent), nn.Linear(latent + numbers, latent)
 
     def value(self, latent: Tensor, action: Tensor) -> Tensor:

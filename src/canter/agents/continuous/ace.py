@@ -67,10 +67,9 @@ class ACE(DeterministicAgent):
     def make_network(self) -> SearchNetwork:
         settings, numbers = self.settings, self.spaces.numbers
         body, hidden = self.make_body(settings.hidden[:1]), settings.hidden[1:]
-        actors = ensemble_mlp(
-            settings.actors, [body.features, *hidden, numbers], settings.activation, head=self.make_head
-        )
-        model = LatentModel(body.features, numbers, hidden, settings.activation, can_search=settings.depth > 0)
+        widths, activation, layer_norm = [body.features, *hidden, numbers], settings.activation, settings.layer_norm
+        actors = ensemble_mlp(settings.actors, widths, activation, layer_norm, head=self.make_head)
+        model = LatentModel(body.features, numbers, hidden, activation, layer_norm, can_search=settings.depth > 0)
         return SearchNetwork(body, actors, model, settings.gamma)
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
