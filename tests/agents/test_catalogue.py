@@ -27,6 +27,7 @@ def test_an_entry_agrees_with_its_class(name):
     agent_class = entry.load()
     assert (entry.takes, entry.sees) == (agent_class.takes, agent_class.sees)
     assert entry.class_name in canter.agents.__all__
+    assert entry.class_name in dir(canter.agents)
     assert getattr(canter.agents, entry.class_name) is agent_class
 
 

@@ -83,3 +83,6 @@ else:
             if entry.class_name == name:
                 return entry.load()
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
