@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import gymnasium
 import numpy as np
 import pytest
 from outcomes import StopAt, assert_same_run, differing, final_state, no_stray_warnings
+from subjects import OFF_POLICY
 
 import canter
 
@@ -28,46 +30,64 @@ from subjects import Subject
 import canter
 warnings.simplefilter("error", canter.CanterWarning)
 warnings.filterwarnings("ignore", "All . episodes were identical")
-for subject in {subjects!r}:
+for subject, wishes in {subjects!r}:
     try:
-        subject.train_with_everything(out=str(subject))
+        subject.train_with_everything(out=str(subject), **wishes)
     except Exception as error:
         print(subject, repr(error))
 """
 
 
+def wishes_for(subject):
+    """The off-policy actor-critics update at every step of their environments together, so more of those is quicker."""
+    return {"num_envs": 8, "rollout_steps": 4} if subject.name in OFF_POLICY else {}
+
+
+def train(subject, **wishes):
+    return subject.train_with_everything(**wishes_for(subject) | wishes)
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    return functools.cache(lambda subject: subject.train_with_everything(out=folder / str(subject)))
+    return functools.cache(lambda subject: train(subject, out=folder / str(subject)))
 
 
 @pytest.fixture(scope="module")
-def resumed(selected, tmp_path_factory):
+def stopped(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stopped")
+    return functools.cache(lambda subject: train(subject, out=folder / str(subject), callbacks=[StopAt(HALFWAY)]))
+
+
+@pytest.fixture(scope="module")
+def resumed(selected, stopped, tmp_path_factory):
     """The folder in which one new process has continued everyone's stopped run, and what it said."""
     folder = tmp_path_factory.mktemp("resumed")
     for subject in selected:
-        assert subject.train_with_everything(out=folder / str(subject), callbacks=[StopAt(HALFWAY)]).steps == HALFWAY
+        assert stopped(subject).steps == HALFWAY
+        shutil.copytree(stopped(subject).path, folder / str(subject))
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "random"}
-    command = [sys.executable, "-c", RESUME.format(subjects=selected)]
+    command = [sys.executable, "-c", RESUME.format(subjects=[(each, wishes_for(each)) for each in selected])]
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, check=False)
     return folder, done.stdout + done.stderr
 
 
-def test_same_seed_gives_same_bits(anyone, unbroken):
-    assert unbroken(anyone).metrics["updates"].max() > 1
-    assert_same_run(anyone.train_with_everything().path, unbroken(anyone).path)
+def test_same_seed_gives_same_bits(subject, unbroken):
+    """The test of resuming shows this of every algorithm, since its two runs share only their settings."""
+    assert_same_run(train(subject).path, unbroken(subject).path)
 
 
-def test_another_seed_gives_other_bits(anyone, unbroken):
-    other = anyone.train_with_everything(seed=1, eval_every_steps=0)
-    assert differing(final_state(other.path), final_state(unbroken(anyone).path))
-    assert not other.episodes.equals(unbroken(anyone).episodes)
+def test_another_seed_gives_other_bits(anyone, stopped):
+    other = train(anyone, seed=1, eval_every_steps=0, callbacks=[StopAt(HALFWAY)])
+    assert other.steps == stopped(anyone).steps
+    assert differing(final_state(other.path), final_state(stopped(anyone).path))
+    assert not other.episodes.equals(stopped(anyone).episodes)
 
 
 def test_a_run_resumed_in_a_new_process_equals_the_unbroken_one(anyone, unbroken, resumed):
     folder, output = resumed
     print(output)
+    assert unbroken(anyone).metrics["updates"].max() > 1
     assert_same_run(folder / str(anyone), unbroken(anyone).path)
 
 
