@@ -39,7 +39,7 @@ for subject, wishes in {subjects!r}:
 
 
 def wishes_for(subject):
-    """The off-policy actor-critics update at every step of their environments together, so more of those is quicker."""
+    """The off-policy actor-critics update once for each step of all environments, so twice as many halve the work."""
     return {"num_envs": 8, "rollout_steps": 4} if subject.name in OFF_POLICY else {}
 
 
