@@ -24,6 +24,9 @@ from canter.nets.critics import Critics
 from canter.nets.ensembles import EnsembleHead, EnsembleLinear, ensemble_mlp, using_only_member
 from canter.nets.heads import SquashedPolicyNetwork
 
+Exploration = Literal["ucb", "random"]
+Evaluation = Literal["mean", "random"]
+
 
 class Sunrise(SAC):
     """An ensemble of SAC learners, for bounded continuous actions."""
@@ -33,13 +36,9 @@ class Sunrise(SAC):
         mask_probability: Share = 0.5  # The chance that a member learns from a transition. One always does.
         backup_temperature: NonNegative = 20.0  # How steeply a target's weight falls as the critics disagree.
         disagreement: Literal["own-action", "each-action"] = "own-action"  # Which next actions critics compare at.
-        exploration: ActingOnly[Literal["ucb", "random"]] = (
-            "ucb"  # The most promising proposal, or a member an episode.
-        )
+        exploration: ActingOnly[Exploration] = "ucb"  # The most promising proposal, or one member for each episode.
         optimism: ActingOnly[NonNegative] = 1.0  # What ucb adds to a proposal's mean value, in deviations.
-        evaluation: ActingOnly[Literal["mean", "random"]] = (
-            "mean"  # The mean action, or a drawn member's draw each step.
-        )
+        evaluation: ActingOnly[Evaluation] = "mean"  # The mean action, or a sample from a random member each step.
         member: ActingOnly[Annotated[int, Within(0)] | None] = None  # Only this one acts. They count from 0.
 
         def __post_init__(self) -> None:
