@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+import canter
 from canter.core.errors import FormatError, RunError
 from canter.runs import files
 from canter.runs.files import DamagedFileError, load_tree, replacing, save_tree, write_atomically
@@ -74,6 +75,13 @@ def test_file_is_plain_safetensors_with_ordinary_permissions(path):
     assert load_tree(path, "policy")["weights"]["actor.0.weight"].flags.writeable
     (ordinary := path.with_name("ordinary")).touch()
     assert path.stat().st_mode == ordinary.stat().st_mode
+
+
+def test_a_file_names_its_format_and_the_release_that_wrote_it(path):
+    save_tree(path, TREE, "policy")
+    with safetensors.safe_open(path, "np") as file:
+        label = json.loads(file.metadata()["canter"])
+    assert (label["format"], label["release"]) == (1, canter.__version__)
 
 
 @pytest.mark.parametrize("value", [object(), {1: 2}, np.array(["text"]), {3}])

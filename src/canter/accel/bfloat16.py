@@ -62,7 +62,7 @@ def _rounding(method: Callable[..., Any]) -> Callable[..., Any]:
     return rounding
 
 
-class _Rounding(DispatchMode):
+class _Rounding(DispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         replace = None if kwargs else _REPLACEMENTS.get(op)
         result = replace(*args) if replace and args[0].dtype == torch.float32 else None

@@ -42,7 +42,7 @@ class Memory:
         return np.shares_memory(a.on(elements).numpy(), b.on(elements).numpy())
 
 
-class Recorder(DispatchMode):
+class Recorder(DispatchMode):  # type: ignore[no-untyped-call]
     """Runs each operation for real, and records it. A repeat of an operation reuses the first one's results."""
 
     def __init__(self, admit: Callable[[Tensor], str]) -> None:

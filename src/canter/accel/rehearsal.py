@@ -81,7 +81,7 @@ def _run(function: Callable[..., Any], module: Any, arguments: Nest, device: tor
     return Rehearsal(draws, watch.operations, watch.outside)
 
 
-class _Watch(DispatchMode):
+class _Watch(DispatchMode):  # type: ignore[no-untyped-call]
     """Refuses, before it runs, an operation that would wait for the device or that a replay would not repeat."""
 
     def __init__(self, device: torch.device, state: list[Tensor], arguments: list[Tensor]) -> None:

@@ -17,7 +17,7 @@ import torch
 from canter.core.errors import CanterError, missing_extra
 from canter.runs.export_check import Feed, check_agreement, example_feed
 from canter.runs.export_graph import PolicyGraph, Port
-from canter.runs.files import FORMAT_VERSION, replacing
+from canter.runs.files import format_stamp, replacing
 from canter.runs.loading import load
 from canter.runs.policy import Policy
 from canter.runs.team_policy import TeamPolicy
@@ -143,7 +143,7 @@ def _describe(graph: PolicyGraph, policy: Policy) -> dict[str, Any]:
     )
     team = {"agents": list(policy)} if isinstance(policy, TeamPolicy) else {}
     ports = {"inputs": inputs, "outputs": outputs, "spaces": policy.codec.to_json()}
-    return {"format": FORMAT_VERSION, "sample": graph.sample} | ports | team
+    return format_stamp() | {"sample": graph.sample} | ports | team
 
 
 def _check(data: bytes, graph: PolicyGraph, examples: Feed) -> int:

@@ -1,6 +1,8 @@
 """Atomic writes, and checksummed files that hold a tree of values and arrays."""
 
+import functools
 import hashlib
+import importlib.metadata
 import json
 import os
 import secrets
@@ -36,6 +38,16 @@ class DamagedFileError(FormatError):
 
     def __str__(self) -> str:
         return f"{self.finding} Check the path, or use another copy of the file."
+
+
+def format_stamp() -> dict[str, Any]:
+    """The format and the release that write a file. With the release, a later one can undo a bug of this one."""
+    return {"format": FORMAT_VERSION, "release": _release()}
+
+
+@functools.cache
+def _release() -> str:
+    return importlib.metadata.version("canter")
 
 
 def fields_from(tree: Tree, kind: Any) -> dict[str, Any]:
@@ -129,7 +141,7 @@ def pack_tree(tree: Tree, kind: str) -> PackedTree:
 
     values = without_arrays(tree, [])
     # One metadata entry, because safetensors writes several in a random order.
-    label = {"checksum": _BLANK_CHECKSUM, "format": FORMAT_VERSION, "kind": kind, "tree": values, "arrays": places}
+    label = {"checksum": _BLANK_CHECKSUM, **format_stamp(), "kind": kind, "tree": values, "arrays": places}
     unsigned = safetensors.numpy.save(arrays, {"canter": json.dumps(label, separators=(",", ":"))})
     return PackedTree(hashlib.sha256(unsigned).hexdigest(), unsigned)
 

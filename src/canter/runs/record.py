@@ -35,6 +35,7 @@ class Record:
     fingerprints: dict[str, str]  # Hashes of the user's code.
     versions: dict[str, str]
     ranks: int = 1  # The processes that share the run, under torchrun.
+    masked: bool = False  # Whether any agent was given action masks.
 
     @classmethod
     def from_table(cls, table: Any, path: str | Path) -> "Record":
@@ -54,10 +55,6 @@ class Record:
 
     def as_table(self) -> dict[str, Any]:
         return {"format": FORMAT_VERSION, **asdict(self)}
-
-    @property
-    def masked(self) -> bool:
-        return "; masks #" in self.spaces
 
 
 def write_config(path: Path, stored: Mapping[str, Any], record: Record) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from canter.core.errors import SettingError
-from canter.runs.settings_file import line_of, read_settings_file
+from canter.runs.settings_file import error_at, line_of, read_settings_file
 
 if TYPE_CHECKING:
     from canter.studies.compare import Launch
@@ -43,7 +43,7 @@ def locating_errors(path: str | Path, values: Mapping[str, Any], overrides: Mapp
         quoted = re.search(r"\b(\w+)=|no setting '(\w+)'", str(error))
         key = quoted and (quoted[1] or quoted[2])
         line = line_of(path, key) if key and key in keys else None
-        raise SettingError(f"{path}, line {line}: {error}" if line else f"{path}: {error}") from None
+        raise error_at(path, line, str(error)) from None
 
 
 def _read(path: str | Path, required: _Synonyms, optional: _Synonyms) -> dict[str, Any]:

@@ -46,6 +46,7 @@ def make_record(config: Config, world: World, choices: Choices, fingerprints: di
         fingerprints=fingerprints,
         ranks=launched_ranks(),
         versions=dict(_versions()),
+        masked=any(group.codec.masked for group in world.groups),
     )
 
 
