@@ -1,3 +1,4 @@
+import shutil
 import signal
 from pathlib import Path
 
@@ -91,6 +92,15 @@ def test_ctrl_c_inside_a_call_waits_for_its_end_and_the_run_is_saved(capsys):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert main(["resume", "run"]) == 1
     assert "only your own loop" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_runs_own_config_says_whether_it_had_masks(masked):
+    env, settings = Driver().env, {"masks": True} if masked else {}
+    with canter.Learner("dqn", env.observation_space, env.action_space, out="first", progress=False, **settings):
+        config = shutil.copy("first/config.toml", "copy.toml")
+    with canter.Learner("dqn", env.observation_space, env.action_space, config=config, progress=False) as learner:
+        assert learner.policy.masked == masked
 
 
 def test_masks_that_are_missing_unexpected_or_at_odds_are_explained():
