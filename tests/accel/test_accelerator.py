@@ -241,18 +241,33 @@ def test_buffers_on_numpy_arrays_are_read_and_written_where_they_lie(engine):
         assert action.tolist() == best
 
 
-RUN = """
-import hashlib, os, random, sys, warnings
-import numpy as np, threadpoolctl, torch
+LEARNING = """
+import hashlib, torch
+from torch import nn
 from canter.accel import Accelerator
 from canter.core.marks import tensor_only
 
-class Learner(torch.nn.Sequential):
+class Learner(nn.Sequential):
     @tensor_only
     def update(self, x):
         loss = self(x).logsumexp(-1).square().mean()
         for weight, gradient in zip(self.parameters(), torch.autograd.grad(loss, [*self.parameters()])):
             weight.data.sub_(gradient, alpha=0.01 / 3)
+
+def learn(misalignment, restart):
+    torch.manual_seed(0)
+    learner = Learner(nn.Linear(131, 259), nn.Tanh(), nn.Dropout(), nn.Linear(259, 21))
+    x = torch.empty(130 * 131 + 9)[misalignment:][: 130 * 131].view(130, 131).copy_(torch.randn(130, 131))
+    for step in range(6):
+        engine = Accelerator() if step in (0, restart) else engine
+        with engine:
+            learner.update(x)
+    assert len(engine.programs) == 1
+    return hashlib.sha256(nn.utils.parameters_to_vector(learner.parameters()).detach().numpy()).hexdigest()
+"""
+IN_A_NEW_PROCESS = """
+import os, random, sys, warnings
+import numpy as np, threadpoolctl
 
 def global_state():
     pools = {pool["filepath"]: pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
@@ -260,30 +275,20 @@ def global_state():
     return random.getstate(), np.random.get_state()[1].tolist(), dict(os.environ), warnings.filters[:], pools, validates
 
 torch.set_num_threads(1)
-torch.manual_seed(0)
-nn, misalignment, restart = torch.nn, int(sys.argv[1]), int(sys.argv[2])
-learner = Learner(nn.Linear(131, 259), nn.Tanh(), nn.Dropout(), nn.Linear(259, 21))
-x = torch.empty(130 * 131 + 9)[misalignment:][: 130 * 131].view(130, 131).copy_(torch.randn(130, 131))
-before, engine = global_state(), Accelerator()
-for step in range(6):
-    engine = Accelerator() if step == restart else engine
-    with engine:
-        learner.update(x)
-assert len(engine.programs) == 1 and global_state() == before
+before = global_state()
+print(learn(misalignment=3, restart=3))
+assert global_state() == before
 assert not {"torch._dynamo", "sympy", "scipy"} & set(sys.modules)
-print(hashlib.sha256(nn.utils.parameters_to_vector(learner.parameters()).detach().numpy()).hexdigest())
 """
 
 
 def test_another_process_gets_the_same_bits_and_keeps_its_global_state(tmp_path):
-    """The second has its input at another alignment, and compiles anew halfway, as a resumed run does."""
-    digests = []
-    for misalignment, restart in (("0", "0"), ("3", "3")):
-        env = os.environ | {"PYTHONHASHSEED": restart, "TMPDIR": str(tmp_path)}
-        done = subprocess.run([sys.executable, "-c", RUN, misalignment, restart], env=env, capture_output=True)
-        assert done.returncode == 0, done.stderr.decode()
-        digests.append(done.stdout)
-    assert digests[0] == digests[1]
+    """It has its input at another alignment, and compiles anew halfway, as a resumed run does."""
+    exec(LEARNING, here := {"__name__": __name__})
+    env = os.environ | {"PYTHONHASHSEED": "3", "TMPDIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", LEARNING + IN_A_NEW_PROCESS], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.strip() == here["learn"](misalignment=0, restart=0)
     assert list(tmp_path.iterdir()) == []
 
 

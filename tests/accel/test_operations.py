@@ -297,12 +297,14 @@ def test_operations_equal_pytorch(group):
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_every_entry_of_the_table_has_a_case():
-    met = set()
-    for group in GROUPS:
-        calls, arguments, _ = draw_cases(group)
-        tracer = Tracer(Calls.forward, calls, Inventory(calls), Nest(((arguments,), ())))
-        met |= {node.name.removesuffix("_") for node in tracer.trace().graph.nodes}
-    assert {name for name in set(RULES) - met if not name.startswith("bfloat16")} == set()  # See test_bfloat16.py.
+    missing = {name for name in RULES if not name.startswith("bfloat16")}  # See test_bfloat16.py.
+    cases = [draw_cases(group)[:2] for group in GROUPS]
+    for first in range(ROUNDS):  # One round of each case is usually enough.
+        for every, arguments in cases if missing else ():
+            calls = Calls(every.functions[first::ROUNDS])
+            tracer = Tracer(Calls.forward, calls, Inventory(calls), Nest.of_call((arguments[first::ROUNDS],), {}))
+            missing -= {node.name.removesuffix("_") for node in tracer.trace().graph.nodes}
+    assert missing == set()
 
 
 def test_own_functions_are_accurate_over_all_floats():

@@ -1,9 +1,12 @@
 """Tiny trained runs, for the tests of policies and exports."""
 
+import os
+
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from subjects import without_curve
 
 import canter
 
@@ -28,6 +31,12 @@ class Noise(gymnasium.Env):
         return self.observation_space.sample(), {"action_mask": mask} if self.flags else {}
 
 
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    """These tests write thousands of files, and only a power cut could tell whether they were synced."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
 @pytest.fixture(scope="session")
 def train_briefly(tmp_path_factory):
     """Trains for a few updates: on `env`, or else on noise from these spaces."""
@@ -39,8 +48,9 @@ def train_briefly(tmp_path_factory):
         defaults = {"steps": 32, "num_envs": 1, "hidden": (8,), "batch_size": 8, "preset": "none"}
         quiet = {"eval_every_steps": 0, "compile": "off", "threads": 1, "progress": False, "device": "cpu"}
         out = tmp_path_factory.mktemp("run")
-        return canter.train(
-            algorithm, env or (lambda: Noise(obs, action, flags)), out=out, **defaults | stores | quiet | settings
-        )
+        with without_curve():
+            return canter.train(
+                algorithm, env or (lambda: Noise(obs, action, flags)), out=out, **defaults | stores | quiet | settings
+            )
 
     return train

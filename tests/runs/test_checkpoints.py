@@ -165,6 +165,7 @@ def test_kill_before_each_file_operation_of_a_save(tmp_path):
     script = f"""
 import itertools, os, runpy, shutil, sys
 save_at = runpy.run_path({__file__!r})["save_at"]
+os.fsync = lambda descriptor: None  # A kill loses nothing that the system has been given.
 
 def kill_at(count, events=itertools.count()):
     def hook(event, _):
@@ -175,8 +176,9 @@ def kill_at(count, events=itertools.count()):
 for count in itertools.count():
     shutil.copytree("start", f"killed-{{count}}")
     if os.fork() == 0:
+        store, ring = save_at(f"killed-{{count}}")  # Only loads.
         kill_at(count)
-        save_at(f"killed-{{count}}", 25)
+        store.save(25, {{"step": 25}}, ring.grow(25))
         os._exit(0)
     if not os.WIFSIGNALED(os.wait()[1]):
         break

@@ -97,6 +97,7 @@ def test_a_flip_in_any_byte_and_any_cut_count_as_damage(path):
     for at in range(len(data)):
         flipped = data[:at] + bytes([data[at] ^ 1 << generator.randrange(8)]) + data[at + 1 :]
         for damaged in (flipped, data[:at]):
+            path.unlink()  # Overwriting would wait for the disk.
             path.write_bytes(damaged)
             with pytest.raises(DamagedFileError, match=path.name):
                 load_tree(path, "policy")
