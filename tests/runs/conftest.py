@@ -1,7 +1,5 @@
 """Tiny trained runs, for the tests of policies and exports."""
 
-import os
-
 import gymnasium
 import numpy as np
 import pytest
@@ -29,12 +27,6 @@ class Noise(gymnasium.Env):
     def _look(self):
         mask = (self.np_random.random(self.flags) < 0.5) | (np.arange(self.flags) % 2 == 0)
         return self.observation_space.sample(), {"action_mask": mask} if self.flags else {}
-
-
-@pytest.fixture(autouse=True)
-def _no_waiting_for_the_disk(monkeypatch):
-    """These tests write thousands of files, and only a power cut could tell whether they were synced."""
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture(scope="session")
