@@ -10,6 +10,7 @@ from canter.envs.graphics import headless_backend
 from canter.envs.options import EnvOptions
 from canter.envs.source import EnvSource
 from canter.envs.stepping import open_envs
+from canter.envs.stepping.parcel import pack_registry
 
 SWING_UP = "dm_control/cartpole-swingup-v0"
 MINATAR = ["Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"]
@@ -114,17 +115,32 @@ def test_control_from_pixels_resumes(advance):
 
 def test_control_leaves_the_process_as_it_was_and_says_when_it_cannot_draw():
     script = f"""
-import logging, os
+import logging, os, warnings
 from canter.envs.source import EnvSource
-before = dict(os.environ)
+before = dict(os.environ), list(warnings.filters), []
 env = EnvSource({SWING_UP!r}, dict(pixels=True)).make()
-assert (dict(os.environ), logging.root.handlers) == (before, [])
+EnvSource("dm_control/cheetah-run-v0").make()  # MuJoCo has a note on its model.
+assert (dict(os.environ), warnings.filters, logging.root.handlers) == before
 env.reset()
 """
     result = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | {"MUJOCO_GL": "off"}
     )
     assert "EnvError: dm_control/cartpole-swingup-v0 cannot draw" in result.stderr
+    assert "deprecated" not in result.stderr
+
+
+def test_a_worker_imports_control_only_to_build_one_of_its_ids():
+    EnvSource(SWING_UP)
+    script = f"""
+import sys, gymnasium
+from canter.envs.stepping.parcel import adopt_registry
+adopt_registry(sys.stdin.buffer.read())
+assert "dm_control" not in sys.modules
+assert gymnasium.make({SWING_UP!r}).action_space.shape == (1,)
+"""
+    environment = os.environ | {"MUJOCO_GL": "off"}
+    subprocess.run([sys.executable, "-c", script], input=pack_registry(), env=environment, check=True)
 
 
 @pytest.mark.parametrize("kwargs", [{"action_repeat": 0}, {"pixels": "yes"}, {"camera_id": 9}, {"pixel": True}])

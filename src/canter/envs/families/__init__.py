@@ -128,7 +128,10 @@ def family_of(spec: EnvSpec, env_kwargs: Mapping[str, Any]) -> Family | None:
 
 @contextlib.contextmanager
 def quiet_mujoco() -> Iterator[None]:
-    """Gymnasium's models draw deprecation notes from MuJoCo, which would log them into the working directory."""
+    """Drops MuJoCo's notes on what is deprecated in the stock models.
+
+    MuJoCo would write them to a file in the working directory, or log them once dm_control has been imported.
+    """
     mujoco = sys.modules.get("mujoco")
     if mujoco is None:  # The user's maker may be the first to import it, too late to be silenced.
         log = Path("MUJOCO_LOG.TXT")
@@ -138,7 +141,7 @@ def quiet_mujoco() -> Iterator[None]:
             log.unlink(missing_ok=True)
         return
     handler = mujoco.get_mju_user_warning()
-    mujoco.set_mju_user_warning(handler or (lambda message: None))
+    mujoco.set_mju_user_warning(lambda message: None)
     try:
         yield
     finally:

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import warnings
 from typing import Any
 
 import gymnasium
@@ -20,9 +21,9 @@ _QUADRUPED_CAMERA = 2
 
 
 def _register_ids() -> None:
-    """dm_control settles on a backend as it is imported, and adds a handler to the root logger."""
+    """Importing dm_control fixes its OpenGL backend, adds a root log handler and turns all deprecation warnings on."""
     handlers = list(logging.root.handlers)
-    with offscreen():
+    with offscreen(), warnings.catch_warnings():
         try:
             importlib.import_module("dm_control.mujoco")
         except ImportError:  # The backend is installed but has no driver. States need none.

@@ -1,6 +1,7 @@
 """How code and exceptions travel between a run and its workers. Nothing here is ever stored."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import marshal
@@ -24,8 +25,15 @@ def pack_registry() -> bytes:
     for env_id, spec in gymnasium.registry.items():
         with contextlib.suppress(Exception):  # Most are not needed, and a worker says so if it lacks one that is.
             is_local = isinstance(spec.entry_point, str) and not _importable(spec.entry_point.partition(":")[0])
+            if spec.namespace == "dm_control":
+                # Loading one imports dm_control, which is slow and fixes its OpenGL backend before Canter can choose.
+                spec = dataclasses.replace(spec, entry_point=functools.partial(_call_packed, _dumps(spec.entry_point)))
             specs[env_id] = _dumps(self_contained(spec) if is_local else spec)
     return pickle.dumps(specs)
+
+
+def _call_packed(function: bytes, /, **kwargs: Any) -> Any:
+    return pickle.loads(function)(**kwargs)
 
 
 def adopt_registry(registry: bytes) -> None:
