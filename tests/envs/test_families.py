@@ -55,6 +55,13 @@ def test_minatar_needs_no_plotting_library():
     assert not {"seaborn", "matplotlib"} & set(loaded)
 
 
+@pytest.mark.parametrize("env_id", ["MinAtar/Breakout-v1", SWING_UP])
+def test_a_seed_also_fixes_what_wrappers_draw(env_id):
+    env = EnvSource(env_id).make()
+    first, other, again = ((env.reset(seed=seed), env.np_random.random())[1] for seed in (1, 2, 1))
+    assert first == again != other
+
+
 def test_taxi_brings_its_mask(advance):
     source = EnvSource("Taxi-v4")
     with open_envs(source, EnvOptions(), count=1, seed=0) as envs:

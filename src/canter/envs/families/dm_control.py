@@ -75,6 +75,7 @@ class ControlTask(gymnasium.Env[Any, Array]):
         )
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)  # Wrappers draw from np_random.
         state, _ = self._task.reset(seed=None if seed is None else seed % 2**32)
         return self._observe(state), {}
 

@@ -68,6 +68,9 @@ class MinAtarGame(gymnasium.Env[Array, Any]):
                 raise SettingError(f"env_kwargs has {name}={flag!r}: give true or false.")
         self.render_mode = render_mode
         self._game = _game_class(game)(ramping=difficulty_ramping)
+        # Wrappers draw from np_random. Sharing the game's bits seeds both at once.
+        bits = np.random.MT19937()
+        self._game.random, self.np_random = np.random.RandomState(bits), np.random.Generator(bits)
         self._moves = self._game.minimal_action_set() if use_minimal_action_set else _ALL_ACTIONS
         self._stickiness = sticky_action_prob
         self._move = 0
