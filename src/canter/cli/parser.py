@@ -20,7 +20,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None, **positionals: str) -> None:
         usage = " ".join(["%(prog)s", *map(str.upper, positionals), "[flags]"])
         super().__init__(prog=f"canter {command}", usage=usage, description=description)
-        self._count = self._most = len(positionals)
+        self._required = self._most = len(positionals)
         self._repeated: re.Pattern[str] | None = None
         self._shapes: dict[str, Shape] = {"help": "switch"}
         for name, meaning in positionals.items():
@@ -52,18 +52,18 @@ class Parser(argparse.ArgumentParser):
         known, meanings = settings_of(settings), meanings_of(settings)
         group = self.add_argument_group(title)
         for name in known if names is None else names:
-            setting, flag = known[name], name.replace("_", "-")
+            setting, flag = known[name], flag_of(name)
             default = f" [{show_value(setting.default)}]" if defaults else ""
             meaning = f"{meanings[name]}{default}".replace("%", "%%")
             if self._shapes[name] == "switch":
-                opposite = [f"--no-{flag}"] if setting.default else []
-                group.add_argument(f"--{flag}", *opposite, action="store_true", help=meaning)
+                opposite = [flag_of(f"no_{name}")] if setting.default else []
+                group.add_argument(flag, *opposite, action="store_true", help=meaning)
             else:
-                group.add_argument(f"--{flag}", metavar=placeholder(setting.kind), help=meaning)
+                group.add_argument(flag, metavar=placeholder(setting.kind), help=meaning)
 
     def peek(self, words: Sequence[str]) -> tuple[list[str], list[Flag]]:
-        """A first look, for a command whose further flags depend on what it is given."""
-        return split(words, self._shapes, self._count)
+        """The positionals and flags, unchecked. `canter train` needs the algorithm before it knows all its flags."""
+        return split(words, self._shapes, self._required)
 
     def read(self, words: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
         """The positionals, and only the flags that were typed. Unknown ones are kept, for the settings to refuse."""
@@ -79,9 +79,9 @@ class Parser(argparse.ArgumentParser):
         arguments = self.parse_args(["--", *positionals] if positionals else [])
         typed: dict[str, Any] = {}
         for flag in flags:
-            name, value = self._meaning(flag)
+            name, value = self._name_and_value(flag)
             if name in typed and self._shapes.get(name) == "list":
-                self.error(f"{_spelled(name)} is given twice; put all its values after one")
+                self.error(f"{flag_of(name)} is given twice; put all its values after one")
             both_tables = isinstance(value, dict) and isinstance(typed.get(name), dict)
             typed[name] = typed[name] | value if both_tables else value
         return arguments, typed
@@ -89,32 +89,32 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.format_usage()}error: {message}. See `{self.prog} --help`.\n")
 
-    def _meaning(self, flag: Flag) -> tuple[str, Any]:
+    def _name_and_value(self, flag: Flag) -> tuple[str, Any]:
         name, values, shape = flag.name, flag.values, self._shapes.get(flag.name)
         opposite = name.removeprefix("no_")
         if opposite != name and shape == self._shapes.get(opposite):  # Both are switches, or both are unknown.
             if values and shape:
-                self.error(f"{_spelled(name)} takes no value")
+                self.error(f"{flag_of(name)} takes no value")
             return opposite, "false"
         if not values and shape in (None, "switch"):
             return name, "true"
         if not values:
-            self.error(f"{_spelled(name)} needs a value")
-        return name, _table(name, values) if shape == "table" else ",".join(values)
+            self.error(f"{flag_of(name)} needs a value")
+        return name, _read_pairs(name, values) if shape == "table" else ",".join(values)
 
 
-def _spelled(name: str) -> str:
+def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _table(name: str, words: list[str]) -> dict[str, Any] | str:
+def _read_pairs(name: str, words: list[str]) -> dict[str, Any] | str:
     """Pairs such as `size=8 map=small`. JSON is left for the setting to read."""
     if words[0].lstrip().startswith("{"):
         return " ".join(words)
     pairs = [pair.partition("=") for word in words for pair in re.split(r",\s*(?=[\w.]+=)", word)]
     for key, equals, _ in pairs:
         if not (key and equals):
-            raise SettingError(f"""{_spelled(name)} takes pairs such as size=8, or JSON such as '{{"size": 8}}'.""")
+            raise SettingError(f"""{flag_of(name)} takes pairs such as size=8, or JSON such as '{{"size": 8}}'.""")
     return {key: _literal(text) for key, _, text in pairs}
 
 

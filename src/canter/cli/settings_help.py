@@ -77,7 +77,7 @@ def show_value(value: Any) -> str:
 
 
 def _bare(kind: Any) -> Any:
-    """Without its limits, and without the alternative of None."""
+    """The type without `Annotated` and without `| None`."""
     if typing.get_origin(kind) in (Annotated, typing.Union, types.UnionType):
         return _bare(next(each for each in typing.get_args(kind) if each is not type(None)))
     return kind

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from canter.runs.policy import Policy
     from canter.runs.policy_file import PolicyFile
 
+PATH_HELP = "a run's folder, or a policy.safetensors file"
+
 
 class PolicyOptions(Settings):
     best: bool = False  # Use the best-evaluated policy, and not the final one.
@@ -21,12 +23,12 @@ Options = TypeVar("Options", bound=PolicyOptions)
 
 
 def env_as_code(env: str, is_id: bool) -> dict[str, str]:
-    """Empty if the stored name is safe to build from. Gymnasium imports the module of an id that has a colon."""
+    """`{"env": env}` if building it would run code, else empty. Gymnasium imports the module of an id with a colon."""
     return {} if is_id and ":" not in env else {"env": env}
 
 
 def code_among(values: Mapping[str, Any], known: Mapping[str, Setting]) -> dict[str, str]:
-    """The stored values that would be imported, whatever the file says about them."""
+    """The stored settings that name code to import. A file's own list of those is not trusted."""
     return {
         name: ", ".join(map(str, value)) if isinstance(value, list) else str(value)
         for name, value in values.items()
@@ -36,7 +38,7 @@ def code_among(values: Mapping[str, Any], known: Mapping[str, Setting]) -> dict[
 
 
 def open_policy(path: str, typed: Mapping[str, Any], kind: type[Options]) -> tuple["Policy", "PolicyFile", Options]:
-    """Besides the options of `kind`, flags may name again any code that the user's algorithm was given."""
+    """Loads the policy. Typed flags that are not options of `kind` may name the code in its settings again."""
     from canter.runs.loading import load
     from canter.runs.policy_file import PolicyFile, find_policy_file
 

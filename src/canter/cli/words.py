@@ -26,9 +26,9 @@ def split(words: Sequence[str], shapes: Mapping[str, Shape], positionals: int) -
     A list, a table or an unknown flag takes every word up to the next flag, except those that `positionals` needs.
     """
     flags: list[Flag] = []
-    owners: dict[int, Flag | None] = {}  # By place, for each word that is not a flag.
-    first_values = set()
-    current = None
+    owners: dict[int, Flag | None] = {}  # By each word's place: its flag, or None for a positional.
+    first_values = set()  # The places right after a flag.
+    current = None  # The flag that the next word would belong to.
     for place, word in enumerate(words):
         if word == "--":
             owners |= dict.fromkeys(range(place + 1, len(words)))
@@ -44,6 +44,7 @@ def split(words: Sequence[str], shapes: Mapping[str, Shape], positionals: int) -
         if shape in ("switch", "value"):
             current = None
 
+    # Too few positionals: take words back from the flags, the last first, and a flag's first value only if need be.
     def can_spare(place: int, flag: Flag) -> bool:
         return not (_ONLY_A_VALUE.fullmatch(words[place]) or (place in first_values and flag.name in shapes))
 

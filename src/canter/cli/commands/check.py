@@ -30,7 +30,7 @@ def run(words: Sequence[str]) -> int:
     parser.offer("The environment, as for training", RunSettings, _OF_THE_ENV)
     arguments, typed = parser.read(words)
     valid = [*settings_of(Options), *_OF_THE_ENV]
-    for name in typed.keys() - valid:
+    if name := next((name for name in typed if name not in valid), None):
         raise SettingError(f"check has no setting {name!r}.{suggestion(name, valid)} `canter check --help` lists them.")
     settings = RunSettings(**{name: typed.pop(name) for name in _OF_THE_ENV if name in typed})
     options = Options(**typed)
@@ -54,8 +54,8 @@ def _document(found: Diagnosis, algorithms: list[str]) -> dict[str, Any]:
 
 def _rows(found: Diagnosis, algorithms: list[str]) -> Iterator[tuple[str, str]]:
     for prefix, spaces in found.all_spaces.items():
-        if peers := found.groups.get(prefix[:-1]):
-            yield "group", f"{prefix[:-1]}: {name_some(peers.agents)}"
+        if group := found.groups.get(prefix[:-1]):
+            yield "group", f"{prefix[:-1]}: {name_some(group.agents)}"
         seen = {leaf: _seen(found.scales.get(prefix + leaf.name)) for leaf in spaces.leaves}
         leaves = (f"{leaf.name}: {describe_leaf(leaf)}{scale}" for leaf, scale in seen.items())
         yield "observation", "\n".join(leaves)

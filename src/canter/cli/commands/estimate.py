@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from canter.cli.output import print_json
 from canter.cli.parser import Parser
-from canter.cli.stored import PolicyOptions, open_policy
+from canter.cli.stored import PATH_HELP, PolicyOptions, open_policy
 from canter.core.settings import settings_of
 from canter.offline.estimation import METHODS, Question, estimate
 from canter.offline.fitting import FitSettings
@@ -22,7 +22,7 @@ def run(words: Sequence[str]) -> int:
     parser = Parser(
         "estimate",
         __doc__,
-        path="a run's folder, or a policy.safetensors file",
+        path=PATH_HELP,
         data="a Minari dataset's folder or local id, or a .npz file of columns",
     )
     parser.epilog = f"The methods are {', '.join(METHODS)}."
@@ -31,17 +31,18 @@ def run(words: Sequence[str]) -> int:
     offered = set(settings_of(FitSettings))
     for name, kind in METHODS.items():
         if own := [setting for setting in settings_of(kind.Settings) if setting not in offered]:
-            parser.offer(f"Of {name} and its like", kind.Settings, own, defaults=False)
+            parser.offer(f"Of {name} and related methods", kind.Settings, own, defaults=False)
             offered.update(own)
     arguments, typed = parser.read(words)
 
     # A flag that names one of the policy's own settings is for loading it. The rest are for the methods.
-    trained, of_runs = PolicyFile.read(find_policy_file(arguments.path)), settings_of(RunSettings).keys()
-    ours = settings_of(Options).keys() | ((trained.code | trained.settings).keys() - offered - of_runs)
-    policy, stored, options = open_policy(arguments.path, {name: typed[name] for name in typed.keys() & ours}, Options)
+    trained = PolicyFile.read(find_policy_file(arguments.path))
+    of_policy = (trained.code | trained.settings).keys() - offered - settings_of(RunSettings).keys()
+    of_methods = {name: typed.pop(name) for name in typed.keys() - of_policy - settings_of(Options).keys()}
+    policy, stored, options = open_policy(arguments.path, typed, Options)
     policy = policy if options.agent is None else policy[options.agent]
     asked = {name: getattr(options, name) for name in ("methods", *settings_of(Question))}
-    result = estimate(policy, arguments.data, **asked, **{name: typed[name] for name in typed.keys() - ours})
+    result = estimate(policy, arguments.data, **asked, **of_methods)
     if options.json:
         rows = result.table.to_dict("index")
         print_json(

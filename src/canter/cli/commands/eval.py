@@ -1,20 +1,18 @@
 """Plays whole episodes with a trained policy, by default in the environment that it was trained in."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import field
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from canter.cli.output import print_json, print_rows
-from canter.cli.parser import Parser
-from canter.cli.stored import PolicyOptions, code_among, env_as_code, open_policy
+from canter.cli.parser import Parser, flag_of
+from canter.cli.playing import PlayOptions, choose_env, players
+from canter.cli.stored import PATH_HELP, open_policy
 from canter.core.coercion import Code
 from canter.core.errors import SettingError, warn
-from canter.core.settings import Count, CountOrZero, Share, settings_of
-from canter.envs.curriculum import split_tasks
-from canter.envs.episodes import MAX_EPISODE_STEPS, Players
-from canter.envs.families import known_specs
+from canter.core.settings import Count, Share, settings_of
+from canter.envs.episodes import Players
 from canter.envs.late_reward import with_late_reward
 from canter.envs.source import EnvSource
 from canter.runs.settings import RunSettings
@@ -23,15 +21,6 @@ if TYPE_CHECKING:
     from canter.runs.policy import Policy
     from canter.runs.policy_file import PolicyFile
     from canter.training.evaluating.evaluation import Evaluation
-
-
-class PlayOptions(PolicyOptions):
-    seed: CountOrZero = 0  # Policies that are given the same seed meet the same episodes.
-    max_steps: Count = MAX_EPISODE_STEPS  # An episode that has not ended by then is stopped.
-    env: str | None = None  # Another environment; or the run's again, if it is your own code.
-    env_kwargs: dict[str, Any] = field(default_factory=dict)  # Arguments for building it, on top of the run's.
-    wrappers: tuple[Code, ...] = ()  # The run's wrappers again, or others; "" for none.
-    seats: dict[str, str] = field(default_factory=dict)  # By agent: another run that plays it, or random.
 
 
 class Options(PlayOptions):
@@ -46,18 +35,18 @@ class Options(PlayOptions):
     def __post_init__(self) -> None:
         if self.epsilon and self.dataset is None:
             raise SettingError("--epsilon adds noise to a dataset: name its folder with --dataset.")
-        for flag in ("render", "csv", "seats", "late_reward"):
-            if getattr(self, flag) and self.dataset is not None:
-                raise SettingError(f"--{flag.replace('_', '-')} and --dataset cannot be combined. Leave one out.")
+        for name in ("render", "csv", "seats", "late_reward"):
+            if getattr(self, name) and self.dataset is not None:
+                raise SettingError(f"{flag_of(name)} and --dataset cannot be combined. Leave one out.")
 
 
 def run(words: Sequence[str]) -> int:
-    parser = Parser("eval", __doc__, path="a run's folder, or a policy.safetensors file")
+    parser = Parser("eval", __doc__, path=PATH_HELP)
     parser.offer("Flags", Options)
     arguments, typed = parser.read(words)
 
     policy, stored, options = open_policy(arguments.path, typed, Options)
-    env, env_kwargs = environment(arguments.path, stored, options, typed)
+    env, env_kwargs = choose_env(arguments.path, stored, options, typed)
     result = _play(policy, stored, env, env_kwargs, options)
     if options.json:
         by_agent = {str(agent): returns.tolist() for agent, returns in result.agent_returns.items()}
@@ -111,7 +100,7 @@ def _play(
 
 
 def _table_path(name: str) -> Path:
-    """Checked before the work."""
+    """Refuses a file that must not or cannot be written, before any episode is played."""
     from canter.runs.files import write_error
     from canter.runs.folder import RunFolder
 
@@ -139,39 +128,3 @@ def _evaluate(policy: Players, source: EnvSource, options: Options) -> "Evaluati
         return play_on(window_screen(source.name), policy, source, **given)
     with opened(source) as env:
         return evaluate_on(policy, env, **given)
-
-
-def players(policy: "Policy", options: PlayOptions) -> Players:
-    """The policy, with others in the seats that were given away."""
-    from canter.runs.loading import load
-    from canter.runs.team_policy import TeamPolicy
-    from canter.training.evaluating.seating import RANDOM
-
-    if not options.seats:
-        return policy
-    if not isinstance(policy, TeamPolicy):
-        raise SettingError("--seats is for a policy of several agents, and this one plays alone. Leave it out.")
-    others = {
-        agent: RANDOM if name == RANDOM else load(name, sample=options.sample) for agent, name in options.seats.items()
-    }
-    return {**policy, **others}
-
-
-def environment(
-    path: str, stored: "PolicyFile", options: PlayOptions, typed: Mapping[str, Any]
-) -> tuple[str, dict[str, Any]]:
-    from canter.runs.record import require_code, restore_settings
-
-    known = settings_of(RunSettings)
-    code = stored.code | code_among(stored.settings, known)
-    tasks = split_tasks(stored.env)
-    env = options.env or tasks[-1]
-    if options.env and ":" not in env and (spec := known_specs(env).get(env)):
-        env = spec.id  # PettingZoo's ids have several spellings.
-    # The run's arguments are for the run's environment, from whichever file that now comes.
-    same = env.rpartition(":")[2] in [task.rpartition(":")[2] for task in tasks]
-    needed = {name: code[name] for name in ("wrappers", *["env_kwargs"] * same) if name in code}
-    named = {name: value for name, value in typed.items() if name != "env" or options.env}
-    require_code(env_as_code(stored.env, stored.env_is_id) | needed, named, path)
-    kwargs = known["env_kwargs"].read(restore_settings(stored.settings).get("env_kwargs", {})) if same else {}
-    return env, kwargs | options.env_kwargs

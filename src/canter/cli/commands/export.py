@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import canter
 from canter.cli.output import print_rows
 from canter.cli.parser import Parser
-from canter.cli.stored import PolicyOptions, open_policy
+from canter.cli.stored import PATH_HELP, PolicyOptions, open_policy
 
 
 class Options(PolicyOptions):
@@ -13,9 +13,7 @@ class Options(PolicyOptions):
 
 
 def run(words: Sequence[str]) -> int:
-    parser = Parser(
-        "export", __doc__, path="a run's folder, or a policy.safetensors file", out="the .onnx file to write"
-    )
+    parser = Parser("export", __doc__, path=PATH_HELP, out="the .onnx file to write")
     parser.offer("Flags", Options)
     arguments, typed = parser.read(words)
     policy, _, options = open_policy(arguments.path, typed, Options)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import canter
-from canter.cli.commands.eval import PlayOptions, environment, players
 from canter.cli.output import print_rows
 from canter.cli.parser import Parser
-from canter.cli.stored import open_policy
+from canter.cli.playing import PlayOptions, choose_env, players
+from canter.cli.stored import PATH_HELP, open_policy
 from canter.core.settings import Count, Positive
 
 
@@ -17,14 +17,14 @@ class Options(PlayOptions):
 
 
 def run(words: Sequence[str]) -> int:
-    parser = Parser("record", __doc__, path="a run's folder, or a policy.safetensors file")
+    parser = Parser("record", __doc__, path=PATH_HELP)
     parser.optional("out", "an .mp4 or .gif file; for PNG frames, a folder or a pattern such as frames/%%04d.png")
     parser.epilog = "Without OUT, it writes video.mp4 in the run's folder."
     parser.offer("Flags", Options)
     arguments, typed = parser.read(words)
 
     policy, stored, options = open_policy(arguments.path, typed, Options)
-    env, env_kwargs = environment(arguments.path, stored, options, typed)
+    env, env_kwargs = choose_env(arguments.path, stored, options, typed)
     path = Path(arguments.path).expanduser()
     out = arguments.out or (path if path.is_dir() else path.parent) / "video.mp4"
     result = canter.record(

@@ -6,7 +6,7 @@ from typing import Any
 
 from canter.agents.registry import ALGORITHMS, find_algorithm
 from canter.cli.commands.study import run_and_summarize
-from canter.cli.parser import Parser
+from canter.cli.parser import Parser, flag_of
 from canter.cli.settings_help import agent_groups, run_groups
 from canter.core.errors import SettingError
 from canter.core.settings import Settings, settings_of
@@ -53,8 +53,9 @@ def run(words: Sequence[str]) -> int:
         from canter.studies.compare import Launch
 
         return run_and_summarize(Launch([arguments.algorithm], [arguments.env], typed))
-    for name in sorted(_OF_STUDIES & typed.keys() - settings_of(find_algorithm(arguments.algorithm).Settings).keys()):
-        raise SettingError(f"--{name.replace('_', '-')} is for several runs. Add --seeds N, or leave it out.")
+    of_algorithm = settings_of(find_algorithm(arguments.algorithm).Settings).keys()
+    if misplaced := (_OF_STUDIES & typed.keys()) - of_algorithm:
+        raise SettingError(f"{flag_of(min(misplaced))} is for several runs. Add --seeds N, or leave it out.")
     file = typed.pop("config", None)
     return train_and_summarize(arguments.algorithm, arguments.env, typed, file)
 
