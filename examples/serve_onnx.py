@@ -75,7 +75,9 @@ def assemble(space, parts):
 def find_mask(env, obs, info):
     if isinstance(obs, dict) and "action_mask" in obs:
         return obs["action_mask"]
-    return env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else info.get("action_mask")
+    if "action_mask" not in info and env.has_wrapper_attr("action_masks"):
+        return env.get_wrapper_attr("action_masks")()
+    return info.get("action_mask")
 
 
 def main():

@@ -32,9 +32,11 @@ class ActionField:
 
     @property
     def is_only_cast(self) -> bool:
+        """Whether decoding is no more than a change of dtype."""
         return not self.pinned and (self.part.kind != "number" or np.dtype(self.dtype).kind == "f")
 
     def decoder(self, parts: Mapping[str, Array]) -> Decoder:
+        """It reads `parts` when it is called, so one decoder serves arrays that are refilled in place."""
         batch = parts[self.part.name]
         if self.dtype == "int":
             return batch.item
@@ -43,7 +45,7 @@ class ActionField:
             return lambda index: batch[index, ...].astype(dtype)
         rounded = dtype.kind != "f"
         limits = np.iinfo(dtype) if rounded else np.finfo(np.float32)
-        low, high = _inward(np.array([limits.min], dtype), np.array([limits.max], dtype))
+        low, high = _float32_within(np.array([limits.min], dtype), np.array([limits.max], dtype))
 
         def decode(index: int) -> Array:
             numbers = batch[index].reshape(-1)
@@ -117,7 +119,7 @@ def _field(name: str, space: Space[Any]) -> ActionField:
         if max(sizes) <= MAX_INTEGER_CHOICES:
             return ActionField(ActionPart(name=name, kind="choice", shape=shape, sizes=sizes, starts=starts), dtype)
 
-    low32, high32 = _inward(low, high)
+    low32, high32 = _float32_within(low, high)
     too_narrow = low32 > high32
     high32[too_narrow] = low32[too_narrow]
     low32[~space.bounded_below.ravel() | (low32 <= -FLOAT32_MAX)] = -np.inf
@@ -126,7 +128,7 @@ def _field(name: str, space: Space[Any]) -> ActionField:
     return ActionField(part, dtype, tuple((int(at), low[at].item()) for at in np.flatnonzero(too_narrow)))
 
 
-def _inward(low: Array, high: Array) -> tuple[Array, Array]:
+def _float32_within(low: Array, high: Array) -> tuple[Array, Array]:
     """The nearest float32 bounds that lie within the given ones."""
     with np.errstate(over="ignore"):
         low32, high32 = low.astype(np.float32), high.astype(np.float32)

@@ -9,8 +9,7 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
 from canter.core.errors import SettingError
-from canter.envs.contract import layers
-from canter.envs.families import Env
+from canter.envs.contract import Env, layers
 from canter.envs.masks import find_mask, mask_method
 from canter.envs.random_actions import RandomPolicy
 from canter.envs.source import EnvSource
@@ -27,12 +26,12 @@ def clone_env(env: Env) -> Env:
         for name, value in vars(layer).items():
             is_shared = name in _SHARED or isinstance(value, gymnasium.Space)
             vars(clone)[name] = value if is_shared else copy.deepcopy(value, memo)
-    whole: Env = memo[id(env)]
-    return whole
+    outermost: Env = memo[id(env)]
+    return outermost
 
 
 def check_clonable(source: EnvSource) -> None:
-    """Refuses an environment whose clone steps otherwise than it does, or whose clone's steps disturb it."""
+    """Refuses an environment whose clone steps differently, or shares state with the original."""
     refusal = f"extra_transitions needs copies of {source.name} in the middle of an episode, but "
     with closing(source.make(0)) as copied, closing(source.make(0)) as untouched:
         assert isinstance(copied, gymnasium.Env)

@@ -22,11 +22,11 @@ _MAX_AXES = 31  # NumPy 1 allows 32, and a batch adds one.
 
 
 def to_json(fields: tuple[ObsField, ...], action: ActionNode, masked: bool) -> dict[str, Any]:
-    observation = [{"path": list(field.path), **_plain(field.leaf)} for field in fields]
+    observation = [{"path": list(field.path), **_record_to_json(field.leaf)} for field in fields]
     return {"observation": observation, "action": _node_to_json(action), "masked": masked}
 
 
-def _plain(record: Leaf | ActionPart) -> dict[str, Any]:
+def _record_to_json(record: Leaf | ActionPart) -> dict[str, Any]:
     """JSON has neither tuples nor infinities: a missing bound is null."""
     return {
         name: [item if math.isfinite(item) else None for item in value] if isinstance(value, tuple) else value
@@ -36,7 +36,7 @@ def _plain(record: Leaf | ActionPart) -> dict[str, Any]:
 
 def _node_to_json(node: ActionNode) -> dict[str, Any]:
     if isinstance(node, ActionField):
-        return {**_plain(node.part), "dtype": node.dtype, "pinned": [list(pin) for pin in node.pinned]}
+        return {**_record_to_json(node.part), "dtype": node.dtype, "pinned": [list(pin) for pin in node.pinned]}
     keys = None if node.keys is None else list(node.keys)
     return {"members": [_node_to_json(member) for member in node.members], "keys": keys}
 

@@ -1,11 +1,16 @@
-"""Gymnasium's calling convention, and the words for an environment that breaks it."""
+"""Gymnasium's interface, and the errors and warnings for an environment that breaks it."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
+import gymnasium
 from gymnasium import wrappers
 
 from canter.core.errors import CanterError, EnvError
+
+Env: TypeAlias = gymnasium.Env[Any, Any]
+Step: TypeAlias = tuple[Any, float, bool, bool, dict[str, Any]]  # obs, reward, terminated, truncated, info
 
 _NORMALISERS = {
     wrappers.NormalizeObservation: "normalize_obs",
@@ -19,7 +24,7 @@ def checked_reset(env: Any, seed: Any, where: str, **options: Any) -> tuple[Any,
     try:
         result = env.reset(seed=seed, **options)
     except Exception as error:
-        _locate(error, f"{where}: raised by reset().")
+        _add_note(error, f"{where}: raised by reset().")
         raise
     # A vector environment may give a list of infos.
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | list)):
@@ -35,11 +40,23 @@ def explain_step(error: Exception, where: str) -> None:
             f"{where}: step() returned four values, as in the old Gym API. Return "
             "(obs, reward, terminated, truncated, info): terminated when the task ends, truncated when time runs out."
         ) from None
-    _locate(error, f"{where}: raised by step().")
+    _add_note(error, f"{where}: raised by step().")
 
 
-def _locate(error: Exception, note: str) -> None:
-    if not isinstance(error, CanterError):  # Canter's own name their cause.
+@contextmanager
+def located(where: str, method: str) -> Iterator[None]:
+    """Adds `where` to whatever is raised inside: to the text of an EnvError, or else as a note."""
+    try:
+        yield
+    except EnvError as fault:
+        raise EnvError(f"{where}: {fault}") from None
+    except Exception as error:
+        _add_note(error, f"{where}: raised by {method}().")
+        raise
+
+
+def _add_note(error: Exception, note: str) -> None:
+    if not isinstance(error, CanterError):  # Canter's own errors already say where they arose.
         error.add_note(note)
 
 

@@ -32,7 +32,7 @@ def task_sources(env: Any, env_kwargs: Mapping[str, Any], wrappers: Iterable[Any
 
 
 class Curriculum:
-    """Is stepped as `Envs` is, and keeps one `arrival` for all tasks. Only the current task's environments are open.
+    """Has the interface of `Envs`, with one `arrival` for all tasks. Only the current task's environments are open.
 
     `on_task(source, begins)` is told of each later task: as it begins, or as a resumed run goes back to it.
     """
@@ -50,7 +50,7 @@ class Curriculum:
         on_task: Callable[[EnvSource, bool], object] = lambda source, begins: None,
     ) -> None:
         self._tasks, self._budget, self._on_task = tasks, budget, on_task
-        self.fingerprint = _compare(tasks, options, seed)
+        self.fingerprint = _check_tasks(tasks, options, seed)
         self._open: Callable[[int], Envs] = lambda index: open_envs(
             tasks[index], options, count=count, seed=derive_seed(seed, "task", index), workers=workers, threads=threads
         )
@@ -132,7 +132,7 @@ class Curriculum:
         self.close()
 
     def _due_index(self) -> int:
-        """The last steps may overshoot the budget."""
+        """The task for the present step. Steps beyond the budget belong to the last."""
         return min(self.steps * len(self._tasks) // self._budget, len(self._tasks) - 1)
 
     def _switch(self, index: int, *, begins: bool) -> None:
@@ -147,25 +147,25 @@ class Curriculum:
             ours[...] = theirs
 
 
-def _compare(tasks: Sequence[EnvSource], options: EnvOptions, seed: int) -> str | None:
+def _check_tasks(tasks: Sequence[EnvSource], options: EnvOptions, seed: int) -> str | None:
     """Refuses tasks that one agent cannot share. Returns a hash of their first observations, if those repeat."""
     trials = []
     for task in tasks:
-        # Of two copies, so that a vector environment's own count shows.
+        # Asking for two copies shows whether a vector environment has a count of its own.
         with open_envs(task, options, count=2, seed=seed) as envs:
             trials.append(envs)
-        if _outline(envs) != _outline(trials[0]):
+        if _interface(envs) != _interface(trials[0]):
             raise SettingError(
                 "A curriculum's tasks must have the same spaces, masks and info_keys, and as many copies.\n"
                 f"  {tasks[0].name} has {_describe(trials[0])}\n  {task.name} has {_describe(envs)}\n"
                 "Wrap them to agree (Atari games do with full_action_space in env_kwargs), "
                 "or train on each in a run of its own."
             )
-    prints = [trial.fingerprint for trial in trials]
-    return None if None in prints else hashlib.blake2b(repr(prints).encode(), digest_size=16).hexdigest()
+    fingerprints = [trial.fingerprint for trial in trials]
+    return None if None in fingerprints else hashlib.blake2b(repr(fingerprints).encode(), digest_size=16).hexdigest()
 
 
-def _outline(envs: Envs) -> tuple[Any, ...]:
+def _interface(envs: Envs) -> tuple[Any, ...]:
     return [(group.agents, group.codec.spaces) for group in envs.groups], envs.count, envs.survey.info_shapes
 
 

@@ -40,8 +40,8 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class Peers:
-    """Agents that would share a policy."""
+class GroupSpaces:
+    """Agents that would share a policy, and their spaces."""
 
     agents: tuple[str, ...]
     spaces: Spaces
@@ -53,13 +53,13 @@ class Diagnosis:
 
     name: str
     spaces: Spaces | None = None  # Of a lone agent.
-    groups: dict[str, Peers] = field(default_factory=dict)  # Of several, by name.
+    groups: dict[str, GroupSpaces] = field(default_factory=dict)  # Of several, by name.
     faults: list[str] = field(default_factory=list)  # Each would stop a run; with its remedy.
     warnings: list[str] = field(default_factory=list)  # Each would not; with its remedy.
     legal_share: float | None = None  # Of a mask's flags, on average.
     scales: dict[str, Scale] = field(default_factory=dict)  # By leaf; with several agents, by "group/leaf".
     reward: Scale | None = None
-    seeding_repeats: bool | None = None  # None for an instance, too.
+    seeding_repeats: bool | None = None  # Not tried on an instance.
     resumes_exactly: bool | None = None
     steps: int = 0
     steps_per_second: float | None = None
@@ -69,7 +69,7 @@ class Diagnosis:
 
     @property
     def all_spaces(self) -> dict[str, Spaces]:
-        """Each group's, by what its keys in `scales` begin with."""
+        """The spaces of each group, by the prefix of its keys in `scales`. A lone agent's prefix is empty."""
         return {"": self.spaces} if self.spaces else {f"{name}/": each.spaces for name, each in self.groups.items()}
 
     @property
@@ -100,7 +100,7 @@ def diagnose(source: EnvSource, options: EnvOptions, *, seconds: float = 3.0, ep
 
 def _examine(source: EnvSource, options: EnvOptions, diagnosis: Diagnosis, seconds: float, episodes: int) -> None:
     with open_envs(source, options, count=1, seed=0) as envs:
-        diagnosis.groups = {group.name: Peers(group.agents, group.codec.spaces) for group in envs.survey.team}
+        diagnosis.groups = {group.name: GroupSpaces(group.agents, group.codec.spaces) for group in envs.survey.team}
         diagnosis.spaces = None if diagnosis.groups else envs.codec.spaces
         diagnosis.seeding_repeats = None if source.is_instance else envs.fingerprint is not None
         _play_at_random(envs, diagnosis, seconds, episodes)
@@ -128,7 +128,7 @@ def _play_at_random(envs: Envs, diagnosis: Diagnosis, seconds: float, episodes: 
     while not envs.steps or (time.perf_counter() < deadline and not (len(diagnosis.returns) >= episodes and midway)):
         parts: dict[str, Array] = {}
         for number, ((prefix, spaces), own) in enumerate(groups):
-            _note_scales(own, prefix, diagnosis, legal)
+            _add_scales(own, prefix, diagnosis, legal)
             masks = [None] * len(own.first) if own.mask is None else list(own.mask)
             drawn = [random_parts(spaces, generator, mask) for mask in masks]
             stacked = {part.name: np.concatenate([one[part.name] for one in drawn]) for part in spaces.parts}
@@ -137,7 +137,7 @@ def _play_at_random(envs: Envs, diagnosis: Diagnosis, seconds: float, episodes: 
         began = time.perf_counter()
         envs.step(parts)
         stepping_seconds += time.perf_counter() - began
-        for _, own in groups:  # Each agent's, since a team's may always sum to nothing.
+        for _, own in groups:  # Each agent's reward, since a team's sum is 0 in a zero-sum game.
             if not own.first.all():
                 diagnosis.reward = diagnosis.reward or Scale()
                 diagnosis.reward.add(own.reward[~own.first])
@@ -155,7 +155,7 @@ def _play_at_random(envs: Envs, diagnosis: Diagnosis, seconds: float, episodes: 
         diagnosis.steps, diagnosis.steps_per_second = envs.steps, envs.steps / stepping_seconds
 
 
-def _note_scales(arrival: Arrival, prefix: str, diagnosis: Diagnosis, legal: Scale) -> None:
+def _add_scales(arrival: Arrival, prefix: str, diagnosis: Diagnosis, legal: Scale) -> None:
     rows = np.arange(len(arrival.first)) if arrival.asked is None else np.flatnonzero(arrival.asked)
     if not len(rows):
         return

@@ -8,8 +8,7 @@ from gymnasium.vector import VectorEnv
 
 from canter.core.errors import EnvError, SettingError, warn
 from canter.core.seeds import derive_seed
-from canter.envs.contract import checked_reset, explain_step
-from canter.envs.families import Env
+from canter.envs.contract import Env, checked_reset, explain_step, located
 from canter.envs.masks import mask_method
 from canter.envs.options import EnvOptions
 from canter.envs.random_actions import RandomPolicy
@@ -18,7 +17,7 @@ from canter.envs.seat import Seat
 from canter.envs.slots import FirstSlot
 from canter.envs.source import AnyEnv, spaces_of
 from canter.envs.teams.groups import options_for
-from canter.envs.teams.team import AgentId, Reports, Team, located
+from canter.envs.teams.team import AgentId, Reports, Team
 from canter.envs.trees import name_paths
 
 MAX_EPISODE_STEPS = 100_000

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from canter.core.errors import EnvError
+from canter.envs.contract import Step
 from canter.envs.finite import FiniteMDP, numbers
 from canter.envs.source import EnvSource
 
@@ -35,7 +36,7 @@ class FiniteEnv(gymnasium.Env[Any, Any]):
         self.state = int(self.np_random.choice(self.mdp.states, p=self.mdp.start))
         return self._observe(), {"state": self.state}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> Step:
         if not self.action_space.contains(action):
             raise EnvError(f"{action!r} is not an action of this MDP: choose from 0 to {self.mdp.actions - 1}.")
         mdp, pair = self.mdp, (self.state, int(action))

@@ -23,7 +23,7 @@ def headless_backend() -> str | None:
 
 @contextlib.contextmanager
 def offscreen() -> Iterator[None]:
-    """Simulators read their backend from the environment variables, which are put back afterwards. The user's win."""
+    """Sets the environment variables from which simulators choose a backend, unless the user has, and restores them."""
     before = {name: os.environ.get(name) for name in _VARIABLES}
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")

@@ -13,6 +13,7 @@ from canter.core.coercion import Code
 from canter.core.errors import EnvError, RunError, SettingError
 from canter.envs.actions import ActionField, ActionNode
 from canter.envs.codec import Codec
+from canter.envs.contract import Step
 from canter.envs.options import EnvOptions
 from canter.envs.source import AnyEnv
 
@@ -110,12 +111,13 @@ class _LateRewardWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._rows = [self._leaves(obs)]
         return obs, info
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> Step:
         row = dict(_parts(self._codec.action, action))
         obs, reward, terminated, truncated, info = self.env.step(action)
-        for key in set(self._info_keys) - info.keys():
-            raise EnvError(f"info[{key!r}] is missing. For late_reward, an evaluation needs each of info_keys too.")
-        row |= {f"info/{key}": np.array(info[key], np.float32) for key in self._info_keys}
+        for key in self._info_keys:
+            if key not in info:
+                raise EnvError(f"info[{key!r}] is missing. For late_reward, an evaluation needs each of info_keys too.")
+            row[f"info/{key}"] = np.array(info[key], np.float32)
         self._rows.append(row | self._leaves(obs) | {"reward": float(reward), "terminated": terminated})
         late = 0.0
         if terminated or truncated:

@@ -11,15 +11,14 @@ import numpy as np
 from gymnasium import spaces
 
 from canter.core.errors import SettingError
-from canter.envs.families import Env
+from canter.envs.contract import Env, Step
 from canter.envs.masks import find_mask, mask_method
-from canter.envs.probes import Step
 from canter.envs.random_actions import RandomPolicy
 from canter.envs.source import EnvSource
 
 
 class _Timed(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Counts the steps that an episode has taken."""
+    """Counts an episode's steps in `time`. A subclass changes each step's reward in `reward`."""
 
     def __init__(self, env: Env | str) -> None:
         made = EnvSource(env).make() if isinstance(env, str) else env
@@ -34,11 +33,11 @@ class _Timed(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Step:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        paid = self.pay(float(reward), terminated or truncated)
+        reward = self.reward(float(reward), terminated or truncated)
         self.time += 1
-        return obs, paid, terminated, truncated, info
+        return obs, reward, terminated, truncated, info
 
-    def pay(self, reward: float, ended: bool) -> float:
+    def reward(self, reward: float, ended: bool) -> float:
         return reward
 
 
@@ -55,21 +54,21 @@ class Discounted(_Timed):
         self.gamma = _discount(gamma)
         super().__init__(Flipped(env, gamma) if flipped else env)
 
-    def pay(self, reward: float, ended: bool) -> float:
+    def reward(self, reward: float, ended: bool) -> float:
         return self.gamma**self.time * reward
 
 
 class MeanValue(Discounted):
     """An episode's return is the mean, over its states, of the discounted return from each. For scoring only."""
 
-    def pay(self, reward: float, ended: bool) -> float:
-        counted = reward * (1 - self.gamma ** (self.time + 1)) / (1 - self.gamma)  # By every state so far.
+    def reward(self, reward: float, ended: bool) -> float:
+        counted = reward * (1 - self.gamma ** (self.time + 1)) / (1 - self.gamma)  # In the return of each state so far.
         self._total: float = counted + (self._total if self.time else 0)
         return self._total / (self.time + 1) if ended else 0.0
 
 
 class Excursions(Discounted):
-    """The policy takes over after up to `longest` random steps, through resets, and its return is discounted."""
+    """The policy takes over after up to `longest` random steps, which may span episodes. Its return is discounted."""
 
     def __init__(self, env: Env | str, gamma: float = 0.99, longest: int = 999) -> None:
         if longest < 0:
@@ -79,12 +78,10 @@ class Excursions(Discounted):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = super().reset(seed=seed, options=options)
-        wander, method = (
-            RandomPolicy(self.action_space, int(self.np_random.integers(2**32))),
-            mask_method(self.env, info),
-        )
+        policy = RandomPolicy(self.action_space, int(self.np_random.integers(2**32)))
+        method = mask_method(self.env, info)
         for _ in range(self.np_random.integers(self.longest + 1)):
-            obs, _, terminated, truncated, info = self.env.step(wander(obs, mask=find_mask(obs, info, method)))
+            obs, _, terminated, truncated, info = self.env.step(policy(obs, mask=find_mask(obs, info, method)))
             if terminated or truncated:
                 obs, info = self.env.reset()
         return obs, info
@@ -97,7 +94,7 @@ class Flipped(_Timed):
         self.flips_at = math.floor(math.log(0.05, _discount(gamma)))
         super().__init__(env)
 
-    def pay(self, reward: float, ended: bool) -> float:
+    def reward(self, reward: float, ended: bool) -> float:
         return reward if self.time < self.flips_at else -reward
 
 

@@ -17,7 +17,7 @@ class EnvOptions:
     log_info: tuple[str, ...] = ()  # Entries of `info` that are logged when an episode ends.
     layouts: dict[str, str] = field(default_factory=dict)  # By leaf: overrides the guess of what is an image.
     groups: dict[str, list[Any]] = field(default_factory=dict)  # By name: agents that share a policy.
-    share_policy: bool = True  # So do other agents with equal spaces.
+    share_policy: bool = True  # Agents outside `groups` share a policy if their spaces are equal.
     identity: bool = False  # A shared policy is told which agent it acts for.
 
     def __post_init__(self) -> None:

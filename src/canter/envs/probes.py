@@ -1,7 +1,7 @@
 """Small tasks with known answers, each of which isolates one skill. All raise on an action that is not allowed."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import gymnasium
 import numpy as np
@@ -10,10 +10,8 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 from canter.core.arrival import Array
 from canter.core.errors import SettingError, suggestion
-from canter.envs.families import Env
+from canter.envs.contract import Env, Step
 from canter.envs.trees import KeyPath, name_paths, walk
-
-Step: TypeAlias = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 class Probe(gymnasium.Env[Any, Any]):

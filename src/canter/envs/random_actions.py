@@ -14,6 +14,8 @@ from canter.envs.options import EnvOptions
 
 
 class RandomPolicy:
+    """Unlike `action_space.sample()`, it has a generator of its own and takes masks in any of their forms."""
+
     def __init__(self, action_space: Space[Any], seed: int) -> None:
         self._codec = Codec.from_spaces(Discrete(1), action_space, EnvOptions(), masked=True)  # It observes nothing.
         self._generator = derive_generator(seed, "random policy")

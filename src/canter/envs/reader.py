@@ -67,10 +67,11 @@ def logged_numbers(info: Mapping[str, Any], log_info: tuple[str, ...]) -> dict[s
 
 
 class Reader:
-    """Writes one stream at a time. `write_reset` and `write_step` check everything.
+    """Copies what `reset` and `step` return into one row of `arrival`, and refuses what cannot be learned from.
 
-    Whoever steps many streams calls `put_reset` or `put_step` for each and then `check_finite` once, which is
-    cheaper. Without an `arrival` to write into, each of `info_keys` is one number.
+    `write_reset` and `write_step` check everything. `put_reset` and `put_step` leave out the check that observations
+    are finite, so that a caller with many streams can call `check_finite` once for all. Given no `arrival`, it
+    allocates one, in which each of `info_keys` is one number.
     """
 
     def __init__(
@@ -81,6 +82,7 @@ class Reader:
         self.steps = 0  # For messages.
         self._rows = rows = rows or range(count)  # Other processes may be writing the rest.
         self._write_obs = {row: _obs_writer(codec.fields, arrival, row) for row in rows}
+        self._log_info = options.log_info
         self._expects_no_mask = options.masks and bool(codec.spaces.choices) and not codec.masked
         # A memoryview stores one number in half the time that an array takes.
         self._first: Any = arrival.first.data
@@ -182,6 +184,13 @@ class Reader:
             if not is_finite():
                 self._report_non_finite()
 
+    def episode_info(self, index: int, info: Mapping[str, Any]) -> dict[str, float]:
+        """The numbers to log from the `info` of an episode's last step."""
+        try:
+            return logged_numbers(info, self._log_info)
+        except EnvError as fault:
+            raise self.located(index, fault) from None
+
     def located(self, index: int, fault: EnvError) -> EnvError:
         when = "at the reset after step" if self._first[index] else "at step"
         return EnvError(f"Environment {index}, {when} {self.steps}: {fault}")
@@ -225,7 +234,7 @@ class Reader:
 
 
 def _trusted_dtypes(leaf: Leaf) -> str:
-    """Those whose every value is valid. A float's finiteness is checked later, for all streams at once."""
+    """The codes of the dtypes that need no check of range. Floats are checked later, for all streams at once."""
     return {"float32": "fde?bBhHiIlLqQ", "uint8": "?B" if leaf.kind == "image" else "?", "int64": ""}[leaf.dtype]
 
 
@@ -234,7 +243,7 @@ def _is_array(value: Any, shape: Shape, dtypes: str) -> bool:
 
 
 def _finite_test(block: Array) -> Callable[[], bool]:
-    """Either way is several times cheaper than `np.isfinite(block).all()`."""
+    """A function that does `np.isfinite(block).all()` several times as fast."""
     values = block.reshape(-1)
     if values.size <= _FEW_VALUES:
         view = values.data

@@ -18,6 +18,8 @@ from canter.envs.trees import name_paths, walk
 
 
 class Seat:
+    """Resets the policy if it has a `reset`, and gives it masks if it has a `mask` parameter."""
+
     def __init__(self, policy: Callable[..., Any], observation_space: Space[Any], options: EnvOptions) -> None:
         self._policy = policy
         self._takes_masks = options.masks and "mask" in parameters(policy) and getattr(policy, "masked", True)

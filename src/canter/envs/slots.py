@@ -39,7 +39,9 @@ class FirstSlot(gymnasium.Env[Any, Any]):
             if ended[0]:
                 obs, info = info["final_obs"], info.get("final_info", info)
         elif ended.any() and not ended[0]:
-            restarted: list[tuple[Any, dict[str, Any]]] = [(None, {})] * len(ended)  # Its next action is discarded.
+            restarted: list[tuple[Any, dict[str, Any]]] = [(None, {})] * len(
+                ended
+            )  # A slot that resets ignores its action.
             if self._mode is AutoresetMode.DISABLED:
                 restarted = self._slots(*self._vector.reset(options={"reset_mask": ended}))
             for index in np.flatnonzero(ended):

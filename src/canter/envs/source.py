@@ -16,7 +16,8 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from canter.core.code import describe, load_object
 from canter.core.errors import EnvError, SettingError, suggestion, warn
-from canter.envs.families import Env, Family, family_of, known_specs, quiet_mujoco
+from canter.envs.contract import Env
+from canter.envs.families import Family, family_of, known_specs, quiet_mujoco
 from canter.envs.families.zoo import TeamSpec
 from canter.envs.teams.team import Team, team_class
 
@@ -34,6 +35,7 @@ class EnvSource:
         self.id: str | None = None
         self.first_index = 0  # Added to each copy's `index`, where other processes have the first copies.
         self._family: Family | None = None
+        # To notice a maker that returns one object twice.
         self._made: weakref.WeakValueDictionary[int, AnyEnv] = weakref.WeakValueDictionary()
 
         if isinstance(env, str):
@@ -46,16 +48,16 @@ class EnvSource:
                 self._family.require(env.id)
             with _explaining_imports(env):
                 # Canter's own checks replace Gymnasium's, which cost time at every step.
-                env = dataclasses.replace(self_contained(env), disable_env_checker=True, order_enforce=False)
-            # A class that passes its keywords on may say to what.
-            taker = getattr(env.entry_point, "keywords_of", env.entry_point)
-            of_make = () if isinstance(env, TeamSpec) else ("max_episode_steps",)
-            _check_kwargs(self.name, taker, {**env.kwargs, **self.env_kwargs}, also=of_make)
+                env = dataclasses.replace(with_loaded_entry_point(env), disable_env_checker=True, order_enforce=False)
+            # A class that passes its keywords on can name, in `keywords_of`, what finally takes them.
+            receiver = getattr(env.entry_point, "keywords_of", env.entry_point)
+            taken_by_make = () if isinstance(env, TeamSpec) else ("max_episode_steps",)
+            _check_kwargs(self.name, receiver, {**env.kwargs, **self.env_kwargs}, allowed=taken_by_make)
         elif self.is_instance:
             if self.env_kwargs:
                 raise SettingError("env_kwargs cannot apply to an environment that is already built: pass its class.")
             self.name = env.spec.id if getattr(env, "spec", None) else describe(env.unwrapped)
-            env = self._finish(env)
+            env = self._wrap_and_check(env)
         elif callable(env):
             self.name = describe(env.func if isinstance(env, functools.partial) else env)
             _check_kwargs(self.name, env, self.env_kwargs, supplied=() if _is_plain_class(env) else ("num_envs",))
@@ -110,7 +112,7 @@ class EnvSource:
                 "Build a new one in each call, or pass the instance itself."
             )
         self._made[id(env.unwrapped)] = env.unwrapped
-        return self._finish(env)
+        return self._wrap_and_check(env)
 
     def _from_spec(self, kwargs: dict[str, Any]) -> Any:
         with _explaining_imports(self.maker):
@@ -127,7 +129,7 @@ class EnvSource:
             raise _not_an_env(f"{self.name} returned {env!r:.80}")
         return env
 
-    def _finish(self, env: Any) -> AnyEnv:
+    def _wrap_and_check(self, env: Any) -> AnyEnv:
         for wrapper in self.wrappers:
             env = wrapper(env)
             if not _is_env(env):
@@ -155,14 +157,14 @@ class EnvSource:
 
 
 def spaces_of(env: Env | VectorEnv) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
-    """Of one observation and of one action, in a vector environment too."""
+    """The observation space and the action space; in a vector environment, those of one slot."""
     if isinstance(env, VectorEnv):
         return env.single_observation_space, env.single_action_space
     return env.observation_space, env.action_space
 
 
-def self_contained(spec: EnvSpec) -> EnvSpec:
-    """The spec with its entry point loaded, so that a worker need not be able to import it."""
+def with_loaded_entry_point(spec: EnvSpec) -> EnvSpec:
+    """The entry point then travels by value, so a worker need not be able to import it."""
     if not isinstance(spec.entry_point, str):
         return spec
     creator: Any = load_env_creator(spec.entry_point)
@@ -186,11 +188,12 @@ def _is_plain_class(maker: Any) -> bool:
 
 
 def _check_kwargs(
-    name: str, maker: Any, kwargs: Mapping[str, Any], also: tuple[str, ...] = (), supplied: tuple[str, ...] = ()
+    name: str, maker: Any, kwargs: Mapping[str, Any], allowed: tuple[str, ...] = (), supplied: tuple[str, ...] = ()
 ) -> None:
+    """Refuses unknown keywords but the `allowed`, and missing ones but those that Canter has `supplied`."""
     declared = parameters(maker)
     for key in kwargs:
-        if key not in also and not _accepts(maker, key):
+        if key not in allowed and not _accepts(maker, key):
             raise SettingError(
                 f"env_kwargs has {key!r}, but {name} takes {', '.join(declared) or 'no arguments'}."
                 f"{suggestion(key, declared)}"

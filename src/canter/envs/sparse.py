@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from canter.core.arrival import Array
-from canter.envs.probes import Step
+from canter.envs.contract import Step
 
 
 class BitFlipping(gymnasium.Env[Any, Any]):

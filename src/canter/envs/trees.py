@@ -1,6 +1,6 @@
 """Walking nested spaces, and naming what lies at their ends."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, TypeAlias
 
 from gymnasium import Space, spaces
@@ -40,16 +40,20 @@ def walk(space: Space[Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, Space
 
 
 def name_paths(space: Space[Any], bare: str) -> dict[KeyPath, str]:
-    """A distinct name for each end of the tree: its keys joined by dots."""
+    """A distinct name for each end of the tree: its keys joined by dots, or `bare` if the space is not nested."""
     names: dict[KeyPath, str] = {}
-    taken = set()
+    taken: set[str] = set()
     for path, _ in walk(space):
-        name = ".".join(map(str, path)) or bare
-        while name in taken:  # The key "a.b" beside a Dict "a" that holds "b".
-            name += "_"
-        taken.add(name)
-        names[path] = name
+        # Names can clash: the key "a.b" beside a Dict "a" that holds "b".
+        names[path] = unused_name(".".join(map(str, path)) or bare, taken)
+        taken.add(names[path])
     return names
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
 
 
 def check_size(what: str, values: int) -> None:

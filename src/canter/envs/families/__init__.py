@@ -8,48 +8,15 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import gymnasium
-import numpy as np
-from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from canter.core.errors import missing_extra
+from canter.envs.contract import Env
 from canter.envs.families import zoo
-
-Env: TypeAlias = gymnasium.Env[Any, Any]
-
-
-class GridCodes(gymnasium.ObservationWrapper[Any, Any, Any]):
-    """MiniGrid without its text, and with each cell declared as the codes of an object, a colour and a state."""
-
-    def __init__(self, env: Env) -> None:
-        from minigrid.core.constants import COLOR_TO_IDX, OBJECT_TO_IDX, STATE_TO_IDX
-
-        super().__init__(env)
-        members: Any = env.observation_space
-        sizes = np.broadcast_to([len(OBJECT_TO_IDX), len(COLOR_TO_IDX), len(STATE_TO_IDX)], members["image"].shape)
-        self.observation_space = spaces.Dict(
-            direction=members["direction"], image=spaces.MultiDiscrete(sizes, dtype=np.uint8)
-        )
-
-    def observation(self, observation: Any) -> Any:
-        return {"direction": observation["direction"], "image": observation["image"]}
-
-
-class FreshWorld(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Rebuilds BipedalWalker's physics at each reset. Otherwise an episode depends on those before it."""
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        walker: Any = self.unwrapped
-        walker._destroy()
-        walker.world = type(walker.world)()
-        return self.env.reset(seed=seed, options=options)
-
-
-def _box2d_protocol(env: Env) -> Env:
-    return FreshWorld(env) if type(env.unwrapped).__name__ == "BipedalWalker" else env
+from canter.envs.families.protocols import GridCodes, box2d_protocol, pettingzoo_protocol
 
 
 @dataclass(frozen=True)
@@ -59,9 +26,9 @@ class Family:
     extra: str | None = None  # Canter's extra that installs `modules`.
     modules: tuple[str, ...] = ()
     ids: str | None = None  # A pattern for ids that Gymnasium does not know until `package` has been imported.
-    switch: str | None = None  # The entry of `env_kwargs` that chooses this family over the next with its package.
+    switch: str | None = None  # If two families share a package, the entry of `env_kwargs` that chooses this one.
     protocol: Callable[[Env], Env] | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)  # The agent's share of the protocol.
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Agent settings that are part of the protocol.
     reseed_every_steps: int = 0  # Where seeding is slow, a copy plays at least this long on one seed.
 
     def require(self, env_id: str) -> None:
@@ -75,7 +42,7 @@ _DM_CONTROL = Family(
 FAMILIES = (
     Family("classic", "gymnasium.envs.classic_control"),
     Family("toy-text", "gymnasium.envs.toy_text"),
-    Family("box2d", "gymnasium.envs.box2d", extra="box2d", modules=("Box2D",), protocol=_box2d_protocol),
+    Family("box2d", "gymnasium.envs.box2d", extra="box2d", modules=("Box2D",), protocol=box2d_protocol),
     Family("mujoco", "gymnasium.envs.mujoco", extra="mujoco", modules=("mujoco",)),
     Family(
         "minigrid", "minigrid", extra="minigrid", modules=("minigrid",), ids="minigrid-|babyai-", protocol=GridCodes
@@ -99,14 +66,14 @@ FAMILIES = (
         extra="multi-agent",
         modules=("pettingzoo",),
         ids="(classic|butterfly|sisl)/",
-        protocol=zoo.protocol,
+        protocol=pettingzoo_protocol,
     ),
     Family("flatland", f"{__name__}.flatland", extra="flatland", modules=("flatland", "pettingzoo")),
 )
 
 
 def known_specs(env_id: str) -> dict[str, EnvSpec]:
-    """Gymnasium's registry with the ids of this one's family, which Canter's own protocol overrides if it has one."""
+    """Gymnasium's registry and the ids of the family that `env_id` may be of. Canter's own adapters come first."""
     for family in FAMILIES:
         if family.ids and re.match(family.ids, env_id, re.IGNORECASE):
             family.require(env_id)

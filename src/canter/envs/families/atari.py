@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from canter.core.arrival import Array
 from canter.core.errors import SettingError
+from canter.envs.families.arguments import require_flags, require_integers, require_probabilities
 
 _FRAMES_PER_SECOND = 60
 _SCREEN_HEIGHT, _SCREEN_WIDTH = 210, 160
@@ -52,21 +53,22 @@ class Rules:
                 f"env_kwargs has game={self.game!r}, for which there is no ROM: choose a game by its id."
             )
         # The engine does not check these, and may crash on them.
-        limits = {"frameskip": (1, 60), "noop_max": (0, 1_000), "screen_size": (8, _SCREEN_WIDTH)}
-        for name, (low, high) in (limits | {"max_num_frames_per_episode": (1, 2**31 - 1)}).items():
-            if type(value := getattr(self, name)) is not int or not low <= value <= high:
-                raise SettingError(f"env_kwargs has {name}={value!r}: give a whole number from {low} to {high:,}.")
-        if not isinstance(chance := self.repeat_action_probability, int | float) or not 0 <= chance <= 1:
-            raise SettingError(f"env_kwargs has repeat_action_probability={chance!r}: give a number from 0 to 1.")
-        for name in ("full_action_space", "terminal_on_life_loss", "press_fire"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise SettingError(f"env_kwargs has {name}={value!r}: give true or false.")
+        require_integers(1, 60, frameskip=self.frameskip)
+        require_integers(0, 1_000, noop_max=self.noop_max)
+        require_integers(8, _SCREEN_WIDTH, screen_size=self.screen_size)
+        require_integers(1, 2**31 - 1, max_num_frames_per_episode=self.max_num_frames_per_episode)
+        require_probabilities(repeat_action_probability=self.repeat_action_probability)
+        require_flags(
+            full_action_space=self.full_action_space,
+            terminal_on_life_loss=self.terminal_on_life_loss,
+            press_fire=self.press_fire,
+        )
 
 
 class Consoles:
     """Several copies of a game. The engine skips, pools and shrinks frames; lives and FIRE are handled here.
 
-    Its own options for those two restart the game at a lost life, and press FIRE only at a game's start.
+    The engine's own options do not serve: they restart the game at a lost life, and press FIRE only at its start.
     """
 
     def __init__(self, rules: Rules, count: int, threads: int = 1, *, colour: bool = False) -> None:
@@ -126,7 +128,7 @@ class AtariGame(gymnasium.Env[Array, int]):
     """One copy as an ordinary environment, in which an episode is a whole game."""
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
-    keywords_of = Rules
+    keywords_of = Rules  # What `env_kwargs` is checked against.
 
     def __init__(self, render_mode: str | None = None, **rules: Any) -> None:
         self.render_mode = render_mode
@@ -134,26 +136,26 @@ class AtariGame(gymnasium.Env[Array, int]):
         self.metadata = self.metadata | {"render_fps": _FRAMES_PER_SECOND / chosen.frameskip}
         self.max_episode_steps = -(-chosen.max_num_frames_per_episode // chosen.frameskip)
         self._console = Consoles(chosen, 1)
-        # The engine shows only what it observes, so a twin plays along in colour.
-        self._twin = Consoles(chosen, 1, colour=True) if render_mode else None
+        # The engine shows only what it observes, so a second console plays along in colour.
+        self._colour_console = Consoles(chosen, 1, colour=True) if render_mode else None
         self._screen: Array | None = None
         self._life_lost = False
         self.observation_space, self.action_space = self._console.observation_space, self._console.action_space
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
-        if seed is None and self._np_random is None:  # The twin needs the same one.
+        if seed is None and self._np_random is None:  # Both consoles need the same one.
             seed = int(self.np_random.integers(2**31))
         super().reset(seed=seed)
         seeds = {0: None if seed is None else seed % 2**31}
-        if self._twin:
-            self._screen = self._twin.reset(seeds)[0]
+        if self._colour_console:
+            self._screen = self._colour_console.reset(seeds)[0]
         self._life_lost = False
         return self._console.reset(seeds)[0], {"lives": self._console.lives[0]}
 
     def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         actions = np.array([action], np.int64)
-        if self._twin:
-            self._screen = self._twin.step(actions)[0][0]
+        if self._colour_console:
+            self._screen = self._colour_console.step(actions)[0][0]
         frames, rewards, over, out_of_time, lost = self._console.step(actions)
         self._life_lost |= bool(lost)
         return frames[0], float(rewards[0]), bool(over[0]), bool(out_of_time[0]), {"lives": self._console.lives[0]}

@@ -13,6 +13,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from canter.core.arrival import Array
 from canter.core.errors import SettingError
+from canter.envs.contract import Step
+from canter.envs.families.arguments import require_flags, require_integers
 from canter.envs.graphics import no_opengl, offscreen
 
 _VIDEO_HEIGHT, _VIDEO_WIDTH = 360, 480
@@ -58,11 +60,9 @@ class ControlTask(gymnasium.Env[Any, Array]):
     ) -> None:
         if action_repeat is None:
             action_repeat = _PIXEL_ACTION_REPEAT if pixels else 1
-        for name, value, low, high in (("action_repeat", action_repeat, 1, 100), ("screen_size", screen_size, 8, 480)):
-            if type(value) is not int or not low <= value <= high:
-                raise SettingError(f"env_kwargs has {name}={value!r}: give a whole number from {low} to {high}.")
-        if not isinstance(pixels, bool):
-            raise SettingError(f"env_kwargs has pixels={pixels!r}: give true or false.")
+        require_integers(1, 100, action_repeat=action_repeat)
+        require_integers(8, 480, screen_size=screen_size)
+        require_flags(pixels=pixels)
         spec: Any = gymnasium.spec(task)
         self._task = spec.entry_point(**({"task_kwargs": task_kwargs} if task_kwargs else {}))
         self._name, self._repeat, self._size = task, action_repeat, screen_size if pixels else None
@@ -79,7 +79,7 @@ class ControlTask(gymnasium.Env[Any, Array]):
         state, _ = self._task.reset(seed=None if seed is None else seed % 2**32)
         return self._observe(state), {}
 
-    def step(self, action: Array) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Array) -> Step:
         total = 0.0
         for _ in range(self._repeat):
             state, reward, terminated, truncated, _ = self._task.step(action)

@@ -44,7 +44,7 @@ def sparse_map(
 
 
 @contextmanager
-def _contained() -> Iterator[None]:
+def _without_side_effects() -> Iterator[None]:
     """Flatland seeds Python's generator whenever it seeds its own, and warns each time it places cities on a grid."""
     state = random.getstate()
     try:
@@ -74,7 +74,7 @@ class Flatland(ParallelEnv):  # type: ignore[misc]
             raise SettingError(f"env_kwargs has depth={depth!r}: a tree is 1 to 5 switches deep.")
         self._make_rail = functools.partial(make_rail, **kwargs)
         self._trees, self.render_mode = RailTrees(depth), render_mode
-        with _contained():
+        with _without_side_effects():
             self.rail_env = self._make_rail()
         self._handles = {f"train_{handle}": handle for handle in range(self.rail_env.number_of_agents)}
         self.possible_agents, self.agents = list(self._handles), list(self._handles)
@@ -92,7 +92,7 @@ class Flatland(ParallelEnv):  # type: ignore[misc]
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Array], dict[str, Any]]:
         if seed is not None:
             self._seeds = np.random.default_rng(seed)
-        with _contained():
+        with _without_side_effects():
             # A new one, since a used one keeps the draws of its breakdowns through a seeded reset.
             self.rail_env, self._renderer = self._make_rail(), None
             try:

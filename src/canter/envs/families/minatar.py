@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from canter.core.arrival import Array
 from canter.core.errors import SettingError
+from canter.envs.families.arguments import require_flags, require_probabilities
 
 _GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")
 _ALL_ACTIONS = range(6)
@@ -58,14 +59,8 @@ class MinAtarGame(gymnasium.Env[Array, Any]):
     ) -> None:
         if game not in _GAMES:
             raise SettingError(f"env_kwargs has game={game!r}: choose one of {', '.join(_GAMES)}.")
-        if not isinstance(sticky_action_prob, int | float) or not 0 <= sticky_action_prob <= 1:
-            raise SettingError(f"env_kwargs has sticky_action_prob={sticky_action_prob!r}: give a number from 0 to 1.")
-        for name, flag in (
-            ("use_minimal_action_set", use_minimal_action_set),
-            ("difficulty_ramping", difficulty_ramping),
-        ):
-            if not isinstance(flag, bool):
-                raise SettingError(f"env_kwargs has {name}={flag!r}: give true or false.")
+        require_probabilities(sticky_action_prob=sticky_action_prob)
+        require_flags(use_minimal_action_set=use_minimal_action_set, difficulty_ramping=difficulty_ramping)
         self.render_mode = render_mode
         self._game = _game_class(game)(ramping=difficulty_ramping)
         # Wrappers draw from np_random. Sharing the game's bits seeds both at once.

@@ -27,20 +27,8 @@ class TeamSpec(EnvSpec):
             raise SettingError(f"env_kwargs does not fit {self.id}: {error}.") from None
 
 
-def protocol(env: Any) -> Any:
-    """Restarts the timer of knights_archers_zombies at each reset. Otherwise an episode depends on those before it."""
-    from pettingzoo.utils import BaseParallelWrapper
-
-    class FreshTimer(BaseParallelWrapper):  # type: ignore[misc]
-        def reset(self, seed: int | None = None, options: Any = None) -> Any:
-            self.unwrapped.zombie_spawn_interval.reset()
-            return self.env.reset(seed=seed, options=options)
-
-    return FreshTimer(env) if hasattr(env.unwrapped, "zombie_spawn_interval") else env
-
-
 def specs(env_id: str) -> dict[str, EnvSpec]:
-    """Each by its full id, and in the spelling of `env_id`: without its namespace, or with `_v` for `-v`.
+    """Keyed by ids that are spelled as `env_id` is: with or without a namespace, and with `_v` or `-v`.
 
     An environment that has both forms is given in the parallel one.
     """

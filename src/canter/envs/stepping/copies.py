@@ -7,10 +7,9 @@ from typing import Any, Generic, TypeVar
 
 from canter.core.arrival import Array, Arrival
 from canter.core.errors import SettingError, suggestion
-from canter.envs.contract import layers
-from canter.envs.families import Env
+from canter.envs.contract import Env, layers
 from canter.envs.options import EnvOptions
-from canter.envs.stepping.stepper import Stepper, Survey, agreed
+from canter.envs.stepping.stepper import Stepper, Survey, common_survey
 from canter.envs.teams.team import Team
 
 Copy = TypeVar("Copy", Env, Team)
@@ -21,11 +20,11 @@ class CopiesStepper(Stepper, Generic[Copy]):
 
     def __init__(self, envs: dict[int, Copy], options: EnvOptions, seeds: Mapping[int, int], *, owned: bool) -> None:
         self.episode_infos = {}
-        self._envs: dict[int, Copy] = envs
+        self.envs: dict[int, Copy] = envs
         self._options = options
         self._owned = owned
         self._starts: dict[int, Any] = {}  # What each first reset gave, until there are arrays to write it into.
-        self.survey = agreed({index: self._survey(index, seeds[index]) for index in envs})
+        self.survey = common_survey({index: self._survey(index, seeds[index]) for index in envs})
 
     @abstractmethod
     def _survey(self, index: int, seed: int) -> Survey: ...
@@ -36,7 +35,7 @@ class CopiesStepper(Stepper, Generic[Copy]):
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         results = []
-        for env in self._envs.values():
+        for env in self.envs.values():
             if not env.has_wrapper_attr(name):
                 known = [attribute for layer in layers(env) for attribute in dir(layer)]
                 raise SettingError(f"The environment has no method {name!r}.{suggestion(name, known)}")
@@ -44,16 +43,12 @@ class CopiesStepper(Stepper, Generic[Copy]):
             results.append(found(*args, **kwargs) if callable(found) else found)
         return results
 
-    @property
-    def envs(self) -> dict[int, Copy]:
-        return self._envs
-
     def holds(self, env: object) -> bool:
-        return any(own.unwrapped is env for own in self._envs.values())
+        return any(own.unwrapped is env for own in self.envs.values())
 
     def close(self) -> None:
         if self._owned:
-            close_all(self._envs)
+            close_all(self.envs)
 
 
 def close_all(envs: dict[int, Any]) -> None:

@@ -11,7 +11,7 @@ from canter.core.arrays import adder, copier
 from canter.core.arrival import Array
 from canter.core.errors import RunError, SettingError, warn
 from canter.core.seeds import derive_seed
-from canter.envs.families import Env
+from canter.envs.contract import Env
 from canter.envs.options import EnvOptions
 from canter.envs.source import AnyEnv, EnvSource
 from canter.envs.stepping.copies import close_all
@@ -108,7 +108,7 @@ class Envs:
         self._due: list[int] = []  # Ended, and not yet restarted.
         self._idle = 0  # How many streams will spend the next step on restarting.
         # A hash of the first seeded observations; None for an instance, or if seeding does not repeat.
-        self.fingerprint = None if source.is_instance else self._observed()
+        self.fingerprint = None if source.is_instance else self._obs_digest()
         if source.wrappers or not self._reseed_every_steps:  # A family that is slow to seed is known to repeat.
             self._confirm_fingerprint()
 
@@ -117,7 +117,7 @@ class Envs:
         everyone = range(self.count)
         if not self._untouched:
             self._stepper.reset(self._next_seeds(everyone), self.steps)
-        elif self._history.calls and not self._is_instance:  # They came first, and may change how episodes begin.
+        elif self._history.calls and not self._is_instance:  # Calls since then may change how episodes begin.
             self._stepper.reset(self._seeds(everyone), self.steps)
         self._history.add_starts(everyone)
         self.ended, self._due, self._idle, self._untouched = [], [], 0, False
@@ -174,8 +174,9 @@ class Envs:
     @property
     def own_copies(self) -> list[Env]:
         """The plain Gymnasium environments that were made for this run, in this process. Others give none."""
-        is_plain = isinstance(self._stepper, PlainStepper) and not self._is_instance
-        return list(self._stepper.envs.values()) if is_plain else []  # type: ignore[attr-defined]
+        if isinstance(self._stepper, PlainStepper) and not self._is_instance:
+            return list(self._stepper.envs.values())
+        return []
 
     def holds(self, env: AnyEnv) -> bool:
         """Whether `env` is one of these environments, under whatever wrappers."""
@@ -225,13 +226,13 @@ class Envs:
         if self._history.calls and state.get("withhold_calls"):
             self._history.forget_calls()
             return str(state["withhold_calls"])
-        reason = self._history.gap
+        reason = self._history.why_incomplete
         if self.fingerprint is None or state["fingerprint"] != self.fingerprint:
             reason = "the environment does not start the same way twice from the same seed"
         playback = Playback(self._stepper, self._history, self.steps, self._reseed_every_steps)
         if reason is None:
-            playback.episodes(self._seeds(range(self.count)))
-        playback.remaining_calls()
+            playback.replay_episodes(self._seeds(range(self.count)))
+        playback.repeat_remaining_calls()
         reason = reason or playback.failure
         arrived = self._arrival_digest() == state["arrival"] and (playback.rewards == self._history.rewards).all()
         if reason is None and not arrived:
@@ -239,9 +240,10 @@ class Envs:
         return reason
 
     def _confirm_fingerprint(self) -> None:
+        """Resets with the same seeds again, and drops the fingerprint if the observations differ."""
         if self.fingerprint is not None:
             self._stepper.reset(self._seeds(range(self.count)), self.steps)
-            if self._observed() != self.fingerprint:
+            if self._obs_digest() != self.fingerprint:
                 self.fingerprint = None
 
     def _seeds(self, indices: Iterable[int]) -> dict[int, int]:
@@ -252,7 +254,7 @@ class Envs:
             self._episodes[index] += 1
         return self._seeds(indices)
 
-    def _observed(self) -> str:
+    def _obs_digest(self) -> str:
         return digest(leaf for arrival in (self.arrival, *self.arrival.groups) for leaf in arrival.obs.values())
 
     def _arrival_digest(self) -> str:

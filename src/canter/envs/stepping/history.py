@@ -37,7 +37,10 @@ class Call(NamedTuple):
 
 
 class History:
-    """One log of all streams' actions, a round at a time, reaching back to the oldest episode still running."""
+    """A log of all streams' actions that reaches back to the start of the oldest episode still running.
+
+    A *round* is one step of every stream. A *call* is a callback's call of a method of every environment.
+    """
 
     def __init__(self, actions: dict[str, Array], count: int) -> None:
         self.round = 0
@@ -102,13 +105,13 @@ class History:
         return max(0, self._capacity - (self.round - self.first_needed))
 
     @property
-    def gap(self) -> str | None:
+    def why_incomplete(self) -> str | None:
         """Why the history cannot bring the environments back, if it cannot."""
         if self.first_needed < self._oldest:
             return f"an episode had run for more than {self._capacity:,} steps, which is too long to replay"
         return self.lost_calls
 
-    def recall(self, round_: int) -> None:
+    def restore_actions(self, round_: int) -> None:
         """Put a past round's actions back into the arrays."""
         for name, array in self._actions.items():
             offset = (round_ - self._oldest) * array.nbytes

@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium.vector import VectorEnv
 
 from canter.core.errors import SettingError
-from canter.envs.families import Env
+from canter.envs.contract import Env
 from canter.envs.options import EnvOptions
 from canter.envs.source import EnvSource
 from canter.envs.stepping.plain import PlainStepper

@@ -16,7 +16,7 @@ import cloudpickle
 import gymnasium
 
 from canter.core.errors import CanterError, EnvError
-from canter.envs.source import EnvSource, self_contained
+from canter.envs.source import EnvSource, with_loaded_entry_point
 
 
 def pack_registry() -> bytes:
@@ -25,10 +25,10 @@ def pack_registry() -> bytes:
     for env_id, spec in gymnasium.registry.items():
         with contextlib.suppress(Exception):  # Most are not needed, and a worker says so if it lacks one that is.
             is_local = isinstance(spec.entry_point, str) and not _importable(spec.entry_point.partition(":")[0])
-            if spec.namespace == "dm_control":
+            if spec.namespace == "dm_control" and callable(spec.entry_point):
                 # Loading one imports dm_control, which is slow and fixes its OpenGL backend before Canter can choose.
                 spec = dataclasses.replace(spec, entry_point=functools.partial(_call_packed, _dumps(spec.entry_point)))
-            specs[env_id] = _dumps(self_contained(spec) if is_local else spec)
+            specs[env_id] = _dumps(with_loaded_entry_point(spec) if is_local else spec)
     return pickle.dumps(specs)
 
 

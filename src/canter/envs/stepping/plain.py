@@ -6,21 +6,19 @@ from typing import Any
 import numpy as np
 
 from canter.core.arrival import Array, Arrival
-from canter.core.errors import EnvError
 from canter.envs.codec import Codec
-from canter.envs.contract import checked_reset, explain_step, normaliser_warnings
-from canter.envs.families import Env
+from canter.envs.contract import Env, checked_reset, explain_step, normaliser_warnings
 from canter.envs.masks import mask_method
 from canter.envs.observations import MASK_KEY
 from canter.envs.random_actions import random_parts
-from canter.envs.reader import Reader, logged_numbers
+from canter.envs.reader import Reader
 from canter.envs.stepping.copies import CopiesStepper
 from canter.envs.stepping.stepper import Seeds, Survey
 
 
 class PlainStepper(CopiesStepper[Env]):
     def _survey(self, index: int, seed: int) -> Survey:
-        env, options = self._envs[index], self._options
+        env, options = self.envs[index], self._options
         where = f"Environment {index}, at its first reset"
         obs, info = checked_reset(env, seed, where)
         method = mask_method(env, info)
@@ -29,7 +27,7 @@ class PlainStepper(CopiesStepper[Env]):
         self._starts[index] = method, (obs, info)
 
         if self._owned and not all(key in info for key in options.info_keys):
-            # Only a step shows the shapes of these. An instance is not stepped on trial: its are single numbers.
+            # Only a step shows their shapes. An instance is never stepped on trial, and must give single numbers.
             reader = Reader(codec, index + 1, options, rows=range(index, index + 1))
             reader.write_reset(index, obs, info, method and method())
             mask = None if reader.arrival.mask is None else reader.arrival.mask[index]
@@ -45,14 +43,15 @@ class PlainStepper(CopiesStepper[Env]):
 
     def attach(self, arrival: Arrival, actions: dict[str, Array]) -> None:
         self.arrival, self.actions, self.count = arrival, actions, len(arrival.first)
-        rows = range(min(self._envs), max(self._envs) + 1)
+        rows = range(min(self.envs), max(self.envs) + 1)
         self._reader = Reader(self.survey.codec, self.count, self._options, arrival, rows)
         self._decode = self.survey.codec.action.decoder(actions)
         self._mask_methods = {index: method for index, (method, _) in self._starts.items()}
-        self._streams = [(index, env.step, self._mask_methods[index]) for index, env in self._envs.items()]
-        games = {index: env.unwrapped for index, env in self._envs.items()}
+        self._streams = [(index, env.step, self._mask_methods[index]) for index, env in self.envs.items()]
+        # In Atari games, a lost life is a termination for the learner that does not end the episode.
+        games = {index: env.unwrapped for index, env in self.envs.items()}
         self._lives = [(i, game.take_lost_life) for i, game in games.items() if hasattr(game, "take_lost_life")]
-        for index in self._envs:
+        for index in self.envs:
             self._put_start(index, *self._starts.pop(index)[1])
         self._reader.check_finite()
 
@@ -60,7 +59,7 @@ class PlainStepper(CopiesStepper[Env]):
         self._reader.steps = steps
         for index, seed in seeds.items():
             where = f"Environment {index}, after step {steps}"
-            self._put_start(index, *checked_reset(self._envs[index], seed, where))
+            self._put_start(index, *checked_reset(self.envs[index], seed, where))
         self._reader.check_finite()
 
     def _put_start(self, index: int, obs: Any, info: Any) -> None:
@@ -81,10 +80,7 @@ class PlainStepper(CopiesStepper[Env]):
                 raise
             if reader.put_step(index, obs, reward, terminated, truncated, info, mask):
                 ended.append(index)
-                try:
-                    self.episode_infos[index] = logged_numbers(info, self._options.log_info)
-                except EnvError as fault:
-                    raise reader.located(index, fault) from None
+                self.episode_infos[index] = reader.episode_info(index, info)
         for index, take_lost_life in self._lives:
             if take_lost_life():
                 self.arrival.terminated[index], self.arrival.truncated[index] = True, False

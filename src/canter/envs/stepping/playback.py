@@ -21,14 +21,14 @@ class Playback:
         self.rewards = np.zeros(stepper.count)
         self.failure: str | None = None
 
-    def episodes(self, seeds: Mapping[int, int]) -> None:
+    def replay_episodes(self, seeds: Mapping[int, int]) -> None:
         """Replay what each stream has played since it was reset with its entry of `seeds`."""
         try:
             self._run(seeds)
         except Exception as error:  # An environment that has gone another way may refuse a logged action.
             self.failure = f"the environment raised {error!r:.200} while its episode was replayed"
 
-    def remaining_calls(self) -> None:
+    def repeat_remaining_calls(self) -> None:
         while self._calls:
             self._next_call()
 
@@ -48,7 +48,7 @@ class Playback:
                 self._next_call()
             if round_ == history.round:
                 return
-            history.recall(round_)
+            history.restore_actions(round_)
             ended = stepper.step(self._steps, running if waiting else None)
             self.rewards += stepper.arrival.reward
             reseeded = history.seeded_long_ago(ended, round_ + 1, self._reseed_every_steps)

@@ -20,7 +20,7 @@ Seeds: TypeAlias = Mapping[int, int | None]  # By stream. With None, its generat
 
 @dataclass(frozen=True)
 class Survey:
-    """What a first reset shows."""
+    """The spaces, masks and shapes of `info` that an environment's first reset shows."""
 
     codec: Codec
     info_shapes: dict[str, Shape]
@@ -32,8 +32,8 @@ class Survey:
         return self.team or (Group(self.codec),)
 
 
-def agreed(surveys: Mapping[int, Survey]) -> Survey:
-    """The survey that all these environments, by index, must share."""
+def common_survey(surveys: Mapping[int, Survey]) -> Survey:
+    """The one survey of these environments, which are keyed by index. Raises if they differ."""
     (first_index, first), *others = surveys.items()
     for index, survey in others:
         if (survey.groups, survey.info_shapes) != (first.groups, first.info_shapes):
@@ -65,6 +65,7 @@ def in_group(parts: Mapping[str, Array], number: int) -> dict[str, Array]:
 
 
 def of_group(actions: Mapping[str, Array], number: int) -> dict[str, Array]:
+    """The inverse of `in_group`."""
     return {name.partition("/")[2]: array for name, array in actions.items() if name.startswith(f"{number}/")}
 
 

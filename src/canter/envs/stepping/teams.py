@@ -7,18 +7,19 @@ import numpy as np
 
 from canter.core.arrival import Array, Arrival
 from canter.core.errors import EnvError
+from canter.envs.contract import located
 from canter.envs.masks import find_mask, flatten_mask
 from canter.envs.options import EnvOptions
 from canter.envs.reader import Reader
 from canter.envs.stepping.copies import CopiesStepper
 from canter.envs.stepping.stepper import Seeds, Survey, of_group
 from canter.envs.teams.groups import STATE_KEY, Group, form_groups
-from canter.envs.teams.team import AgentId, Report, Reports, Team, located
+from canter.envs.teams.team import AgentId, Report, Reports, Team
 
 
 class TeamStepper(CopiesStepper[Team]):
     def _survey(self, index: int, seed: int) -> Survey:
-        team, options = self._envs[index], self._options
+        team, options = self.envs[index], self._options
         first = self._starts[index] = team.reset(seed, f"Environment {index}, at its first reset")
         groups = form_groups(team, options, first)
         known = {key: value for report in first.values() for key, value in report.info.items()}
@@ -26,14 +27,14 @@ class TeamStepper(CopiesStepper[Team]):
 
     def attach(self, arrival: Arrival, actions: dict[str, Array]) -> None:
         self.arrival, self.actions, self.count = arrival, actions, len(arrival.first)
-        copies = range(min(self._envs), max(self._envs) + 1)
+        copies = range(min(self.envs), max(self.envs) + 1)
         self._groups = [
-            _Seats(group, own, of_group(actions, number), self._options, copies)
+            _GroupReader(group, own, of_group(actions, number), self._options, copies)
             for number, (group, own) in enumerate(zip(self.survey.groups, arrival.groups, strict=True))
         ]
-        self._seats = {agent: (seats, place) for seats in self._groups for place, agent in enumerate(seats.agents)}
-        self._asked: dict[int, list[tuple[AgentId, _Seats, int]]] = {}
-        for index in self._envs:
+        self._readers = {agent: (reader, place) for reader in self._groups for place, agent in enumerate(reader.agents)}
+        self._asked: dict[int, list[tuple[AgentId, _GroupReader, int]]] = {}
+        for index in self.envs:
             self._put_start(index, self._starts.pop(index), f"Environment {index}, at its first reset")
         self._check_finite()
 
@@ -41,18 +42,18 @@ class TeamStepper(CopiesStepper[Team]):
         self._set_clock(steps)
         for index, seed in seeds.items():
             where = f"Environment {index}, after step {steps}"
-            self._put_start(index, self._envs[index].reset(seed, where), where)
+            self._put_start(index, self.envs[index].reset(seed, where), where)
         self._check_finite()
 
     def step(self, steps: int, only: Collection[int] | None = None) -> list[int]:
         self._set_clock(steps)
-        for seats in self._groups:
-            seats.clear_step()
+        for reader in self._groups:
+            reader.clear_step()
         ended, arrival = [], self.arrival
-        for index, team in self._envs.items():
+        for index, team in self.envs.items():
             if only is None or index in only:
                 where = f"Environment {index}, at step {steps}"
-                reports = team.step({agent: seats.decode(row) for agent, seats, row in self._asked[index]}, where)
+                reports = team.step({agent: reader.decode(row) for agent, reader, row in self._asked[index]}, where)
                 self._put(index, reports, where)
                 cut = team.over and any(report.truncated for report in reports.values())
                 arrival.first[index], arrival.reward[index] = False, sum(report.reward for report in reports.values())
@@ -68,36 +69,36 @@ class TeamStepper(CopiesStepper[Team]):
         arrival = self.arrival
         arrival.first[index], arrival.reward[index] = True, 0
         arrival.terminated[index] = arrival.truncated[index] = False
-        for seats in self._groups:
-            seats.clear_episode(index)
+        for reader in self._groups:
+            reader.clear_episode(index)
         self._put(index, reports, where)
 
     def _put(self, index: int, reports: Reports, where: str) -> None:
         asked = self._asked[index] = []
         for agent, report in reports.items():
-            seats, place = self._seats[str(agent)]
-            row = index * len(seats.agents) + place
-            seats.put(row, report)
+            reader, place = self._readers[str(agent)]
+            row = index * len(reader.agents) + place
+            reader.put(row, report)
             if report.asked:
-                asked.append((agent, seats, row))
+                asked.append((agent, reader, row))
         # Only where it is read: an environment whose agents have all terminated may have no state to give.
         if self.survey.groups[0].state and any(report.asked or report.truncated for report in reports.values()):
             with located(where, "state"):
-                state = {STATE_KEY: self._envs[index].env.state()}
-                for seats in self._groups:
-                    seats.put_state(index, state)
+                state = {STATE_KEY: self.envs[index].env.state()}
+                for reader in self._groups:
+                    reader.put_state(index, state)
 
     def _set_clock(self, steps: int) -> None:
-        for seats in self._groups:
-            seats.steps = steps
+        for reader in self._groups:
+            reader.steps = steps
 
     def _check_finite(self) -> None:
-        for seats in self._groups:
-            seats.check_finite()
+        for reader in self._groups:
+            reader.check_finite()
 
 
-class _Seats(Reader):
-    """Writes one group's arrival."""
+class _GroupReader(Reader):
+    """Writes one group's arrival, which has a row for each of its agents in each copy."""
 
     def __init__(
         self, group: Group, arrival: Arrival, actions: Mapping[str, Array], options: EnvOptions, copies: range
@@ -137,7 +138,8 @@ class _Seats(Reader):
                 self._decided[row] = True
                 self.put_reset(row, obs, info, None)
         elif obs is not None:
-            self.put_step(row, obs, reward, terminated, truncated, info, self._last_mask(report) if truncated else None)
+            mask = self._final_mask(report) if truncated else None
+            self.put_step(row, obs, reward, terminated, truncated, info, mask)
         elif truncated:
             fault = EnvError(
                 "it is truncated, but has no final observation. Give one, since its value is learned from."
@@ -155,7 +157,7 @@ class _Seats(Reader):
         copy, place = divmod(index, len(self.agents))
         return EnvError(f"Environment {copy}, at step {self.steps}: for agent {self.agents[place]!r}, {fault}")
 
-    def _last_mask(self, report: Report) -> Array | None:
+    def _final_mask(self, report: Report) -> Array | None:
         """Games give an empty mask to whoever is not to move, but a value is still read from a truncation."""
         if not self.codec.masked:
             return None

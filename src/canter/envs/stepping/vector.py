@@ -7,25 +7,24 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from canter.core.errors import EnvError, SettingError
+from canter.core.errors import SettingError
 from canter.envs.actions import ActionField
 from canter.envs.codec import Codec
 from canter.envs.contract import checked_reset, explain_step, layers, normaliser_warnings
 from canter.envs.observations import MASK_KEY, has_mask_key
 from canter.envs.options import EnvOptions
-from canter.envs.reader import Reader, logged_numbers
+from canter.envs.reader import Reader
 from canter.envs.slots import ask_for_masks, autoreset_mode, has_mask_method, slot, slot_info, stack
 from canter.envs.stepping.stepper import Seeds, Stepper, Survey, allocate
 
 
 class VectorStepper(Stepper):
-    """Where chosen slots can be reset, each episode gets its seed and autoresets go unused."""
+    """If the environment can reset chosen slots, Canter resets and seeds each episode itself, as for plain copies."""
 
     def __init__(self, env: VectorEnv, options: EnvOptions, seeds: Seeds, *, owned: bool) -> None:
         self.count = env.num_envs
         self.episode_infos = {}
         self._env = env
-        self._options = options
         self._owned = owned
         self._mode = autoreset_mode(env)
         self.seeds_each_episode = _resets_chosen_slots(env, self._mode)
@@ -91,14 +90,11 @@ class VectorStepper(Stepper):
             if self._mode is AutoresetMode.SAME_STEP and (terminated[index] or truncated[index]):
                 self._upcoming[index] = obs, info, mask
                 obs, info = info["final_obs"], info.get("final_info", info)
-                if self._asks_for_masks:  # The method already speaks of the next episode.
+                if self._asks_for_masks:  # By now the method gives the next episode's mask.
                     mask = np.ones(sum(reader.codec.spaces.choices), bool)
             if reader.put_step(index, obs, rewards[index], terminated[index], truncated[index], info, mask):
                 ended.append(index)
-                try:
-                    self.episode_infos[index] = logged_numbers(info, self._options.log_info)
-                except EnvError as fault:
-                    raise reader.located(index, fault) from None
+                self.episode_infos[index] = reader.episode_info(index, info)
         self._idle = ()
         reader.check_finite()
         return ended
@@ -142,7 +138,7 @@ class VectorStepper(Stepper):
         return ask_for_masks(self._env) if self._asks_for_masks else [None] * self.count
 
     def _make_legal(self, indices: list[int]) -> None:
-        """Slots step together, so those that only fill time need actions that their masks allow."""
+        """All slots must step, so those whose results do not matter take the first action that their masks allow."""
         if self.arrival.mask is None:
             return
         offset = 0

@@ -59,7 +59,7 @@ def serve(connection: Connection, share: Share) -> None:
         connection.send(reply)
 
 
-def _leave_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     """A closed connection ends an idle worker. This ends one that is stuck in its environment."""
     while os.getppid() == parent:
         time.sleep(0.25)
@@ -75,7 +75,7 @@ def main() -> None:
     # A scheduler signals every process of a job, and the run needs its workers until it has saved.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     share = Share(memory_descriptor)
     try:
         serve(Connection(connection_descriptor), share)

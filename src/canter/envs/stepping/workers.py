@@ -18,7 +18,7 @@ from canter.envs.options import EnvOptions
 from canter.envs.source import EnvSource
 from canter.envs.stepping.parcel import pack_source, unpack_error
 from canter.envs.stepping.shared_memory import nameless_file, shared_arrays
-from canter.envs.stepping.stepper import Seeds, Stepper, agreed
+from canter.envs.stepping.stepper import Seeds, Stepper, common_survey
 
 _CLOSING_SECONDS = 3.0
 _POLL_SECONDS = 1.0
@@ -46,7 +46,7 @@ class Worker:
         return {index: seed for index, seed in seeds.items() if index in self.rows}
 
     def stop(self, deadline: float) -> int:
-        """Wait for it to leave, make it if it does not, and return its exit code."""
+        """Wait for it to exit, kill it at the deadline, and return its exit code."""
         self.connection.close()
         try:
             self.process.wait(max(0.0, deadline - time.monotonic()))
@@ -54,7 +54,7 @@ class Worker:
             os.killpg(self.process.pid, signal.SIGKILL)
         return self.process.wait()
 
-    def death(self, steps: int) -> EnvError:
+    def death_error(self, steps: int) -> EnvError:
         code = self.stop(time.monotonic() + _POLL_SECONDS)
         with contextlib.suppress(OSError):
             os.killpg(self.process.pid, signal.SIGKILL)  # Whatever its environments started.
@@ -90,7 +90,9 @@ class WorkerStepper(Stepper):
                 self._workers.append(worker)
                 self._selector.register(worker.connection, selectors.EVENT_READ, worker)
             surveys = self._ask({worker: ("open", parcel, options, worker.share_of(seeds)) for worker in self._workers})
-            self.survey = agreed({worker.rows[0]: own for worker, own in zip(self._workers, surveys, strict=True)})
+            self.survey = common_survey(
+                {worker.rows[0]: own for worker, own in zip(self._workers, surveys, strict=True)}
+            )
             self.arrival, self.actions = shared_arrays(memory.fileno(), self.survey, self.count)
         self._ask_all(("attach", self.count))
 
@@ -137,7 +139,7 @@ class WorkerStepper(Stepper):
                         if worker.process.poll() is not None:
                             raise EOFError
         except (EOFError, OSError):
-            raise worker.death(self._steps) from None
+            raise worker.death_error(self._steps) from None
         for worker in commands:
             succeeded, value = replies[worker]
             if not succeeded:

@@ -15,14 +15,14 @@ from canter.envs.codec import Codec
 from canter.envs.observations import MASK_KEY, ObsField, observation_fields, reachable_keys, select_leaves
 from canter.envs.options import EnvOptions
 from canter.envs.teams.team import AgentId, Reports, Team, name_some
-from canter.envs.trees import name_paths
+from canter.envs.trees import name_paths, unused_name
 
 STATE_KEY = "state"
 
 
 @dataclass(frozen=True)
 class Group:
-    """Those who share one policy. A Gymnasium environment has one group, without a name or named agents."""
+    """The agents that share one policy. A Gymnasium environment has one group, without a name or named agents."""
 
     codec: Codec
     name: str = ""
@@ -32,65 +32,71 @@ class Group:
 
     @property
     def own_codec(self) -> Codec:
-        """Of only what is in an agent's observation."""
+        """The codec of an agent's own observation, without the identity and the state."""
         own = tuple(field for field in self.codec.fields if field.leaf.name not in (self.identity, *self.state))
         return dataclasses.replace(self.codec, fields=own)
 
 
 def form_groups(team: Team, options: EnvOptions, first: Reports) -> tuple[Group, ...]:
     """`first` is what a reset reported, which shows where there are masks."""
-    both = {agent: team.spaces(agent) for agent in team.agents}
-    leaves = {agent: name_paths(both[agent][0], "obs").values() for agent in team.agents}
-    everyones = {name for names in leaves.values() for name in names}
-    state = () if STATE_KEY in reachable_keys(everyones) else _state_fields(team, options)
-    everyones |= {field.leaf.name for field in state}
+    spaces_by_agent = {agent: team.spaces(agent) for agent in team.agents}
+    leaves = {agent: name_paths(spaces_by_agent[agent][0], "obs").values() for agent in team.agents}
+    all_leaves = {name for names in leaves.values() for name in names}
+    state = () if STATE_KEY in reachable_keys(all_leaves) else _state_fields(team, options)
+    all_leaves |= {field.leaf.name for field in state}
     for setting in ("critic_only", "drop_keys", "layouts"):
-        select_leaves(setting, getattr(options, setting), everyones)
+        select_leaves(setting, getattr(options, setting), all_leaves)  # Refuses a key that no agent observes.
 
     groups = []
-    for name, members in _members(both, options).items():
+    for name, members in _members(spaces_by_agent, options).items():
         # A group that has yet to act is taken to be like the others.
         seen = [first[agent] for agent in members if agent in first and first[agent].asked]
         masked = any(MASK_KEY in report.info for report in seen or first.values())
         try:
-            codec = Codec.from_spaces(*both[members[0]], options_for(options, leaves[members[0]]), masked)
+            codec = Codec.from_spaces(*spaces_by_agent[members[0]], options_for(options, leaves[members[0]]), masked)
         except EnvError as fault:
             raise EnvError(f"For agent {members[0]!r}: {fault}") from None
-        told = _identity_field(len(members), everyones) if options.identity and len(members) > 1 else None
-        codec = dataclasses.replace(codec, fields=(*codec.fields, *([told] if told else []), *state))
-        identity, state_leaves = told.leaf.name if told else "", tuple(field.leaf.name for field in state)
+        identity = unused_name("identity", all_leaves) if options.identity and len(members) > 1 else ""
+        added = (_identity_field(identity, len(members)), *state) if identity else state
+        codec = dataclasses.replace(codec, fields=codec.fields + added)
+        state_leaves = tuple(field.leaf.name for field in state)
         groups.append(Group(codec, name, tuple(map(str, members)), identity, state_leaves))
     return tuple(groups)
 
 
 def _members(
-    both: Mapping[AgentId, tuple[Space[Any], Space[Any]]], options: EnvOptions
+    spaces_by_agent: Mapping[AgentId, tuple[Space[Any], Space[Any]]], options: EnvOptions
 ) -> dict[str, Sequence[AgentId]]:
     """The groups that the user named, and then the other agents by their spaces."""
     groups: dict[str, Sequence[AgentId]] = {}
     placed: dict[AgentId, str] = {}
     for name, patterns in options.groups.items():
-        groups[name] = members = _matching(name, patterns, both)
+        groups[name] = members = _matching(name, patterns, spaces_by_agent)
         for agent in members:
             if placed.setdefault(agent, name) != name:
                 raise SettingError(f"groups puts {agent!r} in both {placed[agent]!r} and {name!r}: choose one.")
-            for kind, own, firsts in zip(("observes", "acts in"), both[agent], both[members[0]], strict=True):
+            for kind, own, firsts in zip(
+                ("observes", "acts in"), spaces_by_agent[agent], spaces_by_agent[members[0]], strict=True
+            ):
                 if own != firsts:
                     raise SettingError(
                         f"The group {name!r} cannot share a policy: {members[0]!r} {kind} {firsts}, but {agent!r} "
                         f"{kind} {own}. Put them in different groups, or wrap the environment so that they agree."
                     )
     alike: list[list[AgentId]] = []
-    for agent in both:
+    for agent in spaces_by_agent:
         if agent not in placed:
-            peers = next((each for each in alike if options.share_policy and both[each[0]] == both[agent]), None)
+            peers = next(
+                (each for each in alike if options.share_policy and spaces_by_agent[each[0]] == spaces_by_agent[agent]),
+                None,
+            )
             if peers is None:
                 alike.append(peers := [])
             peers.append(agent)
     for members in alike:
         first, stems = str(members[0]), {str(agent).rstrip("0123456789_- ") for agent in members}
         stem = stems.pop() if len(stems) == 1 < len(members) else ""  # "train", for train_0 and train_1.
-        groups[stem if stem and stem not in groups else _unused(first, groups)] = members
+        groups[stem if stem and stem not in groups else unused_name(first, groups)] = members
     return groups
 
 
@@ -111,7 +117,7 @@ def _matching(name: str, patterns: Iterable[Any], agents: Collection[AgentId]) -
 
 
 def options_for(options: EnvOptions, leaves: Collection[str]) -> EnvOptions:
-    """Agents may observe different keys, and a setting applies to those that have its."""
+    """The options without the keys that are not among these leaves, since agents may observe different ones."""
     keys = reachable_keys(leaves)
     return dataclasses.replace(
         options,
@@ -140,12 +146,5 @@ def _state_fields(team: Team, options: EnvOptions) -> tuple[ObsField, ...]:
     return tuple(ObsField(field.path, dataclasses.replace(field.leaf, critic_only=True)) for field in fields)
 
 
-def _identity_field(count: int, taken: Collection[str]) -> ObsField:
-    name = _unused("identity", taken)
+def _identity_field(name: str, count: int) -> ObsField:
     return ObsField((name,), Leaf(name=name, kind="category", shape=(), dtype="int64", sizes=(count,), starts=(0,)))
-
-
-def _unused(name: str, taken: Collection[str]) -> str:
-    while name in taken:
-        name += "_"
-    return name

@@ -2,13 +2,13 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from gymnasium import Space
 
-from canter.core.errors import CanterError, EnvError, suggestion
+from canter.core.errors import EnvError, suggestion
+from canter.envs.contract import located
 from canter.envs.reader import as_flag, as_reward, logged_numbers
 
 AgentId: TypeAlias = Hashable
@@ -80,7 +80,7 @@ class Team(ABC):
         return {key: sum(each) / (everyone if key == "is_success" else len(each)) for key, each in found.items()}
 
     def spaces(self, agent: AgentId) -> tuple[Space[Any], Space[Any]]:
-        """Of its observations and of its actions."""
+        """The agent's observation space and action space."""
         found = []
         for kind in ("observation_space", "action_space"):
             try:
@@ -130,7 +130,7 @@ class Team(ABC):
                     raise EnvError(f"info is {info!r:.80}. Return a dict, which may be empty.")
                 terminated = here and as_flag(terminations.get(agent, False), "terminated")
                 truncated = here and not terminated and as_flag(truncations.get(agent, False), "truncated")
-                terminated |= here and not truncated and agent not in present  # It left without a word.
+                terminated |= here and not truncated and agent not in present  # It left `agents` with neither flag set.
                 asked = here and not (terminated or truncated) and self._is_asked(agent, info)
                 obs = observe(agent) if asked or terminated or truncated else None
                 if asked and obs is None:
@@ -155,7 +155,7 @@ class Team(ABC):
                     f"{suggestion(str(agent), map(str, self.agents))}"
                 )
 
-    # What Canter asks of any environment.
+    # The part of Gymnasium's interface that Canter uses on any environment.
 
     @property
     def unwrapped(self) -> Any:
@@ -240,19 +240,8 @@ def team_class(env: Any) -> type[Team] | None:
     return _TurnBased if isinstance(env, pettingzoo.AECEnv) else None
 
 
-@contextmanager
-def located(where: str, method: str) -> Iterator[None]:
-    try:
-        yield
-    except EnvError as fault:
-        raise EnvError(f"{where}: {fault}") from None
-    except Exception as error:
-        if not isinstance(error, CanterError):
-            error.add_note(f"{where}: raised by {method}().")
-        raise
-
-
 def name_some(agents: Iterable[AgentId], most: int = 8) -> str:
+    """For example "a, b and 3 more"."""
     names = list(map(str, agents))
     return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
