@@ -21,6 +21,17 @@ def accelerator(monkeypatch):
     return used
 
 
+@pytest.fixture(autouse=True)
+def blank_curves(monkeypatch):
+    monkeypatch.setattr("canter.training.wrap_up.draw_curve", lambda path, *_, **__: path.touch())
+
+
+def override(monkeypatch, name, **settings):
+    """Makes a script's call of `canter.NAME` cheaper."""
+    original = getattr(canter, name)
+    monkeypatch.setattr(canter, name, lambda *args, **given: original(*args, **given | settings))
+
+
 def run_script(name, steps, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name, steps])
     return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
@@ -59,8 +70,7 @@ def test_munchausen_gets_nested_observations_masks_and_memory_unchanged(accelera
 def test_the_study_of_munchausen_gives_a_verdict_and_a_figure_in_25_lines(monkeypatch, capsys):
     small = {"steps": 100, "warmup_steps": 50, "hidden": 8, "compile": "off", "eval_every_steps": 0}
     small |= {"updates_per_round": 1, "score_episodes": 2, "seeds": 2, "jobs": 1}
-    compare = canter.compare
-    monkeypatch.setattr(canter, "compare", lambda *args, **given: compare(*args, **given | small), raising=False)
+    override(monkeypatch, "compare", **small)
     study = runpy.run_path(str(script := EXAMPLES / "munchausen_study.py"))["study"]
     assert study.runs.groupby("method")["score"].count().to_dict() == {"MDQN": 2, "dqn": 2}
     assert "inconclusive" in capsys.readouterr().out
@@ -69,12 +79,15 @@ def test_the_study_of_munchausen_gives_a_verdict_and_a_figure_in_25_lines(monkey
 
 
 def test_the_callback_reaches_a_harder_level(monkeypatch, capsys):
+    override(monkeypatch, "train", eval_every_steps=0)
     run_script("callback.py", "20k", monkeypatch)
     assert "Reached level 0" not in (output := capsys.readouterr().out)
     assert "Reached level" in output
 
 
 def test_the_own_loop_learns_for_its_steps(monkeypatch):
+    override(monkeypatch, "Learner", hidden=(8,), batch_size=8, compile="off")
+    override(monkeypatch, "evaluate", episodes=2)
     learner = run_script("own_loop.py", "1050", monkeypatch)["learner"]
     assert (learner.step, len(learner.run.episodes), learner.run.metrics["updates"].max()) == (1050, 5, 50)
 

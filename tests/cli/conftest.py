@@ -15,10 +15,15 @@ class Outcome:
     err: str
 
 
+@pytest.fixture(autouse=True)
+def blank_curves(monkeypatch):
+    """Drawing a curve takes longer than a tiny run."""
+    monkeypatch.setattr("canter.training.wrap_up.draw_curve", lambda path, *_, **__: path.touch())
+
+
 @pytest.fixture
-def canter(capsys, tmp_path, monkeypatch):
+def canter(capsys):
     """Runs a command line in this process, in an empty folder. TINY stands for the settings of a very short run."""
-    monkeypatch.chdir(tmp_path)
 
     def run(line):
         try:

@@ -4,16 +4,18 @@ from pathlib import Path
 import pytest
 
 from canter.agents import DQN
+from canter.analysis.curves import draw_curve
 from canter.core.settings import settings_of
 from canter.runs.settings import RunSettings
 
 
 @pytest.mark.parametrize("progress", ["--progress", "--no-progress"])
-def test_the_summary_is_printed_once(canter, progress):
+def test_the_summary_is_printed_once(canter, progress, monkeypatch):
+    monkeypatch.setattr("canter.training.wrap_up.draw_curve", draw_curve)
     done = canter(f"train ppo CartPole-v1 TINY --out run {progress}")
     assert done.status == 0
     assert (done.out + done.err).count("curve.png") == 1
-    assert Path("run/curve.png").is_file()
+    assert Path("run/curve.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_flags_override_the_file_and_the_file_the_preset(canter):

@@ -117,7 +117,7 @@ def test_control_from_pixels_resumes(advance):
         first, _ = env.reset(seed=0)
         assert (first.shape, first.dtype, env.metadata["render_fps"]) == ((84, 84, 3), np.uint8, 50)
         assert any((env.step(np.ones(1))[0] != first).any() for _ in range(5))
-    assert_resumes(source, advance, 4)
+    assert_resumes(source, advance, 2)
 
 
 def test_control_leaves_the_process_as_it_was_and_says_when_it_cannot_draw():

@@ -102,7 +102,8 @@ def test_errors_cross_over_and_closing_leaves_nothing(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]
 
 
-def test_a_death_is_noticed_while_another_worker_is_still_busy():
+def test_a_death_is_noticed_while_another_worker_is_still_busy(monkeypatch):
+    monkeypatch.setattr("canter.envs.stepping.workers._CLOSING_SECONDS", 0.1)  # The busy one is then killed.
     with started(Scripted, workers=2) as envs:
         pids = envs.call("pid")
         envs.call("plan", "die")
