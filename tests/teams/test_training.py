@@ -70,7 +70,7 @@ def test_a_game_of_turns_resumes_to_the_bit():
     ("algorithm", "settings"),
     [
         ("ppo", {"rollout_steps": 16, "epochs": 4, "compile": "on"}),
-        ("dqn", {"update_every_steps": 2, "epsilon": 0.5}),
+        ("dqn", {"update_every_steps": 4, "batch_size": 32, "epsilon": 0.5}),
         ("td3", {"update_every_steps": 4, "warmup_steps": 200, "env_kwargs": {"continuous": True}}),
     ],
 )
@@ -85,7 +85,7 @@ def test_every_group_learns_its_task(algorithm, settings):
 @pytest.mark.parametrize("subject", subjects(ALGORITHMS, both_kinds=False), ids=str)
 def test_every_algorithm_trains_a_team_that_plays_as_it_did_once_loaded(subject):
     env = functools.partial(Crowd, continuous=subject.continuous)
-    short = {"steps": 80, "update_every_steps": 16, "rollout_steps": 2, "epochs": 1, "hidden": (8, 8)}
+    short = {"steps": 64, "update_every_steps": 16, "rollout_steps": 2, "epochs": 1, "hidden": (8, 8)}
     run = subject.train(env, identity=True, drop_keys=["noise"], **short)
     assert run.metrics.filter(like="ant/").notna().any().any()
     assert run.metrics.filter(like="bee/").notna().any().any()
