@@ -1,6 +1,7 @@
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.wrappers import TransformObservation
 
 import canter
 from canter.envs.objectives import Discounted, Excursions, FiniteHorizon, Flipped, MeanValue, NoisyActions
@@ -68,6 +69,14 @@ def test_a_finite_horizon_shows_the_time_and_terminates():
     assert [step[2:4] for step in steps[-2:]] == [(False, False), (True, False)]
     with pytest.raises(canter.CanterError, match="Give it `steps`"):
         FiniteHorizon(Counting())
+
+
+def test_a_finite_horizon_keeps_a_mask_that_is_in_the_observation():
+    space = gymnasium.spaces.Dict(steps=Counting.observation_space, action_mask=gymnasium.spaces.MultiBinary(2))
+    masked = TransformObservation(Counting(), lambda obs: {"steps": obs, "action_mask": np.int8([0, 1])}, space)
+    env = FiniteHorizon(masked, 3)
+    result = canter.evaluate(lambda obs, mask: mask.argmax(), env, episodes=1, table=True)
+    assert result.table["action"].tolist() == [1, 1, 1]
 
 
 def test_noisy_actions_add_noise_of_that_size_within_the_bounds():

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from canter.core.errors import SettingError
 from canter.envs.contract import Env, Step
 from canter.envs.masks import find_mask, mask_method
+from canter.envs.observations import MASK_KEY, has_mask_key
 from canter.envs.random_actions import RandomPolicy
 from canter.envs.source import EnvSource
 
@@ -109,7 +110,10 @@ class FiniteHorizon(_Timed):
         if not limit:
             raise SettingError("FiniteHorizon needs a time limit, and this environment declares none. Give it `steps`.")
         self.steps = limit
-        self.observation_space = spaces.Dict(obs=self.env.observation_space, time=spaces.Box(0, 1, (1,), np.float32))
+        inner: Any = self.env.observation_space
+        self._kept_keys = [MASK_KEY] if has_mask_key(inner) else []  # A mask is found only at the top level.
+        kept = {key: inner[key] for key in self._kept_keys}
+        self.observation_space = spaces.Dict({"obs": inner, "time": spaces.Box(0, 1, (1,), np.float32), **kept})
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = super().reset(seed=seed, options=options)
@@ -121,7 +125,8 @@ class FiniteHorizon(_Timed):
         return self._with_time(obs), reward, terminated or is_over, truncated and not is_over, info
 
     def _with_time(self, obs: Any) -> dict[str, Any]:
-        return {"obs": obs, "time": np.full(1, self.time / self.steps, np.float32)}
+        kept = {key: obs[key] for key in self._kept_keys}
+        return {"obs": obs, "time": np.full(1, self.time / self.steps, np.float32), **kept}
 
 
 class NoisyActions(_Timed):
