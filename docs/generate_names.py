@@ -9,6 +9,7 @@ from pathlib import Path
 from generate_reference import exported, members
 
 import canter
+import canter.accel
 from canter.agents.presets import presets_of
 from canter.agents.registry import ALGORITHMS
 from canter.cli import COMMANDS, main
@@ -26,12 +27,12 @@ def flags_of(command: str) -> set[str]:
 
 def present() -> Names:
     """By owner: a module's names, a function's parameters, a class's members, a command's flags, and so on."""
-    modules = (canter, canter.agents, canter.linear, canter.offline)
+    modules = (canter, canter.accel, canter.agents, canter.linear, canter.offline)
     names = {module.__name__: set(module.__all__) for module in modules}
     for name, thing in (exported(canter) | exported(canter.linear) | exported(canter.offline)).items():
         if inspect.isfunction(thing):
             names[f"{name}()"] = set(inspect.signature(thing).parameters)
-    for name, thing in exported(canter).items():
+    for name, thing in (exported(canter) | exported(canter.accel)).items():
         if inspect.isclass(thing) and not issubclass(thing, Settings):
             owners = (owner for owner in thing.__mro__ if owner.__module__.startswith("canter."))
             names[name] = {member for owner in owners for member, *_ in members(owner)}

@@ -29,7 +29,17 @@ ACTIONS = {"Discrete": (CHOICE,), "Continuous": (NUMBER,), "Mixed": (CHOICE, NUM
 OPTIONS = {"memory": "gru", "n_step": 3, "priority_exponent": 0.5, "hindsight": "future", "curiosity": "icm"}
 
 # Members that only Canter's other packages use, and that are therefore neither listed nor promised.
-INTERNAL = {"of", "rows_by_agent", "with_fixed", "check_fit", "position", "history", "depends_on_budget", "online"}
+INTERNAL = {
+    "of",
+    "rows_by_agent",
+    "with_fixed",
+    "call",
+    "check_fit",
+    "position",
+    "history",
+    "depends_on_budget",
+    "online",
+}
 
 
 def support_of(algorithm: str) -> dict[str, bool]:

@@ -13,7 +13,8 @@ import pytest
 import torch
 from torch import nn
 
-from canter.accel import Accelerator, accelerator, find_compiler
+from canter.accel import Accelerator, accelerator
+from canter.accel.build import find_compiler
 from canter.accel.operations import RULES
 from canter.accel.trace_cache import TraceCache
 from canter.core.errors import CanterWarning

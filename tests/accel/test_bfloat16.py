@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from canter.accel import Accelerator, find_compiler
+from canter.accel import Accelerator
 from canter.accel.bfloat16 import in_bfloat16
-from canter.accel.build import FLAGS, _header
+from canter.accel.build import FLAGS, _header, find_compiler
 from canter.accel.products import suits_large_products
 from canter.core.marks import tensor_only
 

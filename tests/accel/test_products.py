@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from canter.accel import Accelerator, find_compiler
+from canter.accel import Accelerator
+from canter.accel.build import find_compiler
 from canter.accel.products import suits_large_products
 from canter.core.marks import tensor_only
 from canter.training.engine import using_threads

@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from canter.accel import Accelerator, find_compiler
+from canter.accel import Accelerator
+from canter.accel.build import find_compiler
 from canter.core.marks import tensor_only
 from canter.core.records import History
 from canter.maths.gradients import per_sample_gradients

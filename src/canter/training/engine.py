@@ -5,7 +5,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from canter.accel import Accelerator, find_compiler
+from canter.accel import Accelerator
+from canter.accel.build import find_compiler
 from canter.accel.cuda import Cuda, CudaGraphs
 from canter.accel.trace_cache import TraceCache
 from canter.core.marks import active_engine
