@@ -51,6 +51,14 @@ def test_every_preset_is_named_after_a_family_or_an_environment():
         assert gymnasium.spec(preset).id == preset
 
 
+@pytest.mark.parametrize("name", ["ppo-td", "dis-ppo", "aux-ppo"])
+def test_a_table_inherited_for_one_task_does_not_hide_the_papers_own_for_its_family(name):
+    presets = presets_of(name)
+    tasks = [each for each in presets if each in gymnasium.registry and "mujoco" in gymnasium.spec(each).entry_point]
+    assert tasks
+    assert all(presets[task] == presets["mujoco"] for task in tasks)
+
+
 def test_rainbow_has_its_published_rate_and_steps_on_atari():
     settings = resolve_config("rainbow", None, {"preset": "atari"}).agent
     assert (settings.lr.start, settings.n_step) == (6.25e-5, 3)
