@@ -73,6 +73,19 @@ def asynchrony(scale: float) -> Table:
     return "Steps a second, with and without `asynchronous`:", ["Workload", "Without", "With", "Ratio"], rows
 
 
+def precision(scale: float) -> Table:
+    rows = []
+    for name, steps in {"sac-cheetah": 1_000, "dqn-breakout": 1_500}.items():
+        workload = WORKLOADS[name]
+        settings = workload.settings | AS_THE_PEERS | ({"double": False} if workload.algorithm == "dqn" else {})
+        plain, rounded = (
+            rate(workload.algorithm, workload.env, timed_steps=steps * scale, precision=each, **settings)
+            for each in ("float32", "bfloat16")
+        )
+        rows.append([f"`{name}`", f"{plain:,.0f}", f"{rounded:,.0f}", f"{rounded / plain:.2f}"])
+    return "Steps a second, in each `precision`:", ["Workload", "float32", "bfloat16", "Ratio"], rows
+
+
 def rainbow_replay(scale: float) -> Table:
     """A cheap environment and a small network, so that the replay's share is as large as it gets."""
 

@@ -48,7 +48,9 @@ class Agent(nn.Module):
             # Unlike a buffer, a parameter keeps its identity when the agent changes device.
             vars(self.settings)[name] = now = nn.Parameter(torch.tensor(schedule.start), requires_grad=False)
             self.scheduled.register_parameter(f"{name}_now", now)
-        self.obs_statistics = ObsStatistics(spaces.leaves if settings.normalize_obs else ())
+        # Networks scale an image by its bounds, and standardise one that has none.
+        self.input_spaces = spaces.without_image_bounds() if settings.normalize_pixels else spaces
+        self.obs_statistics = ObsStatistics(self.input_spaces.leaves if settings.normalize_obs else ())
         self.reward_scale = RewardScale()
         self._bodies_made = 0
 
@@ -91,7 +93,7 @@ class Agent(nn.Module):
         settings, key = self.settings, f"state{self._bodies_made}"
         self._bodies_made += 1
         return Body(
-            self.spaces.leaves if critic else self.spaces.policy_leaves,
+            self.input_spaces.leaves if critic else self.input_spaces.policy_leaves,
             hidden=settings.hidden if hidden is None else hidden,
             activation=settings.activation,
             linear=linear,

@@ -22,7 +22,7 @@ _MEMORY_SETTINGS = ("memory_size", "sequence_steps", "burn_in_steps")
 _CURIOSITY_SETTINGS = ("curiosity_weight", "curiosity_lr", "normalize_curiosity")
 NETWORK_SETTINGS = (
     *("hidden", "activation", "layer_norm", "vision", "encoder", "memory", *_MEMORY_SETTINGS),
-    *("normalize_obs", "optimizer", "optimizer_eps", "max_grad_norm"),
+    *("normalize_obs", "normalize_pixels", "optimizer", "optimizer_eps", "max_grad_norm"),
 )
 
 
@@ -44,6 +44,7 @@ class AgentSettings(Settings):
     sequence_steps: SmallCount = 16  # With memory: how far back gradients reach.
     frame_stack: SmallCount = 1  # The agent sees this many of the latest observations.
     normalize_obs: bool = True  # Standardise numbers by their running mean and deviation.
+    normalize_pixels: bool = False  # Standardise each pixel too, so that what moves stands out from a fixed background.
     normalize_reward: bool = True  # Divide rewards by the running deviation of their discounted sum.
     clip_reward: bool = False  # Learn from the sign of each reward. Reported returns stay raw.
     curiosity: CuriosityKind | None = None  # Reward steps that a learned model predicts badly. Returns stay raw.
@@ -62,6 +63,8 @@ class AgentSettings(Settings):
         reasons = {"vision": "your encoder takes its place"} if self.encoder else {}
         if self.optimizer == "sgd":
             reasons["optimizer_eps"] = "sgd divides by nothing"
+        if not self.normalize_obs:
+            reasons["normalize_pixels"] = "nothing is standardised; add normalize_obs=True"
         if self.memory is None:
             reasons |= dict.fromkeys(_MEMORY_SETTINGS, 'the agent has no memory; add memory="gru" or "lstm"')
         if not self.risk_aversion:

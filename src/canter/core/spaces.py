@@ -1,7 +1,7 @@
 """Plain descriptions of an environment's spaces: all that networks and stores know of them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -80,3 +80,6 @@ class Spaces:
     @property
     def policy_leaves(self) -> tuple[Leaf, ...]:
         return tuple(leaf for leaf in self.leaves if not leaf.critic_only)
+
+    def without_image_bounds(self) -> "Spaces":
+        return replace(self, leaves=tuple(replace(leaf, bounds=None) for leaf in self.leaves))

@@ -132,7 +132,8 @@ def init_from(agent: Agent, path: str, group: str = "") -> None:
     if reason:
         raise SettingError(
             f"init_from={path!r}, a policy of {stored.algorithm} for {stored.env}, does not fit: {reason}. "
-            "Use the same algorithm and spaces, and the same hidden, activation, memory and normalize_obs."
+            "Use the same algorithm and spaces, and the same hidden, activation, memory, normalize_obs and "
+            "normalize_pixels."
         )
     load_arrays(agent, {name: weights[name] for name in needed})
 

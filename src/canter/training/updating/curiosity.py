@@ -46,7 +46,7 @@ def build_curiosity(agent: Agent) -> Curiosity:
     settings = agent.given_settings
     assert settings.curiosity is not None
     body = Body(
-        agent.spaces.policy_leaves,
+        agent.input_spaces.policy_leaves,
         hidden=(WIDTH, WIDTH),
         activation="relu",
         encoder=settings.encoder,
