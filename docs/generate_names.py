@@ -1,6 +1,7 @@
 """Adds new public names, flags and settings to the list that a test holds Canter to. It never takes one out."""
 
 import contextlib
+import importlib
 import inspect
 import io
 import re
@@ -13,9 +14,18 @@ import canter.accel
 from canter.agents.presets import presets_of
 from canter.agents.registry import ALGORITHMS
 from canter.cli import COMMANDS, main
+from canter.core.random import Random
 from canter.core.settings import Settings, settings_of
+from canter.envs.late_reward import Trajectory
+from canter.experience.experience import Experience
+from canter.experience.replay import Replay
+from canter.experience.rollout import Rollout
+from canter.training.callbacks import Training
+from canter.training.episode import Episode
 
-LIST = Path(__file__).parents[1] / "tests/docs/public_names.txt"
+ROOT = Path(__file__).parents[1]
+LIST = ROOT / "tests/docs/public_names.txt"
+HANDED_TO_USERS = (Episode, Experience, Random, Replay, Rollout, Training, Trajectory)
 Names = dict[str, set[str]]
 
 
@@ -25,10 +35,34 @@ def flags_of(command: str) -> set[str]:
     return set(re.findall(r"(?:^  |, )(--[a-z][\w-]*)", printed.getvalue(), re.MULTILINE))
 
 
+def attributes(thing: type) -> set[str]:
+    """Its methods and fields, and what its methods assign to `self`."""
+    owners = [owner for owner in thing.__mro__ if owner.__module__.startswith("canter.")]
+    assigned = re.findall(r"self\.([a-z]\w*)(?=(?:, self\.\w+)*(?:: .+)? = )", "".join(map(inspect.getsource, owners)))
+    return {*assigned, *(member for owner in owners for member, *_ in members(owner))}
+
+
+def documented() -> Names:
+    """What is not exported, but the manual or an example spells out: hooks to override, and parts to import.
+
+    It goes by words, so it also guards a few internal names that are spelled like a documented one.
+    """
+    pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md") if page.stem != "architecture")
+    examples = "".join(path.read_text("utf-8") for path in (ROOT / "examples").glob("*.py"))
+    code = " ".join([examples, *re.findall(r"```.*?```|`[^`]+`", pages, re.DOTALL)])
+    names = {f"canter.agents.{entry.class_name}": attributes(entry.load()) for entry in ALGORITHMS.values()}
+    names |= {f"{thing.__module__}.{thing.__name__}": attributes(thing) for thing in HANDED_TO_USERS}
+    for module in set(re.findall(r"canter\.(?:agents|envs|maths|nets)\.[a-z_]+", code)):
+        defined = vars(importlib.import_module(module)).items()
+        names[module] = {name for name, thing in defined if getattr(thing, "__module__", None) == module}
+    words = set(re.findall(r"\w+", code))
+    return {owner: each & words for owner, each in names.items()}
+
+
 def present() -> Names:
     """By owner: a module's names, a function's parameters, a class's members, a command's flags, and so on."""
     modules = (canter, canter.accel, canter.agents, canter.linear, canter.offline)
-    names = {module.__name__: set(module.__all__) for module in modules}
+    names = documented() | {module.__name__: set(module.__all__) for module in modules}
     for name, thing in (exported(canter) | exported(canter.linear) | exported(canter.offline)).items():
         if inspect.isfunction(thing):
             names[f"{name}()"] = set(inspect.signature(thing).parameters)

@@ -21,8 +21,10 @@ def test_a_generated_page_is_up_to_date(name, generator):
     assert page == settings.refreshed(page, sections()), "Run `make docs`."
 
 
-def test_no_public_name_flag_or_setting_has_disappeared(generator):
+def test_no_public_name_flag_or_setting_has_disappeared_or_is_unlisted(generator):
     promised, present = generator("names").promised(), generator("names").present()
     assert "--steps" in promised["canter train"]
     lost = {owner: gone for owner, names in promised.items() if (gone := names - present.get(owner, set()))}
     assert not lost, "Users rely on these. To drop one all the same, take it out of public_names.txt."
+    unlisted = {owner: new for owner, names in present.items() if (new := names - promised.get(owner, set()))}
+    assert not unlisted, "Run `make docs`."

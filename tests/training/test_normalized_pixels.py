@@ -10,6 +10,8 @@ from outcomes import StopAt, assert_same_run
 from quick import train
 
 import canter
+from canter.core.errors import CanterWarning
+from canter.nets import statistics
 
 
 class Blink(gymnasium.Env):
@@ -63,6 +65,23 @@ def test_a_curious_run_with_it_resumes_to_the_bit():
     assert_same_run(curious("unbroken").path, curious("broken").path)
 
 
-def test_it_is_refused_where_nothing_is_standardised():
+def test_a_preset_that_asks_for_it_leaves_images_scaled_when_nothing_is_standardised():
+    untrained = {"steps": 16, "preset": "atari-cpu", "hidden": (8,), "replay_capacity": 50, "eval_every_steps": 0}
+    with pytest.warns(CanterWarning, match="without a single update"):
+        agent = canter.train("dqn", Blink, normalize_obs=False, compile="off", progress=False, **untrained).agent
+    assert encoder_input(agent.q.body, 255)[0] == 1
+
+
+def test_statistics_taken_in_parts_are_those_of_the_whole(monkeypatch):
+    monkeypatch.setattr(statistics, "_ELEMENTS_AT_ONCE", 40)
+    pictures = np.random.default_rng(0).integers(0, 256, (10, 3, 5), np.uint8)
+    moments = statistics.Moments((3, 5))
+    moments.absorb(pictures)
+    np.testing.assert_allclose([moments.mean.numpy(), moments.variance.numpy()], [pictures.mean(0), pictures.var(0)])
+
+
+def test_it_is_refused_where_it_would_do_nothing():
+    with pytest.raises(canter.CanterError, match="normalize_pixels=True cannot apply: no observation is an image"):
+        train(normalize_pixels=True)
     with pytest.raises(canter.CanterError, match=r"normalize_pixels.*add normalize_obs=True"):
         train(env=Blink, normalize_pixels=True, normalize_obs=False)

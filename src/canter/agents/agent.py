@@ -24,11 +24,11 @@ from canter.nets.torch_optimizer import TorchOptimizer
 class Agent(nn.Module):
     """A module whose whole state is tensors. A subclass builds its networks, and writes `act` and `learn`."""
 
-    Settings: TypeAlias = AgentSettings
-    sees: ClassVar[Literal["discrete", "any"]] = "any"
-    takes: ClassVar[Takes] = "any"
+    Settings: TypeAlias = AgentSettings  # The class of its settings. A subclass derives its own from its parent's.
+    sees: ClassVar[Literal["discrete", "any"]] = "any"  # The observations that it takes.
+    takes: ClassVar[Takes] = "any"  # The actions that it takes: "discrete", "continuous" or "any".
     counts_time: ClassVar[bool] = False  # In training, `obs.carry["time"]` then counts an episode's decisions from 0.
-    settings: AgentSettings
+    settings: AgentSettings  # Their values. Each schedule is a tensor that holds its current one.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -49,7 +49,8 @@ class Agent(nn.Module):
             vars(self.settings)[name] = now = nn.Parameter(torch.tensor(schedule.start), requires_grad=False)
             self.scheduled.register_parameter(f"{name}_now", now)
         # Networks scale an image by its bounds, and standardise one that has none.
-        self.input_spaces = spaces.without_image_bounds() if settings.normalize_pixels else spaces
+        standardises_images = settings.normalize_obs and settings.normalize_pixels
+        self.input_spaces = spaces.without_image_bounds() if standardises_images else spaces
         self.obs_statistics = ObsStatistics(self.input_spaces.leaves if settings.normalize_obs else ())
         self.reward_scale = RewardScale()
         self._bodies_made = 0

@@ -35,10 +35,13 @@ def build_agent(agent_class: type[Agent], spaces: Spaces, settings: AgentSetting
             f"critic_only cannot apply to {name}: it has no critic apart from the network that acts. "
             "Leave those keys out with drop_keys, or use an actor-critic such as ppo."
         )
-    if settings.vision != "auto" and not any(leaf.kind == "image" for leaf in spaces.leaves):
-        raise SettingError(
-            f'vision={settings.vision!r} cannot apply: no observation is an image. Set vision="auto", or see `layouts`.'
-        )
+    if not any(leaf.kind == "image" for leaf in spaces.leaves):
+        for setting, idle in {"vision": "auto", "normalize_pixels": False}.items():
+            if (value := getattr(settings, setting)) != idle:
+                raise SettingError(
+                    f"{setting}={value!r} cannot apply: no observation is an image. "
+                    f"Set {setting}={idle!r}, or see `layouts`."
+                )
     for setting in ("memory", "encoder"):
         if getattr(settings, setting) and not bodies:
             raise SettingError(f"{setting} cannot apply to {name}: build its networks on self.make_body().")

@@ -46,13 +46,13 @@ class Obs:
 class Batch:
     """Transitions, with leading axes [B] or [T, B]."""
 
-    obs: Obs
-    action: Tensor
+    obs: Obs  # What the agent saw, to hand to a network whole.
+    action: Tensor  # As `act` gave it.
     reward: Tensor  # Already scaled.
     discount: Tensor  # The factor on the successor's value: zero after a termination.
     next_obs: Obs  # The true successor, never the observation after a reset.
-    terminated: Tensor
-    truncated: Tensor
+    terminated: Tensor  # The task ended.
+    truncated: Tensor  # The episode was cut short.
     continues: Tensor  # The next transition along T follows from this one.
     weight: Tensor  # Averages one over the batch, and is zero on padding.
     extras: dict[str, Tensor]  # What `act` asked to store, and what `learn` added.
@@ -72,6 +72,6 @@ class Batch:
 class Decision:
     """What `act` returns."""
 
-    action: Tensor
+    action: Tensor  # For each stream: indices of choices, or numbers whose bounds count as -1 and 1.
     extras: dict[str, Tensor] = field(default_factory=dict)  # Stored, and given back as `batch.extras`.
     carry: dict[str, Tensor] = field(default_factory=dict)  # Given back as `obs.carry` at the next step.

@@ -48,6 +48,7 @@ class Schedule:
 
     @property
     def constant(self) -> bool:
+        """Whether it never moves."""
         return self.start == self.end
 
     @property
@@ -55,6 +56,7 @@ class Schedule:
         return not self.constant and self.steps is None
 
     def at(self, step: int, budget: int) -> float:
+        """Its value at this step of a run of `budget` steps."""
         progress = step / (self.steps or self.share * budget)
         if progress >= 1:
             return self.end

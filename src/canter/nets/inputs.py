@@ -73,7 +73,7 @@ class LeafInput(nn.Module):
 
 
 class Inputs(nn.Module):
-    """Prepares every leaf: numbers normalised, categories one-hot, images channel-first in [0, 1]."""
+    """Prepares every leaf: numbers normalised, categories one-hot, images channel-first and scaled by their bounds."""
 
     def __init__(self, leaves: Sequence[Leaf], frames: int, normalize: bool) -> None:
         super().__init__()

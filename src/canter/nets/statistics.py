@@ -1,5 +1,6 @@
 """Running statistics of observations and returns, kept in float64 so that large offsets lose nothing."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -10,6 +11,17 @@ from canter.core.arrival import Array
 from canter.core.ranks import join_over_ranks
 from canter.core.spaces import Leaf
 from canter.nets.inputs import Standardize, has_statistics
+
+_ELEMENTS_AT_ONCE = 2**22
+
+
+def _variance_and_mean(samples: Array) -> tuple[Tensor, Tensor]:
+    """A warm-up of images would take gigabytes as float64, so a few of its columns are converted at a time."""
+    columns = samples.reshape(len(samples), math.prod(samples.shape[1:]))
+    parts = np.array_split(columns, min(columns.size // _ELEMENTS_AT_ONCE, columns.shape[1] - 1) + 1, axis=1)
+    found = [torch.var_mean(torch.from_numpy(part.astype(np.float64)), 0, correction=0) for part in parts]
+    variance, mean = (torch.cat(each).reshape(samples.shape[1:]) for each in zip(*found, strict=True))
+    return variance, mean
 
 
 class Moments(nn.Module):
@@ -27,7 +39,7 @@ class Moments(nn.Module):
 
     def absorb(self, samples: Array) -> None:
         """[B, *shape]."""
-        variance, mean = torch.var_mean(torch.from_numpy(samples.astype(np.float64)), 0, correction=0)
+        variance, mean = _variance_and_mean(samples)
         self.count += len(samples)
         share, shift = len(samples) / self.count, mean.to(self.mean.device) - self.mean
         self.variance += share * (variance.to(shift.device) + (1 - share) * shift.square() - self.variance)

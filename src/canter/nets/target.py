@@ -19,6 +19,7 @@ class Target(nn.Module):
         vars(self)["online"] = online  # Not a submodule: its weights are stored, and trained, elsewhere.
 
     def forward(self, *inputs: Any) -> Any:
+        """The slow copy's output."""
         return self.network(*inputs)
 
     @torch.no_grad()

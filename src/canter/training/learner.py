@@ -80,10 +80,12 @@ class Learner:
 
     @property
     def agent(self) -> Agent:
+        """The agent that is learning."""
         return self._loop.agent
 
     @property
     def policy(self) -> Policy:
+        """The policy as it is now, or the final one once the run is closed."""
         return self._loop.policy if self.run is None else self.run.policy
 
     @deferring_ctrl_c()

@@ -16,16 +16,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    path: Path
+    path: Path  # Its folder.
     steps: int  # Taken so far.
-    policy: Policy = field(repr=False)
+    policy: Policy = field(repr=False)  # The final policy.
     agents: dict[str, Agent] = field(repr=False)  # By group.
     _episodes: Columns = field(repr=False)  # Tables are made when asked for: pandas is slow to import.
     _metrics: Columns = field(repr=False)
-    summary: str = field(repr=False)
+    summary: str = field(repr=False)  # The lines that are printed at its end.
 
     @property
     def agent(self) -> Agent:
+        """The trained agent, where there is only one group."""
         return only_agent(self.agents)
 
     @cached_property
@@ -35,4 +36,5 @@ class Run:
 
     @cached_property
     def metrics(self) -> "pd.DataFrame":
+        """The rows of metrics.csv: losses, schedules and evaluations, by step."""
         return as_table(self._metrics)

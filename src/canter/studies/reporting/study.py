@@ -87,6 +87,7 @@ class Study:
 
     @property
     def verdict(self) -> str:
+        """In words: which method is best, or that the results are inconclusive."""
         return text.verdict(self._findings)
 
     def select(self, /, **wanted: Any) -> Self:

@@ -27,7 +27,7 @@ _MOST_AGENTS_SHOWN = 12
 @dataclass(frozen=True, eq=False)
 class Evaluation:
     returns: Array  # Each episode's undiscounted sum of raw rewards; with several agents, of all of theirs.
-    lengths: Array
+    lengths: Array  # Each episode's steps.
     success_rate: float | None  # The mean of info["is_success"] at the ends of episodes and agents, if there is one.
     capped: int  # How many episodes were stopped before they had ended.
     agent_returns: dict[AgentId, Array] = field(default_factory=dict)  # With several agents: each one's share.
@@ -48,6 +48,7 @@ class Evaluation:
 
     @property
     def mean(self) -> float:
+        """The mean of the returns."""
         return float(self.returns.mean())
 
     @property
