@@ -30,13 +30,14 @@ test-extras: .venv/.installed-dev
 	tests/packaging/install.sh $(BIN)/python all
 
 # The oldest and the newest PyTorch that pyproject.toml allows. Each is a download of several GB.
+ON_EACH_TORCH := tests/core tests/maths tests/nets tests/experience tests/accel tests/runs tests/fixtures tests/conformance
 test-torch: test-torch-2.11 test-torch-2.14
 
 test-torch-%:
 	$(PYTHON) -m venv .venv-torch-$*
 	grep -v '^torch==' constraints.txt > .venv-torch-$*/constraints.txt
 	.venv-torch-$*/bin/python -m pip install --constraint .venv-torch-$*/constraints.txt "torch==$*.*" --editable ".[dev]"
-	.venv-torch-$*/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	.venv-torch-$*/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ON_EACH_TORCH) $(ARGS)
 
 conformance: .venv/.installed-dev
 	$(PYTEST) tests/conformance --everything $(ARGS)

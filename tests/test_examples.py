@@ -1,5 +1,6 @@
 """Every example runs, and those that extend Canter are compiled and learn."""
 
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 import canter
 from canter.accel import Accelerator
+from canter.cli import main
 from canter.envs.probes import CueMatching, Recall
 from canter.training import engine
 
@@ -98,3 +100,19 @@ def test_the_battery_takes_its_agent_and_its_rule_as_they_are():
     run = canter.train("ppo", battery, memory="gru", steps=256, rollout_steps=16, epochs=1, eval_every_steps=0)
     assert canter.evaluate(run.policy, battery, episodes=2).lengths.tolist() == [168, 168]  # No illegal action.
     assert canter.evaluate(rule, battery, episodes=10).mean > 0
+
+
+POLICIES = {
+    "acrobot": ("gymnasium", -120),
+    "half-cheetah": ("mujoco", 3000),
+    "hopper": ("mujoco", 2000),
+    "lunar-lander": ("Box2D", 200),
+}
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("policies/*")), ids=lambda path: path.stem)
+def test_a_shipped_policy_plays_well_with_no_other_argument(path, capsys):
+    simulator, least = POLICIES[path.stem]
+    pytest.importorskip(simulator)
+    assert main(["eval", str(path), "--episodes", "3", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["mean"] > least
