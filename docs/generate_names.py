@@ -35,11 +35,19 @@ def flags_of(command: str) -> set[str]:
     return set(re.findall(r"(?:^  |, )(--[a-z][\w-]*)", printed.getvalue(), re.MULTILINE))
 
 
+def own_classes(thing: type) -> list[type]:
+    return [owner for owner in thing.__mro__ if owner.__module__.startswith("canter.")]
+
+
+def declared(thing: type) -> set[str]:
+    """Its methods and fields, inherited ones included."""
+    return {member for owner in own_classes(thing) for member, *_ in members(owner)}
+
+
 def attributes(thing: type) -> set[str]:
-    """Its methods and fields, and what its methods assign to `self`."""
-    owners = [owner for owner in thing.__mro__ if owner.__module__.startswith("canter.")]
-    assigned = re.findall(r"self\.([a-z]\w*)(?=(?:, self\.\w+)*(?:: .+)? = )", "".join(map(inspect.getsource, owners)))
-    return {*assigned, *(member for owner in owners for member, *_ in members(owner))}
+    """What it declares, and what its methods assign to `self`."""
+    source = "".join(map(inspect.getsource, own_classes(thing)))
+    return declared(thing) | set(re.findall(r"self\.([a-z]\w*)(?=(?:, self\.\w+)*(?:: .+)? = )", source))
 
 
 def documented() -> Names:
@@ -68,8 +76,7 @@ def present() -> Names:
             names[f"{name}()"] = set(inspect.signature(thing).parameters)
     for name, thing in (exported(canter) | exported(canter.accel)).items():
         if inspect.isclass(thing) and not issubclass(thing, Settings):
-            owners = (owner for owner in thing.__mro__ if owner.__module__.startswith("canter."))
-            names[name] = {member for owner in owners for member, *_ in members(owner)}
+            names[name] = declared(thing)
     names |= {f"canter {command}": flags_of(command) for command in COMMANDS}
     for algorithm, entry in ALGORITHMS.items():
         names[f"settings of {algorithm}"] = set(settings_of(entry.load().Settings))

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
-from workloads import AS_THE_PEERS, WORKLOADS
+from sides.canter import settings_for
+from workloads import WORKLOADS
 
 import canter
 from canter.training.asynchronous.loop import LEAST_LAP_STEPS
@@ -53,7 +54,7 @@ def rate(algorithm: str, env: Any, warmup_steps: int, timed_steps: float, **sett
 
 @functools.cache
 def breakout_rate(scale: float, asynchronous: bool) -> float:
-    settings = BREAKOUT.settings | AS_THE_PEERS | {"double": False, "asynchronous": asynchronous}
+    settings = settings_for(BREAKOUT) | {"asynchronous": asynchronous}
     return rate("dqn", BREAKOUT.env, timed_steps=800 * scale, **settings)
 
 
@@ -77,7 +78,7 @@ def precision(scale: float) -> Table:
     rows = []
     for name, steps in {"sac-cheetah": 1_000, "dqn-breakout": 1_500}.items():
         workload = WORKLOADS[name]
-        settings = workload.settings | AS_THE_PEERS | ({"double": False} if workload.algorithm == "dqn" else {})
+        settings = settings_for(workload)
         plain, rounded = (
             rate(workload.algorithm, workload.env, timed_steps=steps * scale, precision=each, **settings)
             for each in ("float32", "bfloat16")
