@@ -203,10 +203,10 @@ def test_nested_spaces_keep_their_shapes_in_training_and_evaluation_and_a_vector
     assert seen == [{name: (shape, "float32") for name, shape in floats.items()} | {"b": ((2,), "int64")}] * 14
 
 
-def failing(fault):
+def failing(fault, **settings):
     """It fails on the twentieth episode, for as long as a file says so."""
     seen = []
-    train("whole", late_reward=lambda episode: seen.append(episode.obs[0, 0]) or tokens(episode))
+    train("whole", late_reward=lambda episode: seen.append(episode.obs[0, 0]) or tokens(episode), **settings)
     marker, token = Path("broken").resolve(), seen[19]
     marker.touch()
     return lambda episode: fault(episode) if marker.exists() and episode.obs[0, 0] == token else tokens(episode)
@@ -246,6 +246,30 @@ def test_a_failure_names_its_episode_and_loses_nothing(fault, workers, message):
 def test_a_result_that_is_not_a_number_for_each_step_is_refused(late_reward, message):
     with pytest.raises(RunError, match=message):
         train(late_reward=late_reward)
+
+
+@pytest.mark.parametrize("settings", [{}, {"pending_episodes": 99}, {"asynchronous": True}], ids=str)
+def test_a_signal_saves_the_run_without_waiting_for_a_score(settings):
+    def stuck(episode):
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(3600)
+
+    late_reward = failing(stuck, **settings)
+    assert (
+        in_process(lambda: train(late_reward=late_reward, reward_workers=1, **settings)).status == 128 + signal.SIGTERM
+    )
+    assert checkpoint_steps("run")
+    Path("broken").unlink()
+    train(late_reward=late_reward, **settings)
+    assert_same_run("whole", "run")
+
+
+def test_without_workers_no_further_episode_is_scored_after_a_signal():
+    late_reward = failing(lambda episode: os.kill(os.getpid(), signal.SIGTERM) or tokens(episode), pending_episodes=99)
+    assert in_process(lambda: train(late_reward=late_reward, pending_episodes=99)).status == 128 + signal.SIGTERM
+    assert len(Path("run/episodes.csv").read_text().splitlines()) == 1 + 20
+    train(late_reward=late_reward, pending_episodes=99)
+    assert_same_run("whole", "run")
 
 
 def test_a_failure_in_an_evaluation_saves_the_run():

@@ -46,6 +46,7 @@ class Loop:
     """
 
     logs: RunLog  # Opened once it is known where the run goes on from.
+    request: StopRequest  # The session's.
     rank_count = 1  # The processes that share the run.
     uneven = False  # Whether the clock counts other steps than this process's.
 
@@ -154,9 +155,9 @@ class Loop:
         """Puts the environments where `state` has them, or starts them. Gives the reason if a resume is not exact."""
         return place_envs(envs, state, self.collector, self.callbacks.reason_to_withhold_calls)
 
-    def drive(self, envs: Envs | Curriculum, request: StopRequest) -> None:
-        self.advance()  # An evaluation may have been abandoned.
-        while self.running and request.signal is None:
+    def drive(self, envs: Envs | Curriculum) -> None:
+        self.advance()  # Something that was due may have been abandoned.
+        while self.running and self.request.signal is None:
             self.take_step(envs)
             self.advance()
 
@@ -179,7 +180,7 @@ class Loop:
             hook(self)
 
     def advance(self) -> None:
-        """Does all that is due. Afterwards, and if an evaluation is abandoned, the run is safe to save."""
+        """Does all that is due. Afterwards, and if a signal has some of it abandoned, the run is safe to save."""
         step = self.step
         if self.collector.late:
             self._take_late_rewards()
@@ -220,7 +221,7 @@ class Loop:
 
     def _take_late_rewards(self) -> None:
         with self.scoring():
-            for episode in self.trainees[0].collector.deliver(everything=self.step >= self.settings.steps):
+            for episode in self.trainees[0].collector.deliver(self.request, self.step >= self.settings.steps):
                 self._report_episode(episode)
 
     def _report_episode(self, episode: Episode) -> None:

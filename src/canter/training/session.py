@@ -157,6 +157,7 @@ class Session:
         self.loop = self._make_loop(
             config, world, [agent.to(choices.device) for agent in agents], engine, archive, self.callbacks
         )
+        self.loop.request = self.request
         self.resources.callback(self.loop.close)
         if config.eval_source is not None and config.run.eval_period:
             self._evaluate_on(config.eval_source)

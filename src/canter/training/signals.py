@@ -32,6 +32,10 @@ def deferring_ctrl_c() -> Iterator[None]:
             handler(signal.SIGINT, heard.pop())
 
 
+class AbandonedError(Exception):
+    """A signal came during an evaluation or a wait for a late reward, which is then still due when the run goes on."""
+
+
 class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -47,6 +51,11 @@ class StopRequest:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+    def give_way(self) -> None:
+        """For long work that can be done again later."""
+        if self.signal is not None:
+            raise AbandonedError
 
     def leave(self) -> NoReturn:
         """Ends the program as the signal would have, so that a loop over runs does not go on to the next."""

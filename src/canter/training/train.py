@@ -15,10 +15,10 @@ from canter.training.distributed.follower import dismiss, follow
 from canter.training.distributed.leader import LeadingLoop
 from canter.training.distributed.shard import check_shareable, share_of
 from canter.training.distributed.torchrun import connected, launched_ranks
-from canter.training.evaluating.evaluator import AbandonedError
 from canter.training.own_envs import start_on_own_envs
 from canter.training.run import Run
 from canter.training.session import Session
+from canter.training.signals import AbandonedError
 
 
 def train(
@@ -63,7 +63,7 @@ class _Training:
                 try:
                     if not session.already_finished:
                         with loop.progress.showing(), loop.stepping():
-                            loop.drive(envs, request)
+                            loop.drive(envs)
                             loop.progress.update(loop.step, loop.tally.recent_return, last=True)
                     if request.signal is None:
                         run = session.finish()

@@ -15,6 +15,7 @@ from canter.runs.config import Config
 from canter.training.collecting.actor import Actor
 from canter.training.collecting.capacity import make_journal
 from canter.training.episode import Episode
+from canter.training.signals import StopRequest
 
 if TYPE_CHECKING:
     from canter.training.collecting.late_rewards import LateRewards
@@ -87,9 +88,9 @@ class Collector:
         self.late.end(stream, episode)
         return None
 
-    def deliver(self, everything: bool) -> Iterator[Episode]:
+    def deliver(self, request: StopRequest, everything: bool) -> Iterator[Episode]:
         """Stores the episodes whose late rewards are due, waiting for those if need be."""
-        for stream, rows, episode in self.late.deliver(everything) if self.late else ():
+        for stream, rows, episode in self.late.deliver(request, everything) if self.late else ():
             if self.inbox is not self.journal:  # An inbox is sized for the steps of a lap, and these are older.
                 self.inbox = self.inbox.holding(self.journal.stop, len(rows["first"]))
             self.inbox.extend(stream, rows)

@@ -1,7 +1,7 @@
 """Keeps episodes out of the journal until the user's function has scored them."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -11,8 +11,9 @@ from canter.core.arrival import Array
 from canter.core.errors import warn
 from canter.envs.late_reward import ScoringError, Trajectory
 from canter.runs.settings import RunSettings
-from canter.training.collecting.scorers import Scorers
+from canter.training.collecting.scorers import AwaitScore, Scorers
 from canter.training.episode import Episode
+from canter.training.signals import StopRequest
 
 
 @dataclass
@@ -21,7 +22,7 @@ class _Pending:
     stream: int
     episode: Episode  # So far without its late reward.
     rows: dict[str, Array]
-    result: Callable[[], dict[str, Array]] | None = None  # Waits for the components.
+    result: AwaitScore | None = None
 
 
 class LateRewards:
@@ -55,8 +56,8 @@ class LateRewards:
         self._pending.append(_Pending(self._ended, stream, episode, _stacked(self._running[stream])))
         self._running[stream] = []
 
-    def deliver(self, everything: bool) -> Iterator[tuple[int, dict[str, Array], Episode]]:
-        """The stream, the rows and the report of each episode that is due. One that fails stays pending."""
+    def deliver(self, request: StopRequest, everything: bool) -> Iterator[tuple[int, dict[str, Array], Episode]]:
+        """The stream, the rows and the report of each episode that is due. One that is not scored stays pending."""
         pending = self._pending
         if pending and pending[-1].result is None:
             for each in pending:
@@ -65,7 +66,7 @@ class LateRewards:
         while len(pending) > (0 if everything else self._most_pending):
             assert pending[0].result is not None
             try:
-                components = pending[0].result()
+                components = pending[0].result(request)
             except ScoringError as error:
                 raise ScoringError(
                     f"{error}\nThe run is saved, with every episode before that one. Start it again to go on, "

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import loky
 import psutil
@@ -17,8 +17,12 @@ from canter.core.coercion import Code
 from canter.core.errors import SettingError
 from canter.envs.late_reward import ScoringError, Trajectory, score
 from canter.envs.stepping import parcel
+from canter.training.signals import StopRequest
 
 Components = dict[str, Array]
+AwaitScore = Callable[[StopRequest], Components]
+
+_LISTEN_EVERY_SECONDS = 0.25
 
 
 class Scorers:
@@ -34,11 +38,15 @@ class Scorers:
             ) from None
         self._workers = [_Worker(packed) for _ in range(count)]
 
-    def submit(self, trajectory: Trajectory, name: str) -> Callable[[], Components]:
+    def submit(self, trajectory: Trajectory, name: str) -> AwaitScore:
         """Gives a function that waits for the result. Without workers, that function does the work."""
         if not self._workers:
-            return functools.partial(score, self._late_reward, trajectory, name)
+            return functools.partial(self._score_here, trajectory, name)
         return min(self._workers, key=_Worker.load).submit(trajectory, name)
+
+    def _score_here(self, trajectory: Trajectory, name: str, request: StopRequest) -> Components:
+        request.give_way()
+        return score(self._late_reward, trajectory, name)
 
     def close(self) -> None:
         for worker in self._workers:
@@ -57,7 +65,7 @@ class _Worker:
         self._futures = [future for future in self._futures if not future.done()]
         return len(self._futures)
 
-    def submit(self, trajectory: Trajectory, name: str) -> Callable[[], Components]:
+    def submit(self, trajectory: Trajectory, name: str) -> AwaitScore:
         if self._executor is None:
             self._executor = loky.ProcessPoolExecutor(1, initializer=_settle_in, initargs=(self._packed, os.getpid()))
         try:
@@ -73,7 +81,9 @@ class _Worker:
             self._executor.shutdown(kill_workers=True)
 
 
-def _result(future: Future[Components], name: str) -> Components:
+def _result(future: Future[Components], name: str, request: StopRequest) -> Components:
+    while wait([future], _LISTEN_EVERY_SECONDS).not_done:
+        request.give_way()
     try:
         return future.result()
     except ScoringError as error:

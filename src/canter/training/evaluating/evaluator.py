@@ -11,7 +11,7 @@ from gymnasium import Space
 
 from canter.core.errors import EnvError
 from canter.core.seeds import derive_seed
-from canter.envs.episodes import PlayedStep, Players, play, random_policy
+from canter.envs.episodes import Players, play, random_policy
 from canter.envs.source import AnyEnv, spaces_of
 from canter.envs.teams.team import Team
 from canter.envs.trees import name_paths, walk
@@ -22,10 +22,6 @@ from canter.training.evaluating.seating import seat
 from canter.training.signals import StopRequest
 
 _LEAST_CAP = 10_000
-
-
-class AbandonedError(Exception):
-    """A signal came during an evaluation, which is then still due when the run goes on."""
 
 
 class Evaluator:
@@ -59,14 +55,10 @@ class Evaluator:
                 seed=self.seed,
                 max_steps=cap,
                 stop_when_capped=not longest_episode,
-                on_step=self._give_way,
+                on_step=lambda _: self.request.give_way(),
                 options=self.settings.env_options,
             )
         return Evaluation.of(played)
-
-    def _give_way(self, played: PlayedStep) -> None:
-        if self.request.signal is not None:
-            raise AbandonedError
 
 
 def _check_observations(space: Space[Any], policy: Policy) -> None:

@@ -18,11 +18,10 @@ from canter.runs.config import Config
 from canter.runs.memory import available_memory, format_bytes
 from canter.training.callbacks import Callback
 from canter.training.engine import Engine
-from canter.training.evaluating.evaluator import AbandonedError
 from canter.training.loop import Loop
 from canter.training.own_envs import require_count, start_on_own_envs
 from canter.training.session import Session
-from canter.training.signals import StopRequest
+from canter.training.signals import AbandonedError, StopRequest
 from canter.training.trainee import Trainee
 from canter.training.vectorized.shared_envs import MemberEnvs, SharedEnvs, slots_each
 
