@@ -1,15 +1,19 @@
 """How many passes over memory a graph becomes."""
 
 import copy
+import re
 
 import pytest
 import torch
 from torch import nn
 
 from canter.accel import Accelerator
+from canter.accel.bfloat16 import canter_ops
+from canter.accel.emit import emit
 from canter.accel.loops import Loop, Sweep
 from canter.accel.lower import lower
 from canter.accel.nesting import Nest
+from canter.accel.products import suits_large_products
 from canter.accel.state import Inventory
 from canter.accel.trace import Tracer
 from canter.core.marks import tensor_only
@@ -46,6 +50,28 @@ def test_clipping_and_adam_take_two_passes_and_gradients_are_made_in_place():
         with Accelerator():
             learner.update(x)
     torch.testing.assert_close(learner.state_dict(), eager.state_dict())
+
+
+class Pairs(nn.Module):
+    """For bfloat16, neighbours are paired along the axis that is summed over: a layer's and its gradient's differ."""
+
+    @tensor_only
+    def forward(self, x, bias, weight):
+        hidden = (x + bias).relu()
+        return [canter_ops.bfloat16_product(left, weight) for left in (hidden, x, x.T)]
+
+
+@pytest.mark.skipif(not suits_large_products(), reason="PyTorch makes these products here")
+def test_large_loops_walk_along_memory():
+    pairs, inputs = Pairs(), (torch.randn(128, 128), torch.randn(128), torch.randn(128, 128))
+    graph = Tracer(Pairs.forward, pairs, Inventory(pairs), Nest((inputs, ()))).trace().graph
+    strides = set()
+    for step in lower(graph).steps:
+        if isinstance(step, Loop | Sweep):
+            source = emit(step, lambda buffer: buffer).source
+            innermost = re.findall(r"for \(int64_t (i\d)", source)[-1]
+            strides.update(re.findall(rf"{innermost} \* (\d+)", source))
+    assert strides == {"1", "2"}
 
 
 class Traps(nn.Module):

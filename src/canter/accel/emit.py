@@ -7,7 +7,19 @@ from typing import NamedTuple
 import torch
 
 from canter.accel.graph import Buffer, View
-from canter.accel.loops import COMBINE, NARROW, POSITIONS, Constant, Element, Expr, Loop, Repeat, Sweep
+from canter.accel.loops import (
+    COMBINE,
+    NARROW,
+    POSITIONS,
+    VECTOR,
+    Constant,
+    Element,
+    Expr,
+    Loop,
+    Repeat,
+    Sweep,
+    dense_axes,
+)
 from canter.accel.products import MULTIPLY_PAIRS, Product
 
 C_TYPES = {
@@ -20,7 +32,6 @@ C_TYPES = {
     torch.uint8: "uint8_t",
     torch.bool: "uint8_t",
 }
-VECTOR = 16  # Elements that a processor handles at once, at most.
 
 
 class Kernel(NamedTuple):
@@ -108,7 +119,10 @@ class _LoopWriter:
             return scattered + start_up / loop.shape[axis]
 
         axes = range(len(loop.shape))
-        return list(axes[-1:]) if loop.target.shift or not axes else [min(reversed(axes), key=cost)]
+        if loop.target.shift or not axes:
+            return list(axes[-1:])
+        dense = set() if loop.reduction else dense_axes(self._loops)
+        return [min(sorted(dense or axes, reverse=True), key=cost)]
 
     def _interleaved(self, outer: list[int], inner: list[int]) -> list[int]:
         """A narrow last axis whose elements fill the gaps between those of the innermost, if there is one."""

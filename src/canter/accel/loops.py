@@ -20,6 +20,8 @@ POSITIONS = Buffer(0, 0, torch.int64)  # Takes no memory: each element is its ow
 Operand = View | float
 COMBINE = {"sum": "{0} + {1}", "product": "{0} * {1}", "max": "max_({0}, {1})", "min": "min_({0}, {1})"}
 NARROW = 4  # An axis this short is unrolled, so that a longer one can be vectorised.
+VECTOR = 16  # Elements that a processor handles at once, at most.
+LARGE_LOOP = 2**12  # Elements. From here on, walking across memory costs more than a second pass.
 _SCALAR_CALL = re.compile(r"libm\((?!sqrt)|quotient|modulo")
 
 
@@ -125,6 +127,16 @@ class Loop:
 
     def simplified(self) -> "Loop":
         return simplified([self])[0]
+
+
+def dense_axes(loops: list[Loop]) -> set[int]:
+    """The long axes of large loops of one shape along which every view takes each element, or every other one."""
+    shape = loops[0].shape
+    if math.prod(shape) < LARGE_LOOP:
+        return set()
+    views = [element.view for loop in loops for element in (loop.target, *loop.elements)]
+    long = (axis for axis, size in enumerate(shape) if size >= VECTOR)
+    return {axis for axis in long if all(0 <= view.strides[axis] <= 2 for view in views)}
 
 
 def simplified(loops: list[Loop]) -> list[Loop]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from canter.accel.graph import Buffer, View
-from canter.accel.loops import Element, Loop, Step, Sweep, simplified
+from canter.accel.loops import Element, Loop, Step, Sweep, dense_axes, simplified
 from canter.accel.products import Product
 
 MAX_SWEEP_PARTS = 160
@@ -80,7 +80,13 @@ class _Group:
             loop.shape == self.loops[0].shape
             and sum(len(member.parts) for member in [*self.loops, loop]) <= MAX_SWEEP_PARTS
             and all(read.view in made and not read.shift for read in loop.elements if read.view.buffer in buffers)
+            and not self._is_crossed_by(loop)
         )
+
+    def _is_crossed_by(self, loop: Loop) -> bool:
+        """Whether each can walk along memory by itself, but no order of the axes lets both."""
+        ours, its = dense_axes(self.loops), dense_axes([loop])
+        return bool(ours and its) and ours.isdisjoint(its)
 
 
 def merge(steps: list[Step], needed: set[Buffer]) -> list[Step]:
