@@ -272,6 +272,20 @@ def test_without_workers_no_further_episode_is_scored_after_a_signal():
     assert_same_run("whole", "run")
 
 
+class Slow(DQN):
+    def learn(self, experience):
+        time.sleep(0.05)
+        yield from super().learn(experience)
+
+
+def test_a_signal_between_scores_lets_the_asynchronous_learner_finish_its_lap():
+    settings = {"algorithm": Slow, "asynchronous": True}
+    late_reward = failing(lambda episode: os.kill(os.getpid(), signal.SIGTERM) or tokens(episode), **settings)
+    assert in_process(lambda: train(late_reward=late_reward, **settings)).status == 128 + signal.SIGTERM
+    train(late_reward=late_reward, **settings)
+    assert_same_run("whole", "run")
+
+
 def test_a_failure_in_an_evaluation_saves_the_run():
     settings = {"eval_env": lambda: gymnasium.wrappers.TimeLimit(Tokens(), 1), "eval_every_steps": 60}
     with pytest.raises(RunError, match="failed on an evaluation episode"):

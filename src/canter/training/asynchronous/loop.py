@@ -23,6 +23,7 @@ from canter.training.callbacks import Callbacks
 from canter.training.engine import Engine
 from canter.training.loop import Loop
 from canter.training.schedules import Schedules
+from canter.training.signals import AbandonedError
 from canter.training.trainee import Trainee, join_states, split_states
 from canter.training.world import World
 
@@ -58,7 +59,11 @@ class AsynchronousLoop(Loop):
     @contextmanager
     def stepping(self) -> Iterator[None]:
         with self._learner.running():
-            yield
+            try:
+                yield
+            except AbandonedError:
+                self.settle()  # The run is about to be saved, so its lap must not be cancelled halfway.
+                raise
 
     def settle(self) -> None:
         self._learner.wait()
