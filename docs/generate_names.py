@@ -7,7 +7,7 @@ import io
 import re
 from pathlib import Path
 
-from generate_reference import exported, members
+from generate_reference import exported, is_public, members
 
 import canter
 import canter.accel
@@ -20,12 +20,16 @@ from canter.envs.late_reward import Trajectory
 from canter.experience.experience import Experience
 from canter.experience.replay import Replay
 from canter.experience.rollout import Rollout
+from canter.linear import FiniteMDP, Learner, Result, Task, Transition
+from canter.runs.export import Export
+from canter.studies.tuning.result import Tuning
 from canter.training.callbacks import Training
 from canter.training.episode import Episode
 
 ROOT = Path(__file__).parents[1]
 LIST = ROOT / "tests/docs/public_names.txt"
-HANDED_TO_USERS = (Episode, Experience, Random, Replay, Rollout, Training, Trajectory)
+HANDED_TO_USERS = (Episode, Experience, Export, Random, Replay, Rollout, Training, Trajectory, Tuning)
+HANDED_TO_USERS += (FiniteMDP, Learner, Result, Task, Transition)
 Names = dict[str, set[str]]
 
 
@@ -47,7 +51,8 @@ def declared(thing: type) -> set[str]:
 def attributes(thing: type) -> set[str]:
     """What it declares, and what its methods assign to `self`."""
     source = "".join(map(inspect.getsource, own_classes(thing)))
-    return declared(thing) | set(re.findall(r"self\.([a-z]\w*)(?=(?:, self\.\w+)*(?:: .+)? = )", source))
+    assigned = re.findall(r"self\.([a-z]\w*)(?=(?:, self\.\w+)*(?:: .+)? = )", source)
+    return declared(thing) | set(filter(is_public, assigned))
 
 
 def documented() -> Names:
@@ -60,6 +65,7 @@ def documented() -> Names:
     code = " ".join([examples, *re.findall(r"```.*?```|`[^`]+`", pages, re.DOTALL)])
     names = {f"canter.agents.{entry.class_name}": attributes(entry.load()) for entry in ALGORITHMS.values()}
     names |= {f"{thing.__module__}.{thing.__name__}": attributes(thing) for thing in HANDED_TO_USERS}
+    names |= {name: declared(thing) for name, thing in exported(canter.offline).items() if inspect.isclass(thing)}
     for module in set(re.findall(r"canter\.(?:agents|envs|maths|nets)\.[a-z_]+", code)):
         defined = vars(importlib.import_module(module)).items()
         names[module] = {name for name, thing in defined if getattr(thing, "__module__", None) == module}

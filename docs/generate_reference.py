@@ -39,6 +39,9 @@ INTERNAL = {
     "history",
     "depends_on_budget",
     "online",
+    "journal",
+    "generator",
+    "rest",
 }
 
 

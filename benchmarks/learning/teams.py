@@ -53,6 +53,8 @@ def verdict(rows):
     if TASKS[rows["env"].iloc[0]][1] is from_each_seat:
         first, second = rows["lost_first"].max(), rows["lost_second"].max()
         return f"the worst seed loses {first:.1%} first and {second:.1%} second", max(first, second) < MOST_LOST
+    if len(rows) < 2:
+        return "one seed gives no interval; use --seeds 2 or more", False
     low, high = mean_interval((rows["return"] - rows["random_return"]).to_numpy())
     means = f"{rows['return'].mean():.1f} against {rows['random_return'].mean():.1f} at random"
     return f"{means}; the difference is {low:.1f} to {high:.1f}", low > 0
