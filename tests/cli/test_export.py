@@ -9,3 +9,5 @@ def test_a_sampling_policy_takes_one_more_input(canter):
     plain, sampling = ([each.name for each in onnx.load(name).graph.input] for name in ("plain.onnx", "sampling.onnx"))
     assert set(plain) < set(sampling)
     assert all(name in done.out for name in plain)
+    assert "obs [batch, 4] float32" in done.out
+    assert "action [batch] int64" in done.out

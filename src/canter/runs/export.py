@@ -38,6 +38,7 @@ class Export:
     path: Path
     inputs: dict[str, Shape]  # Each shape starts with "batch".
     outputs: dict[str, Shape]
+    dtypes: dict[str, str]  # Of each input and output, such as "float32".
     checked: int  # On how many observations the file and the policy agreed.
 
 
@@ -67,7 +68,8 @@ def export(policy: Policy | str | Path, path: str | Path, *, sample: bool | None
         data = model.SerializeToString()
         checked = _check(data, graph, examples)
         temporary.write_bytes(data)
-    return Export(path, _shapes(graph.inputs), _shapes(graph.outputs), checked)
+    dtypes = {name: port.dtype for name, port in (graph.inputs | graph.outputs).items()}
+    return Export(path, _shapes(graph.inputs), _shapes(graph.outputs), dtypes, checked)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ def run(words: Sequence[str]) -> int:
     policy, _, options = open_policy(arguments.path, typed, Options)
     exported = canter.export(policy if options.agent is None else policy[options.agent], arguments.out)
     rows = [
-        (label, f"{name} [{', '.join(map(str, shape))}]")
+        (label, f"{name} [{', '.join(map(str, shape))}] {exported.dtypes[name]}")
         for label, shapes in (("input", exported.inputs), ("output", exported.outputs))
         for name, shape in shapes.items()
     ]
