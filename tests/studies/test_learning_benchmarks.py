@@ -15,12 +15,12 @@ ROOT = Path(__file__).parents[2]
 LEARNING = ROOT / "benchmarks" / "learning"
 
 
-@pytest.mark.parametrize("name", ["presets", "catalogue", "defaults"])
+@pytest.mark.parametrize("name", ["published", "presets", "catalogue", "defaults", "research", "sac-relatives"])
 def test_the_kept_results_are_of_the_runs_that_the_file_describes(name, monkeypatch):
     monkeypatch.chdir(ROOT)
     script, study = runpy.run_path(str(LEARNING / "run.py")), read_study_file(LEARNING / f"{name}.toml")
     out = Path(study.pop("out"))
-    runs = plan(outline(study.pop("algorithms"), study.pop("envs"), study, {}), out, ())
+    runs = plan(outline(study.pop("algorithms"), study.pop("envs", None), study, {}), out, ())
     results = script["read_results"](LEARNING / "results" / f"{name}.csv")
     budgets = {script["key_of"](run.member): run.member.steps for run in runs}
     assert budgets == {key: pytest.approx(int(row["steps"]), abs=64) for key, row in results.items()}
