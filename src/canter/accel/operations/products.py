@@ -5,7 +5,7 @@ import math
 import torch
 
 from canter.accel.graph import View
-from canter.accel.loops import Builder, UnsupportedError
+from canter.accel.loops import VECTOR, Builder, UnsupportedError
 from canter.accel.operations.factors import Factors, in_bfloat16
 from canter.accel.operations.table import lowers
 from canter.accel.products import Product, suits_large_products
@@ -14,7 +14,6 @@ from canter.accel.products import Product, suits_large_products
 SMALL_PRODUCT = 2048
 THIN_SIDE = 2
 LARGE_PRODUCT = 2**22
-LANES = 16  # Of the widest vectors. Narrower ones lead to the same choices.
 
 
 def _multiply(b: Builder, left: View, right: View, out: View | None = None) -> View:
@@ -50,9 +49,9 @@ def _batched(x: View) -> View:
 def _cycles(out: View, left: View, right: View) -> float:
     """Estimates the kernel's time. It is least for whole vectors of columns that need no transposing."""
     (m, k), n = left.shape[1:], right.shape[2]
-    vectors = math.ceil(n / LANES)
+    vectors = math.ceil(n / VECTOR)  # Narrower ones lead to the same choices.
     height, per_vector = (4, 0.5) if vectors >= 4 else (8, 0.6)
-    packing = 1.5 if right.strides[2] == 1 else 6 if right.strides[1] == 1 and k >= LANES else LANES
+    packing = 1.5 if right.strides[2] == 1 else 6 if right.strides[1] == 1 and k >= VECTOR else VECTOR
     reordering = 0 if out.strides[2] == 1 else 1.5 * m * n
     return k * vectors * (math.ceil(m / height) * height * per_vector + packing) + reordering
 
