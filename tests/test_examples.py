@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 import canter
-from canter.accel import Accelerator
+from canter.accel import Accelerator, engine
 from canter.cli import main
 from canter.envs.probes import CueMatching, Recall
-from canter.training import engine
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

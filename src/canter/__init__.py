@@ -14,6 +14,7 @@ __all__ = [
     "Callback",
     "CanterError",
     "CanterWarning",
+    "Dataset",
     "Decision",
     "Evaluation",
     "Learner",
@@ -44,6 +45,7 @@ _MODULES = {
     "Agent": "agents.agent",
     "Batch": "core.records",
     "Callback": "training.callbacks",
+    "Dataset": "experience.dataset",
     "Decision": "core.records",
     "Evaluation": "evaluation.evaluate",
     "Learner": "training.learner",
@@ -71,6 +73,7 @@ if TYPE_CHECKING:
     from canter.core.records import Batch, Decision, Obs
     from canter.evaluation.evaluate import Evaluation, evaluate
     from canter.evaluation.recording import record
+    from canter.experience.dataset import Dataset
     from canter.nets.target import Target
     from canter.policies.export import export
     from canter.policies.loading import load

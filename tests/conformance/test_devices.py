@@ -9,11 +9,11 @@ from outcomes import StopAt, assert_same_run, final_state, no_stray_warnings
 from tape import TapeCuda
 
 import canter
+from canter.accel import engine
 from canter.accel.cuda.capture_check import check_capture
 from canter.accel.cuda.graphs import CudaGraphs
 from canter.accel.nesting import Nest, assembler
 from canter.core.marks import active_engine
-from canter.training import engine
 from canter.training.sources.collector import Actor
 
 pytestmark = no_stray_warnings

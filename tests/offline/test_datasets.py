@@ -11,7 +11,7 @@ from gymnasium import spaces
 import canter
 from canter import CanterError, CanterWarning, offline
 from canter.cli import main
-from canter.offline.datasets import read_log
+from canter.data.reading import read_log
 
 minari = pytest.importorskip("minari")
 

@@ -10,8 +10,8 @@ import torch
 from gymnasium import spaces
 
 from canter import CanterError, CanterWarning, offline
+from canter.data.reading import read_log
 from canter.linear import FiniteEnv, FiniteMDP, exact
-from canter.offline.datasets import read_log
 from canter.offline.querying import query_policy
 
 BRIEF = {"gamma": 0.5, "methods": "fqe", "seeds": 1, "updates": 5, "target_every_updates": 1, "progress": False}

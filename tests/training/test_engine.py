@@ -8,7 +8,7 @@ from canter.agents.building import build_agent
 from canter.envs.codec.codec import Codec
 from canter.envs.options import EnvOptions
 from canter.runs.config import resolve_config
-from canter.training.engine import choose
+from canter.training.choices import choose
 
 
 @pytest.fixture
@@ -59,5 +59,5 @@ def test_a_run_on_a_gpu_captures_graphs_however_short_it_is(choices, settings, c
     ],
 )
 def test_threads_follow_the_size_of_an_update(choices, settings, threads, monkeypatch):
-    monkeypatch.setattr("canter.training.engine.usable_threads", lambda: 6)
+    monkeypatch.setattr("canter.training.choices.usable_threads", lambda: 6)
     assert choices("sac", "Pendulum-v1", device="cpu", batch_size=256, **settings).threads == threads

@@ -46,7 +46,7 @@ COMPILERS = {
 def test_another_compiler_is_reported(monkeypatch, compiler):
     working = build.find_compiler()
     monkeypatch.setattr(build, "find_compiler", lambda: working)
-    monkeypatch.setattr("canter.training.engine.Engine.add_accelerator", lambda _: None)  # Building takes seconds.
+    monkeypatch.setattr("canter.accel.engine.Engine.add_accelerator", lambda _: None)  # Building takes seconds.
     quick.train(compile="on", callbacks=[StopAt(10)])
     for step, found in ((20, compiler), (30, working)):
         monkeypatch.setattr(build, "find_compiler", lambda found=found: found)

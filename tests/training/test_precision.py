@@ -10,7 +10,7 @@ from quick import train
 import canter
 from canter.core.errors import CanterWarning
 from canter.envs.probes import CueMatching
-from canter.training import engine
+from canter.training import choices
 
 LARGE = {"hidden": (256, 256), "batch_size": 64, "rollout_steps": 32, "steps": 128}
 
@@ -34,15 +34,15 @@ def test_it_changes_only_learning_and_is_kept_on_resuming():
 
 @pytest.mark.filterwarnings("error")
 def test_only_emulation_is_warned_of(monkeypatch):
-    compiled, eager = (engine.EngineChoices("cpu", 1, compiled) for compiled in (True, False))
-    monkeypatch.setattr(engine, "is_native", lambda device: False)
-    engine.check_precision("float32", compiled)
+    compiled, eager = (choices.EngineChoices("cpu", 1, compiled) for compiled in (True, False))
+    monkeypatch.setattr(choices, "is_native", lambda device: False)
+    choices.check_precision("float32", compiled)
     with pytest.warns(CanterWarning, match="no AVX-512 BF16"):
-        engine.check_precision("bfloat16", compiled)
-    monkeypatch.setattr(engine, "is_native", lambda device: True)
-    engine.check_precision("bfloat16", compiled)
+        choices.check_precision("bfloat16", compiled)
+    monkeypatch.setattr(choices, "is_native", lambda device: True)
+    choices.check_precision("bfloat16", compiled)
     with pytest.warns(CanterWarning, match="not compiled"):
-        engine.check_precision("bfloat16", eager)
+        choices.check_precision("bfloat16", eager)
 
 
 @pytest.mark.filterwarnings("ignore:.*is emulated", "error:.*runs eagerly")

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from outcomes import StopAt, assert_same_run, differing, final_state, no_stray_warnings, stored_policy
 
 import canter
-from canter.accel import Accelerator
+from canter.accel import Accelerator, engine
 from canter.agents import PPO
 from canter.core.errors import SettingError
 from canter.core.records import Batch, Obs
@@ -19,7 +19,6 @@ from canter.envs.codec.codec import Codec
 from canter.envs.options import EnvOptions
 from canter.envs.probes import ConstantReward, CueMatching
 from canter.envs.sparse import BitFlipping, Maze
-from canter.training import engine
 from canter.transforms.curiosity import build_curiosity
 
 pytestmark = no_stray_warnings

@@ -7,7 +7,11 @@ from canter.agents.registry import ALGORITHMS
 __all__ = [
     "A2C",
     "ACE",
+    "BC",
     "C51",
+    "CQL",
+    "IQL",
+    "TD3BC",
     "COFPAC",
     "DAC",
     "DDPG",
@@ -53,6 +57,10 @@ if TYPE_CHECKING:
     from canter.agents.continuous.sunrise import Sunrise
     from canter.agents.continuous.td3 import MVPI, TD3
     from canter.agents.continuous.tqc import TQC
+    from canter.agents.offline.bc import BC
+    from canter.agents.offline.cql import CQL
+    from canter.agents.offline.iql import IQL
+    from canter.agents.offline.td3_bc import TD3BC
     from canter.agents.policy.a2c import A2C
     from canter.agents.policy.dac import DAC
     from canter.agents.policy.option_critic import OptionCritic

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from canter.agents.imitation import usual_imitation_loss
 from canter.agents.settings import AgentSettings
 from canter.core.marks import is_tensor_only, tensor_only
 from canter.core.random import Random
@@ -86,6 +87,10 @@ class Agent(nn.Module):
     def value(self, obs: Obs) -> Tensor | None:
         """The estimated discounted return, in the units of a batch's rewards; None without an estimate."""
         return None
+
+    def imitation_loss(self, obs: Obs, action: Tensor, noise: float, random: Random) -> Tensor:
+        """For each sample, how far it is from taking a teacher's `action`, and from exploring by `noise` around that."""
+        return usual_imitation_loss(self, obs, action, noise, random)
 
     def gaussian_heads(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Of each actor whose means are linear: its last weights, with the outputs last, its biases and its `log_std`.

@@ -66,7 +66,12 @@ ALGORITHMS = {
     "ppo-fhtd": Algorithm("research.discounting", "PPOFHTD", "any", "PPO with a fixed-horizon critic"),
     "dis-ppo": Algorithm("research.discounting", "DisPPO", "any", "PPO with a discounted actor"),
     "aux-ppo": Algorithm("research.discounting", "AuxPPO", "any", "DisPPO with an auxiliary head"),
+    "bc": Algorithm("offline.bc", "BC", "any", "Behaviour cloning; with a teacher, DAgger"),
+    "iql": Algorithm("offline.iql", "IQL", "any", "Implicit Q-learning, from logs"),
+    "td3-bc": Algorithm("offline.td3_bc", "TD3BC", "continuous", "TD3 that stays near its logs"),
+    "cql": Algorithm("offline.cql", "CQL", "discrete", "DQN that stays near its logs"),
 }
+OFFLINE = tuple(name for name, entry in ALGORITHMS.items() if entry.module.startswith("offline."))
 
 
 def is_auto(algorithm: object) -> bool:

@@ -34,6 +34,11 @@ NETWORK_SETTINGS = (
 EXPLORATION_SETTINGS = ("epsilon", "option_epsilon", "noise_std")  # These start where their schedules would end.
 INHERITED_FLAGS = ("clip_obs", "remember_raw_obs", "greedy_allows_for_clipping")  # These default to the policy's.
 MEANING_SETTINGS = ("activation", "frame_stack", "support")  # With other values, the same weights mean other things.
+ARCHITECTURE_SETTINGS = (  # These come along with its weights.
+    *("hidden", "critic_hidden", "layer_norm", "vision", "memory", "memory_size", "normalize_obs", "normalize_pixels"),
+    *("shared", "dueling", "noisy", "atoms", "quantiles", "options", "members", "actors", "critics", "horizon"),
+    *MEANING_SETTINGS,
+)
 
 
 class AgentSettings(Settings):
@@ -201,7 +206,8 @@ class ReplaySettings(AgentSettings):
             episodes=self.replay_episodes,
         )
         steps = self.warmup_steps if self.random_steps is None else self.random_steps
-        return replace(super().needs(), replay=replay, random_steps=math.inf if steps == "all" else steps)
+        random_steps, any_actions = math.inf if steps == "all" else steps, not isinstance(self, RolloutSettings)
+        return replace(super().needs(), replay=replay, random_steps=random_steps, any_actions=any_actions)
 
 
 def follow_schedules(settings: Any, replay: Replay) -> None:

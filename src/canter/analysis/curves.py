@@ -46,7 +46,9 @@ def curve_figure(
     title: str,
     evaluations: Series = ((), ()),
     random_return: float | None = None,
+    teacher_return: float | None = None,
     measures: Sequence[Measure] = (),
+    unit: str = "Steps",
     apart: str = "",
 ) -> "Figure":
     """Each episode's return at the step of its end, their moving mean and the evaluations; and below, `measures`.
@@ -57,6 +59,8 @@ def curve_figure(
         from matplotlib.figure import Figure
 
     rows = [Measure("Episode return", (steps, returns), evaluations, random_return, True), *measures[:_MOST_ROWS]]
+    is_blank = unit != "Steps" and not np.size(evaluations[0]) and len(rows) > 1  # Offline, and never evaluated.
+    rows = rows[is_blank:]
     columns = 2 if apart and np.size(evaluations[0]) else 1
     # Fixed margins in inches, since a layout engine draws everything twice. They have room for eight characters.
     heights, gap, top, bottom = [3.05, *[1.15] * (len(rows) - 1)], 0.2, 0.35 + 0.25 * (columns - 1), 0.8
@@ -70,16 +74,18 @@ def curve_figure(
     for row, panels in zip(rows, grid, strict=True):
         _draw_row(row, panels[0], panels[-1])
         for axes in panels:
-            _style(axes, end, is_lowest=row is rows[-1])
-    if not np.isfinite(returns).any():
+            _style(axes, end, unit * (row is rows[-1]))
+    if teacher_return is not None:
+        grid[0, -1].axhline(teacher_return, color=GREY, linewidth=1, label="Teacher")
+    if unit == "Steps" and not np.isfinite(returns).any():
         grid[0, 0].text(
             0.5, 0.6, "No training episode has ended", color=GREY, ha="center", transform=grid[0, 0].transAxes
         )
     figure.text(margins["left"], 1 - 0.26 / height, title, size="large", parse_math=False, usetex=False)
     for axes, heading in zip(grid[0], ("Training", apart), strict=True) if columns > 1 else ():
         axes.set_title(heading, loc="left", size="medium")
-    if lines := [line for axes in grid[0] for line in axes.lines]:
-        figure.legend(handles=lines, loc="lower center", ncols=4, frameon=False, fontsize="small")
+    if not is_blank and (lines := [line for axes in grid[0] for line in axes.lines]):
+        figure.legend(handles=lines, loc="lower center", ncols=5, frameon=False, fontsize="small")
     return figure
 
 
@@ -97,14 +103,14 @@ def _draw_row(row: Measure, training: "Axes", evaluation: "Axes") -> None:
     training.set_ylabel(textwrap.fill(row.label, 16, max_lines=2, placeholder="…"), parse_math=False, usetex=False)
 
 
-def _style(axes: "Axes", end: float, is_lowest: bool) -> None:
+def _style(axes: "Axes", end: float, unit: str) -> None:
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    axes.set(xlabel="Steps" * is_lowest, xlim=(0, 1.03 * end), axisbelow=True)
+    axes.set(xlabel=unit, xlim=(0, 1.03 * end), axisbelow=True)
     axes.xaxis.set(
         major_locator=MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]), major_formatter=EngFormatter(sep="")
     )
-    axes.tick_params(labelbottom=is_lowest)
+    axes.tick_params(labelbottom=bool(unit))
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.grid(color="0.92")
     axes.spines[["top", "right"]].set_visible(False)

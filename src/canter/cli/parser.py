@@ -30,6 +30,7 @@ _ONLY_A_VALUE = re.compile(r"[-+]?\.?\d[^/]*|[\[{].*|[\w.]+=.*|true|false", re.I
 _RUN_GROUPS = {
     "steps": "The run",
     "env_kwargs": "The environment",
+    "data": "Data and teachers",
     "groups": "Several agents",
     "reward_shaping": "Rewards",
     "device": "Computing",
@@ -100,6 +101,12 @@ class Parser(argparse.ArgumentParser):
         self._most += 1
         self.usage = str(self.usage).replace("[flags]", f"[{name.upper()}] [flags]")
         self.add_argument(name, nargs="?", metavar=name.upper(), help=meaning)
+
+    def spare_last(self) -> None:
+        """The last positional may be left out."""
+        self._required -= 1
+        last = self._get_positional_actions()[-1]
+        last.nargs, last.required = "?", False
 
     def repeat_last(self, pattern: str) -> None:
         """Further words in which `pattern` is found are joined to the last positional, with commas."""

@@ -15,7 +15,7 @@ from canter.core.settings import Code, Count, CountOrZero, Setting, Settings, se
 from canter.envs.curriculum import split_tasks
 from canter.envs.families import known_specs
 from canter.evaluation.episodes import MAX_EPISODE_STEPS, Players
-from canter.runs.settings import RunSettings
+from canter.runs.settings import NAMES_OR_CODE, RunSettings
 
 if TYPE_CHECKING:
     from canter.policies.policy import Policy
@@ -52,7 +52,7 @@ def code_among(values: Mapping[str, Any], known: Mapping[str, Setting]) -> dict[
         name: ", ".join(map(str, value)) if isinstance(value, list) else str(value)
         for name, value in values.items()
         if (name in known and known[name].takes_code and value not in ("none", []))
-        or (name == "eval_env" and ":" in str(value))
+        or (name in NAMES_OR_CODE and ":" in str(value))
     }
 
 

@@ -19,6 +19,10 @@ class EnvError(CanterError):
     """An environment cannot be built, or gave data that cannot be learned from."""
 
 
+class DataError(CanterError):
+    """Logged data are malformed, or cannot answer what is asked of them."""
+
+
 class RunError(CanterError):
     """A run cannot start or go on."""
 

@@ -148,26 +148,26 @@ class Lender:
         if type(batch := self._out()) is Lent:
             memory, fields = self._memory, _peek(batch, "__dict__")
             if "saved" not in fields:  # Mostly a loop's variable holds it and never looks, so this has to be quick.
-                fields["saved"] = b"".join(memory) if memory else [tensor.clone() for tensor in self._tensors]
+                fields["saved"] = b"".join(memory) if memory else [tensor.clone() for tensor in self.tensors]
 
     def copy(self, saved: bytes | list[Tensor] | None = None) -> Batch:
         """Of the buffers as they are, or as they were saved."""
         with torch.inference_mode(False):  # Or a first look in that mode would leave tensors that autograd refuses.
-            tensors = _unpacked(saved, self._memory) if isinstance(saved, bytes) else saved or self._tensors
-            copies = dict(zip(map(id, self._tensors), map(Tensor.clone, tensors), strict=True))
+            tensors = _unpacked(saved, self._memory) if isinstance(saved, bytes) else saved or self.tensors
+            copies = dict(zip(map(id, self.tensors), map(Tensor.clone, tensors), strict=True))
         batch: Batch = _rebuilt(self.buffers, copies)
         return batch
 
     @functools.cached_property
-    def _tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor]:
         return list(_tensors_in(self.buffers).values())
 
     @functools.cached_property
     def _memory(self) -> list[memoryview]:
         """Empty unless all of it is contiguous, and of a kind that NumPy can view."""
         with contextlib.suppress(TypeError):
-            if all(tensor.is_contiguous() for tensor in self._tensors):
-                return [tensor.numpy().data for tensor in self._tensors]
+            if all(tensor.is_contiguous() for tensor in self.tensors):
+                return [tensor.numpy().data for tensor in self.tensors]
         return []
 
 

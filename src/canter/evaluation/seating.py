@@ -5,20 +5,58 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+from torch import nn
+
 from canter.core.code import unqualified
 from canter.core.errors import EnvError, SettingError, suggestion, warn
 from canter.core.seeds import derive_seed
 from canter.envs.codec.spaces import name_paths
-from canter.envs.factory import AnyEnv, EnvFactory, spaces_of
+from canter.envs.factory import AnyEnv, EnvFactory, parameters, spaces_of
 from canter.envs.late_reward import pays_late_reward
 from canter.envs.teams.team import AgentId, Team, name_some
 from canter.envs.wrappers import could_stand_in, missing_layers
 from canter.evaluation.episodes import Players, random_policy
 from canter.policies.policy import Policy, TeamPolicy
 from canter.policies.sharing import PolicyOrigin, bound_arguments
-from canter.runs.policy_file import FROM_STABLE_BASELINES
 
 RANDOM = "random"
+
+
+class Predictor:
+    """A model with Stable-Baselines3's `predict`, as a policy that gives its best action."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._takes = model, parameters(model.predict)
+        self.ignores_masks = "action_masks" not in self._takes
+        self.memory: dict[str, Any] = {}  # Of a recurrent one.
+
+    def reset(self) -> None:
+        self.memory = {}
+
+    def __call__(self, obs: Any, mask: Any = None) -> Any:
+        state = tuple(self.memory[name] for name in sorted(self.memory)) or None
+        offered = {
+            "deterministic": True,
+            "state": state,
+            "episode_start": np.array([state is None]),
+            "action_masks": mask,
+        }
+        result = self._model.predict(obs, **{name: each for name, each in offered.items() if name in self._takes})
+        action, state = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        self.memory = {str(place): np.asarray(each) for place, each in enumerate(state or ())}
+        return (
+            action.item() if isinstance(action, np.ndarray) and action.dtype.kind == "i" and not action.ndim else action
+        )
+
+
+def as_policy(player: Any) -> Any:
+    """A network with `predict` can be called too, but not with a raw observation."""
+    return (
+        Predictor(player)
+        if hasattr(player, "predict") and (not callable(player) or isinstance(player, nn.Module))
+        else player
+    )
 
 
 def check_against_training(
@@ -64,11 +102,11 @@ def seat(players: Players, env: AnyEnv, seed: int) -> tuple[Players, tuple[str, 
     if not isinstance(env, Team):
         if isinstance(players, Mapping):
             raise SettingError("Policies by agent are for a PettingZoo environment. Give this one a single policy.")
-        return players, tuple(_prepare(players, *spaces_of(env), seed))
+        return (policy := as_policy(players)), tuple(_prepare(policy, *spaces_of(env), seed))
     seats, unseen = _by_agent(players, env, seed), set()
     for place, (agent, policy) in enumerate(seats.items()):
         # A copy has a memory and noise of its own, even if one policy was given for several seats.
-        seats[agent] = policy = copy.copy(policy) if isinstance(policy, Policy) else policy
+        seats[agent] = policy = copy.copy(policy) if isinstance(policy, Policy) else as_policy(policy)
         try:
             unseen |= _prepare(policy, *env.spaces(agent), derive_seed(seed, "seat", place))
         except (EnvError, SettingError) as error:
@@ -99,8 +137,6 @@ def _by_agent(players: Players, team: Team, seed: int) -> dict[AgentId, Callable
 
 
 def _prepare(policy: Any, observation_space: Any, action_space: Any, seed: int) -> set[str]:
-    if not callable(policy) and hasattr(policy, "predict"):
-        raise SettingError(f"A {type(policy).__name__} model cannot be called as a policy. {FROM_STABLE_BASELINES}")
     if not callable(policy):
         raise SettingError(f"{policy!r} is not a policy. Give a callable, such as canter.load(folder).")
     if not isinstance(policy, Policy):

@@ -45,6 +45,12 @@ class ReplayNeeds:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CloningNeeds:
+    held_out_share: float  # Of logged episodes, when there is no environment.
+    best_share: float  # Only this share of them is used: the best by return.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Needs:
     """An agent's settings declare this, so that the loop and its parts need not know them."""
 
@@ -58,6 +64,9 @@ class Needs:
     replay: ReplayNeeds | None = None
     channels: tuple[str, ...] = ()  # Entries of `info` that are rewards of their own, given as `batch.channels`.
     trials: str | None = None  # The setting that asks for steps in copies of the environment, if one does.
+    any_actions: bool = False  # It can learn from actions that it did not draw itself.
+    cloning: CloningNeeds | None = None  # It learns from examples and not from rewards, so nothing has to teach it.
+    examples: int = 0  # The storage is to hold this many of the latest rows, with a teacher's actions.
 
     def updates_in(self, steps: int, streams: int) -> float:
         """About how many a run of this length makes."""
@@ -84,6 +93,7 @@ def make_storage(columns: dict[str, Array], needs: Needs, uneven: bool = False) 
         if replay_rows > rows:
             rows, setting, rows_per_unit = replay_rows, "replay_capacity", 1
     reserve = 2 * streams * history
+    reserve = max(reserve, min(needs.examples, _WAITING_BYTES // row_bytes) - rows)
     if setting == "rollout_steps":  # Statistics are measured in bulk, from rows that must still be there.
         reserve = max(reserve, min(_LEAST_ROWS, _LEAST_ROWS_BYTES // row_bytes) - rows)
         if uneven:  # A stream's last row must outlast its wait.
@@ -108,6 +118,8 @@ class Experience:
         self.random = random
         self.step = 0
         self.previous_step = 0  # At the last call of `learn`.
+        self.is_last = False  # The budget is used up, so no further round will come.
+        self.held_out: Replay | None = None  # Logged episodes that it is not to learn from.
         self.updates = 0  # Yielded so far in the run.
         self.kept: dict[str, Tensor] = {}  # What `learn` keeps from round to round. It is saved with the run.
         self.return_range = (0.0, 0.0)  # The extremes of the running discounted sum, in a batch's units of reward.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from canter.core.arrays import Array
 from canter.core.errors import SettingError
-from canter.core.records import Batch
+from canter.core.records import Batch, Lender
 from canter.experience.batches import BatchSpec, Gather, SequenceBuffer, TransitionBuffer, padding_weights
 from canter.experience.sampler import MOST_ROUNDS, NothingToSampleError, Priorities, Sampler, tries_for
 from canter.experience.storage import Storage
@@ -100,6 +100,7 @@ class Replay:
         """Each batch begins with the `newest` transitions. With `episodes`, it holds only that many, whole."""
         self.storage, self.spec, self.generator = storage, spec, generator
         self.n_step, self.burn_in, self.priorities = n_step, burn_in, priorities
+        self.has_rows = priorities is not None  # Its batches have `ROW`.
         self.importance_exponent, self._row_bytes = 1.0, storage.row_bytes
         self._windows = Windows(storage, n_step) if n_step > 1 else None
         self._buffers: dict[tuple[int, bool], TransitionBuffer | SequenceBuffer] = {}  # By size, and which of a pair.
@@ -128,10 +129,14 @@ class Replay:
         """Transitions [B], or for an agent with memory as many in sequences [T, B / T]."""
         if batch_size in self._plain:
             return self._plain[batch_size].sample()
-        is_large = batch_size * self.spec.frames * self._row_bytes >= PREFETCH_BYTES
-        if self._is_plain and not is_large:
+        if self._is_plain and not self._is_large(batch_size):
             self._plain[batch_size] = PlainBatches(self.storage, batch_size, self.spec, self.generator)
             return self.sample(batch_size)
+        return self._pipeline.finish(self.gather(batch_size).lend())
+
+    def gather(self, batch_size: int) -> Lender:
+        """Has the buffers of a batch, before the transforms' last stage."""
+        is_large = self._is_large(batch_size)
         if batch_size in self._ahead:
             self._last, gathered = self._ahead.pop(batch_size)
             gathered.result()
@@ -142,7 +147,10 @@ class Replay:
         if gatherer is not None and is_large:
             following = self._draw(batch_size, spare=not self._last.spare)
             self._ahead[batch_size] = following, gatherer.submit(following.gather)
-        return self._pipeline.finish(self._last.buffer.lender.lend())
+        return self._last.buffer.lender
+
+    def _is_large(self, batch_size: int) -> bool:
+        return batch_size * self.spec.frames * self._row_bytes >= PREFETCH_BYTES
 
     def sample_episodes(self, count: int) -> Batch:
         """Finished episodes [T, count], all equally likely, as single steps from the first on. The rest is padding."""
@@ -182,12 +190,13 @@ class Replay:
         sizes = np.abs(errors.numpy(force=True))
         if rows.ndim == 2:  # A sequence's is mostly the largest (Kapturowski et al. 2019).
             sizes = np.where(valid := rows >= 0, sizes, 0)
-            rows, sizes = rows.max(0), 0.9 * sizes.max(0) + 0.1 * sizes.sum(0) / valid.sum(0)
+            rows, sizes = rows.max(0), 0.9 * sizes.max(0) + 0.1 * sizes.sum(0) / valid.sum(0).clip(1)
         if (held := rows >= self.storage.start).any():
             self.priorities.assign(rows[held] % self.storage.capacity, sizes[held])
 
     def _draw(self, batch_size: int, spare: bool) -> _Draw:
-        buffer = self._buffers.get((batch_size, spare)) or self._new_buffer(batch_size, spare)
+        if (buffer := self._buffers.get((batch_size, spare))) is None:
+            buffer = self._buffers[batch_size, spare] = self._new_buffer(batch_size)
         *steps, count = buffer.steps.weight.shape
         length = self.burn_in + steps[0] + 1 if steps else 2
         chain, window, weights = self.sampler.choose(count, length, self._newest, self.importance_exponent)
@@ -208,13 +217,14 @@ class Replay:
             return window
         return self._pipeline.revise(window or Window.single(rows), lambda: self._episodes, self.generator)
 
-    def _new_buffer(self, batch_size: int, spare: bool) -> TransitionBuffer | SequenceBuffer:
+    def _new_buffer(self, batch_size: int) -> TransitionBuffer | SequenceBuffer:
         storage, spec, steps = self.storage, self.spec, self.spec.sequence_steps
-        added: dict[str, Array] = {ROW: np.zeros(1, np.int64)} if self.priorities else {}
-        self._buffers[batch_size, spare] = buffer = (
+        added: dict[str, Array] = {ROW: np.zeros(1, np.int64)} if self.has_rows else {}
+        buffer = (
             TransitionBuffer(storage, (batch_size,), spec, added=added)
             if steps is None
             else SequenceBuffer(storage, (steps, max(1, batch_size // steps)), spec, self.burn_in, self.n_step, added)
         )
+        buffer.steps.added.get(ROW, np.zeros(0))[...] = -1
         buffer.lender.on_first_look = self.on_first_look
         return buffer

@@ -48,6 +48,15 @@ class Storage:
         self._by_row = [_quickest(*pair) for pair in pairs]
         self._by_slice = [_quickest(*pair) if pair[0].dtype == pair[1].dtype else pair for pair in pairs]
 
+    @classmethod
+    def of(cls, columns: dict[str, Array]) -> "Storage":
+        """One stream whose rows are these very columns, and that takes no more."""
+        count = len(next(iter(columns.values())))
+        storage = cls({"first": np.zeros(1, bool)}, 0)
+        links = {"stream": np.zeros(count, np.int32), "back": (np.arange(count) > 0).astype(np.int32)}
+        storage.columns, storage.capacity, storage.stop = links | columns, count, count
+        return storage
+
     @staticmethod
     def bytes_per_row(sources: dict[str, Array]) -> int:
         return sum(source[:1].size * _stored(name, source).itemsize for name, source in sources.items()) + 8

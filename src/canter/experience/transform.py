@@ -76,11 +76,15 @@ class Pipeline:
             return [each for each in transforms if getattr(type(each), stage) is not getattr(Transform, stage)]
 
         self.storage, self.relabellers, self._shapers = storage, overriding("relabel"), overriding("reward")
-        self._finishers = overriding("batch")
+        self._transforms, self._finishers = transforms, overriding("batch")
         self.shapes_rewards = bool(self._shapers)
         self.is_empty = not (self.relabellers or self._shapers or self._finishers)
         self._spec, self._step_spec = spec, dataclasses.replace(spec, sequence_steps=None, reward_divisor=1.0)
         self._buffers: dict[int, TransitionBuffer] = {}
+
+    def over(self, storage: Storage, spec: BatchSpec) -> "Pipeline":
+        """The same transforms, for the rows of another storage."""
+        return Pipeline(storage, spec, self._transforms)
 
     def revise(self, window: Window, episodes: Callable[[], Episodes], generator: np.random.Generator) -> Window:
         """A replay's windows with new goals, and then with shaped rewards."""

@@ -51,6 +51,9 @@ class Evidence:
     is_held_out: bool = False
     against_random: bool = False  # The evaluations were of each seat against random opponents.
     has_reached_return: bool = False
+    teacher: Evaluation | None = None  # On the same episodes.
+    logged_returns: Array | None = None  # Of the episodes in its data.
+    is_offline: bool = False
 
     @functools.cached_property
     def learned(self) -> list[Learned]:
@@ -81,7 +84,7 @@ class Evidence:
 
     def untrained(self, column: str = "return") -> Array:
         """Of the first episodes, which stand for random play. None do if the run began with what it had learned."""
-        if self.since or self.settings["init_from"] is not None:
+        if self.since or any(self.settings.get(name) is not None for name in ("init_from", "teacher", "data")):
             return np.zeros(0)
         # Of copies that start together, the very first to end are the shortest.
         whole, least = self.training(0, 1, column), max(LEAST_EPISODES, 2 * self.settings["num_envs"])
@@ -117,6 +120,8 @@ _AT_ONCE = 3  # Steps.
 
 def find(run: Evidence) -> list[Finding]:
     """Causes come before their symptoms."""
+    if run.is_offline:  # The other findings are of exploring, and of training's episodes.
+        return list(filter(None, (_diverging(run, each, is_failing=False) for each in run.learned)))
     collapsed, no_better = _collapsed(run), _no_better_than_random(run)
     is_failing = bool(collapsed or no_better)
     faults = [

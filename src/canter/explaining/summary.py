@@ -11,11 +11,22 @@ from canter.explaining.findings import Evidence, filled
 from canter.runs.logs import Finding
 
 _RECENT_EPISODES = 20
+_OFFLINE_PANELS = {
+    "held_out_log_prob": "Held-out log-likelihood",
+    "actor_loss": "Actor's loss",
+    "critic_loss": "Critic's loss",
+}
 _LABEL_WIDTH, _WIDTH = 13, 110
 
 
 def summarize(heading: str, run: Evidence, findings: Sequence[Finding], files: Mapping[str, object]) -> str:
-    rows = [*_returns(run), *_measures(run), *((name, str(path)) for name, path in files.items())]
+    rows = [
+        *_returns(run),
+        *_starts(run),
+        *_assessment(run),
+        *_measures(run),
+        *((name, str(path)) for name, path in files.items()),
+    ]
     width = max(_LABEL_WIDTH, *(len(name) for name, _ in rows))
     lines = [heading, *(f"  {name:<{width}} {text}" for name, text in rows)]
     if findings:
@@ -26,7 +37,8 @@ def summarize(heading: str, run: Evidence, findings: Sequence[Finding], files: M
 
 def measures_of(run: Evidence) -> list[Measure]:
     """What the curve shows below the returns."""
-    panels = []
+    of_fit = _OFFLINE_PANELS if run.is_offline else {}
+    panels = [Measure(label, filled(run.metrics, name)) for name, label in of_fit.items() if name in run.metrics]
     for name, label in _labels(run).items():
         training = (run.episodes["step"], run.episodes[name]) if name == "length" else filled(run.metrics, name)
         evaluations, random = filled(run.metrics, f"eval_{name}"), _scores(run.random).get(name)
@@ -55,6 +67,41 @@ def _returns(run: Evidence) -> list[tuple[str, str]]:
         ("random policy", str(run.random) + ", held out" * run.is_held_out),
         *([("in training", f"{last})")] if last and not run.against_random else []),
     ]
+
+
+def _starts(run: Evidence) -> list[tuple[str, str]]:
+    """What the run had to beat."""
+    rows = [("teacher", str(run.teacher))] if run.teacher else []
+    steps, returns = filled(run.metrics, "eval_return")
+    if len(steps) and not steps[0]:
+        rows.append(("at the start", show_return(returns[0])))
+    if (logged := run.logged_returns) is not None:
+        rows.append(
+            ("logged return", f"{show_return(logged.mean())} (the mean of {len(logged):,} episodes in the data)")
+        )
+    return rows
+
+
+def _assessment(run: Evidence) -> list[tuple[str, str]]:
+    """Of an offline run, by its own data."""
+    columns = {name: filled(run.metrics, name) for name in run.metrics if run.is_offline and name != "step"}
+    found = {name: values[-1] for name, (steps, values) in columns.items() if len(steps) and steps[-1] == run.step}
+    rows = []
+    if "estimated_return" in found:
+        logged = found.get("estimated_logged_return")
+        beside = "" if logged is None else f", against {show_return(logged)} for the logged behaviour"
+        rows.append(("estimate", f"{show_return(found['estimated_return'])}{beside}"))
+        how = f"Returns discounted by {found['estimate_gamma']:g}, fitted to the data (fqe). An estimate, not a measurement."
+        rows.append(("", how))
+    if "final_held_out_log_prob" in found:
+        log_prob = found["final_held_out_log_prob"]
+        rows.append(
+            ("held out", f"log-likelihood {log_prob:.3g} for each action: an estimate of fit, not of the return")
+        )
+    apart = [f"{found['choices_apart']:.0%} of its choices are not the logged ones"] if "choices_apart" in found else []
+    if "numbers_apart" in found:
+        apart.append(f"its numbers lie {found['numbers_apart']:.2g} deviations from the logged ones")
+    return rows + [("strays", "; ".join(apart))] * bool(apart)
 
 
 def _measures(run: Evidence) -> list[tuple[str, str]]:

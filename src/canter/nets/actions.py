@@ -1,13 +1,17 @@
 """Between an agent's action, which is one tensor, and the named parts that an environment takes."""
 
 import math
+from collections.abc import Mapping
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from canter.core.arrays import Array
 from canter.core.random import Random
 from canter.core.spaces import Spaces
+from canter.maths.losses import one_hot
 from canter.maths.masks import uniform_choice
 
 Takes = Literal["discrete", "continuous", "any"]
@@ -37,6 +41,22 @@ class ChoiceGrid(nn.Module):
         if not self.ragged:
             return grid
         return grid & self.exists if grid.dtype == torch.bool else torch.where(self.exists, grid, fill)
+
+
+class ActionInput(nn.Module):
+    """Any action as a critic's input: its choices one-hot, and then its numbers. -> [..., spaces.policy_outputs]."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self.choices, self.is_index = spaces.choices, len(spaces.choices) == 1 and not spaces.numbers
+
+    def forward(self, action: Tensor) -> Tensor:
+        if not self.choices:
+            return action
+        action = action[..., None] if self.is_index else action
+        codes = [one_hot(action[..., k].long(), size).float() for k, size in enumerate(self.choices)]
+        numbers = [action[..., len(codes) :]] if action.is_floating_point() else []
+        return torch.cat([*codes, *numbers], -1)
 
 
 class ActionMap(nn.Module):
@@ -88,6 +108,19 @@ class ActionMap(nn.Module):
             start, used[part.kind] = used[part.kind], used[part.kind] + part.size
             parts[part.name] = flat[part.kind][:, start : used[part.kind]].reshape(-1, *part.shape)
         return parts
+
+    def from_parts(self, parts: Mapping[str, Array]) -> Tensor:
+        """The inverse: an agent's own form of actions that were taken in real units."""
+
+        def joined(kind: str) -> Tensor:
+            own = (parts[part.name].reshape(-1, part.size) for part in self.spaces.parts if part.kind == kind)
+            return torch.from_numpy(np.hstack(list(own))).to(self.low.device)
+
+        choices = [joined("choice") - self.starts] if self.spaces.choices else []
+        if not self.spaces.numbers:
+            return (choices[0] * self.strides).sum(-1) if self.as_index else choices[0]
+        numbers = (joined("number").clamp(self.low, self.high) - self.centre) / self.half_range.clamp(min=1e-30)
+        return torch.cat([*(each.float() for each in choices), numbers], -1)
 
     def agent_bounds(self) -> Tensor:
         """The least and the greatest of an agent's numbers that are not clipped. -> [2, D]."""

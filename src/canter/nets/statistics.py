@@ -12,6 +12,7 @@ from canter.core.ranks import join_over_ranks
 from canter.core.spaces import Leaf
 from canter.nets.encoders import Standardize, has_statistics
 
+UNMEASURED = -1.0  # The variance of a sensor that was added later, until its first samples set its moments.
 _ELEMENTS_AT_ONCE = 2**22
 _WILD = 1000  # Times the range of the other values.
 
@@ -32,7 +33,7 @@ def _without_wild_values(samples: Array, moments: "Moments") -> Array:
     """
     if not (rare := len(samples) // 10):
         return samples
-    deviation = moments.variance.sqrt().numpy(force=True)
+    deviation = moments.variance.clamp(min=0).sqrt().numpy(force=True)
     if float(samples.max()) - float(samples.min()) <= _WILD * deviation.min():  # As nearly always. It saves a sort.
         return samples
     low, high = np.sort(samples, 0)[[rare, -1 - rare]].astype(np.float64)
@@ -57,6 +58,9 @@ class Moments(nn.Module):
     def absorb(self, samples: Array) -> None:
         """[B, *shape]."""
         variance, mean = _variance_and_mean(samples)
+        if (is_new := self.variance == UNMEASURED).any():
+            self.mean.copy_(torch.where(is_new, mean.to(is_new.device), self.mean))
+            self.variance.copy_(torch.where(is_new, variance.to(is_new.device), self.variance))
         self.count += len(samples)
         share, shift = len(samples) / self.count, mean.to(self.mean.device) - self.mean
         self.variance += share * (variance.to(shift.device) + (1 - share) * shift.square() - self.variance)
@@ -75,15 +79,22 @@ class ObsStatistics(nn.Module):
 
     @property
     def empty(self) -> bool:
-        return any(moments.count == 0 for moments in self.moments)
+        return any(
+            each.count == 0 or (each.variance == UNMEASURED).any() for each in self.moments if isinstance(each, Moments)
+        )
 
     def absorb(self, leaves: dict[str, Array], networks: Iterable[nn.Module], robust: bool = True) -> None:
         """Takes in fresh observations, and hands the result to the `Standardize` layers among `networks`."""
-        layers = [layer for layer in networks if isinstance(layer, Standardize)]
         for name, moments in zip(self.names, self.moments, strict=True):
             assert isinstance(moments, Moments)
             samples = join_over_ranks(leaves[name])
             moments.absorb(_without_wild_values(samples, moments) if robust and name in self._numbers else samples)
+        self.hand_to(networks)
+
+    def hand_to(self, networks: Iterable[nn.Module]) -> None:
+        layers = [layer for layer in networks if isinstance(layer, Standardize)]
+        for name, moments in zip(self.names, self.moments, strict=True):
+            assert isinstance(moments, Moments)
             # No epsilon is added, so that tiny units fare like any others. A constant is only centred.
             scale = torch.where(moments.variance > 1e-30, moments.variance.rsqrt(), 1.0)
             for layer in layers:

@@ -16,9 +16,10 @@ from gymnasium.vector import VectorEnv
 
 from canter.core.arrays import copy_of
 from canter.core.code import unqualified
-from canter.core.errors import EnvError
+from canter.core.errors import DataError, EnvError
 from canter.core.seeds import derive_generator
 from canter.core.settings import CountOrZero, Settings, Share
+from canter.data.minari_datasets import import_minari, minari_root
 from canter.envs.codec.actions import action_tree
 from canter.envs.codec.masks import find_mask, flatten_mask, mask_method
 from canter.envs.codec.observations import MASK_KEY
@@ -30,7 +31,6 @@ from canter.envs.stepping.vector import FirstSlot
 from canter.evaluation.episodes import MAX_EPISODE_STEPS
 from canter.evaluation.evaluate import Evaluation, evaluate_on
 from canter.evaluation.seating import check_against_training
-from canter.offline.datasets import DataError, import_minari, minari_root
 from canter.policies.sharing import is_a_librarys
 from canter.runs.files import TEMPORARY_PREFIX, write_error
 

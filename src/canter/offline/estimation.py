@@ -10,20 +10,21 @@ import numpy as np
 import pandas as pd
 
 from canter.accel.cpu.program import TraceCache
+from canter.accel.engine import using_threads
 from canter.core.arrays import Array
 from canter.core.code import load_object
 from canter.core.console import say
 from canter.core.errors import SettingError, suggestion, warn
 from canter.core.seeds import derive_seed
 from canter.core.settings import CountOrZero, Settings, Share, Within, settings_of
+from canter.data.reading import read_log
 from canter.evaluation.evaluate import show_return
-from canter.offline.datasets import read_log
+from canter.offline.coverage import check_coverage
 from canter.offline.estimators import FQE, DiffGQ1, DiffGQ2, DiffSGQ, DualDICE, GenDICE, GradientDICE, RatioEstimator
 from canter.offline.fitting import Estimator, EstimatorData, FitSettings, fit
-from canter.offline.querying import check_coverage, query_policy
+from canter.offline.querying import query_policy
 from canter.policies.loading import load
 from canter.policies.policy import Policy, TeamPolicy
-from canter.training.engine import using_threads
 
 METHODS: dict[str, type[Estimator]] = {
     "fqe": FQE,
@@ -102,6 +103,7 @@ def estimate(
     policy: Policy | str | Path,
     data: Any,
     *,
+    columns: Mapping[str, Any] | None = None,
     gamma: float | None = None,
     rate: bool = False,
     methods: str | type[Estimator] | Iterable[str | type[Estimator]] | None = None,
@@ -112,8 +114,7 @@ def estimate(
 ) -> Estimates:
     """The policy's discounted return from the logged starts, or with `rate` its reward per step, with no time limit.
 
-    `policy` is a loaded policy or a run's folder. `data` is a Minari dataset (its folder, its local id or itself),
-    or the columns obs, action, reward, next_obs, terminated and truncated, in a dict or a .npz file. By default all
+    `policy` is a loaded policy or a run's folder. `data` and `columns` are as for `canter.train`. By default all
     `methods` that can answer are used. Further `settings` go to each of them that has such a setting.
     """
     asked = Question(gamma=gamma, rate=rate, seeds=seeds, seed=seed, progress=progress)
@@ -130,9 +131,13 @@ def estimate(
             "on the command line, and that agent's transitions."
         )
     unfit, threads = _lacking_a_ratio(policy, kinds), max(each.threads for each in method_settings.values())
+    log = read_log(data, columns)
+    for note in log.notes if asked.progress else ():
+        say(note)
     with using_threads(threads):
-        transitions = query_policy(policy, read_log(data), discount, asked.seed)
-        check_coverage(transitions)
+        transitions = query_policy(policy, log, discount, asked.seed)
+        if doubt := check_coverage(transitions):
+            warn(doubt)
 
     def fit(name: str) -> Array:
         """Gives the method's estimates, and notes its ratios."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.accel.cpu.program import TraceCache
+from canter.accel.engine import Engine, EngineChoices
 from canter.agents.settings import Rate, Width
 from canter.core.arrays import Array
 from canter.core.marks import tensor_only
@@ -18,13 +19,14 @@ from canter.core.schedule import Schedule
 from canter.core.seeds import derive_generator
 from canter.core.settings import Count, Positive, Settings, Within
 from canter.core.spaces import Leaf
+from canter.experience.batches import Gather
+from canter.experience.storage import Storage
 from canter.nets.body import Body
 from canter.nets.heads import ValueNetwork
 from canter.nets.layers import Activation, evaluating, orthogonal
 from canter.nets.optimizers import OPTIMIZERS, Optimizer, OptimizerName
 from canter.nets.statistics import ObsStatistics
 from canter.nets.target import Target
-from canter.training.engine import Engine, EngineChoices
 
 Table: TypeAlias = dict[str, Array]  # Arrays with equally many rows, by leaf.
 
@@ -55,6 +57,7 @@ class EstimatorData:
     query_state: Table  # [N + S, ...]: where the policy was asked: each transition's successor, then the starts.
     policy_action: Table  # [N + S, K, ...]: K draws of the policy's action at each of those.
     used: Array | None = None  # Which of a log's rows these are, if they come from one.
+    follower: Array | None = None  # [N + S]: the logged transition that leaves from each of `query_state`, or -1.
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -111,39 +114,36 @@ class EstimatorData:
         """Endless random batches. Each is the same object, refilled in place."""
         count, starts, draws = len(self), self.starts, self.draws
         steps = {"reward": self.reward, "discount": self.discount}
-        scalars = RowBuffer({name: column.astype(np.float32) for name, column in steps.items()}, size)
-        logged = RowBuffer(self.state | self.action, size)
+        scalars = gathering({name: column.astype(np.float32) for name, column in steps.items()}, size)
+        logged = gathering(self.state | self.action, size)
         chosen = {name: column.reshape(-1, *column.shape[2:]) for name, column in self.policy_action.items()}
-        next_and_start = [(RowBuffer(self.query_state, size), RowBuffer(chosen, size)) for _ in range(2)]
-        next_pair, start_pair = (as_obs(state.rows | action.rows) for state, action in next_and_start)
-        sample = Sample(pair=as_obs(logged.rows), next_pair=next_pair, start_pair=start_pair, **scalars.tensors())
+        next_and_start = [(gathering(self.query_state, size), gathering(chosen, size)) for _ in range(2)]
+        next_pair, start_pair = (as_obs(state.arrays | action.arrays) for state, action in next_and_start)
+        sample = Sample(pair=as_obs(logged.arrays), next_pair=next_pair, start_pair=start_pair, **tensors_of(scalars))
         restarts = self.terminated & (self.gamma == 1)
         while True:
             row = generator.integers(count, size=size)
             restart, start = count + generator.integers(starts, size=(2, size))
-            scalars.take(row)
-            logged.take(row)
+            scalars.fill(row)
+            logged.fill(row)
             for (state, action), place in zip(
                 next_and_start, (np.where(restarts[row], restart, row), start), strict=True
             ):
-                state.take(place)
-                action.take(place if draws == 1 else place * draws + generator.integers(draws, size=size))
+                state.fill(place)
+                action.fill(place if draws == 1 else place * draws + generator.integers(draws, size=size))
             yield sample
 
 
-class RowBuffer:
-    """Rows of a table in fixed buffers, which compiled code reads in place."""
+def gathering(table: Table, size: int) -> Gather:
+    """Fixed buffers for `size` rows of the table, which compiled code reads in place."""
+    gather = Gather(Storage.of(table), (size,), "cpu")
+    for name in table:
+        gather.column(name)
+    return gather
 
-    def __init__(self, table: Table, size: int) -> None:
-        self._table = table
-        self.rows = {name: np.zeros((size, *column.shape[1:]), column.dtype) for name, column in table.items()}
 
-    def take(self, index: Array) -> None:
-        for name, column in self._table.items():
-            column.take(index, 0, self.rows[name], "clip")  # The default mode would copy once more.
-
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: torch.from_numpy(rows) for name, rows in self.rows.items()}
+def tensors_of(gather: Gather) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(rows) for name, rows in gather.arrays.items()}
 
 
 def as_obs(table: Table) -> Obs:

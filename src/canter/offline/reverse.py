@@ -13,12 +13,14 @@ from torch import Tensor, nn
 
 from canter.agents.settings import Rate
 from canter.core.arrays import Array
-from canter.core.errors import SettingError
+from canter.core.errors import DataError, SettingError
 from canter.core.marks import tensor_only
 from canter.core.records import Obs
 from canter.core.schedule import Schedule
 from canter.core.settings import Count, CountOrZero, Positive, Within
 from canter.core.spaces import Leaf
+from canter.data.log import Log, per_row
+from canter.data.reading import read_log
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.observations import ObsField
 from canter.envs.options import EnvOptions
@@ -26,8 +28,7 @@ from canter.linear.learners.reverse import AnomalyScore
 from canter.maths.returns import midpoints, quantile_loss
 from canter.nets.layers import orthogonal
 from canter.nets.target import Target
-from canter.offline.datasets import DataError, Log, per_row, read_log
-from canter.offline.fitting import BootstrapSettings, Model, RowBuffer, Table, as_obs, chunks, fit, joined
+from canter.offline.fitting import BootstrapSettings, Model, Table, as_obs, chunks, fit, gathering, joined, tensors_of
 
 Gamma = float | Callable[[Any], ArrayLike]
 
@@ -123,20 +124,20 @@ def reverse_values(
     codec = Codec.from_spaces(space, Discrete(1), EnvOptions(masks=False), masked=False)  # Actions play no part.
     obs, next_obs, discount, used = _steps(log, codec.fields, gamma, in_order=False)
     weights = np.ones(len(log)) if weight is None else per_row(weight, "weight", len(log))
-    if weights.min() < 0 or not weights.any():
+    if not 0 <= weights.min() <= weights.max() < np.inf or not weights.any():
         raise DataError(
             "weight must be a density ratio: never negative, and not 0 everywhere. Clip a learned one at 0."
         )
     steps = {"reward": log.reward, "discount": discount, "weight": weights * used}
 
     def samples(size: int, generator: np.random.Generator) -> Iterator[Step]:
-        scalars = RowBuffer({name: column.astype(np.float32) for name, column in steps.items()}, size)
-        left, entered = RowBuffer(obs, size), RowBuffer(next_obs, size)
-        sample = Step(obs=as_obs(left.rows), next_obs=as_obs(entered.rows), **scalars.tensors())
+        scalars = gathering({name: column.astype(np.float32) for name, column in steps.items()}, size)
+        left, entered = gathering(obs, size), gathering(next_obs, size)
+        sample = Step(obs=as_obs(left.arrays), next_obs=as_obs(entered.arrays), **tensors_of(scalars))
         while True:
             row = generator.integers(len(log), size=size)
             for each in (scalars, left, entered):
-                each.take(row)
+                each.fill(row)
             yield sample
 
     model, is_finite = fit(
@@ -156,7 +157,7 @@ def _steps(log: Log, fields: Sequence[ObsField], gamma: Gamma, *, in_order: bool
     obs, next_obs = log.leaves("obs", fields), log.leaves("next_obs", fields)
     given = gamma(obs if fields[0].path else obs["obs"]) if callable(gamma) else np.full(len(log), gamma)
     discount = per_row(given, "gamma", len(log))
-    if discount.min() < 0 or discount.max() > 1:
+    if not 0 <= discount.min() <= discount.max() <= 1:
         raise SettingError("gamma is not a discount: it must be at least 0 and at most 1, at every observation.")
     first = log.episode_starts(obs, next_obs, in_order=in_order)
     return obs, next_obs, discount * ~first, log.true_successors(obs, next_obs)

@@ -18,13 +18,17 @@ from canter.core.errors import SettingError
 from canter.core.random import Random
 from canter.core.settings import plain
 from canter.core.spaces import ActionPart, Leaf, Spaces
+from canter.envs.codec.codec import Codec
 from canter.nets.actions import ActionMap
 from canter.nets.heads import DistributionBuilder
 from canter.nets.layers import evaluating
 from canter.policies.loading import group_of, recorded_for
+from canter.policies.policy import why_unnumbered
 from canter.policies.recorded import as_inputs, recorded_or_made_up
-from canter.policies.weights import start_from
+from canter.policies.sensors import MisfitError, Sources, is_unchanged, match_sensors, rewired
+from canter.policies.weights import mismatch, registered_weights, start_from
 from canter.runs.policy_file import PolicyFile, find_policy_file
+from canter.runs.starting import is_handed_over
 
 _BYTES_AND_SHARES = {("uint8", (0, 255)), ("float32", (0, 1))}  # The two usual ways to write one picture.
 _LEEWAY = 0.01  # Of an action's old half range.
@@ -35,14 +39,10 @@ _SAME_BOUNDS = (
 )
 
 
-class _MisfitError(Exception):
-    """Its text is a reason and a remedy."""
-
-
-def init_from(agent: Agent, path: str, group: str = "") -> None:
+def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[int] = (), group: str = "") -> bool:
     """Gives a new agent the weights and normalisers of a stored policy. Its optimisers and schedules start afresh.
 
-    Of a stored team's several groups, it takes the one with the same name.
+    Of a stored team's several groups, it takes the one with the same name. Gives whether it now acts as that does.
     """
     stored = PolicyFile.read(file := find_policy_file(path))
     names = [each.name for each in stored.groups]
@@ -52,40 +52,71 @@ def init_from(agent: Agent, path: str, group: str = "") -> None:
             f"{repr(group) if group else 'a lone agent'}. Give this run's agents the same `groups`."
         )
     number = names.index(group) if len(names) > 1 else 0
-    weights, spaces = stored.groups[number].weights, group_of(stored.groups[number], file).codec.spaces
+    weights, before = stored.groups[number].weights, group_of(stored.groups[number], file).codec
+    spaces, is_whole = before.spaces, True
     not_copied = ("scheduled.",) if agent.settings.normalize_reward else ("scheduled.", "reward_scale.")
     try:
-        _check_meaning(agent, stored.settings, spaces)
+        if (reason := why_unnumbered(before)) and before.action != codec.action:
+            raise MisfitError(reason)
+        sources = match_sensors(before.fields, codec.fields, changed_sensors)
+        _check_meaning(agent, stored.settings, before, codec, sources)
+        recorded = recorded_for(stored, number, spaces, file)
+        if not is_unchanged(sources, spaces, agent.spaces):
+            weights, recorded = rewired(weights, spaces, sources, agent), {}
+        if is_handed_over(stored, type(agent)):
+            weights, is_whole = _networks_that_fit(weights, agent)
         if reason := start_from(agent, weights, not_copied):
-            raise _MisfitError(
+            raise MisfitError(
                 f"{reason}. Use the same algorithm and spaces, and the same hidden, memory, normalize_obs and "
                 "normalize_pixels"
             )
-        _keep_real_units(agent, spaces, recorded_for(stored, number, spaces, file))
-    except _MisfitError as misfit:
+        if is_handed_over(stored, type(agent)):  # Its fresh networks have yet to hear of the statistics.
+            agent.obs_statistics.hand_to(agent.modules())
+        _keep_real_units(agent, spaces, recorded)
+    except MisfitError as misfit:
         whose = f"a policy of {stored.algorithm} for {stored.env}"
         raise SettingError(f"init_from={path!r}, {whose}, does not fit: {misfit}.") from None
+    return is_whole
 
 
-def _check_meaning(agent: Agent, settings: Mapping[str, Any], spaces: Spaces) -> None:
-    """`settings` and `spaces` are the stored policy's."""
+def _networks_that_fit(weights: Mapping[str, Array], agent: Agent) -> tuple[dict[str, Array], bool]:
+    """The agent's own weights, with each whole network that the stored ones have too; and whether the actor is one."""
+    own = registered_weights(agent)
+
+    def of(network: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: array for name, array in arrays.items() if name.partition(".")[0] == network}
+
+    networks = {name.partition(".")[0] for name in own}
+    fitting = {each for each in networks if of(each, own).keys() == of(each, weights).keys()}
+    fitting = {each for each in fitting if not mismatch(of(each, own), weights)}
+    taken = own | {name: array for each in fitting for name, array in of(each, weights).items()}
+    return taken, bool(fitting & {"actor", "q"})
+
+
+def _check_meaning(agent: Agent, settings: Mapping[str, Any], before: Codec, after: Codec, sources: Sources) -> None:
+    """`settings` are the stored policy's."""
     now = agent.given_settings.as_dict()
     for name in MEANING_SETTINGS:
         if name in now and name in settings and settings[name] != plain(now[name]):
-            raise _MisfitError(
-                f"its {name} is {settings[name]}, not {plain(now[name])}. Give {name}={settings[name]!r}"
+            raise MisfitError(f"its {name} is {settings[name]}, not {plain(now[name])}. Give {name}={settings[name]!r}")
+    old = {field.leaf.name: field for field in before.fields}
+    for was, field in ((old[sources[each.leaf.name][0]], each) for each in after.fields if each.leaf.name in sources):
+        _check_alike([was.leaf], [field.leaf], agent)
+        if field.labels and was.labels != field.labels:
+            raise MisfitError(
+                f"its {was.leaf.name!r} has the categories {list(was.labels)}, not {list(field.labels)}. "
+                "List the old ones under `categories`, in `columns`"
             )
-    _check_alike(spaces.leaves, agent.spaces.leaves, agent)
-    _check_alike(spaces.parts, agent.spaces.parts, agent)
+    _check_alike(before.spaces.parts, agent.spaces.parts, agent)
 
 
 def _check_alike(before: Sequence[Leaf | ActionPart], after: Sequence[Leaf | ActionPart], agent: Agent) -> None:
     old, new = [each.name for each in before], [each.name for each in after]
     if len(old) != len(new) or sum(map(str.__ne__, old, new)) > 1:  # A single new name is plainly the old one's.
-        raise _MisfitError(f"it has the keys {old} in that order, not {new}. {_SAME_SPACES}")
+        raise MisfitError(f"it has the keys {old} in that order, not {new}. {_SAME_SPACES}")
     for was, now in zip(before, after, strict=True):
         if change := _change(was, now, agent):
-            raise _MisfitError(f"its {was.name!r} has {change}. {_SAME_SPACES}")
+            raise MisfitError(f"its {was.name!r} has {change}. {_SAME_SPACES}")
 
 
 def _change(old: Leaf | ActionPart, new: Leaf | ActionPart, agent: Agent) -> str | None:
@@ -119,13 +150,13 @@ def _keep_real_units(agent: Agent, spaces: Spaces, recorded: Mapping[str, Array]
     )
     heads = agent.gaussian_heads()
     if not heads or old.low.shape != new.low.shape:
-        raise _MisfitError(f"{bounds}, and the bounds are part of what its networks have learned. {_SAME_BOUNDS}")
+        raise MisfitError(f"{bounds}, and the bounds are part of what its networks have learned. {_SAME_BOUNDS}")
 
     wanted = old.centre + old.half_range * _numbers_chosen(agent, recorded)
     was, will_be = wanted.clamp(old.low, old.high).clamp(new.low, new.high), wanted.clamp(new.low, new.high)
     if ((will_be - was).abs() > _LEEWAY * old.half_range).any():
         place = (will_be - was).abs().argmax()
-        raise _MisfitError(
+        raise MisfitError(
             f"{bounds}, and it relies on being clipped there: where it gives {was.flatten()[place]:.3g} it would give "
             f"{will_be.flatten()[place]:.3g}. {_SAME_BOUNDS}"
         )

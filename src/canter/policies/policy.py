@@ -172,6 +172,8 @@ class Policy:
                 f"The policy's actions ({was}) are not those of this environment ({space}). "
                 "Give the environment, arguments and wrappers that it was trained with."
             )
+        if reason := why_unnumbered(self.codec):
+            raise EnvError(f"The policy cannot play this environment: {reason}.")
 
     def _act(self, inputs: _Inputs, sample: bool | None) -> dict[str, Array]:
         greedy = not (self.sample if sample is None else sample)
@@ -208,6 +210,17 @@ class Policy:
                 'Pass one with each observation, as in policy(obs, mask=info["action_mask"]).'
             )
         return self.codec.encode_mask(mask)
+
+
+def why_unnumbered(codec: Codec) -> str | None:
+    """Why a policy's actions cannot be taken for those of an environment, if they cannot."""
+    for field in codec.action.fields():
+        if field.labels:
+            return (
+                f"its {field.part.name} is one of the texts {list(field.labels)}, and nothing says how the environment "
+                'numbers those. List them in that order when it is trained, as columns={"categories": {column: [...]}}'
+            )
+    return None
 
 
 class SeatError(CanterError, KeyError, AttributeError):

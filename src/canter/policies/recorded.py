@@ -85,7 +85,7 @@ def _leaf(leaf: Leaf, moments: object, generator: np.random.Generator) -> Array:
             np.reshape(leaf.sizes, leaf.shape), size=shape
         )
     elif isinstance(moments, Moments) and moments.count:
-        values = generator.normal(moments.mean.cpu().numpy(), moments.variance.sqrt().cpu().numpy(), shape)
+        values = generator.normal(moments.mean.cpu().numpy(), moments.variance.abs().sqrt().cpu().numpy(), shape)
     else:
         low, high = leaf.bounds or ((0, 2) if leaf.kind == "binary" else (-2, 2))
         values = generator.uniform(low, high, shape)

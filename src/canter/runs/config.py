@@ -1,7 +1,6 @@
 """Everything that defines a run, resolved from defaults, a preset, what is stored, a file and explicit values."""
 
-import dataclasses
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -10,17 +9,16 @@ from typing import Any
 
 from canter.agents.agent import Agent
 from canter.agents.presets import choose_preset, presets_of
-from canter.agents.registry import ALGORITHMS, algorithm_name, find_algorithm, parent_name
-from canter.agents.settings import EXPLORATION_SETTINGS, INHERITED_FLAGS, AgentSettings, ReplaySettings, RolloutSettings
+from canter.agents.registry import ALGORITHMS, OFFLINE, algorithm_name, find_algorithm, parent_name
+from canter.agents.settings import AgentSettings, ReplaySettings, RolloutSettings
 from canter.core.code import unqualified
-from canter.core.errors import CanterError, SettingError, suggestion
-from canter.core.schedule import Schedule
+from canter.core.errors import SettingError, suggestion
 from canter.core.settings import BadValueError, Setting, settings_of
 from canter.envs.curriculum import split_tasks, task_factories
 from canter.envs.factory import EnvFactory
+from canter.experience.experience import Needs
 from canter.runs.config_file import (
     RECORD_TABLE,
-    VALUES_BEFORE_THEY_EXISTED,
     RunRecord,
     SplitSettings,
     are_equal,
@@ -32,9 +30,9 @@ from canter.runs.config_file import (
     stored_settings,
     usable,
 )
-from canter.runs.policy_file import PolicyFile, find_policy_file
-from canter.runs.settings import CHANGEABLE, INCIDENTAL, NOT_STORED, RunSettings
+from canter.runs.settings import CHANGEABLE, DATA, INCIDENTAL, NOT_STORED, WARM_START_SETTINGS, RunSettings
 from canter.runs.settings_file import error_at, line_of, read_settings_file
+from canter.runs.starting import inherited_values, is_handed_over, stored_policy, warm_started, without_cold_start
 
 # What other libraries call some settings, where a search by spelling would not find ours.
 NAMES_ELSEWHERE = {
@@ -52,6 +50,14 @@ NAMES_ELSEWHERE = {
     "clip_range": "clip",
 }
 
+_OFFLINE_UPDATES, _OFFLINE_LOG_PERIOD = 30_000, 500
+_EXAMPLES = 50_000
+_OF_STEPPING = (
+    *("num_envs", "env_kwargs", "env_workers", "asynchronous", "late_reward", "teacher", "data_share"),
+    *("replay_capacity", "warmup_steps", "random_steps", "update_every_steps", "update_every_episodes"),
+    *("updates_per_round", "replay_newest", "replay_episodes"),
+)
+
 
 @dataclass(frozen=True)
 class Config:
@@ -68,6 +74,7 @@ class Config:
     # Makers of the loop's parts, which `train_with` was handed.
     own_source: Callable[["Config"], Any] | None = None
     own_transforms: tuple[Callable[[Any], Any], ...] = ()
+    is_offline: bool = False  # It learns from data alone, so its steps are updates.
 
     @property
     def algorithm(self) -> str:
@@ -79,7 +86,13 @@ class Config:
 
     @property
     def env_name(self) -> str:
-        return ",".join(task.name for task in self.tasks) or getattr(self.own_source, "__name__", "Learner")
+        own = DATA if self.is_offline else getattr(self.own_source, "__name__", "Learner")
+        return ",".join(task.name for task in self.tasks) or own
+
+    @property
+    def unit(self) -> str:
+        """What its clock counts."""
+        return "updates" if self.is_offline else "steps"
 
     @property
     def title(self) -> str:
@@ -91,6 +104,21 @@ class Config:
         """Whether the name alone builds the environment, without importing anything that the name says."""
         is_name = all(isinstance(given, str) and ":" not in given for given in split_tasks(self.env))
         return is_name and all(task.id for task in self.tasks)
+
+    def needs(self) -> Needs:
+        """The agent's, as data or a teacher change them."""
+        needs = self.agent.needs()
+        if self.is_offline and needs.replay:
+            replay = replace(needs.replay, capacity=1, warmup_steps=0, every_steps=1, every_episodes=None)
+            return replace(needs, replay=replay, random_steps=0)
+        return needs if self.run.teacher is None else replace(needs, examples=_EXAMPLES)
+
+    @property
+    def is_taught(self) -> bool:
+        """Whether the agent is first cloned from examples, which then keep pulling for a while."""
+        needs = self.agent.needs()
+        has_examples = self.run.teacher is not None or (self.run.dataset is not None and needs.rollout is not None)
+        return has_examples and not needs.cloning
 
     def split(self) -> SplitSettings:
         return split_settings({name: value for name, value in self.values().items() if name not in NOT_STORED})
@@ -106,7 +134,11 @@ class Config:
         return self.run.as_dict() | self.agent.as_dict()
 
     def inapplicable(self) -> dict[str, str]:
-        return self.run.inapplicable() | self.agent.inapplicable()
+        idle = () if self.is_taught else WARM_START_SETTINGS
+        reasons = dict.fromkeys(idle, "this agent learns from the examples itself, and is not cloned first")
+        if self.is_offline:
+            reasons |= dict.fromkeys(_OF_STEPPING, "there is no environment, and each step of the run is one update")
+        return reasons | self.run.inapplicable() | self.agent.inapplicable()
 
     def describe_kept(self) -> str:
         """The kept values that bear on what is learned, such as "gamma=0.9, n_step=3"."""
@@ -121,12 +153,17 @@ def resolve_config(
     explicit: Mapping[str, Any],
     file: str | Path | None = None,
     stored: Mapping[str, Any] | None = None,
+    has_own_source: bool = False,
 ) -> Config:
-    """What is not given comes from `stored`, which by default is the run in `out`, and only then from defaults."""
+    """What is not given comes from `stored`, which by default is the run in `out`, and only then from defaults.
+
+    With neither an `env` nor its own source of steps, the run is offline.
+    """
+    is_offline = env is None and not has_own_source
     agent_class = find_algorithm(algorithm)
     _check_settings_class(agent_class)
     known = settings_of(RunSettings) | settings_of(agent_class.Settings)
-    given, is_of_other_release = read_given(explicit, file, known)
+    given, is_of_other_release = read_given(explicit, file, known, is_offline)
 
     def located(name: str, message: str) -> SettingError:
         if file is None or name in explicit or name not in given:
@@ -140,9 +177,10 @@ def resolve_config(
         if stored is None:
             place = RunSettings(**_only(given, ("out", "restart")))
             stored = {} if place.restart else stored_settings(place.out)
-        config = _resolve_over(agent_class, env, given, usable(stored, known))
+        config = _resolve_over(agent_class, env, given, usable(stored, known), is_offline)
     except BadValueError as error:
         raise located(error.setting, str(error)) from None
+    _check_what_it_learns_from(config, has_own_source)
 
     if config.run.stop_at_return is not None and not (config.eval_source and config.run.eval_period):
         remedy = "Give eval_every_steps a period"
@@ -160,27 +198,62 @@ def resolve_config(
 
 
 def read_given(
-    explicit: Mapping[str, Any], file: str | Path | None, known: Container[str]
+    explicit: Mapping[str, Any], file: str | Path | None, known: Container[str], is_offline: bool
 ) -> tuple[dict[str, Any], bool]:
     """The keywords over the file's settings, and whether that is the config.toml of another release."""
     from_file, is_of_other_release = ({}, False) if file is None else _read_file(file, explicit, known)
-    given = _without_cold_start(from_file, explicit) | dict(explicit)
+    given = _in_steps(without_cold_start(from_file, explicit), is_offline) | _in_steps(explicit, is_offline)
     if "device" in given:
         given["device"] = str(given["device"])  # It may be a torch.device.
     return given, is_of_other_release
 
 
-def _resolve_over(agent_class: type[Agent], env: Any, given: Mapping[str, Any], stored: Mapping[str, Any]) -> Config:
+def _in_steps(values: Mapping[str, Any], is_offline: bool) -> dict[str, Any]:
+    """An offline run's clock counts updates, so they are its `steps`."""
+    values = dict(values)
+    if (updates := RunSettings(updates=values.pop("updates", None)).updates) is None:
+        return values
+    if not is_offline or "steps" in values:
+        raise SettingError(
+            "updates is the budget of a run without an environment, and steps of one with. Give only that."
+        )
+    return values | {"steps": updates}
+
+
+def _check_what_it_learns_from(config: Config, has_own_source: bool) -> None:
+    run, needs, offline = config.run, config.agent.needs(), ", ".join(OFFLINE)
+    if config.is_offline and run.data is None:
+        raise SettingError(
+            f"{config.algorithm} needs an environment, or `data` for one of {offline}. "
+            "To step an environment yourself, use canter.Learner."
+        )
+    if config.is_offline and needs.rollout:
+        raise SettingError(
+            f"{config.algorithm} learns from its own fresh steps, so it needs an environment, in which the data then "
+            f"give it a start. From data alone, train one of {offline}."
+        )
+    if needs.cloning and run.teacher is None and not (config.is_offline or has_own_source):
+        raise SettingError(
+            f"{config.algorithm} would only clone its own steps in the environment. Give it a `teacher`; or, to clone "
+            "`data`, give the environment as eval_env."
+        )
+
+
+def _resolve_over(
+    agent_class: type[Agent], env: Any, given: Mapping[str, Any], stored: Mapping[str, Any], is_offline: bool
+) -> Config:
     try:
-        return _resolve(agent_class, env, given, stored)
+        return _resolve(agent_class, env, given, stored, is_offline)
     except SettingError:
         if stored:  # They may be another run's. Then its start is refused with the differences, which says more.
             with suppress(SettingError):
-                return _resolve(agent_class, env, given, {})
+                return _resolve(agent_class, env, given, {}, is_offline)
         raise
 
 
-def _resolve(agent_class: type[Agent], env: Any, given: Mapping[str, Any], stored: Mapping[str, Any]) -> Config:
+def _resolve(
+    agent_class: type[Agent], env: Any, given: Mapping[str, Any], stored: Mapping[str, Any], is_offline: bool
+) -> Config:
     of_run, of_agent = settings_of(RunSettings), settings_of(agent_class.Settings)
     asked = RunSettings(**_only({**stored, "preset": of_run["preset"].default, **given}, of_run))
     tasks = () if env is None else task_factories(env, asked.env_kwargs, asked.wrappers)
@@ -200,7 +273,15 @@ def _resolve(agent_class: type[Agent], env: Any, given: Mapping[str, Any], store
     tuned = (source.protocol_settings if source else {}) | tuned | {"preset": preset}
     if "n_step" in of_agent and {**stored, **given}.get("random_steps") == "all":
         tuned = {"n_step": 1} | tuned  # A longer window would value the random actions that follow, for good.
-    tuned = {name: value for name, value in tuned.items() if name not in of_agent or _takes(of_agent[name], value)}
+    if is_offline:
+        tuned = {"steps": _OFFLINE_UPDATES, "log_every_steps": _OFFLINE_LOG_PERIOD, "n_step": 1} | tuned
+    elif asked.dataset is not None and issubclass(agent_class.Settings, ReplaySettings):
+        tuned = {"layer_norm": True} | tuned  # Or critics make up values for the actions that the data lack.
+    tuned = {name: value for name, value in tuned.items() if name in of_run or _takes(of_agent.get(name), value)}
+    if policy := stored_policy(asked):
+        tuned |= inherited_values(policy, agent_class.Settings)
+        if is_handed_over(policy, agent_class) and not (is_offline or agent_class.Settings().needs().cloning):
+            tuned["teacher"] = asked.init_from
 
     defaults = ((each, tuned.get(name, each.default)) for name, each in (of_run | of_agent).items())
     usual = comparable({each.name: each.read(value) for each, value in defaults if each.accepts(value)})
@@ -214,31 +295,13 @@ def _resolve(agent_class: type[Agent], env: Any, given: Mapping[str, Any], store
     values = tuned | kept | chosen
     run, agent = RunSettings(**_only(values, of_run)), agent_class.Settings(**_only(values, of_agent))
     kept = {name: value for name, value in kept.items() if not _is_derived(agent, name, tuned)}
-    if run.init_from is not None:
-        agent = _warm_started(agent, run.init_from, chosen={*given, *stored})
-    return Config(agent_class, env, tasks, _eval_source(source, run), run, agent, frozenset(given), stored, kept, usual)
-
-
-def _warm_started(settings: AgentSettings, init_from: str, chosen: Collection[str]) -> AgentSettings:
-    """For `init_from`: no random steps, and exploration where it would end. The `chosen` settings stay as they are."""
-    schedules = settings.schedules()
-    values: dict[str, Any] = {name: Schedule(schedules[name].end) for name in EXPLORATION_SETTINGS if name in schedules}
-    if isinstance(settings, ReplaySettings) and settings.random_steps != "all":
-        values["random_steps"] = 0
-    with suppress(CanterError):  # Loading its weights says what is wrong with it.
-        stored = VALUES_BEFORE_THEY_EXISTED | PolicyFile.read(find_policy_file(init_from)).settings
-        values |= {name: stored[name] is True for name in INHERITED_FLAGS if hasattr(settings, name)}
-        if settings.activation == "auto":  # type: ignore[comparison-overlap]
-            values["activation"] = stored.get("activation", "auto")
-    return dataclasses.replace(settings, **{name: value for name, value in values.items() if name not in chosen})
-
-
-def _without_cold_start(from_file: dict[str, Any], explicit: Mapping[str, Any]) -> dict[str, Any]:
-    """The config.toml of a run from scratch lists its warm-up, which nobody chose for a run with `init_from`."""
-    if explicit.get("init_from") is None or from_file.get("init_from") != "none":
-        return from_file
-    cold = {"random_steps", *(name for name in EXPLORATION_SETTINGS if ":" in str(from_file.get(name)))}
-    return {name: value for name, value in from_file.items() if name not in cold or value == "all"}
+    judged_on = _eval_source(source, run, is_offline)
+    config = Config(
+        agent_class, env, tasks, judged_on, run, agent, frozenset(given), stored, kept, usual, is_offline=is_offline
+    )
+    if run.init_from is not None or run.teacher is not None or config.is_taught:
+        return replace(config, agent=warm_started(agent, run, policy, chosen={*given, *stored}))
+    return config
 
 
 def _is_derived(agent: AgentSettings, name: str, tuned: Container[str]) -> bool:
@@ -252,9 +315,9 @@ def _is_derived(agent: AgentSettings, name: str, tuned: Container[str]) -> bool:
         return False
 
 
-def _takes(setting: Setting, tuned: Any) -> bool:
+def _takes(setting: Setting | None, tuned: Any) -> bool:
     """Whether a preset or a protocol applies. The user's class may have its own default, or a type of its own."""
-    return setting.owner.__module__.startswith("canter.") and setting.accepts(tuned)
+    return setting is not None and setting.owner.__module__.startswith("canter.") and setting.accepts(tuned)
 
 
 def _only(values: Mapping[str, Any], names: Container[str]) -> dict[str, Any]:
@@ -272,7 +335,7 @@ def _read_file(file: str | Path, explicit: Mapping[str, Any], known: Container[s
     return values, record.versions.get("canter") != metadata.version("canter")
 
 
-def _eval_source(source: EnvFactory | None, run: RunSettings) -> EnvFactory | None:
+def _eval_source(source: EnvFactory | None, run: RunSettings, is_offline: bool) -> EnvFactory | None:
     if run.eval_env is not None:
         if source is not None and source.is_instance and run.eval_env is source.make():
             raise SettingError("eval_env is the very environment that is trained on. Give it an instance of its own.")
@@ -282,7 +345,7 @@ def _eval_source(source: EnvFactory | None, run: RunSettings) -> EnvFactory | No
             raise SettingError(f"For eval_env: {error}".replace("env_kwargs", "eval_env_kwargs")) from None
     if source is not None and not source.is_instance:
         return source.with_kwargs(run.eval_env_kwargs) if run.eval_env_kwargs else source
-    if run.eval_every_steps or run.eval_env_kwargs:
+    if (run.eval_every_steps and not is_offline) or run.eval_env_kwargs:
         raise SettingError(
             "Evaluation needs an environment to play in, and the one in training may not be disturbed. "
             "Give eval_env, or pass a class or function that makes copies."

@@ -17,7 +17,7 @@ from canter.core.settings import Setting, plain
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.files import FORMAT_VERSION, fields_from
 from canter.runs.folder import RunFolder
-from canter.runs.settings import CHANGEABLE, NOT_STORED
+from canter.runs.settings import CHANGEABLE, NAMES_OR_CODE, NOT_STORED
 from canter.runs.settings_file import read_settings_file, write_settings_file
 
 RECORD_TABLE = "canter"
@@ -35,6 +35,8 @@ VALUES_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "stop_at_return": "none",
     "eval_max_steps": "none",
     "eval_opponent": "self",
+    "data": "none",
+    "teacher": "none",
 }
 """For each setting that was added after a release: the value, as config.toml spells it, that does as that release did.
 
@@ -60,6 +62,7 @@ class RunRecord:
     ranks: int = 1  # The processes that share the run, under torchrun.
     masked: bool = False  # Whether any agent was given action masks.
     float64_keys: tuple[str, ...] = ()  # The leaves whose first observations were too large for float32.
+    data: str = ""  # A hash of the logged steps that it learns from.
     changing: dict[str, str]  # Hashes of the globals and the like that the user's code changes as it runs.
 
     @classmethod
@@ -127,7 +130,7 @@ def usable(stored: Mapping[str, Any], known: Mapping[str, Setting]) -> dict[str,
     """Those that are settings of this run, and name nothing that would be imported."""
 
     def names_code(name: str, value: Any) -> bool:
-        return ":" in str(value) if name == "eval_env" else known[name].takes_code and value not in ("none", [])
+        return ":" in str(value) if name in NAMES_OR_CODE else known[name].takes_code and value not in ("none", [])
 
     names = known.keys() - NOT_STORED
     return {name: value for name, value in stored.items() if name in names and not names_code(name, value)}
@@ -145,7 +148,7 @@ class SplitSettings(NamedTuple):
 def split_settings(values: Mapping[str, Any]) -> SplitSettings:
     stored, code = {}, {}
     for name, value in values.items():
-        if name == "eval_env" and isinstance(value, str) and ":" in value:
+        if name in NAMES_OR_CODE and isinstance(value, str) and ":" in value:
             code[name] = value
         elif (text := _as_json(value)) is not None:
             stored[name] = json.loads(text)

@@ -18,8 +18,8 @@ from canter.runs.folder import RunFolder
 _KIND = "policy"
 
 FROM_STABLE_BASELINES = (
-    "To score or film it, give canter.evaluate or canter.record `lambda obs: model.predict(obs, deterministic=True)[0]`"
-    ", where `model` is as that library loads it. For a policy of Canter's, train one: docs/migrating.md shows how."
+    "Load it with that library, and give the model itself to canter.evaluate or canter.record. For a policy of "
+    "Canter's that starts from it, train with teacher=model."
 )
 
 

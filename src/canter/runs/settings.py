@@ -1,12 +1,16 @@
 """The settings of a run, whatever its algorithm."""
 
 import inspect
+import os
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
+from canter.core.code import load_object
 from canter.core.errors import SettingError
-from canter.core.settings import Code, Count, CountOrZero, Positive, Settings, Within
+from canter.core.schedule import Schedule
+from canter.core.settings import Code, Count, CountOrZero, Positive, Settings, Share, Within
 from canter.envs.options import OPTION_SETTINGS, EnvOptions
+from canter.experience.dataset import Dataset
 
 
 class RunSettings(Settings):
@@ -17,6 +21,9 @@ class RunSettings(Settings):
     out: str | None = None  # The run's folder; an existing run there is continued. None: a new one under runs/.
     preset: str | None = "auto"  # Tuned settings to start from: auto (the environment's, if any), none, or a name.
     init_from: str | None = None  # A run or policy file whose weights to start from.
+    changed_sensors: tuple[
+        CountOrZero, ...
+    ] = ()  # With init_from: the places that a Box gained or lost. Empty: its last.
     restart: bool = False  # Move the run in `out` aside, and start again.
     allow_code_change: bool = False  # Continue the run although your code was edited.
 
@@ -33,6 +40,19 @@ class RunSettings(Settings):
     log_info: tuple[str, ...] = ()  # Entries of info to log when an episode ends.
     seed_globals: bool = True  # Give each environment seeded states of its own for random, np.random and torch.
     allow_normalizing_wrappers: bool = False  # Train through Gymnasium's, although no policy has their statistics.
+
+    data: Any | None = None  # Logged steps: a file, a table, a Minari dataset, a run's folder or a canter.Dataset.
+    columns: dict[str, Any] = field(default_factory=dict)  # The data's own name for each role: obs, action, reward...
+    updates: Count | None = None  # Without an environment: the budget, in place of steps. None: 30,000.
+    data_share: Share = (
+        0.5  # With an environment: the share of each of a replay's batches that is data. 0 ignores them.
+    )
+    teacher: Any | None = None  # A rule, a policy or a run's folder to start from, and then to pass.
+    teacher_share: Annotated[Schedule, Within(0, 1)] = Schedule("1:0@5%")  # Of the steps that the teacher takes itself.
+    cloning_updates: CountOrZero | None = None  # Spent on cloning at the start. None: steps / 4, and at most 5,000.
+    critic_warmup_share: Share = 0.05  # Of the run: after cloning, only the critic learns for this long.
+    imitation_weight: Annotated[Schedule, Within(0)] = Schedule("0.5:0@50%")  # How hard examples pull, from then on.
+    imitation_noise: Share = 0.2  # How widely the clone explores, where an action's bounds count as -1 and 1.
 
     groups: dict[str, list[Any]] = field(default_factory=dict)  # By name: agents, or patterns, that share a policy.
     share_policy: bool = True  # Other agents with equal spaces share a policy too. Without it, each has its own.
@@ -63,14 +83,29 @@ class RunSettings(Settings):
     keep_policy_every_steps: CountOrZero = 0  # Keep a copy of the policy this often; 0 for never.
 
     def __post_init__(self) -> None:
+        vars(self).update(data=_as_data(self.data), teacher=_as_teacher(self.teacher))
         _check_call("reward_shaping", self.reward_shaping, "batch")
         _check_call("compute_reward", self.compute_reward, "achieved_goal", "desired_goal", "info")
         _check_call("late_reward", self.late_reward, "episode")
 
     def inapplicable(self) -> dict[str, str]:
         """The settings that the others leave without effect, and why. Changing one of them is an error."""
-        idle = () if self.late_reward else ("reward_workers", "pending_episodes")
-        return dict.fromkeys(idle, "there is no late_reward. Give one, or leave the setting out")
+        needs = {
+            "late_reward": (self.late_reward, "reward_workers", "pending_episodes"),
+            "init_from": (self.init_from, "changed_sensors"),
+            "data": (self.data, "columns", "data_share"),
+            "teacher": (self.teacher, "teacher_share"),
+            "teacher, and no data": (self.data if self.teacher is None else self.teacher, *WARM_START_SETTINGS),
+        }
+        return {
+            name: f"there is no {needed}. Give one, or leave the setting out"
+            for needed, (value, *names) in needs.items()
+            for name in (names if value is None else ())
+        }
+
+    @property
+    def dataset(self) -> Dataset | None:
+        return None if self.data is None or not self.data_share else Dataset.of(self.data, self.columns)
 
     @property
     def env_options(self) -> EnvOptions:
@@ -85,6 +120,24 @@ class RunSettings(Settings):
         if self.stop_at_return is None or self.eval_every_steps is not None:
             return self.eval_period
         return min(self.eval_period, 5_000 << (step // 50_000).bit_length())
+
+
+def _as_data(data: Any) -> str | Dataset | None:
+    """A path is stored with the run. Anything else has to be given again, as code has."""
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else None if data is None else Dataset.of(data)
+
+
+def _as_teacher(teacher: Any) -> Any:
+    if isinstance(teacher, str) and ":" in teacher and not os.path.exists(teacher):
+        return load_object(teacher)
+    if teacher is None or callable(teacher) or hasattr(teacher, "predict"):
+        return teacher
+    if not isinstance(teacher, str | os.PathLike):
+        raise SettingError(
+            f"teacher={teacher!r:.60} cannot act. Give a function from an observation to an action, a policy, a run's "
+            "folder, or a model with `predict`. Logged actions go in `data`."
+        )
+    return os.fspath(teacher)
 
 
 def _check_call(name: str, function: Code | None, *arguments: str) -> None:
@@ -103,8 +156,16 @@ def _check_call(name: str, function: Code | None, *arguments: str) -> None:
         ) from None
 
 
-NOT_STORED = frozenset({"out", "restart", "allow_code_change", "stop_after_seconds"})
+NOT_STORED = frozenset({"out", "restart", "allow_code_change", "stop_after_seconds", "updates"})
 """These describe one command, not the run."""
+
+DATA = "data"
+"""What stands for the environment of a run that has none."""
+
+WARM_START_SETTINGS = ("cloning_updates", "critic_warmup_share", "imitation_weight", "imitation_noise")
+
+NAMES_OR_CODE = ("eval_env", "teacher")
+"""These hold a plain name, which is stored, or else with a colon the name of code, which is never imported from a file."""
 
 TEAM_SETTINGS = ("groups", "share_policy", "identity", "team_reward", "discount_per")
 """These apply only to an environment with several agents."""

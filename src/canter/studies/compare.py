@@ -13,6 +13,7 @@ from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
+from canter.accel.engine import check_device
 from canter.analysis.formatting import counted
 from canter.core.console import DrawBar, progress_bar, say, show
 from canter.core.errors import SettingError, warn
@@ -30,7 +31,6 @@ from canter.studies.pools import open_pool
 from canter.studies.seed_batches import SeedBatchJob, check_vectorizable, into_seed_batches
 from canter.studies.settings import StudySettings
 from canter.training.callbacks import Callback, Callbacks
-from canter.training.engine import check_device
 from canter.workers.pool import Pool, as_finished
 
 if TYPE_CHECKING:

@@ -54,6 +54,9 @@ class Member:
         return f"{cell_title(self.method, self.grid, self.env)}, seed {self.seed}"
 
 
+ESTIMATED = "estimated"  # The `policy` of a score that is one estimate from logged data, and no episodes.
+
+
 @dataclass(frozen=True)
 class Score:
     returns: list[float]  # Of each episode. Runs with the same `episode_seed` played the same episodes.

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from canter.accel.cpu.program import TraceCache
+from canter.accel.engine import Engine, EngineChoices
 from canter.agents.agent import Agent
 from canter.core.code import load_object
-from canter.core.errors import CanterError, RunError
+from canter.core.errors import CanterError, RunError, SettingError
 from canter.core.settings import settings_of
 from canter.envs.curriculum import split_tasks
 from canter.envs.factory import AnyEnv, EnvFactory, opened
@@ -21,16 +22,18 @@ from canter.envs.teams.team import Team
 from canter.evaluation.episodes import MAX_EPISODE_STEPS, Players, random_policy
 from canter.evaluation.evaluate import Evaluation, evaluate_on
 from canter.evaluation.self_play import is_contest, play_each_seat
+from canter.explaining.findings import filled
 from canter.policies.loading import load
 from canter.policies.policy import Policy
 from canter.runs.config import Config, resolve_config
 from canter.runs.config_file import read_config, stored_settings
 from canter.runs.folder import RunFolder
+from canter.runs.log_tables import metric_columns
+from canter.runs.logs import read_findings
 from canter.runs.policy_file import PolicyFile
 from canter.runs.settings import RunSettings
-from canter.studies.folder import Member, Score, clear_outcome, write_member, write_score
+from canter.studies.folder import ESTIMATED, Member, Score, clear_outcome, write_member, write_score
 from canter.training.callbacks import Callback, Training
-from canter.training.engine import Engine, EngineChoices
 from canter.training.session import without_advice
 from canter.training.train import train_alone
 
@@ -52,6 +55,8 @@ class Scoring:
 
     def matches(self, score: Score) -> bool:
         """Whether a stored score was made in this way."""
+        if score.policy == ESTIMATED:
+            return True
         played = len(score.returns)
         is_whole = played == self.episodes or (score.capped > 0 and played < self.episodes)  # A cap ends the scoring.
         return is_whole and (score.policy, score.episode_seed) == (self.policy, self.episode_seed)
@@ -88,7 +93,7 @@ class Job:
         settings = {name: value for name, value in config.values().items() if name in config.given}
         if config.run.eval_env is not None and config.eval_source is not None:
             settings["eval_env"] = _loaded_env(config.run.eval_env, config.eval_source)
-        tasks = list(map(_loaded_env, split_tasks(config.env), config.tasks))
+        tasks = None if config.is_offline else list(map(_loaded_env, split_tasks(config.env), config.tasks))
         return cls(folder.absolute(), config.agent_class, tasks, settings, scoring, stored=config.stored)
 
     def config(self, **changes: Any) -> Config:
@@ -111,6 +116,8 @@ class Job:
 
     def score(self, traces: TraceCache | None = None) -> Score:
         config, folder = self.config(), RunFolder(self.folder)
+        if config.eval_source is None and config.is_offline:
+            return _store_score(self.folder, replace(estimated_score(folder), episode_seed=self.scoring.episode_seed))
         compiled = read_config(folder.config_path)[1].compiled
         engine = Engine(EngineChoices("cpu", 1, compiled), config.run.seed, traces)
         if not config.learns_with_users_code:
@@ -147,10 +154,22 @@ class BaselineJob:
         return _store_score(self.folder, replace(score, fingerprint=self.fingerprint))
 
 
+def estimated_score(folder: RunFolder) -> Score:
+    """Of an offline run, by its data: its estimated return or, where they have no rewards, its held-out likelihood."""
+    metrics, step = metric_columns(folder.metrics_path), PolicyFile.read(folder.policy_path).step
+    steps, values = filled(metrics, "estimated_return" if "logged_return" in metrics else "final_held_out_log_prob")
+    if not len(steps) or steps[-1] != step:
+        why = "".join(f" {each}" for each in read_findings(folder, step) or ())
+        raise RunError(f"Its data gave no estimate of its policy. Give an eval_env to score it on.{why}")
+    return Score([float(values[-1])], step, ESTIMATED)
+
+
 def scoring_source(env: Any, settings: RunSettings) -> EnvFactory:
     """`eval_env`, or else the environment of training; of a curriculum, the last."""
     if settings.eval_env is not None:
         return EnvFactory(settings.eval_env, settings.eval_env_kwargs, settings.wrappers)
+    if env is None:
+        raise SettingError("A fixed policy needs an environment to play in. Give the study an eval_env.")
     return EnvFactory(split_tasks(env)[-1], settings.env_kwargs | settings.eval_env_kwargs, settings.wrappers)
 
 

@@ -50,6 +50,8 @@ class SeedBatchJob:
 
 def check_vectorizable(runs: Sequence[PlannedRun]) -> None:
     for config in filter(None, (cell.config for cell in {run.cell for run in runs})):
+        if config.is_offline:
+            raise SettingError("vectorize shares environments, and a run on data alone has none. Leave it out.")
         for name in ("asynchronous", "env_workers", "late_reward"):
             if getattr(config.run, name):
                 raise SettingError(

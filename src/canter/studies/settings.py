@@ -88,7 +88,7 @@ def read_study_file(path: str | Path) -> dict[str, Any]:
 
 
 def read_tuning_file(path: str | Path) -> dict[str, Any]:
-    return _read(path, {"algorithm": (), "env": ("environment",)}, {"space": ("search_space",)})
+    return _read(path, {"algorithm": ()}, {"env": ("environment",), "space": ("search_space",)})
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from typing import Any
 
 from canter.agents.agent import Agent
 from canter.agents.registry import is_auto
-from canter.core.errors import SettingError
 from canter.training.callbacks import Callback
 from canter.training.train import train_algorithm
 from canter.training.wrap_up import Run
@@ -14,7 +13,7 @@ from canter.training.wrap_up import Run
 
 def train(
     algorithm: str | type[Agent],
-    env: Any,
+    env: Any = None,
     *,
     config: str | Path | None = None,
     callbacks: Iterable[Callback] | None = (),
@@ -25,12 +24,11 @@ def train(
     `algorithm` is a name, an agent class, or "auto", which chooses the algorithm and its settings by a race.
     `env` is an id, a class or function that makes environments,
     `file.py:name`, or an instance; a list is a curriculum, which gives each member an equal part of the steps.
+    Without one, it learns from `data` alone.
     Settings come from the environment's preset over the algorithm's defaults, then the TOML file `config`, then the
     keywords. A run that is continued keeps its own values where none are given. `canter train ALGORITHM --help` lists
     them. Under torchrun, all ranks share the one run.
     """
-    if env is None:
-        raise SettingError("train needs an environment. To step one yourself, use canter.Learner.")
     if is_auto(algorithm):
         from canter.studies.auto.auto import train_auto
 

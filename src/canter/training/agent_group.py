@@ -14,6 +14,7 @@ from canter.core.errors import RunError, SettingError
 from canter.core.ranks import launched_ranks
 from canter.core.seeds import derive_seed
 from canter.envs.teams.groups import GroupSpec
+from canter.experience.storage import Storage
 from canter.explaining.diagnostics import Diagnostics
 from canter.nets.optimizers import Optimizer, TorchOptimizer
 from canter.policies.verification import keep_as_built
@@ -23,6 +24,9 @@ from canter.runs.settings import TEAM_SETTINGS, RunSettings
 from canter.state.outline import Outline
 from canter.state.tracked import tracked
 from canter.training.companions import Companion, refuse_unstorable, warn_of_lost_state, warn_of_unstorable
+from canter.training.examples.logged import LoggedData, refuse_for_teams
+from canter.training.examples.phases import Phases
+from canter.training.examples.teacher import Teacher
 from canter.training.execution.updater import Updater
 from canter.training.sources.collector import Collector
 from canter.training.sources.late_rewards import LateCollector
@@ -57,6 +61,8 @@ def build_agents(config: Config, groups: Sequence[GroupSpec]) -> list[Agent]:
             raise SettingError("eval_opponent cannot apply: it is for PettingZoo environments, and this has one agent.")
     elif config.run.late_reward is not None:
         raise SettingError("late_reward cannot apply to several agents: it scores the steps of one. Leave it out.")
+    else:
+        refuse_for_teams(config)
     agents = []
     for number, group in enumerate(groups):
         try:
@@ -110,6 +116,14 @@ def _make_collector(agent: Agent, source: Source, number: int, config: Config, d
     return (Collector if config.run.late_reward is None else LateCollector)(agent, time_step, config, device)
 
 
+def _logged_data(config: Config, source: Source, agent: Agent, like: Storage) -> LoggedData | None:
+    if config.run.dataset is None:
+        return None
+    from canter.data.reading import read_log  # pandas is slow to import.
+
+    return LoggedData(source.log or read_log(config.run.dataset), source.groups[0].codec, agent, like, config)
+
+
 class AgentGroup:
     def __init__(
         self, config: Config, source: Source, number: int, agents: tuple[Agent, Agent], device: str, uneven: bool
@@ -125,8 +139,14 @@ class AgentGroup:
         self._resumed_without_attributes = False
         self.collector = _make_collector(acting, source, number, config, device)
         self.storage, streams, uneven = self.collector.storage, self.collector.count, uneven or bool(self.spec.agents)
+        self.data = _logged_data(config, source, agent, self.storage)
+        if self.data and config.is_offline:
+            self.storage = self.data.storage
+        self.phases = phases = Phases(config, streams)
+        if config.run.teacher is not None:
+            self.collector.teacher = Teacher(config.run, phases, self.spec.codec, self.collector.time_step, agent)
         with _own_draws(config, config.run.seed, "curiosity"):
-            self.updater = Updater(agent, self.storage, streams, config, device, uneven)
+            self.updater = Updater(agent, self.storage, streams, config, device, uneven, self.data, phases)
         self.schedules = Schedules(acting, config.run.steps)
         self.diagnostics = Diagnostics(agent, self.storage, not self.updater.transforms.pipeline.shapes_rewards, device)
 
@@ -146,6 +166,10 @@ class AgentGroup:
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"collector": self.collector.state_dict(), "updater": self.updater.state_dict()}
+        if self.collector.teacher or self.updater.warm_start:
+            parts["phases"] = self.phases.state_dict()
+        if self.collector.teacher:
+            parts["teacher"] = self.collector.teacher.state_dict()
         agent = whole_state(self.agent)
         # Apart from the weights, since under torchrun each rank has its own.
         attributes = {name: agent.pop(name) for name in ATTRIBUTES if name in agent}
@@ -164,6 +188,10 @@ class AgentGroup:
         self._resumed_without_attributes = "attributes" not in state and bool(tracked(self.agent).code.definitions)
         for name, saved in state.get("functions", {}).items():
             self._functions[name].load_state_dict(saved)
+        if "phases" in state:
+            self.phases.load_state_dict(state["phases"])
+        if self.collector.teacher:
+            self.collector.teacher.load_state_dict(state["teacher"])
         self.collector.load_state_dict(state["collector"])
         self.updater.load_state_dict(state["updater"])
 

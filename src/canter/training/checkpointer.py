@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from canter.accel.engine import Engine
 from canter.agents.agent import Agent
 from canter.core.errors import DivergedError, FormatError
 from canter.envs.late_reward import ScoringError
@@ -27,7 +28,6 @@ from canter.runs.settings import CHANGEABLE
 from canter.training.agent_group import AgentGroup, only_agent
 from canter.training.callbacks import Callbacks
 from canter.training.clock import Clock
-from canter.training.engine import Engine
 from canter.training.evaluator import Evaluations
 from canter.training.execution.inline import Execution
 from canter.training.progress import MetricMeans
@@ -65,7 +65,8 @@ class RunParts:
 
     @property
     def storages(self) -> list[Storage]:
-        return [group.storage for group in self.groups]
+        """Of the run's own steps. An offline run's is empty."""
+        return [group.collector.storage for group in self.groups]
 
     @property
     def updates(self) -> int:

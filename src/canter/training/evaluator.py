@@ -26,6 +26,7 @@ from canter.policies.policy import Policy
 from canter.runs.config import Config
 from canter.runs.log_tables import Columns, agent_returns
 from canter.runs.settings import RunSettings
+from canter.training.examples.teacher import open_teacher
 
 _LEAST_CAP = 10_000
 
@@ -37,6 +38,7 @@ class Evaluator:
         self.against_random = isinstance(env, Team) and settings.eval_opponent == "random"
         self._may_be_contest = isinstance(env, Team) and settings.eval_opponent == "auto" and not settings.team_reward
         self.steps_taken, self._latest_step = 0, (-1, -1)
+        self._taught: Evaluation | None = None
         players: Any = seat(policy, env, self.seed)[0]
         if isinstance(env, Team):
             for agent in env.agents:
@@ -68,6 +70,16 @@ class Evaluator:
     def score_random(self, longest_episode: int) -> Evaluation:
         played = self._play(random_policy(self.env, self.seed), longest_episode)
         return over_seats(dict.fromkeys(played.agent_returns, played)) if self.against_random else played
+
+    def score_teacher(self) -> Evaluation | None:
+        """Once, on the same episodes. None without a teacher."""
+        if self.settings.teacher is not None and self._taught is None:
+            try:
+                self._taught = self._play(seat(open_teacher(self.settings), self.env, self.seed)[0], _LEAST_CAP // 2)
+            except Exception as error:
+                error.add_note("That was the teacher, which was playing the episodes of an evaluation.")
+                raise
+        return self._taught
 
     def _play(self, policy: Players, longest_episode: int, plays: int = 1) -> Evaluation:
         """Episodes are capped at twice training's longest, or the time limit. If none has ended, one capped will do."""

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import Space
 
 from canter.agents.agent import Agent
+from canter.core.arrays import Array
 from canter.core.console import deferring_ctrl_c
 from canter.core.errors import EnvError, RunError, SettingError, warn
 from canter.core.ranks import refuse_torchrun
@@ -46,7 +47,7 @@ class Learner:
         callbacks: Iterable[Callback] | None = (),
         **settings: Any,
     ) -> None:
-        resolved = resolve_config(algorithm, None, {"num_envs": 1, **settings}, config)
+        resolved = resolve_config(algorithm, None, {"num_envs": 1, **settings}, config, has_own_source=True)
         values = resolved.values()
         for name, only_value in _ONLY_VALUES.items():
             if values[name] != only_value:
@@ -123,8 +124,12 @@ class Learner:
         truncated: bool = False,
         info: Mapping[str, Any] | None = None,
         mask: Any = None,
+        action: Any = None,
     ) -> None:
-        """What the last action led to. `mask`, or `info["action_mask"]`, is that of `next_obs`."""
+        """What the last action led to. `mask`, or `info["action_mask"]`, is that of `next_obs`.
+
+        `action` is what was really done, if an operator or a safety system overrode the one that `act` gave.
+        """
         terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
         if self.run is not None:
             if terminated or truncated:
@@ -138,8 +143,11 @@ class Learner:
         self._refuse_unexpected(mask)
         if mask is None and stream.codec.masked and not terminated and stream.codec.mask_in(next_obs) is None:
             raise EnvError(f"observe() needs the mask of next_obs too. Pass it as mask=, or in info[{MASK_KEY!r}].")
+        executed = None if action is None else stream.encode_action(action, self.step)
         stream.writer.steps = self.step
         stream.writer.write_step(0, next_obs, reward, terminated, truncated, info, mask)
+        if executed is not None:
+            self._parts.groups[0].collector.note_executed(executed)
         has_ended = terminated or truncated
         stream.last_info = {0: stream.writer.episode_info(0, info, stream.keeps_whole_info)} if has_ended else {}
         with self._working():
@@ -225,6 +233,13 @@ class UserSource(SimpleSource):
     def collect(self, collector: AnyCollector, step: int) -> Collected:
         self.acted, self.in_episode = False, not self.last_info
         return collector.record(self.time_step, step, self.last_info)
+
+    def encode_action(self, action: Any, step: int) -> dict[str, Array]:
+        try:
+            parts = self.codec.encode_action(action, None if self.time_step.mask is None else self.time_step.mask[0])
+        except EnvError as fault:
+            raise EnvError(f"At step {step:,}, observe() was told of an action that cannot be: {fault}") from None
+        return {name: part[None] for name, part in parts.items()}
 
     def is_at(self, obs: Any) -> bool:
         return all(np.array_equal(leaf, self.time_step.obs[name][0]) for name, leaf in self.codec.encode(obs).items())

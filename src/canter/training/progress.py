@@ -64,9 +64,15 @@ _RATE_SECONDS = 20.0  # The rate is measured over about this long, so that a war
 
 class Progress:
     def __init__(
-        self, budget: int, shown: bool, compiling_seconds: Callable[[], float], log: Callable[[str], None] | None = None
+        self,
+        budget: int,
+        shown: bool,
+        compiling_seconds: Callable[[], float],
+        log: Callable[[str], None] | None = None,
+        unit: str = "steps",
     ) -> None:
         self.budget, self.shown, self._compiling_seconds, self._log = budget, shown, compiling_seconds, log
+        self._unit = unit
         self._bar: DrawBar | None = None
         self._marks: list[tuple[float, int]] = []
         self._next_line_at = self._next_entry_at = 0.0
@@ -92,7 +98,8 @@ class Progress:
         rate = (step - from_step) / max(now - since, 1e-9)
         left = timedelta(seconds=round(max(0, self.budget - step) / rate))
         score = "-" if recent_return is None else show_return(recent_return)
-        text = f"{step:,}/{self.budget:,} steps  return {score}  {rate:,.0f} steps/s  {left} left"
+        unit, earned = self._unit, f"  return {score}" * (self._unit == "steps")
+        text = f"{step:,}/{self.budget:,} {unit}{earned}  {rate:,.0f} {unit}/s  {left} left"
         if self._log and (last or now >= self._next_entry_at):
             self._next_entry_at = now + _ENTRY_EVERY_SECONDS
             self._log(text)

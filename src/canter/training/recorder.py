@@ -22,7 +22,9 @@ class Recorder:
         self.parts, self.checkpointer, self.logs, self._text_log = parts, checkpointer, logs, text_log
         self._clock, self._means, self._callbacks = parts.clock, parts.means, parts.callbacks
         self._settings = settings = parts.config.run
-        self.progress = Progress(settings.steps, settings.progress, parts.engine.compiling_seconds, text_log.write)
+        self.progress = Progress(
+            settings.steps, settings.progress, parts.engine.compiling_seconds, text_log.write, parts.config.unit
+        )
         self.training = Training(self)
         self.wants_saving = False  # A checkpoint is due, and is left to whoever drives the loop.
         self.own_columns = {*_COLUMNS, *parts.groups[0].agent.schedules, *["decisions"] * bool(parts.seats)}
@@ -111,9 +113,9 @@ class Recorder:
                 for group in parts.groups:  # The user's own metric of the same name comes first.
                     measured = group.named(group.diagnostics.of_networks())
                     means |= {name: value for name, value in measured.items() if name not in means}
-            self._write_row(row | means)
+            self.write_row(row | means)
 
-    def _write_row(self, values: dict[str, Any]) -> None:
+    def write_row(self, values: dict[str, Any]) -> None:
         self.logs.metrics(self._clock.step, values)
         for hook in self._callbacks.on_metrics:
             hook(self.training, {"step": self._clock.step} | {name: float(value) for name, value in values.items()})
@@ -135,7 +137,9 @@ class Recorder:
             evaluations.latest = evaluation = evaluations.evaluator.score(self._means.longest_episode)
         clock.done_at["evaluate"] = clock.step
         self._text_log.write(f"Evaluated at step {clock.step:,}: {evaluation}")
-        self._write_row({f"eval_{name}": mean for name, mean in evaluation.measures().items()})
+        row = {f"eval_{name}": mean for name, mean in evaluation.measures().items()}
+        taught = evaluations.evaluator.score_teacher()
+        self.write_row(row | ({"teacher_return": taught.mean} if taught else {}))
         if counts:
             clock.note_score(clock.step, evaluation.mean)
         # A tie goes to the later policy, which has had more training.

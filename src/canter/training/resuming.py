@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from canter.accel.cpu import build
+from canter.accel.engine import EngineChoices
 from canter.agents.registry import registered_name
 from canter.core.errors import RunError, warn
 from canter.core.ranks import launched_ranks
@@ -37,7 +38,7 @@ from canter.runs.fingerprint import CodeWatch, code_changes
 from canter.runs.folder import RunFolder
 from canter.runs.policy_file import PolicyFile, find_policy_file
 from canter.runs.settings import CHANGEABLE, NOT_STORED
-from canter.training.engine import EngineChoices
+from canter.training.examples.logged import LoggedData
 from canter.training.sources.source import Source
 
 _COMPILER, _NO_COMPILER = "the C compiler", "none that works"
@@ -107,7 +108,9 @@ _RESTART = "To start again and move the old run aside, add restart=True (--resta
 _COPIES_BEFORE_BLAMING_DATA = 5
 
 
-def make_record(config: Config, source: Source, choices: EngineChoices, code: CodeWatch) -> RunRecord:
+def make_record(
+    config: Config, source: Source, choices: EngineChoices, code: CodeWatch, data: LoggedData | None
+) -> RunRecord:
     return RunRecord(
         algorithm=config.algorithm,
         env=config.env_name,
@@ -118,6 +121,7 @@ def make_record(config: Config, source: Source, choices: EngineChoices, code: Co
         compiled=choices.compiled,
         spaces=_describe_spaces(source),
         first_observation=source.fingerprint or "",
+        data=data.fingerprint if data else "",
         fingerprints=code.fingerprints,
         changing=code.changing(),
         ranks=launched_ranks(),
@@ -149,6 +153,8 @@ def check_same_settings(folder: RunFolder, stored: Mapping[str, Any], record: Ru
     before = complete_settings(stored, record) | {name: last_name(each) for name, each in record.code.items()}
     # One that the run lacks is new in the user's class, which the check of code sees.
     compared = before.keys() - {*CHANGEABLE, *NOT_STORED, *config.inapplicable()}
+    if config.run.data is not None and before.get("data") != "none":  # They may have moved. What they hold is compared.
+        compared -= {"data"}
     now = comparable(config.values())
     if changed := [name for name in now if name in compared and not are_equal(before[name], now[name])]:
         forgotten = " and ".join(name for name in changed if name in record.code and name not in config.given)
@@ -173,6 +179,14 @@ def check_same_data(
     differs = record.first_observation and source.fingerprint not in (None, record.first_observation)
     if differs and all(fresh_fingerprint() == source.fingerprint for _ in range(_COPIES_BEFORE_BLAMING_DATA)):
         refuse(folder, ["the environment's first seeded observation differs, so the data behind it has changed"])
+
+
+def check_same_logs(folder: RunFolder, record: RunRecord, data: LoggedData | None) -> None:
+    if record.data != (data.fingerprint if data else ""):
+        remedy = (
+            "Give the data that it began with; or, to go on with others, start a new run with this one as init_from. "
+        )
+        refuse(folder, ["its data have changed"], remedy)
 
 
 def warn_of_new_budget(stored: Mapping[str, Any], budget: int, schedules: Mapping[str, Schedule], step: int) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.accel.cpu.program import TraceCache
+from canter.accel.engine import Engine, EngineChoices, using_threads
 from canter.core.console import AbandonedError, StopRequest, say, show
 from canter.core.errors import CanterError, FormatError, RunError
 from canter.envs.codec.spaces import describe_leaf
@@ -34,8 +35,8 @@ from canter.training import resuming
 from canter.training.agent_group import build_agents
 from canter.training.callbacks import Callback, Callbacks
 from canter.training.checkpointer import Checkpointer, RunParts, describe_policy
+from canter.training.choices import check_precision, choose
 from canter.training.clock import Clock
-from canter.training.engine import Engine, EngineChoices, check_precision, choose, using_threads
 from canter.training.evaluator import Evaluations
 from canter.training.execution.inline import Execution, Setup
 from canter.training.execution.threaded import ThreadedExecution
@@ -87,6 +88,7 @@ class Session:
         with ExitStack() as on_failure:
             if folder is not None:
                 on_failure.callback(folder.discard)
+            self._starts_trained = False
             self.config, self._callbacks, self._resources = config, Callbacks(callbacks), ExitStack()
             self.clock = clock or Clock(config, StopRequest())
             self._code = CodeWatch(config, self._callbacks.named.values())
@@ -139,7 +141,8 @@ class Session:
             choices = choose(config, largest, len(source.time_step.first))
             if config.run.init_from is not None:
                 for agent, group in zip(agents, source.groups, strict=True):
-                    init_from(agent, self._follow_move(config.run.init_from), group.name)
+                    path = self._follow_move(config.run.init_from)
+                    self._starts_trained = init_from(agent, group.codec, path, config.run.changed_sensors, group.name)
                 resuming.warn_of_dropped_wrappers(config, self._follow_move(config.run.init_from))
         else:
             record = self._before[1]
@@ -149,6 +152,8 @@ class Session:
         agents = [agent.to(choices.device) for agent in agents]
         execution = make_execution(Setup(config, callbacks, clock, engine, source, agents))
         self._resources.callback(execution.close)
+        if self._before is not None:
+            resuming.check_same_logs(self.folder, self._before[1], execution.groups[0].data)
         if callbacks.on_episode:
             execution.source.keep_whole_info()
         policy = policy_of(source.groups, agents, origin=origin_of(config))
@@ -171,9 +176,9 @@ class Session:
         if self._before is not None and self._is_finished(state is not None):
             if state is None:
                 parts.source.start(collector, None)  # Its policy is tried on the first observations.
-            more = "a higher stop_at_return" if clock.has_reached_return else "more steps"
+            more = "a higher stop_at_return" if clock.has_reached_return else f"more {config.unit}"
             _advise(
-                f"{folder.path} is already finished, at {clock.step:,} steps. Give it {more} to extend it, "
+                f"{folder.path} is already finished, at {clock.step:,} {config.unit}. Give it {more} to extend it, "
                 f"or restart=True (--restart) to start again.{self._kept_note}"
             )
             return None
@@ -181,7 +186,7 @@ class Session:
             warn_not_exact(folder.path, clock.step, f", and starts new episodes: {reason}")
         if state is not None:
             parts.engine.generators.load_state_dict(state)  # Only now, since replaying episodes may draw from them.
-        record = resuming.make_record(config, parts.source, parts.engine.choices, self._code)
+        record = resuming.make_record(config, parts.source, parts.engine.choices, self._code, parts.groups[0].data)
         if self._before is not None:
             for doubt in doubts(self._before[1], record, config.run.asynchronous):
                 warn_not_exact(folder.path, clock.step, f", since {doubt}", surely=False)
@@ -201,6 +206,12 @@ class Session:
         recorder = Recorder(parts, checkpointer, logs, self.text_log)
         self.text_log.open(banner := describe_start(parts, folder) + self._kept_note)
         recorder.progress.say(banner)
+        if (
+            state is None
+            and (parts.execution.start_from_data() or self._starts_trained)
+            and parts.evaluations.evaluator
+        ):
+            recorder.evaluate()
         return Loop(clock, parts.source, collector, parts.execution, recorder)
 
     def _describe(self, record: RunRecord) -> dict[str, Any]:
@@ -319,7 +330,7 @@ class Session:
     def _resume_command(self) -> str:
         config, out = self.config, str(self.folder.path)
         code = config.split().code | ({"algorithm": config.algorithm} if ":" in config.algorithm else {})
-        code |= {} if config.env_is_id else {"env": config.env_name}
+        code |= {} if config.env_is_id or config.is_offline else {"env": config.env_name}
         if self.parts.execution.rank_count > 1:
             return f"run the same torchrun command again, with out={out!r} (--out)"
         if (
@@ -339,7 +350,7 @@ def describe_start(parts: RunParts, folder: RunFolder) -> str:
     count = parts.execution.collector.count * ranks
     facts = [
         f"preset {config.run.preset}" if config.run.preset else "default settings",
-        f"{count} environment{'s' * (count > 1)}",
+        "no environment" if config.is_offline else f"{count} environment{'s' * (count > 1)}",
         "compiled" if parts.engine.is_compiling else "eager",
         f"{choices.threads} thread{'s' * (choices.threads > 1)}" if choices.device == "cpu" else choices.device,
         *[f"{ranks} ranks, whose updates are eager"] * (ranks > 1),
@@ -350,6 +361,7 @@ def describe_start(parts: RunParts, folder: RunFolder) -> str:
     lines = [f"The old run is now in {folder.moved_to}."] if folder.moved_to else []
     lines.append(f"{verb} in {folder.path} ({', '.join(facts)})")
     lines += [f"  policy {group.name}: {name_some(group.agents)}" for group in groups if group.agents]
+    lines += [f"  {note}" for group in parts.groups if group.data for note in group.data.notes]
     images = [leaf for group in groups for leaf in group.codec.spaces.leaves if leaf.kind == "image"]
     lines += [f"  {leaf.name}: {describe_leaf(leaf)}; `layouts` overrides this guess" for leaf in images]
     if needs.replay and needs.frames == 1:

@@ -17,6 +17,7 @@ from canter.training.checkpointer import RunParts
 from canter.training.clock import Clock
 from canter.training.execution.ranks import RanksExecution, check_shareable, dismiss, follow, share_of
 from canter.training.session import Session
+from canter.training.sources.data import DataSource
 from canter.training.sources.environments import EnvSource, wrong_count
 from canter.training.sources.source import Source
 from canter.training.wrap_up import Run
@@ -60,7 +61,11 @@ def train_until(step: int, config: Config, callbacks: Iterable[Callback] | None,
 
 
 def _session(config: Config, callbacks: Iterable[Callback] | None, count_was_given: bool, pause_step: float) -> Session:
-    source = functools.partial(EnvSource, config, count_was_given)
+    source = (
+        functools.partial(DataSource, config)
+        if config.is_offline
+        else functools.partial(EnvSource, config, count_was_given)
+    )
     return Session(config, callbacks, source, clock=Clock(config, StopRequest(), pause_step))
 
 
@@ -76,7 +81,8 @@ def train_with(
     """`canter.train` in one process, with a source or transforms that no setting chooses."""
     if (env is None) == (source is None):
         raise SettingError("train_with needs either an environment or a source. Give one of the two.")
-    config = replace(resolve_config(algorithm, env, settings), own_source=source, own_transforms=tuple(transforms))
+    config = resolve_config(algorithm, env, settings, has_own_source=source is not None)
+    config = replace(config, own_source=source, own_transforms=tuple(transforms))
 
     def open_source() -> Source:
         opened = (source or EnvSource)(config)

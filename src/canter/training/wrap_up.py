@@ -83,11 +83,16 @@ def gather(parts: RunParts, folder: RunFolder, random: Evaluation | None) -> Evi
         is_held_out=_is_held_out(config),
         against_random=evaluator is not None and evaluator.against_random,
         has_reached_return=parts.clock.has_reached_return,
+        teacher=evaluator.score_teacher() if evaluator and random else None,
+        logged_returns=data.returns if (data := parts.groups[0].data) else None,
+        is_offline=config.is_offline,
     )
 
 
 def _is_held_out(config: Config) -> bool:
     run = config.run
+    if config.is_offline:
+        return False
     if isinstance(run.eval_env, str | type) and run.eval_env == config.env:
         return not are_equal(*(comparable({"kwargs": each}) for each in (run.eval_env_kwargs, run.env_kwargs)))
     return run.eval_env is not None or bool(run.eval_env_kwargs)
@@ -123,9 +128,10 @@ def _play_sampled(parts: RunParts) -> Evaluation:
 def wrap_up(parts: RunParts, folder: RunFolder, recorder: Recorder | None, seconds: float) -> Run:
     """A run that had finished before has no `recorder`, and nothing is written."""
     config, clock = parts.config, parts.clock
+    doubts = _assess(recorder) if recorder and config.is_offline and config.run.eval_period else []
     evidence = gather(parts, folder, _evaluate_and_save(recorder) if recorder else None)
     findings = None if recorder else read_findings(folder, clock.step)
-    findings = _find(evidence) if findings is None else findings
+    findings = doubts + _find(evidence) if findings is None else findings
     seen = [recent_observations(group.agent, group.storage) for group in parts.groups]
     if recorder:
         write_findings(folder, clock.step, findings)
@@ -166,9 +172,36 @@ def _draw(path: Path, title: str, run: Evidence) -> None:
             title=title,
             evaluations=filled(run.metrics, "eval_return"),
             random_return=run.random.mean if run.random else None,
+            teacher_return=run.teacher.mean if run.teacher else None,
             measures=measures_of(run),
+            unit="Updates" if run.is_offline else "Steps",
             apart="Held out" if run.is_held_out else "Against random opponents" * run.against_random,
         )
+
+
+def _assess(recorder: Recorder) -> list[Finding]:
+    """Logs what an offline run's data say of its policy, once the run is saved."""
+    from canter.offline.assessment import assess  # pandas is slow to import.
+
+    parts = recorder.parts
+    group, needs = parts.groups[0], parts.config.needs()
+    assert group.data is not None
+    recorder.checkpointer.save()
+    recorder.progress.say("Estimating the policy's return from the data.")
+    with undisturbed():
+        policy = policy_of(parts.source.groups, [copy_for_acting(group.agent)])
+        measures, doubt = assess(policy, group.data.log, group.data.episode, needs.gamma, parts.config.run.seed)
+        measures |= group.data.held_out_measures(policy.agent)
+    if (returns := group.data.returns) is not None:
+        measures["logged_return"] = float(returns.mean())
+    if measures:
+        recorder.write_row(measures)
+    remedy = "Try it with care, or keep it nearer the data: train bc, or lower advantage_weight or q_weight."
+    return (
+        []
+        if doubt is None
+        else [Finding("strays from the data", doubt.partition(" Log a behaviour")[0].rstrip("."), remedy)]
+    )
 
 
 def _evaluate_and_save(recorder: Recorder) -> Evaluation | None:
@@ -209,4 +242,5 @@ def _evaluate_and_save(recorder: Recorder) -> Evaluation | None:
 def _heading(parts: RunParts, seconds: float) -> str:
     config, clock = parts.config, parts.clock
     reached = f"; reached stop_at_return={config.run.stop_at_return:g}" if clock.has_reached_return else ""
-    return f"{config.title}: {clock.step:,} steps and {parts.updates:,} updates, {seconds:.0f} s{reached}"
+    steps = "" if config.is_offline else f"{clock.step:,} steps and "
+    return f"{config.title}: {steps}{parts.updates:,} updates, {seconds:.0f} s{reached}"

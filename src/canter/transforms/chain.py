@@ -44,24 +44,24 @@ class Transforms:
             if self.pipeline.relabellers and not context.agent.given_settings.needs().replay:
                 name = self.pipeline.relabellers[0].name
                 raise SettingError(f"{name} relabels what a replay draws, and this agent has none. Use dqn or sac.")
-            self._normalizers = Normalizers(context, self.pipeline, self._all)
+            self.normalizers = Normalizers(context, self.pipeline, self._all)
             self.close = resources.pop_all().close
-        self.after_learning = self._normalizers.after_learning
+        self.after_learning = self.normalizers.after_learning
 
     def before_learning(self, experience: Experience) -> None:
         for transform in self._all:
             transform.before_learning()
-        self._normalizers.before_learning(experience)
+        self.normalizers.before_learning(experience)
 
     def measure(self, returns: Sequence[float]) -> dict[str, float]:
         return {name: value for each in self._all for name, value in each.measure(returns).items()}
 
     def state_dict(self) -> dict[str, Any]:
         states = {key: each.state_dict() for key, each in self._by_key().items()}
-        return states | self._normalizers.state_dict()
+        return states | self.normalizers.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._normalizers.load_state_dict(state)
+        self.normalizers.load_state_dict(state)
         for key, transform in self._by_key().items():
             if state.get(key):
                 transform.load_state_dict(state[key])

@@ -1,5 +1,7 @@
 """Keeps an agent's statistics of observations and rewards up to date with the storage."""
 
+import copy
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ import numpy as np
 from canter.core.arrays import Array
 from canter.core.ranks import on_any_rank
 from canter.experience.experience import Experience
+from canter.experience.storage import Storage
 from canter.experience.transform import Pipeline, Transform
 from canter.transforms.context import Context
 from canter.transforms.hindsight import ACHIEVED, DESIRED
@@ -42,6 +45,14 @@ class Normalizers:
         else:
             self._put_off = rows
         experience.return_range = self._measure_rewards(rows)
+
+    def measure(self, data: Storage) -> None:
+        """Takes in the logged data that a run has beside its own steps, before any of those."""
+        measurer = copy.copy(self)
+        measurer._storage, measurer._discounted_sums = data, [0.0]
+        measurer._pipeline = self._pipeline.over(data, dataclasses.replace(self._spec, mirror=None))
+        measurer._measure_observations(rows := data.held(0))
+        measurer._measure_rewards(rows)
 
     def after_learning(self) -> None:
         if self._put_off is not None:

@@ -17,9 +17,9 @@ from torch import nn
 
 from canter.accel import Accelerator
 from canter.accel.cpu.build import find_compiler
+from canter.accel.engine import using_threads
 from canter.accel.lower.loops import suits_large_products
 from canter.core.marks import tensor_only
-from canter.training.engine import using_threads
 
 pytestmark = [
     pytest.mark.filterwarnings("error::canter.core.errors.CanterWarning"),

@@ -22,8 +22,8 @@ from canter.experience.experience import Experience
 from canter.maths.distributions import SquashedGaussian, zeta_steps
 from canter.maths.losses import select_row
 from canter.maths.returns import cross_entropy, project
-from canter.nets.body import Body
 from canter.nets.ensembles import Ensemble
+from canter.nets.heads import SquashedPolicyNetwork
 from canter.nets.norms import UnitLinear, project_weights, unit_trunk, using_batch_statistics
 from canter.nets.statistics import RewardScale
 from canter.nets.values import CategoricalCritics
@@ -44,11 +44,7 @@ class BoundedRewardScale(RewardScale):
         self.divisor.clamp_(min=self.peak / self.bound)
 
 
-class FlashActor(nn.Module):
-    def __init__(self, body: Body, head: nn.Module) -> None:
-        super().__init__()
-        self.body, self.head = body, head
-
+class FlashActor(SquashedPolicyNetwork):
     def forward(self, obs: Obs, extra_obs: Obs | None = None) -> SquashedGaussian:
         """`extra_obs` only count toward the batch's statistics: the distribution is that of `obs`."""
         features = self.body(obs)

@@ -20,6 +20,7 @@ from canter.core.schedule import Schedule
 from canter.core.settings import Count, Positive, Share, Within
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
+from canter.maths.cloning import cloning_loss
 from canter.maths.distributions import Categorical, Distribution
 from canter.maths.losses import clipped_surrogate, is_clipped, select, select_row, standardize, td_error
 from canter.maths.returns import generalized_advantage, lambda_return
@@ -171,6 +172,11 @@ class DAC(Agent):
             loss += metrics["actor_loss"] + metrics["critic_loss"] - settings.entropy_weight * metrics["entropy"]
         self.optimizer.step(loss)
         return metrics | self.options.usage_metrics(batch)
+
+    def imitation_loss(self, obs: Obs, action: Tensor, noise: float, random: Random) -> Tensor:
+        """Of an option drawn at random, so that all are taught."""
+        option = random.uniform(obs.carry["option"].shape).argmax(-1)
+        return cloning_loss(self.actor.low(obs, option), action, noise)
 
     def gaussian_heads(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         if type(self).act is not DAC.act:

@@ -1,5 +1,6 @@
 """What the value-based agents share: a Q-network, and epsilon-greedy acting on it."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.schedule import Schedule
 from canter.core.settings import Within
 from canter.core.spaces import Spaces
+from canter.experience.experience import Needs
 from canter.maths.losses import select, td_error
 from canter.maths.masks import epsilon_greedy
 from canter.nets.layers import Linear
@@ -25,6 +27,9 @@ class QAgent(Agent):
     class Settings(AgentSettings):
         epsilon: Epsilon = Schedule("1:0.05@20%")  # The share of random actions.
         dueling: bool = False  # Learn the observation's value and each action's advantage apart.
+
+        def needs(self) -> Needs:
+            return replace(super().needs(), any_actions=True)
 
     settings: Settings
 

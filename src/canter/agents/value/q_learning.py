@@ -1,6 +1,7 @@
 """Tabular Q-learning (Watkins 1989)."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from canter.core.random import Random
 from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.schedule import Schedule
 from canter.core.spaces import Spaces
-from canter.experience.experience import Experience
+from canter.experience.experience import Experience, Needs
 from canter.maths.losses import select, td_error
 from canter.maths.masks import epsilon_greedy
 from canter.nets.values import QTable
@@ -34,6 +35,9 @@ class QLearning(Agent):
         def inapplicable(self) -> dict[str, str]:
             reasons = super().inapplicable() | dict.fromkeys(NETWORK_SETTINGS, "a table is not a network; use dqn")
             return reasons | {"memory": "a table has no recurrent state; use frame_stack, or dqn"}
+
+        def needs(self) -> Needs:
+            return replace(super().needs(), any_actions=True)
 
     settings: Settings
 

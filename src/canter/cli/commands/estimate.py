@@ -1,6 +1,8 @@
 """`canter estimate`. It is apart from the other commands on a policy, since even its help needs PyTorch."""
 
 from collections.abc import Sequence
+from dataclasses import field
+from typing import Any
 
 from canter.cli import print_json
 from canter.cli.parser import Parser
@@ -13,6 +15,7 @@ from canter.runs.settings import RunSettings
 
 
 class EstimateOptions(PolicyOptions, Question):
+    columns: dict[str, Any] = field(default_factory=dict)  # Your own names, as in obs=level,price action=power.
     methods: tuple[str, ...] = ()  # Names, or your own as file.py:Class. Empty: all that can answer.
     agent: str | None = None  # With several agents: the one whose transitions the data hold.
     json: bool = False  # Print JSON, with every seed's estimate.
@@ -24,7 +27,7 @@ def run_estimate(words: Sequence[str]) -> int:
         "estimate",
         run_estimate.__doc__,
         path=PATH_HELP,
-        data="a Minari dataset's folder or local id, or a .npz file of columns",
+        data="a CSV, Parquet, Excel or .npz file, a Minari dataset's folder or local id, or a run's folder",
     )
     parser.epilog = f"The methods are {', '.join(METHODS)}."
     parser.offer("Flags", EstimateOptions)
@@ -42,7 +45,7 @@ def run_estimate(words: Sequence[str]) -> int:
     of_methods = {name: typed.pop(name) for name in typed.keys() - of_policy - settings_of(EstimateOptions).keys()}
     policy, stored, options = open_policy(arguments.path, typed, EstimateOptions)
     policy = policy if options.agent is None else policy[options.agent]
-    asked = {name: getattr(options, name) for name in ("methods", *settings_of(Question))}
+    asked = {name: getattr(options, name) for name in ("columns", "methods", *settings_of(Question))}
     result = estimate(policy, arguments.data, **asked, **of_methods)
     if options.json:
         rows = result.table.to_dict("index")

@@ -71,7 +71,7 @@ def run_tune(words: Sequence[str]) -> int:
     given = values | typed
     with locating_errors(arguments.file, values, typed):
         options = TuneOptions(dry_run=given.pop("dry_run", False))
-        tuner = Tuner(given.pop("algorithm"), given.pop("env"), given.pop("space", None), given)
+        tuner = Tuner(given.pop("algorithm"), given.pop("env", None), given.pop("space", None), given)
     print(tuner.listing() if options.dry_run else tuner.run())
     return 0
 

@@ -4,13 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from canter.agents.registry import ALGORITHMS, AUTO, find_algorithm, is_auto
+from canter.agents.registry import ALGORITHMS, AUTO, OFFLINE, find_algorithm, is_auto
 from canter.cli.commands.studies import run_and_summarize
 from canter.cli.parser import Parser, agent_groups, flag_of, run_groups
 from canter.cli.stored import code_among, env_as_code
 from canter.core.errors import CanterError, SettingError
 from canter.core.settings import Code, Settings, settings_of
-from canter.runs.settings import CHANGEABLE, RunSettings
+from canter.runs.settings import CHANGEABLE, DATA, RunSettings
 from canter.studies.settings import MethodSettings, StudySettings
 
 _OF_STUDIES = (settings_of(StudySettings) | settings_of(MethodSettings)).keys() - settings_of(RunSettings).keys()
@@ -26,8 +26,11 @@ def run_train(words: Sequence[str]) -> int:
         "train",
         run_train.__doc__,
         algorithm=f"{AUTO}, which chooses for you; {', '.join(ALGORITHMS)}, or your own as file.py:Class",
-        env="a Gymnasium or PettingZoo id, or your own as file.py:name or module:name; several make a curriculum",
+        env="a Gymnasium or PettingZoo id, or your own as file.py:name or module:name; several make a curriculum; "
+        "none to learn from --data alone",
     )
+    if any(word.partition("=")[0] in ("--data", "--config") for word in words):
+        parser.spare_last()
     parser.repeat_last(r":|[-_]v\d+")
     parser.epilog = (
         "Defaults are in brackets. A preset for the environment (see `canter list`) comes before all but those of your "
@@ -59,7 +62,7 @@ def run_train(words: Sequence[str]) -> int:
     if "seeds" in typed:
         from canter.studies.compare import Launch
 
-        return run_and_summarize(Launch([arguments.algorithm], [arguments.env], typed))
+        return run_and_summarize(Launch([arguments.algorithm], arguments.env and [arguments.env], typed))
     of_algorithm = hidden or settings_of(find_algorithm(arguments.algorithm).Settings).keys()
     if misplaced := (_OF_STUDIES & typed.keys()) - set(of_algorithm):
         raise SettingError(f"{flag_of(min(misplaced))} is for several runs. Add --seeds N, or leave it out.")
@@ -72,7 +75,7 @@ def _offer_auto(parser: Parser) -> Collection[str]:
     from canter.studies.auto.portfolio import RACED_ALGORITHMS
     from canter.studies.auto.settings import AutoSettings
 
-    for name in RACED_ALGORITHMS:
+    for name in (*RACED_ALGORITHMS, *OFFLINE):
         parser.accept(find_algorithm(name).Settings)
     parser.offer("The race", AutoSettings)
     parser.epilog = (
@@ -82,7 +85,7 @@ def _offer_auto(parser: Parser) -> Collection[str]:
     return settings_of(AutoSettings).keys()
 
 
-def train_and_summarize(algorithm: str, env: str, settings: Mapping[str, Any], file: str | Path | None) -> int:
+def train_and_summarize(algorithm: str, env: str | None, settings: Mapping[str, Any], file: str | Path | None) -> int:
     from canter.core.ranks import launched_rank
     from canter.runs.config import resolve_config
     from canter.studies.train import train
@@ -90,7 +93,7 @@ def train_and_summarize(algorithm: str, env: str, settings: Mapping[str, Any], f
     if is_auto(algorithm):
         from canter.studies.auto.auto import given_for
 
-        prints_summary = given_for(settings, file).values.get("progress", True)
+        prints_summary = given_for(settings, file, env is None).values.get("progress", True)
     else:
         prints_summary = resolve_config(algorithm, env, settings, file).run.progress
     finished = train(algorithm, env, config=file, **settings)
@@ -105,13 +108,17 @@ class OwnCode(Settings):
     eval_env: Code | None = None  # The environment that it is evaluated on.
     wrappers: tuple[Code, ...] = ()  # Its wrappers, in order.
     encoder: Code | None = None  # Its encoder.
+    teacher: Code | None = None  # Its teacher.
+    data: str | None = None  # Its data, if they have moved.
     allow_code_change: bool = False  # Continue although that code was edited.
 
 
 def run_resume(words: Sequence[str]) -> int:
     """Continues a run from its last checkpoint. Code that the run's files name is never executed: name yours again."""
     parser = Parser("resume", run_resume.__doc__, folder="the run's folder")
-    changeable = [name for name in settings_of(RunSettings) if name in {*CHANGEABLE, "stop_after_seconds"} - {"preset"}]
+    changeable = [
+        name for name in settings_of(RunSettings) if name in {*CHANGEABLE, "stop_after_seconds", "updates"} - {"preset"}
+    ]
     parser.offer("Settings that may change", RunSettings, changeable, defaults=False)
     parser.offer("Your own code, if the run used any", OwnCode, defaults=False)
     arguments, typed = parser.read(words)
@@ -127,8 +134,9 @@ def run_resume(words: Sequence[str]) -> int:
         from canter.studies.auto.race import Race
 
         race = Race.read(folder.race_path)
-        require_code(race.code | env_as_code(race.env, race.env_is_id), typed, folder.path)
-        env = typed.pop("env", race.env)
+        is_offline = race.env == DATA and not race.env_is_id
+        require_code(race.code | ({} if is_offline else env_as_code(race.env, race.env_is_id)), typed, folder.path)
+        env = None if is_offline else typed.pop("env", race.env)
         return train_and_summarize(typed.pop("algorithm", AUTO), env, of_this_start | typed, None)
     if not folder.config_path.is_file():
         if (copy := checkpointed_config(folder.checkpoints_path)) is None:
@@ -143,12 +151,13 @@ def run_resume(words: Sequence[str]) -> int:
             f"{folder.path} is the run of a Learner, which only your own loop can step. "
             f"Run that program again with out={str(folder.path)!r}."
         )
-    code = record.code | env_as_code(record.env, record.env_is_id)
+    is_offline = record.env == DATA and not record.env_is_id
+    code = record.code | ({} if is_offline else env_as_code(record.env, record.env_is_id))
     if record.algorithm not in ALGORITHMS:
         code = {"algorithm": record.algorithm} | code
     require_code(code, typed, folder.path)
 
-    algorithm, env = typed.pop("algorithm", record.algorithm), typed.pop("env", record.env)
+    algorithm, env = typed.pop("algorithm", record.algorithm), None if is_offline else typed.pop("env", record.env)
     known = settings_of(RunSettings) | settings_of(find_algorithm(algorithm).Settings)
     require_code(code_among(stored, known), typed, folder.path)
     return train_and_summarize(algorithm, env, of_this_start | typed, folder.config_path)

@@ -11,11 +11,12 @@ from gymnasium import Space, spaces
 
 from canter.core.arrays import Array
 from canter.core.errors import EnvError
-from canter.core.spaces import ActionPart
-from canter.envs.codec.observations import FLOAT32_MAX, categories
+from canter.core.spaces import ActionPart, Leaf
+from canter.envs.codec.observations import FLOAT32_MAX, ObsField, categories
 from canter.envs.codec.spaces import Key, KeyPath, branches, check_size, name_paths
 
 MAX_INTEGER_CHOICES = 128  # An integer Box with a wider range is a number that gets rounded.
+_ROUNDING = 1e-4  # Of a number's range.
 
 Decoder: TypeAlias = Callable[[int], Any]  # From a stream's index to its action.
 
@@ -27,6 +28,7 @@ class ActionField:
     part: ActionPart
     dtype: str  # NumPy's name for the space's dtype, or "int" for the plain integer of a Discrete space.
     pinned: tuple[tuple[int, float], ...] = ()  # Position and value of elements whose range holds no float32.
+    labels: tuple[str, ...] = ()  # Of one choice that was logged as text, and is given as text.
 
     def fields(self) -> Iterator["ActionField"]:
         yield self
@@ -44,6 +46,8 @@ class ActionField:
     def decoder(self, parts: Mapping[str, Array]) -> Decoder:
         """It reads `parts` when it is called, so one decoder serves arrays that are refilled in place."""
         batch = parts[self.part.name]
+        if self.labels:
+            return lambda index: self.labels[batch.item(index)]
         if self.dtype == "int":
             return batch.item
         dtype = np.dtype(self.dtype)
@@ -104,6 +108,27 @@ def action_tree(space: Space[Any]) -> ActionNode:
     tree = build(space, ())
     check_size("An action", sum(sum(field.part.sizes) or field.part.size for field in tree.fields()))
     return tree
+
+
+def action_leaves(node: ActionNode, path: KeyPath = ()) -> Iterator[ObsField]:
+    """The parts of an action as leaves named `action/PART`, to read and check actions that the agent did not choose."""
+    if isinstance(node, ActionGroup):
+        for key, member in zip(node.keys or range(len(node.members)), node.members, strict=True):
+            yield from action_leaves(member, (*path, key))
+        return
+    part, name = node.part, f"action/{node.part.name}"
+    if part.kind == "number":
+        leaf = Leaf(name=name, kind="number", shape=part.shape, dtype="float32")
+    else:
+        leaf = Leaf(name=name, kind="category", shape=part.shape, dtype="int64", sizes=part.sizes, starts=part.starts)
+    yield ObsField(path, leaf, labels=node.labels, is_action=True)
+
+
+def tolerated_bounds(part: ActionPart) -> tuple[Array, Array]:
+    """Of a part's numbers, with room for the rounding of a log or a rule."""
+    low, high = np.reshape(part.low, part.shape), np.reshape(part.high, part.shape)
+    margin = _ROUNDING * np.where(np.isfinite(high - low), high - low, 1)
+    return low - margin, high + margin
 
 
 def _field(name: str, space: Space[Any]) -> ActionField:

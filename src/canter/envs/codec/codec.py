@@ -13,11 +13,11 @@ from gymnasium import Space
 from canter.core.arrays import Array
 from canter.core.errors import EnvError, FormatError
 from canter.core.spaces import ActionPart, Leaf, Spaces
-from canter.envs.codec.actions import ActionField, ActionGroup, ActionNode, action_tree
+from canter.envs.codec.actions import ActionField, ActionGroup, ActionNode, action_leaves, action_tree, tolerated_bounds
 from canter.envs.codec.masks import flatten_mask
 from canter.envs.codec.observations import FLOAT32_MAX, MASK_KEY, ObsField, has_mask_key, observation_fields
-from canter.envs.codec.spaces import MAX_DEPTH, MAX_VALUES
-from canter.envs.contract import is_mapping
+from canter.envs.codec.spaces import MAX_DEPTH, MAX_VALUES, describe_part
+from canter.envs.contract import as_numbers, is_mapping
 from canter.envs.options import EnvOptions
 
 _LEAF_DTYPES = {
@@ -41,6 +41,7 @@ class Codec:
     fields: tuple[ObsField, ...]
     action: ActionNode
     masked: bool
+    observes_mask: bool = dataclasses.field(default=False, compare=False)  # Under `MASK_KEY`. It is not stored.
 
     @classmethod
     def from_spaces(
@@ -50,7 +51,8 @@ class Codec:
         action = action_tree(action_space)
         in_obs = has_mask_key(observation_space)
         masked = (masked or in_obs) and options.masks and any(field.part.sizes for field in action.fields())
-        return cls(observation_fields(observation_space, options, without_mask=masked and in_obs), action, masked)
+        fields = observation_fields(observation_space, options, without_mask=masked and in_obs)
+        return cls(fields, action, masked, masked and in_obs)
 
     @classmethod
     def from_json(cls, data: Any) -> "Codec":
@@ -99,15 +101,72 @@ class Codec:
         """Row `index` of the parts as a new member of the action space."""
         return self.action.decoder(parts)(index)
 
+    def encode_action(self, action: Any, mask: Array | None) -> dict[str, Array]:
+        """The parts of an action that was chosen elsewhere, or an error that says why it cannot be taken."""
+        parts = {}
+        for field, part in zip(self.action_leaves, self.spaces.parts, strict=True):
+            value = field.pick(action)
+            if not isinstance(value, str) and (value := as_numbers(value, field.label)).size == part.size:
+                value = value.reshape(part.shape)
+            parts[part.name] = array = field.convert(value)
+            if part.kind == "number":
+                low, high = self._tolerated[part.name]
+                if ((array < low) | (array > high)).any():
+                    raise EnvError(f"{field.label} is {array}, outside its {describe_part(part)}. Clip it to those.")
+                array[...] = array.ravel().clip(part.low, part.high).reshape(part.shape)
+        if mask is not None and not self.are_legal({name: each[None] for name, each in parts.items()}, mask[None])[0]:
+            raise EnvError(f"the action is {action!r}, which the mask forbids. Choose among those that it allows.")
+        return parts
+
+    def are_legal(self, parts: Mapping[str, Array], masks: Array) -> Array:
+        """For N actions, and their masks. -> [N]."""
+        choices = (parts[part.name].reshape(len(masks), -1) - part.starts for part in self.spaces.parts if part.sizes)
+        return np.asarray(np.take_along_axis(masks, np.hstack(list(choices)) + self._mask_offsets, 1).all(1))
+
+    def observation(self, leaves: Mapping[str, Array], index: int, mask: Array | None) -> Any:
+        """Row `index` of the leaves as a new observation, which lacks the keys that were dropped."""
+        found: dict[Any, Any] = {}
+        for field in self.fields:
+            value = leaves[field.leaf.name][index, ...].astype(field.declared_dtype or field.leaf.dtype)
+            place, (*keys, last) = found, ("obs", *field.path)
+            for key in keys:
+                place = place.setdefault(key, {})
+            place[last] = value.item() if field.leaf.kind == "category" and not value.ndim else value
+        if self.observes_mask and mask is not None:
+            found["obs"].setdefault(MASK_KEY, mask.astype(np.int8))
+        return _with_tuples(found["obs"])
+
+    @cached_property
+    def action_leaves(self) -> tuple[ObsField, ...]:
+        return tuple(action_leaves(self.action))
+
+    @cached_property
+    def _tolerated(self) -> dict[str, tuple[Array, Array]]:
+        return {part.name: tolerated_bounds(part) for part in self.spaces.parts if part.kind == "number"}
+
     @cached_property
     def _mask_offsets(self) -> Array:
         """Where each choice's flags begin."""
         return np.cumsum((0, *self.spaces.choices))[:-1]
 
 
+def _with_tuples(nested: Any) -> Any:
+    if not isinstance(nested, dict):
+        return nested
+    members = {key: _with_tuples(member) for key, member in nested.items()}
+    return tuple(members.values()) if list(members) == list(range(len(members))) else members
+
+
 def _to_json(fields: tuple[ObsField, ...], action: ActionNode, masked: bool) -> dict[str, Any]:
-    observation = [{"path": list(field.path), **_record_to_json(field.leaf)} for field in fields]
+    observation = [
+        {"path": list(field.path), **_record_to_json(field.leaf), **_texts(field, "labels", "columns")}
+        for field in fields
+    ]
     return {"observation": observation, "action": _node_to_json(action), "masked": masked}
+
+
+def _texts(field: ObsField | ActionField, *names: str) -> dict[str, list[str]]:
+    return {name: list(texts) for name in names if (texts := getattr(field, name))}
 
 
 def _record_to_json(record: Leaf | ActionPart) -> dict[str, Any]:
@@ -120,7 +179,8 @@ def _record_to_json(record: Leaf | ActionPart) -> dict[str, Any]:
 
 def _node_to_json(node: ActionNode) -> dict[str, Any]:
     if isinstance(node, ActionField):
-        return {**_record_to_json(node.part), "dtype": node.dtype, "pinned": [list(pin) for pin in node.pinned]}
+        pinned = [list(pin) for pin in node.pinned]
+        return {**_record_to_json(node.part), "dtype": node.dtype, "pinned": pinned, **_texts(node, "labels")}
     keys = None if node.keys is None else list(node.keys)
     return {"members": [_node_to_json(member) for member in node.members], "keys": keys}
 
@@ -153,7 +213,15 @@ def _obs_field(data: dict[str, Any]) -> ObsField:
     _require(leaf.dtype in _LEAF_DTYPES[leaf.kind], "an observation has the wrong dtype")
     _require(leaf.kind != "image" or len(leaf.shape) in (2, 3), "an image has the wrong number of axes")
     _require(not leaf.channels_last or len(leaf.shape) == 3, "an observation has no axis for its channels")
-    return ObsField(_items(data["path"], str, int), leaf)
+    columns = _items(data.get("columns", []), str)
+    _require(not columns or leaf.shape == (len(columns),), "an observation's columns do not fit it")
+    return ObsField(_items(data["path"], str, int), leaf, labels=_labels(data, leaf), columns=columns)
+
+
+def _labels(data: dict[str, Any], record: Leaf | ActionPart) -> tuple[str, ...]:
+    labels = _items(data.get("labels", []), str)
+    _require(not labels or (record.sizes, record.starts) == ((len(labels),), (0,)), "labels do not fit their category")
+    return labels
 
 
 def _brightness(data: Any) -> tuple[float, float]:
@@ -191,7 +259,7 @@ def _action_field(data: dict[str, Any]) -> ActionField:
     for position, value in pinned:
         _require(0 <= position < len(low) and math.isfinite(value), "a fixed action does not fit its part")
         np.array(value, dtype)  # Raises if the dtype cannot hold it.
-    return ActionField(part, dtype, pinned)
+    return ActionField(part, dtype, pinned, _labels(data, part))
 
 
 def _common(data: dict[str, Any], *, categorical: bool) -> dict[str, Any]:

@@ -30,10 +30,16 @@ class ObsField:
     path: KeyPath
     leaf: Leaf
     is_declared_finer: bool = dataclasses.field(default=False, compare=False)  # Its space has more digits than float32.
+    declared_dtype: str | None = dataclasses.field(default=None, compare=False)  # Its space's. It is not stored.
+    # Of a leaf that was read from a table: the text of each category, or the column of each number.
+    labels: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    is_action: bool = False  # It is a part of an action that Canter is told of, and reads as it would a leaf.
 
     @property
     def label(self) -> str:
-        return f"observation {self.leaf.name!r}" if self.path else "the observation"
+        role, _, name = self.leaf.name.partition("/") if self.is_action else ("observation", "", self.leaf.name)
+        return f"{role} {name!r}" if self.path else f"the {role}"
 
     def pick(self, obs: Any) -> Any:
         for key in self.path:
@@ -43,13 +49,23 @@ class ObsField:
                 holds = f"the keys {list(obs)}" if isinstance(obs, dict) else f"a {type(obs).__name__}"
                 raise EnvError(
                     f"{self.label} is missing: found {holds} where {key!r} should be. "
-                    "Return every key of the observation space, every time."
+                    "Return every key of the space, every time."
                 ) from None
-        return obs
+        return self._by_column(obs) if self.columns and hasattr(obs, "keys") else obs
+
+    def _by_column(self, row: Any) -> list[Any]:
+        cells = {as_label(name): cell for name, cell in row.items()}
+        for name in self.columns:
+            if as_label(name) not in cells:
+                raise EnvError(f"{self.label} has no {name!r}. Give all of {', '.join(self.columns)}.")
+        return [cells[as_label(name)] for name in self.columns]
 
     def convert(self, value: Any) -> Array:
         """A new array in the leaf's dtype, or an error that says what is wrong with the value."""
         leaf = self.leaf
+        if self.labels and isinstance(value, str):
+            if (value := self.numbers_of_labels.get(as_label(text := value))) is None:
+                raise EnvError(f"{self.label} is {text!r}, which was never logged. Give one of {list(self.labels)}.")
         array = as_numbers(value, self.label)
         if array.shape != leaf.shape:
             raise EnvError(
@@ -83,12 +99,21 @@ class ObsField:
         return []
 
     @cached_property
+    def numbers_of_labels(self) -> dict[str, int]:
+        return {as_label(text): number for number, text in enumerate(self.labels)}
+
+    @cached_property
     def _range(self) -> tuple[Array | int, Array | int]:
         leaf = self.leaf
         if leaf.kind != "category":
             return 0, 255 if leaf.kind == "image" else 1
         starts = np.reshape(leaf.starts, leaf.shape)
         return starts, starts + (np.reshape(leaf.sizes, leaf.shape) - 1)
+
+
+def as_label(text: object) -> str:
+    """What a column's name or a category is known by, however it was typed."""
+    return " ".join(str(text).split()).casefold()
 
 
 def as_finite_float32(array: Array, label: str) -> Array:
@@ -147,7 +172,8 @@ def observation_fields(space: Space[Any], options: EnvOptions, *, without_mask: 
             leaf = dataclasses.replace(leaf, dtype="float64")
         if leaf.size:
             is_finer = leaf.kind == "number" and _is_finer(end)
-            fields.append(ObsField(path, dataclasses.replace(leaf, critic_only=leaf.name in critic_only), is_finer))
+            leaf = dataclasses.replace(leaf, critic_only=leaf.name in critic_only)
+            fields.append(ObsField(path, leaf, is_finer, str(end.dtype)))
     if all(field.leaf.critic_only for field in fields):
         raise SettingError("The policy is left with nothing to observe: keep a key out of drop_keys and critic_only.")
     check_size("An observation", sum(sum(field.leaf.sizes) or field.leaf.size for field in fields))

@@ -3,10 +3,12 @@
 import time
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from canter.accel.engine import check_device
 from canter.agents.registry import AUTO
 from canter.core.code import unqualified
 from canter.core.console import say, show
@@ -17,7 +19,7 @@ from canter.runs.fingerprint import CodeWatch
 from canter.runs.folder import RunFolder
 from canter.runs.settings import INCIDENTAL
 from canter.studies.auto.folder import RaceFolder, draw_race, table_as_text, write_table, write_winner
-from canter.studies.auto.portfolio import TaskTraits, portfolio
+from canter.studies.auto.portfolio import TaskTraits, offline_portfolio, portfolio
 from canter.studies.auto.race import (
     LEAST_STEPS,
     MOST_FINAL_EPISODES,
@@ -33,7 +35,6 @@ from canter.studies.auto.settings import Given
 from canter.studies.job import Job, Scoring
 from canter.training import resuming
 from canter.training.callbacks import Callback, Callbacks
-from canter.training.engine import check_device
 from canter.training.session import without_advice
 from canter.training.train import train_alone
 from canter.training.wrap_up import Run
@@ -44,7 +45,7 @@ def train_auto(
 ) -> Run:
     if launched_ranks() > 1:
         raise SettingError("auto cannot run under torchrun, since it starts processes of its own. Start it without.")
-    given, hooks = given_for(explicit, file), tuple(Callbacks(callbacks).named.values())
+    given, hooks = given_for(explicit, file, env is None), tuple(Callbacks(callbacks).named.values())
     shared = given.shared_config(env)
     if shared.run.device != "auto":
         check_device(shared.run.device)
@@ -60,9 +61,9 @@ def train_auto(
             raise
 
 
-def given_for(explicit: Mapping[str, Any], file: str | Path | None) -> Given:
+def given_for(explicit: Mapping[str, Any], file: str | Path | None, is_offline: bool) -> Given:
     """What a command gives, over what the race that it continues was given."""
-    given = Given.read(explicit, file)
+    given = Given.read(explicit, file, is_offline)
     if given.values.get("out") is None or given.values.get("restart"):
         return given
     folder = RaceFolder(RunFolder(Path(given.values["out"]).expanduser()))
@@ -100,6 +101,15 @@ class _Auto:
 
     def _new_race(self) -> Race:
         shared, steps = self.shared, self.given.steps
+        if shared.is_offline:  # Each trains to its end, since an early estimate says little of a late one.
+            candidates = self.given.fitting(offline_portfolio(self.task), None)
+            each, why_alone = (
+                max(1, steps // len(candidates)),
+                "the data or the settings leave no other" * (not candidates[1:]),
+            )
+            return Race(
+                shared.env_name, False, {}, {}, candidates, [[len(candidates), each]] * (not why_alone), each, why_alone
+            )
         candidates = self.given.fitting(portfolio(self.task, steps), self.env)
         rounds = plan_rounds(steps, len(candidates))
         if shared.tasks[0].is_instance:
@@ -166,7 +176,8 @@ class _Auto:
             race.winner = best.name
             self._save()
             alone = f"{self.title} has one candidate, {best.name}, since {race.why_alone}."
-            self._say(alone if race.why_alone else f"{best.name} has won the race, and gets the steps that are left.")
+            rest = ", and gets the steps that are left" * (not self.shared.is_offline)
+            self._say(alone if race.why_alone else f"{best.name} has won the race{rest}.")
         folder.promote(race.winner)
         return race.named(race.winner)
 
@@ -186,11 +197,14 @@ class _Auto:
         if self._deadline is not None:
             settings["stop_after_seconds"] = max(self._deadline - time.time(), 1e-3)
         copies = self.task.copies or resolve_config(winner.algorithm, self.env, settings, stored={}).agent.num_envs
-        settings |= winner_budget(self.race, self.shared, copies, self.task.time_limit)
+        if self.shared.is_offline:
+            settings["steps"] = max(1, self.given.steps // len(self.race.candidates))
+        else:
+            settings |= winner_budget(self.race, self.shared, copies, self.task.time_limit)
         config = resolve_config(winner.algorithm, self.env, settings)
         worth_keeping = self.given.settings_for(winner).keys() & self.given.lasting.keys() - INCIDENTAL
         self.folder.run.release()
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), without_advice() if self.shared.is_offline else nullcontext():
             if not self._has_new_budget:  # Its schedules were drawn for a guess at its share.
                 warnings.filterwarnings("ignore", "The budget changes", CanterWarning)
             run = train_alone(config, self.callbacks, "num_envs" in self.given.values)
@@ -198,6 +212,12 @@ class _Auto:
         write_winner(self.folder, winner.algorithm, kept)
         heading = f"{self.title} chose {winner.name}"
         reason = f", its one candidate, since {self.race.why_alone}." if self.race.why_alone else " by these scores:"
+        if self.shared.is_offline:
+            reason = reason.replace(
+                "scores", "scores" if self.shared.eval_source else "estimates of the discounted return"
+            )
+            if self.shared.run.progress and not self.race.why_alone and not self._has_new_budget:
+                show(run.summary)  # It had finished in the race, where nothing is shown.
         return self._report(run, heading + reason)
 
     def _report(self, run: Run, heading: str) -> Run:
@@ -222,6 +242,7 @@ class _Auto:
 
     def _job(self, candidate: Candidate) -> Job:
         in_race = {"steps": self.race.planned_steps, "eval_every_steps": 0, "stop_at_return": None}
+        in_race |= {"eval_every_steps": self.race.planned_steps} if self.shared.is_offline else {}
         config = resolve_config(candidate.algorithm, self.env, self._settings(candidate) | in_race, stored={})
         return Job.of(self.folder.of(candidate.name).path, config, Scoring())
 

@@ -20,6 +20,7 @@ from canter.envs.teams.team import Team
 from canter.envs.wrappers import layers
 from canter.runs.config import Config
 from canter.studies.auto.race import Candidate
+from canter.training.sources.data import DataSource
 from canter.transforms.hindsight import ACHIEVED, DESIRED
 
 Values: TypeAlias = dict[str, Any]
@@ -45,9 +46,14 @@ class TaskTraits:
     time_limit: int | None
     preset: str | None
     has_goals: bool  # Whether hindsight can apply.
+    has_rewards: bool = True  # Logged data may have none.
 
     @classmethod
     def of(cls, config: Config, num_envs: int | None = None) -> "TaskTraits":
+        if config.is_offline:
+            data = DataSource(config)
+            assert data.log is not None
+            return cls((data.groups[0].codec.spaces,), 1, None, None, False, data.log.has("reward"))
         source, run = config.tasks[0], config.run
         with opened(source, seed=run.seed, options=run.env_options) as env:
             pairs = [env.spaces(agent) for agent in env.agents] if isinstance(env, Team) else [spaces_of(env)]
@@ -89,6 +95,18 @@ def portfolio(task: TaskTraits, steps: int) -> list[Candidate]:
         if not any(why_unfit(ALGORITHMS[algorithm].takes, spaces) for spaces in task.spaces):
             candidates.append(Candidate(name, algorithm, _settings(algorithm, variant, task, steps)))
     return candidates
+
+
+def offline_portfolio(task: TaskTraits) -> list[Candidate]:
+    """From the one that keeps nearest to the data to the one that may leave them furthest, as a tie keeps the order."""
+    candidates = [Candidate("bc", "bc", {})]
+    if task.has_rewards:
+        candidates += [
+            Candidate("iql", "iql", {}),
+            Candidate("iql-bold", "iql", {"expectile": 0.9, "advantage_weight": 3}),
+        ]
+        candidates += [Candidate(name, name, {}) for name in ("td3-bc", "cql")]
+    return [each for each in candidates if not why_unfit(ALGORITHMS[each.algorithm].takes, task.spaces[0])]
 
 
 def _settings(algorithm: str, variant: str, task: TaskTraits, steps: int) -> Values:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from canter.core.console import StopRequest
-from canter.core.errors import CanterError, DivergedError, SettingError, warn
+from canter.core.errors import CanterError, DivergedError, RunError, SettingError, warn
 from canter.core.seeds import derive_seed
 from canter.envs.contract import is_from_env
 from canter.envs.factory import opened, parameters
@@ -24,14 +24,14 @@ from canter.runs.log_tables import episode_columns
 from canter.studies.auto.folder import RaceFolder
 from canter.studies.auto.portfolio import TaskTraits
 from canter.studies.auto.race import Candidate, Race, Round, RoundScore, allowance_for, next_round
-from canter.studies.job import Job
+from canter.studies.job import Job, estimated_score
 from canter.studies.pools import open_pool
 from canter.training.callbacks import Callback
 from canter.training.checkpointer import RunParts
 from canter.training.evaluator import Evaluator
 from canter.training.session import without_advice
 from canter.training.sources.environments import EnvSource
-from canter.training.train import train_until
+from canter.training.train import train_alone, train_until
 from canter.workers.pool import LostWorkerError, PackedCall, Pool, as_finished
 from canter.workers.service import SAVING_SECONDS
 
@@ -64,6 +64,8 @@ class RoundJob:
         try:
             with warnings.catch_warnings(record=True, action="default"), without_advice():  # The winner has its own.
                 config = self.job.config(stop_after_seconds=seconds)
+                if config.is_offline:
+                    return self._train_offline(config)
                 parts = train_until(self.step, config, copy.deepcopy(self.job.callbacks), self.count_was_given)
                 return None if parts.clock.stopped or parts.clock.step < self.step else self._judge(config, parts)
         except DivergedError as error:
@@ -74,6 +76,22 @@ class RoundJob:
             if isinstance(error, CanterError | OSError) or is_from_env(error):
                 raise
             return Failure(f"{type(error).__name__}: {error}", self.step)
+
+    def _train_offline(self, config: Config) -> RoundScore | Failure | None:
+        """It is judged on the `eval_env` if there is one, and otherwise by the estimate that it ends with."""
+        run = train_alone(config, copy.deepcopy(self.job.callbacks), False)
+        if not run.finished:
+            return None
+        try:
+            is_estimated = config.eval_source is None
+            score = (
+                estimated_score(RunFolder(run.path)).mean
+                if is_estimated
+                else run.metrics["eval_return"].dropna().iloc[-1]
+            )
+        except RunError as error:
+            return Failure(str(error), run.steps)
+        return RoundScore(run.steps, [float(score)], [math.nan] * 4, 0, 0, 0)
 
     def _judge(self, config: Config, parts: RunParts) -> RoundScore:
         """On the environment of training, so that an `eval_env` stays held out, and on episodes of this round alone."""
@@ -129,7 +147,7 @@ class Rounds:
         with open_pool(limit, None, folder.path, runs=demands, memory_each=self._memory_each()) as pool:
             self.say(
                 f"{'Continuing' if any(each.scores for each in race.candidates) else 'Training'} {title} in "
-                f"{folder.path}: {len(jobs)} candidates share {self.shared.run.steps:,} steps, "
+                f"{folder.path}: {len(jobs)} candidates share {self.shared.run.steps:,} {self.shared.unit}, "
                 f"{min(pool.size, len(jobs))} at a time"
             )
             try:
@@ -154,8 +172,8 @@ class Rounds:
         return _PROCESS_BYTES + min(row_bytes * self.race.rounds[-1][1], 2**31)
 
     def _limit_on_jobs(self, job: Job) -> int | None:
-        source = self.shared.tasks[0]
-        if not (self.race.jobs or source.id) and "index" in parameters(source.maker):
+        source = self.shared.source
+        if source and not (self.race.jobs or source.id) and "index" in parameters(source.maker):
             self.say("Candidates take turns, since copies with one `index` may need one port. If not, give `jobs`.")
             return 1
         try:

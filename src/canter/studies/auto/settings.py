@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from canter.agents.registry import ALGORITHMS, find_algorithm
+from canter.agents.registry import ALGORITHMS, OFFLINE, find_algorithm
 from canter.agents.settings import NETWORK_SETTINGS
 from canter.core.errors import SettingError, suggestion
 from canter.core.settings import BadValueError, Count, Setting, Settings, Within, settings_of
@@ -30,6 +30,7 @@ from canter.studies.auto.race import Candidate, Race
 from canter.training.resuming import refuse
 
 _DEFAULT_ALGORITHM = "ppo"  # It takes any environment, so it can stand for all in reading the run's settings.
+_OFFLINE_UPDATES = 120_000  # Of all candidates together.
 
 
 class AutoSettings(Settings):
@@ -37,10 +38,14 @@ class AutoSettings(Settings):
     jobs: Annotated[int, Within(1, 1024)] | None = None  # Candidates trained at once. None: one for each core.
 
 
-def known_settings() -> dict[str, list[Setting]]:
+def known_settings(is_offline: bool) -> dict[str, list[Setting]]:
     """Each name that some candidate takes, as each algorithm declares it."""
     known: dict[str, list[Setting]] = {}
-    for owner in (AutoSettings, RunSettings, *(find_algorithm(name).Settings for name in RACED_ALGORITHMS)):
+    for owner in (
+        AutoSettings,
+        RunSettings,
+        *(find_algorithm(name).Settings for name in (OFFLINE if is_offline else RACED_ALGORITHMS)),
+    ):
         for name, setting in settings_of(owner).items():
             known.setdefault(name, []).append(setting)
     return known
@@ -52,24 +57,27 @@ class Given:
 
     values: dict[str, Any]
     jobs: int | None
+    is_offline: bool
 
     @classmethod
-    def read(cls, explicit: Mapping[str, Any], file: str | Path | None) -> Self:
-        known = known_settings()
+    def read(cls, explicit: Mapping[str, Any], file: str | Path | None, is_offline: bool) -> Self:
+        known = known_settings(is_offline)
         values = {}
-        for name, value in read_given(explicit, file, known)[0].items():
+        for name, value in read_given(explicit, file, known, is_offline)[0].items():
             try:
                 values[name] = _read(name, value, known)
             except SettingError as error:
                 if file is None or name in explicit:
                     raise
                 raise error_at(file, line_of(file, name), str(error)) from None
-        return cls(values, values.pop("jobs", None))
+        of_run = RunSettings(**{name: values[name] for name in ("data", "teacher") if name in values})
+        values |= {name: getattr(of_run, name) for name in ("data", "teacher") if name in values}
+        return cls(values, values.pop("jobs", None), is_offline)
 
     def continuing(self, race: Race, folder: RunFolder) -> "Given":
         """With the race's own values where none are given. Refuses what would make it another race."""
         require_code(race.code, self.values, folder.path)
-        known = known_settings()
+        known = known_settings(self.is_offline)
         harmless = usable(restore_settings(race.settings), {name: each[0] for name, each in known.items()})
         stored = {name: _read(name, value, known) for name, value in harmless.items()}
         before = comparable(RunSettings().as_dict() | stored)
@@ -81,11 +89,11 @@ class Given:
         ]
         if changes:
             refuse(folder, changes)
-        return Given(stored | self.values, self.jobs)
+        return Given(stored | self.values, self.jobs, self.is_offline)
 
     @property
     def steps(self) -> int:
-        return int(self.values.get("steps", AutoSettings().steps))
+        return int(self.values.get("steps", _OFFLINE_UPDATES if self.is_offline else AutoSettings().steps))
 
     @property
     def lasting(self) -> dict[str, Any]:
@@ -99,7 +107,9 @@ class Given:
     def shared_config(self, env: Any) -> Config:
         """Right in all but the algorithm and its settings."""
         of_run = {name: value for name, value in self.values.items() if name in settings_of(RunSettings)}
-        return resolve_config(_DEFAULT_ALGORITHM, env, of_run | {"steps": self.steps}, stored={})
+        return resolve_config(
+            OFFLINE[0] if self.is_offline else _DEFAULT_ALGORITHM, env, of_run | {"steps": self.steps}, stored={}
+        )
 
     def settings_for(self, candidate: Candidate) -> dict[str, Any]:
         known = settings_of(find_algorithm(candidate.algorithm).Settings)

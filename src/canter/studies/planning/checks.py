@@ -37,7 +37,7 @@ from canter.studies.planning.plan import GridCell, PlannedRun
 from canter.training import resuming
 from canter.training.callbacks import Callback, Training
 from canter.training.checkpointer import RunParts
-from canter.training.engine import choose
+from canter.training.choices import choose
 
 State = Literal["new", "started", "failed", "trained", "finished"]
 """A trained run lacks only the score that is now asked for."""
@@ -47,6 +47,7 @@ Kind = tuple[str, str, str]  # A method, an environment, and the device that is 
 _SMALL_REPLAY = 10_000
 _MOST_OF_A_KIND = 32
 _PROCESS_BYTES = 400_000_000
+_COPIES_OF_DATA = 4  # While they are read.
 
 
 def state_of(run: PlannedRun) -> State:
@@ -186,15 +187,17 @@ def _dry_run(run: PlannedRun, elsewhere: bool) -> Demand:
     assert isinstance(job, Job)
     needs = config.agent.needs()
     changes: dict[str, Any] = {"init_from": None} if record else {}
-    if elsewhere or record:
+    changes |= {"cloning_updates": 0} if config.is_taught else {}
+    if (elsewhere or record) and not config.is_offline:
         changes["env_workers"] = min(config.run.env_workers, 1)
         if needs.replay and needs.replay.capacity:
             enough = max(_SMALL_REPLAY, needs.replay.warmup_steps, needs.batch_size)
             changes["replay_capacity"] = min(needs.replay.capacity, enough)
     try:
         parts = _take_one_step(job, changes)
-        with scoring_env(job.env, config.run) as env:
-            _check_can_be_scored(parts.policy, env)
+        if config.eval_source is not None:
+            with scoring_env(job.env, config.run) as env:
+                _check_can_be_scored(parts.policy, env)
     except Exception as error:
         if isinstance(error, CanterError) and not isinstance(error, EnvError | RunError):
             title = cell_title(run.member.method, run.member.grid, run.member.env)
@@ -203,11 +206,13 @@ def _dry_run(run: PlannedRun, elsewhere: bool) -> Demand:
     if record is not None:
         folder = RunFolder(run.folder)
         resuming.check_same_spaces(folder, record, parts.source)
+        resuming.check_same_logs(folder, record, parts.groups[0].data)
         resuming.check_same_data(folder, record, parts.source, lambda: _take_one_step(job, changes).source.fingerprint)
     device = choose(config, next(iter(parts.agents.values())), len(parts.source.time_step.first)).device
     capacity = needs.replay.capacity if needs.replay else None
     replays = (each.row_bytes * min(capacity or each.capacity, config.run.steps) for each in parts.storages)
-    return Demand(device, _PROCESS_BYTES + sum(replays))
+    logged = (each.data.storage.row_bytes * each.data.storage.stop for each in parts.groups if each.data)
+    return Demand(device, _PROCESS_BYTES + sum(replays) + _COPIES_OF_DATA * sum(logged))
 
 
 def _check_can_be_scored(policy: Policy, env: AnyEnv) -> None:

@@ -15,7 +15,7 @@ from canter.core.code import describe, load_object, unqualified
 from canter.core.errors import SettingError, suggestion
 from canter.core.settings import settings_of
 from canter.envs.curriculum import split_tasks
-from canter.runs.settings import RunSettings
+from canter.runs.settings import DATA, RunSettings
 from canter.studies.settings import MethodSettings, StudySettings
 
 MOST_RUNS = 100_000
@@ -118,6 +118,8 @@ def _pairings(algorithms: Any, envs: Any, shared: Layer, overrides: Layer) -> It
     for position, (method, table) in enumerate(_labelled(algorithms, "algorithm", _method_label).items()):
         algorithm, policy = _algorithm_or_policy(table.pop("algorithm", method))
         own_envs = _own_envs(table.pop("envs"), study_envs) if "envs" in table else dict.fromkeys(study_envs)
+        if not own_envs and "data" in {*table, *shared.values, *shared.grid, *overrides.values}:
+            own_envs = {DATA: {"env": None}}
         if not own_envs:
             raise SettingError(f'{method} has no environment. Give the study some, as in envs = ["CartPole-v1"].')
         on = _table(table.pop("on", {}), f"`on` of {method}")
@@ -203,7 +205,7 @@ def _method_label(given: Any) -> str:
 
 
 def _env_label(given: Any) -> str:
-    return " then ".join(map(short_name, split_tasks(given)))
+    return DATA if given is None else " then ".join(map(short_name, split_tasks(given)))
 
 
 def short_name(given: Any) -> str:

@@ -176,6 +176,15 @@ def _cell(draft: _Draft, callbacks: tuple[Callback, ...], stored: Mapping[str, A
             )
         if own.best and not config.run.eval_period:
             raise SettingError("best=True picks a policy by its evaluations, and eval_every_steps=0 makes none.")
+        if (
+            config.eval_source is None
+            and config.is_offline
+            and (own.best or own.score_sampled or not config.run.eval_period)
+        ):
+            raise SettingError(
+                "Without an eval_env, a run is scored by the estimate that it makes of its final policy. "
+                "Leave out best, score_sampled and eval_every_steps=0, or give an eval_env."
+            )
         sources, steps = [*config.tasks, *filter(None, [config.eval_source])], config.run.steps
         job = replace(Job.of(Path(), config, scoring), callbacks=callbacks)
     if any(source.is_instance for source in sources):

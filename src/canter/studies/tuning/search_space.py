@@ -244,6 +244,7 @@ def _changed_schedule(schedule: Schedule, **changes: Any) -> str:
 # how much is learned from each step, such as `hidden` or `updates_per_round`, is left alone: more would always win.
 
 _FACTORS = {"lr": 10, "tau": 5, "target_every_steps": 5, "noise_std": 3, "clip": 2}  # Either way from the usual value.
+_FACTORS |= {"advantage_weight": 3, "q_weight": 10, "penalty_weight": 10}
 _MULTIPLES = {"batch_size": (0.5, 2), "rollout_steps": (0.25, 0.5, 2, 4)}
 _ALTERNATIVES = {
     "gamma": (0.95, 0.98, 0.99, 0.995),
@@ -251,6 +252,7 @@ _ALTERNATIVES = {
     "q_lambda": (0.3, 0.5, 0.65, 0.8, 0.95),
     "entropy_weight": (0.0, 0.001, 0.01, 0.03),
     "n_step": (1, 3, 5),
+    "expectile": (0.6, 0.7, 0.8, 0.9),
 }
 _EXPLORING_SHARES = (0.05, 0.2, 0.5)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from canter.accel.engine import check_device
 from canter.agents.agent import Agent
 from canter.agents.registry import find_algorithm
 from canter.analysis.formatting import counted
@@ -21,7 +22,7 @@ from canter.runs.config import resolve_config
 from canter.runs.config_file import restore_settings, split_settings
 from canter.runs.files import replacing
 from canter.runs.folder import RunFolder
-from canter.runs.settings import INCIDENTAL, NOT_STORED, RunSettings
+from canter.runs.settings import DATA, INCIDENTAL, NOT_STORED, RunSettings
 from canter.runs.settings_file import read_settings_file
 from canter.studies.compare import Launch
 from canter.studies.folder import make_default_out, record_failure
@@ -47,13 +48,12 @@ from canter.studies.tuning.journal import (
 from canter.studies.tuning.result import DEFAULT, Tuning, ranked, table_of, verdict_on, write_best
 from canter.studies.tuning.search_space import SearchSpace, read_space, show_settings
 from canter.training.callbacks import Callback
-from canter.training.engine import check_device
 from canter.workers.pool import Pool, keep_busy
 
 
 def tune(
     algorithm: str | type[Agent],
-    env: Any,
+    env: Any = None,
     *,
     space: Mapping[str, Any] | None = None,
     callbacks: Iterable[Callback] | None = (),
@@ -90,7 +90,9 @@ class Tuner:
         fixed = {name: value for name, value in given.items() if name not in own}
         _check_keys(find_algorithm(algorithm), env, fixed, stored)
         shared = fixed | settings.only(*SCORING) | {"seeds": 1}
-        launch = Launch([algorithm], [env], shared, callbacks=callbacks, stored=stored)
+        launch = Launch(
+            [algorithm], {DATA: {"env": None}} if env is None else [env], shared, callbacks=callbacks, stored=stored
+        )
         cell, self._demands, self._memory = launch.runs[0].cell, launch.demands(), launch.memory_each
         assert isinstance(cell.job, Job)
         assert cell.config is not None
@@ -111,7 +113,7 @@ class Tuner:
         heading = f"{self._config.title}{judged}: {trials} of {counted(settings.seeds, 'seed')}"
         lines = (f"  {name:<{width}}  {dimension}" for name, dimension in self.space.dimensions.items())
         kept = [f"  as stored, since none were given: {text}" for text in [self._config.describe_kept()] if text]
-        return "\n".join([f"{heading} and {self._member.steps:,} steps", *lines, *kept])
+        return "\n".join([f"{heading} and {self._member.steps:,} {self._config.unit}", *lines, *kept])
 
     def run(self) -> Tuning:
         if self.settings.scheduler is None and (device := self._demands[0].device) != "auto":
@@ -213,8 +215,6 @@ def _check_keys(algorithm: type[Agent], env: Any, fixed: Mapping[str, Any], stor
         hint = suggestion(name, [*known, *settings_of(TuningSettings), "space"])
         if name not in known and hint != suggestion(name, known):
             raise SettingError(f"A tuning has no setting {name!r}.{hint}")
-    if env is None:
-        raise SettingError("tune needs an environment.")
     settings = dict(fixed)
     file = pop_config_file(settings)
     resolve_config(algorithm, env, settings, file, stored)

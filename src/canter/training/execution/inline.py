@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from canter.accel.engine import Engine
 from canter.agents.agent import Agent
 from canter.runs.config import Config
 from canter.training.agent_group import AgentGroup, join_states, split_states
 from canter.training.callbacks import Callbacks
 from canter.training.clock import Clock
-from canter.training.engine import Engine
 from canter.training.sources.source import Source
 from canter.training.sources.teams import AnyCollector, TeamCollector
 
@@ -60,6 +60,10 @@ class Execution:
             for metrics in updater.learn(step) if step >= updater.due else ():
                 yield group.named(updater.read(metrics, updater.updates, step))
         self._due = updater.due if len(self.groups) == 1 else 0
+
+    def start_from_data(self) -> bool:
+        """Before a new run's first step. Gives whether that has left the agent a clone of the data."""
+        return self.groups[0].updater.start_from_data()
 
     def go_on(self) -> None:
         """After the periodic tasks, and before the next step."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from canter.accel.engine import Engine, using_threads
 from canter.agents.agent import Agent
 from canter.core.arrays import Array
 from canter.core.console import StopRequest
@@ -29,7 +30,6 @@ from canter.state.tracked import pack, tracked
 from canter.training.agent_group import AgentGroup, build_agents
 from canter.training.callbacks import Callbacks
 from canter.training.clock import Clock
-from canter.training.engine import Engine, using_threads
 from canter.training.evaluator import Evaluations
 from canter.training.execution.inline import Execution, Setup
 from canter.training.execution.updater import Updater
@@ -88,6 +88,8 @@ def check_shareable(config: Config, count: int) -> None:
     split = {"num_envs": settings.num_envs, "batch_size": settings.needs().batch_size}
     if settings.needs().replay:
         problem = f"{config.algorithm} learns from a replay. Use an agent with rollouts, such as ppo, a2c or pqn"
+    elif config.run.teacher is not None or config.run.data is not None:
+        problem = "cloning takes one process. Train the start alone, and give that run as init_from"
     elif config.run.asynchronous:
         problem = "ranks learn in step. Leave asynchronous out"
     for name, size in split.items():

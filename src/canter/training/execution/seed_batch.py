@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from canter.accel.cpu.program import TraceCache
+from canter.accel.engine import Engine
 from canter.core.console import AbandonedError, StopRequest
 from canter.core.errors import SettingError
 from canter.core.memory import available_memory, format_bytes
@@ -17,7 +18,6 @@ from canter.runs.checkpoints import Checkpoints
 from canter.runs.config import Config
 from canter.training.callbacks import Callback
 from canter.training.clock import Clock
-from canter.training.engine import Engine
 from canter.training.execution.inline import Execution
 from canter.training.loop import Loop
 from canter.training.session import Session, claim_folder

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from canter.accel.engine import Engine, using_threads
 from canter.agents.agent import Agent
 from canter.core.arrays import Array
 from canter.core.console import AbandonedError
@@ -30,7 +31,6 @@ from canter.state.parts import REGISTRIES, attributes_of
 from canter.state.restoring import carry_over
 from canter.state.tracked import as_array, as_tensor, device_of, is_within_self, pack, tracked, unpack, weight_places
 from canter.training.agent_group import AgentGroup, Schedules, join_states, split_states
-from canter.training.engine import Engine, using_threads
 from canter.training.execution.inline import Execution, Setup
 
 
@@ -242,6 +242,12 @@ class ThreadedExecution(Execution):
                 self.settle()  # The run is about to be saved, so its period must not be cancelled halfway.
                 raise
 
+    def start_from_data(self) -> bool:
+        is_cloned = super().start_from_data()
+        if self.groups[0].data:
+            self._lanes[0].snapshot.refresh()
+        return is_cloned
+
     def settle(self) -> None:
         self._learner.wait()
 
@@ -322,7 +328,7 @@ class _Lane:
     """One group's part in the period that the environments are running."""
 
     def __init__(self, group: AgentGroup, snapshot: Snapshot, period_steps: int, budget: int) -> None:
-        self.group, self._snapshot = group, snapshot
+        self.group, self.snapshot = group, snapshot
         self.schedules = Schedules(group.agent, budget)  # The learner's. The group's own are the snapshot's.
         self.ticks: _Ticks = []
         # A step may end an episode, and then takes two rows. A period's last tick overshoots, and a start adds rows.
@@ -330,7 +336,7 @@ class _Lane:
         self._open_inbox()
 
     def end_period(self) -> tuple[_Ticks, dict[str, Array]]:
-        self._snapshot.refresh()
+        self.snapshot.refresh()
         ticks, self.ticks = self.ticks, []
         return ticks, self._waiting_rows()
 
@@ -343,10 +349,10 @@ class _Lane:
 
     def state_dict(self) -> dict[str, Any]:
         ticks = np.array(self.ticks, np.int64)
-        return {"ticks": ticks, "rows": self._waiting_rows(), "snapshot": self._snapshot.state_dict()}
+        return {"ticks": ticks, "rows": self._waiting_rows(), "snapshot": self.snapshot.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.ticks = [(step, stop) for step, stop in state["ticks"].tolist()]
-        self._snapshot.load_state_dict(state["snapshot"])
+        self.snapshot.load_state_dict(state["snapshot"])
         self._open_inbox(len(state["rows"]["first"]))
         self.group.collector.inbox.write(self.group.storage.stop, state["rows"])

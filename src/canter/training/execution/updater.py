@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,14 +20,17 @@ from canter.core.random import Random
 from canter.core.records import Batch, Metrics, borrowed
 from canter.core.seeds import derive_generator
 from canter.experience.batches import BatchSpec
-from canter.experience.experience import Experience, ReplayNeeds
+from canter.experience.experience import Experience
 from canter.experience.replay import ROW, Replay
 from canter.experience.rollout import Rollout
-from canter.experience.sampler import NothingToSampleError, Priorities
+from canter.experience.sampler import NothingToSampleError
 from canter.experience.storage import Storage
-from canter.experience.transform import Pipeline
 from canter.runs.config import Config
+from canter.training.examples.logged import LoggedData
+from canter.training.examples.phases import Phases
+from canter.training.examples.warm_start import WarmStart, make_warm_start
 from canter.training.execution.schedule import choose_schedule
+from canter.training.execution.stores import Stores
 from canter.transforms.chain import Transforms
 from canter.transforms.context import Context
 
@@ -37,11 +39,19 @@ class Updater:
     """Gives the agent the stores that it needs, and runs its rounds when they are due."""
 
     def __init__(
-        self, agent: Agent, storage: Storage, streams: int, config: Config, device: str, uneven: bool = False
+        self,
+        agent: Agent,
+        storage: Storage,
+        streams: int,
+        config: Config,
+        device: str,
+        uneven: bool = False,
+        data: LoggedData | None = None,
+        phases: Phases | None = None,
     ) -> None:
         """With `uneven`, the storage does not get one transition for each step of the clock."""
         self.agent, self.storage, self._device = agent, storage, device
-        needs, seed = agent.given_settings.needs(), config.run.seed
+        needs, seed = config.needs(), config.run.seed
         spec = BatchSpec(needs.gamma, needs.frames, needs.sequence_steps, clip_reward=needs.clip_reward, device=device)
         if needs.rollout and config.run.late_reward is not None:
             raise SettingError(
@@ -55,12 +65,22 @@ class Updater:
             self._rollout = Rollout(
                 storage, spec, generator, needs.rollout.steps, streams, uneven=uneven, pipeline=pipeline
             )
+        stores = Stores(storage, spec, data, config.run.data_share)
         if needs.replay:
-            self._replay = _make_replay(storage, spec, generator, needs.replay, pipeline)
+            self._replay = stores.replay(needs.replay, generator, pipeline)
+        self.warm_start: WarmStart | None = None
+        if config.is_taught and phases:
+            examples = stores.examples(derive_generator(seed, "examples"), config.run.teacher is not None)
+            self.warm_start = make_warm_start(agent, examples, phases, config)
+        self._data = None if data is None or data.storage is storage else data.storage
+        self._has_teacher = config.run.teacher is not None
+        self._budget, self._after_update = config.run.steps, list(self.transforms.after_update)
+        self._after_update += [self.warm_start.after_update] if self.warm_start else []
         self._schedule = choose_schedule(needs, storage, self._rollout, config.run)
         self.due, self.period = self._schedule.due, self._schedule.period
         self._prioritizer = Prioritizer(self._replay) if self._replay and self._replay.priorities else None
         self._experience = Experience(self._rollout, self._replay, Random(seed, "learning", device))
+        self._experience.held_out = stores.held_out(generator)
         self._uses_bfloat16 = config.run.precision == "bfloat16"
         self._is_scheduled = bool(self._replay and (self._replay.priorities or self._replay.n_step > 1))
 
@@ -72,6 +92,16 @@ class Updater:
     def rollout_is_full(self) -> bool:
         return self._rollout is not None and self._rollout.waiting > 0
 
+    def start_from_data(self) -> bool:
+        """Before a new run's first step. Gives whether that has left the agent a clone of the data."""
+        if self._data is None:
+            return False
+        self.transforms.normalizers.measure(self._data)
+        if self.warm_start is None or self._has_teacher:
+            return False
+        self.warm_start.clone(0)
+        return True
+
     def learn(self, step: int) -> Iterator[Metrics]:
         """Runs the rounds that are due, and yields the metrics of each update, for `read`."""
         experience = self._experience
@@ -80,7 +110,7 @@ class Updater:
             return
         self.transforms.before_learning(experience)
         for _ in range(rounds):
-            experience.previous_step, experience.step = experience.step, step
+            experience.previous_step, experience.step, experience.is_last = experience.step, step, step >= self._budget
             try:
                 yield from self._round()
             except NothingToSampleError:
@@ -92,7 +122,8 @@ class Updater:
                 raise SettingError(f"An update ran out of memory, at step {step:,}. {advice}") from error
         if self._replay is not None:
             self._replay.rest()
-        self.transforms.after_learning()
+        if not (self.warm_start and self.warm_start.freezes_statistics):
+            self.transforms.after_learning()
 
     def prefetching(self) -> AbstractContextManager[None]:
         return self._replay.prefetching() if self._replay else nullcontext()
@@ -103,6 +134,8 @@ class Updater:
             follow_schedules(agent.settings, experience.replay)
         if self._rollout is not None:
             self._rollout.advance()
+        if self.warm_start and not self.warm_start.before_round(experience):
+            return
         updates = agent.learn(experience)
         if not isinstance(updates, Iterator):
             raise SettingError(f"{type(agent).__name__}.learn must `yield` the metrics of each update.")
@@ -119,7 +152,7 @@ class Updater:
                 )
             if prioritizer:
                 prioritizer.assign(metrics["priority"])
-            for after_update in self.transforms.after_update:
+            for after_update in self._after_update:
                 metrics = {**metrics, **after_update()}
             yield metrics
 
@@ -156,6 +189,7 @@ class Updater:
         return (
             self._schedule.state_dict()
             | self.transforms.state_dict()
+            | ({"warm_start": self.warm_start.state_dict()} if self.warm_start else {})
             | {
                 "updates": self.updates,
                 "learned_at": self._experience.step,
@@ -171,6 +205,8 @@ class Updater:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._schedule.load_state_dict(state)
         self.transforms.load_state_dict(state)
+        if self.warm_start:
+            self.warm_start.load_state_dict(state["warm_start"])
         self.due, self._experience.updates = self._schedule.due, state["updates"]
         self._experience.step, self._experience.return_range = state["learned_at"], tuple(state["return_range"])
         if self._replay is not None:
@@ -180,23 +216,6 @@ class Updater:
             self._rollout.used = state["rollout_used"]
         self._generator.bit_generator.state = state["sampling"]
         self._experience.random.load_state_dict(state["random"])
-
-
-def _make_replay(
-    storage: Storage, spec: BatchSpec, generator: np.random.Generator, needs: ReplayNeeds, pipeline: Pipeline
-) -> Replay:
-    exponent = needs.priority_exponent
-    return Replay(
-        storage,
-        spec,
-        generator,
-        n_step=needs.window,
-        burn_in=needs.burn_in,
-        priorities=Priorities(storage.capacity, exponent, needs.priority_offset) if exponent else None,
-        newest=needs.newest,
-        episodes=needs.episodes,
-        pipeline=pipeline,
-    )
 
 
 class Prioritizer:

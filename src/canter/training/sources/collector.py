@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from canter.agents.agent import Agent
 from canter.agents.footprint import check_batches_fit
+from canter.agents.imitation import TEACHER_ACTION
 from canter.agents.stateful_policy import StatefulPolicy
 from canter.core.arrays import Array, adder, send
 from canter.core.errors import RunError, SettingError
@@ -21,6 +22,7 @@ from canter.experience.experience import make_storage
 from canter.nets.layers import evaluating
 from canter.runs.config import Config
 from canter.training.clock import Clock
+from canter.training.examples.teacher import Teacher
 
 Tensors = dict[str, Tensor]
 Collected: TypeAlias = tuple[int, Sequence[Episode]]  # How many steps were taken, and the episodes that they ended.
@@ -101,10 +103,11 @@ class Collector:
     """
 
     holds_episodes_back = False  # Then `release` gives them later.
+    teacher: Teacher | None = None
 
     def __init__(self, agent: Agent, time_step: TimeStep, config: Config, device: str, uneven: bool = False) -> None:
         """With `uneven`, a stream may stand still while the others go on."""
-        self.time_step, self.count, needs = time_step, len(time_step.first), config.agent.needs()
+        self.time_step, self.count, needs = time_step, len(time_step.first), config.needs()
         check_batches_fit(agent, self.count, device)
         self._random_until = needs.random_steps
         self.actor = actor = Actor(agent, time_step, device, warms_up=self._random_until > 0)
@@ -123,6 +126,9 @@ class Collector:
             "extras/": actor.group("extras/"),
             "carry/": {name: self._memory[name] for name in actor.stateful.carry_shapes},
         }
+        self._takes_any_actions = needs.any_actions
+        self._label = np.zeros_like(actor.outputs["action"])
+        groups["extras/"] |= {} if config.run.teacher is None else {TEACHER_ACTION: self._label}
         columns = {prefix + name: array for prefix, group in groups.items() for name, array in group.items()}
         columns |= {name: getattr(time_step, name) for name in ("first", "reward", "terminated", "truncated")}
         columns |= {"action": actor.outputs["action"]} | ({} if time_step.mask is None else {"mask": time_step.mask})
@@ -143,7 +149,22 @@ class Collector:
                 f"The agent chose an illegal action at step {step:,}. Its `act` must obey obs.mask, as "
                 "canter.maths.masks.mask_scores does. If it does, its network's outputs are no longer finite."
             )
+        if self.teacher is not None and (advice := self.teacher.advise(step)):
+            parts, is_taken = advice
+            self._label[...] = self.actor.stateful.actions.from_parts(parts).numpy(force=True)
+            if is_taken.any():
+                self.actor.outputs["action"][is_taken] = self._label[is_taken]
+                for name, part in parts.items():
+                    self.parts[name][is_taken] = part[is_taken]
         return self.parts
+
+    def note_executed(self, parts: Mapping[str, Array]) -> None:
+        """Before `record`: what was really done, in place of the last actions.
+
+        An agent that must have drawn its actions keeps its own. To it the override is part of the environment.
+        """
+        if self._takes_any_actions:
+            self.actor.outputs["action"][...] = self.actor.stateful.actions.from_parts(parts).numpy(force=True)
 
     def begin(self, time_step: TimeStep, streams: Sequence[int]) -> None:
         """Stores these streams' observations, as the first of new episodes."""
@@ -182,13 +203,16 @@ class Collector:
         return self._returns.item(stream), self._ticks - self._began.item(stream)
 
     def _forget(self, streams: Sequence[int]) -> None:
+        if self.teacher is not None:
+            self.teacher.reset(streams)
         for stream in streams:
             self._returns[stream], self._began[stream] = 0, self._ticks
             for memory in self._memory.values():
                 memory[stream] = 0
 
     def _arrays(self) -> dict[str, Array]:
-        return self.actor.outputs | {"returns": self._returns, "began": self._began}
+        label = {} if self.teacher is None else {TEACHER_ACTION: self._label}
+        return self.actor.outputs | {"returns": self._returns, "began": self._began} | label
 
     def state_dict(self) -> dict[str, Any]:
         return {"arrays": self._arrays(), "ticks": self._ticks, "random": self.random.state_dict()}

@@ -9,7 +9,7 @@ from canter.envs.curriculum import Curriculum
 from canter.envs.factory import EnvFactory
 from canter.envs.stepping.envs import Envs, open_envs
 from canter.runs.config import Config
-from canter.training.engine import usable_threads
+from canter.training.choices import usable_threads
 from canter.training.evaluator import Evaluations
 from canter.training.sources.collector import Collected
 from canter.training.sources.source import Source, env_options

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from canter.core.errors import CanterError, RunError
 from canter.envs.codec.codec import Codec
@@ -19,6 +19,9 @@ from canter.training.evaluator import Evaluations
 from canter.training.sources.collector import Collected
 from canter.training.sources.teams import AnyCollector
 
+if TYPE_CHECKING:
+    from canter.data.log import Log
+
 SOURCE_KEY = "world"  # Of its state, in a checkpoint.
 
 
@@ -26,6 +29,7 @@ class Source(ABC):
     """Has steps taken in N streams, and hands them to a collector. A new one mostly derives from `SimpleSource`."""
 
     fingerprint: str | None = None  # A hash of the first seeded observations, if they repeat.
+    log: "Log | None" = None  # The run's data, if it has read them for their spaces.
     restarts_due: Collection[int] = ()  # Streams whose new episodes are left to `restart`.
     keeps_whole_info = False  # A callback reads more of an episode's last info than the numbers that are logged.
 

@@ -1,0 +1,1 @@
+"""The algorithms that can learn from logged data alone."""

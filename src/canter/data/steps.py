@@ -1,0 +1,180 @@
+"""Finds a log's transitions: the order of its rows, each one's successor, and how each episode ended."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from canter.core.arrays import Array
+from canter.core.errors import DataError, suggestion, warn
+from canter.data.log import Log, per_row, role_of
+from canter.envs.codec.observations import as_label
+
+ROLES = (
+    *("obs", "action", "reward", "episode", "time", "terminated", "truncated"),
+    *("next_obs", "first", "mask", "next_mask", "info"),
+)
+_UNSAID_ENDINGS = ("done", "dones")
+_GAP, _REGULAR = 1.5, 0.9  # A gap is this many usual periods, in a log where this share of the periods are usual.
+
+
+def with_steps(log: Log, unused: Iterable[str], all_terminate: bool | None = None) -> Log:
+    """`unused` are the columns that have no role. With `all_terminate`, each episode's last row ends its task.
+
+    The column `time` is a list, with each way to read it.
+    """
+    unused = list(unused)
+    for role in (each for each in ("obs", "action") if not log.has(each)):
+        raise DataError(
+            f"The data have no column {role!r}.{suggestion(role, unused)} Say which of yours it is, as "
+            f"columns={{{role!r}: [...]}}. Those without a role are {', '.join(unused) or 'none':.300}."
+        )
+    if all_terminate is None and not log.has("terminated"):
+        _ask_about_endings(log, unused)
+    if log.has("next_obs") and not (log.has("episode") or log.has("time")):
+        return replace(log, columns={"terminated": np.zeros(log.height, bool), **log.columns})
+
+    order, is_last, log = _in_order(log)
+    terminated, truncated, first = (_flags(log, name, order, is_last) for name in ("terminated", "truncated", "first"))
+    terminated |= is_last & bool(all_terminate)
+    is_gap, log = _gaps(log, order, is_last | terminated | truncated)
+    ends = is_last | is_gap | terminated | truncated | np.append(first[1:], False)
+    starts, cut = np.append(True, ends[:-1]), ends & ~terminated
+    _doubt_terminations(log, starts, terminated)
+    if not log.has("reward"):  # Cloning has no use for a successor.
+        terminated, cut = terminated | (cut & _has_action(log)[order]), cut & ~_has_action(log)[order]
+    if log.has("next_obs"):
+        return _placed(log, order, np.ones(len(order), bool), None, first=starts, terminated=terminated, truncated=cut)
+    if cut.all():
+        raise DataError(
+            "No row of the data has a successor, since each is the last of its episode. Check the episode column; or, "
+            "if one step is a whole episode, say so with columns={'terminated': True}."
+        )
+    if all_terminate is None and not log.has("terminated") and log.has("reward"):
+        _check_rewards_are_kept(log, order[cut])
+    if cut.any():
+        dropped = f"dropped: the last action of {cut.sum():,} episodes that were cut short, since nothing follows it"
+        log = replace(log, notes=(*log.notes, dropped))
+    successors = np.where(ends, order, np.roll(order, -1))
+    return _placed(
+        log, order, ~cut, successors, first=starts, terminated=terminated, truncated=np.roll(cut, -1) & ~ends
+    )
+
+
+def _ask_about_endings(log: Log, unused: list[str]) -> None:
+    """Taken for a termination, a time limit would teach that the future is worth nothing."""
+    for name in unused:
+        if as_label(name) in _UNSAID_ENDINGS and not log.has("truncated"):
+            raise DataError(
+                f"The data's column {name!r} does not say how an episode ended. If the task was over, and nothing "
+                f"more could be earned, give columns={{'terminated': {name!r}}}. If it was only cut short, as by a "
+                f"time limit or the end of a shift, give columns={{'truncated': {name!r}}}."
+            )
+    if log.has("next_obs") and not log.has("truncated"):
+        raise DataError(
+            f"The data have no column 'terminated'.{suggestion('terminated', unused)} Say which of yours marks the "
+            "end of the task; or, if it never ends, give columns={'terminated': False}."
+        )
+
+
+def _in_order(log: Log) -> tuple[Array, Array, Log]:
+    """The rows by episode and then by time, and which of those is its episode's last."""
+    names = [name for name in log.columns if role_of(name) == "episode"]
+    keys = [log.numbers(name) for name in names]
+    episode = np.zeros(log.height)
+    for key in keys:
+        episode = np.unique(episode * log.height + np.unique(key, return_inverse=True)[1], return_inverse=True)[1]
+    order = np.argsort(episode, kind="stable")
+    if log.has("time"):
+        readings = [replace(log, columns={**log.columns, "time": each}) for each in log.columns["time"]]
+        orders = [np.lexsort((each.numbers("time"), episode)) for each in readings]
+        log, order = readings[0], orders[0]
+        is_last = np.append(np.diff(episode[order]) != 0, True)
+        _check_one_reading(readings, orders, is_last)
+        is_repeat = np.append(False, (np.diff(log.numbers("time")[order]) == 0) & ~is_last[:-1])
+        if is_repeat.any():
+            raise DataError(
+                f"{log.origin.row(order[is_repeat.argmax()])} has the same {_heading(log, 'time')} as an earlier row of "
+                "its episode. Remove the repeat; or, if several machines were logged, add theirs to the episode's columns."
+            )
+    return order, np.append(np.diff(episode[order]) != 0, True), log
+
+
+def _check_one_reading(readings: list[Log], orders: list[Array], is_last: Array) -> None:
+    """Whether the day or the month comes first matters only if it changes the order or the gaps."""
+    gaps = [_is_gap(each.numbers("time")[order], is_last) for each, order in zip(readings, orders, strict=True)]
+    differs = (orders[0] != orders[-1]) | (gaps[0] != gaps[-1])
+    if differs.any():
+        log = readings[0]
+        raise DataError(
+            f"{log.origin.row(orders[0][differs.argmax()])} has a date in {_heading(log, 'time')} in which either the "
+            "day or the month may come first, and that changes which row follows it. Write dates as 2024-03-01."
+        )
+
+
+def _is_gap(times: Array, ends: Array) -> Array:
+    """Which rows are followed by a gap. A log whose steps are events has no usual period, and so no gaps."""
+    periods, within = np.append(np.diff(times), 0), ~ends
+    if not within.any():
+        return within
+    is_gap: Array = within & (periods > _GAP * np.median(periods[within]))
+    return is_gap & (is_gap.sum() <= max(1, (1 - _REGULAR) * within.sum()))
+
+
+def _gaps(log: Log, order: Array, ends: Array) -> tuple[Array, Log]:
+    is_gap = _is_gap(log.numbers("time")[order], ends) if log.has("time") else np.zeros(len(order), bool)
+    if not is_gap.any():
+        return is_gap, log
+    others = f", as it is at {is_gap.sum() - 1:,} other gaps" * bool(is_gap.sum() > 1)
+    warn(
+        f"{log.origin.row(order[is_gap.argmax() + 1])} comes after a gap in {_heading(log, 'time')}. What happened "
+        f"meanwhile is unknown, so its episode is cut there{others}."
+    )
+    return is_gap, replace(log, notes=(*log.notes, f"cut: at {is_gap.sum():,} gaps in {_heading(log, 'time')}"))
+
+
+def _flags(log: Log, name: str, order: Array, is_last: Array) -> Array:
+    """A last row may hold only the final observation."""
+    flags = np.zeros(len(order), bool)
+    if log.has(name):
+        filled = ~is_last | _has_action(log)[order]
+        flags[filled] = log.only(order[filled]).flags(name) if filled.any() else False
+    return flags
+
+
+def _has_action(log: Log) -> Array:
+    column = log.columns[next(name for name in log.columns if role_of(name) == "action")]
+    if isinstance(column, np.ndarray) and column.dtype.kind == "f":
+        return np.asarray(~np.isnan(column.reshape(len(column), -1)).all(1))
+    return np.ones(log.height, bool)
+
+
+def _doubt_terminations(log: Log, starts: Array, terminated: Array) -> None:
+    lengths = (np.arange(len(starts)) - np.flatnonzero(starts)[starts.cumsum() - 1] + 1)[terminated]
+    is_unsaid = as_label(_heading(log, "terminated")) in _UNSAID_ENDINGS
+    if is_unsaid and len(lengths) > 2 and lengths.min() == lengths.max() > 1:
+        warn(
+            f"Every episode that {_heading(log, 'terminated')} ends has {lengths[0]:,} steps, as if by a time limit. "
+            "Unless the observations tell how much time is left, give that column as 'truncated'."
+        )
+
+
+def _check_rewards_are_kept(log: Log, dropped: Array) -> None:
+    sizes = np.abs(np.nan_to_num(per_row(log.columns["reward"], "reward", log.height)))
+    if 2 * len(dropped) < log.height and sizes[dropped].sum() > sizes.sum() / 2:
+        raise DataError(
+            "Most of the reward is in the last rows of episodes, which would be dropped for want of a successor. If "
+            "the task is over there, give columns={'terminated': True}; or else add a row with the final observation."
+        )
+
+
+def _placed(log: Log, order: Array, kept: Array, successors: Array | None, **flags: Array) -> Log:
+    """`flags` are in the `order` of the rows."""
+    back = np.argsort(order)
+    columns = {name: column for name, column in log.columns.items() if role_of(name) not in ("episode", "time")}
+    columns |= {name: column[back] for name, column in flags.items()}
+    return replace(log, columns=columns, rows=order[kept], successors=None if successors is None else successors[kept])
+
+
+def _heading(log: Log, name: str) -> str:
+    return log.origin.headings.get(name, name)

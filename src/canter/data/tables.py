@@ -1,0 +1,117 @@
+"""Gives a table's own columns their roles, so that it is a log."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from canter.core.errors import DataError, SettingError, suggestion
+from canter.data.cells import Cells
+from canter.data.log import Log, Origin, Text, role_of
+from canter.data.steps import ROLES, with_steps
+from canter.envs.codec.observations import as_label
+
+_LONGEST_TITLE = 30  # Rows.
+_LONE_ROLES = ("reward", "terminated", "truncated", "first", "time")
+
+
+def log_of_table(table: pd.DataFrame, roles: Mapping[str, Any], file: str | None = None) -> Log:
+    """A role that `roles` leaves out goes to the column of its own name, if there is one."""
+    roles = dict(roles)
+    for role in roles.keys() - {*ROLES, "categories"}:
+        raise SettingError(f"columns has no role {role!r}.{suggestion(role, ROLES)} They are {', '.join(ROLES)}.")
+    categories = _categories(roles.pop("categories", {}))
+    all_terminate = roles.pop("terminated") if isinstance(roles.get("terminated"), bool) else None
+    table = _below_title(table, roles) if file else table
+    is_filled = table.notna().any(axis=1)
+    numbers = (table.index.to_numpy() if file else np.arange(len(table)))[is_filled]
+    table, origin = table if is_filled.all() else table[is_filled], Origin(file or "the data", numbers)
+    if table.empty:
+        raise DataError(f"There are no rows in {origin.name}. Log at least one episode.")
+
+    headings = {name: heading for role, given in roles.items() for name, heading in _headings(role, given, table)}
+    taken = set(map(as_label, headings.values()))
+    for heading in (str(each) for each in table.columns if as_label(each) not in taken):
+        role, dot, key = heading.strip().partition(".")
+        if as_label(role) in ROLES and as_label(role) not in roles:
+            headings[as_label(role) + dot + key] = heading
+    unused = [str(each) for each in table.columns if as_label(each) not in set(map(as_label, headings.values()))]
+    for heading in categories.keys() - set(map(as_label, headings.values())):
+        raise SettingError(
+            f"columns lists the categories of {heading!r}, which has no role.{suggestion(heading, taken)}"
+        )
+
+    columns: dict[str, Any] = {}
+    texts: dict[str, Text] = {}
+    for name, heading in headings.items():
+        cells = Cells(_column(table, heading, origin), heading, origin)
+        if name == "time":
+            columns[name] = cells.times()
+        elif role_of(name) == "episode":
+            columns[name] = cells.identities()
+        else:
+            columns[name], text = cells.values(categories.get(as_label(heading)))
+            texts |= {name: text} if text else {}
+    vectors = tuple(role for role, given in roles.items() if not isinstance(given, Mapping))
+    notes = [f"dropped: {(~is_filled).sum():,} empty rows"] * (not is_filled.all())
+    notes += [f"not used: {', '.join(unused):.300}"] * bool(unused)
+    log = Log(columns, origin=replace(origin, headings=headings, texts=texts, vectors=vectors), notes=tuple(notes))
+    return with_steps(log, unused, all_terminate)
+
+
+def _headings(role: str, given: Any, table: pd.DataFrame) -> Iterator[tuple[str, str]]:
+    """The log's name for each of a role's columns, and the user's."""
+    if isinstance(given, Mapping):
+        for key, member in given.items():
+            yield from _headings(f"{role}.{key}", member, table)
+        return
+    listed = (
+        _listed(given) if not isinstance(given, str) or as_label(given) not in map(as_label, table.columns) else [given]
+    )
+    if not listed or len(set(map(as_label, listed))) < len(listed) or (role in _LONE_ROLES and len(listed) > 1):
+        wanted = "one column's name" if role in _LONE_ROLES else "a column's name, or a list of different ones"
+        raise SettingError(f"columns has {given!r:.80} for {role}, which takes {wanted}.")
+    is_lone = role in _LONE_ROLES or (isinstance(given, str) and len(listed) == 1)
+    for heading in listed:
+        yield role if is_lone else f"{role}.{heading}", heading
+
+
+def _listed(given: Any) -> list[str]:
+    """A flag gives several names with commas between."""
+    if isinstance(given, str):
+        return [each.strip() for each in given.split(",")]
+    return list(map(str, given)) if np.iterable(given) else [str(given)]
+
+
+def _categories(given: Any) -> dict[str, list[str]]:
+    if not isinstance(given, Mapping):
+        raise SettingError(f"categories lists each column's texts, as {{'mode': ['off', 'on']}}, not {given!r:.60}.")
+    return {as_label(heading): _listed(texts) for heading, texts in given.items()}
+
+
+def _below_title(table: pd.DataFrame, roles: Mapping[str, Any]) -> pd.DataFrame:
+    """The header is the first row that names the action's column. A spreadsheet pads a title to look like one."""
+    wanted = as_label(next(_headings("action", roles.get("action", "action"), table))[1])
+
+    def is_header(cells: Any) -> bool:
+        return any(wanted in (as_label(cell), role_of(as_label(cell))) for cell in cells)
+
+    for place in () if is_header(table.columns) else range(min(len(table), _LONGEST_TITLE)):
+        if is_header(header := table.iloc[place]):
+            return table.iloc[place + 1 :].set_axis(list(map(str, header)), axis=1).infer_objects()
+    return table
+
+
+def _column(table: pd.DataFrame, heading: str, origin: Origin) -> "pd.Series[Any]":
+    names = list(map(str, table.columns))
+    places = [place for place, name in enumerate(names) if name == heading]
+    places = places or [place for place, name in enumerate(names) if as_label(name) == as_label(heading)]
+    if not places:
+        raise DataError(
+            f"There is no column {heading!r} in {origin.name}.{suggestion(heading, names)} It has {', '.join(names):.300}."
+        )
+    if places[1:]:
+        raise DataError(f"{len(places)} columns of {origin.name} are called {heading!r}. Give them different names.")
+    return table.iloc[:, places[0]]

@@ -1,0 +1,62 @@
+"""A replay whose every batch has a fixed share of logged data (Ball et al. 2023).
+
+Preloading one replay would not do, since the data's share would fall as the run's own steps come in.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from canter.core.records import Batch, Lender
+from canter.experience.replay import ROW, Replay
+from canter.experience.sampler import NothingToSampleError
+
+
+class Mixture(Replay):
+    """Each store has its own windows and goals. Only the run's own steps have priorities."""
+
+    def __init__(self, *own: Any, data: Replay, share: float, **options: Any) -> None:
+        """The other arguments are those of the replay of the run's own steps."""
+        super().__init__(*own, **options)
+        self.data, self._share, data.has_rows = data, share, self.has_rows
+        self._joined: dict[int, Lender] = {}  # By size.
+        self._rows: Tensor | None = None
+
+    def sample(self, batch_size: int) -> Batch:
+        """The run's own samples come first. With memory, the share is of the sequences."""
+        steps, self.data.spec.reward_divisor = self.spec.sequence_steps or 1, self.spec.reward_divisor
+        count = max(1, batch_size // steps)
+        logged = round(self._share * count)
+        logged = min(max(logged, 1), count - 1) if count > 1 and self._share < 1 else logged
+        if not logged:
+            return super().sample(batch_size)
+        parts = [self.gather((count - logged) * steps)] if logged < count else []
+        parts.append(self.data.gather(logged * steps))
+        if batch_size not in self._joined:
+            self._joined[batch_size] = self._new_buffer(batch_size).lender
+        joined, axis, start = self._joined[batch_size], int(self.spec.sequence_steps is not None), 0
+        joined.recall()
+        for part in parts:
+            width = part.buffers.weight.shape[axis]
+            for whole, piece in zip(joined.tensors, part.tensors, strict=True):
+                whole.narrow(axis, start, width).copy_(piece)
+            start += width
+        self._rows = joined.buffers.extras.get(ROW)
+        return self._pipeline.finish(joined.lend())
+
+    def sample_episodes(self, count: int) -> Batch:
+        """Episodes differ in length, so all of one call come from one store."""
+        self.data.spec.reward_divisor = self.spec.reward_divisor
+        if self.generator.random() >= self._share:
+            try:
+                return super().sample_episodes(count)
+            except NothingToSampleError:
+                pass
+        return self.data.sample_episodes(count)
+
+    def prioritize(self, errors: Tensor, of: Tensor | None = None) -> None:
+        super().prioritize(errors, self._rows if of is None else of)
+
+    def shorten_windows(self, steps: int) -> None:
+        super().shorten_windows(steps)
+        self.data.shorten_windows(steps)

@@ -1,0 +1,175 @@
+"""Carries a policy's weights over to observations that have gained or lost sensors.
+
+A new sensor starts with no weight, so the policy acts as it did. A lost one counts as reading its mean.
+"""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from canter.agents.agent import Agent
+from canter.agents.building import bodies_of, build_agent
+from canter.core.arrays import Array
+from canter.core.errors import warn
+from canter.core.spaces import Leaf, Spaces
+from canter.envs.codec.observations import ObsField, as_label
+from canter.nets.encoders import DefaultEncoder
+from canter.nets.statistics import UNMEASURED
+from canter.policies.weights import registered_weights
+
+Sources = dict[str, tuple[str, Array]]
+"""For each new leaf that is not wholly new: the old one's name, and each element's place in that, or -1."""
+
+_BY_LEAF = re.compile(r"(.*\b(?:inputs\.leaves|encoder\.branches|obs_statistics\.moments))\.(\d+)\.(.*)")
+
+
+class MisfitError(Exception):
+    """Its text is a reason and a remedy."""
+
+
+def match_sensors(before: Sequence[ObsField], after: Sequence[ObsField], changed: Sequence[int]) -> Sources:
+    """By key, and within an array by column, if both were read from tables."""
+    old = {field.leaf.name: field for field in before}
+    gone, new = old.keys() - {each.leaf.name for each in after}, [each for each in after if each.leaf.name not in old]
+    if len(gone) == len(new) == 1 and (renamed := old[min(gone)]).leaf.shape == new[0].leaf.shape:
+        if [*old].index(renamed.leaf.name) == after.index(new[0]):  # A single new name in its place is the old one's.
+            old[new[0].leaf.name] = renamed
+    pairs = [(old[each.leaf.name], each) for each in after if each.leaf.name in old]
+    if not pairs:
+        raise MisfitError(
+            f"it has the keys {list(old)}, and this run has none of them. Give them the names that they had"
+        )
+    resized = [
+        now.leaf.name for was, now in pairs if was.leaf.size != now.leaf.size and not (was.columns and now.columns)
+    ]
+    if changed and len(resized) != 1:
+        raise MisfitError(
+            f"changed_sensors is for one array whose length has changed, and {len(resized)} have. Leave it out"
+        )
+    return {now.leaf.name: (was.leaf.name, _places(was, now, changed)) for was, now in pairs}
+
+
+def _places(was: ObsField, now: ObsField, changed: Sequence[int]) -> Array:
+    if was.columns and now.columns:
+        known = list(map(as_label, was.columns))
+        return np.array([known.index(each) if each in known else -1 for each in map(as_label, now.columns)])
+    old, new = was.leaf, now.leaf
+    if old.size == new.size:
+        return np.arange(new.size)
+    if {old.kind, new.kind} - {"number", "binary"} or old.kind != new.kind or len(old.shape) + len(new.shape) > 2:
+        raise MisfitError(
+            f"its {old.name!r} has the shape {old.shape}, not {new.shape}. Only a row of numbers may change its length"
+        )
+    shorter, longer = sorted((old.size, new.size))
+    if not changed:
+        warn(
+            f"{new.name} has {new.size} numbers, and had {old.size} for the policy in init_from. Those that were "
+            f"{'added' if new.size > old.size else 'removed'} are taken to be the last. If they are not, give their "
+            "places from 0 as changed_sensors."
+        )
+    kept = np.setdiff1d(np.arange(longer), changed or np.arange(shorter, longer))
+    if len(kept) != shorter or max(changed, default=0) >= longer:
+        raise MisfitError(f"changed_sensors must list {longer - shorter} different places below {longer}. Mend that")
+    places = np.full(longer, -1)
+    places[kept] = np.arange(shorter)
+    return kept if new.size < old.size else places
+
+
+def is_unchanged(sources: Sources, before: Spaces, after: Spaces) -> bool:
+    pairs = zip(before.leaves, after.leaves, strict=False)
+    return len(before.leaves) == len(after.leaves) and all(
+        sources.get(new.name, ("",))[0] == old.name and np.array_equal(sources[new.name][1], np.arange(old.size))
+        for old, new in pairs
+    )
+
+
+def rewired(weights: Mapping[str, Array], before: Spaces, sources: Sources, agent: Agent) -> dict[str, Array]:
+    """The stored `weights`, as `agent` would hold them."""
+
+    def built(leaves: Sequence[Leaf]) -> Agent:
+        spaces = dataclasses.replace(agent.spaces, leaves=tuple(leaves))
+        return build_agent(type(agent), spaces, agent.given_settings, seed=0, advise=False)
+
+    if not (bodies := list(bodies_of(agent))) or any(body.has_custom_encoder for body in bodies):
+        raise MisfitError(
+            "its observations were others, and only Canter's own encoder can gain or lose one. Give it those"
+        )
+    old, fresh = built(before.leaves), registered_weights(agent)
+    result = {name: array for name, array in weights.items() if not _BY_LEAF.fullmatch(name)}
+    for name, blank in fresh.items():
+        if found := _BY_LEAF.fullmatch(name):
+            result[name] = _of_leaf(
+                found, blank, weights, sources, _leaf_names(old, found[1]), _leaf_names(agent, found[1])
+            )
+
+    # The weights that read the encoded observation are those that grow with one more number in it.
+    def readers(critic_only: bool) -> dict[str, int]:
+        extra = Leaf(name="\0", kind="binary", shape=(1,), dtype="uint8", critic_only=critic_only)
+        larger = registered_weights(built([*agent.spaces.leaves, extra]))
+        grown = {name: np.not_equal(larger[name].shape, each.shape) for name, each in fresh.items()}
+        return {name: int(differs.argmax()) for name, differs in grown.items() if differs.any()}
+
+    of_critics = readers(critic_only=True) if any(body.critic for body in bodies) else {}
+    for name, axis in readers(critic_only=False).items():
+        if name in weights:
+            was, now = (_features(each, name in of_critics) for each in (old, agent))
+            result[name] = _moved(
+                weights[name], axis, _feature_places(was, now, sources), sum(each.size for each in was.values())
+            )
+    return result
+
+
+def _leaf_names(agent: Agent, owner: str) -> list[str]:
+    if owner == "obs_statistics.moments":
+        return agent.obs_statistics.names
+    return list(agent.get_submodule(owner.rsplit(".", 2)[0] + ".inputs").shapes)  # type: ignore[arg-type]
+
+
+def _of_leaf(
+    found: re.Match[str], blank: Array, weights: Mapping[str, Array], sources: Sources, old: list[str], new: list[str]
+) -> Array:
+    owner, number, rest = found.groups()
+    name, places = sources.get(new[int(number)], ("", np.zeros(0, np.int64)))
+    if name not in old or (array := weights.get(f"{owner}.{old.index(name)}.{rest}")) is None:
+        return blank
+    if rest == "count" or owner.endswith("branches") or np.array_equal(places, np.arange(array.size)):
+        return array
+    unknown = UNMEASURED if rest == "variance" else blank.ravel()
+    return np.where(places >= 0, array.ravel()[places], unknown).astype(blank.dtype).reshape(blank.shape)
+
+
+@torch.no_grad()
+def _features(agent: Agent, critic: bool) -> dict[str, Array]:
+    """Where each leaf lies in what the encoder gives, as [frames, elements]; an image's features are one row."""
+    body = next((each for each in bodies_of(agent) if each.critic == critic), None) or next(bodies_of(agent))
+    assert isinstance(body.encoder, DefaultEncoder)
+    found, start, frames = {}, 0, agent.given_settings.frame_stack
+    for (name, shape), branch in zip(body.inputs.shapes.items(), body.encoder.branches, strict=True):
+        width = branch(torch.zeros(1, *shape)).shape[1]
+        found[name] = (start + np.arange(width)).reshape(frames if isinstance(branch, torch.nn.Flatten) else 1, -1)
+        start += width
+    return found
+
+
+def _feature_places(old: dict[str, Array], new: dict[str, Array], sources: Sources) -> Array:
+    found = []
+    for name, features in new.items():
+        was, places = sources.get(name, ("", features))
+        if was not in old:
+            found.append(np.full(features.size, -1))
+        else:
+            is_by_element = len(places) == features.shape[1]
+            found.append((np.where(places >= 0, old[was][:, places], -1) if is_by_element else old[was]).ravel())
+    return np.concatenate(found)
+
+
+def _moved(array: Array, axis: int, places: Array, width: int) -> Array:
+    """What lies beyond the `width` of the old features, such as a critic's action, stays at the end."""
+    if array.ndim <= axis or array.shape[axis] < width:
+        return array  # It is of another network, which loading goes on to say.
+    places = np.append(places, np.arange(width, array.shape[axis]))
+    moved = np.where(places >= 0, np.moveaxis(array, axis, -1)[..., places], 0)
+    return np.ascontiguousarray(np.moveaxis(moved, -1, axis), array.dtype)

@@ -1,0 +1,65 @@
+"""Chooses a run's device, its threads and whether it is compiled."""
+
+import os
+
+import torch
+
+from canter.accel.bfloat16 import is_native
+from canter.accel.engine import EngineChoices
+from canter.agents.agent import Agent
+from canter.agents.footprint import has_room_to_compile
+from canter.core.errors import warn
+from canter.core.ranks import launched_ranks, own_device
+from canter.runs.config import Config
+
+# Work is weights times batch size. PyTorch's threads wait for each other, which costs far more on a busy machine than
+# they gain on small work. Those of compiled code do not.
+_THREADED_WORK, _COMPILED_THREAD_WORK = 2e8, 2.5e7
+_THREADED_IMAGE = 4096  # Values in one observation.
+_MOST_THREADS = 8
+# Rough costs in seconds, which only have to place a run on the right side of a few seconds.
+_EAGER_ACT, _EAGER_UPDATE, _COMPILING = 4e-4, 3e-3, 3.0
+# Likewise for the device: a CPU's time follows the work, and a GPU's the kernels that it launches.
+_CPU_WORK, _GPU_ACT, _GPU_UPDATE = 2e-10, 2e-4, 1e-3
+
+
+def choose(config: Config, agent: Agent, streams: int) -> EngineChoices:
+    run = config.run
+    has_images = any(leaf.kind == "image" and leaf.size >= _THREADED_IMAGE for leaf in agent.spaces.leaves)
+    needs = config.needs()
+    work = needs.batch_size * sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
+    threads = run.threads or (usable_threads() if has_images or work >= _THREADED_WORK else 1)
+    acts, updates = run.steps / streams, needs.updates_in(run.steps, streams)
+    device = run.device
+    if device == "auto":
+        gpu_pays = has_images or updates * work * _CPU_WORK > acts * _GPU_ACT + updates * _GPU_UPDATE
+        device = "cuda" if gpu_pays and torch.cuda.is_available() else "cpu"
+    if device == "cpu":
+        compiling_pays = acts * _EAGER_ACT + updates * _EAGER_UPDATE > _COMPILING
+        compiled = run.compile == "on" or (run.compile == "auto" and compiling_pays)
+        compiled = compiled and has_room_to_compile(agent, streams, insists=run.compile == "on")
+        if compiled and not run.threads:
+            threads = max(threads, min(int(work / _COMPILED_THREAD_WORK), usable_threads()))
+        return EngineChoices(device, threads, compiled)
+    # A graph cannot wait for other ranks, and a second thread's work on the device can spoil a capture.
+    return EngineChoices(
+        own_device(device), threads, run.compile != "off" and launched_ranks() == 1 and not run.asynchronous
+    )
+
+
+def usable_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores // launched_ranks(on_this_machine=True), _MOST_THREADS))
+
+
+def check_precision(precision: str, choices: EngineChoices) -> None:
+    """A machine that gains nothing still rounds in the same way, so that any machine can continue or study the run."""
+    if precision == "float32":
+        return
+    if not is_native(choices.device):
+        reason = "this processor has no AVX-512 BF16" if choices.device == "cpu" else "this GPU is older than Ampere"
+    elif choices.device == "cpu" and not choices.compiled:
+        reason = "the run is not compiled"
+    else:
+        return
+    warn(f'precision="bfloat16" is emulated, because {reason}. It rounds the same, but is slower than "float32".')
