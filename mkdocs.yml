@@ -17,6 +17,7 @@ nav:
   - Starting:
       - A first run: first-run.md
       - A good policy with no choices: auto.md
+      - Learning from logs and rules: data.md
       - From Stable-Baselines3 or DeepRL: migrating.md
       - Why is it not learning?: not-learning.md
   - Environments:

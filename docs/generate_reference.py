@@ -59,7 +59,7 @@ def support_of(algorithm: str) -> dict[str, bool]:
         if not settings.keys() <= settings_of(entry.load().Settings).keys():
             return False
         try:
-            config = resolve_config(algorithm, None, settings)
+            config = resolve_config(algorithm, None, settings, has_own_source=True)
             if leaves:
                 build_agent(entry.load(), replace(usual, leaves=leaves), config.agent, seed=0)
         except SettingError:

@@ -1,7 +1,9 @@
 """Every example runs, and those that extend Canter are compiled and learn."""
 
+import functools
 import json
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -115,3 +117,21 @@ def test_a_shipped_policy_plays_well_with_no_other_argument(path, capsys):
     pytest.importorskip(simulator)
     assert main(["eval", str(path), "--episodes", "3", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["mean"] > least
+
+
+@pytest.mark.filterwarnings("ignore:Fitted Q evaluation looks")
+def test_from_logs_goes_from_a_csv_file_to_an_export(monkeypatch):
+    shutil.copy(EXAMPLES / "heating.csv", "heating.csv")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    train = canter.train
+
+    def briefly(*args, **given):
+        budget = {"updates": 600} if "updates" in given else {"steps": 120, "warmup_steps": 100, "compile": "off"}
+        return train(*args, **given | budget, eval_every_steps=0)
+
+    monkeypatch.setattr(canter, "train", briefly)
+    monkeypatch.setattr(canter.offline, "estimate", functools.partial(canter.offline.estimate, seeds=1, updates=20))
+    found = runpy.run_path(str(EXAMPLES / "from_logs.py"))
+    assert canter.evaluate(found["tuned"].policy, found["Hall"], episodes=10).mean > -40  # The logs earn about -45.
+    assert Path("heating.onnx").exists()
+    assert len((EXAMPLES / "from_logs.py").read_text().splitlines()) < 20

@@ -85,8 +85,8 @@ def test_another_seed_gives_other_bits(anyone, stopped):
 
 
 def test_the_diagnostics_are_logged(anyone, unbroken):
-    expected = ["mean_value", *["dead_units", "grad_norm"] * (not anyone.tabular)]
-    expected += ["explained_variance"] * (not unbroken(anyone).agent.settings.risk_aversion)
+    expected = [*["mean_value"] * (anyone.name != "bc"), *["dead_units", "grad_norm"] * (not anyone.tabular)]
+    expected += ["explained_variance"] * (anyone.name != "bc" and not unbroken(anyone).agent.settings.risk_aversion)
     assert unbroken(anyone).metrics[expected].notna().any().all()
 
 

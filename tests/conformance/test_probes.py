@@ -15,6 +15,7 @@ pytestmark = no_stray_warnings
 PLAIN_VALUES = {"steps": 800, "gamma": 0.5, "epochs": 6, "alpha": 1e-4, "learn_alpha": False, "risk_aversion": 0}
 PLAIN_VALUES |= {"support": (-25, 25)}  # A constant reward is normalised to 10, so its value reaches 20.
 PLAIN_VALUES |= {"noise_std": 0.1}  # The value is read at the actor's own action, so the data must lie near it.
+PLAIN_VALUES |= {"expectile": 0.5, "penalty_weight": 0}  # Nor is it raised toward the best or the logged actions.
 # These have few updates in which to get that far, or an optimiser that starts slowly.
 HASTE = {"naive-q": {"lr": "4e-2:0"}, "nstep-dqn": {"lr": "4e-2:0"}, "pqn": {"lr": "1e-1:0", "epochs": 12}}
 HASTE |= {"quota": {"lr": "1e-1:0"}, "ppo-fhtd": {"lr": "4e-2:0"}}
@@ -25,6 +26,8 @@ SETTLING = {"crossq": OFTEN, "flash-sac": OFTEN}
 
 
 def values(subject, probe, observations, **kwargs):
+    if subject.name == "bc":
+        pytest.skip("cloning has no values")
     make = subject.probe(probe, continuous=subject.continuous, **kwargs)
     policy = subject.train(make, **PLAIN_VALUES | (HASTE | SETTLING).get(subject.name, {})).policy
     return [policy.inspect(subject.sees(np.array([obs], np.float32)))["value"] for obs in observations]
@@ -47,6 +50,8 @@ def test_a_later_reward_is_discounted(subject):
 
 
 def test_the_better_action_is_chosen(subject):
+    if subject.name == "bc":
+        pytest.skip("cloning knows no rewards")
     actions = spaces.Box(-2, 6, (1,)) if subject.continuous else spaces.Discrete(3)
     make = subject.probe(CueMatching, spaces.Box(-1, 1, (2,)), actions)
     # Few of the actions of those that act at random are near the best.

@@ -35,7 +35,8 @@ MIXED = Dict(gear=Discrete(3), pedals=LOPSIDED, free=Box(-np.inf, np.inf, (1,)))
 
 
 def assert_trains_and_acts(subject, observation_space, action_space):
-    run = subject.train(lambda: CueMatching(observation_space, action_space), steps=64, log_every_steps=64)
+    taught = {"teacher": lambda obs: action_space.sample()} if subject.name == "bc" else {}
+    run = subject.train(lambda: CueMatching(observation_space, action_space), steps=64, log_every_steps=64, **taught)
     assert run.metrics["updates"].max() > 0
     policy = canter.load(run.path)
     observation_space.seed(0)

@@ -3,6 +3,7 @@
 import importlib
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import gymnasium
@@ -62,7 +63,10 @@ def _tiny_budgets(monkeypatch):
         def shrunk(*args, **given):
             workers = {"reward_workers": 0} if "reward_workers" in given else {}
             scored = {"eval_every_steps": 64, "eval_episodes": 1} if "stop_at_return" in given else {}
-            return real(*args, **given | (tiny_for(args[0]) if learns else {}) | workers | scored | tiny)
+            budget = tiny_for(args[0]) if learns else {}
+            if "updates" in given and learns:
+                budget = {name: each for name, each in TINY_RUN.items() if name != "steps"} | {"updates": 2}
+            return real(*args, **given | budget | workers | scored | tiny)
 
         monkeypatch.setitem(vars(module), name, shrunk)
 
@@ -109,6 +113,11 @@ def for_deployment():
     return seen | unmasked | {"ServedPolicy": example("serve_onnx.py", "ServedPolicy")}
 
 
+def for_data():
+    shutil.copy(ROOT / "examples/heating.csv", "heating.csv")
+    return {"Hall": example("heating.py", "Hall"), "thermostat": lambda obs: 12.0 * (obs[:1] < 20)}
+
+
 def for_offline():
     trained(("ppo", "Pendulum-v1", "old"), ("ppo", "Pendulum-v1", "new"))
     laps, ring = np.divmod(np.arange(40), 4)
@@ -147,6 +156,7 @@ GIVEN = {
     "README.md": lambda: {"Warehouse": Task},
     "auto.md": lambda: {"Warehouse": Task},
     "compilation.md": lambda: {"agent": Shrinking(2, 2).requires_grad_(False), "batch": torch.ones(2), "random": None},
+    "data.md": for_data,
     "deployment.md": for_deployment,
     "environments.md": lambda: {"Warehouse": Task, "Maze": Task},
     "families.md": lambda: trained(("ppo", "Pendulum-v1", "hopper")),

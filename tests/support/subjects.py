@@ -91,6 +91,23 @@ class WhollyCompiled(canter.Callback):
         assert [str(program) for program in accelerator.programs if program.left_to_pytorch] == []
 
 
+class Recaller:
+    """A teacher for Recall."""
+
+    def __init__(self, continuous):
+        self.continuous, self.cue = continuous, 0
+
+    def reset(self):
+        self.cue = None
+
+    def __call__(self, obs, mask=None):
+        if self.cue is None:
+            self.cue = obs["cue"] - 1 if isinstance(obs, dict) else int(obs[0] > 0)
+        if self.continuous:
+            return np.array([self.cue - 0.5], np.float32)
+        return self.cue if mask is None or mask[self.cue] else int(np.argmax(mask))
+
+
 @dataclass(frozen=True)
 class Subject:
     name: str
@@ -108,9 +125,13 @@ class Subject:
     def tabular(self):
         return ALGORITHMS[self.name].sees == "discrete"
 
+    @property
+    def settings_class(self):
+        return ALGORITHMS[self.name].load().Settings
+
     def applicable(self, wishes):
         """Those that the algorithm has, and that the others do not leave without effect."""
-        settings_class = ALGORITHMS[self.name].load().Settings
+        settings_class = self.settings_class
         own = {name: value for name, value in wishes.items() if name in settings_of(settings_class)}
         usable = (own.keys() - settings_class(**own).inapplicable().keys()) | settings_of(RunSettings).keys()
         return {name: value for name, value in wishes.items() if name in usable}
@@ -120,11 +141,17 @@ class Subject:
 
     def settings(self, **wishes):
         fixed = OVERRIDES.get(self.name, {}) | (VARIANTS[self.variant][1] if self.variant else {})
-        targets = HARD if issubclass(ALGORITHMS[self.name].load().Settings, HardTargetSettings) else SOFT
+        targets = HARD if issubclass(self.settings_class, HardTargetSettings) else SOFT
         return self.applicable(TINY | targets | wishes | fixed) | fixed
 
     def train(self, env, *, callbacks=(), **wishes):
-        settings = self.settings(**wishes)
+        wishes = ({"teacher": Recaller(self.continuous)} if self.name == "bc" else {}) | wishes
+        is_cloned = self.name != "bc" and (
+            "teacher" in wishes or issubclass(self.settings_class, canter.RolloutSettings)
+        )
+        settings = self.settings(
+            **{name: each for name, each in wishes.items() if is_cloned or name != "cloning_updates"}
+        )
         checks = [WhollyCompiled()] if settings["compile"] == "on" else []
         with without_curve():
             return canter.train(self.name, env, callbacks=[*callbacks, *checks], **settings)

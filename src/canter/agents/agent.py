@@ -89,7 +89,7 @@ class Agent(nn.Module):
         return None
 
     def imitation_loss(self, obs: Obs, action: Tensor, noise: float, random: Random) -> Tensor:
-        """For each sample, how far it is from taking a teacher's `action`, and from exploring by `noise` around that."""
+        """For each sample, how far it is from taking a teacher's `action`, and exploring by `noise` around that."""
         return usual_imitation_loss(self, obs, action, noise, random)
 
     def gaussian_heads(self) -> list[tuple[Tensor, Tensor, Tensor]]:

@@ -72,8 +72,8 @@ def _log_of_arrays(arrays: Mapping[str, Any], roles: Mapping[str, Any]) -> Log:
     for role, name in renamed.items():
         if role not in ROLES or not isinstance(name, str) or name not in arrays:
             raise DataError(
-                f"columns has {name!r} for {role!r}. With arrays of several shapes, each of the roles {', '.join(ROLES)} "
-                f"takes one of {', '.join(arrays)}.{suggestion(str(name), arrays)}"
+                f"columns has {name!r} for {role!r}. With arrays of several shapes, each of the roles "
+                f"{', '.join(ROLES)} takes one of {', '.join(arrays)}.{suggestion(str(name), arrays)}"
             )
     columns = {name: each for name, each in arrays.items() if role_of(name) in ROLES and name not in renamed.values()}
     unused = [name for name in arrays if name not in columns and name not in renamed.values()]
@@ -85,4 +85,4 @@ def _log_of_arrays(arrays: Mapping[str, Any], roles: Mapping[str, Any]) -> Log:
 
 
 def _is_plain(column: Any) -> bool:
-    return np.iterable(column) and all(map(np.isscalar, column[:1]))
+    return getattr(column, "ndim", 1) == 1 and all(map(np.isscalar, column[:1]))

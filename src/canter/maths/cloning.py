@@ -35,6 +35,18 @@ def _divergence(log_probs: Tensor, action: Tensor, share: float) -> Tensor:
     return (teacher * (teacher.clamp(min=1e-30).log() - log_probs)).sum(-1)
 
 
+def robust_cloning_loss(policy: Distribution, action: Tensor, degrees: float) -> Tensor:
+    """As `cloning_loss`, up to a constant, with Student's t for each Gaussian. It follows the usual action, not the mean."""
+    if isinstance(policy, Hybrid):
+        count = policy.choices.log_probs.shape[-2]
+        of_choices = cloning_loss(policy.choices, action[..., :count].long())
+        return of_choices + robust_cloning_loss(policy.numbers, action[..., count:], degrees)
+    if not isinstance(policy, Gaussian):
+        return cloning_loss(policy, action)
+    spread = (action - policy.mode()).square() * (-2 * policy.log_std).exp()
+    return ((degrees + 1) / 2 * (1 + spread / degrees).log() + policy.log_std).sum(-1)
+
+
 def margin_loss(q: Tensor, action: Tensor, margin: float) -> Tensor:
     """By how much the action's value falls short of leading by the margin (Hester et al. 2018). [..., A] -> [...]."""
     rivals = torch.where(one_hot(action, q.shape[-1]), q, q + margin)

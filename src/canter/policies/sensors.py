@@ -33,10 +33,15 @@ class MisfitError(Exception):
 def match_sensors(before: Sequence[ObsField], after: Sequence[ObsField], changed: Sequence[int]) -> Sources:
     """By key, and within an array by column, if both were read from tables."""
     old = {field.leaf.name: field for field in before}
-    gone, new = old.keys() - {each.leaf.name for each in after}, [each for each in after if each.leaf.name not in old]
-    if len(gone) == len(new) == 1 and (renamed := old[min(gone)]).leaf.shape == new[0].leaf.shape:
-        if [*old].index(renamed.leaf.name) == after.index(new[0]):  # A single new name in its place is the old one's.
-            old[new[0].leaf.name] = renamed
+    others = [(was, now) for was, now in zip(before, after, strict=False) if was.leaf.name != now.leaf.name]
+    if len(before) == len(after) and len(others) == 1 and not changed:
+        was, now = others[0]
+        old[now.leaf.name] = was
+        if len(after) > 1:
+            warn(
+                f"{now.leaf.name} is taken to be what the policy in init_from knew as {was.leaf.name}. If it is "
+                f"another sensor, give changed_sensors=[{after.index(now)}]."
+            )
     pairs = [(old[each.leaf.name], each) for each in after if each.leaf.name in old]
     if not pairs:
         raise MisfitError(
@@ -45,7 +50,7 @@ def match_sensors(before: Sequence[ObsField], after: Sequence[ObsField], changed
     resized = [
         now.leaf.name for was, now in pairs if was.leaf.size != now.leaf.size and not (was.columns and now.columns)
     ]
-    if changed and len(resized) != 1:
+    if changed and len(resized) != 1 and not (len(others) == 1 and not resized):
         raise MisfitError(
             f"changed_sensors is for one array whose length has changed, and {len(resized)} have. Leave it out"
         )

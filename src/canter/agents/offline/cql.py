@@ -18,7 +18,7 @@ class CQL(DQN):
         target_every_steps: int = 100
         n_step: NStep = 1  # More would value the logged actions that follow.
         layer_norm: bool = True
-        penalty_weight: NonNegative = 0.05  # The paper's alpha, in a batch's units of reward. 0 is DQN.
+        penalty_weight: NonNegative = 0.3  # The paper's alpha, in a batch's units of reward. 0 is DQN.
 
     settings: Settings
 

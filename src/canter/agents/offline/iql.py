@@ -1,7 +1,8 @@
 """Implicit Q-learning (Kostrikov et al. 2022), which never values an action that is not in the data.
 
-It departs from the paper in two ways. Critics read choices one-hot, so it takes any actions. And advantages are
-divided by their root mean square, so that one `advantage_weight` serves rewards of any size.
+It departs from the paper in three ways. Critics read choices one-hot, so it takes any actions. Advantages are divided
+by their root mean square, so that one `advantage_weight` serves rewards of any size. And continuous actions are fitted
+with heavy tails, since a Gaussian's mean is pulled aside by the overrides and mishaps that real logs have.
 """
 
 import math
@@ -21,7 +22,7 @@ from canter.core.schedule import Schedule
 from canter.core.settings import NonNegative, Positive, Within
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
-from canter.maths.cloning import expectile_loss
+from canter.maths.cloning import cloning_loss, expectile_loss, robust_cloning_loss
 from canter.maths.losses import td_error
 from canter.nets.actions import ActionInput
 from canter.nets.ensembles import ensemble_mlp
@@ -42,6 +43,7 @@ class IQL(Agent):
         expectile: Annotated[float, Within(0.5, 1)] = 0.8  # From the logged actions' mean value at 0.5 to their best.
         advantage_weight: NonNegative = 1.5  # How much more a better action is cloned. 0 is plain cloning.
         normalize_advantage: bool = True  # Without it, advantage_weight is the paper's beta, per unit of reward.
+        degrees_of_freedom: Positive | None = 3.0  # Of the t that continuous actions are fitted with. None: a Gaussian.
         least_std: Positive = 0.05  # Of continuous actions, so that it can still explore when it goes on online.
 
     settings: Settings
@@ -84,7 +86,13 @@ class IQL(Agent):
         return (self.settings.advantage_weight * advantage).clamp(max=math.log(_LARGEST_WEIGHT)).exp()
 
     def actor_loss(self, batch: Batch, advantage: Tensor) -> Tensor:
-        return -batch.mean(self.cloning_weight(batch, advantage) * self.actor(batch.obs).log_prob(batch.action))
+        policy, degrees = self.actor(batch.obs), self.settings.degrees_of_freedom
+        loss = (
+            cloning_loss(policy, batch.action)
+            if degrees is None
+            else robust_cloning_loss(policy, batch.action, degrees)
+        )
+        return batch.mean(self.cloning_weight(batch, advantage) * loss)
 
     @tensor_only
     def update(self, batch: Batch) -> Metrics:

@@ -23,7 +23,7 @@ from canter.runs.fingerprint import single_hashes
 from canter.runs.folder import RunFolder, is_aside
 from canter.runs.log_tables import reaches_return, read_episodes, read_metrics
 from canter.runs.settings import INCIDENTAL
-from canter.studies.folder import Member, Score, members_among, read_failure, read_member, read_score
+from canter.studies.folder import ESTIMATED, Member, Score, members_among, read_failure, read_member, read_score
 
 RETURN, EVAL_RETURN = "return", "eval_return"
 _RECENT_EPISODES = 100
@@ -170,6 +170,8 @@ def _as_member(result: RunResult, member: Member, score: Score | None, failure: 
         return replace(result, status="failed", problem="Its return is not finite.")
     episodes = counted(len(score.returns), "episode") + (f" of seed {score.episode_seed}" if score.episode_seed else "")
     scoring = f"the {printable(score.policy)} policy's mean return over the same {episodes}"
+    if score.policy == ESTIMATED:
+        scoring = "an estimate from the data: the final policy's discounted return, or its held-out log-likelihood"
     result = replace(result, returns=score.returns if member.baseline else ())
     return replace(
         result, status="finished", step=score.step, score=score.mean, scoring=scoring, capped=score.capped > 0
