@@ -22,7 +22,8 @@ from tasks import TASKS
 
 QUIET = {"progress": False, "eval_every_steps": 0, "threads": 1, "preset": "none"}
 NOISY_TASKS = ("stock", "freight", "chlorine", "docking")
-TAUGHT_TASKS = ("stock", "trading", "freight", "chlorine", "docking", "kiln")
+TAUGHT_TASKS = ("stock", "battery", "freight", "chlorine", "docking", "kiln")
+REMEMBERING_TASK = "trading"  # Its rule has a memory, which default PPO lacks. It is shown beside the six.
 NOISE, LOGGED_STEPS = 0.3, 50_000  # The share of a noisy rule's actions that are random, and how many are logged.
 SCORED_AT = [1000 * each for each in (2, 5, 10, 20, 30, 40, 50, 75, 100, 125, 150, 200, 250, 300)]
 
@@ -226,8 +227,8 @@ CASES = {
     "mostly-random": mostly_random,
     **{f"noisy-{name}": functools.partial(noisy_rule, name) for name in NOISY_TASKS},
     "maze": maze,
-    **{f"taught-{name}": functools.partial(taught, name) for name in TAUGHT_TASKS},
-    **{f"cold-{name}": functools.partial(cold, name) for name in TAUGHT_TASKS},
+    **{f"taught-{name}": functools.partial(taught, name) for name in (*TAUGHT_TASKS, REMEMBERING_TASK)},
+    **{f"cold-{name}": functools.partial(cold, name) for name in (*TAUGHT_TASKS, REMEMBERING_TASK)},
     "lander": lander,
 }
 TIMED = {"d3rlpy": beside_d3rlpy, "reading": reading}

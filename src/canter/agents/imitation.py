@@ -47,4 +47,4 @@ def usual_imitation_loss(agent: "Agent", obs: Obs, action: Tensor, noise: float,
             '`inspect` give "probabilities" or "q", or write its imitation_loss(obs, action, noise, random).'
         )
     decision = agent.act(obs, random, True)
-    return (getattr(decision, "action", decision) - action).square().sum(-1)  # type: ignore[no-any-return]
+    return ((decision if isinstance(decision, Tensor) else decision.action) - action).square().sum(-1)

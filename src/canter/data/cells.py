@@ -69,7 +69,7 @@ class Cells:
         spellings, is_gap = self._spellings.where(~self._texts.isin(_GAPS)), self._texts.isin(_GAPS)
         starts_with_year = bool(spellings.dropna().str.match(r"\d{4}\D").all())
         with warnings.catch_warnings(action="ignore"):  # Of how it reads them, which is checked here.
-            ways = ({"format": "ISO8601"}, {}) if starts_with_year else ({"dayfirst": False}, {"dayfirst": True})
+            ways: Any = ({"format": "ISO8601"}, {}) if starts_with_year else ({"dayfirst": False}, {"dayfirst": True})
             read = [_seconds(pd.to_datetime(spellings, errors="coerce", utc=True, **way)) for way in ways]
         whole = [each for each in read if (is_gap | ~np.isnan(each)).all()]
         if not whole:

@@ -3,6 +3,7 @@
 import glob
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,11 @@ _CSV_OPTIONS = (
     "header = true, null_padding = true, hive_partitioning = false, "
     "sample_size = -1, auto_type_candidates = ['BIGINT', 'DOUBLE']"
 )
-_OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
+_OFFLINE: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "temp_directory": "",
+}
 _BYTES_FOR_A_CELL = 24  # At the peak of reading, or three times its size in a file.
 
 
@@ -42,7 +47,7 @@ def _read_with_duckdb(path: Path) -> pd.DataFrame:
 
     pattern = [glob.escape(str(path.absolute()))]
     try:
-        with duckdb.connect(config=dict(_OFFLINE)) as database:
+        with duckdb.connect(config=_OFFLINE) as database:
             database.execute("SET enable_progress_bar = false")
             if path.suffix.lower() in CSV:
                 check_room(str(path), 3 * path.stat().st_size)

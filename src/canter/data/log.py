@@ -60,12 +60,12 @@ class Log:
     @cached_property
     def height(self) -> int:
         """Of the columns."""
-        column = next((self.columns[name] for name in ("reward", "terminated") if name in self.columns), None)
+        column: Any = next((self.columns[name] for name in ("reward", "terminated") if name in self.columns), None)
         if column is None:
             column = self.columns[next(name for name in self.columns if role_of(name) == "action")]
             while isinstance(column, Mapping | tuple):
                 column = next(iter(column.values() if isinstance(column, Mapping) else column))
-        if not (height := len(column) if np.iterable(column) else 1):
+        if not (height := len(column) if hasattr(column, "__len__") and getattr(column, "ndim", 1) else 1):
             raise DataError("The data hold no transitions. Log at least one episode.")
         return height
 

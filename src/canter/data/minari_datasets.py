@@ -1,6 +1,7 @@
 """Reads Minari's datasets, without building the environment that one names or downloading anything."""
 
 import importlib
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -34,9 +35,9 @@ def read_folder(folder: Path) -> Log:
 
 def read_episodes(storage: Any, indices: Iterable[int]) -> Log:
     indices, pieces = list(indices), dict[str, list[Any]]()
-    ends = [end for _, end in walk(storage.observation_space) if end.shape is not None and end.dtype is not None]
+    ends: list[Any] = [end for _, end in walk(storage.observation_space) if end.shape is not None]
     total = storage.total_steps * len(indices) / max(1, storage.total_episodes)
-    check_room("The dataset", 4 * total * sum(np.prod(end.shape) * end.dtype.itemsize for end in ends))
+    check_room("The dataset", 4 * total * sum(math.prod(end.shape) * end.dtype.itemsize for end in ends))
     for episode in storage.get_episodes(indices):
         steps = len(episode["rewards"])
         columns = {"reward": episode["rewards"], "terminated": episode["terminations"], "first": np.arange(steps) == 0}

@@ -78,14 +78,9 @@ def _infer(log: Log, role: str, path: KeyPath = ()) -> Space[Any]:
         keys = keys if is_list else list(dict.fromkeys(key.partition(".")[0] for key in keys))
         members = {key: _infer(log, role, (*path, key)) for key in keys}
         is_counted = keys == list(map(str, range(len(keys))))
-        if (
-            is_table
-            and (is_list or is_counted or path)
-            and len(keys) == len(names)
-            and not set(names) & log.origin.texts.keys()
-        ):
-            if (joined := _joined(list(members.values()))) is not None:
-                return joined
+        are_numbers = is_table and len(keys) == len(names) and log.origin.texts.keys().isdisjoint(names)
+        if are_numbers and (is_list or is_counted or path) and (joined := _joined(list(members.values()))) is not None:
+            return joined
         return spaces.Tuple(members.values()) if is_counted else spaces.Dict(list(members.items()))
     column = log.find(role, path)
     example = column if isinstance(column, Mapping | tuple) else next(iter(column))
@@ -123,7 +118,7 @@ def _actions(values: Array, is_cell: bool, is_whole: bool) -> Space[Any]:
             return spaces.Discrete(int(sizes), start=int(low))
         return spaces.MultiDiscrete(sizes.astype(np.int64), start=low.astype(np.int64))
     shape = values.shape[1:] or (() if is_whole else (1,))
-    return spaces.Box(*(np.reshape(bound, shape).astype(np.float32) for bound in (low, high)), shape)
+    return spaces.Box(np.reshape(low, shape).astype(np.float32), np.reshape(high, shape).astype(np.float32), shape)
 
 
 def _joined(members: list[Space[Any]]) -> Space[Any] | None:
@@ -144,7 +139,9 @@ def _joined(members: list[Space[Any]]) -> Space[Any] | None:
 def _too_large_for_float32(log: Log, space: Space[Any]) -> tuple[str, ...]:
     def is_too_large(column: Any) -> bool:
         return (
-            isinstance(column, np.ndarray) and column.dtype in (np.float64, np.int64) and beyond_float32(column).any()
+            isinstance(column, np.ndarray)
+            and column.dtype in (np.float64, np.int64)
+            and bool(beyond_float32(column).any())
         )
 
     names = name_paths(space, "obs").items()

@@ -81,7 +81,7 @@ def _in_order(log: Log) -> tuple[Array, Array, Log]:
     """The rows by episode and then by time, and which of those is its episode's last."""
     names = [name for name in log.columns if role_of(name) == "episode"]
     keys = [log.numbers(name) for name in names]
-    episode = np.zeros(log.height)
+    episode: Array = np.zeros(log.height, np.int64)
     for key in keys:
         episode = np.unique(episode * log.height + np.unique(key, return_inverse=True)[1], return_inverse=True)[1]
     order = np.argsort(episode, kind="stable")
@@ -94,8 +94,9 @@ def _in_order(log: Log) -> tuple[Array, Array, Log]:
         is_repeat = np.append(False, (np.diff(log.numbers("time")[order]) == 0) & ~is_last[:-1])
         if is_repeat.any():
             raise DataError(
-                f"{log.origin.row(order[is_repeat.argmax()])} has the same {_heading(log, 'time')} as an earlier row of "
-                "its episode. Remove the repeat; or, if several machines were logged, add theirs to the episode's columns."
+                f"{log.origin.row(order[is_repeat.argmax()])} has the same {_heading(log, 'time')} as an earlier "
+                "row of its episode. Remove the repeat; or, if several machines were logged, add the column that "
+                "names them to those of the episode."
             )
     return order, np.append(np.diff(episode[order]) != 0, True), log
 
@@ -118,7 +119,7 @@ def _is_gap(times: Array, ends: Array) -> Array:
     if not within.any():
         return within
     is_gap: Array = within & (periods > _GAP * np.median(periods[within]))
-    return is_gap & (is_gap.sum() <= max(1, (1 - _REGULAR) * within.sum()))
+    return is_gap & bool(is_gap.sum() <= max(1, (1 - _REGULAR) * within.sum()))
 
 
 def _gaps(log: Log, order: Array, ends: Array) -> tuple[Array, Log]:

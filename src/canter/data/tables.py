@@ -110,7 +110,8 @@ def _column(table: pd.DataFrame, heading: str, origin: Origin) -> "pd.Series[Any
     places = places or [place for place, name in enumerate(names) if as_label(name) == as_label(heading)]
     if not places:
         raise DataError(
-            f"There is no column {heading!r} in {origin.name}.{suggestion(heading, names)} It has {', '.join(names):.300}."
+            f"There is no column {heading!r} in {origin.name}.{suggestion(heading, names)} "
+            f"It has {', '.join(names):.300}."
         )
     if places[1:]:
         raise DataError(f"{len(places)} columns of {origin.name} are called {heading!r}. Give them different names.")

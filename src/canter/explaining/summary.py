@@ -91,7 +91,8 @@ def _assessment(run: Evidence) -> list[tuple[str, str]]:
         logged = found.get("estimated_logged_return")
         beside = "" if logged is None else f", against {show_return(logged)} for the logged behaviour"
         rows.append(("estimate", f"{show_return(found['estimated_return'])}{beside}"))
-        how = f"Returns discounted by {found['estimate_gamma']:g}, fitted to the data (fqe). An estimate, not a measurement."
+        gamma = found["estimate_gamma"]
+        how = f"Returns discounted by {gamma:g}, fitted to the data (fqe). An estimate, not a measurement."
         rows.append(("", how))
     if "final_held_out_log_prob" in found:
         log_prob = found["final_held_out_log_prob"]

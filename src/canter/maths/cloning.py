@@ -36,7 +36,7 @@ def _divergence(log_probs: Tensor, action: Tensor, share: float) -> Tensor:
 
 
 def robust_cloning_loss(policy: Distribution, action: Tensor, degrees: float) -> Tensor:
-    """As `cloning_loss`, up to a constant, with Student's t for each Gaussian. It follows the usual action, not the mean."""
+    """As `cloning_loss`, less a constant, with Student's t for each Gaussian: it finds the usual, not the mean."""
     if isinstance(policy, Hybrid):
         count = policy.choices.log_probs.shape[-2]
         of_choices = cloning_loss(policy.choices, action[..., :count].long())

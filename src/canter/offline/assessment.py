@@ -66,7 +66,7 @@ def _distance(data: EstimatorData) -> dict[str, float]:
 
 
 def _as_logged(data: EstimatorData) -> EstimatorData | None:
-    """With the logged actions as the policy's. One estimator then judges both, and looks beyond time limits for both."""
+    """With the logged actions as the policy's. One estimator then judges both, beyond their time limits."""
     assert data.follower is not None
     is_known = (data.follower >= 0) | np.append(data.terminated, np.zeros(data.starts, bool))
     steps = is_known[: len(data)]

@@ -90,7 +90,7 @@ class RunSettings(Settings):
 
     def inapplicable(self) -> dict[str, str]:
         """The settings that the others leave without effect, and why. Changing one of them is an error."""
-        needs = {
+        needs: dict[str, tuple[Any, ...]] = {
             "late_reward": (self.late_reward, "reward_workers", "pending_episodes"),
             "init_from": (self.init_from, "changed_sensors"),
             "data": (self.data, "columns", "data_share"),
@@ -165,7 +165,7 @@ DATA = "data"
 WARM_START_SETTINGS = ("cloning_updates", "critic_warmup_share", "imitation_weight", "imitation_noise")
 
 NAMES_OR_CODE = ("eval_env", "teacher")
-"""These hold a plain name, which is stored, or else with a colon the name of code, which is never imported from a file."""
+"""These hold a plain name; or with a colon that of code, which is never imported because a stored file says so."""
 
 TEAM_SETTINGS = ("groups", "share_policy", "identity", "team_reward", "discount_per")
 """These apply only to an environment with several agents."""

@@ -43,7 +43,7 @@ class IQL(Agent):
         expectile: Annotated[float, Within(0.5, 1)] = 0.8  # From the logged actions' mean value at 0.5 to their best.
         advantage_weight: NonNegative = 1.5  # How much more a better action is cloned. 0 is plain cloning.
         normalize_advantage: bool = True  # Without it, advantage_weight is the paper's beta, per unit of reward.
-        degrees_of_freedom: Positive | None = 3.0  # Of the t that continuous actions are fitted with. None: a Gaussian.
+        degrees_of_freedom: Positive | None = 1.0  # Of the t that continuous actions are fitted with. None: a Gaussian.
         least_std: Positive = 0.05  # Of continuous actions, so that it can still explore when it goes on online.
 
     settings: Settings

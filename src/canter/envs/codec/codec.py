@@ -121,7 +121,8 @@ class Codec:
     def are_legal(self, parts: Mapping[str, Array], masks: Array) -> Array:
         """For N actions, and their masks. -> [N]."""
         choices = (parts[part.name].reshape(len(masks), -1) - part.starts for part in self.spaces.parts if part.sizes)
-        return np.asarray(np.take_along_axis(masks, np.hstack(list(choices)) + self._mask_offsets, 1).all(1))
+        places: Array = np.hstack(list(choices)) + self._mask_offsets
+        return np.asarray(np.take_along_axis(masks, places, 1).all(1))
 
     def observation(self, leaves: Mapping[str, Array], index: int, mask: Array | None) -> Any:
         """Row `index` of the leaves as a new observation, which lacks the keys that were dropped."""

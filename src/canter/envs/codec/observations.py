@@ -64,8 +64,9 @@ class ObsField:
         """A new array in the leaf's dtype, or an error that says what is wrong with the value."""
         leaf = self.leaf
         if self.labels and isinstance(value, str):
-            if (value := self.numbers_of_labels.get(as_label(text := value))) is None:
-                raise EnvError(f"{self.label} is {text!r}, which was never logged. Give one of {list(self.labels)}.")
+            if as_label(value) not in self.numbers_of_labels:
+                raise EnvError(f"{self.label} is {value!r}, which was never logged. Give one of {list(self.labels)}.")
+            value = self.numbers_of_labels[as_label(value)]
         array = as_numbers(value, self.label)
         if array.shape != leaf.shape:
             raise EnvError(

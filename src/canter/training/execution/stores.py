@@ -27,7 +27,7 @@ class Stores:
     def replay(self, needs: ReplayNeeds, generator: np.random.Generator, pipeline: Pipeline) -> Replay:
         storage, exponent = self.storage, needs.priority_exponent
         shared: dict[str, Any] = {"n_step": needs.window, "burn_in": self._burn_in(needs.burn_in)}
-        own = shared | {"newest": needs.newest, "episodes": needs.episodes, "pipeline": pipeline}
+        own: dict[str, Any] = shared | {"newest": needs.newest, "episodes": needs.episodes, "pipeline": pipeline}
         own["priorities"] = Priorities(storage.capacity, exponent, needs.priority_offset) if exponent else None
         if self.data is None or self.data.storage is storage:
             return Replay(storage, self.spec, generator, **own)
