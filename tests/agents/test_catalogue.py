@@ -10,7 +10,7 @@ import pytest
 
 import canter
 from canter.agents.presets import presets_of
-from canter.agents.registry import ALGORITHMS
+from canter.agents.registry import ALGORITHMS, OFFLINE
 from canter.envs.families import FAMILIES
 from canter.envs.probes import ConstantReward, Rescaled
 from canter.runs.config import resolve_config
@@ -33,13 +33,13 @@ def test_an_entry_agrees_with_its_class(name):
 
 def test_every_file_of_presets_belongs_to_an_algorithm():
     files = (file.name for file in resources.files("canter.agents.presets").iterdir())
-    assert {name.removesuffix(".toml") for name in files if name.endswith(".toml")} == ALGORITHMS.keys()
+    assert {name.removesuffix(".toml") for name in files if name.endswith(".toml")} == ALGORITHMS.keys() - set(OFFLINE)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_preset_is_valid_and_says_nothing_without_effect(name):
     for preset, values in presets_of(name).items():
-        config = resolve_config(name, None, {"preset": preset})
+        config = resolve_config(name, None, {"preset": preset}, has_own_source=True)
         assert values.keys() <= config.values().keys(), preset
         inherited = IDLE_BUT_INHERITED.get(name, set())
         assert values.keys() & config.agent.inapplicable().keys() <= inherited, preset
@@ -60,7 +60,7 @@ def test_a_table_inherited_for_one_task_does_not_hide_the_papers_own_for_its_fam
 
 
 def test_rainbow_has_its_published_rate_and_steps_on_atari():
-    settings = resolve_config("rainbow", None, {"preset": "atari"}).agent
+    settings = resolve_config("rainbow", None, {"preset": "atari"}, has_own_source=True).agent
     assert (settings.lr.start, settings.n_step) == (6.25e-5, 3)
 
 
@@ -137,8 +137,8 @@ def test_flash_sac_gets_that_warning_too():
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {"q-learning", "naive-q"}))
-def test_each_deep_algorithm_has_presets_for_the_families_that_its_actions_suit(name):
+@pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {"q-learning", "naive-q", *OFFLINE}))
+def test_each_deep_online_algorithm_has_presets_for_the_families_that_its_actions_suit(name):
     suited = {"discrete": {"atari", "minatar"}, "continuous": {"mujoco", "dm-control", "dm-control-pixels"}}
     takes, presets = ALGORITHMS[name].takes, presets_of(name)
     assert suited.get(takes, suited["discrete"] | suited["continuous"]) <= presets.keys()

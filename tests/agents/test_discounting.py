@@ -202,5 +202,5 @@ def test_a_horizon_that_the_critic_lacks_is_refused():
 
 @pytest.mark.parametrize("preset", ["none", *presets_of("ppo-fhtd")])
 def test_no_preset_lets_the_fixed_horizon_advantage_discount_or_look_further(preset):
-    settings = resolve_config("ppo-fhtd", None, {"preset": preset}).agent
+    settings = resolve_config("ppo-fhtd", None, {"preset": preset}, has_own_source=True).agent
     assert (settings.gamma, settings.gae_lambda) == (1, 0)

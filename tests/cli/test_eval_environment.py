@@ -125,4 +125,4 @@ def test_a_stable_baselines_model_is_recognised(canter, line):
     with zipfile.ZipFile("logs/model.zip", "w") as archive:
         for name in ("data", "policy.pth", "_stable_baselines3_version"):
             archive.writestr(name, "never read")
-    assert all(words in canter(line).err for words in ("Stable-Baselines3", "model.predict"))
+    assert all(words in canter(line).err for words in ("Stable-Baselines3", "canter.evaluate", "teacher=model"))

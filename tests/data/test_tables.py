@@ -77,6 +77,11 @@ AS_SAVED = {
     "title": lambda: saved("Line 3\n\n" + csv()),
     "padded-title": lambda: saved("Line 3;;;;;;\n;;;;;;\n" + csv(sep=";", decimal=",") + ";;;;;;\n"),
     "empty-rows": lambda: saved(csv().replace("\n", "\n\n", 9) + ",,,,,,\n\n"),
+    "line-of-spaces": lambda: saved(csv().replace("\n", "\n  \n", 3)),
+    "mixed-line-ends": lambda: saved(csv().replace("\n", "\r\n", 9)),
+    "note-in-the-margin": lambda: saved(
+        csv().replace("\n", ",\n", 4).replace(",\n", ",checked\n", 3).replace("checked", "", 1)
+    ),
     "newest-first": lambda: saved(csv(plant.table()[::-1])),
     "workbook": workbook,
     "workbook-with-title": lambda: workbook(startrow=2),
@@ -112,6 +117,7 @@ REFUSED = {
     "repeat": (lambda: changed(7, "when", plant.table()["when"][6]), {}, r"Row 9 of logs.csv has the same when"),
     "thousands": (lambda: saved(csv(THOUSANDS)), {}, r"'1,001' in price.*decimals or thousands"),
     "day-or-month": (lambda: saved(csv(DAILY)), {}, r"either the day or the month"),
+    "stray-comma": (lambda: saved(csv() + "9,2024-05-01,2,1,5,eco,3,4\n"), {}, r"Row 32 .* more cells than the header"),
     "typo": (plant.table, {"reward": "proffit"}, r"no column 'proffit'.*Did you mean 'profit'"),
     "role": (plant.table, {"rewards": "profit"}, r"Did you mean 'reward'"),
     "done": (lambda: plant.table().assign(Done=0), {}, r"'Done' does not say how.*'terminated'.*'truncated'"),

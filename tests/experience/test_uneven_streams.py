@@ -76,7 +76,7 @@ def test_the_reward_scale_discounts_by_the_steps_that_elapsed():
     for row, elapsed in enumerate((1, 3), 1):
         feeder.put(0, row, reward=8.0, elapsed=elapsed)
         feeder.storage.append_all()
-    config = resolve_config(Idle, None, {"gamma": GAMMA, "warmup_steps": 0})
+    config = resolve_config(Idle, None, {"gamma": GAMMA, "warmup_steps": 0}, has_own_source=True)
     agent = Idle(Spaces(leaves=(), parts=()), config.agent)
     list(Updater(agent, feeder.storage, 1, config, "cpu", uneven=True).learn(1))
     assert agent.reward_scale.peak == 8 + 8 / 8

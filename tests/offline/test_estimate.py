@@ -174,7 +174,7 @@ def test_columns_as_people_keep_them_give_one_result(cart):
         ("obs", lambda column: [*column[1:], [0]], "rows of one shape"),
         ("action", lambda column: column + 1, "has 2 in action"),
         ("action", lambda column: column / 2, "has 0.5 in action"),
-        ("reward", lambda column: np.append(column[1:], np.nan), "reward holds NaN at"),
+        ("reward", lambda column: np.append(column[1:], np.nan), r"Row \d+ of the data has no number .* in reward"),
         ("reward", lambda column: column[:0], "no transitions"),
         ("terminated", lambda column: 2 * column, "true or false"),
         ("terminated", np.zeros_like, "neither begins an episode nor follows"),

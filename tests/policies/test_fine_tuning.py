@@ -18,7 +18,7 @@ ROWS = np.random.default_rng(0).uniform(-5, 5, (20, 3)).astype(np.float32)
 def started_from(run, obs, action, **changes):
     codec = Codec.from_spaces(obs, action, EnvOptions(), masked=False)
     settings = type(run.agent.given_settings)(**run.agent.given_settings.as_dict() | changes)
-    init_from(agent := build_agent(type(run.agent), codec.spaces, settings, seed=9), str(run.path))
+    init_from(agent := build_agent(type(run.agent), codec.spaces, settings, seed=9), codec, str(run.path))
     return canter.Policy(agent, codec)
 
 

@@ -106,7 +106,7 @@ def test_a_value_that_the_settings_fill_in_is_not_said_to_be_kept(double, said):
 @pytest.mark.parametrize("algorithm", ["dqn", "td3"])
 def test_an_agent_that_always_acts_at_random_learns_from_single_steps_unless_told_otherwise(algorithm):
     def n_step(stored=None, **given):
-        return resolve_config(algorithm, None, given, stored=stored or {}).agent.longest_n_step
+        return resolve_config(algorithm, None, given, stored=stored or {}, has_own_source=True).agent.longest_n_step
 
     always = {"random_steps": "all"}
     assert n_step(**always) == n_step(always) == 1 < n_step()

@@ -119,6 +119,7 @@ def test_ppo_starts_as_good_as_the_rule_and_stays_so(given):
     )
     assert run.metrics["eval_return"].min() > 180
     assert run.episodes["return"].min() > 100
+    assert "below its teacher" not in run.summary
     assert ("teacher       200.0" if given == "teacher" else "at the start  200.0") in run.summary
     assert given == "data" or set(run.metrics["teacher_return"].dropna()) == {200}
 
@@ -233,3 +234,8 @@ class Blind(PPO):
 def test_an_agent_that_does_not_show_its_choice_is_told_what_to_write():
     with pytest.raises(CanterError, match="write its imitation_loss"):
         quick.train(algorithm=Blind, teacher=balance)
+
+
+def test_falling_short_of_a_teacher_that_remembers_is_a_finding():
+    run = canter.train("ppo", Recall, teacher=Remembering, steps=600, eval_episodes=40, progress=False)
+    assert 'memory="gru"' in {each.name: each.remedy for each in run.findings}["below its teacher"]

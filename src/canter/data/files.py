@@ -16,8 +16,9 @@ READ_ERRORS = (OSError, ValueError, TypeError, LookupError, AttributeError, Asse
 CSV, PARQUET, EXCEL = (".csv", ".tsv", ".txt"), (".parquet", ".pq"), (".xlsx", ".xlsm", ".xls", ".ods")
 
 # Dates stay text, since DuckDB would take 01/02/2024 one way without saying so. Every row has a say in the types.
+# Strict reading would refuse a log that both Windows and Linux have appended to.
 _CSV_OPTIONS = (
-    "header = true, null_padding = true, hive_partitioning = false, "
+    "header = true, null_padding = true, strict_mode = false, hive_partitioning = false, "
     "sample_size = -1, auto_type_candidates = ['BIGINT', 'DOUBLE']"
 )
 _OFFLINE: dict[str, Any] = {
@@ -58,8 +59,7 @@ def _read_with_duckdb(path: Path) -> pd.DataFrame:
     except duckdb.Error as error:
         found = " ".join(str(error).splitlines()[:2])
         raise FormatError(
-            f"{path} cannot be read as a table ({found:.300}). Save it again as Parquet, as .xlsx, or as CSV in UTF-8 "
-            "with one kind of line ending."
+            f"{path} cannot be read as a table ({found:.300}). Save it again as Parquet, as .xlsx, or as CSV in UTF-8."
         ) from None
 
 

@@ -36,6 +36,7 @@ class Origin:
     headings: Mapping[str, str] = field(default_factory=dict)  # The user's name for each of the log's columns.
     texts: Mapping[str, Text] = field(default_factory=dict)
     vectors: tuple[str, ...] = ()  # The roles that were given as a list of columns, and not by key.
+    unused: tuple[str, ...] = ()  # The user's columns that have no role.
 
     def row(self, place: int) -> str:
         return f"Row {place if self.numbers is None else self.numbers[place]:,} of {self.name}"
@@ -73,11 +74,11 @@ class Log:
         return any(role_of(name) == role for name in self.columns)
 
     def require_roles(self, *roles: str) -> None:
-        given = sorted(set(map(role_of, self.columns)))
-        for role in (each for each in roles if each not in given):
+        unused = self.origin.unused
+        for role in (each for each in roles if not self.has(each)):
             raise DataError(
-                f"The data have no column {role!r}, only {', '.join(given) or 'none at all'}."
-                f"{suggestion(role, set(given) - set(roles))} Say which of yours it is, as columns={{{role!r}: ...}}."
+                f"The data have no column {role!r}.{suggestion(role, unused)} Say which of yours it is, as "
+                f"columns={{{role!r}: ...}}. Those without a role are {', '.join(unused) or 'none':.300}."
             )
 
     def only(self, chosen: Array) -> Self:

@@ -81,7 +81,7 @@ def _log_of_arrays(arrays: Mapping[str, Any], roles: Mapping[str, Any]) -> Log:
     for role, read in (("episode", Cells.identities), ("time", Cells.times)):
         columns |= {role: read(Cells(pd.Series(columns[role]), role, Origin()))} if role in columns else {}
     all_terminate = ending if isinstance(ending := roles.get("terminated"), bool) else None
-    return with_steps(Log(columns, notes=(f"not used: {', '.join(unused)}",) * bool(unused)), unused, all_terminate)
+    return with_steps(Log(columns, origin=Origin(unused=tuple(unused))), all_terminate)
 
 
 def _is_plain(column: Any) -> bool:

@@ -1,6 +1,5 @@
 """Finds a log's transitions: the order of its rows, each one's successor, and how each episode ended."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -18,17 +17,14 @@ _UNSAID_ENDINGS = ("done", "dones")
 _GAP, _REGULAR = 1.5, 0.9  # A gap is this many usual periods, in a log where this share of the periods are usual.
 
 
-def with_steps(log: Log, unused: Iterable[str], all_terminate: bool | None = None) -> Log:
-    """`unused` are the columns that have no role. With `all_terminate`, each episode's last row ends its task.
+def with_steps(log: Log, all_terminate: bool | None = None) -> Log:
+    """With `all_terminate`, each episode's last row ends its task.
 
     The column `time` is a list, with each way to read it.
     """
-    unused = list(unused)
-    for role in (each for each in ("obs", "action") if not log.has(each)):
-        raise DataError(
-            f"The data have no column {role!r}.{suggestion(role, unused)} Say which of yours it is, as "
-            f"columns={{{role!r}: [...]}}. Those without a role are {', '.join(unused) or 'none':.300}."
-        )
+    log.require_roles("obs", "action")
+    if unused := log.origin.unused:
+        log = replace(log, notes=(*log.notes, f"not used: {', '.join(unused):.300}"))
     if all_terminate is None and not log.has("terminated"):
         _ask_about_endings(log, unused)
     if log.has("next_obs") and not (log.has("episode") or log.has("time")):
@@ -61,7 +57,7 @@ def with_steps(log: Log, unused: Iterable[str], all_terminate: bool | None = Non
     )
 
 
-def _ask_about_endings(log: Log, unused: list[str]) -> None:
+def _ask_about_endings(log: Log, unused: tuple[str, ...]) -> None:
     """Taken for a termination, a time limit would teach that the future is worth nothing."""
     for name in unused:
         if as_label(name) in _UNSAID_ENDINGS and not log.has("truncated"):

@@ -1,5 +1,6 @@
 """Gives a table's own columns their roles, so that it is a log."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,11 +10,13 @@ import pandas as pd
 
 from canter.core.errors import DataError, SettingError, suggestion
 from canter.data.cells import Cells
+from canter.data.files import CSV
 from canter.data.log import Log, Origin, Text, role_of
 from canter.data.steps import ROLES, with_steps
 from canter.envs.codec.observations import as_label
 
 _LONGEST_TITLE = 30  # Rows.
+_NO_HEADING = r"column\d+|nan|None|<NA>"  # As DuckDB names one, and as an empty cell below a title reads.
 _LONE_ROLES = ("reward", "terminated", "truncated", "first", "time")
 
 
@@ -25,11 +28,13 @@ def log_of_table(table: pd.DataFrame, roles: Mapping[str, Any], file: str | None
     categories = _categories(roles.pop("categories", {}))
     all_terminate = roles.pop("terminated") if isinstance(roles.get("terminated"), bool) else None
     table = _below_title(table, roles) if file else table
-    is_filled = table.notna().any(axis=1)
+    is_filled = _is_filled(table)
     numbers = (table.index.to_numpy() if file else np.arange(len(table)))[is_filled]
     table, origin = table if is_filled.all() else table[is_filled], Origin(file or "the data", numbers)
     if table.empty:
         raise DataError(f"There are no rows in {origin.name}. Log at least one episode.")
+    if file and file.lower().endswith(CSV):
+        _check_no_overflow(table, origin)
 
     headings = {name: heading for role, given in roles.items() for name, heading in _headings(role, given, table)}
     taken = set(map(as_label, headings.values()))
@@ -56,9 +61,9 @@ def log_of_table(table: pd.DataFrame, roles: Mapping[str, Any], file: str | None
             texts |= {name: text} if text else {}
     vectors = tuple(role for role, given in roles.items() if not isinstance(given, Mapping))
     notes = [f"dropped: {(~is_filled).sum():,} empty rows"] * (not is_filled.all())
-    notes += [f"not used: {', '.join(unused):.300}"] * bool(unused)
-    log = Log(columns, origin=replace(origin, headings=headings, texts=texts, vectors=vectors), notes=tuple(notes))
-    return with_steps(log, unused, all_terminate)
+    origin = replace(origin, headings=headings, texts=texts, vectors=vectors, unused=tuple(unused))
+    log = Log(columns, origin=origin, notes=tuple(notes))
+    return with_steps(log, all_terminate)
 
 
 def _headings(role: str, given: Any, table: pd.DataFrame) -> Iterator[tuple[str, str]]:
@@ -102,6 +107,25 @@ def _below_title(table: pd.DataFrame, roles: Mapping[str, Any]) -> pd.DataFrame:
         if is_header(header := table.iloc[place]):
             return table.iloc[place + 1 :].set_axis(list(map(str, header)), axis=1).infer_objects()
     return table
+
+
+def _is_filled(table: pd.DataFrame) -> "pd.Series[bool]":
+    """A line of spaces is read as a first cell, with no others."""
+    is_filled = table.notna().iloc[:, 1:].any(axis=1)
+    first = table.iloc[:, :1][~is_filled].astype("string").fillna("")
+    is_filled[~is_filled] = first.map(str.strip).astype(bool).any(axis=1)
+    return is_filled
+
+
+def _check_no_overflow(table: pd.DataFrame, origin: Origin) -> None:
+    """A stray separator moves the rest of its row along, and the last number under no heading."""
+    if re.fullmatch(_NO_HEADING, str(table.columns[-1])) and (is_over := table.iloc[:, -1].notna()).any():
+        cell = table.iloc[place := int(is_over.argmax()), -1]
+        if not is_over.all() and re.fullmatch(r"[-+\d.,eE ]+", str(cell)):
+            raise DataError(
+                f"{origin.row(place)} has more cells than the header, and ends in {cell}. Look for a stray separator "
+                "in it, such as a decimal comma; or give that last column a heading."
+            )
 
 
 def _column(table: pd.DataFrame, heading: str, origin: Origin) -> "pd.Series[Any]":

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Self
-
-from gymnasium import Space
+from typing import TYPE_CHECKING, Any, Self
 
 from canter.core.errors import SettingError
+
+if TYPE_CHECKING:
+    from gymnasium import Space
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +22,12 @@ class Dataset:
     source: Any = field(repr=False)
     columns: Mapping[str, Any] | None = None
     _: KW_ONLY
-    observation_space: Space[Any] | None = None
-    action_space: Space[Any] | None = None
+    observation_space: "Space[Any] | None" = None
+    action_space: "Space[Any] | None" = None
 
     def __post_init__(self) -> None:
+        from gymnasium import Space  # The command line's help names this class, and must stay quick.
+
         if not isinstance(self.columns, Mapping | None):
             raise SettingError(f'columns must be a dict such as {{"obs": ["level"], ...}}, not {self.columns!r:.60}.')
         for name in ("observation_space", "action_space"):

@@ -132,6 +132,7 @@ def find(run: Evidence) -> list[Finding]:
         collapsed,
         _greedy_is_worse(run) or _poor_on_held_out(run),
         no_better,
+        _below_teacher(run),
     ]
     return list(filter(None, [*faults, None if collapsed or ends_early else _still_improving(run)]))
 
@@ -303,6 +304,19 @@ def _greedy_is_worse(run: Evidence) -> Finding | None:
 
 def _falls_short(score: float, other: float, random: float) -> bool:
     return other - score > abs(other - random) / 3
+
+
+def _below_teacher(run: Evidence) -> Finding | None:
+    final, random, teacher = run.final, run.random, run.teacher
+    if not (final and random and teacher and _falls_short(final.mean, teacher.mean, random.mean)):
+        return None
+    if not _beats(teacher.returns, final.returns):
+        return None
+    return Finding(
+        "below its teacher",
+        f"it earns {show_return(final.mean)} and its teacher {show_return(teacher.mean)}, on the same episodes",
+        f"Try more `steps`, so that it sees more of the teacher.{_advice_on_memory(run)}",
+    )
 
 
 def _poor_on_held_out(run: Evidence) -> Finding | None:
