@@ -70,6 +70,7 @@ AS_SAVED = {
     "plain": lambda: saved(csv()),
     "german": lambda: saved(csv(sep=";", decimal=",", date_format="%d.%m.%Y %H:%M", lineterminator="\r\n")),
     "american": lambda: saved(csv(date_format="%m/%d/%Y %I:%M %p")),
+    "short-years": lambda: saved(csv(date_format="%d/%m/%y %H:%M")),
     "month-names": lambda: saved(csv(date_format="%d-%b-%y %H:%M:%S", sep="\t")),
     "byte-order-mark": lambda: saved("\ufeff" + csv()),
     "upper-case": lambda: saved(csv().upper()),
@@ -118,6 +119,20 @@ REFUSED = {
     "thousands": (lambda: saved(csv(THOUSANDS)), {}, r"'1,001' in price.*decimals or thousands"),
     "day-or-month": (lambda: saved(csv(DAILY)), {}, r"either the day or the month"),
     "stray-comma": (lambda: saved(csv() + "9,2024-05-01,2,1,5,eco,3,4\n"), {}, r"Row 32 .* more cells than the header"),
+    "points-among-commas": (
+        lambda: saved(csv(THOUSANDS.assign(price="1.020"), sep=";", decimal=",")),
+        {},
+        r"the points in price may mark decimals or thousands",
+    ),
+    "year-or-day": (
+        lambda: saved(csv(plant.table(2, 24).assign(day=0), date_format="%y-%m-%d %H:%M")),
+        {},
+        r"or the year",
+    ),
+    "typo-below-title": (lambda: workbook(startrow=2), {"action": "powr"}, r"Did you mean 'power'"),
+    "done-beside-truncated": (lambda: plant.table().assign(done=0, truncated=0), {}, r"'done' does not say how"),
+    "terminal": (lambda: plant.table().assign(terminal=0), {}, r"'terminal' does not say how"),
+    "mask-of-texts": (lambda: plant.table().assign(a=1, b=1), {"action": "mode", "mask": ["a", "b"]}, r"mask's order"),
     "typo": (plant.table, {"reward": "proffit"}, r"no column 'proffit'.*Did you mean 'profit'"),
     "role": (plant.table, {"rewards": "profit"}, r"Did you mean 'reward'"),
     "done": (lambda: plant.table().assign(Done=0), {}, r"'Done' does not say how.*'terminated'.*'truncated'"),
@@ -142,6 +157,58 @@ def test_an_action_outside_its_bounds_or_its_mask_is_named():
     table = plant.table().assign(power=np.arange(30) % 2, off=1, on=np.arange(30) != 11)
     with pytest.raises(CanterError, match=r"Row 11 of the data has 1 in power.*mask forbids"):
         stored(table, COLUMNS | {"mask": ["off", "on"]})
+
+
+def steps_of(roles=None, **columns):
+    """Each transition's observation and successor, and whether it terminated."""
+    log = read_log(pd.DataFrame(columns), roles)
+    successors = np.where(log.terminated, -1, log.numbers("next_obs"))
+    return list(zip(log.numbers("obs").tolist(), successors.tolist(), strict=True))
+
+
+@pytest.mark.parametrize("ending", ["column", "all", "first"])
+def test_a_row_with_only_the_final_observation_terminates_the_step_before_it(ending):
+    filled, marks = (
+        [1, 1, np.nan] * 2,
+        {"first": [1, 0, 0] * 2} if ending == "first" else {"episode": [0, 0, 0, 1, 1, 1]},
+    )
+    marks |= {"terminated": [0, 0, 1] * 2} if ending == "column" else {}
+    roles = None if ending == "column" else {"terminated": True}
+    assert steps_of(roles, obs=range(6), action=filled, reward=filled, **marks) == [(0, 1), (1, -1), (3, 4), (4, -1)]
+
+
+def test_done_beside_truncated_terminates_only_where_that_is_false():
+    flags = {"done": [0, 0, 1, 0, 1], "truncated": [0, 0, 1, 0, 0]}
+    found = steps_of({"terminated": "done"}, obs=range(5), action=1, reward=1, **flags)
+    assert found == [(0, 1), (1, 2), (3, 4), (4, -1)]
+
+
+def test_transitions_that_all_terminate_need_their_episodes():
+    rows = {"obs": range(4), "next_obs": range(1, 5), "action": 1, "reward": 1}
+    assert steps_of({"terminated": True}, first=[1, 0, 1, 0], **rows) == [(0, 1), (1, -1), (2, 3), (3, -1)]
+    with pytest.raises(CanterError, match="nothing says where one ends"):
+        steps_of({"terminated": True}, **rows)
+
+
+def test_episodes_may_take_turns_but_a_name_that_returns_is_asked_about():
+    rows = {"obs": range(6), "action": 1, "reward": 1}
+    assert steps_of(episode=["a", "b"] * 3, **rows) == [(0, 2), (2, 4), (1, 3), (3, 5)]
+    with pytest.raises(CanterError, match="Row 4 of the data returns to an episode"):
+        steps_of(episode=["Mon", "Mon", "Tue", "Tue", "Mon", "Mon"], **rows)
+
+
+def test_a_log_of_working_hours_is_cut_each_night():
+    hours = (24 * np.arange(9)[:, None] + np.arange(5)).ravel()
+    with pytest.warns(CanterWarning, match="7 other gaps"):
+        found = steps_of(obs=hours, time=hours, action=1, reward=1)
+    assert [after - before for before, after in found] == [1] * 36
+
+
+def test_yes_and_no_are_categories_unless_they_are_flags():
+    table = plant.table().assign(mode=["yes", "no"] * 15, terminated=["no", "no", "no", "no", "yes"] * 6)
+    run = plant.train(table, columns=COLUMNS | {"obs": ["price", "mode"], "action": "mode"})
+    assert run.policy(table.iloc[0]) in ("yes", "no")
+    assert read_log(table, COLUMNS).terminated.sum() == 6
 
 
 def test_a_gap_in_time_cuts_its_episode():

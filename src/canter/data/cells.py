@@ -13,7 +13,8 @@ from canter.data.log import Origin, Text
 from canter.envs.codec.observations import FLOAT32_MAX, as_label, beyond_float32
 
 MOST_CATEGORIES = 256
-_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_TRUTH = {"true": 1.0, "false": 0.0}
+_FLAGS = _TRUTH | {"yes": 1.0, "no": 0.0}
 _GAPS = ("", "nan", "n/a", "#n/a", "null")
 _THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
 
@@ -23,13 +24,14 @@ class Cells:
 
     def __init__(self, column: "pd.Series[Any]", heading: str, origin: Origin) -> None:
         self._column, self._heading, self._origin = column, heading, origin
+        self.decimal_mark = "." * (column.dtype.kind == "f")  # That of its numbers, once they are read.
         self.is_text = column.dtype.kind == "O" and not any(map(_is_nested, column.dropna().head(1)))
         if self.is_text:
             self._codes, found = pd.factorize(column)
             self._spellings = pd.Series(np.asarray(found, object), dtype=object).astype(str).str.strip()
             self._texts = self._spellings.str.replace("\N{MINUS SIGN}", "-").str.casefold()
 
-    def values(self, categories: Sequence[Any] | None = None) -> tuple[Any, Text | None]:
+    def values(self, categories: Sequence[Any] | None = None, is_flag: bool = False) -> tuple[Any, Text | None]:
         """Numbers, with NaN for a gap; and for text, its labels. Nested cells are left as they are."""
         if not self.is_text:
             is_plain = isinstance(self._column.dtype, np.dtype)
@@ -37,6 +39,9 @@ class Cells:
             if values.dtype.kind in "mM":
                 self._refuse(0, "Only the roles episode and time take dates. Make a number of it, such as the hour.")
             return _compact(values), None
+        truth = _FLAGS if is_flag else _TRUTH
+        if categories is None and self._texts.isin([*truth, *_GAPS]).all():
+            return _compact(self._spread(self._texts.map(truth))), None
         if categories is None and (numbers := self._numbers()) is not None:
             return _compact(numbers), None
         spelled = {as_label(each): each for each in self._spellings[~self._texts.isin(_GAPS)].sort_values()}
@@ -61,15 +66,14 @@ class Cells:
         return np.where(codes < 0, np.nan, codes)
 
     def times(self) -> list[Array]:
-        """Each way to read it. Dates are in seconds, and have two if either the day or the month may come first."""
+        """Each way to read it. Dates are in seconds, and have several if the order of their parts is open."""
         if not self.is_text:
             return [_seconds(self._column) if self._column.dtype.kind in "mM" else self.values_in_full()]
         if (numbers := self._numbers(leniently=True)) is not None:
             return [numbers]
         spellings, is_gap = self._spellings.where(~self._texts.isin(_GAPS)), self._texts.isin(_GAPS)
-        starts_with_year = bool(spellings.dropna().str.match(r"\d{4}\D").all())
         with warnings.catch_warnings(action="ignore"):  # Of how it reads them, which is checked here.
-            ways: Any = ({"format": "ISO8601"}, {}) if starts_with_year else ({"dayfirst": False}, {"dayfirst": True})
+            ways = _ways_to_read(spellings.dropna())
             read = [_seconds(pd.to_datetime(spellings, errors="coerce", utc=True, **way)) for way in ways]
         whole = [each for each in read if (is_gap | ~np.isnan(each)).all()]
         if not whole:
@@ -83,8 +87,6 @@ class Cells:
     def _numbers(self, leniently: bool = False) -> Array | None:
         """None for text that is no numbers. Unless `leniently`, text among numbers is taken for a fault."""
         texts, is_gap = self._texts, self._texts.isin(_GAPS)
-        if (is_gap | texts.isin(_TRUTH)).all():
-            return self._spread(texts.map(_TRUTH))
         numbers = _parsed(texts.str.replace(",", ".", regex=False))
         is_fine = is_gap | numbers.notna()
         if not is_fine.all() and (leniently or self._spread(numbers.notna()).mean() < 0.5):
@@ -93,10 +95,9 @@ class Cells:
                 self._require(is_fine | ~is_number, "Write plain numbers, without separators of thousands or units.")
             return None
         self._require(is_fine, "The rest of that column are numbers. Mend the cell, or list the column's `categories`.")
-        has_comma = texts.str.contains(",", regex=False)
-        if has_comma.any() and (
-            texts.str.contains(".", regex=False).any() or texts[has_comma].str.fullmatch(_THOUSANDS).all()
-        ):
+        has_comma, has_point = (texts.str.contains(mark, regex=False) for mark in ",.")
+        self.decimal_mark = "," if has_comma.any() else "." * bool(has_point.any())
+        if has_comma.any() and (has_point.any() or texts[has_comma].str.fullmatch(_THOUSANDS).all()):
             self._require(
                 ~has_comma, "Its comma may mark decimals or thousands. Save the numbers with a decimal point."
             )
@@ -114,6 +115,16 @@ class Cells:
         raise DataError(
             f"{self._origin.row(place)} has {str(self._column.iloc[place])!r:.60} in {self._heading}. {remedy}"
         )
+
+
+def _ways_to_read(dates: "pd.Series[Any]") -> list[dict[str, Any]]:
+    """As keywords of pandas, which would swap the day and the month of any one date that does not fit the others."""
+    if dates.str.match(r"\d{4}\D").all():
+        return [{"format": "ISO8601"}, {}]
+    may_be_month = ~(dates.str.extract(r"^(\d\d?)[-./](\d\d?)[-./]").astype(float) > 12).any()
+    ways: list[dict[str, Any]] = [{"dayfirst": bool(place)} for place in (0, 1) if may_be_month[place]]
+    may_start_with_year = may_be_month[1] and dates.str.match(r"\d\d-\d\d-\d\d\b").all()
+    return ways + [{"yearfirst": True}] * bool(may_start_with_year) or [{"format": "ISO8601"}]
 
 
 def _is_nested(cell: Any) -> bool:

@@ -66,7 +66,7 @@ class Log:
             column = self.columns[next(name for name in self.columns if role_of(name) == "action")]
             while isinstance(column, Mapping | tuple):
                 column = next(iter(column.values() if isinstance(column, Mapping) else column))
-        if not (height := len(column) if hasattr(column, "__len__") and getattr(column, "ndim", 1) else 1):
+        if not (height := len(column) if hasattr(column, "__len__") and getattr(column, "ndim", 1) > 0 else 1):
             raise DataError("The data hold no transitions. Log at least one episode.")
         return height
 

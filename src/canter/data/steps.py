@@ -14,7 +14,9 @@ ROLES = (
     *("next_obs", "first", "mask", "next_mask", "info"),
 )
 _UNSAID_ENDINGS = ("done", "dones")
-_GAP, _REGULAR = 1.5, 0.9  # A gap is this many usual periods, in a log where this share of the periods are usual.
+_ENDINGS = (*_UNSAID_ENDINGS, "is_done", "terminal", "terminals", "is_terminal", "terminations")
+_GAP = 1.5  # Usual periods.
+_FEW_GAPS, _MOSTLY_USUAL = 0.1, 0.7  # Either share of the periods shows that a log is regular.
 
 
 def with_steps(log: Log, all_terminate: bool | None = None) -> Log:
@@ -27,14 +29,26 @@ def with_steps(log: Log, all_terminate: bool | None = None) -> Log:
         log = replace(log, notes=(*log.notes, f"not used: {', '.join(unused):.300}"))
     if all_terminate is None and not log.has("terminated"):
         _ask_about_endings(log, unused)
-    if log.has("next_obs") and not (log.has("episode") or log.has("time")):
+    if log.has("next_obs") and all_terminate and not (log.has("episode") or log.has("first")):
+        raise DataError(
+            "Every episode is said to terminate, but nothing says where one ends. Name an `episode` column; or, as "
+            "`terminated`, the column that marks those rows."
+        )
+    if log.has("next_obs") and not (log.has("episode") or log.has("time") or all_terminate):
         return replace(log, columns={"terminated": np.zeros(log.height, bool), **log.columns})
 
     order, is_last, log = _in_order(log)
-    terminated, truncated, first = (_flags(log, name, order, is_last) for name in ("terminated", "truncated", "first"))
-    terminated |= is_last & bool(all_terminate)
-    is_gap, log = _gaps(log, order, is_last | terminated | truncated)
-    ends = is_last | is_gap | terminated | truncated | np.append(first[1:], False)
+    terminated, truncated, first = (_flags(log, name, order) for name in ("terminated", "truncated", "first"))
+    if as_label(_heading(log, "terminated")) in _UNSAID_ENDINGS:  # Beside `truncated`, it marks endings of both kinds.
+        terminated &= ~truncated
+    ends = is_last | np.append(first[1:], False)
+    terminated |= ends & bool(all_terminate)
+    ends |= terminated | truncated
+    # A row with only the final observation says how the step before it ended.
+    is_final = terminated & ~_has_action(log)[order] & (not log.has("next_obs"))
+    terminated = (terminated & ~is_final) | (np.append(is_final[1:], False) & ~ends)
+    is_gap, log = _gaps(log, order, ends | terminated)
+    ends |= is_gap | terminated
     starts, cut = np.append(True, ends[:-1]), ends & ~terminated
     _doubt_terminations(log, starts, terminated)
     if not log.has("reward"):  # Cloning has no use for a successor.
@@ -48,8 +62,8 @@ def with_steps(log: Log, all_terminate: bool | None = None) -> Log:
         )
     if all_terminate is None and not log.has("terminated") and log.has("reward"):
         _check_rewards_are_kept(log, order[cut])
-    if cut.any():
-        dropped = f"dropped: the last action of {cut.sum():,} episodes that were cut short, since nothing follows it"
+    if count := (cut & ~is_final).sum():
+        dropped = f"dropped: the last action of {count:,} episodes that were cut short, since nothing follows it"
         log = replace(log, notes=(*log.notes, dropped))
     successors = np.where(ends, order, np.roll(order, -1))
     return _placed(
@@ -60,7 +74,7 @@ def with_steps(log: Log, all_terminate: bool | None = None) -> Log:
 def _ask_about_endings(log: Log, unused: tuple[str, ...]) -> None:
     """Taken for a termination, a time limit would teach that the future is worth nothing."""
     for name in unused:
-        if as_label(name) in _UNSAID_ENDINGS and not log.has("truncated"):
+        if as_label(name) in _ENDINGS:
             raise DataError(
                 f"The data's column {name!r} does not say how an episode ended. If the task was over, and nothing "
                 f"more could be earned, give columns={{'terminated': {name!r}}}. If it was only cut short, as by a "
@@ -81,6 +95,8 @@ def _in_order(log: Log) -> tuple[Array, Array, Log]:
     for key in keys:
         episode = np.unique(episode * log.height + np.unique(key, return_inverse=True)[1], return_inverse=True)[1]
     order = np.argsort(episode, kind="stable")
+    if not (log.has("time") or log.has("next_obs")):
+        _check_names_are_not_reused(log, episode)
     if log.has("time"):
         readings = [replace(log, columns={**log.columns, "time": each}) for each in log.columns["time"]]
         orders = [np.lexsort((each.numbers("time"), episode)) for each in readings]
@@ -97,15 +113,28 @@ def _in_order(log: Log) -> tuple[Array, Array, Log]:
     return order, np.append(np.diff(episode[order]) != 0, True), log
 
 
+def _check_names_are_not_reused(log: Log, episode: Array) -> None:
+    """Episodes may take turns row by row. Two runs of rows with one name are more likely two episodes."""
+    blocks = np.flatnonzero(np.diff(episode, prepend=-1))
+    is_reused = np.ones(len(blocks), bool)
+    is_reused[np.unique(episode[blocks], return_index=True)[1]] = False
+    if is_reused.any() and 2 * len(blocks) <= len(episode):
+        raise DataError(
+            f"{log.origin.row(blocks[is_reused.argmax()])} returns to an episode that other rows have interrupted. If "
+            "it is a new one, add a column that tells them apart to those of `episode`. If not, name a `time` column."
+        )
+
+
 def _check_one_reading(readings: list[Log], orders: list[Array], is_last: Array) -> None:
     """Whether the day or the month comes first matters only if it changes the order or the gaps."""
     gaps = [_is_gap(each.numbers("time")[order], is_last) for each, order in zip(readings, orders, strict=True)]
-    differs = (orders[0] != orders[-1]) | (gaps[0] != gaps[-1])
+    differs = (np.array(orders) != orders[0]).any(0) | (np.array(gaps) != gaps[0]).any(0)
     if differs.any():
         log = readings[0]
         raise DataError(
             f"{log.origin.row(orders[0][differs.argmax()])} has a date in {_heading(log, 'time')} in which either the "
-            "day or the month may come first, and that changes which row follows it. Write dates as 2024-03-01."
+            "day or the month (or the year) may come first, and that changes which row follows it. "
+            "Write dates as 2024-03-01."
         )
 
 
@@ -114,8 +143,10 @@ def _is_gap(times: Array, ends: Array) -> Array:
     periods, within = np.append(np.diff(times), 0), ~ends
     if not within.any():
         return within
-    is_gap: Array = within & (periods > _GAP * np.median(periods[within]))
-    return is_gap & bool(is_gap.sum() <= max(1, (1 - _REGULAR) * within.sum()))
+    usual = np.median(periods[within])
+    is_gap: Array = within & (periods > _GAP * usual)
+    is_regular = np.isclose(periods[within], usual, rtol=0.1).mean() >= _MOSTLY_USUAL
+    return is_gap & bool(is_regular or is_gap.sum() <= max(1, _FEW_GAPS * within.sum()))
 
 
 def _gaps(log: Log, order: Array, ends: Array) -> tuple[Array, Log]:
@@ -130,20 +161,23 @@ def _gaps(log: Log, order: Array, ends: Array) -> tuple[Array, Log]:
     return is_gap, replace(log, notes=(*log.notes, f"cut: at {is_gap.sum():,} gaps in {_heading(log, 'time')}"))
 
 
-def _flags(log: Log, name: str, order: Array, is_last: Array) -> Array:
-    """A last row may hold only the final observation."""
+def _flags(log: Log, name: str, order: Array) -> Array:
+    """A row that holds only the final observation may leave them empty."""
     flags = np.zeros(len(order), bool)
     if log.has(name):
-        filled = ~is_last | _has_action(log)[order]
+        filled = (_has_action(log) | _is_filled(log.columns[name], log.height))[order]
         flags[filled] = log.only(order[filled]).flags(name) if filled.any() else False
     return flags
 
 
 def _has_action(log: Log) -> Array:
-    column = log.columns[next(name for name in log.columns if role_of(name) == "action")]
+    return _is_filled(log.columns[next(name for name in log.columns if role_of(name) == "action")], log.height)
+
+
+def _is_filled(column: object, height: int) -> Array:
     if isinstance(column, np.ndarray) and column.dtype.kind == "f":
         return np.asarray(~np.isnan(column.reshape(len(column), -1)).all(1))
-    return np.ones(log.height, bool)
+    return np.ones(height, bool)
 
 
 def _doubt_terminations(log: Log, starts: Array, terminated: Array) -> None:

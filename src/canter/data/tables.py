@@ -16,6 +16,7 @@ from canter.data.steps import ROLES, with_steps
 from canter.envs.codec.observations import as_label
 
 _LONGEST_TITLE = 30  # Rows.
+_FLAGS = ("terminated", "truncated", "first", "mask", "next_mask")
 _NO_HEADING = r"column\d+|nan|None|<NA>"  # As DuckDB names one, and as an empty cell below a title reads.
 _LONE_ROLES = ("reward", "terminated", "truncated", "first", "time")
 
@@ -33,7 +34,7 @@ def log_of_table(table: pd.DataFrame, roles: Mapping[str, Any], file: str | None
     table, origin = table if is_filled.all() else table[is_filled], Origin(file or "the data", numbers)
     if table.empty:
         raise DataError(f"There are no rows in {origin.name}. Log at least one episode.")
-    if file and file.lower().endswith(CSV):
+    if is_csv := (file or "").lower().endswith(CSV):
         _check_no_overflow(table, origin)
 
     headings = {name: heading for role, given in roles.items() for name, heading in _headings(role, given, table)}
@@ -50,6 +51,7 @@ def log_of_table(table: pd.DataFrame, roles: Mapping[str, Any], file: str | None
 
     columns: dict[str, Any] = {}
     texts: dict[str, Text] = {}
+    marks: dict[str, str] = {}
     for name, heading in headings.items():
         cells = Cells(_column(table, heading, origin), heading, origin)
         if name == "time":
@@ -57,8 +59,15 @@ def log_of_table(table: pd.DataFrame, roles: Mapping[str, Any], file: str | None
         elif role_of(name) == "episode":
             columns[name] = cells.identities()
         else:
-            columns[name], text = cells.values(categories.get(as_label(heading)))
+            columns[name], text = cells.values(categories.get(as_label(heading)), role_of(name) in _FLAGS)
             texts |= {name: text} if text else {}
+            marks[cells.decimal_mark] = heading
+    if is_csv and {",", "."} <= marks.keys():
+        raise DataError(
+            f"In {file}, {marks[',']} has decimal commas, so the points in {marks['.']} may mark decimals or "
+            "thousands. Save all numbers alike, and without separators of thousands."
+        )
+    _check_masks_fit(headings, texts)
     vectors = tuple(role for role, given in roles.items() if not isinstance(given, Mapping))
     notes = [f"dropped: {(~is_filled).sum():,} empty rows"] * (not is_filled.all())
     origin = replace(origin, headings=headings, texts=texts, vectors=vectors, unused=tuple(unused))
@@ -97,15 +106,15 @@ def _categories(given: Any) -> dict[str, list[str]]:
 
 
 def _below_title(table: pd.DataFrame, roles: Mapping[str, Any]) -> pd.DataFrame:
-    """The header is the first row that names the action's column. A spreadsheet pads a title to look like one."""
-    wanted = as_label(next(_headings("action", roles.get("action", "action"), table))[1])
+    """The header is the first row that names the most columns. A spreadsheet pads a title to look like one."""
+    wanted = {*ROLES, *(as_label(each) for role, given in roles.items() for _, each in _headings(role, given, table))}
 
-    def is_header(cells: Any) -> bool:
-        return any(wanted in (as_label(cell), role_of(as_label(cell))) for cell in cells)
+    def named(cells: Any) -> int:
+        return sum(bool(wanted & {as_label(cell), role_of(as_label(cell))}) for cell in cells)
 
-    for place in () if is_header(table.columns) else range(min(len(table), _LONGEST_TITLE)):
-        if is_header(header := table.iloc[place]):
-            return table.iloc[place + 1 :].set_axis(list(map(str, header)), axis=1).infer_objects()
+    counts = [named(table.columns), *map(named, table.head(_LONGEST_TITLE).itertuples(index=False))]
+    if place := counts.index(max(counts)):
+        return table.iloc[place:].set_axis(list(map(str, table.iloc[place - 1])), axis=1).infer_objects()
     return table
 
 
@@ -123,8 +132,17 @@ def _check_no_overflow(table: pd.DataFrame, origin: Origin) -> None:
         cell = table.iloc[place := int(is_over.argmax()), -1]
         if not is_over.all() and re.fullmatch(r"[-+\d.,eE ]+", str(cell)):
             raise DataError(
-                f"{origin.row(place)} has more cells than the header, and ends in {cell}. Look for a stray separator "
+                f"{origin.row(place)} has more cells than the header, and ends in {cell!s}. Look for a stray separator "
                 "in it, such as a decimal comma; or give that last column a heading."
+            )
+
+
+def _check_masks_fit(headings: Mapping[str, str], texts: Mapping[str, Text]) -> None:
+    for name, text in texts.items() if "mask" in map(role_of, headings) else ():
+        if role_of(name) == "action" and not text.is_numbered:
+            raise DataError(
+                f"Nothing says which of the mask's columns is for which text in {headings[name]}. List its texts in "
+                f"the mask's order, as columns={{'categories': {{{headings[name]!r}: {list(text.labels)}}}}}."
             )
 
 

@@ -115,3 +115,12 @@ class SquashedPolicyNetwork(nn.Module):
     def forward(self, obs: Obs) -> SquashedGaussian:
         mean, log_std = self.head(self.body(obs)).chunk(2, -1)
         return SquashedGaussian(mean, log_std.clamp(-20, 2))
+
+
+def linear_gaussians(module: nn.Module) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Of each policy network in it whose means are linear: its last weights, its biases and its `log_std`."""
+    return [
+        (actor.head.weight.T, actor.head.bias, actor.log_std)
+        for actor in module.modules()
+        if type(actor) is PolicyNetwork and type(actor.head) is nn.Linear and actor.log_std is not None
+    ]

@@ -20,12 +20,15 @@ from canter.core.settings import plain
 from canter.core.spaces import ActionPart, Leaf, Spaces
 from canter.envs.codec.codec import Codec
 from canter.nets.actions import ActionMap
+from canter.nets.ensembles import EnsembleLinear
 from canter.nets.heads import DistributionBuilder
 from canter.nets.layers import evaluating
+from canter.nets.values import Critics
 from canter.policies.loading import group_of, recorded_for
 from canter.policies.policy import why_unnumbered
 from canter.policies.recorded import as_inputs, recorded_or_made_up
 from canter.policies.sensors import MisfitError, Sources, is_unchanged, match_sensors, rewired
+from canter.policies.sharing import PolicyOrigin
 from canter.policies.weights import mismatch, registered_weights, start_from
 from canter.runs.policy_file import PolicyFile, find_policy_file
 from canter.runs.starting import is_handed_over
@@ -36,6 +39,10 @@ _SAME_SPACES = "Give the environment the spaces that the policy had, with a wrap
 _SAME_BOUNDS = (
     "Declare the old bounds to keep its actions as they are; to stretch them over the new ones, wrap the environment "
     "in gymnasium.wrappers.RescaleAction with the old bounds"
+)
+_DECLARE_ACTIONS = (
+    "Those were inferred from its data. Train it again on canter.Dataset(..., action_space=env.action_space), or go "
+    "on with another algorithm, which then has it as a teacher"
 )
 
 
@@ -53,30 +60,43 @@ def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[i
         )
     number = names.index(group) if len(names) > 1 else 0
     weights, before = stored.groups[number].weights, group_of(stored.groups[number], file).codec
-    spaces, is_whole = before.spaces, True
+    spaces, is_whole, is_logged = before.spaces, True, PolicyOrigin.of(stored).is_data
+    handed_over = is_handed_over(stored, type(agent))
+    can_rescale = bool(agent.gaussian_heads()) and _choices(spaces) == _choices(agent.spaces)
+    keeps_actions = spaces.parts == agent.spaces.parts or can_rescale or not handed_over
     not_copied = ("scheduled.",) if agent.settings.normalize_reward else ("scheduled.", "reward_scale.")
     try:
         if (reason := why_unnumbered(before)) and before.action != codec.action:
             raise MisfitError(reason)
         sources = match_sensors(before.fields, codec.fields, changed_sensors)
         _check_meaning(agent, stored.settings, before, codec, sources)
+        if keeps_actions:
+            _check_alike(spaces.parts, agent.spaces.parts, agent, _DECLARE_ACTIONS if is_logged else _SAME_SPACES)
         recorded = recorded_for(stored, number, spaces, file)
         if not is_unchanged(sources, spaces, agent.spaces):
             weights, recorded = rewired(weights, spaces, sources, agent), {}
-        if is_handed_over(stored, type(agent)):
-            weights, is_whole = _networks_that_fit(weights, agent)
+        if handed_over:
+            usable = {
+                name: each for name, each in weights.items() if keeps_actions or name.startswith("obs_statistics.")
+            }
+            weights, is_whole = _networks_that_fit(usable, agent)
         if reason := start_from(agent, weights, not_copied):
             raise MisfitError(
                 f"{reason}. Use the same algorithm and spaces, and the same hidden, memory, normalize_obs and "
                 "normalize_pixels"
             )
-        if is_handed_over(stored, type(agent)):  # Its fresh networks have yet to hear of the statistics.
+        if handed_over:  # Its fresh networks have yet to hear of the statistics.
             agent.obs_statistics.hand_to(agent.modules())
-        _keep_real_units(agent, spaces, recorded)
+        if keeps_actions:
+            _keep_real_units(agent, spaces, recorded, is_logged)
     except MisfitError as misfit:
         whose = f"a policy of {stored.algorithm} for {stored.env}"
         raise SettingError(f"init_from={path!r}, {whose}, does not fit: {misfit}.") from None
     return is_whole
+
+
+def _choices(spaces: Spaces) -> list[ActionPart]:
+    return [part for part in spaces.parts if part.sizes]
 
 
 def _networks_that_fit(weights: Mapping[str, Array], agent: Agent) -> tuple[dict[str, Array], bool]:
@@ -107,16 +127,17 @@ def _check_meaning(agent: Agent, settings: Mapping[str, Any], before: Codec, aft
                 f"its {was.leaf.name!r} has the categories {list(was.labels)}, not {list(field.labels)}. "
                 "List the old ones under `categories`, in `columns`"
             )
-    _check_alike(before.spaces.parts, agent.spaces.parts, agent)
 
 
-def _check_alike(before: Sequence[Leaf | ActionPart], after: Sequence[Leaf | ActionPart], agent: Agent) -> None:
+def _check_alike(
+    before: Sequence[Leaf | ActionPart], after: Sequence[Leaf | ActionPart], agent: Agent, remedy: str = _SAME_SPACES
+) -> None:
     old, new = [each.name for each in before], [each.name for each in after]
     if len(old) != len(new) or sum(map(str.__ne__, old, new)) > 1:  # A single new name is plainly the old one's.
-        raise MisfitError(f"it has the keys {old} in that order, not {new}. {_SAME_SPACES}")
+        raise MisfitError(f"it has the keys {old} in that order, not {new}. {remedy}")
     for was, now in zip(before, after, strict=True):
         if change := _change(was, now, agent):
-            raise MisfitError(f"its {was.name!r} has {change}. {_SAME_SPACES}")
+            raise MisfitError(f"its {was.name!r} has {change}. {remedy}")
 
 
 def _change(old: Leaf | ActionPart, new: Leaf | ActionPart, agent: Agent) -> str | None:
@@ -140,8 +161,11 @@ def _values(record: Leaf | ActionPart) -> str:
 
 
 @torch.no_grad()
-def _keep_real_units(agent: Agent, spaces: Spaces, recorded: Mapping[str, Array]) -> None:
-    """Makes an agent that has the weights of a policy for these `spaces` give that policy's actions."""
+def _keep_real_units(agent: Agent, spaces: Spaces, recorded: Mapping[str, Array], is_logged: bool) -> None:
+    """Makes an agent that has the weights of a policy for these `spaces` give that policy's actions and values.
+
+    One that `is_logged` was fitted to actions within its bounds, and so cannot have come to rely on being clipped.
+    """
     old, new = ActionMap(spaces, agent.takes), ActionMap(agent.spaces, agent.takes)
     if torch.equal(old.low, new.low) and torch.equal(old.high, new.high):
         return
@@ -150,11 +174,12 @@ def _keep_real_units(agent: Agent, spaces: Spaces, recorded: Mapping[str, Array]
     )
     heads = agent.gaussian_heads()
     if not heads or old.low.shape != new.low.shape:
-        raise MisfitError(f"{bounds}, and the bounds are part of what its networks have learned. {_SAME_BOUNDS}")
+        remedy = _DECLARE_ACTIONS if is_logged else _SAME_BOUNDS
+        raise MisfitError(f"{bounds}, and the bounds are part of what its networks have learned. {remedy}")
 
     wanted = old.centre + old.half_range * _numbers_chosen(agent, recorded)
     was, will_be = wanted.clamp(old.low, old.high).clamp(new.low, new.high), wanted.clamp(new.low, new.high)
-    if ((will_be - was).abs() > _LEEWAY * old.half_range).any():
+    if not is_logged and ((will_be - was).abs() > _LEEWAY * old.half_range).any():
         place = (will_be - was).abs().argmax()
         raise MisfitError(
             f"{bounds}, and it relies on being clipped there: where it gives {was.flatten()[place]:.3g} it would give "
@@ -167,6 +192,12 @@ def _keep_real_units(agent: Agent, spaces: Spaces, recorded: Mapping[str, Array]
         weight[..., first:] *= factor
         bias[..., first:] = bias[..., first:] * factor + shift
         log_std += factor.log().nan_to_num(neginf=0)
+    inverse = torch.where(factor > 0, 1 / factor, 0.0)
+    for critics in (each for each in agent.modules() if isinstance(each, Critics)):
+        layer = next(each for each in critics.head.modules() if isinstance(each, EnsembleLinear))
+        of_numbers = layer.weight[:, -len(factor) :]
+        layer.bias.sub_((shift * inverse)[None] @ of_numbers)
+        of_numbers *= inverse[:, None]
 
 
 def _numbers_chosen(agent: Agent, recorded: Mapping[str, Array]) -> Tensor:

@@ -16,6 +16,7 @@ from canter.core.errors import CanterError, EnvError, suggestion
 from canter.core.marks import active_engine
 from canter.core.random import Random
 from canter.core.seeds import derive_seed
+from canter.core.spaces import ActionPart
 from canter.envs.codec.actions import action_tree
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.observations import ObsField
@@ -165,8 +166,7 @@ class Policy:
 
     def check_fit(self, space: Space[Any]) -> None:
         """Refuses an action space that is not the one that the policy was trained with."""
-        parts = tuple(field.part for field in action_tree(space).fields())
-        if parts != self.codec.spaces.parts:
+        if not self.can_act_in([field.part for field in action_tree(space).fields()]):
             was = "; ".join(map(describe_part, self.codec.spaces.parts))
             raise EnvError(
                 f"The policy's actions ({was}) are not those of this environment ({space}). "
@@ -174,6 +174,13 @@ class Policy:
             )
         if reason := why_unnumbered(self.codec):
             raise EnvError(f"The policy cannot play this environment: {reason}.")
+
+    def can_act_in(self, parts: Sequence[ActionPart]) -> bool:
+        """Whether these are its actions; or, if it learned from data alone, whether they include its actions."""
+        own = self.codec.spaces.parts
+        if self.origin.is_data and len(own) == len(parts):
+            return all(map(_lies_within, own, parts))
+        return own == tuple(parts)
 
     def _act(self, inputs: _Inputs, sample: bool | None) -> dict[str, Array]:
         greedy = not (self.sample if sample is None else sample)
@@ -210,6 +217,16 @@ class Policy:
                 'Pass one with each observation, as in policy(obs, mask=info["action_mask"]).'
             )
         return self.codec.encode_mask(mask)
+
+
+def _lies_within(inner: ActionPart, outer: ActionPart) -> bool:
+    if (inner.name, inner.kind, inner.shape) != (outer.name, outer.kind, outer.shape):
+        return False
+    (low, high), (least, most) = (
+        (each.low, each.high) if each.kind == "number" else (each.starts, np.add(each.starts, each.sizes))
+        for each in (inner, outer)
+    )
+    return bool(np.greater_equal(low, least).all() and np.less_equal(high, most).all())
 
 
 def why_unnumbered(codec: Codec) -> str | None:

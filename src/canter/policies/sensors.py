@@ -15,7 +15,9 @@ from canter.agents.building import bodies_of, build_agent
 from canter.core.arrays import Array
 from canter.core.errors import warn
 from canter.core.spaces import Leaf, Spaces
+from canter.envs.codec.codec import Codec
 from canter.envs.codec.observations import ObsField, as_label
+from canter.experience.dataset import Dataset
 from canter.nets.encoders import DefaultEncoder
 from canter.nets.statistics import UNMEASURED
 from canter.policies.weights import registered_weights
@@ -28,6 +30,14 @@ _BY_LEAF = re.compile(r"(.*\b(?:inputs\.leaves|encoder\.branches|obs_statistics\
 
 class MisfitError(Exception):
     """Its text is a reason and a remedy."""
+
+
+def with_columns(codec: Codec, dataset: Dataset | None) -> Codec:
+    """An environment's array has no names, but the data beside it may say what each of its numbers is."""
+    names = (dataset.columns or {}).get("obs") if dataset else None
+    if not isinstance(names, list | tuple) or [each.leaf.shape for each in codec.fields] != [(len(names),)]:
+        return codec
+    return dataclasses.replace(codec, fields=(dataclasses.replace(codec.fields[0], columns=tuple(map(str, names))),))
 
 
 def match_sensors(before: Sequence[ObsField], after: Sequence[ObsField], changed: Sequence[int]) -> Sources:
@@ -59,8 +69,13 @@ def match_sensors(before: Sequence[ObsField], after: Sequence[ObsField], changed
 
 def _places(was: ObsField, now: ObsField, changed: Sequence[int]) -> Array:
     if was.columns and now.columns:
-        known = list(map(as_label, was.columns))
-        return np.array([known.index(each) if each in known else -1 for each in map(as_label, now.columns)])
+        known, wanted = (list(map(as_label, each.columns)) for each in (was, now))
+        if (lost := [each for each in known if each not in wanted]) and (gained := set(wanted) - set(known)):
+            warn(
+                f"The policy in init_from loses the columns {lost}, and starts afresh on {sorted(gained)}. If those "
+                "are the same sensors, give them the names that they had."
+            )
+        return np.array([known.index(each) if each in known else -1 for each in wanted])
     old, new = was.leaf, now.leaf
     if old.size == new.size:
         return np.arange(new.size)

@@ -26,7 +26,7 @@ from canter.runs.config import Config
 from canter.runs.config_file import read_config, split_settings
 from canter.runs.folder import POLICY_NAME, RunFolder
 from canter.runs.policy_file import PolicyFile
-from canter.runs.settings import CHANGEABLE
+from canter.runs.settings import CHANGEABLE, DATA
 
 _OF_THE_RUN = ("seed", "keep_policy_every_steps", "masks", "info_keys")  # To tell whose file it is, and to play it.
 _NOT_OF_THE_TASK = ("render_mode", "num_envs", "vectorization_mode", "vector_kwargs")
@@ -46,6 +46,11 @@ class PolicyOrigin:
     layers: tuple[str, ...] = ()  # The classes that an environment with its wrappers has.
     late_reward: str = ""
     masks: bool = True  # The run's setting.
+
+    @property
+    def is_data(self) -> bool:
+        """Whether it was trained without an environment, so that it may know only the actions that were logged."""
+        return self.envs == (DATA,)
 
     @classmethod
     def of(cls, stored: PolicyFile) -> Self:

@@ -21,6 +21,7 @@ from canter.envs.diagnosis import stacking_advice
 from canter.envs.teams.team import name_some
 from canter.policies.fine_tuning import init_from
 from canter.policies.policy import policy_of
+from canter.policies.sensors import with_columns
 from canter.policies.sharing import origin_of
 from canter.policies.weights import load_arrays
 from canter.runs.checkpoints import Checkpoints
@@ -142,7 +143,8 @@ class Session:
             if config.run.init_from is not None:
                 for agent, group in zip(agents, source.groups, strict=True):
                     path = self._follow_move(config.run.init_from)
-                    self._starts_trained = init_from(agent, group.codec, path, config.run.changed_sensors, group.name)
+                    codec = with_columns(group.codec, config.run.dataset)
+                    self._starts_trained = init_from(agent, codec, path, config.run.changed_sensors, group.name)
                 resuming.warn_of_dropped_wrappers(config, self._follow_move(config.run.init_from))
         else:
             record = self._before[1]

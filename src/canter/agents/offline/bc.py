@@ -22,7 +22,7 @@ from canter.core.settings import Positive, Within
 from canter.core.spaces import Spaces
 from canter.experience.experience import CloningNeeds, Experience, Needs
 from canter.maths.cloning import cloning_loss
-from canter.nets.heads import PolicyNetwork
+from canter.nets.heads import PolicyNetwork, linear_gaussians
 from canter.nets.layers import evaluating
 from canter.nets.target import Target
 
@@ -89,6 +89,9 @@ class BC(Agent):
         """The mean log-probability of the actions: now, and by the best weights so far. -> [2]."""
         with evaluating(self):
             return torch.stack([batch.mean(each(batch.obs).log_prob(batch.action)) for each in (self.actor, self.best)])
+
+    def gaussian_heads(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        return linear_gaussians(self)
 
     def inspect(self, obs: Obs) -> dict[str, Tensor]:
         return dict(self.actor(obs).describe())

@@ -26,7 +26,7 @@ from canter.maths.cloning import cloning_loss, expectile_loss, robust_cloning_lo
 from canter.maths.losses import td_error
 from canter.nets.actions import ActionInput
 from canter.nets.ensembles import ensemble_mlp
-from canter.nets.heads import PolicyNetwork, ValueNetwork
+from canter.nets.heads import PolicyNetwork, ValueNetwork, linear_gaussians
 from canter.nets.target import Target
 from canter.nets.values import Critics
 
@@ -119,6 +119,9 @@ class IQL(Agent):
     def keep_exploring(self) -> None:
         if (log_std := self.actor.log_std) is not None:
             log_std.copy_(log_std.clamp(min=math.log(self.settings.least_std)))
+
+    def gaussian_heads(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        return linear_gaussians(self)
 
     def inspect(self, obs: Obs) -> dict[str, Tensor]:
         return dict(self.actor(obs).describe())

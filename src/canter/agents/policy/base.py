@@ -16,7 +16,7 @@ from canter.core.spaces import Spaces
 from canter.maths.distributions import Distribution
 from canter.maths.returns import generalized_advantage, lambda_return
 from canter.nets.body import Body
-from canter.nets.heads import PolicyNetwork, ValueNetwork
+from canter.nets.heads import PolicyNetwork, ValueNetwork, linear_gaussians
 from canter.nets.layers import Activation, evaluating, orthogonal
 
 
@@ -84,11 +84,7 @@ class ActorCritic(Agent):
     def gaussian_heads(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         if type(self).act is not ActorCritic.act or type(self.actor.head) is not nn.Linear:
             return []
-        return [
-            (actor.head.weight.T, actor.head.bias, actor.log_std)
-            for actor in self.actor.modules()
-            if type(actor) is PolicyNetwork and type(actor.head) is nn.Linear and actor.log_std is not None
-        ]
+        return linear_gaussians(self.actor)
 
     def inspect(self, obs: Obs) -> dict[str, Tensor]:
         return dict(self.actor(obs).describe())

@@ -11,6 +11,7 @@ from canter.core.arrays import Array
 from canter.core.errors import CanterError, EnvError, RunError, SettingError
 from canter.core.seeds import derive_generator
 from canter.envs.codec.codec import Codec
+from canter.envs.codec.spaces import describe_part
 from canter.envs.factory import parameters
 from canter.envs.stepping.time_step import TimeStep
 from canter.evaluation.seating import Predictor, as_policy
@@ -47,6 +48,12 @@ def _copy_of(policy: Callable[..., Any]) -> Callable[..., Any]:
 class Teacher:
     def __init__(self, run: RunSettings, phases: Phases, codec: Codec, time_step: TimeStep, agent: Agent) -> None:
         self._phases, self._codec, self._time_step, first = phases, codec, time_step, open_teacher(run)
+        if isinstance(first, Policy) and not first.can_act_in(codec.spaces.parts):
+            taught, others = ("; ".join(map(describe_part, each.spaces.parts)) for each in (first.codec, codec))
+            raise SettingError(
+                f"The teacher's actions ({taught}) are not those of this environment ({others}). Give it the wrappers "
+                "that the teacher was trained with, or give a function that converts the teacher's actions."
+            )
         self._copies: list[Any] = [
             copy.copy(first) if isinstance(first, Policy) else open_teacher(run) for _ in time_step.first
         ]
