@@ -98,9 +98,9 @@ def test_targets_are_copied_when_the_summed_steps_cross_their_period(algorithm, 
 REPLAYING = {"n_step": 1, "warmup_steps": 0, "update_every_steps": 4, "batch_size": 4}
 ROLLING = {"num_envs": 1, "rollout_steps": 4}
 WITH_TARGETS = dict.fromkeys(("dqn", "c51", "qr-dqn", "iqn", "rainbow", "ddpg", "sac", "tqc", "sunrise"), REPLAYING) | {
-    **dict.fromkeys(("quota-continuous", "ace", "bi-res-ddpg"), REPLAYING),
+    **dict.fromkeys(("quota-continuous", "ace", "bi-res-ddpg", "iql", "cql"), REPLAYING),
     **dict.fromkeys(("nstep-dqn", "option-critic", "quota"), ROLLING),
-    **dict.fromkeys(("td3", "mvpi"), REPLAYING | {"actor_every_updates": 1}),
+    **dict.fromkeys(("td3", "mvpi", "td3-bc"), REPLAYING | {"actor_every_updates": 1}),
     **{key: {"num_envs": 4, "warmup_steps": 0, "batch_size": 4} for key in OFF_POLICY},
     "droq": REPLAYING | {"updates_per_round": 1},
     "flash-sac": REPLAYING | {"critic_hidden": None},

@@ -31,7 +31,7 @@ def test_it_starts_as_its_teacher_acts(subject):
         side = int(np.ravel(obs)[0] > 0)
         return [3.0 * side] if subject.continuous else 2 - side
 
-    policy = subject.train(make, teacher=teacher, steps=240, teacher_share="1:0@100%", cloning_updates=400).policy
+    policy = subject.train(make, teacher=teacher, steps=256, teacher_share="1:0@100%", cloning_updates=400).policy
     if not subject.tabular:  # A table is not cloned. It only learns from the teacher's steps.
         for seed in range(4):
             obs, _ = make().reset(seed=seed)

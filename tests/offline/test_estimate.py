@@ -192,7 +192,7 @@ def test_what_is_not_data_is_refused(cart):
     policy, data = cart
     np.savez("pickled.npz", **data | {"obs": np.array([{}] * 3)})
     renamed = {"rewards" if name == "reward" else name: column for name, column in data.items()}
-    cases = {"plain arrays": "pickled.npz", "Did you mean 'rewards'": renamed, "A list is not": [], "no Minari": "gone"}
+    cases = {"plain arrays": "pickled.npz", "Did you mean 'rewards'": renamed, "A list is not": [], "or Minari": "gone"}
     for message, given in cases.items():
         with pytest.raises(CanterError, match=message):
             offline.estimate(policy, given, **BRIEF)

@@ -87,7 +87,11 @@ def picture(high, dtype):
         ((OBS, Discrete(3, start=-1)), (OBS, Discrete(3)), "values -1 to 1, not the values 0 to 2"),
         ((OBS, MultiDiscrete([2, 3])), (OBS, MultiDiscrete([3, 2])), "values 0 to 1, 0 to 2, not"),
         ((Discrete(4), Discrete(2)), (Discrete(4, start=1), Discrete(2)), "values 0 to 3, not"),
-        ((ordered("a", "b"), Discrete(2)), (ordered("b", "a"), Discrete(2)), r"\['a', 'b'\] in that order"),
+        (
+            (OBS, Dict([("a", Discrete(2)), ("b", Discrete(2))])),
+            (OBS, Dict([("b", Discrete(2)), ("a", Discrete(2))])),
+            "in that order",
+        ),
         ((picture(1, np.float32), Discrete(2)), (picture(4, np.float32), Discrete(2)), "pixels within"),
         ((ordered("a", "b"), Discrete(2)), (ordered("a", "renamed"), Discrete(2)), None),
         ((picture(255, np.uint8), Discrete(2)), (picture(1, np.float32), Discrete(2)), None),
@@ -108,3 +112,9 @@ def test_settings_that_give_the_weights_another_meaning_are_refused(train_briefl
         started_from(run, OBS, Discrete(2), support=(0, 100))
     with pytest.raises(canter.CanterError, match="Give frame_stack=2"):
         started_from(run, Box(-5, 5, (6,)), Discrete(2), frame_stack=1)
+
+
+def test_observed_keys_in_another_order_keep_their_meaning(train_briefly):
+    run = train_briefly("ppo", ordered("a", "b"), Box(-2, 2, (1,)), lr=0.01)
+    new, rows = started_from(run, ordered("b", "a"), Box(-2, 2, (1,))), [{"a": row, "b": -row} for row in ROWS]
+    np.testing.assert_allclose(new.batch(rows), run.policy.batch(rows), atol=1e-5)

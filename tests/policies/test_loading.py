@@ -195,14 +195,14 @@ def fresh_agent(run, **changes):
 
 
 def test_init_from_copies_weights_and_normalisers_and_nothing_else(run):
-    init_from(agent := fresh_agent(run), str(run.path))
+    init_from(agent := fresh_agent(run), run.policy.codec, str(run.path))
     before, after = whole_state(run.agent), whole_state(agent)
     copied = [name for name in before if name.startswith(("q.", "obs_statistics.", "reward_scale."))]
     np.testing.assert_equal([after[name] for name in copied], [before[name] for name in copied])
     torch.testing.assert_close(agent.q_target.network.state_dict(), agent.q.state_dict(), rtol=0, atol=0)
     assert (after["optimizer.count"], after["scheduled.epsilon_now"]) == (0, 1)
 
-    init_from(unscaled := fresh_agent(run, normalize_reward=False), str(run.path))
+    init_from(unscaled := fresh_agent(run, normalize_reward=False), run.policy.codec, str(run.path))
     assert unscaled.reward_scale.divisor == 1 != agent.reward_scale.divisor
 
 
@@ -216,7 +216,7 @@ def test_a_run_starts_from_anothers_weights(train_briefly, run):
 )
 def test_init_from_refuses_a_misfit(run, change):
     with pytest.raises(SettingError, match="does not fit"):
-        init_from(fresh_agent(run, **change), str(run.path))
+        init_from(fresh_agent(run, **change), run.policy.codec, str(run.path))
 
 
 @pytest.mark.parametrize("algorithm", ["dqn", OtherOptimizer])

@@ -32,7 +32,8 @@ def test_iql_keeps_its_actions_and_its_values_in_real_units():
     offline = plant.train(TABLE, columns=plant.COLUMNS, updates=20, normalize_obs=False)
     tuned = canter.train("iql", wider(), init_from=offline.path, warmup_steps=20, lr=0, tau=1e-9, **QUIET)
     np.testing.assert_allclose(tuned.policy.batch(ROWS), offline.policy.batch(ROWS), atol=1e-4)
-    np.testing.assert_allclose(values(tuned.policy, 4.5), values(offline.policy, 4.5), atol=1e-4)
+    before = values(offline.policy, 4.5)[0]  # Targets start from the critics themselves.
+    np.testing.assert_allclose(values(tuned.policy, 4.5), [before, before], atol=1e-4)
 
 
 def test_columns_in_another_order_keep_their_meaning():

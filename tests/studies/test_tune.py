@@ -299,7 +299,7 @@ def test_the_command_reads_a_file_as_windows_saves_it_and_flags_override_it(caps
         ("[space]", "[grid]", "Give the choices as `space`"),
         ("arm = [6, 8]", "arm = [6, 8]\ntrials = 3", "goes above [space]"),
         ("arm = [6, 8]", "arm = [6, 8.5]", "In the space, arm=8.5 is not valid"),
-        ('env = "mine.py:Bandit"', "", "has no `env`"),
+        ('env = "mine.py:Bandit"', "", "needs an environment"),
         ('env = "mine.py:Bandit"', 'env = "CartPole-v1"', "needs discrete observations"),
     ],
 )

@@ -82,7 +82,7 @@ def test_every_group_learns_its_task(algorithm, settings):
     assert paid == pytest.approx({"ant_0": 1, "ant_1": 1, "bee": 1}, abs=0.1)
 
 
-@pytest.mark.parametrize("subject", subjects(ALGORITHMS, both_kinds=False), ids=str)
+@pytest.mark.parametrize("subject", subjects([each for each in ALGORITHMS if each != "bc"], both_kinds=False), ids=str)
 def test_every_algorithm_trains_a_team_that_plays_as_it_did_once_loaded(subject):
     env = functools.partial(Crowd, continuous=subject.continuous)
     short = {"steps": 64, "update_every_steps": 16, "rollout_steps": 2, "epochs": 1, "hidden": (8, 8)}

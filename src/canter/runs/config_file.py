@@ -37,6 +37,15 @@ VALUES_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "eval_opponent": "self",
     "data": "none",
     "teacher": "none",
+    # Without data or a teacher, these have no effect.
+    "columns": {},
+    "data_share": 0.5,
+    "teacher_share": "1.0:0.0@5%",
+    "cloning_updates": "none",
+    "critic_warmup_share": 0.05,
+    "imitation_weight": "0.05:0.0",
+    "imitation_noise": 0.2,
+    "changed_sensors": [],
 }
 """For each setting that was added after a release: the value, as config.toml spells it, that does as that release did.
 
