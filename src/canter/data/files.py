@@ -26,6 +26,7 @@ _OFFLINE: dict[str, Any] = {
     "autoload_known_extensions": False,
     "temp_directory": "",
 }
+_VECTORS_AT_ONCE = 64  # Of 2,048 rows each.
 _BYTES_FOR_A_CELL = 24  # At the peak of reading, or three times its size in a file.
 
 
@@ -52,10 +53,15 @@ def _read_with_duckdb(path: Path) -> pd.DataFrame:
             database.execute("SET enable_progress_bar = false")
             if path.suffix.lower() in CSV:
                 check_room(str(path), 3 * path.stat().st_size)
-                return database.execute(f"FROM read_csv(?, {_CSV_OPTIONS})", pattern).df()
-            cells = database.execute("SELECT sum(num_values) FROM parquet_metadata(?)", pattern).fetchall()[0][0]
-            check_room(str(path), _BYTES_FOR_A_CELL * (cells or 0))
-            return database.execute("FROM read_parquet(?, hive_partitioning = false)", pattern).df()
+                database.execute(f"FROM read_csv(?, {_CSV_OPTIONS})", pattern)
+            else:
+                cells = database.execute("SELECT sum(num_values) FROM parquet_metadata(?)", pattern).fetchall()[0][0]
+                check_room(str(path), _BYTES_FOR_A_CELL * (cells or 0))
+                database.execute("FROM read_parquet(?, hive_partitioning = false)", pattern)
+            chunks = [database.fetch_df_chunk(_VECTORS_AT_ONCE)]  # In chunks, DuckDB frees the text as it goes.
+            while len(chunk := database.fetch_df_chunk(_VECTORS_AT_ONCE)):
+                chunks.append(chunk)
+        return pd.concat(chunks, ignore_index=True)
     except duckdb.Error as error:
         found = " ".join(str(error).splitlines()[:2])
         raise FormatError(

@@ -40,10 +40,10 @@ VALUES_BEFORE_THEY_EXISTED: dict[str, Any] = {
     # Without data or a teacher, these have no effect.
     "columns": {},
     "data_share": 0.5,
-    "teacher_share": "1.0:0.0@5%",
+    "teacher_share": "0.98:0.0@5%",
     "cloning_updates": "none",
     "critic_warmup_share": 0.05,
-    "imitation_weight": "0.05:0.0",
+    "imitation_weight": "0.15:0.0",
     "imitation_noise": 0.2,
     "changed_sensors": [],
 }

@@ -48,10 +48,12 @@ class RunSettings(Settings):
         0.5  # With an environment: the share of each of a replay's batches that is data. 0 ignores them.
     )
     teacher: Any | None = None  # A rule, a policy or a run's folder to start from, and then to pass.
-    teacher_share: Annotated[Schedule, Within(0, 1)] = Schedule("1:0@5%")  # Of the steps that the teacher takes itself.
+    teacher_share: Annotated[Schedule, Within(0, 1)] = Schedule(
+        "0.98:0@5%"
+    )  # Of the steps that the teacher takes itself.
     cloning_updates: CountOrZero | None = None  # Spent on cloning at the start. None: steps / 4, and at most 5,000.
     critic_warmup_share: Share = 0.05  # Of the run: after cloning, only the critic learns for this long.
-    imitation_weight: Annotated[Schedule, Within(0)] = Schedule("0.05:0")  # How hard examples pull, from then on.
+    imitation_weight: Annotated[Schedule, Within(0)] = Schedule("0.15:0")  # How hard examples pull, from then on.
     imitation_noise: Share = 0.2  # How widely the clone explores, where an action's bounds count as -1 and 1.
 
     groups: dict[str, list[Any]] = field(default_factory=dict)  # By name: agents, or patterns, that share a policy.

@@ -97,7 +97,6 @@ class WarmStart:
     def before_round(self, experience: Experience) -> bool:
         """Whether the agent may learn in this round: not from a teacher's steps, unless it can learn from anyone's."""
         phases, step = self._phases, experience.step
-        self.clone(step)
         freedom = phases.freedom(step) if self._has_critic else 1.0
         is_warming_up = freedom == 0
         self._is_holding, self.freezes_statistics = freedom < 1, is_warming_up and step >= phases.cloning_ends

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -124,6 +124,9 @@ class Updater:
             self._replay.rest()
         if not (self.warm_start and self.warm_start.freezes_statistics):
             self.transforms.after_learning()
+        if self.warm_start:  # Last, since the first steps of its own move the statistics that the clone relies on.
+            with suppress(NothingToSampleError):
+                self.warm_start.clone(step)
 
     def prefetching(self) -> AbstractContextManager[None]:
         return self._replay.prefetching() if self._replay else nullcontext()
