@@ -63,3 +63,11 @@ def test_what_cannot_be_carried_over_is_refused_before_any_step(train_briefly):
     online = train_briefly("ppo", Box(-9, 9, (2,)), Box(3, 5, (1,)))
     with pytest.raises(canter.CanterError, match="The teacher's actions"):
         canter.train("sac", wider(), teacher=online.policy, **QUIET)
+
+
+def test_a_clone_that_has_narrowed_explores_again_in_an_environment():
+    offline = plant.train(
+        TABLE.assign(power=np.where(TABLE.index % 9, 3.5, 4.5)), columns=plant.COLUMNS, updates=200, lr=0.05
+    )
+    tuned = canter.train("iql", wider(Box(3.5, 4.5, (1,))), init_from=offline.path, warmup_steps=20, **QUIET)
+    assert [run.agent.actor.log_std.exp().item() for run in (offline, tuned)] == pytest.approx([0.05, 0.25], abs=0.02)

@@ -124,6 +124,31 @@ def test_ppo_starts_as_good_as_the_rule_and_stays_so(given):
     assert given == "data" or set(run.metrics["teacher_return"].dropna()) == {200}
 
 
+class Level(gymnasium.Env):
+    """Its controller holds the level so exactly that its own steps show no error."""
+
+    observation_space, action_space = spaces.Box(-99, 99, (2,)), spaces.Box(-9, 9, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state, self.time = np.array([0, self.np_random.uniform(-1, 1)], np.float32), 0
+        return self.state.copy(), {}
+
+    def step(self, action):
+        level, drain = self.state
+        self.state[:], self.time = (
+            (np.clip(level + action[0] - drain, -9, 9), self.np_random.uniform(-1, 1)),
+            self.time + 1,
+        )
+        return self.state.copy(), -abs(float(self.state[0])), False, self.time == 32, {}
+
+
+def test_the_first_clone_of_an_exact_controller_corrects_its_own_errors():
+    stop = {"steps": 100_000, "callbacks": [StopAt(1_100)], "eval_every_steps": 0, "progress": False}
+    run = canter.train("ppo", Level, teacher=lambda obs: np.clip(obs[1:] - obs[:1], -9, 9), **stop)
+    assert canter.evaluate(run.policy, Level, episodes=3).mean > -5
+
+
 def test_ppo_passes_a_teacher_that_is_wrong_half_the_time():
     make = functools.partial(canter.envs.probes.CueMatching, spaces.Box(-1, 1, (2,)), spaces.Discrete(2))
     run = canter.train(

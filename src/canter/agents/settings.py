@@ -84,6 +84,11 @@ class AgentSettings(Settings):
         if len(self.hidden) > _MOST_LAYERS:
             raise SettingError(f"hidden lists {len(self.hidden)} layers, and the limit is {_MOST_LAYERS}.")
 
+    @classmethod
+    def offline_defaults(cls) -> dict[str, Any]:
+        """Those that differ without an environment."""
+        return {"n_step": 1}  # More would value the logged actions that follow.
+
     def inapplicable(self) -> dict[str, str]:
         """The settings that the others leave without effect, and why. Changing one of them is an error."""
         reasons = {"vision": "your encoder takes its place"} if self.encoder else {}

@@ -274,7 +274,11 @@ def _resolve(
     if "n_step" in of_agent and {**stored, **given}.get("random_steps") == "all":
         tuned = {"n_step": 1} | tuned  # A longer window would value the random actions that follow, for good.
     if is_offline:
-        tuned = {"steps": _OFFLINE_UPDATES, "log_every_steps": _OFFLINE_LOG_PERIOD, "n_step": 1} | tuned
+        tuned = (
+            {"steps": _OFFLINE_UPDATES, "log_every_steps": _OFFLINE_LOG_PERIOD}
+            | agent_class.Settings.offline_defaults()
+            | tuned
+        )
     elif asked.dataset is not None and issubclass(agent_class.Settings, ReplaySettings):
         tuned = {"layer_norm": True} | tuned  # Or critics make up values for the actions that the data lack.
     tuned = {name: value for name, value in tuned.items() if name in of_run or _takes(of_agent.get(name), value)}

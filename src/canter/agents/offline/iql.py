@@ -7,7 +7,7 @@ with heavy tails, since a Gaussian's mean is pulled aside by the overrides and m
 
 import math
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +44,11 @@ class IQL(Agent):
         advantage_weight: NonNegative = 1.5  # How much more a better action is cloned. 0 is plain cloning.
         normalize_advantage: bool = True  # Without it, advantage_weight is the paper's beta, per unit of reward.
         degrees_of_freedom: Positive | None = 1.0  # Of the t that continuous actions are fitted with. None: a Gaussian.
-        least_std: Positive = 0.05  # Of continuous actions, so that it can still explore when it goes on online.
+        least_std: Positive = 0.25  # Of continuous actions, so that it explores. Without an environment: 0.05.
+
+        @classmethod
+        def offline_defaults(cls) -> dict[str, Any]:
+            return super().offline_defaults() | {"least_std": 0.05}
 
     settings: Settings
 

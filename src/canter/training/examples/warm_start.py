@@ -127,7 +127,7 @@ def make_warm_start(agent: Agent, examples: Replay, phases: Phases, config: Conf
     needs = config.needs()
     if not needs.any_actions and phases.teacher_share(2**62):
         raise SettingError(
-            f"{config.algorithm} learns only from its own actions, so teacher_share must fall to 0, as in '1:0@5%'."
+            f"{config.algorithm} learns only from its own actions, so teacher_share must fall to 0, as in '0.98:0@5%'."
         )
     if weights := _acting_weights(agent, examples):
         return WarmStart(agent, weights, examples, phases, config)
