@@ -142,7 +142,7 @@ def wrap_up(parts: RunParts, folder: RunFolder, recorder: Recorder | None, secon
         recorder.checkpointer.save_policy()
         check_policy_file(folder, [each.agent for each in parts.groups], seen)
         for group in parts.groups:
-            if clock.step >= clock.budget and not (group.updater.updates or clock.stopped):
+            if clock.step >= clock.budget and not (group.updater.has_learned or clock.stopped):
                 whose = f"the policy of {group.spec.name}" if group.prefix else "its policy"
                 warn_of_no_update(whose, config, clock.step, group.updater.due)
     agents = parts.agents

@@ -76,7 +76,7 @@ class WarmStart:
         self._imitator, self._examples, self._phases = Imitator(agent, weights, run.imitation_noise), examples, phases
         self._random, self._any_actions = Random(run.seed, "imitation", device), config.needs().any_actions
         self._batch_size = min(_BATCH_SIZE, max(config.needs().batch_size, 32))
-        self._cloning_updates, self._cloned = run.cloning_updates, 0
+        self._cloning_updates, self.cloned = run.cloning_updates, 0
         # Where the network that acts is the critic too, there is nothing to wait for.
         self._has_critic = sum(weight.requires_grad for weight in agent.parameters()) > len(weights)
         self._is_holding = self._is_pulling = False
@@ -89,10 +89,10 @@ class WarmStart:
             if self._cloning_updates is None
             else self._cloning_updates
         )
-        while self._cloned < round(total * self._phases.cloned_share(step)):
-            self._imitator.lr.fill_(_CLONING_LR + (_LAST_CLONING_LR - _CLONING_LR) * self._cloned / total)
+        while self.cloned < round(total * self._phases.cloned_share(step)):
+            self._imitator.lr.fill_(_CLONING_LR + (_LAST_CLONING_LR - _CLONING_LR) * self.cloned / total)
             self._imitator.update(self._examples.sample(self._batch_size), self._random)
-            self._cloned += 1
+            self.cloned += 1
 
     def before_round(self, experience: Experience) -> bool:
         """Whether the agent may learn in this round: not from a teacher's steps, unless it can learn from anyone's."""
@@ -114,11 +114,11 @@ class WarmStart:
 
     def state_dict(self) -> dict[str, Any]:
         draws = {"random": self._random.state_dict(), "sampling": self._examples.generator.bit_generator.state}
-        return draws | {"cloned": self._cloned, "imitator": registered_state(self._imitator.own)}
+        return draws | {"cloned": self.cloned, "imitator": registered_state(self._imitator.own)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._random.load_state_dict(state["random"])
-        self._cloned, self._examples.generator.bit_generator.state = state["cloned"], state["sampling"]
+        self.cloned, self._examples.generator.bit_generator.state = state["cloned"], state["sampling"]
         self._imitator.own.load_state_dict({name: torch.tensor(array) for name, array in state["imitator"].items()})
 
 

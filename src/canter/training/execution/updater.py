@@ -89,6 +89,10 @@ class Updater:
         return self._experience.updates
 
     @property
+    def has_learned(self) -> bool:
+        return bool(self.updates or (self.warm_start and self.warm_start.cloned))
+
+    @property
     def rollout_is_full(self) -> bool:
         return self._rollout is not None and self._rollout.waiting > 0
 
