@@ -15,7 +15,8 @@ BRIEF = {"progress": False, "eval_every_steps": 0, "threads": 1, "compile": "off
 
 
 def assert_learns_from_pixels(viewer, env_id, family, **wishes):
-    run = canter.train(viewer.name, env_id, **viewer.applicable(BRIEF | wishes))
+    taught = {"teacher": lambda obs: [0.0] if viewer.continuous else 1} if viewer.name == "bc" else {}
+    run = canter.train(viewer.name, env_id, **viewer.applicable(BRIEF | wishes) | taught)
     policy = canter.load(run.path)
     (leaf,) = run.agent.spaces.leaves
     assert (leaf.kind, leaf.dtype, leaf.shape[:2]) == ("image", "uint8", (84, 84))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 TEACHER_ACTION = "teacher_action"
 """The extra that holds what a teacher would have done, whoever acted."""
 
-_MARGIN = 0.05  # In a batch's units of reward, where returns have a deviation of about 1.
+MARGIN = 0.05  # In a batch's units of reward, where returns have a deviation of about 1.
 
 
 def usual_imitation_loss(agent: "Agent", obs: Obs, action: Tensor, noise: float, random: Random) -> Tensor:
@@ -36,7 +36,7 @@ def usual_imitation_loss(agent: "Agent", obs: Obs, action: Tensor, noise: float,
     if "proposals" in shown:
         return (shown["proposals"] - action[..., None, :]).square().sum(-1).mean(-1)
     if is_index and "q" in shown:
-        return margin_loss(shown["q"], action, _MARGIN)
+        return margin_loss(shown["q"], action, MARGIN)
     if is_index and "probabilities" in shown:
         chances = shown["probabilities"].reshape(*action.shape, -1, spaces.combinations)
         choices = Categorical(mask_scores(chances.clamp(min=1e-30).log(), chances > 0))

@@ -10,6 +10,7 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
+from canter.agents.imitation import MARGIN
 from canter.agents.targets import mix_targets
 from canter.agents.value.base import Epsilon
 from canter.agents.value.nstep_dqn import NStepDQN
@@ -20,6 +21,7 @@ from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.schedule import Schedule
 from canter.core.settings import Settings, Share, Within
 from canter.core.spaces import Spaces
+from canter.maths.cloning import margin_loss
 from canter.maths.losses import select, select_row, td_error
 from canter.maths.masks import epsilon_greedy
 from canter.maths.returns import (
@@ -118,6 +120,11 @@ class QUOTA(NStepDQN):
         self.optimizer.step(critic_loss + option_loss if self.settings.options > 1 else critic_loss)
         mix_targets(self.settings, self.q_target)
         return {"critic_loss": critic_loss, "option_loss": option_loss} | self.options.usage_metrics(batch)
+
+    def imitation_loss(self, obs: Obs, action: Tensor, noise: float, random: Random) -> Tensor:
+        """Every option is taught, since each acts on its own window and none on the mean."""
+        windows = window_means(self.q.quantiles_and_options(obs)[0], self.settings.options).unbind(-1)
+        return torch.stack([margin_loss(self.q.masked(q, obs), action, MARGIN) for q in windows]).mean(0)
 
     def inspect(self, obs: Obs) -> dict[str, Tensor]:
         return super().inspect(obs) | {"option_q": self.q.quantiles_and_options(obs)[1]}
