@@ -177,7 +177,7 @@ def test_logs_and_evaluations_fire_although_the_clock_jumps_over_their_multiples
 @pytest.mark.parametrize("updates_per_round", [1, 3])
 def test_schedules_follow_the_steps_and_not_the_updates(monkeypatch, updates_per_round):
     def look(agent, experience):
-        return experience.step, agent.settings.epsilon.item(), experience.replay.importance_exponent
+        return experience.step, agent.settings.epsilon.item(), experience.replay.priorities.importance_exponent.item()
 
     seen = spy_on(monkeypatch, "dqn", "learn", look)
     rounds = {"warmup_steps": 0, "update_every_steps": 10, "updates_per_round": updates_per_round, "batch_size": 4}

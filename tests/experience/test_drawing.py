@@ -49,7 +49,7 @@ def test_shortened_windows_are_those_of_a_smaller_n_step(streams, frames, seed, 
     feeder = Feeder(streams, 200, frames, seed)
     feeder.wander(20)
     replay = feeder.replay(4, sequence_steps=sequence_steps)
-    replay.shorten_windows(reach)
+    replay.follow(torch.tensor(float(reach)), None)
     feeder.check(replay.sample(24), reach)
 
 

@@ -50,4 +50,4 @@ def test_no_episode_is_joined_across_a_gap(**history):
         try:
             feeder.check(feeder.replay().sample_episodes(8))
         except NothingToSampleError:
-            assert not len(episodes.draw_steps(1, np.random.default_rng(0)))
+            assert not episodes.kept(episodes.steps_at(np.zeros(1))).any()

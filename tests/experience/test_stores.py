@@ -1,17 +1,22 @@
 """The storage, its replay and its rollouts, against a naive store that keeps every step whole."""
 
+from contextlib import nullcontext
+
 import numpy as np
+import psutil
 import pytest
 import torch
 from feeder import GAMMA, OFFSET, Feeder, seeded, shapes
 from hypothesis import given
 from hypothesis import strategies as st
 
+from canter.accel import Accelerator
 from canter.accel.nesting import Nest
 from canter.core.errors import SettingError
 from canter.experience.batches import BatchSpec
+from canter.experience.priorities import SumTree
 from canter.experience.rollout import Rollout
-from canter.experience.sampler import NothingToSampleError, SumTree
+from canter.experience.sampler import NothingToSampleError
 from canter.experience.storage import Storage
 
 
@@ -91,7 +96,7 @@ def test_priorities_set_the_frequencies_and_the_weights():
     feeder.step({0: None})
     feeder.step({0: None})
     replay = feeder.replay(exponent=0.5)
-    replay.importance_exponent = 0.5
+    replay.follow(None, torch.tensor(0.5))
     rows = replay.sample(2).action - OFFSET
     replay.prioritize(torch.where(rows == 1, 0.99, -15.99))  # Priorities 1 and 16: masses 1 and 4.
     feeder.step({0: None})  # Gets the highest so far.
@@ -119,11 +124,13 @@ def test_the_sum_tree_finds_what_a_cumulative_sum_does_and_never_an_empty_slot(s
         slots = generator.permutation(size)
         masses[slots] = scale * generator.integers(0, 3, size)
         masses[slots[0]] = scale
-        tree.set(slots, masses[slots])
+        tree.set(torch.from_numpy(slots), torch.from_numpy(masses[slots]))
     positions = np.concatenate([np.arange(masses.sum()), generator.random(20) * masses.sum()])
-    assert tree.total == masses.sum()
-    assert tree.find(positions).tolist() == np.searchsorted(masses.cumsum(), positions, "right").tolist()
-    assert masses[tree.find(np.array([tree.total]))] > 0
+    assert tree.total() == masses.sum()
+    assert (
+        tree.find(torch.from_numpy(positions)).tolist() == np.searchsorted(masses.cumsum(), positions, "right").tolist()
+    )
+    assert masses[tree.find(tree.total()[None]).item()] > 0
 
 
 @seeded
@@ -203,41 +210,75 @@ def tensors_of(batch):
     return [tensor.clone() for tensor in Nest(batch).tensors]
 
 
-@seeded
-@given(capacity=st.sampled_from([12, 40, 400]), size=st.sampled_from([1, 9, 200]), waits=st.booleans(), **shapes)
-def test_plain_batches_are_those_of_the_general_sampler(streams, frames, seed, capacity, size, waits):
-    feeder, spec = Feeder(streams, capacity, seed=seed, waits=waits), {"clip_reward": frames > 2}
-    plain, general = (feeder.replay(spec=spec | {"reward_divisor": frames}) for _ in range(2))
-    general._is_plain = False
-    for _ in range(4):
-        feeder.wander(9)
-        assert all(map(torch.equal, tensors_of(plain.sample(size)), tensors_of(general.sample(size))))
-    assert (len(plain._plain), len(general._plain)) == (1, 0)
+@pytest.mark.parametrize(
+    ("options", "frames", "waits"),
+    [
+        ({"spec": {"clip_reward": True, "reward_divisor": 3.0}}, 1, False),
+        ({"n": 3, "exponent": 0.5, "recent": 12}, 2, True),
+        ({"n": 2, "exponent": 0.5, "sequence_steps": 3, "burn_in": 1, "recent": 12}, 1, False),
+    ],
+)
+def test_compiled_batches_are_the_eager_ones(options, frames, waits):
+    feeder, accelerator = Feeder(3, 40, frames, seed=1, waits=waits), Accelerator()
+    feeder.wander(9)
+    compiled, eager = feeder.replay(**options), feeder.replay(**options)
+    for _ in range(30):
+        feeder.wander(2)
+        batches = []
+        for replay, engine in ((compiled, accelerator), (eager, nullcontext())):
+            with engine:
+                batches.append(tensors_of(batch := replay.sample(9)))
+                if replay.priorities:
+                    replay.prioritize(batch.reward)
+        torch.testing.assert_close(*batches, rtol=1e-6, atol=0)
+    assert accelerator.programs
+    assert not accelerator.fallbacks
+    assert not any(program.left_to_pytorch for program in accelerator.programs)
 
 
-def test_a_plain_replay_with_no_transition_raises_instead_of_looping():
+def test_a_compiled_draw_copies_no_column_and_leaves_an_empty_one_untouched():
+    feeder = Feeder(1, 3_000_000)
+    feeder.wander(20)
+    replay, before = feeder.replay(n=3, exponent=0.5, recent=4), psutil.Process().memory_info().rss
+    with Accelerator() as accelerator:
+        for _ in range(2):
+            feeder.step({0: None})
+            replay.prioritize(replay.sample(8).reward)
+    arenas = [method.last_program.plan.lowered.layout.arena_bytes for method in accelerator._methods.values()]
+    assert len(arenas) == 3
+    assert max(arenas) < 100_000
+    assert psutil.Process().memory_info().rss - before < feeder.storage.row_bytes * 3_000_000 / 2
+
+
+def test_rows_that_begin_episodes_do_not_shrink_a_batch():
+    feeder = Feeder(1, 100_000)
+    for _ in range(5_000):
+        feeder.step({0: "terminated"})
+    assert len(set(feeder.replay().sample(100).action.tolist())) > 95
+
+
+def test_a_replay_with_no_transition_raises_instead_of_looping():
     with pytest.raises(NothingToSampleError):
         Feeder(2, 10).replay().sample(4)
 
 
 @pytest.mark.parametrize("batch_size", [4, 5])
-def test_passes_gathered_in_bulk_are_those_gathered_singly_even_when_nested(batch_size, monkeypatch):
-    def passes():
-        rollout = Rollout(feeder.storage, BatchSpec(GAMMA, 2), np.random.default_rng(0), 6, 2)
-        rollout.advance()
-        extras, found = {"copy": rollout.batch.action.clone()}, []
-        for outer in rollout.minibatches(batch_size, **extras):
-            found += tensors_of(outer)
-            found += [each for inner in rollout.minibatches(batch_size, **extras) for each in tensors_of(inner)]
-        return found, [epoch is not None for _, epoch in rollout._minibatches.values()]
-
+def test_a_pass_that_is_begun_inside_another_leaves_both_whole(batch_size):
     feeder = Feeder(2, 99, frames=2)
     feeder.wander(6, in_step=True)
-    in_bulk = passes()
-    monkeypatch.setattr("canter.experience.rollout.EPOCH_BYTES", 0)
-    singly = passes()
-    assert (in_bulk[1], singly[1]) == ([True], [False])
-    torch.testing.assert_close(in_bulk[0], singly[0], rtol=0, atol=0)
+    rollout = Rollout(feeder.storage, BatchSpec(GAMMA, 2), np.random.default_rng(0), 6, 2)
+    rollout.advance()
+    extras, everything = {"copy": rollout.batch.action.clone()}, sorted(rollout.batch.action.flatten().tolist())
+
+    def taken(batches):
+        assert all(torch.equal(batch.extras["copy"], batch.action) for batch in batches)
+        return sorted(torch.cat([batch.action[batch.weight > 0] for batch in batches]).tolist())
+
+    outer = []
+    for batch in rollout.minibatches(batch_size, **extras):
+        outer.append(batch)
+        assert taken(list(rollout.minibatches(batch_size, **extras))) == everything
+    assert taken(outer) == everything
 
 
 @pytest.mark.parametrize("streams", [1, 3])

@@ -7,8 +7,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from canter.experience.batches import BatchSpec
+from canter.experience.priorities import Priorities
 from canter.experience.replay import Replay
-from canter.experience.sampler import Priorities
 from canter.experience.storage import Storage
 from canter.experience.transform import Pipeline
 from canter.transforms.shaping import UsersShaping
@@ -105,7 +105,7 @@ class Feeder:
     def replay(
         self, n=1, exponent=0.0, sequence_steps=None, burn_in=0, shaping=None, hindsight=None, spec=None, **more
     ):
-        priorities = Priorities(self.storage.capacity, exponent, offset=0.01) if exponent else None
+        priorities = Priorities(self.storage.ring, exponent, offset=0.01) if exponent else None
         spec = BatchSpec(GAMMA, self.frames, sequence_steps, **spec or {})
         transforms = [each for each in (hindsight, shaping and UsersShaping(shaping)) if each]
         more |= {"priorities": priorities, "pipeline": Pipeline(self.storage, spec, transforms)}

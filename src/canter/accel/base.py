@@ -183,7 +183,7 @@ class BaseAccelerator(ABC, Generic[Method, Summary]):
         self.histories = Histories(MethodHistory)
         self._methods: dict[tuple[Callable[..., Any], int], Method] = {}  # By function, and the id of its module.
         self._tokens: list[Token[MethodRunner | None]] = []
-        self._assumption: object | None = None  # A new object for each call of `assume_unchanged`.
+        self.assumption: object | None = None  # A new object for each call of `assume_unchanged`.
 
     def __enter__(self) -> Self:
         self._tokens.append(active_engine.set(self.call))
@@ -202,14 +202,14 @@ class BaseAccelerator(ABC, Generic[Method, Summary]):
         On a CPU, a method that runs only Canter's and PyTorch's code then checks that only once, and its next call
         overwrites a dict of results.
         """
-        self._assumption = object()
+        self.assumption = object()
 
     def expect_changes(self) -> None:
-        self._assumption = None
+        self.assumption = None
 
     def recheck(self, *, retrace: bool = False) -> None:
         """Has each method check again in spite of `assume_unchanged`. With `retrace` it is also traced again."""
-        self._assumption = self._assumption and object()
+        self.assumption = self.assumption and object()
         for method in self._methods.values() if retrace else ():
             method.forget_programs()
 

@@ -134,6 +134,12 @@ class Backup:
     def __init__(self) -> None:
         self._before: dict[torch.UntypedStorage, tuple[Tensor, Tensor]] = {}  # Its memory, and a copy.
         self._after: list[tuple[Tensor, Tensor]] = []
+        self._rows: list[tuple[Tensor, tuple[Any, ...], Tensor]] = []  # A table, indices, and what those held.
+
+    def keep_rows(self, table: Tensor, indices: Sequence[Tensor | None]) -> None:
+        with unobserved():
+            where = tuple(slice(None) if index is None else index.clone() for index in indices)
+            self._rows.append((table, where, table[where]))
 
     def keep(self, tensor: Tensor) -> None:
         if tensor.untyped_storage() not in self._before and not tensor.is_meta:
@@ -158,3 +164,6 @@ class Backup:
             for memory, contents in changed:
                 memory.copy_(contents)
             self._before = {}
+            while self._rows:
+                table, where, rows = self._rows.pop()
+                table[where] = rows

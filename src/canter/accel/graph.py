@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
+LARGE_TABLE = 2**18  # Bytes.
 
 
 class NotCompilableError(Exception):
@@ -140,6 +141,14 @@ class Graph:
     outputs: list[View]
     writes: list[tuple[View, View]]  # Pairs of a place in an input, and the value that it gets at the end.
     fingerprint: str  # Equal for graphs that compute the same from their inputs.
+
+    @property
+    def tables(self) -> set[Buffer]:
+        """The large buffers whose rows are read or written by indexing."""
+        indexed = [node.args["self"] for node in self.nodes if node.name in ("index", "index_select", "index_put_")]
+        written = [node.results[0] for node in self.nodes if node.name == "index_put_"]
+        found = {view.buffer for view in (*indexed, *written) if view}
+        return {buffer for buffer in found if buffer.size * buffer.dtype.itemsize >= LARGE_TABLE}
 
 
 @dataclass(frozen=True, eq=False)

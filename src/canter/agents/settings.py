@@ -216,8 +216,6 @@ class ReplaySettings(AgentSettings):
 
 
 def follow_schedules(settings: Any, replay: Replay) -> None:
-    """Gives a replay the present values of an agent's `settings`, in which a schedule is a tensor."""
-    if replay.priorities:
-        replay.importance_exponent = float(settings.importance_exponent)
-    if replay.n_step > 1 and isinstance(settings.n_step, Tensor):
-        replay.shorten_windows(round(float(settings.n_step)))
+    """Gives a replay the schedules in an agent's `settings`, which are tensors: on a CPU, for good."""
+    n_step = settings.n_step.cpu() if isinstance(settings.n_step, Tensor) else None
+    replay.follow(n_step, settings.importance_exponent.cpu() if replay.priorities else None)

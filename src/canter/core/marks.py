@@ -3,7 +3,10 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 MethodRunner = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -36,6 +39,19 @@ def tensor_only(method: Method) -> Method:
 
     marked.is_tensor_only = True  # type: ignore[attr-defined]
     return cast(Method, marked)
+
+
+def as_table(tensor: "Tensor") -> "Tensor":
+    """Marks a large tensor of which tensor-only code reads and writes only some rows, by indexing.
+
+    Tracing otherwise copies and compares all that a method touches, and a replay may fill the memory.
+    """
+    vars(tensor.untyped_storage())["is_table"] = True
+    return tensor
+
+
+def is_table(tensor: "Tensor") -> bool:
+    return hasattr(tensor.untyped_storage(), "is_table")
 
 
 def is_tensor_only(method: object) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from canter.core.arrays import Array, send
+from canter.core.capturing import spoil_capture
 from canter.core.seeds import derive_generator
 
 _BLOCK = 1024  # Draws made at a time. Each is a float32, so four bytes.
@@ -37,6 +38,7 @@ class Random:
 
     def on_host(self, kind: str, shape: Sequence[int]) -> Tensor:
         """Draws are made on the CPU whatever the device, so that a seed means the same everywhere."""
+        spoil_capture()
         draws = np.empty(tuple(shape), np.float32)
         self.filler(kind, draws)()
         return torch.from_numpy(draws)
@@ -44,6 +46,10 @@ class Random:
     def filler(self, kind: str, out: Array) -> Callable[[], None]:
         """A function that refills this contiguous float32 array with the next draws."""
         return functools.partial(self._streams[kind].fill, out.reshape(-1).view(np.uint8).data)
+
+    def refill(self, kind: str) -> Callable[[Array], None]:
+        """A function that fills any flat float32 array with the next draws. It is equal each time."""
+        return self._streams[kind].fill_array
 
     def state_dict(self) -> dict[str, Any]:
         return {kind: stream.state() for kind, stream in self._streams.items()}
@@ -84,6 +90,9 @@ class _BufferedDraws:
             self._draw(np.empty(self._used // 4, np.float32))
             self._block, self._used = b"", 0
         return self._generator.bit_generator.state
+
+    def fill_array(self, out: Array) -> None:
+        self.fill(out.data.cast("B"))
 
     def fill(self, out: memoryview) -> None:
         start, end = self._used, self._used + len(out)

@@ -1,4 +1,4 @@
-"""Gathers rows of the storage into batches. Their buffers are refilled in place, where compiled code reads them."""
+"""Gathers rows of the storage into batches, in tensor-only code. Their buffers are refilled in place."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -6,19 +6,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter.core.arrays import Array, send, send_into
+from canter.core.marks import tensor_only
+from canter.core.nests import leaves_of, with_leaves
 from canter.core.records import Batch, History, Info, Lender, Obs
 from canter.experience.storage import Mirror, Storage
 from canter.experience.windows import Goals, Window
 
 CHANNELS = "channels/"  # Starts the names of the columns that are folded as rewards are.
+_LONGEST_WINDOW = 256
 
 
 @dataclass
 class BatchSpec:
-    """How rows become a batch. All the batches of a run share one, so a new `reward_divisor` reaches them all."""
+    """How rows become a batch. All the batches of a run share one, so a new divisor reaches them all."""
 
     gamma: float
     frames: int = 1
@@ -28,57 +31,51 @@ class BatchSpec:
     device: str = "cpu"
     mirror: Mirror | None = None  # Where observations are gathered from. Their goals then cannot be changed.
 
-    @property
-    def on_host(self) -> bool:
-        return self.device == "cpu" and self.mirror is None
+    def __post_init__(self) -> None:
+        self._divisor = np.array(self.reward_divisor, np.float32)
+        self.divisor = torch.from_numpy(self._divisor)
+
+    def divide_rewards_by(self, divisor: float) -> None:
+        self.reward_divisor = self._divisor[()] = divisor
 
     def clip_in_place(self, rewards: Array) -> Array:
         return np.sign(rewards, out=rewards) if self.clip_reward else rewards
 
-    def scale_in_place(self, rewards: Array) -> None:
-        if self.reward_divisor != 1:
-            rewards /= self.reward_divisor
 
-
-class Gather:
-    """Copies chosen rows of columns into buffers with the leading axes `shape`. Each is an array and a tensor."""
+class Gather(nn.Module):
+    """Copies chosen rows of columns into buffers with the leading axes `shape`, and uploads those to the device."""
 
     def __init__(self, storage: Storage, shape: tuple[int, ...], device: str) -> None:
-        self.storage, self.shape, self.device = storage, shape, device
-        self.arrays: dict[str, Array] = {}  # By the name of their column.
-        self.buffers: list[Array] = []
-        self.copies: list[tuple[Array, Array]] = []  # Each column, and its buffer.
+        super().__init__()
+        self.ring, self.shape, self.device = storage.ring, shape, device
+        self.filled: dict[str, Tensor] = {}  # On the host, by the name of their column.
         self._uploads: list[tuple[Tensor, Tensor]] = []
 
-    def buffer(self, dtype: np.typing.DTypeLike, *trailing: int) -> tuple[Array, Tensor]:
-        array = np.zeros((*self.shape, *trailing), dtype)
-        self.buffers.append(array)
-        shared = torch.from_numpy(array)
-        tensor = shared.to(self.device)
-        if tensor is not shared:
-            self._uploads.append((tensor, shared))
-        return array, tensor
+    def buffer(self, dtype: torch.dtype, *trailing: int) -> tuple[Tensor, Tensor]:
+        """The one to write, and the one for the batch. On a CPU they are the same."""
+        host = torch.zeros(*self.shape, *trailing, dtype=dtype)
+        if (tensor := host.to(self.device)) is not host:
+            self._uploads.append((tensor, host))
+        return host, tensor
 
-    def column(self, name: str) -> tuple[Array, Tensor]:
+    def column(self, name: str) -> tuple[Tensor, Tensor]:
         """A buffer that `fill` keeps filled from this column."""
-        column = self.storage.columns[name]
-        array, tensor = self.buffer(column.dtype, *column.shape[1:])
-        self.copies.append((column, array))
-        self.arrays[name] = array
-        return array, tensor
+        column = self.ring.columns[name]
+        self.filled[name], tensor = self.buffer(column.dtype, *column.shape[1:])
+        return self.filled[name], tensor
 
     def group(self, prefix: str) -> dict[str, Tensor]:
-        names = (name for name in self.storage.columns if name.startswith(prefix))
+        names = (name for name in self.ring.columns if name.startswith(prefix))
         return {name.removeprefix(prefix): self.column(name)[1] for name in names}
 
-    def fill(self, rows: Array) -> None:
-        slots = self.storage.slots(rows)
-        for column, array in self.copies:
-            column.take(slots, 0, array, "clip")  # Any mode but the default writes without a buffer between.
+    def fill(self, rows: Tensor) -> None:
+        slots = (rows % self.ring.capacity).flatten()
+        for name, host in self.filled.items():
+            torch.index_select(self.ring.columns[name], 0, slots, out=host.flatten(0, len(self.shape) - 1))
 
     def upload(self) -> None:
-        for tensor, shared in self._uploads:
-            send_into(tensor, shared)
+        for tensor, host in self._uploads:
+            send_into(tensor, host)
 
 
 class MirroredGather(Gather):
@@ -95,30 +92,31 @@ class MirroredGather(Gather):
         self._targets += [(columns[name], tensor.flatten(0, len(self.shape) - 1)) for name, tensor in tensors.items()]
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
 
-    def fill(self, rows: Array) -> None:
+    def fill(self, rows: Tensor) -> None:
         self._mirror.catch_up()
-        slots = send(torch.from_numpy(self.storage.slots(rows).flatten()), self._mirror.device)
+        slots = send((rows % self.ring.capacity).flatten(), self._mirror.device)
         for column, target in self._targets:
             torch.index_select(column, 0, slots, out=target)
 
 
-class ObsBuffer:
+class ObsBuffer(nn.Module):
     """Stacked observations, their masks, and what the agent carried into them."""
 
     def __init__(self, storage: Storage, shape: tuple[int, ...], spec: BatchSpec) -> None:
-        self.storage, self.frames = storage, spec.frames
+        super().__init__()
+        self.ring, self.frames = storage.ring, spec.frames
         stacks, mirror = (*shape, spec.frames), spec.mirror
         self._stacked = MirroredGather(storage, stacks, mirror) if mirror else Gather(storage, stacks, spec.device)
         self._single = Gather(storage, shape, spec.device)
-        self.gathers = [self._stacked, self._single]
         self.leaves, self.carry = self._stacked.group("obs/"), self._single.group("carry/")
         self.mask = self._single.column("mask")[1] if "mask" in storage.columns else None
 
-    def fill(self, rows: Array, goals: Goals | None = None) -> None:
-        self._stacked.fill(self.storage.frames(rows, self.frames))
+    def gather(self, rows: Tensor, goals: Goals | None = None) -> None:
+        self._stacked.fill(self.ring.frames(rows, self.frames))
         if goals is not None:
-            shown = (rows >= goals.since).nonzero()
-            self._stacked.arrays[f"obs/{goals.leaf}"][shown] = goals.values[shown[-1], None]
+            stored = self._stacked.filled[f"obs/{goals.leaf}"]
+            shown = (rows >= goals.since).view(*rows.shape, *[1] * (stored.dim() - rows.dim()))
+            stored.copy_(torch.where(shown, goals.values[:, None], stored))
         self._stacked.upload()
         if self.carry or self.mask is not None:
             self._single.fill(rows)
@@ -133,30 +131,30 @@ class ObsBuffer:
         )
 
 
-class StepBuffer:
+class StepBuffer(nn.Module):
     """All of a batch but its observations."""
 
-    def __init__(self, storage: Storage, shape: tuple[int, ...], spec: BatchSpec, added: dict[str, Array]) -> None:
+    def __init__(self, storage: Storage, shape: tuple[int, ...], spec: BatchSpec, added: dict[str, Tensor]) -> None:
         """`added` are examples [M, ...] of further extras, whose buffers the caller fills."""
-        self.storage, self.spec = storage, spec
-        self.gather = gather = Gather(storage, shape, spec.device)
-        self._reward, reward = gather.column("reward")
-        self._terminated, terminated = gather.column("terminated")
-        self._truncated, truncated = gather.column("truncated")
-        self._discount, discount = gather.buffer(np.float32)
-        self.continues, continues = gather.buffer(bool)
-        self.weight, weight = gather.buffer(np.float32)
-        self.weight[...] = 1
-        self.extras, self._info = gather.group("extras/"), Info(gather.group("info/"))
-        self._channels = gather.group(CHANNELS)
-        self.added: dict[str, Array] = {}
+        super().__init__()
+        self.ring, self._gamma, self._clips, self._divisor = storage.ring, spec.gamma, spec.clip_reward, spec.divisor
+        self._powers = torch.from_numpy(spec.gamma ** np.arange(_LONGEST_WINDOW + 1.0))
+        self.columns = columns = Gather(storage, shape, spec.device)
+        self._reward, reward = columns.column("reward")
+        self._terminated, terminated = columns.column("terminated")
+        self._truncated, truncated = columns.column("truncated")
+        self._discount, discount = columns.buffer(torch.float32)
+        self.continues, continues = columns.buffer(torch.bool)
+        self.weight, weight = columns.buffer(torch.float32)
+        self.weight.fill_(1)
+        self.extras, self._info = columns.group("extras/"), Info(columns.group("info/"))
+        self._channels = columns.group(CHANNELS)
+        self.added: dict[str, Tensor] = {}
         for name, example in added.items():
-            self.added[name], self.extras[name] = gather.buffer(example.dtype, *example.shape[1:])
-        self._discounts = np.array([spec.gamma, 0], np.float32)
-        self._ends = self._terminated.view(np.uint8)
-        self._elapsed = gather.column("elapsed")[0] if "elapsed" in storage.columns else None
+            self.added[name], self.extras[name] = columns.buffer(example.dtype, *example.shape[1:])
+        self._elapsed = columns.column("elapsed")[0] if "elapsed" in storage.columns else None
         self._fields = {
-            "action": gather.column("action")[1],
+            "action": columns.column("action")[1],
             "reward": reward,
             "discount": discount,
             "terminated": terminated,
@@ -165,50 +163,36 @@ class StepBuffer:
             "weight": weight,
         }
 
-    def fill(self, rows: Array, window: Window | None = None) -> None:
-        self.gather.fill(rows)
+    def gather(self, rows: Tensor, window: Window | None = None) -> None:
+        self.columns.fill(rows)
         if window is None:
-            self.finish_single_steps()
+            self._reward.copy_(self._clipped(self._reward) / self._divisor)
+            discount = self._gamma if self._elapsed is None else self._gamma ** self._elapsed.double()
         else:
-            self._fold(window)
-        self.gather.upload()
+            discount = self._fold(window)
+        self._discount.copy_(discount * ~self._terminated)
+        self.columns.upload()
 
-    def finish_single_steps(self) -> None:
-        """Makes rewards and discounts of the columns that were gathered."""
-        spec = self.spec
-        if spec.clip_reward or spec.reward_divisor != 1:
-            spec.scale_in_place(spec.clip_in_place(self._reward))
-        if self._elapsed is None:
-            self._discounts.take(self._ends, 0, self._discount, "clip")
-        else:
-            self._discount[...] = spec.gamma**self._elapsed * ~self._terminated
+    def _clipped(self, rewards: Tensor) -> Tensor:
+        return rewards.sign() if self._clips else rewards
 
-    def _fold(self, window: Window) -> None:
-        """Makes several steps look like one, so that no loss has to know of them."""
-        storage, spec, gamma, last = self.storage, self.spec, self.spec.gamma, window.rows[-1]
-        if window.reward is None:
-            rewards = spec.clip_in_place(storage.take("reward", window.rows))
-        else:
-            rewards = window.reward.copy()
-        spec.scale_in_place(rewards)
-        if window.terminated is None:
-            self._terminated[...] = storage.take("terminated", last)
-            self._truncated[...] = storage.take("truncated", last)
-        else:
-            self._terminated[...], self._truncated[...] = window.terminated, storage.ended(last) & ~window.terminated
-        is_step = window.rows[1:] != window.rows[:-1]
+    def _fold(self, window: Window) -> Any:
+        """Makes several steps look like one, so that no loss has to know of them. Gives the discount over them."""
+        ring, rows, last = self.ring, window.rows, window.rows[-1]
+        self._terminated.copy_(ring.take("terminated", last) if window.terminated is None else window.terminated)
+        self._truncated.copy_(ring.ended(last) & ~self._terminated)
+        time = torch.arange(len(rows)).view(-1, *[1] * last.dim())
+        is_step = time < window.length
         if self._elapsed is None:
-            powers = gamma ** np.arange(len(rewards) + 1)
-            self._discount[...] = powers.take(window.length) * ~self._terminated
+            factors, discount = self._powers[time], self._powers[window.length]
         else:
-            elapsed = storage.take("elapsed", window.rows)
-            elapsed[1:] *= is_step
-            powers = gamma ** elapsed.cumsum(0)
-            self._discount[...] = powers[-1] * ~self._terminated
-        self._reward[...] = _discounted_sum(rewards, is_step, powers)
+            elapsed = ring.take("elapsed", rows).double() * is_step
+            factors, discount = self._gamma ** (elapsed.cumsum(0) - elapsed), self._gamma ** elapsed.sum(0)
+        rewards = self._clipped(ring.take("reward", rows)) if window.reward is None else window.reward
+        self._reward.copy_((rewards / self._divisor * is_step * factors).sum(0))
         for name in self._channels:
-            values = storage.take(CHANNELS + name, window.rows)
-            self.gather.arrays[CHANNELS + name][...] = _discounted_sum(values, is_step, powers)
+            self.columns.filled[CHANNELS + name].copy_((ring.take(CHANNELS + name, rows) * is_step * factors).sum(0))
+        return discount
 
     def record(self, obs: Obs, next_obs: Obs) -> Batch:
         fields: dict[str, Any] = {"extras": dict(self.extras), "info": self._info, "channels": self._channels}
@@ -216,16 +200,9 @@ class StepBuffer:
         return Batch(obs=obs, next_obs=next_obs, **fields)
 
 
-def _discounted_sum(rewards: Array, is_step: Array, powers: Array) -> Any:
-    """Over a window's steps, [n, ...]. `powers` are [n + 1] from 1 on, or [n, ...] after each step if those differ."""
-    rewards[1:] *= is_step
-    return (rewards.T @ powers[:-1]).T if powers.ndim == 1 else rewards[0] + (rewards[1:] * powers[:-1]).sum(0)
-
-
-def padding_weights(valid: Array) -> Array:
+def padding_weights(valid: Tensor) -> Tensor:
     """Weights that take the padding out of a mean."""
-    weights: Array = valid * (valid.size / valid.sum())
-    return weights
+    return valid * (valid.numel() / valid.sum().double())
 
 
 def _within(history: History, *observations: Obs) -> list[Obs]:
@@ -237,7 +214,39 @@ def _within(history: History, *observations: Obs) -> list[Obs]:
     return [dataclasses.replace(obs, history=history) for obs in observations]
 
 
-class TransitionBuffer:
+class BatchBuffer(nn.Module):
+    """What `gather` fills from rows that are tensors, and `lender` hands out."""
+
+    steps: StepBuffer
+    lender: Lender
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__()
+        self.ring = storage.ring
+        self._staged: dict[tuple[str, ...], tuple[tuple[Any, ...], list[Array]]] = {}
+
+    def gather(self, rows: Tensor, sources: Tensor, window: Window | None, weights: Tensor | None) -> None:
+        raise NotImplementedError
+
+    def fill(self, rows: Array, sources: Array, window: Window | None = None, weights: Array | None = None) -> None:
+        """The same from arrays. They are copied into the tensors of the last call, which compiled code has in hand."""
+        given = (rows, sources, window, weights)
+        arrays = leaves_of(given, np.ndarray)
+        if (key := tuple(arrays)) not in self._staged:
+            copies = {place: array.copy() for place, array in arrays.items()}
+            tensors = {place: torch.from_numpy(copy) for place, copy in copies.items()}
+            self._staged[key] = with_leaves(given, tensors), list(copies.values())
+        arguments, held = self._staged[key]
+        for copy, array in zip(held, arrays.values(), strict=True):
+            copy[...] = array
+        self._gather(*arguments)
+
+    @tensor_only
+    def _gather(self, *arguments: Any) -> None:
+        self.gather(*arguments)
+
+
+class TransitionBuffer(BatchBuffer):
     """A batch of the transitions that arrive at given rows. With two axes, the first is time."""
 
     def __init__(
@@ -247,34 +256,28 @@ class TransitionBuffer:
         spec: BatchSpec,
         *,
         unrolled: bool = False,
-        added: dict[str, Array] | None = None,
+        added: dict[str, Tensor] | None = None,
     ) -> None:
         """`unrolled` recomputes memory along the first axis. `added` are examples [M, ...] of further extras."""
-        self.storage = storage
+        super().__init__(storage)
         self.steps = steps = StepBuffer(storage, shape, spec, added or {})
         self.obs, self.next_obs = ObsBuffer(storage, shape, spec), ObsBuffer(storage, shape, spec)
-        self._linked, linked = steps.gather.buffer(bool)
+        self._linked, linked = steps.columns.buffer(torch.bool)
         obs = self.obs.record()
         if unrolled:
             (obs,) = _within(History(leaves=obs.leaves, carry=obs.carry, linked=linked), obs)
         self.lender = Lender(steps.record(obs, self.next_obs.record()))
 
-    @property
-    def buffers(self) -> list[Array]:
-        return [
-            each for gather in (self.steps.gather, *self.obs.gathers, *self.next_obs.gathers) for each in gather.buffers
-        ]
-
-    def fill(self, rows: Array, sources: Array, window: Window | None = None, weights: Array | None = None) -> None:
+    def gather(self, rows: Tensor, sources: Tensor, window: Window | None, weights: Tensor | None) -> None:
         """`sources` are the rows that the transitions leave from."""
-        if rows.ndim == 2:
+        if rows.dim() == 2:
             self.steps.continues[:-1] = self._linked[1:] = sources[1:] == rows[:-1]
         if weights is not None:
-            self.steps.weight[...] = weights
+            self.steps.weight.copy_(weights)
         goals = None if window is None else window.goals
-        self.obs.fill(sources, goals)
-        self.next_obs.fill(rows if window is None else window.rows[-1], goals)
-        self.steps.fill(rows, window)
+        self.obs.gather(sources, goals)
+        self.next_obs.gather(rows if window is None else window.rows[-1], goals)
+        self.steps.gather(rows, window)
 
 
 class RecalledBuffer(TransitionBuffer):
@@ -283,25 +286,23 @@ class RecalledBuffer(TransitionBuffer):
     def __init__(self, storage: Storage, count: int, spec: BatchSpec) -> None:
         super().__init__(storage, (count,), spec)
         self._depth = depth = spec.sequence_steps or 1
-        self._past, self._links = (
-            ObsBuffer(storage, (depth, count), spec),
-            Gather(storage, (depth, count), spec.device),
-        )
-        self._follows, linked = self._links.buffer(bool)
+        self._past = ObsBuffer(storage, (depth, count), spec)
+        self._links = Gather(storage, (depth, count), spec.device)
+        self._follows, linked = self._links.buffer(torch.bool)
         history = History(leaves=self._past.leaves, carry=self._past.carry, linked=linked)
         last = torch.full((count,), depth - 1, device=spec.device)
         (obs,) = _within(history, self.obs.record(last))
         self.lender = Lender(self.steps.record(obs, self.next_obs.record()))
 
-    def fill(self, rows: Array, sources: Array, window: Window | None = None, weights: Array | None = None) -> None:
-        chain = self.storage.frames(sources, self._depth).T
+    def gather(self, rows: Tensor, sources: Tensor, window: Window | None, weights: Tensor | None) -> None:
+        chain = self.ring.frames(sources, self._depth).T
         self._follows[1:] = chain[1:] != chain[:-1]
         self._links.upload()
-        self._past.fill(chain)
-        super().fill(rows, sources, window, weights)
+        self._past.gather(chain)
+        super().gather(rows, sources, window, weights)
 
 
-class SequenceBuffer:
+class SequenceBuffer(BatchBuffer):
     """A batch [T, B] of consecutive transitions. `obs` and `next_obs` lie in one history, after its burn-in."""
 
     def __init__(
@@ -311,33 +312,31 @@ class SequenceBuffer:
         spec: BatchSpec,
         burn_in: int,
         n_step: int,
-        added: dict[str, Array],
+        added: dict[str, Tensor],
     ) -> None:
-        self.storage, self.burn_in = storage, burn_in
+        super().__init__(storage)
         steps, count = shape
         whole = (burn_in + steps + n_step, count)
         self._history, self._next_obs = ObsBuffer(storage, whole, spec), ObsBuffer(storage, shape, spec)
         self.steps, self._links = StepBuffer(storage, shape, spec, added), Gather(storage, whole, spec.device)
-        self._linked, linked = self._links.buffer(bool)
-        self._position, position = self.steps.gather.buffer(np.int64)
-        self._next_position, next_position = self.steps.gather.buffer(np.int64)
-        self._position[...] = burn_in + np.arange(steps)[:, None]
-        self._valid = self._linked[burn_in + 1 : burn_in + 1 + steps]
+        self._linked, linked = self._links.buffer(torch.bool)
+        self._position, position = self.steps.columns.buffer(torch.int64)
+        self._next_position, next_position = self.steps.columns.buffer(torch.int64)
+        self._position.copy_(burn_in + torch.arange(steps)[:, None])
         history = History(leaves=self._history.leaves, carry=self._history.carry, linked=linked, burn_in=burn_in)
         obs = self._history.record(position, slice(burn_in, burn_in + steps))
         self.lender = Lender(self.steps.record(*_within(history, obs, self._next_obs.record(next_position))))
 
-    def fill(self, chain: Array, window: Window | None, weights: Array | None) -> None:
-        """`chain` is [burn_in + T + 1, B] rows. The jump from an episode's end to the next one's start is padding."""
-        rows = chain[self.burn_in + 1 :]
-        if window is not None:
-            chain = np.concatenate([chain, window.rows[1:, -1]])
-        self._linked[1:] = ~self.storage.take("first", chain[1:])
+    def gather(self, rows: Tensor, sources: Tensor, window: Window | None, weights: Tensor | None) -> None:
+        """`sources` [burn_in + 1, B] lead up to `rows` [T, B]. The jump from an episode's end to a start is padding."""
+        chain = torch.cat([sources, rows, *([] if window is None else [window.rows[1:, -1]])])
+        self._linked[1:] = ~self.ring.take("first", chain[1:])
         self._links.upload()
-        self.steps.weight[...] = padding_weights(self._valid) * (1 if weights is None else weights)
-        self.steps.continues[:-1] = self._valid[:-1] & self._valid[1:]
-        self._next_position[...] = self._position + (1 if window is None else window.length)
+        valid = ~self.ring.take("first", rows)
+        self.steps.weight.copy_(padding_weights(valid) * (1 if weights is None else weights))
+        self.steps.continues[:-1] = valid[:-1] & valid[1:]
+        self._next_position.copy_(self._position + (1 if window is None else window.length))
         goals = None if window is None else window.goals
-        self._history.fill(chain, goals)
-        self._next_obs.fill(rows if window is None else chain[self._next_position, np.arange(len(chain[0]))], goals)
-        self.steps.fill(rows, window)
+        self._history.gather(chain, goals)
+        self._next_obs.gather(rows if window is None else chain.gather(0, self._next_position), goals)
+        self.steps.gather(rows, window)

@@ -24,7 +24,8 @@ class Mixture(Replay):
 
     def sample(self, batch_size: int) -> Batch:
         """The run's own samples come first. With memory, the share is of the sequences."""
-        steps, self.data.spec.reward_divisor = self.spec.sequence_steps or 1, self.spec.reward_divisor
+        self.data.spec.divide_rewards_by(self.spec.reward_divisor)
+        steps = self.spec.sequence_steps or 1
         count = max(1, batch_size // steps)
         logged = round(self._share * count)
         logged = min(max(logged, 1), count - 1) if count > 1 and self._share < 1 else logged
@@ -46,7 +47,7 @@ class Mixture(Replay):
 
     def sample_episodes(self, count: int) -> Batch:
         """Episodes differ in length, so all of one call come from one store."""
-        self.data.spec.reward_divisor = self.spec.reward_divisor
+        self.data.spec.divide_rewards_by(self.spec.reward_divisor)
         if self.generator.random() >= self._share:
             try:
                 return super().sample_episodes(count)
@@ -57,6 +58,6 @@ class Mixture(Replay):
     def prioritize(self, errors: Tensor, of: Tensor | None = None) -> None:
         super().prioritize(errors, self._rows if of is None else of)
 
-    def shorten_windows(self, steps: int) -> None:
-        super().shorten_windows(steps)
-        self.data.shorten_windows(steps)
+    def follow(self, n_step: Tensor | None, importance_exponent: Tensor | None) -> None:
+        super().follow(n_step, importance_exponent)
+        self.data.follow(n_step, importance_exponent)

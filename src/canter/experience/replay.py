@@ -4,83 +4,67 @@ import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from canter.core.arrays import Array
+from canter.core.capturing import holds, is_capturing, note_input, spoil_capture
 from canter.core.errors import SettingError
+from canter.core.marks import tensor_only
+from canter.core.nests import leaves_of, with_leaves
 from canter.core.records import Batch, Lender
-from canter.experience.batches import BatchSpec, Gather, SequenceBuffer, TransitionBuffer, padding_weights
-from canter.experience.sampler import MOST_ROUNDS, NothingToSampleError, Priorities, Sampler, tries_for
+from canter.experience.batches import BatchBuffer, BatchSpec, SequenceBuffer, TransitionBuffer, padding_weights
+from canter.experience.priorities import Priorities
+from canter.experience.sampler import Choice, NothingToSampleError, Sampler
 from canter.experience.storage import Storage
 from canter.experience.transform import Pipeline
 from canter.experience.windows import Episodes, Window, Windows
 
 PREFETCH_BYTES = 2**18  # A smaller batch is gathered sooner than another thread is woken.
 ROW = "replay_row"  # With priorities, the extra that says whose priority each transition counts toward. -1 on padding.
+_MOST_TRIES = 200
 
 
-class PlainBatches:
-    """Single steps with single frames, drawn uniformly: the very batches that the general path gives.
+class Draw(nn.Module):
+    """Draws batches of one size into one buffer, by the random numbers in `shares`."""
 
-    It makes as few NumPy calls as can be, since for a small batch their number is all that costs.
-    """
+    def __init__(self, sampler: Sampler, buffer: BatchBuffer, burn_in: int) -> None:
+        super().__init__()
+        self.sampler, self.buffer = sampler, buffer
+        *self._steps, self.count = buffer.steps.weight.shape
+        self.length = burn_in + self._steps[0] + 1 if self._steps else 2
+        self._shares = torch.zeros(sampler.shares_for(self.count), dtype=torch.float64)
+        self._has_any, self._has_plenty = torch.zeros((), dtype=torch.bool), torch.zeros((), dtype=torch.bool)
+        self.shares, self.has_any, self.has_plenty = (
+            each.numpy() for each in (self._shares, self._has_any, self._has_plenty)
+        )
 
-    def __init__(self, storage: Storage, count: int, spec: BatchSpec, generator: np.random.Generator) -> None:
-        self._storage, self._count, self._random = storage, count, generator.random
-        self._first, self._back = storage.columns["first"], storage.columns["back"]
-        self._shares, self._held = np.zeros(tries_for(count)), np.zeros(())
-        self._tried = np.zeros(len(self._shares), np.int64)
-        buffer = TransitionBuffer(storage, (count,), spec)
-        self._lender, self._finish = buffer.lender, buffer.steps.finish_single_steps
-        self._at_sources = _copies(buffer.obs.gathers)
-        self._at_arrivals = _copies([buffer.steps.gather, *buffer.next_obs.gathers])
+    @tensor_only
+    def gather(self) -> None:
+        self.buffer.gather(*self.choose())
 
-    def sample(self) -> Batch:
-        count, arrivals = self._count, self._draw()
-        if len(arrivals) < count:
-            arrivals = self._draw_more(arrivals)
-        arrivals = arrivals[:count]
-        sources = arrivals - self._back.take(arrivals, 0, None, "wrap")
-        self._lender.recall()
-        for column, array in self._at_sources:
-            column.take(sources, 0, array, "wrap")
-        for column, array in self._at_arrivals:
-            column.take(arrivals, 0, array, "wrap")
-        self._finish()
-        return self._lender.lend()
+    @tensor_only
+    def choose(self) -> tuple[Any, ...]:
+        """The arguments of the buffer's `gather`."""
+        return self.arguments_for(self.choice())
 
-    def _draw(self) -> Array:
-        """Slots at which a transition arrives. They count on past the ring's end, where `take` wraps them."""
-        storage, tried, shares = self._storage, self._tried, self._shares
-        start = storage.start
-        self._held[()] = storage.stop - start
-        tried[...] = np.multiply(self._random(out=shares), self._held, shares)
-        if not (start or storage.gaps):
-            return tried[~self._first[tried]]
-        slots = tried + start % storage.capacity
-        source_is_held = self._back.take(slots, 0, None, "wrap") <= tried
-        return slots[source_is_held > self._first.take(slots, 0, None, "wrap")]
+    def choice(self) -> Choice:
+        return self.sampler.choose(self._shares, self.count, self.length)
 
-    def _draw_more(self, arrivals: Array) -> Array:
-        for _ in range(MOST_ROUNDS - 1):
-            arrivals = np.concatenate([arrivals, self._draw()])
-            if len(arrivals) >= self._count:
-                return arrivals
-        raise NothingToSampleError
-
-
-def _copies(gathers: list[Gather]) -> list[tuple[Array, Array]]:
-    """Each column and its buffer, without the axis of frames."""
-    return [(column, array.reshape(len(array), *column.shape[1:])) for each in gathers for column, array in each.copies]
-
-
-class _Draw(NamedTuple):
-    buffer: TransitionBuffer | SequenceBuffer
-    spare: bool  # It is the second of a pair of buffers, which take turns.
-    gather: Callable[[], None]
+    def arguments_for(self, choice: Choice) -> tuple[Any, ...]:
+        (chain, found, window, weights), steps, sampler = choice, self._steps, self.sampler
+        rows, sources = (chain[-steps[0] :], chain[: -steps[0]]) if steps else (chain[1], chain[0])
+        if sampler.windows and (steps or window is None):
+            window = sampler.windows.after(rows)
+        if sampler.priorities:
+            owners = torch.where(sampler.ring.take("first", rows), -1, chain[-1]) if steps else rows
+            self.buffer.steps.added[ROW].copy_(owners)
+        self._has_any.copy_(found > 0)
+        self._has_plenty.copy_(4 * found >= 3 * self.count)
+        return rows, sources, window, weights
 
 
 class Replay:
@@ -96,79 +80,118 @@ class Replay:
         newest: int = 0,
         episodes: int | None = None,
         pipeline: Pipeline | None = None,
+        recent: int = 0,
     ) -> None:
-        """Each batch begins with the `newest` transitions. With `episodes`, it holds only that many, whole."""
+        """Each batch begins with the `newest` transitions. With `episodes`, it holds only that many, whole.
+
+        `recent` is how many rows at most usually come between two rounds.
+        """
         self.storage, self.spec, self.generator = storage, spec, generator
         self.n_step, self.burn_in, self.priorities = n_step, burn_in, priorities
         self.has_rows = priorities is not None  # Its batches have `ROW`.
-        self.importance_exponent, self._row_bytes = 1.0, storage.row_bytes
-        self._windows = Windows(storage, n_step) if n_step > 1 else None
-        self._buffers: dict[tuple[int, bool], TransitionBuffer | SequenceBuffer] = {}  # By size, and which of a pair.
-        self._last: _Draw | None = None
+        self._row_bytes = storage.row_bytes
+        self._draws: dict[tuple[int, bool], Draw] = {}  # By size, and whether it is the second of a pair.
+        self._last: Draw | None = None
         self.on_first_look: Callable[[Batch], None] | None = None  # For batches with priorities.
         self._gatherer: Executor | None = None
-        self._ahead: dict[int, tuple[_Draw, Future[None]]] = {}  # By size.
+        self._ahead: dict[int, tuple[bool, Future[None]]] = {}  # By size.
         self._episode_buffers: dict[tuple[int, ...], TransitionBuffer] = {}  # By shape.
         self._newest, self._most_episodes, self._pipeline = newest, episodes, pipeline or Pipeline(storage, spec)
+        self.windows = Windows(storage.ring, n_step) if n_step > 1 else None
         only_from = self._episodes if episodes else None
-        self.sampler = Sampler(storage, spec.frames, generator, self._windows, priorities, only_from)
-        extras = (self._windows, priorities, newest, episodes, not self._pipeline.is_empty, spec.sequence_steps)
-        self._is_plain = spec.frames == 1 and spec.on_host and not any(extras)
-        self._plain: dict[int, PlainBatches] = {}  # By size.
+        self.sampler = Sampler(storage, spec.frames, self.windows, priorities, only_from, recent)
+        self._stays_in_tensors = not (newest or episodes or self._pipeline.revises)
 
     @functools.cached_property
     def _episodes(self) -> Episodes:
         return Episodes(self.storage, self._most_episodes)
 
-    def shorten_windows(self, steps: int) -> None:
-        """From now on a transition sums this many rewards, which is at most `n_step`."""
-        if self._windows:
-            self._windows.reach = steps
+    def follow(self, n_step: Tensor | None, importance_exponent: Tensor | None) -> None:
+        """From now on these tensors say how many rewards a transition sums, and how far weights undo priorities."""
+        if self.windows and n_step is not None and n_step is not self.windows.reach:
+            self.windows.reach = n_step
+        if self.priorities and importance_exponent is not None:
+            self.priorities.importance_exponent = importance_exponent
+
+    def take_in_rows(self) -> None:
+        """Those that have come since the last call. A capture must do so whether or not some have."""
+        sampler = self.sampler
+        if sampler.catch_up() or (sampler.follows_rows and self._stays_in_tensors and is_capturing()):
+            sampler.take_in_recent()
 
     def sample(self, batch_size: int) -> Batch:
         """Transitions [B], or for an agent with memory as many in sequences [T, B / T]."""
-        if batch_size in self._plain:
-            return self._plain[batch_size].sample()
-        if self._is_plain and not self._is_large(batch_size):
-            self._plain[batch_size] = PlainBatches(self.storage, batch_size, self.spec, self.generator)
-            return self.sample(batch_size)
         return self._pipeline.finish(self.gather(batch_size).lend())
 
     def gather(self, batch_size: int) -> Lender:
         """Has the buffers of a batch, before the transforms' last stage."""
-        is_large = self._is_large(batch_size)
-        if batch_size in self._ahead:
-            self._last, gathered = self._ahead.pop(batch_size)
+        if self.sampler.catch_up():
+            self.sampler.take_in_recent()
+        is_spare, gathered = self._ahead.pop(batch_size, (False, None))
+        self._last = draw = self._draw_of(batch_size, is_spare)
+        if gathered:
             gathered.result()
+        elif self._stays_in_tensors:
+            self._try(draw, draw.gather)
         else:
-            self._last = self._draw(batch_size, spare=False)
-            self._last.gather()
-        gatherer = None if self._newest else self._gatherer  # The newest rows may be yet to come.
-        if gatherer is not None and is_large:
-            following = self._draw(batch_size, spare=not self._last.spare)
-            self._ahead[batch_size] = following, gatherer.submit(following.gather)
-        return self._last.buffer.lender
+            draw.buffer.fill(*self._choose(draw))
+        is_large = batch_size * self.spec.frames * self._row_bytes >= PREFETCH_BYTES
+        if self._gatherer and is_large and not self._newest:  # The newest rows may be yet to come.
+            following = self._draw_of(batch_size, not is_spare)
+            filling = self._gatherer.submit(following.buffer.fill, *self._choose(following))
+            self._ahead[batch_size] = not is_spare, filling
+        return draw.buffer.lender
 
-    def _is_large(self, batch_size: int) -> bool:
-        return batch_size * self.spec.frames * self._row_bytes >= PREFETCH_BYTES
+    def _try(self, draw: Draw, attempt: Callable[[], Any]) -> Any:
+        """What the first attempt gives that finds a transition."""
+        draw.buffer.lender.recall()
+        for _ in range(_MOST_TRIES if self.storage.stop > self.storage.start else 0):
+            self._fill_shares(draw.shares)
+            note_input(draw.shares, self._fill_shares)
+            result = attempt()
+            if not draw.has_plenty:  # Another attempt may find none, which a capture could not make good.
+                spoil_capture()
+            if holds(draw.has_any):
+                return result
+        raise NothingToSampleError
+
+    def _fill_shares(self, shares: Array) -> None:
+        self.generator.random(out=shares)
+
+    def _choose(self, draw: Draw) -> tuple[Any, ...]:
+        """The arguments of the buffer's `fill`, as the transforms have revised them."""
+
+        def choose_in_python() -> tuple[Any, ...]:
+            if self._newest:
+                return draw.arguments_for(
+                    self.sampler.choose_newest(self._newest, draw.count, draw.length, self.generator)
+                )
+            return draw.arguments_for(draw.choice())
+
+        spoil_capture()
+        chosen = self._try(draw, choose_in_python if self._newest or self._most_episodes else draw.choose)
+        arrays = {place: tensor.numpy() for place, tensor in leaves_of(chosen).items()}
+        rows, sources, window, weights = with_leaves(chosen, arrays)
+        return rows, sources, self._revised(rows, window), weights
 
     def sample_episodes(self, count: int) -> Batch:
         """Finished episodes [T, count], all equally likely, as single steps from the first on. The rest is padding."""
+        spoil_capture()
         if (drawn := self._episodes.draw(count, self.generator)) is None:
             raise NothingToSampleError
         rows, valid = drawn
         if rows.shape not in self._episode_buffers:
             unrolled = self.spec.sequence_steps is not None
             self._episode_buffers[rows.shape] = TransitionBuffer(self.storage, rows.shape, self.spec, unrolled=unrolled)
-        buffer = self._episode_buffers[rows.shape]
+        buffer, weights = self._episode_buffers[rows.shape], padding_weights(torch.from_numpy(valid)).numpy()
         buffer.lender.recall()
-        buffer.fill(rows, self.storage.previous(rows), self._revised(rows, None), padding_weights(valid))
+        buffer.fill(rows, self.storage.previous(rows), self._revised(rows, None), weights)
         return self._pipeline.finish(buffer.lender.lend())
 
     @contextmanager
     def prefetching(self) -> Iterator[None]:
         """Gathers each large batch in another thread, during the update before it. Call `rest` before adding rows."""
-        with ThreadPoolExecutor(1, "canter-prefetch") as self._gatherer:
+        with ThreadPoolExecutor(1, "canter-prefetch", _use_one_thread) as self._gatherer:
             try:
                 yield
             finally:
@@ -181,50 +204,39 @@ class Replay:
     def prioritize(self, errors: Tensor, of: Tensor | None = None) -> None:
         """Sets priorities from an error for each transition. `of` is their batch's `ROW`: by default the last one's."""
         assert self.priorities is not None
-        rows = of.numpy(force=True) if of is not None else self._last and self._last.buffer.steps.added[ROW]
+        rows = of if of is not None else self._last and self._last.buffer.steps.added[ROW]
         if rows is None or errors.shape != rows.shape:
             raise SettingError(
                 f"`priority` has shape {tuple(errors.shape)}, but needs one value for each transition of a batch "
                 "from replay.sample, in its order."
             )
-        sizes = np.abs(errors.numpy(force=True))
-        if rows.ndim == 2:  # A sequence's is mostly the largest (Kapturowski et al. 2019).
-            sizes = np.where(valid := rows >= 0, sizes, 0)
-            rows, sizes = rows.max(0), 0.9 * sizes.max(0) + 0.1 * sizes.sum(0) / valid.sum(0).clip(1)
-        if (held := rows >= self.storage.start).any():
-            self.priorities.assign(rows[held] % self.storage.capacity, sizes[held])
-
-    def _draw(self, batch_size: int, spare: bool) -> _Draw:
-        if (buffer := self._buffers.get((batch_size, spare))) is None:
-            buffer = self._buffers[batch_size, spare] = self._new_buffer(batch_size)
-        *steps, count = buffer.steps.weight.shape
-        length = self.burn_in + steps[0] + 1 if steps else 2
-        chain, window, weights = self.sampler.choose(count, length, self._newest, self.importance_exponent)
-        rows = chain[-1]
-        arrivals = np.stack(chain[-steps[0] :]) if steps else rows
-        if self._windows and (steps or window is None):
-            window = self._windows.after(arrivals)
-        window = self._revised(arrivals, window)
-        buffer.lender.recall()
-        if self.priorities is not None:
-            buffer.steps.added[ROW][...] = np.where(self.storage.take("first", arrivals), -1, rows) if steps else rows
-        if isinstance(buffer, SequenceBuffer):
-            return _Draw(buffer, spare, functools.partial(buffer.fill, np.stack(chain), window, weights))
-        return _Draw(buffer, spare, functools.partial(buffer.fill, rows, chain[0], window, weights))
+        self.storage.show()
+        self.priorities.assign(rows.cpu(), (errors.detach() if errors.requires_grad else errors).cpu())
 
     def _revised(self, rows: Array, window: Window | None) -> Window | None:
-        if self._pipeline.is_empty:
+        if not self._pipeline.revises:
             return window
         return self._pipeline.revise(window or Window.single(rows), lambda: self._episodes, self.generator)
 
-    def _new_buffer(self, batch_size: int) -> TransitionBuffer | SequenceBuffer:
+    def _draw_of(self, batch_size: int, is_spare: bool) -> Draw:
+        if (draw := self._draws.get((batch_size, is_spare))) is None:
+            draw = self._draws[batch_size, is_spare] = Draw(self.sampler, self._new_buffer(batch_size), self.burn_in)
+        return draw
+
+    def _new_buffer(self, batch_size: int) -> BatchBuffer:
         storage, spec, steps = self.storage, self.spec, self.spec.sequence_steps
-        added: dict[str, Array] = {ROW: np.zeros(1, np.int64)} if self.has_rows else {}
+        added = {ROW: torch.zeros(1, dtype=torch.int64)} if self.has_rows else {}
         buffer = (
             TransitionBuffer(storage, (batch_size,), spec, added=added)
             if steps is None
             else SequenceBuffer(storage, (steps, max(1, batch_size // steps)), spec, self.burn_in, self.n_step, added)
         )
-        buffer.steps.added.get(ROW, np.zeros(0))[...] = -1
+        for rows in buffer.steps.added.values():
+            rows.fill_(-1)
         buffer.lender.on_first_look = self.on_first_look
         return buffer
+
+
+def _use_one_thread() -> None:
+    torch.get_num_threads()  # A thread's first question sets its count, and would undo the next line.
+    torch.set_num_threads(1)

@@ -1,25 +1,66 @@
 """Fresh transitions for on-policy agents."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter.core.arrays import Array
-from canter.core.errors import warn
+from canter.core.capturing import Refill, copy_into, note_input, spoil_capture
+from canter.core.errors import SettingError, warn
+from canter.core.marks import tensor_only
 from canter.core.ranks import rank_count
 from canter.core.records import Batch, Lender, borrowed
 from canter.experience.batches import BatchSpec, RecalledBuffer, TransitionBuffer, padding_weights
 from canter.experience.sampler import NothingToSampleError
-from canter.experience.storage import Storage
+from canter.experience.storage import Ring, Storage
 from canter.experience.transform import Pipeline
 from canter.experience.windows import Window
 
-EPOCH_BYTES = 2**21  # A larger pass would not stay in cache, and is gathered one minibatch at a time.
-_MOST_MINIBATCHES = 1024  # Each has views of its own.
+
+class Fresh(nn.Module):
+    """A rollout's steps, stream by stream: the rows at which they arrive, and their rewards if those are shaped."""
+
+    def __init__(self, ring: Ring, steps: int, streams: int, is_shaped: bool) -> None:
+        super().__init__()
+        self.ring, self.steps, self.size = ring, steps, steps * streams
+        self.rows = torch.zeros(self.size, dtype=torch.int64)
+        self.shaped = torch.zeros(self.size) if is_shaped else None  # Fixed before anything is learned from them.
+
+
+class Part(nn.Module):
+    """Gathers the steps at `places` of a rollout into a buffer. A place beyond its size is padding."""
+
+    def __init__(self, fresh: Fresh, buffer: TransitionBuffer) -> None:
+        super().__init__()
+        self.fresh, self.buffer, self.lender = fresh, buffer, buffer.lender
+        self._places = torch.zeros(buffer.steps.weight.shape, dtype=torch.int64)
+        self.places = self._places.numpy()
+
+    def lend(self, places: Array, *extras: Tensor, refill: Refill | None = None) -> Batch:
+        """`extras` are [T, N, ...], in the order of the buffer's. `refill` gives the places of all further calls."""
+        self.lender.recall()
+        self.places[...] = places
+        if refill:
+            note_input(self.places, refill)
+        else:
+            spoil_capture()
+        self._gather(*extras)
+        return self.lender.lend()
+
+    @tensor_only
+    def _gather(self, *extras: Tensor) -> None:
+        fresh, places = self.fresh, self._places % self.fresh.size
+        for buffer, values in zip(self.buffer.steps.added.values(), extras, strict=True):
+            buffer.copy_(values[places % fresh.steps, places // fresh.steps])
+        rows, window = fresh.rows[places], None
+        if fresh.shaped is not None:
+            window = Window(rows[None], torch.ones_like(rows), None, fresh.shaped[places][None])
+        self.buffer.gather(rows, fresh.ring.previous(rows), window, padding_weights(self._places < fresh.size))
 
 
 class Rollout:
@@ -44,15 +85,15 @@ class Rollout:
         self.storage, self.spec, self.generator, self.uneven = storage, spec, generator, uneven
         self.steps, self.streams, self.size = steps, streams, steps * streams
         self.used = 0  # Rows before this one were in earlier rollouts.
-        self._whole = TransitionBuffer(storage, (steps, streams), spec)
-        self._batch = self._whole.lender.lend()
-        self._with_extras: dict[Any, Lender] = {}  # The buffers of `batch`, and some for extras.
-        self._minibatches: dict[Any, tuple[TransitionBuffer, _Epoch | None]] = {}
-        self._rows = self._sources = np.zeros(0, np.int64)  # Where its steps arrive and leave, stream by stream.
-        self._grid = np.arange(self.size).reshape(streams, steps).T  # Where in those each entry of `batch` is.
-        self._turn: TransitionBuffer | None = None
         self._pipeline = pipeline or Pipeline(storage, spec)
-        self._shaped: Array | None = None  # Their rewards, fixed before anything is learned from them.
+        self._fresh = Fresh(storage.ring, steps, streams, self._pipeline.shapes_rewards)
+        self._rows = self._fresh.rows.numpy()
+        self._whole = Part(self._fresh, TransitionBuffer(storage, (steps, streams), spec))
+        self._batch = self._whole.lender.lend()
+        self._grid = np.arange(self.size).reshape(streams, steps).T  # The place of each entry of `batch`.
+        self._with_extras: dict[Any, Lender] = {}  # The buffers of `batch`, and some for extras.
+        self._minibatches: dict[Any, tuple[Part, Refill]] = {}
+        self._turn: Part | None = None
 
     @property
     def batch(self) -> Batch:
@@ -86,17 +127,13 @@ class Rollout:
             self.used = self.storage.stop
             raise NothingToSampleError
         self.used = int(rows[-1]) + 1
-        self._rows = rows[np.argsort(self.storage.take("stream", rows), kind="stable")]
-        if self._pipeline.shapes_rewards:
-            self._shaped = self._pipeline.rewards(self._rows)
-        self._sources = self.storage.previous(self._rows)
+        self._rows[...] = rows[np.argsort(self.storage.take("stream", rows), kind="stable")]
+        if self._fresh.shaped is not None:
+            self._fresh.shaped.numpy()[...] = self._pipeline.rewards(self._rows)
         del self._batch  # So that it is saved only if the agent holds it.
         for lender in self._with_extras.values():
             lender.recall()
-        self._batch = self._pipeline.finish(self._fill(self._whole, self._grid, {}, None))
-
-    def _window(self, places: Array) -> Window | None:
-        return None if self._shaped is None else Window.single(self._rows[places], self._shaped[places])
+        self._batch = self._pipeline.finish(self._whole.lend(self._grid))
 
     def as_one_batch(self, **extras: Tensor) -> Batch:
         """The whole rollout to take one step on: `batch` with these extras, or with memory its sequences."""
@@ -113,7 +150,7 @@ class Rollout:
             self._with_extras[key] = lender = Lender(dataclasses.replace(whole, extras=whole.extras | buffers))
         lender.recall()
         for name, value in extras.items():
-            lender.buffers.extras[name].copy_(value)
+            copy_into(lender.buffers.extras[name], value)
         return lender.lend()
 
     def in_turn(self) -> Iterator[Batch]:
@@ -121,14 +158,12 @@ class Rollout:
         if self._turn is None:
             storage, count, spec = self.storage, self.streams, self.spec
             has_memory = spec.sequence_steps is not None
-            self._turn = (
-                RecalledBuffer(storage, count, spec) if has_memory else TransitionBuffer(storage, (count,), spec)
-            )
+            buffer = RecalledBuffer(storage, count, spec) if has_memory else TransitionBuffer(storage, (count,), spec)
+            self._turn = Part(self._fresh, buffer)
         counts = np.bincount(self.storage.take("stream", self._rows), minlength=self.streams)
         starts = counts.cumsum() - counts
         for step in range(counts.max()):
-            places = np.where(valid := step < counts, starts + step, 0)
-            yield self._pipeline.finish(self._fill(self._turn, places, {}, padding_weights(valid)))
+            yield self._pipeline.finish(self._turn.lend(np.where(step < counts, starts + step, self.size)))
 
     def minibatches(self, batch_size: int, **extras: Tensor) -> Iterator[Batch]:
         """One shuffled pass, as batches [B]; with memory, as whole sequences [T, B / T].
@@ -136,26 +171,27 @@ class Rollout:
         `extras` are tensors [T, N, ...] to hand out with it, in `batch.extras`. The last batch is padded.
         Under torchrun, `batch_size` counts all ranks.
         """
-        added = {name: _by_stream(value) for name, value in extras.items()}
-        places, weights = self._shuffled(batch_size // rank_count())
-        key = (places.shape, *((name, value.dtype, value.shape) for name, value in added.items()))
+        values = [(value.detach() if value.requires_grad else value).cpu() for value in extras.values()]
+        for name, value in zip(extras, values, strict=True):
+            if value.shape[:2] != (self.steps, self.streams):
+                raise SettingError(
+                    f"minibatches was given {name} of shape {tuple(value.shape)}. It needs a value for each step of "
+                    f"the rollout: make it from rollout.batch, so that it begins with {(self.steps, self.streams)}."
+                )
+        places = self._shuffled(own_size := batch_size // rank_count())
+        key = (own_size, *((name, value.dtype, value.shape) for name, value in extras.items()))
         if key not in self._minibatches:
-            self._minibatches[key] = self._new_buffers(places.shape, added)
-        (buffer, epoch), finish = self._minibatches[key], self._pipeline.finish
-        for k in range(len(places)):
-            if epoch is None:
-                yield finish(self._fill(buffer, places[k], added, None if weights is None else weights[k]))
-                continue
-            if epoch.places is not places:  # At first, and after another pass that was begun inside this one.
-                self._fill(epoch.whole, places.ravel(), added, None if weights is None else weights.ravel())
-                epoch.places = places
-            buffer.lender.recall()
-            for target, part in epoch.copies[k]:
-                target[:] = part
-            yield finish(buffer.lender.lend())
+            added = {name: value[0] for name, value in zip(extras, values, strict=True)}
+            buffer = TransitionBuffer(self.storage, places.shape[1:], self.spec, unrolled=places.ndim > 2, added=added)
+            self._minibatches[key] = Part(self._fresh, buffer), functools.partial(self._fill_with_passes, own_size)
+        part, refill = self._minibatches[key]
+        for each in places:
+            yield self._pipeline.finish(
+                part.lend(each, *values, refill=refill if len(self._minibatches) == 1 else None)
+            )
 
-    def _shuffled(self, batch_size: int) -> tuple[Array, Array | None]:
-        """The places in each of K minibatches, [K, B] or [K, T, B / T]; and their weights, if any is padding."""
+    def _shuffled(self, batch_size: int) -> Array:
+        """The places in each of K minibatches, [K, B] or [K, T, B / T]."""
         length = min(self.spec.sequence_steps or 1, self.size)
         chunks = -(-self.size // length)
         width = min(max(1, batch_size // length), chunks)
@@ -163,39 +199,9 @@ class Rollout:
         if chunks % width:
             order = np.concatenate([order, chunks + np.arange(-chunks % width)])
         places = order.reshape(-1, width)
-        if self.spec.sequence_steps is not None:
-            places = places[:, None] * length + np.arange(length)[:, None]
-        if places.size == self.size:
-            return places, None
-        return places % self.size, np.stack([padding_weights(valid) for valid in places < self.size])
+        return places if self.spec.sequence_steps is None else places[:, None] * length + np.arange(length)[:, None]
 
-    def _new_buffers(self, shape: tuple[int, ...], added: dict[str, Array]) -> tuple[TransitionBuffer, "_Epoch | None"]:
-        count, unrolled = shape[0], len(shape) > 2
-        buffer = TransitionBuffer(self.storage, shape[1:], self.spec, unrolled=unrolled, added=added)
-        is_small = count <= _MOST_MINIBATCHES and count * sum(array.nbytes for array in buffer.buffers) <= EPOCH_BYTES
-        in_bulk = is_small and not unrolled and self.spec.on_host
-        return buffer, _Epoch(buffer, count, self.spec, added) if in_bulk else None
-
-    def _fill(self, buffer: TransitionBuffer, places: Array, added: dict[str, Array], weights: Array | None) -> Batch:
-        buffer.lender.recall()
-        for name, values in added.items():
-            values.take(places, 0, buffer.steps.added[name], "clip")
-        buffer.fill(self._rows.take(places), self._sources.take(places), self._window(places), weights)
-        return buffer.lender.lend()
-
-
-def _by_stream(value: Tensor) -> Array:
-    """[T, N, ...] -> [N * T, ...]."""
-    array = value.numpy(force=True).swapaxes(0, 1)
-    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
-
-
-class _Epoch:
-    """All the minibatches of a pass side by side, so that each column is gathered once and then only copied from."""
-
-    def __init__(self, minibatch: TransitionBuffer, count: int, spec: BatchSpec, added: dict[str, Array]) -> None:
-        self.whole = TransitionBuffer(minibatch.storage, (count * len(minibatch.steps.weight),), spec, added=added)
-        self.places: Array | None = None  # What it holds.
-        pairs = zip(minibatch.buffers, self.whole.buffers, strict=True)
-        views = [(target.data.cast("B"), source.data.cast("B")) for target, source in pairs if target.size]
-        self.copies = [[(to, of[k * len(to) : (k + 1) * len(to)]) for to, of in views] for k in range(count)]
+    def _fill_with_passes(self, batch_size: int, places: Array) -> None:
+        while len(places):
+            one = self._shuffled(batch_size).ravel()
+            places[: len(one)], places = one, places[len(one) :]

@@ -1,19 +1,61 @@
 """The one store of experience: a ring of rows, in the order in which observations arrived."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter.core.arrays import Array, send_into
+from canter.core.marks import as_table
+
+Rows = TypeVar("Rows", Array, Tensor)
 
 _SHARE_OF_FREE_MEMORY = 0.5  # The rest is for the batches and the updates.
 _CHUNK_BYTES = 2**26  # Sent at a time, since pinned memory is scarce.
 
 
-class Storage:
+class Links:
+    """Follows a storage's rows back along their streams. Rows are given as arrays, or to a `Ring` as tensors."""
+
+    take: Callable[[str, Any], Any]
+    _stack: Callable[..., Any]
+
+    def ended(self, rows: Rows) -> Rows:
+        return cast(Rows, self.take("terminated", rows) | self.take("truncated", rows))
+
+    def previous(self, rows: Rows) -> Rows:
+        """The row before each in its stream, in whatever episode. A stream's very first row gives itself."""
+        return cast(Rows, rows - self.take("back", rows))
+
+    def frames(self, rows: Rows, count: int) -> Rows:
+        """The `count` rows that end at each, oldest first, padded with the episode's first. [...] -> [..., count]."""
+        if count == 1:
+            return rows[..., None]
+        stack = [rows]
+        for _ in range(count - 1):
+            stack.append(stack[-1] - self.take("back", stack[-1]) * ~self.take("first", stack[-1]))
+        return cast(Rows, self._stack(stack[::-1], -1))
+
+
+class Ring(Links, nn.Module):
+    """A storage as tensor-only code sees it. `span` holds its `start` and `stop` as of the last `Storage.show`."""
+
+    _stack = staticmethod(torch.stack)
+
+    def __init__(self, columns: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.columns = {name: as_table(column) for name, column in columns.items()}
+        some = next(iter(columns.values()))
+        self.capacity, self.span = len(some), some.new_zeros(2, dtype=torch.int64)
+
+    def take(self, name: str, rows: Tensor) -> Tensor:
+        return self.columns[name][rows % self.capacity]
+
+
+class Storage(Links):
     """A row is an observation, with the step that led to it: its action, reward and endings.
 
     A transition is thus a row that is not `first`, together with the row before it in its stream. So each
@@ -26,6 +68,8 @@ class Storage:
     Rows that a resume could not read leave a gap. Nothing arrives at them, and a row that followed one links to before
     `start`, just as if its past had been overwritten.
     """
+
+    _stack = staticmethod(np.stack)
 
     def __init__(self, sources: dict[str, Array], capacity: int) -> None:
         """`sources` are arrays [N, ...] that the caller refills; `append` copies from them."""
@@ -54,6 +98,7 @@ class Storage:
         count = len(next(iter(columns.values())))
         storage = cls({"first": np.zeros(1, bool)}, 0)
         links = {"stream": np.zeros(count, np.int32), "back": (np.arange(count) > 0).astype(np.int32)}
+        columns = {name: np.require(column, requirements="CW") for name, column in columns.items()}
         storage.columns, storage.capacity, storage.stop = links | columns, count, count
         return storage
 
@@ -65,6 +110,19 @@ class Storage:
     def start(self) -> int:
         """The number of the oldest row that is still held."""
         return max(self._floor, self.stop - self.capacity)
+
+    @functools.cached_property
+    def ring(self) -> Ring:
+        return Ring({name: torch.from_numpy(column) for name, column in self.columns.items()})
+
+    @functools.cached_property
+    def _span(self) -> Any:
+        return self.ring.span.numpy().data
+
+    def show(self) -> None:
+        """Lets the ring see which rows are held now."""
+        span, stop = self._span, self.stop
+        span[0], span[1] = max(self._floor, stop - self.capacity), stop
 
     @property
     def newest(self) -> list[int | None]:
@@ -147,23 +205,6 @@ class Storage:
         """The rows from `start` on that are held, and at which a transition arrives."""
         rows = self.held(start)
         return rows[~self.take("first", rows)]
-
-    def ended(self, rows: Array) -> Array:
-        ended: Array = self.take("terminated", rows) | self.take("truncated", rows)
-        return ended
-
-    def previous(self, rows: Array) -> Array:
-        """The row before each in its stream, in whatever episode. A stream's very first row gives itself."""
-        return rows - self.take("back", rows)
-
-    def frames(self, rows: Array, count: int) -> Array:
-        """The `count` rows that end at each, oldest first, padded with the episode's first. [...] -> [..., count]."""
-        if count == 1:
-            return rows[..., None]
-        stack = [rows]
-        for _ in range(count - 1):
-            stack.append(stack[-1] - self.take("back", stack[-1]) * ~self.take("first", stack[-1]))
-        return np.stack(stack[::-1], -1)
 
     # What checkpoints need.
 

@@ -78,7 +78,7 @@ class Pipeline:
         self.storage, self.relabellers, self._shapers = storage, overriding("relabel"), overriding("reward")
         self._transforms, self._finishers = transforms, overriding("batch")
         self.shapes_rewards = bool(self._shapers)
-        self.is_empty = not (self.relabellers or self._shapers or self._finishers)
+        self.revises = bool(self.relabellers or self._shapers)
         self._spec, self._step_spec = spec, dataclasses.replace(spec, sequence_steps=None, reward_divisor=1.0)
         self._buffers: dict[int, TransitionBuffer] = {}
 

@@ -2,11 +2,15 @@
 
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
 from canter.core.arrays import Array
-from canter.experience.storage import Storage
+from canter.core.marks import as_table
+from canter.experience.storage import Ring, Storage
 
 
 @dataclass(frozen=True)
@@ -14,18 +18,20 @@ class Goals:
     """Goals to show in place of the stored ones, one for each of a batch's last axis."""
 
     leaf: str
-    values: Array  # [B, ...]
-    since: Array  # [B]: the first row that shows it. For one that keeps its own goal, beyond all rows.
+    values: Any  # [B, ...]
+    since: Any  # [B]: the first row that shows it. For one that keeps its own goal, beyond all rows.
 
 
 @dataclass(frozen=True)
 class Window:
-    rows: Array  # [n, ...]: each step's row. A window that is cut short repeats its last.
-    length: Array  # [...]: how many steps it has.
-    complete: Array  # [...]: it has all its steps, or has reached its episode's end.
+    """It holds arrays for a transform, and tensors while a batch is drawn and gathered."""
+
+    rows: Any  # [n, ...]: each step's row. A window that is cut short repeats its last.
+    length: Any  # [...]: how many steps it has.
+    complete: Any  # [...]: it has all its steps, or has reached its episode's end.
     # What is to be read in place of the storage's own, if anything.
-    reward: Array | None = None  # As `rows`. Clipped and shaped, but not scaled.
-    terminated: Array | None = None  # [...]: of the last step.
+    reward: Any = None  # As `rows`. Clipped and shaped, but not scaled.
+    terminated: Any = None  # [...]: of the last step.
     goals: Goals | None = None
 
     @classmethod
@@ -34,43 +40,35 @@ class Window:
         ones = np.ones(rows.shape, np.int64)
         return cls(rows[None], ones, ones > 0, None if reward is None else reward[None])
 
-    def pick(self, which: Array) -> "Window":
-        return Window(self.rows.take(which, 1), self.length.take(which), self.complete.take(which))
+    def pick(self, which: Tensor) -> "Window":
+        return Window(self.rows[:, which], self.length[which], self.complete[which])
 
 
-class Windows:
+class Windows(nn.Module):
     """The storage links rows only backward, so that they never change. This adds the links forward."""
 
-    def __init__(self, storage: Storage, steps: int) -> None:
-        self.storage, self.steps = storage, steps
-        self.reach = steps  # Windows are cut short after this many steps, and keep their shape.
-        self._ahead = np.zeros(storage.capacity, np.int32)  # To the next step of the episode; zero if there is none.
-        self._open = np.zeros(storage.capacity, bool)  # The next step is still to come.
-        self._linked = 0
+    def __init__(self, ring: Ring, steps: int) -> None:
+        super().__init__()
+        self.ring, self.steps = ring, steps
+        self.reach = torch.tensor(float(steps))  # Windows are cut short after this many steps, and keep their shape.
+        # To the next step of the episode; 0 while that is still to come, and -1 if none will. The last is a spare.
+        self._ahead = as_table(torch.zeros(ring.capacity + 1, dtype=torch.int32))
 
-    def after(self, rows: Array) -> Window:
-        self._link()
-        capacity, chain = self.storage.capacity, np.empty((self.steps, *rows.shape), np.int64)
-        chain[0] = rows
-        for step in range(1, self.reach):
-            rows = np.add(rows, self._ahead.take(rows % capacity), out=chain[step])
-        chain[self.reach :] = rows
-        length = (chain[:-1] != chain[1:]).sum(0) + 1
-        return Window(chain, length, complete=(length == self.reach) | ~self._open.take(rows % capacity))
+    def after(self, rows: Tensor) -> Window:
+        chain, capacity, reach = [rows], self.ring.capacity, self.reach.round()
+        for step in range(1, self.steps):
+            chain.append(chain[-1] + self._ahead[chain[-1] % capacity].clamp(min=0) * (reach > step))
+        steps = torch.stack(chain)
+        length = (steps[:-1] != steps[1:]).sum(0) + 1
+        return Window(steps, length, complete=(length == reach) | (self._ahead[chain[-1] % capacity] < 0))
 
-    def _link(self) -> None:
-        storage = self.storage
-        if self._linked == storage.stop:
-            return
-        rows, self._linked = np.arange(max(self._linked, storage.start), storage.stop), storage.stop
-        slots, columns = rows % storage.capacity, storage.columns
-        self._ahead[slots] = 0
-        self._open[slots] = ~(columns["terminated"].take(slots) | columns["truncated"].take(slots))
-        back = columns["back"].take(slots)
-        has_predecessor = (back > 0) & (rows - back >= storage.start)
-        before = (rows - back)[has_predecessor] % storage.capacity
-        self._ahead[before] = (back * ~columns["first"].take(slots))[has_predecessor] * self._open.take(before)
-        self._open[before] = False
+    def link(self, rows: Tensor) -> None:
+        """For all the held rows from some row on. It does no harm to link one again."""
+        ring = self.ring
+        self._ahead[rows % ring.capacity] = -ring.ended(rows).int()
+        before = ring.previous(rows)
+        slots = torch.where((before < rows) & (before >= ring.span[0]), before % ring.capacity, ring.capacity)
+        self._ahead[slots] = torch.where(ring.take("first", rows) | ring.ended(before), -1, rows - before).int()
 
 
 class Episodes:
@@ -97,6 +95,13 @@ class Episodes:
         self._catch_up()
         return self._place.take(rows % self.storage.capacity) >= 0
 
+    def ended_since(self, row: int) -> Array:
+        """The steps of the episodes that ended at this row or later."""
+        rows = self.storage.held(row)
+        origins = self.origin(rows[self.finished(rows) & self.storage.ended(rows)])
+        rows = self.storage.held(origins.min(initial=self.storage.stop))
+        return rows[self.finished(rows) & np.isin(self.origin(rows), origins)]
+
     def origin(self, rows: Array) -> Array:
         return self._origin.take(rows % self.storage.capacity)
 
@@ -113,13 +118,13 @@ class Episodes:
         oldest = self._newest[0][0] if self._newest else self._count
         return (self._place.take(rows % self.storage.capacity) >= oldest) & (self.origin(rows) >= self.storage.start)
 
-    def draw_steps(self, count: int, generator: np.random.Generator) -> Array:
-        """Rows of the kept episodes, all equally likely; none if there are none."""
+    def steps_at(self, shares: Array) -> Array:
+        """The rows at these shares, in [0, 1), of the kept episodes laid end to end. Any row if none is kept."""
         places, lengths = self._kept()
         if not len(places):
-            return places
+            return np.full(len(shares), self.storage.start)
         ends = lengths.cumsum()
-        drawn = generator.integers(ends[-1], size=count)
+        drawn = (shares * ends[-1]).astype(np.int64)
         which = ends.searchsorted(drawn, "right")
         return self._rows_at(places[which] + lengths[which] + drawn - ends[which])
 

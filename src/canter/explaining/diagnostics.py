@@ -99,7 +99,7 @@ class Diagnostics:
         reward = (spec.clip_in_place(storage.take("reward", steps)) * is_step * powers).sum(1)
         discount = spec.gamma ** elapsed.sum(1) * ~storage.take("terminated", rows[ends])
         buffer = ObsBuffer(storage, (2 * len(starts),), spec)
-        buffer.fill(np.concatenate([sources[starts], rows[ends]]))
+        buffer.gather(torch.from_numpy(np.concatenate([sources[starts], rows[ends]])))
         return buffer.record(), reward, discount
 
 

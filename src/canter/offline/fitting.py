@@ -19,8 +19,6 @@ from canter.core.schedule import Schedule
 from canter.core.seeds import derive_generator
 from canter.core.settings import Count, Positive, Settings, Within
 from canter.core.spaces import Leaf
-from canter.experience.batches import Gather
-from canter.experience.storage import Storage
 from canter.nets.body import Body
 from canter.nets.heads import ValueNetwork
 from canter.nets.layers import Activation, evaluating, orthogonal
@@ -114,12 +112,12 @@ class EstimatorData:
         """Endless random batches. Each is the same object, refilled in place."""
         count, starts, draws = len(self), self.starts, self.draws
         steps = {"reward": self.reward, "discount": self.discount}
-        scalars = gathering({name: column.astype(np.float32) for name, column in steps.items()}, size)
-        logged = gathering(self.state | self.action, size)
+        scalars = TableRows({name: column.astype(np.float32) for name, column in steps.items()}, size)
+        logged = TableRows(self.state | self.action, size)
         chosen = {name: column.reshape(-1, *column.shape[2:]) for name, column in self.policy_action.items()}
-        next_and_start = [(gathering(self.query_state, size), gathering(chosen, size)) for _ in range(2)]
+        next_and_start = [(TableRows(self.query_state, size), TableRows(chosen, size)) for _ in range(2)]
         next_pair, start_pair = (as_obs(state.arrays | action.arrays) for state, action in next_and_start)
-        sample = Sample(pair=as_obs(logged.arrays), next_pair=next_pair, start_pair=start_pair, **tensors_of(scalars))
+        sample = Sample(pair=as_obs(logged.arrays), next_pair=next_pair, start_pair=start_pair, **scalars.tensors)
         restarts = self.terminated & (self.gamma == 1)
         while True:
             row = generator.integers(count, size=size)
@@ -134,16 +132,17 @@ class EstimatorData:
             yield sample
 
 
-def gathering(table: Table, size: int) -> Gather:
-    """Fixed buffers for `size` rows of the table, which compiled code reads in place."""
-    gather = Gather(Storage.of(table), (size,), "cpu")
-    for name in table:
-        gather.column(name)
-    return gather
+class TableRows:
+    """Fixed buffers for `size` rows of a table, which compiled code reads in place."""
 
+    def __init__(self, table: Table, size: int) -> None:
+        self._table = table
+        self.arrays = {name: np.zeros((size, *column.shape[1:]), column.dtype) for name, column in table.items()}
+        self.tensors = {name: torch.from_numpy(rows) for name, rows in self.arrays.items()}
 
-def tensors_of(gather: Gather) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(rows) for name, rows in gather.arrays.items()}
+    def fill(self, rows: Array) -> None:
+        for name, array in self.arrays.items():
+            self._table[name].take(rows, 0, array, "clip")  # Any mode but the default writes without a buffer between.
 
 
 def as_obs(table: Table) -> Obs:

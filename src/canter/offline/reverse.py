@@ -28,7 +28,7 @@ from canter.linear.learners.reverse import AnomalyScore
 from canter.maths.returns import midpoints, quantile_loss
 from canter.nets.layers import orthogonal
 from canter.nets.target import Target
-from canter.offline.fitting import BootstrapSettings, Model, Table, as_obs, chunks, fit, gathering, joined, tensors_of
+from canter.offline.fitting import BootstrapSettings, Model, Table, TableRows, as_obs, chunks, fit, joined
 
 Gamma = float | Callable[[Any], ArrayLike]
 
@@ -131,9 +131,9 @@ def reverse_values(
     steps = {"reward": log.reward, "discount": discount, "weight": weights * used}
 
     def samples(size: int, generator: np.random.Generator) -> Iterator[Step]:
-        scalars = gathering({name: column.astype(np.float32) for name, column in steps.items()}, size)
-        left, entered = gathering(obs, size), gathering(next_obs, size)
-        sample = Step(obs=as_obs(left.arrays), next_obs=as_obs(entered.arrays), **tensors_of(scalars))
+        scalars = TableRows({name: column.astype(np.float32) for name, column in steps.items()}, size)
+        left, entered = TableRows(obs, size), TableRows(next_obs, size)
+        sample = Step(obs=as_obs(left.arrays), next_obs=as_obs(entered.arrays), **scalars.tensors)
         while True:
             row = generator.integers(len(log), size=size)
             for each in (scalars, left, entered):

@@ -79,7 +79,7 @@ class Normalizers:
         sums = self._running_sums(rows)
         if sums and self._agent.given_settings.normalize_reward:
             self._agent.reward_scale.absorb(np.array(sums))
-        self._spec.reward_divisor = divisor = float(self._agent.reward_scale.divisor)
+        self._spec.divide_rewards_by(divisor := float(self._agent.reward_scale.divisor))
         return min(sums, default=0) / divisor, max(sums, default=0) / divisor
 
     def _running_sums(self, rows: Array) -> list[float]:
@@ -109,4 +109,4 @@ class Normalizers:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._measured, self._discounted_sums = state["measured"], state["discounted_sums"].tolist()
-        self._spec.reward_divisor = state["reward_divisor"]
+        self._spec.divide_rewards_by(state["reward_divisor"])

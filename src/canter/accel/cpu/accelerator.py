@@ -61,15 +61,20 @@ class Accelerator(BaseAccelerator["_CompiledMethod", Compiled]):
             given = tuple(map(borrowed, given)) if count and type(given[0]) is Lent else given
             is_repeat = count == len(last) and all(map(is_, given, last))
         if is_repeat and program is not None:
-            if self._assumption is not None and method.checked_under is self._assumption:
+            if self.assumption is not None and method.checked_under is self.assumption:
                 if nest is None or nest.has_same_items():
                     return program.run(reuse_metrics=True)
             elif _mode() == method.last_mode and (nest is None or nest.is_unchanged()) and method.holds(program):
                 method.history.calls += 1
-                method.checked_under = None if program.watch.first_line else self._assumption
+                method.checked_under = None if program.watch.first_line else self.assumption
                 return program.run()
         method.last_args, method.last_program, method.checked_under = given, None, None
         return self._run(method, args, kwargs)
+
+    def last_run(self, function: Callable[..., Any], module: Any) -> tuple[MarkedMethod[Program], Program | None]:
+        """The method, and the program that made its last call. None if that was eager."""
+        method = self._method(function, module)
+        return method, method.last_program
 
     def _new_method(self, function: Callable[..., Any], module: Any) -> "_CompiledMethod":
         return _CompiledMethod(self, function, module)

@@ -77,6 +77,7 @@ class Library:
     """The kernels that one compiler has built. They stay loaded for the life of the process."""
 
     run: Callable[..., int]  # See `prelude.h`.
+    run_sequence: Callable[..., int]
     unchanged: Callable[..., int] | None = None  # Likewise. It keeps the GIL.
 
     def __init__(self, compiler: tuple[str, ...]) -> None:
@@ -126,7 +127,8 @@ class Library:
         if process.returncode:
             raise NotCompilableError(f"the C compiler `{shlex.join(self._compiler)}` failed: {output.strip()[:500]}")
         library = ctypes.CDLL(str(path))
-        self.run, self.unchanged = library.run, ctypes.PyDLL(str(path)).unchanged
+        self.run, self.run_sequence = library.run, library.run_sequence
+        self.unchanged = ctypes.PyDLL(str(path)).unchanged
         for source, name in unit.names.items():
             self.addresses[source] = ctypes.cast(library[name], ctypes.c_void_p).value or 0
 

@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from canter.accel.cpu.build import Library
-from canter.accel.graph import Buffer, Graph, Node, NotCompilableError, View
+from canter.accel.graph import LARGE_TABLE, Buffer, Graph, Node, NotCompilableError, View
 from canter.accel.lower.emit import Kernel, emit_in_pieces
 from canter.accel.lower.loops import THREADS, TorchCall
 from canter.accel.lower.lowering import Lowered
@@ -52,14 +53,14 @@ class Machine:
         self._arena = torch.zeros(self._layout.arena_bytes, dtype=torch.uint8)
         self._inputs: dict[Buffer, Tensor] = {}
         self._base_of = {view.buffer: _FIRST_INPUT_BASE + i for i, view in enumerate(plan.lowered.graph.inputs)}
-        self._bases = (ctypes.c_void_p * (_FIRST_INPUT_BASE + len(self._base_of)))()
-        self._bases[_ARENA_BASE] = self._arena.data_ptr()
+        self.bases = (ctypes.c_void_p * (_FIRST_INPUT_BASE + len(self._base_of)))()
+        self.bases[_ARENA_BASE] = self._arena.data_ptr()
         self._threads = ctypes.c_int(1)
-        self._bases[_THREADS_BASE] = ctypes.addressof(self._threads)
+        self.bases[_THREADS_BASE] = ctypes.addressof(self._threads)
 
     def point(self, buffer: Buffer, start: Tensor) -> None:
         self._inputs[buffer] = start
-        self._bases[self._base_of[buffer]] = start.data_ptr()
+        self.bases[self._base_of[buffer]] = start.data_ptr()
 
     def tensor(self, view: View) -> Tensor:
         home = self._layout.home(view.buffer)
@@ -98,20 +99,19 @@ class Machine:
                 words += numbers
         return [*words, 0]
 
-    def _call_c(self, kernels: list[Kernel]) -> Callable[[], None]:
+    def schedule_of(self, kernels: Sequence[Kernel]) -> "ctypes.Array[ctypes.c_int64]":
         words = self._schedule(kernels, self._locate)
-        if words == [0]:
+        return (ctypes.c_int64 * len(words))(*words)
+
+    def _call_c(self, kernels: list[Kernel]) -> Callable[[], None]:
+        if len(schedule := self.schedule_of(kernels)) == 1:
             return lambda: None
-        run, schedule = self._plan.library.run, (ctypes.c_int64 * len(words))(*words)
+        run = self._plan.library.run
 
         def call() -> None:
             self._threads.value = torch.get_num_threads()
-            if fault := run(schedule, self._bases):  # Through `self`, which keeps the memory alive.
-                if fault & _BAD_INDEX:
-                    raise IndexError('An index is out of range in compiled code. Run with compile="off" to see where.')
-                raise ZeroDivisionError(
-                    'Integer division by zero in compiled code. Run with compile="off" to see where.'
-                )
+            if fault := run(schedule, self.bases):  # Through `self`, which keeps the memory alive.
+                raise error_of(fault)
 
         return call
 
@@ -134,19 +134,26 @@ class Machine:
             self.tensor(view).copy_(value)
 
 
+def error_of(fault: int) -> Exception:
+    if fault & _BAD_INDEX:
+        return IndexError('An index is out of range in compiled code. Run with compile="off" to see where.')
+    return ZeroDivisionError('Integer division by zero in compiled code. Run with compile="off" to see where.')
+
+
 def check_build(plan: Plan) -> None:
     """Compares each stored value with what PyTorch computes from the build's own earlier values.
 
     So rounding never accumulates, and a kink or a near-tie cannot send the two different ways. The data is made up,
     and the same every time: the verdict depends on the graph alone, so a resumed run is compiled exactly if the
-    unbroken one was.
+    unbroken one was. A large table is neither copied nor compared, since it may take most of the memory.
     """
     graph, steps = plan.lowered.graph, plan.lowered.steps
     machine, reference = Machine(plan), _Reference(graph)
-    generator = torch.Generator().manual_seed(0)
+    generator, tables = torch.Generator().manual_seed(0), graph.tables
     for view in graph.inputs:
-        reference.values[view.buffer] = _made_up(view, generator)
-        machine.point(view.buffer, reference.values[view.buffer].clone())
+        is_table = view.buffer in tables
+        reference.values[view.buffer] = values = (_mostly_blank if is_table else _made_up)(view, generator)
+        machine.point(view.buffer, values if is_table else values.clone())
     finished_at = {buffer: time for time, step in enumerate(steps) for buffer in step.writes}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -155,14 +162,15 @@ def check_build(plan: Plan) -> None:
                 machine.runner([action])()
             for buffer in step.writes:
                 if finished_at[buffer] == time and buffer in reference.producers:
-                    built = machine.tensor(View.contiguous(buffer, [buffer.size])).clone()
-                    if not isinstance(action, Node):
+                    built = machine.tensor(View.contiguous(buffer, [buffer.size]))
+                    if buffer not in tables and not isinstance(action, Node):
                         reference.compare(buffer, built)
-                    reference.values[buffer] = built
+                    reference.values[buffer] = built if buffer in tables else built.clone()
     for place, value in graph.writes:
-        place.on(reference.values[place.buffer]).copy_(reference.read(value))
+        if place.buffer not in tables:
+            place.on(reference.values[place.buffer]).copy_(reference.read(value))
     for view in [*graph.inputs, *graph.outputs]:
-        if view.numel and not _agree(machine.tensor(view), reference.read(view), scale=0):
+        if view.numel and view.buffer not in tables and not _agree(machine.tensor(view), reference.read(view), scale=0):
             raise NotCompilableError("the build stored a result in the wrong place, which is a bug in Canter")
 
 
@@ -174,6 +182,15 @@ def _made_up(view: View, generator: torch.Generator) -> Tensor:
     if view.ndim > 1:
         return (torch.randn(size, generator=generator) / math.sqrt(max(*view.shape[-2:], 1))).to(dtype)
     return (0.1 + 0.8 * torch.rand(size, generator=generator)).to(dtype)
+
+
+def _mostly_blank(view: View, generator: torch.Generator) -> Tensor:
+    """Made-up indices are small. The system lends no memory for the zeros beyond them."""
+    buffer = view.buffer
+    table = torch.from_numpy(np.zeros(buffer.size * buffer.dtype.itemsize, np.uint8)).view(buffer.dtype)
+    head = _made_up(view._replace(buffer=buffer._replace(size=LARGE_TABLE // 8)), generator)
+    table[: len(head)] = head
+    return table
 
 
 class _Reference:

@@ -169,6 +169,23 @@ static int run_schedule(const int64_t *schedule, char **bases) {
 /* Only Python calls this. A call from C could be bound to another library's function of the same name. */
 EXPORT int run(const int64_t *schedule, char **bases) { return run_schedule(schedule, bases); }
 
+/* `sequence.py` lays these out. Addresses move on by their strides at each repetition. */
+enum { CALL, COPY, CONDITION };
+typedef struct { int64_t kind; char *to, *from; int64_t bytes, to_stride, from_stride; } command_t;
+typedef struct { int64_t times, done, count; command_t commands[]; } sequence_t;
+
+/* Returns a kernel's fault, or -1 for a condition that did not hold. */
+EXPORT int run_sequence(sequence_t *sequence) {
+    for (int64_t t = sequence->done = 0; t < sequence->times; sequence->done = ++t)
+        for (const command_t *c = sequence->commands; c < sequence->commands + sequence->count; c++) {
+            int fault = c->kind == CALL ? run_schedule((const int64_t *)c->to, (char **)c->from)
+                                        : -(c->kind == CONDITION && !*c->from);
+            if (fault) return fault;
+            if (c->kind == COPY) __builtin_memcpy(c->to + t * c->to_stride, c->from + t * c->from_stride, c->bytes);
+        }
+    return 0;
+}
+
 /* `guards/watch.py` lays these out. A group begins with the address of a word that changes whenever its answers may have,
    the value that the word last had, and a count. Then come that many calls of Python's C API: a function, its two
    arguments, and what it must give. A group with no calls only requires its word. The table ends with a zero. */

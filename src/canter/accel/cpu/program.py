@@ -14,6 +14,7 @@ from canter.accel.cpu.build import Library, flags_for
 from canter.accel.cpu.machine import Machine, Plan, check_build
 from canter.accel.dispatch import DOES_NOT_REPEAT, addresses, flat, overlap
 from canter.accel.graph import Buffer, NotCompilableError
+from canter.accel.lower.emit import Kernel
 from canter.accel.lower.loops import Product
 from canter.accel.lower.lowering import lower
 from canter.accel.nesting import Nest, assembler
@@ -51,7 +52,7 @@ class Program:
         self.trace, self.plan, self.watch = trace, plan, trace.watch
         self.watch.start(set(trace.sources.state.values()), plan.library.unchanged)
         sources, graph, formulas = trace.sources, trace.graph, trace.watch.formulas
-        self._machine = machine = Machine(plan)
+        self.machine = machine = Machine(plan)
         self._run = machine.runner(plan.actions)
         numbers = {buffer: formulas.tensors[index] for buffer, index in sources.numbers.items()}
         for buffer, tensor in (numbers | sources.constants).items():
@@ -60,16 +61,18 @@ class Program:
         self._written = {place.buffer for place, _ in graph.writes} & sources.state.keys()
         self._state: dict[Buffer, range] = {}
         self._arguments: list[range] = []
+        self.moves = 0  # How often state has been found at another address.
         if not self.follow(self._buffers):
             raise NotCompilableError("it changes a tensor whose memory another one shares", self.watch.first_line)
         self._noise = self._allocate_noise()
-        outputs = list(map(machine.tensor, graph.outputs))
+        self.outputs = outputs = list(map(machine.tensor, graph.outputs))  # Each run overwrites them.
         self._outputs: list[Callable[[], Any]] = list(map(_copier, outputs))
         for leaf, position in trace.returned_numbers.items():
             self._outputs.insert(leaf, functools.partial(formulas.results.__getitem__, position))
         self._metrics = outputs if trace.result[0] is dict and not trace.returned_numbers else None
         self._assemble = assembler(trace.result)
         self._draws: list[Callable[[], Any]] = []
+        self.noise: list[tuple[np.ndarray, Callable[[np.ndarray], None]]] = []  # What is drawn before each run.
 
     def _allocate_noise(self) -> dict[tuple[int, str], np.ndarray]:
         """One array for each generator, in which its draws lie end to end."""
@@ -80,7 +83,7 @@ class Program:
         for source, parts in sizes.items():
             slices = torch.split(torch.from_numpy(noise[source]), [*parts.values()])
             for buffer, part in zip(parts, slices, strict=True):
-                self._machine.point(buffer, part)
+                self.machine.point(buffer, part)
         return noise
 
     def follow(self, places: Collection[int]) -> bool:
@@ -92,8 +95,9 @@ class Program:
         for place in self._buffers.keys() & places:
             buffer, tensor = self._buffers[place], self.watch.values[place]
             if (span := addresses(tensor)) != self._state.get(buffer):
-                self._machine.point(buffer, flat(tensor))
+                self.machine.point(buffer, flat(tensor))
                 moved[buffer] = self._state[buffer] = span
+        self.moves += bool(moved)
         for buffer, span in moved.items():
             others = self._state.keys() if buffer in self._written else self._written
             spans = [self._state[other] for other in others - {buffer}] + self._arguments * (buffer in self._written)
@@ -111,9 +115,19 @@ class Program:
             if any(overlap(span, self._state[written]) for written in self._written):
                 return False
             self._arguments.append(span)
-            self._machine.point(buffer, leaves[position])
+            self.machine.point(buffer, leaves[position])
         self._draws = [leaves[leaf].filler(kind, out) for (leaf, kind), out in self._noise.items()]
+        self.noise = [(out, leaves[leaf].refill(kind)) for (leaf, kind), out in self._noise.items()]
         return True
+
+    @functools.cached_property
+    def schedule(self) -> Any:
+        """All its work as one call into C. None if PyTorch does some, or Python works out an input."""
+        kernels = [action for action in self.plan.actions if isinstance(action, Kernel)]
+        is_plain = len(kernels) == len(self.plan.actions) and not (
+            self.trace.sources.numbers or self.trace.returned_numbers
+        )
+        return self.machine.schedule_of(kernels) if is_plain else None
 
     def run(self, reuse_metrics: bool = False) -> Any:
         """With `reuse_metrics`, the tensors of a returned dict are not copied, and the next run overwrites them."""

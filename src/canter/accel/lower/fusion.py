@@ -27,10 +27,11 @@ MAX_SLICES = 4  # A value that is read slice by slice is inlined into each reade
 MAX_SWEEP_PARTS = 160
 
 
-def fuse(steps: list[Step], needed: set[Buffer]) -> list[Step]:
+def fuse(steps: list[Step], needed: set[Buffer], scattered: set[Buffer]) -> list[Step]:
     """Drops the steps that nothing needs, and inlines values into the loops that read them instead of storing them.
 
-    `needed` are the buffers that must hold their values at the end.
+    `needed` are the buffers that must hold their values at the end. Those in `scattered` are written into by
+    indexing, so a loop that reads one is not put off: the writes could no longer go into the same memory.
     """
     steps = _prune(steps, needed)
     readers = Counter(buffer for step in steps for buffer in step.reads)
@@ -58,7 +59,7 @@ def fuse(steps: list[Step], needed: set[Buffer]) -> list[Step]:
     for step in steps:
         if isinstance(step, LoopNest):
             step = LoopNest(step.target, rewrite(step.value, inline), step.reduction)
-            if writers[step.target.view.buffer] == 1 and _can_inline(step):
+            if writers[step.target.view.buffer] == 1 and _can_inline(step) and scattered.isdisjoint(step.reads):
                 producer = producers[step.target.view.buffer] = step.simplified()
                 if _is_free(producer):  # Its readers become readers of what it copies.
                     readers.update(dict.fromkeys(step.reads, readers[step.target.view.buffer] - 1))
@@ -188,7 +189,7 @@ class _Group:
         return bool(ours and its) and ours.isdisjoint(its)
 
 
-def merge(steps: list[Step], needed: set[Buffer]) -> list[Step]:
+def merge(steps: list[Step], needed: set[Buffer], scattered: set[Buffer]) -> list[Step]:
     """Joins loops of one shape that share data into one pass, which stores only what something else reads.
 
     A loop joins an earlier group if its inputs are ready by then. If not, a group not yet read moves down to it.
@@ -201,7 +202,8 @@ def merge(steps: list[Step], needed: set[Buffer]) -> list[Step]:
     for time, step in enumerate(steps):
         sources = [group for buffer in step.reads for group in makers[buffer]]
         group = _Group(time)
-        if isinstance(step, LoopNest) and step.target.view.buffer in tiled and _vectorises(step):
+        may_move = scattered.isdisjoint(step.reads)
+        if isinstance(step, LoopNest) and step.target.view.buffer in tiled and may_move and _vectorises(step):
             loop = _squeezed(step)
             ready = max((source.time for source in sources), default=0)
             shared = [buffer for buffer in (*loop.reads, *loop.writes) if buffer.size > 1 or not loop.shape]

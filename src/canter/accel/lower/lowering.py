@@ -65,7 +65,8 @@ def lower(graph: Graph) -> Lowered:
                 _apply_rule(builder, node)
         except UnsupportedError:
             builder.steps[start:] = [TorchCall(node)]
-    steps = merge(write_in_place(fuse(builder.steps, needed), needed), needed)
+    scattered = {node.args["self"].buffer for node in graph.nodes if node.name == "index_put_"}
+    steps = merge(write_in_place(fuse(builder.steps, needed, scattered), needed), needed, scattered)
     write_backs = [LoopNest(Element(place), Element(value)) for place, value in graph.writes if place.numel]
     return Lowered(graph, *lay_out(graph, steps, write_backs))
 
@@ -154,6 +155,13 @@ def lay_out(graph: Graph, steps: list[Step], write_backs: list[LoopNest]) -> tup
         is_safe = last_read < time or (last_read == time and _can_overwrite(steps[time], value, state))
         if is_safe and loop.target.view.is_whole and written.count(state) == 1 and value not in homes:
             homes[value] = state
+            while len(olds := steps[made_at[value]].reads) == 1 and (old := min(olds)) in made_at and old not in homes:
+                # It was changed several times. Each earlier value is computed there too.
+                time, maker = made_at[old], steps[made_at[value]]
+                is_free = last_read < time or (last_read == time and _can_overwrite(steps[time], old, state))
+                if not (is_free and last_use[old] == made_at[value] and _can_overwrite(maker, value, old)):
+                    break
+                homes[value := old] = state
         else:
             remaining.append(loop.simplified())
 

@@ -21,6 +21,7 @@ from canter.accel.dispatch import (
     named_arguments,
 )
 from canter.accel.graph import Buffer, Graph, Node, NotCompilableError, Scan, View, convert, find, results_of
+from canter.core.marks import is_table
 
 aten = torch.ops.aten
 
@@ -50,13 +51,16 @@ class Memory:
 class GraphRecorder(DispatchMode):  # type: ignore[no-untyped-call]
     """Runs each operation for real, and records it. A repeat of an operation reuses the first one's results."""
 
-    def __init__(self, admit: Callable[[Tensor], str]) -> None:
-        """`admit` is called with each input of the graph. It returns why that may not be written, or ""."""
+    def __init__(self, admit: Callable[[Tensor], str], keep_rows: Callable[[Tensor, Any], None] | None = None) -> None:
+        """`admit` is called with each input of the graph. It returns why that may not be written, or "".
+
+        `keep_rows` is called with a table and the indices at which that is about to be written.
+        """
         super().__init__()
         self._is_paused = False
         self.refusal: NotCompilableError | None = None  # Kept here too, as the traced code may catch it.
         self.constants: dict[Buffer, Tensor] = {}
-        self._admit = admit
+        self._admit, self._keep_rows = admit, keep_rows
         self._inputs: list[View] = []
         self._memories: dict[torch.UntypedStorage, Memory] = {}
         self._literals: dict[tuple[torch.dtype, bytes], Buffer] = {}
@@ -92,6 +96,10 @@ class GraphRecorder(DispatchMode):  # type: ignore[no-untyped-call]
                 if reason := self.memory(tensor).read_only:
                     raise self.refuse(reason)
                 self._require_unchanged(self.memory(tensor))
+                if is_table(tensor):
+                    if op is not aten.index_put_.default or self._keep_rows is None:
+                        raise self.refuse("it changes a table other than by indexing")
+                    self._keep_rows(tensor, named["indices"])
             returned = op(*args, **kwargs)
             self._record(op, named, mutated, results_of(returned, overwritten), len(overwritten))
             return returned
@@ -286,6 +294,8 @@ def _layout(tensor: Tensor) -> View:
 
 def _checksum(memory: Tensor) -> int:
     """A CRC of the first pages, and the sum of the rest, which is far quicker."""
+    if is_table(memory):
+        return 0
     data = np.frombuffer(memoryview((ctypes.c_char * memory.nbytes).from_address(memory.data_ptr())), np.uint8)
     split = 2**14 + len(data) % 8
     return zlib.crc32(data[:split].data) + (int(data[split:].view(np.uint64).sum()) if len(data) > split else 0)

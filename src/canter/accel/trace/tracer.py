@@ -30,7 +30,7 @@ from canter.accel.guards.watch import Watch
 from canter.accel.nesting import Nest, Structure
 from canter.accel.trace.recorder import GraphRecorder, record_scan
 from canter.core.console import deferring_ctrl_c
-from canter.core.marks import active_scanner
+from canter.core.marks import active_scanner, is_table
 from canter.core.random import ProxyRandom, Random
 
 _ESCAPES = {
@@ -102,7 +102,7 @@ class Tracer:
         self._input_tensors: list[Tensor] = []
         self._given: dict[torch.UntypedStorage, int] = {}
         self._drawn: dict[torch.UntypedStorage, NoiseDraw] = {}
-        self._recorder = GraphRecorder(self._admit)
+        self._recorder = GraphRecorder(self._admit, self._backup.keep_rows)
         try:
             with deferring_ctrl_c(), self._backup.restoring():
                 result = Nest(self._call())
@@ -157,7 +157,8 @@ class Tracer:
             return ""
         if self._observer.place_of(tensor) is None:
             raise self._recorder.refuse(UNWATCHED_TENSOR)
-        self._backup.keep(tensor)
+        if not is_table(tensor):
+            self._backup.keep(tensor)
         return "" if self._observer.is_own(tensor) else WRITES_OUTSIDE
 
     def _find_sources(self) -> Sources:

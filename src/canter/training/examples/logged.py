@@ -116,7 +116,8 @@ class LoggedData:
         size = int(np.clip(_AT_ONCE_BYTES // (frames * storage.row_bytes), 2, 4096))
         buffer = ObsBuffer(storage, (size,), BatchSpec(1.0, frames))
         for start in range(0, storage.stop, size):
-            buffer.fill(storage.previous(rows := np.arange(start, start + size).clip(max=storage.stop - 1)))
+            rows = np.arange(start, start + size).clip(max=storage.stop - 1)
+            buffer.gather(torch.from_numpy(storage.previous(rows)))
             with evaluating(agent), torch.random.fork_rng(devices=[]):
                 for name, value in getattr(agent.act(buffer.record(), random, False), "extras", {}).items():
                     storage.columns[f"extras/{name}"][rows] = value.numpy()

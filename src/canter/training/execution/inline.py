@@ -47,6 +47,8 @@ class Execution:
         self._moving = [group.schedules for group in self.groups if group.schedules.moving]
         self._has_users_code = config.learns_with_users_code
         self._is_lent, self._due = False, 0
+        callbacks = setup.callbacks  # One may hold the user's agent without having asked the run for it.
+        self._allow_capture(not (callbacks.on_update or (callbacks.named and self._has_users_code)))
 
     def run_due(self, step: int) -> Iterable[dict[str, float]]:
         """The metrics of each update that is due, which is made as they are asked for."""
@@ -90,6 +92,11 @@ class Execution:
         self.settle()
         self._is_lent = True
         self._engine.expect_changes()
+        self._allow_capture(False)
+
+    def _allow_capture(self, allowed: bool) -> None:
+        for group in self.groups:
+            group.updater.allow_capture(allowed)
 
     def count_decisions(self) -> int:
         assert isinstance(self.collector, TeamCollector)

@@ -8,8 +8,8 @@ import numpy as np
 from canter.experience.batches import BatchSpec
 from canter.experience.experience import ReplayNeeds
 from canter.experience.mixture import Mixture
+from canter.experience.priorities import Priorities
 from canter.experience.replay import Replay
-from canter.experience.sampler import Priorities
 from canter.experience.storage import Storage
 from canter.experience.transform import Pipeline
 from canter.training.examples.logged import LoggedData
@@ -24,11 +24,12 @@ class Stores:
     data: LoggedData | None
     data_share: float
 
-    def replay(self, needs: ReplayNeeds, generator: np.random.Generator, pipeline: Pipeline) -> Replay:
+    def replay(self, needs: ReplayNeeds, generator: np.random.Generator, pipeline: Pipeline, streams: int) -> Replay:
         storage, exponent = self.storage, needs.priority_exponent
         shared: dict[str, Any] = {"n_step": needs.window, "burn_in": self._burn_in(needs.burn_in)}
         own: dict[str, Any] = shared | {"newest": needs.newest, "episodes": needs.episodes, "pipeline": pipeline}
-        own["priorities"] = Priorities(storage.capacity, exponent, needs.priority_offset) if exponent else None
+        own["recent"] = 2 * streams * -(-needs.every_steps // streams)  # A step may end an episode, and add two rows.
+        own["priorities"] = Priorities(storage.ring, exponent, needs.priority_offset) if exponent else None
         if self.data is None or self.data.storage is storage:
             return Replay(storage, self.spec, generator, **own)
         spec = replace(self.spec, mirror=None)

@@ -1,13 +1,11 @@
 """Calls the agent's `learn` when it is due, and checks what it gives back."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from canter.accel.bfloat16 import in_bfloat16
 from canter.agents.agent import Agent
@@ -15,13 +13,11 @@ from canter.agents.footprint import is_out_of_memory, remedy
 from canter.agents.registry import algorithm_name
 from canter.agents.settings import follow_schedules
 from canter.core.errors import DivergedError, SettingError
-from canter.core.marks import MethodRunner, active_engine
 from canter.core.random import Random
-from canter.core.records import Batch, Metrics, borrowed
+from canter.core.records import Metrics
 from canter.core.seeds import derive_generator
 from canter.experience.batches import BatchSpec
 from canter.experience.experience import Experience
-from canter.experience.replay import ROW, Replay
 from canter.experience.rollout import Rollout
 from canter.experience.sampler import NothingToSampleError
 from canter.experience.storage import Storage
@@ -29,6 +25,8 @@ from canter.runs.config import Config
 from canter.training.examples.logged import LoggedData
 from canter.training.examples.phases import Phases
 from canter.training.examples.warm_start import WarmStart, make_warm_start
+from canter.training.execution.prioritizer import Prioritizer
+from canter.training.execution.rounds import RoundCapturer
 from canter.training.execution.schedule import choose_schedule
 from canter.training.execution.stores import Stores
 from canter.transforms.chain import Transforms
@@ -60,14 +58,14 @@ class Updater:
             )
         self.transforms = Transforms(Context(agent, config, storage, spec, streams))
         self._generator = generator = derive_generator(seed, "sampling")
-        pipeline, self._rollout, self._replay = self.transforms.pipeline, None, None
+        pipeline, self._rollout, self.replay = self.transforms.pipeline, None, None
         if needs.rollout:
             self._rollout = Rollout(
                 storage, spec, generator, needs.rollout.steps, streams, uneven=uneven, pipeline=pipeline
             )
         stores = Stores(storage, spec, data, config.run.data_share)
         if needs.replay:
-            self._replay = stores.replay(needs.replay, generator, pipeline)
+            self.replay = stores.replay(needs.replay, generator, pipeline, streams)
         self.warm_start: WarmStart | None = None
         if config.is_taught and phases:
             examples = stores.examples(derive_generator(seed, "examples"), config.run.teacher is not None)
@@ -76,17 +74,17 @@ class Updater:
         self._has_teacher = config.run.teacher is not None
         self._budget, self._after_update = config.run.steps, list(self.transforms.after_update)
         self._after_update += [self.warm_start.after_update] if self.warm_start else []
-        self._schedule = choose_schedule(needs, storage, self._rollout, config.run)
-        self.due, self.period = self._schedule.due, self._schedule.period
-        self._prioritizer = Prioritizer(self._replay) if self._replay and self._replay.priorities else None
-        self._experience = Experience(self._rollout, self._replay, Random(seed, "learning", device))
-        self._experience.held_out = stores.held_out(generator)
+        self.schedule = choose_schedule(needs, storage, self._rollout, config.run)
+        self.due, self.period = self.schedule.due, self.schedule.period
+        self._prioritizer = Prioritizer(self.replay) if self.replay and self.replay.priorities else None
+        self.experience = Experience(self._rollout, self.replay, Random(seed, "learning", device))
+        self.experience.held_out = stores.held_out(generator)
         self._uses_bfloat16 = config.run.precision == "bfloat16"
-        self._is_scheduled = bool(self._replay and (self._replay.priorities or self._replay.n_step > 1))
+        self.capturer: RoundCapturer | None = None
 
     @property
     def updates(self) -> int:
-        return self._experience.updates
+        return self.experience.updates
 
     @property
     def has_learned(self) -> bool:
@@ -108,8 +106,8 @@ class Updater:
 
     def learn(self, step: int) -> Iterator[Metrics]:
         """Runs the rounds that are due, and yields the metrics of each update, for `read`."""
-        experience = self._experience
-        rounds, self.due = self._schedule.rounds(step), self._schedule.due
+        experience = self.experience
+        rounds, self.due = self.schedule.rounds(step), self.schedule.due
         if not (rounds and self.storage.stop):  # The agents of a group may all appear late.
             return
         self.transforms.before_learning(experience)
@@ -124,23 +122,47 @@ class Updater:
                     raise
                 advice = remedy(self.agent.spaces, self.agent.given_settings)
                 raise SettingError(f"An update ran out of memory, at step {step:,}. {advice}") from error
-        if self._replay is not None:
-            self._replay.rest()
+        if self.replay is not None:
+            self.replay.rest()
         if not (self.warm_start and self.warm_start.freezes_statistics):
             self.transforms.after_learning()
         if self.warm_start:  # Last, since the first steps of its own move the statistics that the clone relies on.
             with suppress(NothingToSampleError):
                 self.warm_start.clone(step)
 
-    def prefetching(self) -> AbstractContextManager[None]:
-        return self._replay.prefetching() if self._replay else nullcontext()
+    def allow_capture(self, allowed: bool) -> None:
+        """A captured round skips Python, so nothing may be waiting to see or to change its updates."""
+        self.capturer = RoundCapturer() if allowed and not self._after_update else None
 
-    def _round(self) -> Iterator[Metrics]:
-        agent, experience, prioritizer = self.agent, self._experience, self._prioritizer
-        if self._is_scheduled:
-            follow_schedules(agent.settings, experience.replay)
+    def prefetching(self) -> AbstractContextManager[None]:
+        return self.replay.prefetching() if self.replay else nullcontext()
+
+    def _round(self) -> Iterable[Any]:
+        experience, capturer = self.experience, self.capturer
         if self._rollout is not None:
             self._rollout.advance()
+        if capturer is None:
+            return self._updates(experience)
+        if captured := capturer.usable(experience):
+            if self.replay is not None:
+                self.replay.sampler.catch_up()
+            return self._counted(captured.run())
+        if not capturer.is_due():
+            return self._updates(experience)
+        before, updates = experience.updates, capturer.capture(self._updates, experience)
+        experience.updates = before
+        return self._counted(updates)
+
+    def _counted(self, updates: Iterable[Any]) -> Iterator[Any]:
+        for metrics in updates:
+            self.experience.updates += 1
+            yield metrics
+
+    def _updates(self, experience: Experience) -> Iterator[Metrics]:
+        agent, prioritizer = self.agent, self._prioritizer
+        if self.replay is not None and self.replay.sampler.follows_rows:
+            follow_schedules(agent.settings, self.replay)
+            self.replay.take_in_rows()
         if self.warm_start and not self.warm_start.before_round(experience):
             return
         updates = agent.learn(experience)
@@ -149,7 +171,7 @@ class Updater:
         if prioritizer:
             updates = prioritizer.watching(updates)
         for metrics in in_bfloat16(updates) if self._uses_bfloat16 else updates:
-            experience.updates += 1
+            self.experience.updates += 1
             if not isinstance(metrics, dict):
                 raise SettingError(f"{type(agent).__name__}'s update must give a dict of metrics, not {metrics!r:.60}.")
             if prioritizer and "priority" not in metrics:
@@ -194,83 +216,32 @@ class Updater:
 
     def state_dict(self) -> dict[str, Any]:
         return (
-            self._schedule.state_dict()
+            self.schedule.state_dict()
             | self.transforms.state_dict()
             | ({"warm_start": self.warm_start.state_dict()} if self.warm_start else {})
             | {
                 "updates": self.updates,
-                "learned_at": self._experience.step,
+                "learned_at": self.experience.step,
                 "rollout_used": self._rollout.used if self._rollout else 0,
-                "replay": self._replay.sampler.state_dict() if self._replay else {},
-                "kept": {name: tensor.numpy(force=True) for name, tensor in self._experience.kept.items()},
-                "return_range": self._experience.return_range,
+                "replay": self.replay.sampler.get_state() if self.replay else {},
+                "kept": {name: tensor.numpy(force=True) for name, tensor in self.experience.kept.items()},
+                "return_range": self.experience.return_range,
                 "sampling": self._generator.bit_generator.state,
-                "random": self._experience.random.state_dict(),
+                "random": self.experience.random.state_dict(),
             }
         )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._schedule.load_state_dict(state)
+        self.schedule.load_state_dict(state)
         self.transforms.load_state_dict(state)
         if self.warm_start:
             self.warm_start.load_state_dict(state["warm_start"])
-        self.due, self._experience.updates = self._schedule.due, state["updates"]
-        self._experience.step, self._experience.return_range = state["learned_at"], tuple(state["return_range"])
-        if self._replay is not None:
-            self._replay.sampler.load_state_dict(state["replay"])
-        self._experience.kept = {name: torch.tensor(each, device=self._device) for name, each in state["kept"].items()}
+        self.due, self.experience.updates = self.schedule.due, state["updates"]
+        self.experience.step, self.experience.return_range = state["learned_at"], tuple(state["return_range"])
+        if self.replay is not None:
+            self.replay.sampler.set_state(state["replay"])
+        self.experience.kept = {name: torch.tensor(each, device=self._device) for name, each in state["kept"].items()}
         if self._rollout is not None:
             self._rollout.used = state["rollout_used"]
         self._generator.bit_generator.state = state["sampling"]
-        self._experience.random.load_state_dict(state["random"])
-
-
-class Prioritizer:
-    """Errors belong to the first batch that was given to the marked method that returned them.
-
-    If `learn` has worked on them since, or computed them itself, they belong to the batch that it used last.
-    """
-
-    def __init__(self, replay: Replay) -> None:
-        self._replay = replay
-        # Since the last update, the rows of the last batch that gave errors, went to a method, and was looked into.
-        self._scored: Tensor | None = None
-        self._given: Tensor | None = None
-        self._looked_into: Tensor | None = None
-        replay.on_first_look = self._note_look
-
-    def watching(self, updates: Iterator[Metrics]) -> Iterator[Metrics]:
-        while True:
-            self._scored = self._given = self._looked_into = None
-            token = active_engine.set(functools.partial(self._call, active_engine.get()))
-            try:
-                metrics = next(updates)
-            except StopIteration:
-                return
-            finally:
-                active_engine.reset(token)
-            yield metrics
-
-    def assign(self, errors: Tensor) -> None:
-        sources = (getattr(errors, ROW, None), self._scored, self._given, self._looked_into)
-        fitting = (rows for rows in sources if rows is not None and rows.shape == errors.shape)
-        self._replay.prioritize(errors, next(fitting, None))
-
-    def _note_look(self, batch: Batch) -> None:
-        self._looked_into = batch.extras[ROW]
-
-    def _call(
-        self, engine: MethodRunner | None, method: Callable[..., Any], module: Any, args: Any, kwargs: Any
-    ) -> Any:
-        token = active_engine.set(engine)  # Compiled code would not show the calls that this one makes.
-        try:
-            result = engine(method, module, args, kwargs) if engine else method(module, *args, **kwargs)
-        finally:
-            active_engine.reset(token)
-        for given in (*args, *kwargs.values()):
-            if isinstance(given, Batch) and (rows := borrowed(given).extras.get(ROW)) is not None:
-                self._given = rows.clone()
-                if isinstance(errors := result.get("priority") if isinstance(result, dict) else result, Tensor):
-                    self._scored = vars(errors)[ROW] = self._given
-                break
-        return result
+        self.experience.random.load_state_dict(state["random"])

@@ -1,0 +1,114 @@
+"""Captures a round of `learn`, so that later ones are one call into C: sampling, updates and priorities."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from canter.accel.cpu.sequence import Calls, CallSequence, can_capture, capturing
+from canter.core.capturing import copied, spoil_capture
+from canter.core.records import Metrics
+from canter.experience.experience import Experience
+
+_FIRST_TRY, _LONGEST_WAIT = 1, 4096  # In rounds. The first of all compiles.
+
+
+class CapturedRound:
+    """It stands for any later round in which `learn` would get the same answers from its `Experience`."""
+
+    def __init__(self, calls: Calls, names: list[list[str]], watched: "_Watched") -> None:
+        self.calls, self.sequence, self.updates = calls, CallSequence(calls), len(names)
+        self.periods = sorted(watched.periods)  # It crossed none of them.
+        self._names, self._answers = names, list(watched.answers.items())
+
+    def holds(self, experience: Experience) -> bool:
+        for name, answer in self._answers:
+            if getattr(experience, name) != answer:
+                return False
+        return self.sequence.holds()
+
+    def run(self) -> list[dict[str, float]]:
+        return self.metrics_of(self.sequence.numbers.item(0)) if self.sequence.run() else []
+
+    def metrics_of(self, numbers: tuple[float, ...]) -> list[dict[str, float]]:
+        """Each update's, from the numbers of one or more rounds."""
+        if len(self._names[0]) == len(numbers):
+            return [dict(zip(self._names[0], numbers, strict=True))]
+        remaining, rounds = iter(numbers), len(numbers) // sum(map(len, self._names))
+        return [dict(zip(names, remaining, strict=False)) for names in self._names * rounds]
+
+
+class _Watched:
+    """Stands for an `Experience`, and notes what `learn` asks of it."""
+
+    def __init__(self, experience: Experience) -> None:
+        vars(self).update(_experience=experience, periods=set(), answers={})
+
+    _experience: Experience
+    periods: set[int]
+    answers: dict[str, Any]
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._experience, name)
+        if name in ("is_last", "return_range"):
+            self.answers[name] = value
+        elif name not in ("rollout", "replay", "random", "held_out"):
+            spoil_capture()
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        spoil_capture()
+        setattr(self._experience, name, value)
+
+    def crossed(self, period: int) -> bool:
+        self.periods.add(period)
+        if has_crossed := self._experience.crossed(period):
+            spoil_capture()
+        return has_crossed
+
+
+class RoundCapturer:
+    """Tries now and then, ever more rarely, until a round does nothing but make compiled calls."""
+
+    def __init__(self) -> None:
+        self.round: CapturedRound | None = None
+        self._left = self._wait = _FIRST_TRY
+
+    def usable(self, experience: Experience) -> CapturedRound | None:
+        """The captured round, if it stands for this one."""
+        if (captured := self.round) is None:
+            return None
+        for period in captured.periods:
+            if experience.crossed(period):
+                return None
+        if not captured.holds(experience):
+            self.round = None
+        return self.round
+
+    def is_due(self) -> bool:
+        if self.round is not None:
+            return False
+        self._left -= 1
+        return self._left < 0 and can_capture()
+
+    def capture(self, learn: Callable[[Any], Iterable[Metrics]], experience: Experience) -> list[Metrics]:
+        """Runs a round, and gives the metrics of its updates."""
+        watched, updates = _Watched(experience), []
+        with capturing() as calls:
+            for metrics in learn(watched):
+                updates.append({name: _noted(value, calls) for name, value in metrics.items() if name != "priority"})
+        if calls.is_whole and updates and all(updates):
+            self.round = CapturedRound(calls, [list(each) for each in updates], watched)
+        else:
+            self._wait = min(2 * self._wait, _LONGEST_WAIT)
+        self._left = self._wait
+        return updates
+
+
+def _noted(value: Any, calls: Calls) -> Any:
+    if not isinstance(value, Tensor) or value.numel() != 1 or value.element_size() == 2:  # NumPy has no bfloat16.
+        calls.spoil()
+    elif calls.is_whole:
+        calls.add_number(value := copied(value))
+        return value
+    return value.detach().clone() if isinstance(value, Tensor) else value
