@@ -26,6 +26,7 @@ __all__ = [
     "Schedule",
     "Study",
     "Target",
+    "TensorEnv",
     "agents",
     "compare",
     "evaluate",
@@ -35,6 +36,7 @@ __all__ = [
     "offline",
     "record",
     "report",
+    "scan",
     "tensor_only",
     "train",
     "tune",
@@ -56,6 +58,8 @@ _MODULES = {
     "Run": "training.wrap_up",
     "Study": "studies.reporting.study",
     "Target": "nets.target",
+    "TensorEnv": "envs.tensors.env",
+    "scan": "core.scan",
     "compare": "studies.compare",
     "evaluate": "evaluation.evaluate",
     "export": "policies.export",
@@ -71,6 +75,8 @@ if TYPE_CHECKING:
     from canter.agents.agent import Agent
     from canter.agents.settings import ReplaySettings, RolloutSettings
     from canter.core.records import Batch, Decision, Obs
+    from canter.core.scan import scan
+    from canter.envs.tensors.env import TensorEnv
     from canter.evaluation.evaluate import Evaluation, evaluate
     from canter.evaluation.recording import record
     from canter.experience.dataset import Dataset

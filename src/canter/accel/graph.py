@@ -153,7 +153,7 @@ class Graph:
 
 @dataclass(frozen=True, eq=False)
 class Scan(Node):
-    """The body takes the state, a slice of each of `sequences`, then `captured`. Its first output is the state."""
+    """The body takes the states, a slice of each of `sequences`, then `captured`. Its first outputs are the states."""
 
     body: Graph
     reverse: bool
@@ -164,21 +164,21 @@ class Scan(Node):
 
     @property
     def is_random(self) -> bool:
-        return False
+        return any(node.is_random for node in self.body.nodes)
 
     def run(self, read: Callable[[View], Tensor]) -> list[tuple[View, Tensor]]:
-        state, captured = read(self.args["start"]), [read(view) for view in self.args["captured"]]
-        time_steps = list(zip(*(read(view) for view in self.args["sequences"]), strict=True))
+        states, sequences, captured = (list(map(read, self.args[name])) for name in ("starts", "sequences", "captured"))
         order, outputs = slice(None, None, -1 if self.reverse else 1), []
-        for slices in time_steps[order]:
-            outputs.append(_evaluate(self.body, [state, *slices, *captured]))
-            state = outputs[-1][0]
+        for time in range(find(View, self.results)[0].shape[0])[order]:
+            outputs.append(_evaluate(self.body, [*states, *(each[time] for each in sequences), *captured]))
+            states = outputs[-1][: len(states)]
         stacked = map(torch.stack, zip(*outputs[order], strict=True))
         return [(view, value) for view, value in zip(self.results, stacked, strict=True) if view]
 
     def without_unused(self, used: set[Buffer]) -> "Scan":
-        """Drops the outputs that are not in `used`, except the state, which the next step reads."""
-        kept = [i for i, view in enumerate(self.results) if i == 0 or (view and view.buffer in used)]
+        """Drops the outputs that are not in `used`, except the states, which the next step reads."""
+        carried = max(1, len(self.args["starts"]))
+        kept = [i for i, view in enumerate(self.results) if i < carried or (view and view.buffer in used)]
         body = replace(self.body, outputs=[self.body.outputs[i] for i in kept])
         return replace(self, results=tuple(self.results[i] for i in kept), body=body)
 

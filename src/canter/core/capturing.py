@@ -6,7 +6,7 @@ Outside a capture each of these does just its plain job. `accel/cpu/sequence.py`
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ def note_input(array: Array, refill: Refill) -> None:
         capture.add_input(array, refill)
 
 
-def holds(flag: Array) -> bool:
+def holds(flag: Any) -> bool:
     """Reads a flag, without which the following calls must not be made."""
     if capture := active_capture.get():
         capture.add_condition(flag)

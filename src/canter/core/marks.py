@@ -15,10 +15,10 @@ MethodRunner = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any
 # The engine belongs to the context, not to the module, so that modules can be copied and saved.
 active_engine: ContextVar[MethodRunner | None] = ContextVar("active_engine", default=None)
 
-Scanner = Callable[[Callable[..., Sequence[Any]], Any, Sequence[Any], bool], list[Any]]
-"""`scan(step, start, sequences, reverse)` runs `step(state, *slices)` along the first axis, and stacks each output.
+Scanner = Callable[[Callable[..., Sequence[Any]], Sequence[Any], Sequence[Any], int, bool], list[Any] | None]
+"""`scanner(step, states, sequences, count, reverse)` runs `step(*states, *slices)` `count` times, and stacks outputs.
 
-The first output is the next state. A step changes nothing and draws nothing, and no gradient passes through.
+The first are the next states. It gives None, having done nothing, if a step changes a tensor or needs gradients.
 """
 
 # Set while a method is traced by an engine that can keep such a loop as a loop.

@@ -28,6 +28,11 @@ class Random:
             kind: _BufferedDraws(derive_generator(seed, purpose, kind), kind) for kind in ("normal", "uniform")
         }
 
+    def reseed(self, seed: int, purpose: str = "") -> None:
+        """As a new one, for compiled code that has this one in hand."""
+        for kind, stream in self._streams.items():
+            stream.restore(derive_generator(seed, purpose, kind).bit_generator.state)
+
     def normal(self, shape: Sequence[int]) -> Tensor:
         """Standard normal draws."""
         return send(self.on_host("normal", shape), self.device)

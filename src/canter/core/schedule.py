@@ -12,7 +12,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from canter.core.arrays import Array
+
 _MULTIPLIERS = {"k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9}
+_FEW_STEPS = 16
 _LARGEST_WHOLE = 2**63 - 1
 _FORM = re.compile(r"(?P<start>[^:@]+):(?P<end>[^:@]+?)(@(?P<length>[^:@]+?))?(?P<geometric>\s+exp)?")
 _EXPECTED = 'a number or a schedule, such as "3e-4:0", "1:0.05@100k", "1:0.05@10%" or "1:0.05@100k exp"'
@@ -65,6 +68,14 @@ class Schedule:
         if self.geometric:
             return float(self.start * (self.end / self.start) ** progress)
         return self.start + (self.end - self.start) * progress
+
+    def at_each(self, steps: "Array", budget: int) -> "Array | list[float]":
+        """The very same values, for many steps."""
+        if self.geometric or len(steps) < _FEW_STEPS:  # NumPy's power may round differently.
+            return [self.at(step, budget) for step in steps.tolist()]
+        values: Array = self.start + (self.end - self.start) * (progress := steps / (self.steps or self.share * budget))
+        values[progress >= 1] = self.end
+        return values
 
     def __str__(self) -> str:
         if self.constant:

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias, cast
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from canter.core.code import describe, load_object
 from canter.core.errors import EnvError, SettingError, suggestion, warn
@@ -24,6 +24,7 @@ from canter.core.seeds import derive_seed
 from canter.envs.contract import Env, beside_others
 from canter.envs.families import Family, family_of, known_specs, warn_if_off_protocol
 from canter.envs.families.graphics import quiet_mujoco
+from canter.envs.families.tensor import TensorSpec
 from canter.envs.families.zoo import TeamSpec
 from canter.envs.options import EnvOptions
 from canter.envs.stepping.generators import building
@@ -63,6 +64,11 @@ class EnvFactory:
 
         if isinstance(env, str):
             env = _find_spec(env) if _is_id(env) else load_object(env)
+        if is_tensor_env(env):  # It keeps nothing itself, so one serves for every copy.
+            if self.env_kwargs:
+                raise SettingError("env_kwargs cannot apply to an environment that is already built: pass its class.")
+            env = functools.partial(type(env).as_gymnasium, env)
+        env = _as_gymnasium(env)
         self.is_instance = _is_env(env)
         if isinstance(env, EnvSpec):
             self.name = self.id = env.id
@@ -74,16 +80,21 @@ class EnvFactory:
                 env = dataclasses.replace(with_loaded_entry_point(env), disable_env_checker=True, order_enforce=False)
             # A class that passes its keywords on can name, in `keywords_of`, what finally takes them.
             receiver = getattr(env.entry_point, "keywords_of", env.entry_point)
-            taken_by_make = () if isinstance(env, TeamSpec) else ("max_episode_steps",)
+            taken_by_make = () if isinstance(env, TeamSpec | TensorSpec) else ("max_episode_steps",)
             _check_kwargs(self.name, receiver, {**env.kwargs, **self.env_kwargs}, allowed=taken_by_make)
         elif self.is_instance:
             if self.env_kwargs:
                 raise SettingError("env_kwargs cannot apply to an environment that is already built: pass its class.")
-            self.name = env.spec.id if getattr(env, "spec", None) else describe(env.unwrapped)
+            self.name = (
+                env.spec.id
+                if getattr(env, "spec", None)
+                else describe(env.env if hasattr(env, "stepper_for") else env.unwrapped)
+            )
             with building(0):
                 env = self._wrap_and_check(env)
         elif callable(env):
-            self.name = describe(env.func if isinstance(env, functools.partial) else env)
+            function = env.func if isinstance(env, functools.partial) else env
+            self.name = describe(type(env.args[0]) if getattr(function, "__name__", "") == "as_gymnasium" else function)
             _check_kwargs(self.name, env, self.env_kwargs, supplied=() if _is_plain_class(env) else ("num_envs",))
         else:
             raise _not_an_env("The environment is", env)
@@ -92,6 +103,11 @@ class EnvFactory:
     @property
     def family(self) -> str | None:
         return self._family.name if self._family else None
+
+    @property
+    def known_as(self) -> tuple[str | None, str | None]:
+        """The id and the family whose presets it takes."""
+        return self.maker.original if isinstance(self.maker, TensorSpec) else (self.id, self.family)
 
     @property
     def is_stock(self) -> bool:
@@ -160,8 +176,11 @@ class EnvFactory:
         return env
 
     def _from_spec(self, kwargs: dict[str, Any]) -> Any:
+        if isinstance(self.maker, TensorSpec):
+            return cast(Any, self.maker.entry_point)(**kwargs).as_gymnasium()
         with _explaining_imports(self.maker):
             env = self.maker.build(kwargs) if isinstance(self.maker, TeamSpec) else gymnasium.make(self.maker, **kwargs)
+        env = _as_gymnasium(env)
         return self._family.protocol(env) if self._family and self._family.protocol else env
 
     def _from_callable(self, index: int, kwargs: dict[str, Any]) -> Any:
@@ -169,7 +188,7 @@ class EnvFactory:
             kwargs = {"index": self.first_index + index, **kwargs}
         if slots := self.slots(1):
             kwargs = {"num_envs": slots, **kwargs}
-        env = self.maker(**kwargs)
+        env = _as_gymnasium(self.maker(**kwargs))
         if not _is_env(env):
             raise _not_an_env(f"{self.name} returned", env)
         return env
@@ -243,7 +262,7 @@ def _accepts(function: Any, name: str) -> bool:
 
 
 def _is_plain_class(maker: Any) -> bool:
-    return isinstance(maker, type) and issubclass(maker, gymnasium.Env)
+    return isinstance(maker, type) and (issubclass(maker, gymnasium.Env) or hasattr(maker, "as_gymnasium"))
 
 
 def _check_kwargs(
@@ -268,6 +287,28 @@ def _wrapper(wrapper: Any) -> Callable[[AnyEnv], AnyEnv]:
     if not callable(loaded):
         raise SettingError(f"wrappers holds {wrapper!r:.80}: give a wrapper's class, or a function of the environment.")
     return loaded
+
+
+def is_tensor_env(env: Any) -> bool:
+    return hasattr(type(env), "as_gymnasium")  # Naming its class would import PyTorch.
+
+
+def _as_gymnasium(env: Any) -> Any:
+    """An environment in tensors behind Gymnasium's interface, from which a run takes it again. Others stay."""
+    if is_tensor_env(env):
+        return env.as_gymnasium()
+    if isinstance(env, type) or not hasattr(env, "step"):
+        return env
+    inner = env if isinstance(env, VectorEnv) else getattr(env, "unwrapped", env)
+    if not all(hasattr(inner, name) for name in ("num_envs", "device", "single_action_space")):
+        return env
+    if isinstance(env, VectorEnv):
+        resets_at_once = env.metadata.get("autoreset_mode") is AutoresetMode.SAME_STEP or hasattr(env, "auto_reset")
+        if not resets_at_once or isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+            return env
+    from canter.envs.tensors.simulators import Simulator
+
+    return env if isinstance(env, Simulator) else Simulator(env, inner)
 
 
 def _is_env(env: Any) -> bool:

@@ -160,10 +160,10 @@ class _Scanned(torch.autograd.Function):
             h_term = torch.addmm(bias, before[:, : len(transposed)], transposed)
             return advance(x_term, h_term, before), h_term, before
 
-        states, h_term, before = scan(step, start, [x_term, stored, linked], False)
+        states, h_term, before = cast(list[Tensor], scan(step, [start], [x_term, stored, linked], len(x_term), False))
         ctx.scan, ctx.advance = scan, advance
         ctx.save_for_backward(*tensors, h_term, before)
-        return cast(Tensor, states)
+        return states
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -188,6 +188,6 @@ class _Scanned(torch.autograd.Function):
             return torch.where(linked, to_state, 0), to_x_term, to_h_term
 
         sequences = [grads[0], linked, x_term, h_term, before]
-        _, to_x_term, to_h_term = ctx.scan(step_back, torch.zeros_like(start), sequences, True)
+        _, to_x_term, to_h_term = ctx.scan(step_back, [torch.zeros_like(start)], sequences, len(linked), True)
         rows = to_h_term.flatten(0, 1)
         return None, None, to_x_term, rows.T @ before.flatten(0, 1)[:, :size], rows.sum(0), *[None] * 3

@@ -264,8 +264,7 @@ def _resolve(
     preset, tuned = choose_preset(
         parent_name(agent_class),
         None if is_gone else asked.preset,
-        source.id if source else None,
-        source.family if source else None,
+        *(source.known_as if source else (None, None)),
     )
     if asked.preset not in ("auto", None if before == "none" else before):  # Naming another gives its values.
         replaced = {"preset", *tuned, *presets.get(str(before), {}).keys() - CHANGEABLE}

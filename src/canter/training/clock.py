@@ -13,7 +13,7 @@ class Clock:
     def __init__(self, config: Config, request: StopRequest, pause_step: float = math.inf) -> None:
         """At `pause_step` the run ends as if a callback had stopped it."""
         self.step, self.budget, self.request = 0, config.run.steps, request
-        self._last_step = min(self.budget, pause_step)
+        self.last_step = min(self.budget, pause_step)
         self.done_at = dict.fromkeys(_TASKS, 0)  # The step at which each periodic task was last done.
         self._settings, tasks = config.run, max(1, len(config.tasks))
         # Without an eval_env, a curriculum is evaluated on the task that it has got to.
@@ -27,7 +27,7 @@ class Clock:
     @property
     def running(self) -> bool:
         is_over = self.stopped or self.has_reached_return or self.is_out_of_time
-        return not is_over and self.step < self._last_step and self.request.signal is None
+        return not is_over and self.step < self.last_step and self.request.signal is None
 
     @property
     def is_complete(self) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from canter.training.bursts import Bursts
 from canter.training.clock import Clock
 from canter.training.execution.inline import Execution
 from canter.training.recorder import Recorder
@@ -18,6 +19,7 @@ class Loop:
     collector: AnyCollector  # Chooses their actions, and stores them.
     execution: Execution  # Learns from what is stored: between steps, in a thread, or across ranks.
     recorder: Recorder  # Logs, evaluates, saves and calls the callbacks.
+    bursts: Bursts | None = None  # For an environment in tensors: takes many steps at a time.
 
     def run(self) -> None:
         self.learn()  # Something that was due may have been abandoned.
@@ -27,6 +29,8 @@ class Loop:
 
     def collect(self) -> None:
         """Acts, steps and stores. New episodes begin only after the callbacks have heard of those that ended."""
+        if self.bursts and self.bursts.take():
+            return
         steps, episodes = self.source.collect(self.collector, self.clock.step)
         self.clock.step += steps
         self.recorder.add_steps(episodes)

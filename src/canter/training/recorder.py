@@ -29,7 +29,7 @@ class Recorder:
         self.wants_saving = False  # A checkpoint is due, and is left to whoever drives the loop.
         self.own_columns = {*_COLUMNS, *parts.groups[0].agent.schedules, *["decisions"] * bool(parts.seats)}
         self.own_columns.update(f"{column}/{agent}" for column in ("return", "eval_return") for agent in parts.seats)
-        self._next_periodic_task, self._next_timed_tasks = 0.0, 0.0
+        self.next_due, self._next_timed_tasks = 0.0, 0.0
 
     def add_steps(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
@@ -57,7 +57,7 @@ class Recorder:
             hook(self.training, metrics)
 
     def do_due(self) -> None:
-        if self._clock.step >= self._next_periodic_task and self.parts.execution.is_at_rest:
+        if self._clock.step >= self.next_due and self.parts.execution.is_at_rest:
             self._do_periodic_tasks()
         if (now := time.monotonic()) >= self._next_timed_tasks:
             self._do_timed_tasks(now)
@@ -76,7 +76,7 @@ class Recorder:
             if clock.is_due(name, period):
                 task()
                 clock.done_at[name] = clock.step
-        self._next_periodic_task = min((clock.step // period + 1) * period for period, _ in tasks.values() if period)
+        self.next_due = min((clock.step // period + 1) * period for period, _ in tasks.values() if period)
 
     def _do_timed_tasks(self, now: float) -> None:
         """What goes by the wall clock: the progress bar, flushing the logs, and the settings in seconds."""

@@ -34,6 +34,7 @@ from canter.runs.logs import RunLog, TextLog
 from canter.runs.policy_file import PolicyFile
 from canter.training import resuming
 from canter.training.agent_group import build_agents
+from canter.training.bursts import Bursts
 from canter.training.callbacks import Callback, Callbacks
 from canter.training.checkpointer import Checkpointer, RunParts, describe_policy
 from canter.training.choices import check_precision, choose
@@ -152,6 +153,7 @@ class Session:
         engine = Engine(choices, config.run.seed, traces)
         check_precision(config.run.precision, choices)
         agents = [agent.to(choices.device) for agent in agents]
+        source.move_to(choices.device)
         execution = make_execution(Setup(config, callbacks, clock, engine, source, agents))
         self._resources.callback(execution.close)
         if self._before is not None:
@@ -214,7 +216,7 @@ class Session:
             and parts.evaluations.evaluator
         ):
             recorder.evaluate()
-        return Loop(clock, parts.source, collector, parts.execution, recorder)
+        return Loop(clock, parts.source, collector, parts.execution, recorder, Bursts.if_possible(recorder))
 
     def _describe(self, record: RunRecord) -> dict[str, Any]:
         self._code.look()

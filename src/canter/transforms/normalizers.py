@@ -46,6 +46,12 @@ class Normalizers:
             self._put_off = rows
         experience.return_range = self._measure_rewards(rows)
 
+    @property
+    def rows_to_spare(self) -> int:
+        """How many more may come before `before_learning` has something to do."""
+        waiting = self._storage.stop - self._measured
+        return min(self._measured, self._measure_every) - waiting - 1 if self._scale_is_known else 0
+
     def measure(self, data: Storage) -> None:
         """Takes in the logged data that a run has beside its own steps, before any of those."""
         measurer = copy.copy(self)

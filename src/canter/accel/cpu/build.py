@@ -26,6 +26,7 @@ from canter.accel.lower.loops import MULTIPLY, MULTIPLY_PAIRS
 # in whichever loop it is fused into.
 FLAGS = [
     *("-O2", "-ftree-vectorize", "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"),
+    "-fno-tree-slp-vectorize",  # It gains nothing here, and in GCC 12 gets some operations on flags wrong.
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w", "-shared", "-fPIC", "-pipe"),
     *["-mprefer-vector-width=512"] * (platform.machine() in ("x86_64", "AMD64")),  # Used only where there are such.
 ]

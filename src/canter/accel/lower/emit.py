@@ -9,7 +9,6 @@ import torch
 
 from canter.accel.graph import Buffer, View
 from canter.accel.lower.loops import (
-    COMBINE,
     MULTIPLY_PAIRS,
     NARROW,
     POSITIONS,
@@ -22,6 +21,7 @@ from canter.accel.lower.loops import (
     Product,
     Repeat,
     Sweep,
+    combining,
     dense_axes,
 )
 
@@ -103,8 +103,8 @@ char *bases[] = {{{", ".join(pointers)}}};
 for (int64_t t = 0; t < numbers[0]; t++) {{
 int fault = run_schedule(numbers + {1 + count}, bases);
 if (fault) return fault;
-bases[0] = bases[1];
-for (int i = 1; i < {count}; i++) bases[i] += numbers[1 + i];
+for (int i = 0; i < {repeat.states}; i++) bases[i] = bases[{repeat.states} + i];
+for (int i = {repeat.states}; i < {count}; i++) bases[i] += numbers[1 + i];
 }}
 return 0;
 }}"""
@@ -186,7 +186,7 @@ class _LoopWriter:
         reduced = [axis for axis in outer if axis not in kept]
 
         def combine(total: str, term: str) -> str:
-            return f"{total} = {_typed(COMBINE[reduction].format(total, term), dtype)};\n"
+            return f"{total} = {_typed(combining(reduction, dtype).format(total, term), dtype)};\n"
 
         if self._target.strides[inner]:  # A whole row of totals grows at once.
             start = self._nest([inner], f"{place} = {identity};\n")
@@ -205,7 +205,7 @@ class _LoopWriter:
         halves = (lanes >> shift for shift in range(1, lanes.bit_length()))
         fold, total = "", "total"
         for half in halves:
-            pair = _typed(COMBINE[reduction].format(f"{total}[lane]", f"{total}[lane + {half}]"), dtype)
+            pair = _typed(combining(reduction, dtype).format(f"{total}[lane]", f"{total}[lane + {half}]"), dtype)
             total = f"total{half}"
             fold += f"{C_TYPES[dtype]} {total}[{half}];\n"
             fold += f"UNROLL_2 for (int lane = 0; lane < {half}; lane++) {total}[lane] = {pair};\n"

@@ -23,7 +23,7 @@ MULTIPLY, MULTIPLY_PAIRS = "multiply", "multiply_pairs"  # In `products.h`.
 
 POSITIONS = Buffer(0, 0, torch.int64)  # Takes no memory: each element is its own position.
 Operand = View | float
-COMBINE = {"sum": "{0} + {1}", "product": "{0} * {1}", "max": "max_({0}, {1})", "min": "min_({0}, {1})"}
+_COMBINE = {"sum": "{0} + {1}", "product": "{0} * {1}", "max": "max_({0}, {1})", "min": "min_({0}, {1})"}
 NARROW = 4  # An axis this short is unrolled, so that a longer one can be vectorised.
 VECTOR = 16  # Elements that a processor handles at once, at most.
 LARGE_LOOP = 2**12  # Elements. From here on, walking across memory costs more than a second pass.
@@ -266,8 +266,9 @@ class Repeat:
     """A scan: runs its kernels `count` times. In them, a buffer's number is a position among the cursors."""
 
     count: int
+    states: int
     body: tuple["Kernel", ...]
-    cursors: list[Cursor]  # The first is the initial state. After a step it points at what the second just wrote.
+    cursors: list[Cursor]  # First the initial states. After a step each points at what one of the next ones wrote.
     writes: list[Buffer]
 
     @property
@@ -324,13 +325,20 @@ class Builder:
             terms = [term.slice(axis, index, 1) for term in terms for index in range(x.shape[axis])]
         total, *others = (operand(term, out.shape, out.dtype) for term in terms)
         for term in others:
-            total = Formula(COMBINE[reduction], (total, term), out.dtype)
+            total = Formula(combining(reduction, out.dtype), (total, term), out.dtype)
         self.assign(Element(out), total)
         return out
 
     def mean(self, x: View, axes: Sequence[int], out: View | None = None) -> View:
         count = math.prod(x.shape[axis] for axis in axes)
         return self.map("{0} / {1}", self.reduce("sum", x, axes), count, out=out and with_reduced_axes(out, x, axes))
+
+
+def combining(reduction: str, dtype: torch.dtype) -> str:
+    """The template for two terms. GCC 12 vectorises the minimum of two flags wrongly."""
+    return (
+        _COMBINE[reduction] if dtype != torch.bool else "{0} & {1}" if reduction in ("min", "product") else "{0} | {1}"
+    )
 
 
 def operand(arg: Operand, shape: Shape, dtype: torch.dtype) -> Expr:

@@ -81,9 +81,11 @@ def _repeat(builder: Builder, scan: Scan) -> Repeat:
         view = view.slice(0, count - 1, count, step=-1) if scan.reverse else view
         return Cursor(view.buffer, view.offset, view.strides[0])
 
-    start, *captured = (Cursor(view.buffer, view.offset) for view in (scan.args["start"], *scan.args["captured"]))
-    state, *inputs = (view.buffer for view in scan.body.inputs)
-    cursors = {state: start}  # By the body's buffers.
+    starts, captured = (
+        [Cursor(view.buffer, view.offset) for view in scan.args[name]] for name in ("starts", "captured")
+    )
+    states, inputs = (buffers := [view.buffer for view in scan.body.inputs])[: len(starts)], buffers[len(starts) :]
+    cursors = dict(zip(states, starts, strict=True))  # By the body's buffers.
     cursors |= zip((layout.home(view.buffer) for view in scan.body.outputs), map(moving, results), strict=True)
     cursors |= zip(inputs, [*map(moving, scan.args["sequences"]), *captured], strict=True)
     cursors[_SCRATCH] = Cursor(scratch)
@@ -101,7 +103,9 @@ def _repeat(builder: Builder, scan: Scan) -> Repeat:
             raise UnsupportedError
         kernel = emit(step, layout.home)
         kernels.append(kernel._replace(operands=[locate(*operand) for operand in kernel.operands]))
-    return Repeat(count, tuple(kernels), list(cursors.values()), [scratch, *(view.buffer for view in results)])
+    return Repeat(
+        count, len(starts), tuple(kernels), list(cursors.values()), [scratch, *(view.buffer for view in results)]
+    )
 
 
 def _apply_rule(builder: Builder, node: Node) -> None:

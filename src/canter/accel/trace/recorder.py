@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import hashlib
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from canter.accel.dispatch import (
     mutated_arguments,
     named_arguments,
 )
-from canter.accel.graph import Buffer, Graph, Node, NotCompilableError, Scan, View, convert, find, results_of
+from canter.accel.graph import Buffer, Graph, Node, NotCompilableError, View, convert, find, results_of
 from canter.core.marks import is_table
 
 aten = torch.ops.aten
@@ -185,6 +185,11 @@ class GraphRecorder(DispatchMode):  # type: ignore[no-untyped-call]
         self._track(tensor, self._literals[key])
         return tensor
 
+    def adopt_literal(self, tensor: Tensor) -> Tensor:
+        """One that a recorder inside this one has met."""
+        with self.paused():
+            return self._literal(tensor)
+
     def memory(self, tensor: Tensor) -> Memory:
         if not self._knows(tensor):
             read_only = self._admit(tensor)
@@ -248,43 +253,6 @@ class GraphRecorder(DispatchMode):  # type: ignore[no-untyped-call]
         summary = repr((self._inputs, list(self._literals.items()), list(self._nodes), outputs, writes))
         fingerprint = hashlib.sha256(summary.encode()).hexdigest()
         return Graph(self._inputs, list(self._nodes.values()), outputs, writes, fingerprint)
-
-
-def record_scan(
-    outer: GraphRecorder,
-    step: Callable[..., Sequence[Tensor]],
-    start: Tensor,
-    sequences: Sequence[Tensor],
-    reverse: bool,
-) -> list[Tensor]:
-    """See `core.marks.Scanner`. Only the first step runs. Its values fill the results: a trace needs only shapes."""
-    start, sequences = start.contiguous(), [sequence.contiguous() for sequence in sequences]
-    inputs: list[Tensor] = []
-
-    def admit(tensor: Tensor) -> str:
-        inputs.append(tensor)
-        return "a step of its recurrence changes a tensor in place"
-
-    inner = GraphRecorder(admit)
-    with outer.paused(), torch.no_grad():
-        given = [tensor.detach().clone() for tensor in (start, *(sequence[0] for sequence in sequences))]
-        for tensor in given:
-            inner.memory(tensor)
-        with inner:
-            returned = step(*given)
-        distinct = list({id(tensor): tensor for tensor in returned}.values())
-        body = inner.finish(distinct, copies=False)
-        stacked = {id(each): each.new_empty((len(sequences[0]), *each.shape)).copy_(each) for each in distinct}
-        captured = [flat(tensor) for tensor in inputs[len(given) :]]
-    if inner.constants:
-        raise outer.refuse("a step of its recurrence makes a tensor from Python numbers. Keep that in a buffer")
-    outer.record_composite(
-        lambda args, results: Scan("scan", args, (), results, body, reverse),
-        (body.fingerprint, reverse),
-        {"start": start, "sequences": sequences, "captured": captured},
-        list(stacked.values()),
-    )
-    return [stacked[id(tensor)] for tensor in returned]
 
 
 def _layout(tensor: Tensor) -> View:

@@ -28,7 +28,8 @@ from canter.accel.graph import Buffer, Graph, NotCompilableError, View
 from canter.accel.guards.observer import Observer
 from canter.accel.guards.watch import Watch
 from canter.accel.nesting import Nest, Structure
-from canter.accel.trace.recorder import GraphRecorder, record_scan
+from canter.accel.trace.recorder import GraphRecorder
+from canter.accel.trace.scans import ScanRecorder
 from canter.core.console import deferring_ctrl_c
 from canter.core.marks import active_scanner, is_table
 from canter.core.random import ProxyRandom, Random
@@ -103,6 +104,7 @@ class Tracer:
         self._given: dict[torch.UntypedStorage, int] = {}
         self._drawn: dict[torch.UntypedStorage, NoiseDraw] = {}
         self._recorder = GraphRecorder(self._admit, self._backup.keep_rows)
+        self._scans = ScanRecorder(self._recorder, self._draw)
         try:
             with deferring_ctrl_c(), self._backup.restoring():
                 result = Nest(self._call())
@@ -114,12 +116,12 @@ class Tracer:
         except NotCompilableError as error:
             raise self._observer.located(error) from None
         finally:
-            del self._recorder  # It holds every intermediate tensor, in a cycle that only the collector would free.
+            del self._recorder, self._scans  # They hold every intermediate tensor, in a cycle.
 
     def _call(self) -> Any:
         recorder, observer = self._recorder, self._observer
         leaves = [self._copy_of_leaf(position, leaf) for position, leaf in enumerate(self._arguments.leaves)]
-        token = active_scanner.set(functools.partial(record_scan, recorder))
+        token = active_scanner.set(self._scans)
         try:
             with restoring_generators(), recorder, Rewrites(recorder), observer.observing() as numbers:
                 args, kwargs = self._arguments.with_leaves(leaves, numbers)
@@ -132,7 +134,7 @@ class Tracer:
 
     def _copy_of_leaf(self, position: int, leaf: Any) -> Any:
         if isinstance(leaf, Random):
-            return ProxyRandom(functools.partial(self._draw, position))
+            return ProxyRandom(functools.partial(self._scans.draw, position))
         if isinstance(leaf, Tensor):
             view = View(Buffer(0, 0, leaf.dtype), tuple(leaf.shape), leaf.stride())
             leaf = view.on(leaf.as_strided((view.extent,), (1,)).clone())

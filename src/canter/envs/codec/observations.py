@@ -76,7 +76,7 @@ class ObsField:
             rounded = as_finite_float32(array, self.label)
             return rounded if leaf.dtype == "float32" else array.astype(np.float64, order="C")
         if leaf.kind != "image" or array.dtype != np.uint8:
-            low, high = self._range
+            low, high = self.allowed_range
             valid = (array >= low) & (array <= high)
             if array.dtype.kind == "f":
                 valid &= array == np.floor(array)
@@ -104,7 +104,7 @@ class ObsField:
         return {as_label(text): number for number, text in enumerate(self.labels)}
 
     @cached_property
-    def _range(self) -> tuple[Array | int, Array | int]:
+    def allowed_range(self) -> tuple[Array | int, Array | int]:
         leaf = self.leaf
         if leaf.kind != "category":
             return 0, 255 if leaf.kind == "image" else 1

@@ -15,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 from canter.core.errors import SettingError, missing_extra, warn
 from canter.envs.contract import Env
 from canter.envs.families import zoo
+from canter.envs.families.tensor import TensorSpec
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ FAMILIES = (
         reseed_every_steps=5_000,
     ),
     Family("minatar", f"{__name__}.minatar", extra="minatar", modules=("minatar",), ids="minatar/"),
+    Family("tensor", f"{__name__}.tensor", ids="tensor/"),
     replace(_DM_CONTROL, name="dm-control-pixels", switch="pixels", settings={"frame_stack": 3}),
     _DM_CONTROL,
     Family("mpe", "mpe2", extra="multi-agent", modules=("pettingzoo", "mpe2"), ids="mpe/"),
@@ -135,6 +137,8 @@ def family_of(spec: EnvSpec, env_kwargs: Mapping[str, Any]) -> Family | None:
     module = spec.entry_point.partition(":")[0] if isinstance(spec.entry_point, str) else ""
     if isinstance(spec, zoo.TeamSpec) and spec.namespace == "mpe":  # Its entry points are functions of PettingZoo's.
         module = "mpe2"
+    if isinstance(spec, TensorSpec):
+        module = TensorSpec.__module__
     for family in FAMILIES:
         if f"{module}.".startswith(f"{family.package}.") and (not family.switch or env_kwargs.get(family.switch)):
             return family

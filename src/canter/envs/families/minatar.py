@@ -87,6 +87,9 @@ class MinAtarGame(gymnasium.Env[Array, Any]):
         return game.state(), float(reward), bool(over), False, {}
 
     def render(self) -> Any:
-        """A pixel for each cell, in the colour of its last channel."""
-        cells = self._game.state()
-        return _COLOURS[(cells * np.arange(1, cells.shape[-1] + 1)).max(-1)]
+        return picture_of(self._game.state())
+
+
+def picture_of(cells: Array) -> Array:
+    """A pixel for each cell, in the colour of its last channel."""
+    return np.asarray(_COLOURS[(cells * np.arange(1, cells.shape[-1] + 1)).max(-1)])

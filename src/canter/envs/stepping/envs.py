@@ -80,7 +80,9 @@ def _open_stepper(
     owned = not factory.is_instance
     first = factory.make(0, seed=build_seed)
     with contextlib.ExitStack() as on_failure:
-        if isinstance(first, VectorEnv):
+        if hasattr(type(first), "stepper_for"):  # It is in tensors.
+            stepper = cast(Any, first).stepper_for(count, options, first_seeds(1)[0], owned=owned)
+        elif isinstance(first, VectorEnv):
             if owned:
                 on_failure.callback(first.close)
             stepper = VectorStepper(first, options, first_seeds(first.num_envs), owned=owned)
@@ -157,7 +159,8 @@ class Envs:
             self._copy_parts = [copier(own, np.asarray(parts[name])) for name, own in self._stepper.actions.items()]
         for copy in self._copy_parts:
             copy()
-        self._log.add_round()
+        if self._stepper.needs_replay:
+            self._log.add_round()
         self.taken = taken = self.count - self._idle
         self.steps += taken
         self._idle = 0
@@ -215,6 +218,10 @@ class Envs:
             return list(self._stepper.envs.values())
         return []
 
+    @property
+    def stepper(self) -> Stepper:
+        return self._stepper
+
     def save_also(self, persistent: PersistentState) -> None:
         """Also saves and restores this, the state of the environment on which the run is evaluated."""
         self._beside = persistent
@@ -231,6 +238,7 @@ class Envs:
             "fingerprint": self.fingerprint,
             "arrival": self._time_step_digest(),
             "journal": self._log.state_dict(),
+            "tensors": self._stepper.get_state(),
             "carried": self._persistent.state_dict() | self._beside.state_dict(),
         }
 
@@ -275,6 +283,10 @@ class Envs:
         if self._log.calls and state.get("withhold_calls"):
             self._log.forget_calls()
             return str(state["withhold_calls"])
+        if not self._stepper.needs_replay:
+            playback = Playback(self._stepper, self._log, self.steps, 0)
+            playback.repeat_remaining_calls()
+            return self._stepper.set_state(state.get("tensors")) or self._log.lost_calls or playback.failure
         reason = self._log.why_incomplete
         if self.fingerprint is None or state["fingerprint"] != self.fingerprint:
             reason = "the environment does not start the same way twice from the same seed"

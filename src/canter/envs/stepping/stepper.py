@@ -67,6 +67,7 @@ class Stepper(ABC):
     episode_infos: dict[int, EpisodeInfo]  # By stream, from its latest episode's end.
     keeps_whole_info = False
     seeds_each_episode = True  # False if only a reset of all streams at once takes a seed.
+    needs_replay = True  # Or else `get_state` and `set_state` take the place of replaying actions.
 
     @abstractmethod
     def reset(self, seeds: Seeds, steps: int) -> None:
@@ -99,6 +100,16 @@ class Stepper(ABC):
     def watch_state(self) -> PersistentState | ScatteredState:
         """From now on, what it returns notices what changes in the environments."""
         return PersistentState({})
+
+    def get_state(self) -> dict[str, Any] | None:
+        return None
+
+    def set_state(self, state: Mapping[str, Any] | None) -> str | None:
+        """Gives the reason if it cannot go back to that."""
+        raise NotImplementedError
+
+    def move_to(self, device: str) -> None:  # noqa: B027
+        """Only one that steps in tensors can."""
 
     def holds(self, env: object) -> bool:
         """Whether this very environment, unwrapped, is among those stepped."""

@@ -46,7 +46,7 @@ class Execution:
         )
         self._moving = [group.schedules for group in self.groups if group.schedules.moving]
         self._has_users_code = config.learns_with_users_code
-        self._is_lent, self._due = False, 0
+        self._is_lent, self.next_due = False, 0
         callbacks = setup.callbacks  # One may hold the user's agent without having asked the run for it.
         self._allow_capture(not (callbacks.on_update or (callbacks.named and self._has_users_code)))
 
@@ -54,14 +54,14 @@ class Execution:
         """The metrics of each update that is due, which is made as they are asked for."""
         for schedules in self._moving:
             schedules.move_to(step)
-        return self._run(step) if step >= self._due else ()
+        return self._run(step) if step >= self.next_due else ()
 
     def _run(self, step: int) -> Iterator[dict[str, float]]:
         for group in self.groups:
             updater = group.updater
             for metrics in updater.learn(step) if step >= updater.due else ():
                 yield group.named(updater.read(metrics, updater.updates, step))
-        self._due = updater.due if len(self.groups) == 1 else 0
+        self.next_due = updater.due if len(self.groups) == 1 else 0
 
     def start_from_data(self) -> bool:
         """Before a new run's first step. Gives whether that has left the agent a clone of the data."""

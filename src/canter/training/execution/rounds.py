@@ -10,7 +10,7 @@ from canter.core.capturing import copied, spoil_capture
 from canter.core.records import Metrics
 from canter.experience.experience import Experience
 
-_FIRST_TRY, _LONGEST_WAIT = 1, 4096  # In rounds. The first of all compiles.
+_LONGEST_WAIT = 4096
 
 
 class CapturedRound:
@@ -67,12 +67,26 @@ class _Watched:
         return has_crossed
 
 
+class Retries:
+    """When to try a capture: soon, and after each failure ever more rarely. The first call of all compiles."""
+
+    def __init__(self) -> None:
+        self._left = self._wait = 1
+
+    def is_due(self) -> bool:
+        self._left -= 1
+        return self._left < 0
+
+    def note(self, succeeded: bool) -> None:
+        self._left = self._wait = 1 if succeeded else min(2 * self._wait, _LONGEST_WAIT)
+
+
 class RoundCapturer:
-    """Tries now and then, ever more rarely, until a round does nothing but make compiled calls."""
+    """Tries until a round does nothing but make compiled calls."""
 
     def __init__(self) -> None:
         self.round: CapturedRound | None = None
-        self._left = self._wait = _FIRST_TRY
+        self._retries = Retries()
 
     def usable(self, experience: Experience) -> CapturedRound | None:
         """The captured round, if it stands for this one."""
@@ -86,10 +100,7 @@ class RoundCapturer:
         return self.round
 
     def is_due(self) -> bool:
-        if self.round is not None:
-            return False
-        self._left -= 1
-        return self._left < 0 and can_capture()
+        return self.round is None and self._retries.is_due() and can_capture()
 
     def capture(self, learn: Callable[[Any], Iterable[Metrics]], experience: Experience) -> list[Metrics]:
         """Runs a round, and gives the metrics of its updates."""
@@ -99,9 +110,7 @@ class RoundCapturer:
                 updates.append({name: _noted(value, calls) for name, value in metrics.items() if name != "priority"})
         if calls.is_whole and updates and all(updates):
             self.round = CapturedRound(calls, [list(each) for each in updates], watched)
-        else:
-            self._wait = min(2 * self._wait, _LONGEST_WAIT)
-        self._left = self._wait
+        self._retries.note(self.round is not None)
         return updates
 
 

@@ -26,8 +26,8 @@ from canter.training.examples.logged import LoggedData
 from canter.training.examples.phases import Phases
 from canter.training.examples.warm_start import WarmStart, make_warm_start
 from canter.training.execution.prioritizer import Prioritizer
-from canter.training.execution.rounds import RoundCapturer
-from canter.training.execution.schedule import choose_schedule
+from canter.training.execution.rounds import CapturedRound, RoundCapturer
+from canter.training.execution.schedule import UpdateSchedule, choose_schedule
 from canter.training.execution.stores import Stores
 from canter.transforms.chain import Transforms
 from canter.transforms.context import Context
@@ -129,6 +129,25 @@ class Updater:
         if self.warm_start:  # Last, since the first steps of its own move the statistics that the clone relies on.
             with suppress(NothingToSampleError):
                 self.warm_start.clone(step)
+
+    def rounds_ahead(self, step: int) -> tuple[CapturedRound, int] | None:
+        """Just after a round: a captured one, and for how many more steps nothing else is needed when one is due."""
+        captured, experience = self.capturer and self.capturer.round, self.experience
+        is_regular = type(self.schedule) is UpdateSchedule and self._rollout is None
+        if not (captured and self.replay and is_regular and experience.step == step == self.due - self.period):
+            return None
+        if self.replay.sampler.catch_up() or not captured.holds(experience):
+            return None
+        crossings = ((step // period + 1) * period for period in captured.periods)
+        measured_at = step + self.transforms.normalizers.rows_to_spare // 2 + 1  # A step adds up to two rows.
+        return captured, min(self._budget, measured_at, *crossings) - step - 1
+
+    def count_rounds(self, step: int, updates: list[dict[str, float]]) -> list[dict[str, float]]:
+        """Takes note of the rounds that were due at this step, and that the caller has run. Gives their metrics."""
+        experience = self.experience
+        self.schedule.rounds(step)
+        self.due, experience.previous_step, experience.step = self.schedule.due, experience.step, step
+        return [self.read(metrics, experience.updates, step) for metrics in self._counted(updates)]
 
     def allow_capture(self, allowed: bool) -> None:
         """A captured round skips Python, so nothing may be waiting to see or to change its updates."""

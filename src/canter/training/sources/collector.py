@@ -1,5 +1,6 @@
 """Chooses the actions of a source's streams, and turns their time steps into stored rows and finished episodes."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -116,9 +117,9 @@ class Collector:
         self._warming: Any = None if actor.warming is None else actor.warming.numpy().data
         self._legal = actor.outputs.get("legal", True)
         self._memory = actor.group("memory/")
-        self._ticks = 0  # Steps of all the streams together.
-        self._returns, self._began = np.zeros(self.count), np.zeros(self.count, np.int64)
-        self._add_rewards = adder(self._returns, time_step.reward)
+        self.ticks = 0  # Steps of all the streams together.
+        self.returns, self.began = np.zeros(self.count), np.zeros(self.count, np.int64)
+        self._add_rewards = adder(self.returns, time_step.reward)
         groups = {
             "obs/": time_step.obs,
             "info/": time_step.info,
@@ -132,8 +133,8 @@ class Collector:
         columns = {prefix + name: array for prefix, group in groups.items() for name, array in group.items()}
         columns |= {name: getattr(time_step, name) for name in ("first", "reward", "terminated", "truncated")}
         columns |= {"action": actor.outputs["action"]} | ({} if time_step.mask is None else {"mask": time_step.mask})
-        self._columns = columns | self._more_columns(columns)
-        self.storage = make_storage(self._columns, needs, uneven)
+        self.columns = columns | self._more_columns(columns)
+        self.storage = make_storage(self.columns, needs, uneven)
         self.inbox = self.storage  # Where new rows go. It is another storage while a second thread reads this one.
 
     def _more_columns(self, columns: dict[str, Array]) -> dict[str, Array]:
@@ -145,10 +146,7 @@ class Collector:
             self._warming[()] = step < self._random_until
         self.actor.step(self.random)
         if not self._legal:
-            raise RunError(
-                f"The agent chose an illegal action at step {step:,}. Its `act` must obey obs.mask, as "
-                "canter.maths.masks.mask_scores does. If it does, its network's outputs are no longer finite."
-            )
+            self.check_legal(step)
         if self.teacher is not None and (advice := self.teacher.advise(step)):
             parts, is_taken = advice
             self._label[...] = self.actor.stateful.actions.from_parts(parts).numpy(force=True)
@@ -157,6 +155,19 @@ class Collector:
                 for name, part in parts.items():
                     self.parts[name][is_taken] = part[is_taken]
         return self.parts
+
+    def set_warming(self, step: int) -> float:
+        """Says whether the actions from this step on are random ones, and gives the step at which that changes."""
+        if self._warming is not None:
+            self._warming[()] = step < self._random_until
+        return self._random_until if step < self._random_until else math.inf
+
+    def check_legal(self, step: int) -> None:
+        if not self._legal:
+            raise RunError(
+                f"The agent chose an illegal action at step {step:,}. Its `act` must obey obs.mask, as "
+                "canter.maths.masks.mask_scores does. If it does, its network's outputs are no longer finite."
+            )
 
     def note_executed(self, parts: Mapping[str, Array]) -> None:
         """Before `record`: what was really done, in place of the last actions.
@@ -176,7 +187,7 @@ class Collector:
         """Stores what the last actions led to. If fewer steps were `taken`, some streams spent theirs on a reset."""
         self.time_step.fill_from(time_step)
         self._add_rewards()
-        self._ticks += 1
+        self.ticks += 1
         if taken is None:
             taken = self.count
         elif taken < self.count:
@@ -200,27 +211,27 @@ class Collector:
         return [Episode(step, *self.return_and_length(stream), info) for stream, info in ended.items()]
 
     def return_and_length(self, stream: int) -> tuple[float, int]:
-        return self._returns.item(stream), self._ticks - self._began.item(stream)
+        return self.returns.item(stream), self.ticks - self.began.item(stream)
 
     def _forget(self, streams: Sequence[int]) -> None:
         if self.teacher is not None:
             self.teacher.reset(streams)
         for stream in streams:
-            self._returns[stream], self._began[stream] = 0, self._ticks
+            self.returns[stream], self.began[stream] = 0, self.ticks
             for memory in self._memory.values():
                 memory[stream] = 0
 
     def _arrays(self) -> dict[str, Array]:
         label = {} if self.teacher is None else {TEACHER_ACTION: self._label}
-        return self.actor.outputs | {"returns": self._returns, "began": self._began} | label
+        return self.actor.outputs | {"returns": self.returns, "began": self.began} | label
 
     def state_dict(self) -> dict[str, Any]:
-        return {"arrays": self._arrays(), "ticks": self._ticks, "random": self.random.state_dict()}
+        return {"arrays": self._arrays(), "ticks": self.ticks, "random": self.random.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, array in self._arrays().items():
             array[...] = state["arrays"][name]
-        self._ticks = state["ticks"]
+        self.ticks = state["ticks"]
         self.random.load_state_dict(state["random"])
 
 

@@ -60,6 +60,10 @@ class EnvSource(Source):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self.envs.call(name, *args, **kwargs)
 
+    def move_to(self, device: str) -> None:
+        if isinstance(self.envs, Envs):
+            self.envs.stepper.move_to(device)
+
     def keep_whole_info(self) -> None:
         self.envs.keep_whole_info()
 

@@ -36,7 +36,7 @@ class LateCollector(Collector):
         super().__init__(agent, time_step, config, device)
         settings = config.run
         assert settings.late_reward is not None
-        self._sources = self._columns | {f"parts/{name}": part for name, part in self.parts.items()}
+        self._sources = self.columns | {f"parts/{name}": part for name, part in self.parts.items()}
         self._most_pending = settings.pending_episodes
         workers, most_at_once = settings.reward_workers, settings.pending_episodes + self.count
         if workers is not None and workers > most_at_once:

@@ -61,6 +61,9 @@ class Source(ABC):
         """Calls a method of every environment."""
         raise RunError(f"{type(self).__name__} has no environments to call {name} of.")
 
+    def move_to(self, device: str) -> None:  # noqa: B027
+        """Takes an environment in tensors to the agent's device."""
+
     def keep_whole_info(self) -> None:
         self.keeps_whole_info = True
 

@@ -54,8 +54,8 @@ class GroupCollector(Collector):
 
     def record_agents(self) -> None:
         steps, joint, closed = self._steps, self._joint, self.time_step
-        self._returns += steps.reward
-        self._ticks += 1
+        self.returns += steps.reward
+        self.ticks += 1
         reward = joint.reward.repeat(self._size) if self._team_reward else steps.reward
         closed.reward[...] += self._gamma**self._elapsed * reward
         self._elapsed += 1

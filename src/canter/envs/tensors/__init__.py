@@ -1,0 +1,1 @@
+"""Environments whose copies step together, in tensors. These are the only ones that need PyTorch."""

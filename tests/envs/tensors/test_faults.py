@@ -1,0 +1,90 @@
+"""What a tensor environment gets wrong is named, in one long compiled call as in a single eager step."""
+
+import pytest
+import torch
+from gymnasium import spaces
+
+import canter
+from canter.core.errors import EnvError
+
+QUICK = {"num_envs": 3, "steps": 600, "hidden": (4,), "eval_every_steps": 0, "progress": False}
+
+
+class Clockwork(canter.TensorEnv):
+    """Its state is each copy's number and the time. It goes wrong in copy 1 at its 50th step, as `fault` says."""
+
+    observation_space = spaces.Dict(x=spaces.Box(-99, 99, (2,)), kind=spaces.Discrete(3))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, fault=""):
+        self.fault = fault
+
+    def broken(self, state, fault):
+        return (state[:, 0] == 1) & (state[:, 1] == 50) & (self.fault == fault)
+
+    def reset(self, count, random):
+        return torch.stack([torch.arange(count), torch.zeros(count)], -1)
+
+    def step(self, state, action, random):
+        state = state + torch.tensor([0.0, 1.0])
+        cost = torch.where(self.broken(state, "info"), torch.inf, 0)
+        return state, torch.where(self.broken(state, "reward"), torch.nan, 1), False, {"cost": cost}
+
+    def observe(self, state):
+        return {"x": state / ~self.broken(state, "obs")[:, None], "kind": 3 * self.broken(state, "category")}
+
+    def mask(self, state):
+        return ~self.broken(state, "mask")[:, None].expand(-1, 2)
+
+
+MESSAGES = {
+    "reward": "the reward is NaN",
+    "obs": "observation 'x' holds inf",
+    "category": "observation 'kind' holds 3",
+    "mask": "the action mask is all false",
+    "info": r"info\['cost'\] holds inf",
+}
+
+
+@pytest.mark.parametrize(("fault", "compile"), [*((fault, "off") for fault in MESSAGES), ("reward", "on")])
+def test_a_bad_value_is_named_with_its_copy_and_step_before_any_update_has_it(fault, compile):
+    settings = QUICK | {"warmup_steps": 9, "update_every_steps": 3, "n_step": 1, "replay_newest": 0, "batch_size": 64}
+    with pytest.raises(EnvError, match=f"Environment 1, at step 150: {MESSAGES[fault]}"):
+        canter.train("dqn", Clockwork(fault), info_keys=("cost",), compile=compile, **settings)
+
+
+def changed(**methods):
+    return type("Changed", (Clockwork,), methods)
+
+
+def returning(function):
+    return changed(step=lambda self, state, action, random: function(state))
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (returning(lambda state: (state, state[:, :1], False)), r"step.*reward has shape \(3, 1\).*need \(3,\)"),
+        (returning(lambda state: (state, 0.0, state[:, 0])), "terminated has dtype torch.float32"),
+        (returning(lambda state: (state, 0.0, False, False, {})), "returned 5 values.*max_episode_steps"),
+        (returning(lambda state: (state.double(), 0.0, False)), "state is torch.float64.*was torch.float32"),
+        (returning(lambda state: ({"x": state}, 0.0, False)), "changed the structure of the state"),
+        (changed(reset=lambda self, count, random: {"time": 0}, mask=None), r"state\['time'\] is a int"),
+        (changed(observe=lambda self, state: {"x": state[0], "kind": state[:, 0]}), r"'x' has shape \(2,\)"),
+        (changed(mask=lambda self, state: state[:, :1] >= 0), r"action mask has shape \(3, 1\)"),
+        (changed(max_episode_steps=2.5), "max_episode_steps is 2.5"),
+        (changed(action_space=None), "has no action_space"),
+    ],
+)
+def test_a_wrong_structure_is_named_at_the_start(env, message, tmp_path):
+    with pytest.raises(EnvError, match=message):
+        canter.train("ppo", env, **QUICK)
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_a_state_whose_structure_changes_later_is_named_with_its_step():
+    def step(self, state, action, random):
+        return state + torch.tensor([0.0, 1.0]) if state[0, 1] < 4 else (state, state), 0.0, False
+
+    with pytest.raises(EnvError, match=r"at step 15: step\(\) changed the structure of the state"):
+        canter.train("ppo", changed(step=step), **QUICK)
