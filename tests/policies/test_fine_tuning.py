@@ -93,7 +93,7 @@ def picture(high, dtype):
             "in that order",
         ),
         ((picture(1, np.float32), Discrete(2)), (picture(4, np.float32), Discrete(2)), "pixels within"),
-        ((ordered("a", "b"), Discrete(2)), (ordered("a", "renamed"), Discrete(2)), None),
+        ((ordered("a", "b"), Discrete(2)), (ordered("a", "renamed"), Discrete(2)), "may be the same sensors"),
         ((picture(255, np.uint8), Discrete(2)), (picture(1, np.float32), Discrete(2)), None),
     ],
 )

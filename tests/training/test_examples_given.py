@@ -1,6 +1,7 @@
 """Data beside an environment, teachers, and actions that were overridden."""
 
 import functools
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -213,6 +214,37 @@ def test_a_stored_policy_teaches_another_algorithm():
 def test_a_teacher_that_fails_is_named(env, teacher, message):
     with pytest.raises(CanterError, match=message):
         quick.train(env=env, teacher=teacher)
+
+
+class Worn(gymnasium.Wrapper):
+    """It pays more with each episode, and its cart reads 100 too far."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("CartPole-v1", max_episode_steps=5))
+        self.episodes = 0
+
+    def reset(self, **arguments):
+        self.episodes += 1
+        return super().reset(**arguments)
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs + np.float32([100, 0, 0, 0]), self.episodes, *rest
+
+
+def test_a_teacher_that_fails_only_on_eval_env_stops_the_run_before_its_first_step():
+    first_step = quick.At(2, lambda _: pytest.fail("It has begun to train."))
+    with pytest.raises(CanterError, match="teacher's evaluation, before training, raised IndexError"):
+        quick.train(
+            teacher=lambda obs: [0][int(obs[0] > 50)], eval_env=Worn, eval_every_steps=100, callbacks=[first_step]
+        )
+    assert not Path("run").exists()
+
+
+def test_scoring_the_teacher_again_leaves_no_trace_in_a_resumed_run():
+    train = functools.partial(quick.train, teacher=balance, eval_env=Worn, eval_every_steps=100, eval_episodes=2)
+    train("resumed", callbacks=[StopAt(130)])
+    assert_same_run(train("resumed").path, train("unbroken").path)
 
 
 @pytest.mark.parametrize("given", [{"teacher": balance}, {"data": MARKED}], ids=["teacher", "data"])

@@ -89,6 +89,11 @@ class AgentSettings(Settings):
         """Those that differ without an environment."""
         return {"n_step": 1}  # More would value the logged actions that follow.
 
+    @classmethod
+    def defaults_with_data(cls) -> dict[str, Any]:
+        """Those that differ where there are data beside the environment."""
+        return {}
+
     def inapplicable(self) -> dict[str, str]:
         """The settings that the others leave without effect, and why. Changing one of them is an error."""
         reasons = {"vision": "your encoder takes its place"} if self.encoder else {}
@@ -179,6 +184,10 @@ class ReplaySettings(AgentSettings):
                 f"replay_newest={self.replay_newest} is more than the {samples} "
                 f"{'sequences' if self.memory else 'transitions'} of a batch. Lower it, or raise batch_size."
             )
+
+    @classmethod
+    def defaults_with_data(cls) -> dict[str, Any]:
+        return {"layer_norm": True}  # Or critics make up values for the actions that the data lack.
 
     def inapplicable(self) -> dict[str, str]:
         idle = () if self.priority_exponent else ("priority_offset", "importance_exponent")

@@ -46,7 +46,7 @@ _DECLARE_ACTIONS = (
 )
 
 
-def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[int] = (), group: str = "") -> bool:
+def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[str] = (), group: str = "") -> bool:
     """Gives a new agent the weights and normalisers of a stored policy. Its optimisers and schedules start afresh.
 
     Of a stored team's several groups, it takes the one with the same name. Gives whether it now acts as that does.
@@ -91,7 +91,9 @@ def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[i
             _keep_real_units(agent, spaces, recorded, is_logged)
     except MisfitError as misfit:
         whose = f"a policy of {stored.algorithm} for {stored.env}"
-        raise SettingError(f"init_from={path!r}, {whose}, does not fit: {misfit}.") from None
+        scope = f" An entry that begins with '{group}/' is for this group alone."
+        is_scoped = bool(group) and "changed_sensors" in str(misfit)
+        raise SettingError(f"init_from={path!r}, {whose}, does not fit: {misfit}.{scope * is_scoped}") from None
     return is_whole
 
 

@@ -1,11 +1,12 @@
 """Carries a policy's weights over to observations that have gained or lost sensors.
 
 A new sensor starts with no weight, so the policy acts as it did. A lost one counts as reading its mean.
+Where the two observations could be matched in several ways, `changed_sensors` has to say which.
 """
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ import torch
 from canter.agents.agent import Agent
 from canter.agents.building import bodies_of, build_agent
 from canter.core.arrays import Array
-from canter.core.errors import warn
 from canter.core.spaces import Leaf, Spaces
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.observations import ObsField, as_label
@@ -40,42 +40,80 @@ def with_columns(codec: Codec, dataset: Dataset | None) -> Codec:
     return dataclasses.replace(codec, fields=(dataclasses.replace(codec.fields[0], columns=tuple(map(str, names))),))
 
 
-def match_sensors(before: Sequence[ObsField], after: Sequence[ObsField], changed: Sequence[int]) -> Sources:
+class _Changes:
+    """The entries of `changed_sensors`. They are looked up and never parsed, since a name may hold any character."""
+
+    def __init__(self, entries: Sequence[str]) -> None:
+        self._entries, self.unused = set(entries), set(entries)
+
+    def has(self, entry: str) -> bool:
+        self.unused.discard(entry)
+        return entry in self._entries
+
+
+def changes_for(group: str, groups: Sequence[str], changed: Sequence[str | int]) -> list[str]:
+    """In a team, an entry of `changed_sensors` that begins with a group's name and a slash is for that group alone."""
+    others = tuple(f"{each}/" for each in groups if each != group)
+    return [each.removeprefix(f"{group}/") for each in map(str, changed) if not each.startswith(others)]
+
+
+def match_sensors(before: Sequence[ObsField], after: Sequence[ObsField], changed: Sequence[str]) -> Sources:
     """By key, and within an array by column, if both were read from tables."""
-    old = {field.leaf.name: field for field in before}
-    others = [(was, now) for was, now in zip(before, after, strict=False) if was.leaf.name != now.leaf.name]
-    if len(before) == len(after) and len(others) == 1 and not changed:
-        was, now = others[0]
-        old[now.leaf.name] = was
-        if len(after) > 1:
-            warn(
-                f"{now.leaf.name} is taken to be what the policy in init_from knew as {was.leaf.name}. If it is "
-                f"another sensor, give changed_sensors=[{after.index(now)}]."
-            )
-    pairs = [(old[each.leaf.name], each) for each in after if each.leaf.name in old]
-    if not pairs:
+    changes, old, new = _Changes(changed), *({each.leaf.name: each for each in fields} for fields in (before, after))
+    if len(old) == len(new) == 1 and not (before[0].path and after[0].path):  # A bare array has no key to compare.
+        earlier = dict(zip(new, old, strict=True))
+    else:
+        in_tuples = [each.leaf.name for each in (*before, *after) if any(isinstance(key, int) for key in each.path)]
+        earlier = _earlier_names("keys", list(old), list(new), changes, in_tuples)
+    sources = {
+        now: (was, _places(old[was], new[now], changes, prefix=f"{now}:" * (len(new) > 1)))
+        for now, was in earlier.items()
+    }
+    if changes.unused:
         raise MisfitError(
-            f"it has the keys {list(old)}, and this run has none of them. Give them the names that they had"
+            f"changed_sensors has {sorted(changes.unused)}, and no such sensor was added, removed or renamed. "
+            "Leave that out"
         )
-    resized = [
-        now.leaf.name for was, now in pairs if was.leaf.size != now.leaf.size and not (was.columns and now.columns)
-    ]
-    if changed and len(resized) != 1 and not (len(others) == 1 and not resized):
-        raise MisfitError(
-            f"changed_sensors is for one array whose length has changed, and {len(resized)} have. Leave it out"
-        )
-    return {now.leaf.name: (was.leaf.name, _places(was, now, changed)) for was, now in pairs}
+    return sources
 
 
-def _places(was: ObsField, now: ObsField, changed: Sequence[int]) -> Array:
+def _earlier_names(
+    kind: str, known: Sequence[str], wanted: Sequence[str], changes: _Changes, in_tuples: Collection[str] = ()
+) -> dict[str, str]:
+    """What the policy called each of the `wanted` sensors that it had."""
+    renamed = [(now, was) for was in known for now in wanted if changes.unused and changes.has(f"{was}={now}")]
+    if any(len(set(names)) < len(renamed) for names in zip(*renamed, strict=True)):
+        raise MisfitError(f"changed_sensors has one of the {kind} in two renamings. Leave one of those out")
+    moved = {was for _, was in renamed}
+    earlier = {name: name for name in wanted if name in known and name not in moved} | dict(renamed)
+    if not earlier:
+        raise MisfitError(
+            f"it has the {kind} {known}, and this run has none of them. Give them the names that they had, or list "
+            f"each that was renamed, as in changed_sensors={[f'{known[0]}={wanted[0]}']}"
+        )
+    lost = [name for name in known if name not in earlier.values() and not changes.has(name)]
+    gained = [name for name in wanted if name not in earlier and not changes.has(name)]
+    if lost and gained:
+        raise MisfitError(
+            f"this run lacks its {kind} {lost} and has {gained}, which may be the same sensors. List each in "
+            f"changed_sensors: as {f'{lost[0]}={gained[0]}'!r} if it was renamed, or as {gained[0]!r} if it is new"
+        )
+    if unclear := [name for name in lost + gained if name in in_tuples]:
+        raise MisfitError(
+            f"a Tuple has {'lost' if lost else 'gained'} {unclear}, and its other members may have moved. List in "
+            f"changed_sensors each that was {'removed' if lost else 'added'}, such as {unclear[0]!r}, and each that "
+            "has moved as 'old=new'"
+        )
+    return earlier
+
+
+def _places(was: ObsField, now: ObsField, changes: _Changes, prefix: str) -> Array:
+    """In `changes`, the places of an array without columns come after its `prefix`."""
     if was.columns and now.columns:
-        known, wanted = (list(map(as_label, each.columns)) for each in (was, now))
-        if (lost := [each for each in known if each not in wanted]) and (gained := set(wanted) - set(known)):
-            warn(
-                f"The policy in init_from loses the columns {lost}, and starts afresh on {sorted(gained)}. If those "
-                "are the same sensors, give them the names that they had."
-            )
-        return np.array([known.index(each) if each in known else -1 for each in wanted])
+        spellings = {as_label(name): name for name in was.columns}
+        wanted = [spellings.get(as_label(name), name) for name in now.columns]
+        earlier = _earlier_names("columns", list(was.columns), wanted, changes)
+        return np.array([was.columns.index(earlier[name]) if name in earlier else -1 for name in wanted])
     old, new = was.leaf, now.leaf
     if old.size == new.size:
         return np.arange(new.size)
@@ -84,15 +122,14 @@ def _places(was: ObsField, now: ObsField, changed: Sequence[int]) -> Array:
             f"its {old.name!r} has the shape {old.shape}, not {new.shape}. Only a row of numbers may change its length"
         )
     shorter, longer = sorted((old.size, new.size))
-    if not changed:
-        warn(
-            f"{new.name} has {new.size} numbers, and had {old.size} for the policy in init_from. Those that were "
-            f"{'added' if new.size > old.size else 'removed'} are taken to be the last. If they are not, give their "
-            "places from 0 as changed_sensors."
+    kept = np.array([place for place in range(longer) if not changes.has(f"{prefix}{place}")])
+    if len(kept) != shorter:
+        last = [f"{prefix}{place}" if prefix else place for place in range(shorter, longer)]
+        raise MisfitError(
+            f"its {old.name!r} has {old.size} numbers, not {new.size}, and nothing says which {longer - shorter} "
+            f"{'this run adds' if new.size > old.size else 'this run lacks'}. List their places in the longer array, "
+            f"from 0: if they are its last, changed_sensors={last}"
         )
-    kept = np.setdiff1d(np.arange(longer), changed or np.arange(shorter, longer))
-    if len(kept) != shorter or max(changed, default=0) >= longer:
-        raise MisfitError(f"changed_sensors must list {longer - shorter} different places below {longer}. Mend that")
     places = np.full(longer, -1)
     places[kept] = np.arange(shorter)
     return kept if new.size < old.size else places

@@ -279,8 +279,8 @@ def _resolve(
             | agent_class.Settings.offline_defaults()
             | tuned
         )
-    elif asked.dataset is not None and issubclass(agent_class.Settings, ReplaySettings):
-        tuned = {"layer_norm": True} | tuned  # Or critics make up values for the actions that the data lack.
+    elif asked.dataset is not None:
+        tuned = agent_class.Settings.defaults_with_data() | tuned
     tuned = {name: value for name, value in tuned.items() if name in of_run or _takes(of_agent.get(name), value)}
     if policy := stored_policy(asked):
         tuned |= inherited_values(policy, agent_class.Settings)

@@ -21,9 +21,7 @@ class RunSettings(Settings):
     out: str | None = None  # The run's folder; an existing run there is continued. None: a new one under runs/.
     preset: str | None = "auto"  # Tuned settings to start from: auto (the environment's, if any), none, or a name.
     init_from: str | None = None  # A run or policy file whose weights to start from.
-    changed_sensors: tuple[
-        CountOrZero, ...
-    ] = ()  # With init_from: the places that a Box gained or lost. Empty: its last.
+    changed_sensors: tuple[str | int, ...] = ()  # Since init_from: a name or place that came or went, or old=new.
     restart: bool = False  # Move the run in `out` aside, and start again.
     allow_code_change: bool = False  # Continue the run although your code was edited.
 
@@ -44,13 +42,9 @@ class RunSettings(Settings):
     data: Any | None = None  # Logged steps: a file, a table, a Minari dataset, a run's folder or a canter.Dataset.
     columns: dict[str, Any] = field(default_factory=dict)  # The data's own name for each role: obs, action, reward...
     updates: Count | None = None  # Without an environment: the budget, in place of steps. None: 30,000.
-    data_share: Share = (
-        0.5  # With an environment: the share of each of a replay's batches that is data. 0 ignores them.
-    )
+    data_share: Share = 0.5  # With an environment: the share of each replayed batch that is data. 0 ignores them.
     teacher: Any | None = None  # A rule, a policy or a run's folder to start from, and then to pass.
-    teacher_share: Annotated[Schedule, Within(0, 1)] = Schedule(
-        "0.98:0@5%"
-    )  # Of the steps that the teacher takes itself.
+    teacher_share: Annotated[Schedule, Within(0, 1)] = Schedule("0.98:0@5%")  # Of the steps: the teacher takes these.
     cloning_updates: CountOrZero | None = None  # Spent on cloning at the start. None: steps / 4, and at most 5,000.
     critic_warmup_share: Share = 0.05  # Of the run: after cloning, only the critic learns for this long.
     imitation_weight: Annotated[Schedule, Within(0)] = Schedule("0.15:0")  # How hard examples pull, from then on.
@@ -86,6 +80,7 @@ class RunSettings(Settings):
 
     def __post_init__(self) -> None:
         vars(self).update(data=_as_data(self.data), teacher=_as_teacher(self.teacher))
+        vars(self)["changed_sensors"] = tuple(map(str, self.changed_sensors))  # A flag gives a place as text.
         _check_call("reward_shaping", self.reward_shaping, "batch")
         _check_call("compute_reward", self.compute_reward, "achieved_goal", "desired_goal", "info")
         _check_call("late_reward", self.late_reward, "episode")

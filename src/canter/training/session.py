@@ -21,7 +21,7 @@ from canter.envs.diagnosis import stacking_advice
 from canter.envs.teams.team import name_some
 from canter.policies.fine_tuning import init_from
 from canter.policies.policy import policy_of
-from canter.policies.sensors import with_columns
+from canter.policies.sensors import changes_for, with_columns
 from canter.policies.sharing import origin_of
 from canter.policies.weights import load_arrays
 from canter.runs.checkpoints import Checkpoints
@@ -141,11 +141,12 @@ class Session:
             largest = max(agents, key=lambda agent: sum(weight.numel() for weight in agent.parameters()))
             choices = choose(config, largest, len(source.time_step.first))
             if config.run.init_from is not None:
+                path, names = self._follow_move(config.run.init_from), [group.name for group in source.groups]
                 for agent, group in zip(agents, source.groups, strict=True):
-                    path = self._follow_move(config.run.init_from)
                     codec = with_columns(group.codec, config.run.dataset)
-                    self._starts_trained = init_from(agent, codec, path, config.run.changed_sensors, group.name)
-                resuming.warn_of_dropped_wrappers(config, self._follow_move(config.run.init_from))
+                    changed = changes_for(group.name, names, config.run.changed_sensors)
+                    self._starts_trained = init_from(agent, codec, path, changed, group.name)
+                resuming.warn_of_dropped_wrappers(config, path)
         else:
             record = self._before[1]
             choices = EngineChoices(record.device, record.threads, record.compiled)
@@ -184,6 +185,7 @@ class Session:
                 f"or restart=True (--restart) to start again.{self._kept_note}"
             )
             return None
+        self._score_teacher()  # Before a resume puts back what the evaluations' environment had kept.
         if reason := parts.source.start(collector, source_state(state, parts.callbacks.reason_to_withhold_calls)):
             warn_not_exact(folder.path, clock.step, f", and starts new episodes: {reason}")
         if state is not None:
@@ -215,6 +217,19 @@ class Session:
         ):
             recorder.evaluate()
         return Loop(clock, parts.source, collector, parts.execution, recorder)
+
+    def _score_teacher(self) -> None:
+        """The evaluations keep its score, so one that cannot play them fails before anything is trained."""
+        try:
+            if evaluator := self.parts.evaluations.evaluator:
+                evaluator.score_teacher()
+        except CanterError:
+            raise
+        except Exception as error:
+            raise RunError(
+                f"The teacher's evaluation, before training, raised {error!r:.300}. A teacher is called with one raw "
+                "observation, of eval_env too, and must give a legal action."
+            ) from error
 
     def _describe(self, record: RunRecord) -> dict[str, Any]:
         self._code.look()

@@ -134,9 +134,7 @@ def run_resume(words: Sequence[str]) -> int:
         from canter.studies.auto.race import Race
 
         race = Race.read(folder.race_path)
-        is_offline = race.env == DATA and not race.env_is_id
-        require_code(race.code | ({} if is_offline else env_as_code(race.env, race.env_is_id)), typed, folder.path)
-        env = None if is_offline else typed.pop("env", race.env)
+        env = _env_to_resume(race.env, race.env_is_id, race.code, typed, folder.path)
         return train_and_summarize(typed.pop("algorithm", AUTO), env, of_this_start | typed, None)
     if not folder.config_path.is_file():
         if (copy := checkpointed_config(folder.checkpoints_path)) is None:
@@ -151,13 +149,18 @@ def run_resume(words: Sequence[str]) -> int:
             f"{folder.path} is the run of a Learner, which only your own loop can step. "
             f"Run that program again with out={str(folder.path)!r}."
         )
-    is_offline = record.env == DATA and not record.env_is_id
-    code = record.code | ({} if is_offline else env_as_code(record.env, record.env_is_id))
-    if record.algorithm not in ALGORITHMS:
-        code = {"algorithm": record.algorithm} | code
-    require_code(code, typed, folder.path)
-
-    algorithm, env = typed.pop("algorithm", record.algorithm), None if is_offline else typed.pop("env", record.env)
+    code = record.code if record.algorithm in ALGORITHMS else {"algorithm": record.algorithm} | record.code
+    env = _env_to_resume(record.env, record.env_is_id, code, typed, folder.path)
+    algorithm = typed.pop("algorithm", record.algorithm)
     known = settings_of(RunSettings) | settings_of(find_algorithm(algorithm).Settings)
     require_code(code_among(stored, known), typed, folder.path)
     return train_and_summarize(algorithm, env, of_this_start | typed, folder.config_path)
+
+
+def _env_to_resume(env: str, is_id: bool, code: dict[str, str], typed: dict[str, Any], path: Path) -> Any:
+    """Takes it out of `typed`, which must name it again if it is code, and all other `code`. None for a run on data."""
+    from canter.runs.config_file import require_code
+
+    is_offline = env == DATA and not is_id
+    require_code(code if is_offline else code | env_as_code(env, is_id), typed, path)
+    return None if is_offline else typed.pop("env", env)

@@ -99,17 +99,17 @@ class _Auto:
         given.record_in(self.race)
         self._save()
 
+    def _offline_share(self, candidates: list[Candidate]) -> int:
+        return max(1, self.given.steps // len(candidates))
+
     def _new_race(self) -> Race:
         shared, steps = self.shared, self.given.steps
         if shared.is_offline:  # Each trains to its end, since an early estimate says little of a late one.
             candidates = self.given.fitting(offline_portfolio(self.task), None)
-            each, why_alone = (
-                max(1, steps // len(candidates)),
-                "the data or the settings leave no other" * (not candidates[1:]),
-            )
-            return Race(
-                shared.env_name, False, {}, {}, candidates, [[len(candidates), each]] * (not why_alone), each, why_alone
-            )
+            each = self._offline_share(candidates)
+            why_alone = "the data or the settings leave no other" * (len(candidates) == 1)
+            rounds = [] if why_alone else [[len(candidates), each]]
+            return Race(shared.env_name, False, {}, {}, candidates, rounds, each, why_alone)
         candidates = self.given.fitting(portfolio(self.task, steps), self.env)
         rounds = plan_rounds(steps, len(candidates))
         if shared.tasks[0].is_instance:
@@ -198,7 +198,7 @@ class _Auto:
             settings["stop_after_seconds"] = max(self._deadline - time.time(), 1e-3)
         copies = self.task.copies or resolve_config(winner.algorithm, self.env, settings, stored={}).agent.num_envs
         if self.shared.is_offline:
-            settings["steps"] = max(1, self.given.steps // len(self.race.candidates))
+            settings["steps"] = self._offline_share(self.race.candidates)
         else:
             settings |= winner_budget(self.race, self.shared, copies, self.task.time_limit)
         config = resolve_config(winner.algorithm, self.env, settings)
