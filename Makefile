@@ -40,7 +40,7 @@ test-torch-%:
 	.venv-torch-$*/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ON_EACH_TORCH) $(ARGS)
 
 conformance: .venv/.installed-dev
-	$(PYTEST) tests/conformance --everything $(ARGS)
+	$(PYTEST) -m "conformance or long" --everything $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import functools
 import re
 from pathlib import Path
 
@@ -9,7 +10,14 @@ import canter
 from canter.training.loop import Loop
 
 SOURCE = Path(canter.__file__).parent
-MODULES = {path: ast.parse(path.read_text("utf-8")) for path in SOURCE.rglob("*.py")}
+MODULES = list(SOURCE.rglob("*.py"))
+
+
+@functools.cache
+def classes():
+    """Each class statement, and whether it is at the top of its module."""
+    trees = (ast.parse(path.read_text("utf-8")) for path in MODULES)
+    return [(node, node in tree.body) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
 
 
 def test_no_folder_has_more_than_twenty_modules():
@@ -19,7 +27,7 @@ def test_no_folder_has_more_than_twenty_modules():
 
 def test_only_the_exports_of_linear_repeat_the_name_of_a_class():
     """They are the linear forms of the same methods, and their base."""
-    names = [node.name for tree in MODULES.values() for node in tree.body if isinstance(node, ast.ClassDef)]
+    names = [node.name for node, is_at_top in classes() if is_at_top]
     assert {name for name, count in collections.Counter(names).items() if count > 1} <= set(canter.linear.__all__)
 
 
@@ -31,7 +39,7 @@ def test_training_knows_an_agents_settings_only_by_what_they_declare():
 
 
 def test_there_is_one_loop():
-    bases = (base for tree in MODULES.values() for node in ast.walk(tree) for base in getattr(node, "bases", ()))
+    bases = (base for node, _ in classes() for base in node.bases)
     assert Loop.__name__ not in map(ast.unparse, bases)
 
 

@@ -75,7 +75,9 @@ class Aim(gymnasium.Env):
         return np.ones(1, np.float32), reward, not self.noise, False, {}
 
 
-@pytest.mark.parametrize(("best", "mixed"), [(2, False), (2, True), (12, False)])
+@pytest.mark.parametrize(
+    ("best", "mixed"), [(2, True), *(pytest.param(best, False, marks=pytest.mark.long) for best in (2, 12))]
+)
 def test_the_greedy_action_is_the_best_one_near_a_bound_and_at_it(best, mixed, tmp_path):
     task = {"env_kwargs": {"best": best, "mixed": mixed}, "num_envs": 32, "rollout_steps": 32}
     canter.train("ppo", Aim, steps=20_000, out=tmp_path, **task, **QUIET)

@@ -84,10 +84,10 @@ def test_iql_stitches():
     assert [run.policy(A), run.policy(M)] == [1, 1]
 
 
-@pytest.mark.parametrize(("algorithm", "stitches"), [("iql", True), ("cql", True)])
-def test_the_defaults_stitch_too(algorithm, stitches):
+@pytest.mark.parametrize("algorithm", [pytest.param("iql", marks=pytest.mark.long), "cql"])
+def test_the_defaults_stitch_too(algorithm):
     policy = canter.train(algorithm, data=STITCH, updates=1_500, progress=False, eval_every_steps=0).policy
-    assert ([policy(A), policy(M)] == [1, 1]) == stitches
+    assert [policy(A), policy(M)] == [1, 1]
 
 
 def test_the_middle_expectile_gives_the_logged_policys_values():

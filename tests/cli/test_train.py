@@ -4,14 +4,13 @@ from pathlib import Path
 import pytest
 
 from canter.agents import DQN
-from canter.analysis.curves import draw_curve
 from canter.core.settings import settings_of
 from canter.runs.settings import RunSettings
 
 
 @pytest.mark.parametrize("progress", ["--progress", "--no-progress"])
-def test_the_summary_is_printed_once(canter, progress, monkeypatch):
-    monkeypatch.setattr("canter.training.wrap_up.draw_curve", draw_curve)
+@pytest.mark.usefixtures("real_curves")
+def test_the_summary_is_printed_once(canter, progress):
     done = canter(f"train ppo CartPole-v1 TINY --out run {progress}")
     assert done.status == 0
     assert (done.out + done.err).count("curve.png") == 1

@@ -21,6 +21,10 @@ def everyone(config):
     return [each for name in ALGORITHMS for each in subjects([name], both_kinds=name in covered(config))]
 
 
+def pytest_itemcollected(item):
+    item.add_marker("conformance")
+
+
 def pytest_generate_tests(metafunc):
     config, everything = metafunc.config, metafunc.config.getoption("everything")
     thorough = subjects(covered(config), both_kinds=True)

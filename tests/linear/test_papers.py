@@ -24,6 +24,7 @@ def test_on_bairds_counterexample_control_diverges_with_no_trace_and_with_a_full
     assert two < 1e4 < min(none, full)
 
 
+@pytest.mark.long
 def test_on_bairds_counterexample_a_slow_target_converges_unless_the_ridge_is_unlucky():
     result = linear.run(linear.TargetTD, tasks.baird(), steps=100_000, runs=5, tau=[1, 0.01], ridge=[0, 0.1])
     assert result.table.error[0] > 1e10

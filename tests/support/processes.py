@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import cloudpickle
+from curves import blank_curves
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["canter.training.train", "pandas", "matplotlib.figure", "scipy.stats", "pytest"])
@@ -37,6 +38,7 @@ def _call(pickled, log):
     for stream in (1, 2):
         os.dup2(descriptor, stream)
     try:
-        cloudpickle.loads(pickled)()
+        with blank_curves():
+            cloudpickle.loads(pickled)()
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

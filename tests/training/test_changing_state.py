@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 import restless
 import torch
-from hypothesis import HealthCheck, Phase, example, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from outcomes import StopAt, no_stray_warnings
 
 import canter
+
+pytestmark = [no_stray_warnings, pytest.mark.filterwarnings("ignore:.* runs eagerly.* keeps changing")]
 
 STEPS, WARMUP = 40, 8
 SETTINGS = {
@@ -58,20 +60,7 @@ def scores(policy):
     return np.array([policy.inspect(obs)["scores"] for obs in np.eye(2, dtype=np.float32)])
 
 
-@pytest.mark.filterwarnings("ignore:.* runs eagerly.* keeps changing")
-@no_stray_warnings
-@settings(
-    max_examples=EXAMPLES,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    phases=[Phase.explicit, Phase.generate],
-    suppress_health_check=list(HealthCheck),
-)
-@given(st.lists(change(), min_size=1, max_size=4), st.integers(WARMUP, STEPS - 2))
-@example([(place, "learn", (14, 30)) for place in restless.PLACES], 21)
-@example([(place, "callback", tuple(range(11, STEPS))) for place in restless.PLACES], 24)
-def test_compiled_is_eager_resumed_is_unbroken_and_loaded_is_live(changes, stop):
+def assert_exact(changes, stop):
     folder = Path(tempfile.mkdtemp(dir="."))
     eager = train(changes, folder / "eager", "off")
     compiled = train(changes, folder / "compiled", "on")
@@ -84,3 +73,32 @@ def test_compiled_is_eager_resumed_is_unbroken_and_loaded_is_live(changes, stop)
 
     loaded = canter.load(compiled.path, algorithm=fresh_program(changes).Restless)
     np.testing.assert_array_equal(scores(loaded), live)
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside", "steps", "stop"),
+    [
+        ("learn", "learn", (14, 30), 21),
+        ("callback", "callback", tuple(range(11, STEPS)), 24),
+        ("callback", "environment", (26,), 31),
+    ],
+    ids=["twice", "at every step", "once"],
+)
+def test_compiled_is_eager_resumed_is_unbroken_and_loaded_is_live(inside, outside, steps, stop):
+    assert_exact(
+        [(place, outside if place in restless.OUTSIDE_THE_AGENT else inside, steps) for place in restless.PLACES], stop
+    )
+
+
+@pytest.mark.long
+@settings(
+    max_examples=EXAMPLES,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(st.lists(change(), min_size=1, max_size=4), st.integers(WARMUP, STEPS - 2))
+def test_the_same_holds_for_changes_drawn_at_random(changes, stop):
+    assert_exact(changes, stop)

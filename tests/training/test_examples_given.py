@@ -111,7 +111,8 @@ def test_dagger_labels_with_the_teacher_whoever_acts(share):
     assert read_log(run.path).columns["action"].tolist() == rows.taken
 
 
-@pytest.mark.parametrize("given", ["teacher", "data"])
+@pytest.mark.usefixtures("real_curves")
+@pytest.mark.parametrize("given", ["teacher", pytest.param("data", marks=pytest.mark.long)])
 def test_ppo_starts_as_good_as_the_rule_and_stays_so(given):
     canter.offline.collect(balance, "CartPole-v1", "logs", episodes=3)
     start = {given: balance if given == "teacher" else "logs", "env_kwargs": {"max_episode_steps": 200}}
@@ -123,6 +124,7 @@ def test_ppo_starts_as_good_as_the_rule_and_stays_so(given):
     assert "below its teacher" not in run.summary
     assert ("teacher       200.0" if given == "teacher" else "at the start  200.0") in run.summary
     assert given == "data" or set(run.metrics["teacher_return"].dropna()) == {200}
+    assert (run.path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
 class Level(gymnasium.Env):
@@ -150,6 +152,7 @@ def test_the_first_clone_of_an_exact_controller_corrects_its_own_errors():
     assert canter.evaluate(run.policy, Level, episodes=3).mean > -5
 
 
+@pytest.mark.long
 def test_ppo_passes_a_teacher_that_is_wrong_half_the_time():
     make = functools.partial(canter.envs.probes.CueMatching, spaces.Box(-1, 1, (2,)), spaces.Discrete(2))
     run = canter.train(

@@ -21,17 +21,22 @@ SHORT = {"hidden": (8,), "lr": "2e-2:0", "batch_size": 32, "compile": "off", "pr
 
 
 @pytest.fixture(autouse=True)
-def _short_fits(monkeypatch):
-    short = FQE.Settings(updates=150, lr="2e-2:0", hidden=(8,), batch_size=64)
+def _short_fits(monkeypatch, request):
+    short = FQE.Settings(updates=getattr(request, "param", 150), lr="2e-2:0", hidden=(8,), batch_size=64)
     monkeypatch.setattr(FQE, "settings_for", lambda gamma, given: short)
 
 
+only_ranks = pytest.mark.parametrize("_short_fits", [40], indirect=True)  # A rough estimate is enough for that.
+
+
+@pytest.mark.usefixtures("real_curves")
 def test_the_summary_has_the_estimate_beside_the_logged_return():
     run = canter.train("iql", data=BANDIT, updates=120, **SHORT)
     row = run.metrics.dropna(subset="estimated_return").iloc[0]
     assert row[["estimated_return", "estimated_logged_return"]].tolist() == pytest.approx([1, 0.25], abs=0.06)
     for words in ("120 updates", "logged return 0.25", "An estimate, not a measurement", "75% of its choices are not"):
         assert words in run.summary
+    assert (run.path / "curve.png").read_bytes().startswith(b"\x89PNG")
     assert canter.train("iql", data=BANDIT, out=run.path).summary.splitlines()[1:] == run.summary.splitlines()[1:]
 
 
@@ -96,6 +101,7 @@ def test_a_study_ranks_by_the_estimate():
     assert canter.report(study).exists()
 
 
+@only_ranks
 def test_a_tuning_finds_the_weight_that_improves_on_the_data():
     tuning = canter.tune(
         "iql", data=BANDIT, updates=90, space={"advantage_weight": [0, 3]}, seeds=1, fresh_seeds=3, jobs=1, **SHORT
@@ -103,6 +109,7 @@ def test_a_tuning_finds_the_weight_that_improves_on_the_data():
     assert tuning.best == {"advantage_weight": 3}
 
 
+@only_ranks
 def test_auto_chooses_by_the_estimate():
     run = canter.train("auto", data=BANDIT, updates=480, jobs=1, out="run", **SHORT)
     assert canter.load("run")([0]) == run.policy([0]) == 1

@@ -167,16 +167,17 @@ def default_of(cls: type, name: str) -> tuple[type, Any]:
 
 def meanings_of(cls: type[Settings]) -> dict[str, str]:
     """Each setting's meaning: the comment that ends its line, here or in a parent."""
-    meanings: dict[str, str] = {}
-    for owner in reversed(cls.__mro__):
-        try:
-            source = inspect.getsource(owner)
-        except (OSError, TypeError):  # A class typed at a prompt has no source.
-            continue
-        meanings.update(
-            re.findall(r"^[ \t]+(\w+): .*?  # (?:type: ignore\S*  # )?(?!type: ignore)(.*)$", source, re.MULTILINE)
-        )
+    meanings = dict(each for owner in reversed(cls.__mro__) for each in _comments_in(owner))
     return {name: meanings.get(name, "") for name in settings_of(cls)}
+
+
+@functools.cache  # Finding the source of a class parses its whole file.
+def _comments_in(owner: type) -> list[tuple[str, str]]:
+    try:
+        source = inspect.getsource(owner)
+    except (OSError, TypeError):  # A class typed at a prompt has no source.
+        return []
+    return re.findall(r"^[ \t]+(\w+): .*?  # (?:type: ignore\S*  # )?(?!type: ignore)(.*)$", source, re.MULTILINE)
 
 
 def plain(value: Any) -> Any:

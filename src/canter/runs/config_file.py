@@ -157,7 +157,9 @@ class SplitSettings(NamedTuple):
 def split_settings(values: Mapping[str, Any]) -> SplitSettings:
     stored, code = {}, {}
     for name, value in values.items():
-        if name in NAMES_OR_CODE and isinstance(value, str) and ":" in value:
+        if value is None or type(value) in (bool, int, float):  # Most are, and JSON would give them back the same.
+            stored[name] = plain(value)
+        elif name in NAMES_OR_CODE and isinstance(value, str) and ":" in value:
             code[name] = value
         elif (text := _as_json(value)) is not None:
             stored[name] = json.loads(text)
