@@ -64,9 +64,8 @@ def test_without_an_environment_it_resumes_to_the_bit(learner):
 
 
 @pytest.mark.parametrize("learner", OFFLINE_SUBJECTS, ids=str)
-def test_without_an_environment_it_compiles_and_learns_to_recall(learner, request):
-    if not request.config.getoption("everything"):
-        pytest.skip("make conformance runs it")
+@pytest.mark.long
+def test_without_an_environment_it_compiles_and_learns_to_recall(learner):
     logged(learner, 200)
     eager, compiled = (final_state(offline(learner, updates=4, lr=1e-3, compile=each).path) for each in ("off", "on"))
     for name, found in compiled.items():

@@ -77,11 +77,11 @@ def test_same_seed_gives_same_bits(subject, unbroken):
     assert_same_run(train(subject).path, unbroken(subject).path)
 
 
-def test_another_seed_gives_other_bits(anyone, stopped):
-    other = train(anyone, seed=1, eval_every_steps=0, callbacks=[StopAt(HALFWAY)])
-    assert other.steps == stopped(anyone).steps
-    assert differing(final_state(other.path), final_state(stopped(anyone).path))
-    assert not other.episodes.equals(stopped(anyone).episodes)
+def test_another_seed_gives_other_bits(subject, stopped):
+    other = train(subject, seed=1, eval_every_steps=0, callbacks=[StopAt(HALFWAY)])
+    assert other.steps == stopped(subject).steps
+    assert differing(final_state(other.path), final_state(stopped(subject).path))
+    assert not other.episodes.equals(stopped(subject).episodes)
 
 
 def test_the_diagnostics_are_logged(anyone, unbroken):

@@ -26,7 +26,9 @@ SLOW_STARTERS = {
 
 
 @pytest.mark.parametrize(("setting", "value"), [("memory", "gru"), ("memory", "lstm"), ("frame_stack", 2)])
-def test_learns_to_recall(subject, setting, value):
+def test_learns_to_recall(subject, setting, value, request):
+    if value == "lstm" and subject.name != "dqn" and not request.config.getoption("everything"):
+        pytest.skip("make conformance runs it")
     make, remembering = subject.recall(delay=1), {setting: value}
     if subject.tabular and setting == "memory":
         assert not subject.has(setting, value)

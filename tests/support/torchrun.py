@@ -3,12 +3,15 @@
 Its store would listen on every interface, so one that listens on 127.0.0.1 is made first, and it joins that.
 """
 
+import gc
 import socket
 import sys
 
-from torch.distributed import TCPStore, run
-
 if __name__ == "__main__":
+    gc.disable()  # It only waits, and would spend a second on collecting PyTorch's modules.
+    from torch.distributed import TCPStore, run
+
+    gc.freeze()
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = TCPStore(

@@ -163,8 +163,9 @@ def _convolution_widths(body: Body) -> list[int]:
 
 
 def _room_for(needed: float) -> int:
-    if needed > available_memory():
-        gc.collect()  # An earlier run, such as one that ran out, may hold its memory in cycles.
+    if needed <= (available := available_memory()):
+        return available
+    gc.collect()  # An earlier run, such as one that ran out, may hold its memory in cycles.
     return available_memory()
 
 

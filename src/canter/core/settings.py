@@ -80,6 +80,14 @@ class Setting:
         return True
 
     def read(self, given: Any) -> Any:
+        return given if given is self.default and self._is_default_ready else self._convert(given)
+
+    @functools.cached_property
+    def _is_default_ready(self) -> bool:
+        """Most settings keep their defaults, which are then checked only once."""
+        return isinstance(self.default, int | float | None) and self._convert(self.default) is self.default
+
+    def _convert(self, given: Any) -> Any:
         try:
             value = coerce(given, self.kind)
             for limit in self.limits:

@@ -68,8 +68,9 @@ def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[s
     try:
         if (reason := why_unnumbered(before)) and before.action != codec.action:
             raise MisfitError(reason)
+        _check_settings(agent, stored.settings)
         sources = match_sensors(before.fields, codec.fields, changed_sensors)
-        _check_meaning(agent, stored.settings, before, codec, sources)
+        _check_meaning(agent, before, codec, sources)
         if keeps_actions:
             _check_alike(spaces.parts, agent.spaces.parts, agent, _DECLARE_ACTIONS if is_logged else _SAME_SPACES)
         recorded = recorded_for(stored, number, spaces, file)
@@ -115,12 +116,15 @@ def _networks_that_fit(weights: Mapping[str, Array], agent: Agent) -> tuple[dict
     return taken, bool(fitting & {"actor", "q"})
 
 
-def _check_meaning(agent: Agent, settings: Mapping[str, Any], before: Codec, after: Codec, sources: Sources) -> None:
+def _check_settings(agent: Agent, settings: Mapping[str, Any]) -> None:
     """`settings` are the stored policy's."""
     now = agent.given_settings.as_dict()
     for name in MEANING_SETTINGS:
         if name in now and name in settings and settings[name] != plain(now[name]):
             raise MisfitError(f"its {name} is {settings[name]}, not {plain(now[name])}. Give {name}={settings[name]!r}")
+
+
+def _check_meaning(agent: Agent, before: Codec, after: Codec, sources: Sources) -> None:
     old = {field.leaf.name: field for field in before.fields}
     for was, field in ((old[sources[each.leaf.name][0]], each) for each in after.fields if each.leaf.name in sources):
         _check_alike([was.leaf], [field.leaf], agent)

@@ -1,6 +1,7 @@
 """What both ranks of test_ranks.py run. Each writes down what it found, for the tests to judge."""
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -14,6 +15,7 @@ import numpy as np
 import psutil
 import quick
 import torch
+from curves import blank_curves
 from outcomes import StopAt
 
 import canter
@@ -32,6 +34,7 @@ SPACES = Spaces(
 )
 SHORT = {"num_envs": 4, "steps": 400, "eval_every_steps": 200, "eval_episodes": 2, "epochs": 2}
 found = {}
+blank_curves().start()
 
 
 def flat(agent):
@@ -202,3 +205,4 @@ except (KeyboardInterrupt, canter.CanterError) as error:
     found["interrupted"] = repr(error)
 
 Path(f"rank-{RANK}.json").write_text(json.dumps(found))
+gc.freeze()  # Or leaving would take a second.

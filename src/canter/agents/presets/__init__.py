@@ -4,31 +4,32 @@ import copy
 import functools
 import tomllib
 from importlib import resources
-from importlib.resources.abc import Traversable
 from typing import Any
 
 from canter.core.errors import SettingError, suggestion
 
+_parsed = functools.cache(tomllib.loads)  # Each run of a study asks several times.
+
 
 def presets_of(algorithm: str | None) -> dict[str, dict[str, Any]]:
     """The table `base` is no preset: it lies under all of its file's, and holds what they rely on but do not tune."""
-    tables = copy.deepcopy(_tables_of(algorithm, resources.files(__name__)))
+    tables = copy.deepcopy(_tables_of(algorithm))
     base = tables.pop("base", {})
     return {name: base | table for name, table in tables.items()}
 
 
-@functools.cache
-def _tables_of(algorithm: str | None, folder: Traversable) -> dict[str, dict[str, Any]]:
+def _tables_of(algorithm: str | None) -> dict[str, dict[str, Any]]:
     """A table that says `like = "table"`, or `like = "algorithm.table"`, starts from that one, without its base.
 
     A file that begins with `like = "algorithm"` has all of that one's tables, but for those that it replaces.
     """
-    file = folder / f"{algorithm}.toml"
-    written = tomllib.loads(file.read_text("utf-8") if file.is_file() else "")
-    tables = dict(_tables_of(written.pop("like"), folder)) if "like" in written else {}
+    file = resources.files(__name__) / f"{algorithm}.toml"
+    written = dict(_parsed(file.read_text("utf-8") if file.is_file() else ""))
+    tables = _tables_of(written.pop("like")) if "like" in written else {}
     for name, table in written.items():
-        owner, _, like = table.pop("like", "").rpartition(".")
-        tables[name] = ((_tables_of(owner, folder) if owner else tables)[like] if like else {}) | table
+        own = dict(table)
+        owner, _, like = own.pop("like", "").rpartition(".")
+        tables[name] = ((_tables_of(owner) if owner else tables)[like] if like else {}) | own
     return tables
 
 
