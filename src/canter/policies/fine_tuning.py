@@ -46,7 +46,7 @@ _DECLARE_ACTIONS = (
 )
 
 
-def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[int] = (), group: str = "") -> bool:
+def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[str] = (), group: str = "") -> bool:
     """Gives a new agent the weights and normalisers of a stored policy. Its optimisers and schedules start afresh.
 
     Of a stored team's several groups, it takes the one with the same name. Gives whether it now acts as that does.
@@ -68,8 +68,9 @@ def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[i
     try:
         if (reason := why_unnumbered(before)) and before.action != codec.action:
             raise MisfitError(reason)
+        _check_settings(agent, stored.settings)
         sources = match_sensors(before.fields, codec.fields, changed_sensors)
-        _check_meaning(agent, stored.settings, before, codec, sources)
+        _check_meaning(agent, before, codec, sources)
         if keeps_actions:
             _check_alike(spaces.parts, agent.spaces.parts, agent, _DECLARE_ACTIONS if is_logged else _SAME_SPACES)
         recorded = recorded_for(stored, number, spaces, file)
@@ -91,7 +92,9 @@ def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[i
             _keep_real_units(agent, spaces, recorded, is_logged)
     except MisfitError as misfit:
         whose = f"a policy of {stored.algorithm} for {stored.env}"
-        raise SettingError(f"init_from={path!r}, {whose}, does not fit: {misfit}.") from None
+        scope = f" An entry that begins with '{group}/' is for this group alone."
+        is_scoped = bool(group) and "changed_sensors" in str(misfit)
+        raise SettingError(f"init_from={path!r}, {whose}, does not fit: {misfit}.{scope * is_scoped}") from None
     return is_whole
 
 
@@ -113,12 +116,15 @@ def _networks_that_fit(weights: Mapping[str, Array], agent: Agent) -> tuple[dict
     return taken, bool(fitting & {"actor", "q"})
 
 
-def _check_meaning(agent: Agent, settings: Mapping[str, Any], before: Codec, after: Codec, sources: Sources) -> None:
+def _check_settings(agent: Agent, settings: Mapping[str, Any]) -> None:
     """`settings` are the stored policy's."""
     now = agent.given_settings.as_dict()
     for name in MEANING_SETTINGS:
         if name in now and name in settings and settings[name] != plain(now[name]):
             raise MisfitError(f"its {name} is {settings[name]}, not {plain(now[name])}. Give {name}={settings[name]!r}")
+
+
+def _check_meaning(agent: Agent, before: Codec, after: Codec, sources: Sources) -> None:
     old = {field.leaf.name: field for field in before.fields}
     for was, field in ((old[sources[each.leaf.name][0]], each) for each in after.fields if each.leaf.name in sources):
         _check_alike([was.leaf], [field.leaf], agent)

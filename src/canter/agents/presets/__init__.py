@@ -1,15 +1,19 @@
 """Tuned settings, as data: a file for each algorithm, and in it a table for each environment or family."""
 
+import copy
+import functools
 import tomllib
 from importlib import resources
 from typing import Any
 
 from canter.core.errors import SettingError, suggestion
 
+_parsed = functools.cache(tomllib.loads)  # Each run of a study asks several times.
+
 
 def presets_of(algorithm: str | None) -> dict[str, dict[str, Any]]:
     """The table `base` is no preset: it lies under all of its file's, and holds what they rely on but do not tune."""
-    tables = _tables_of(algorithm)
+    tables = copy.deepcopy(_tables_of(algorithm))
     base = tables.pop("base", {})
     return {name: base | table for name, table in tables.items()}
 
@@ -20,11 +24,12 @@ def _tables_of(algorithm: str | None) -> dict[str, dict[str, Any]]:
     A file that begins with `like = "algorithm"` has all of that one's tables, but for those that it replaces.
     """
     file = resources.files(__name__) / f"{algorithm}.toml"
-    written = tomllib.loads(file.read_text("utf-8") if file.is_file() else "")
+    written = dict(_parsed(file.read_text("utf-8") if file.is_file() else ""))
     tables = _tables_of(written.pop("like")) if "like" in written else {}
     for name, table in written.items():
-        owner, _, like = table.pop("like", "").rpartition(".")
-        tables[name] = ((_tables_of(owner) if owner else tables)[like] if like else {}) | table
+        own = dict(table)
+        owner, _, like = own.pop("like", "").rpartition(".")
+        tables[name] = ((_tables_of(owner) if owner else tables)[like] if like else {}) | own
     return tables
 
 
