@@ -15,6 +15,7 @@ from canter.runs.config import Config
 # Work is weights times batch size. PyTorch's threads wait for each other, which costs far more on a busy machine than
 # they gain on small work. Those of compiled code do not.
 _THREADED_WORK, _COMPILED_THREAD_WORK = 2e8, 2.5e7
+_BRANCHED_WORK = 2e6  # From here on, two networks are worth a thread each.
 _THREADED_IMAGE = 4096  # Values in one observation.
 _MOST_THREADS = 8
 # Rough costs in seconds, which only have to place a run on the right side of a few seconds.
@@ -39,7 +40,8 @@ def choose(config: Config, agent: Agent, streams: int) -> EngineChoices:
         compiled = run.compile == "on" or (run.compile == "auto" and compiling_pays)
         compiled = compiled and has_room_to_compile(agent, streams, insists=run.compile == "on")
         if compiled and not run.threads:
-            threads = max(threads, min(int(work / _COMPILED_THREAD_WORK), usable_threads()))
+            wanted = max(int(work / _COMPILED_THREAD_WORK), 2 if work >= _BRANCHED_WORK else 1)
+            threads = max(threads, min(wanted, usable_threads()))
         return EngineChoices(device, threads, compiled)
     # A graph cannot wait for other ranks, and a second thread's work on the device can spoil a capture.
     return EngineChoices(

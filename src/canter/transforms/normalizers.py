@@ -30,7 +30,7 @@ class Normalizers:
         self._measured = 0  # Rows before this one are in the statistics.
         self._measure_every = min(_MEASURE_EVERY_ROWS, storage.capacity // 4)
         self._put_off: Array | None = None  # Rows whose observations are measured after learning.
-        self._discounted_sums = [0.0] * context.streams
+        self._discounted_sums = np.zeros(context.streams)
         self._scale_is_known = not agent.given_settings.normalize_reward
 
     def before_learning(self, experience: Experience) -> None:
@@ -55,7 +55,7 @@ class Normalizers:
     def measure(self, data: Storage) -> None:
         """Takes in the logged data that a run has beside its own steps, before any of those."""
         measurer = copy.copy(self)
-        measurer._storage, measurer._discounted_sums = data, [0.0]
+        measurer._storage, measurer._discounted_sums = data, np.zeros(1)
         measurer._pipeline = self._pipeline.over(data, dataclasses.replace(self._spec, mirror=None))
         measurer._measure_observations(rows := data.held(0))
         measurer._measure_rewards(rows)
@@ -83,13 +83,13 @@ class Normalizers:
     def _measure_rewards(self, rows: Array) -> tuple[float, float]:
         """Gives the extremes of these rows' running discounted sums, in a batch's units of reward."""
         sums = self._running_sums(rows)
-        if sums and self._agent.given_settings.normalize_reward:
-            self._agent.reward_scale.absorb(np.array(sums))
+        if len(sums) and self._agent.given_settings.normalize_reward:
+            self._agent.reward_scale.absorb(sums)
         self._spec.divide_rewards_by(divisor := float(self._agent.reward_scale.divisor))
-        return min(sums, default=0) / divisor, max(sums, default=0) / divisor
+        return (sums.min().item() / divisor, sums.max().item() / divisor) if len(sums) else (0.0, 0.0)
 
-    def _running_sums(self, rows: Array) -> list[float]:
-        storage, running, sums = self._storage, self._discounted_sums, []
+    def _running_sums(self, rows: Array) -> Array:
+        storage, running = self._storage, self._discounted_sums
         streams, firsts, rewards = (storage.take(name, rows) for name in ("stream", "first", "reward"))
         self._spec.clip_in_place(rewards)
         if self._pipeline.shapes_rewards:
@@ -99,12 +99,18 @@ class Normalizers:
         discounts = np.full(len(rows), self._spec.gamma)
         if "elapsed" in storage.columns:
             discounts **= storage.take("elapsed", rows)
-        steps = zip(streams.tolist(), firsts.tolist(), rewards.tolist(), discounts.tolist(), strict=True)
-        for stream, first, reward, discount in steps:
-            running[stream] = 0.0 if first else discount * running[stream] + reward
-            if not first:
-                sums.append(running[stream])
-        return sums
+        order = np.argsort(streams, kind="stable")
+        streams, is_step = streams[order], ~firsts[order]
+        sums, factors = rewards[order].astype(np.float64) * is_step, discounts[order] * is_step
+        begins = np.diff(streams, prepend=-1) > 0  # Where a stream's rows do, and its sum goes on from the last call.
+        sums[begins] += factors[begins] * running[streams[begins]]
+        factors[begins], reach = 0, 1
+        while factors.any():  # Each pass doubles how far back every sum has looked.
+            sums[reach:] += factors[reach:] * sums[:-reach]
+            factors[reach:] = factors[reach:] * factors[:-reach]
+            reach *= 2
+        running[streams] = sums  # Of each, the last stays.
+        return np.asarray(sums[is_step])
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -114,5 +120,5 @@ class Normalizers:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._measured, self._discounted_sums = state["measured"], state["discounted_sums"].tolist()
+        self._measured, self._discounted_sums = state["measured"], np.array(state["discounted_sums"])
         self._spec.divide_rewards_by(state["reward_divisor"])

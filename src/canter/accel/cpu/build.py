@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 
 from canter.accel.graph import NotCompilableError
-from canter.accel.lower.emit import RUN_PIECES, Kernel
+from canter.accel.lower.emit import RUN_BRANCHES, RUN_PIECES, Kernel
 from canter.accel.lower.loops import MULTIPLY, MULTIPLY_PAIRS
 
 # No -ffast-math, and no fused multiply-add unless written: NaN survives, and a formula gives the same bits
@@ -30,7 +30,7 @@ FLAGS = [
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w", "-shared", "-fPIC", "-pipe"),
     *["-mprefer-vector-width=512"] * (platform.machine() in ("x86_64", "AMD64")),  # Used only where there are such.
 ]
-HEADER_KERNELS = (MULTIPLY, RUN_PIECES, MULTIPLY_PAIRS)  # Their `source` is only a name in the headers.
+HEADER_KERNELS = (MULTIPLY, RUN_PIECES, RUN_BRANCHES, MULTIPLY_PAIRS)  # Their `source` is only a name in the headers.
 KERNELS_PER_JOB = 12  # Fewer do not repay starting another compiler.
 MAX_JOBS = 4
 LIGHT_WORK = 2**17  # Multiplications.
@@ -66,9 +66,9 @@ class _Unit(NamedTuple):
 
     @classmethod
     def of_headers(cls, sources: Collection[str]) -> list["_Unit"]:
-        """The units that define any of these. The two kernels that use threads are in one, and so share its pool."""
+        """The units that define any of these. The kernels that use threads are in one, and so share its pool."""
         units = [
-            cls(_header("threads.h") + _header("products.h"), {MULTIPLY: MULTIPLY, RUN_PIECES: RUN_PIECES}),
+            cls(_header("threads.h") + _header("products.h"), {name: name for name in HEADER_KERNELS[:3]}),
             cls("#define PAIRS\n" + _header("products.h"), {MULTIPLY_PAIRS: MULTIPLY_PAIRS}),
         ]
         return [unit for unit in units if not unit.names.keys().isdisjoint(sources)]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from canter.accel.cpu.build import Library
 from canter.accel.graph import LARGE_TABLE, Buffer, Graph, Node, NotCompilableError, View
-from canter.accel.lower.emit import Kernel, emit_in_pieces
+from canter.accel.lower.emit import RUN_BRANCHES, Kernel, emit_in_pieces
 from canter.accel.lower.loops import THREADS, TorchCall
 from canter.accel.lower.lowering import Lowered
 
@@ -39,6 +39,15 @@ class Plan:
         home = lowered.layout.home
         actions = [step.node if isinstance(step, TorchCall) else emit_in_pieces(step, home) for step in lowered.steps]
         return cls(lowered, actions, library)
+
+    @property
+    def forked(self) -> list[Kernel | Node]:
+        """The actions, with one kernel in the place of each fork's."""
+        actions: list[Any] = list(self.actions)
+        for start, middle, stop in reversed(self.lowered.forks):
+            branches = tuple(actions[start:middle]), tuple(actions[middle:stop])
+            actions[start:stop] = [Kernel(RUN_BRANCHES, [(THREADS, 0)], branches=branches)]
+        return actions
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -94,6 +103,9 @@ class Machine:
             if kernel.source:
                 body = self._schedule(kernel.body, lambda base, offset: (base.number, offset)) if kernel.body else []
                 numbers = [*kernel.numbers, *body, *(self._list_pieces(kernel.pieces) if kernel.pieces else ())]
+                if kernel.branches:
+                    first, second = (self._schedule(branch, locate) for branch in kernel.branches)
+                    numbers = [len(first), *first, *second]
                 words += [self._plan.library.addresses[kernel.source], len(kernel.operands), len(numbers)]
                 words += [word for operand in kernel.operands for word in locate(*operand)]
                 words += numbers

@@ -157,7 +157,8 @@ static int run_schedule(const int64_t *schedule, char **bases) {
     while (*schedule) {
         int (*kernel)(void **, const void *) = (int (*)(void **, const void *))*schedule++;
         int64_t operand_count = *schedule++, number_count = *schedule++;
-        void *operands[operand_count];
+        void *operands[operand_count + 1];
+        operands[operand_count] = bases; /* For a kernel that has schedules of its own. */
         for (int64_t i = 0; i < operand_count; i++, schedule += 2) operands[i] = bases[schedule[0]] + schedule[1];
         int fault = kernel(operands, schedule);
         if (fault) return fault;

@@ -53,7 +53,7 @@ class Program:
         self.watch.start(set(trace.sources.state.values()), plan.library.unchanged)
         sources, graph, formulas = trace.sources, trace.graph, trace.watch.formulas
         self.machine = machine = Machine(plan)
-        self._run = machine.runner(plan.actions)
+        self._run = machine.runner(plan.forked)
         numbers = {buffer: formulas.tensors[index] for buffer, index in sources.numbers.items()}
         for buffer, tensor in (numbers | sources.constants).items():
             machine.point(buffer, tensor)
@@ -123,8 +123,8 @@ class Program:
     @functools.cached_property
     def schedule(self) -> Any:
         """All its work as one call into C. None if PyTorch does some, or Python works out an input."""
-        kernels = [action for action in self.plan.actions if isinstance(action, Kernel)]
-        is_plain = len(kernels) == len(self.plan.actions) and not (
+        kernels = [action for action in self.plan.forked if isinstance(action, Kernel)]
+        is_plain = not self.plan.lowered.left_to_pytorch and not (
             self.trace.sources.numbers or self.trace.returned_numbers
         )
         return self.machine.schedule_of(kernels) if is_plain else None

@@ -113,3 +113,14 @@ static int run_share(void **operands, const void *numbers, int share, int shares
 EXPORT int run_pieces(void **operands, const pieces_t *all) {
     return run_in_parallel(run_share, operands + 1, all, *(int *)operands[0]);
 }
+
+static int run_branch(void **bases, const void *numbers, int share, int shares) {
+    const int64_t *first = (const int64_t *)numbers + 1, *second = first + first[-1];
+    int fault = share ? 0 : run_schedule(first, (char **)bases);
+    return fault | (share == shares - 1 ? run_schedule(second, (char **)bases) : 0);
+}
+
+/* The operand is the count of threads. The numbers are the length of a schedule, that schedule, and another. */
+EXPORT int run_branches(void **operands, const void *numbers) {
+    return run_in_parallel(run_branch, operands[1], numbers, min_(*(int *)operands[0], 2));
+}

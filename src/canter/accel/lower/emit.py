@@ -37,7 +37,7 @@ C_TYPES = {
 }
 THREADED_LOOP = 2**16  # The elements from which a second thread pays off.
 PIECES = 8
-RUN_PIECES = "run_pieces"  # In `threads.h`.
+RUN_PIECES, RUN_BRANCHES = "run_pieces", "run_branches"  # In `threads.h`.
 CACHE_LINE = 16  # In elements. Two threads should not write to the same one.
 
 
@@ -49,6 +49,7 @@ class Kernel(NamedTuple):
     numbers: tuple[int, ...] = ()  # If there are any, a pointer to them is the last parameter.
     body: tuple["Kernel", ...] = ()  # Kernels that it runs. Their schedule follows the numbers.
     pieces: tuple["Kernel", ...] = ()  # Kernels that it shares out among threads.
+    branches: tuple[tuple["Kernel", ...], ...] = ()  # Two lists of kernels that it runs side by side.
 
 
 def emit(step: LoopNest | Sweep | Product | Repeat, home: Callable[[Buffer], Buffer]) -> Kernel:

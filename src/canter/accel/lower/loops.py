@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from canter.accel.lower.emit import Kernel
 
 AXES = 3  # As in `products.h`.
-THREADED_PRODUCT = 2**20  # The multiplications from which a second thread pays off.
+THREADED_PRODUCT = 2**22  # The multiplications from which a second thread pays off.
 THREADS = Buffer(0, 0, torch.int32)  # Stands for the run's count of threads among a kernel's operands.
 MULTIPLY, MULTIPLY_PAIRS = "multiply", "multiply_pairs"  # In `products.h`.
 

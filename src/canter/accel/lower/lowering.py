@@ -3,11 +3,12 @@
 import functools
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from canter.accel.graph import Buffer, Graph, Node, Scan, View, find
+from canter.accel.lower.branches import stages_of
 from canter.accel.lower.emit import C_TYPES, emit
 from canter.accel.lower.fusion import fuse, merge, write_in_place
 from canter.accel.lower.loops import (
@@ -41,11 +42,20 @@ class Layout:
         return self.homes.get(buffer, buffer)
 
 
+class Fork(NamedTuple):
+    """Positions among the steps. Those before `middle` may run beside those from there on."""
+
+    start: int
+    middle: int
+    stop: int
+
+
 @dataclass(frozen=True)
 class Lowered:
     graph: Graph
     steps: list[Step]
     layout: Layout
+    forks: list[Fork]
 
     @property
     def left_to_pytorch(self) -> list[str]:
@@ -66,9 +76,17 @@ def lower(graph: Graph) -> Lowered:
         except UnsupportedError:
             builder.steps[start:] = [TorchCall(node)]
     scattered = {node.args["self"].buffer for node in graph.nodes if node.name == "index_put_"}
-    steps = merge(write_in_place(fuse(builder.steps, needed, scattered), needed), needed, scattered)
+    fused = write_in_place(fuse(builder.steps, needed, scattered), needed)
+    steps, forks = list[Step](), list[Fork]()
+    for stage in stages_of(fused):
+        bounds = [len(steps)]
+        for part in stage:
+            others = set(fused).difference(part)
+            steps += merge(part, needed.union(*([*step.reads, *step.writes] for step in others)), scattered)
+            bounds.append(len(steps))
+        forks += [Fork(*bounds)] if len(stage) == 2 else []
     write_backs = [LoopNest(Element(place), Element(value)) for place, value in graph.writes if place.numel]
-    return Lowered(graph, *lay_out(graph, steps, write_backs))
+    return Lowered(graph, *lay_out(graph, steps, write_backs, forks), forks)
 
 
 def _repeat(builder: Builder, scan: Scan) -> Repeat:
@@ -135,7 +153,9 @@ def _parameters(rule: Rule) -> set[str] | None:
     return None if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else set(parameters)
 
 
-def lay_out(graph: Graph, steps: list[Step], write_backs: list[LoopNest]) -> tuple[list[Step], Layout]:
+def lay_out(
+    graph: Graph, steps: list[Step], write_backs: list[LoopNest], forks: list[Fork]
+) -> tuple[list[Step], Layout]:
     """The steps, followed by the write-backs that could not be avoided, and the place of every buffer.
 
     Memory is reused as soon as it is free, so that the work stays in cache.
@@ -148,6 +168,9 @@ def lay_out(graph: Graph, steps: list[Step], write_backs: list[LoopNest]) -> tup
             last_use[buffer] = time
         last_use.update(dict.fromkeys(step.reads, time))
     last_use.update({view.buffer: len(steps) + len(write_backs) for view in graph.outputs if view.numel})
+    for start, middle, stop in forks:  # The second branch must not overwrite what the first may still be reading.
+        for buffer in (each for step in steps[start:middle] for each in step.reads if made_at.get(each, -1) < start):
+            last_use[buffer] = max(last_use[buffer], stop)
 
     # New state is computed straight into the old, where nothing reads the old any more.
     homes: dict[Buffer, Buffer] = {}
@@ -183,7 +206,12 @@ def lay_out(graph: Graph, steps: list[Step], write_backs: list[LoopNest]) -> tup
         last_use[home] = max(last_use.get(home, 0), last_use[buffer])
 
     lifetimes = {buffer: range(time, last_use[buffer] + 1) for buffer, time in made_at.items() if buffer not in homes}
-    return [*steps, *remaining], Layout(homes, *_pack(lifetimes))
+    # Nor may it share the first's temporaries, so all that it writes lies apart.
+    apart = {homes.get(each, each) for fork in forks for step in steps[fork.middle : fork.stop] for each in step.writes}
+    offsets, size = _pack({buffer: times for buffer, times in lifetimes.items() if buffer not in apart})
+    further, more = _pack({buffer: times for buffer, times in lifetimes.items() if buffer in apart})
+    offsets |= {buffer: size + offset for buffer, offset in further.items()}
+    return [*steps, *remaining], Layout(homes, offsets, size + more)
 
 
 def _can_overwrite(step: Step, new: Buffer, old: Buffer) -> bool:
