@@ -43,6 +43,10 @@ def adder(totals: Array, values: Array) -> Callable[[], object]:
 
 def copy_of(value: Any) -> Any:
     """For the user's code, which may change it in place. `copy.deepcopy` refuses a tensor that has gradients."""
+    if type(value) is int:  # These two are actions, which are copied at every step.
+        return value
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value.copy("K")
     if type(value) is dict:
         return {key: copy_of(item) for key, item in value.items()}
     if type(value) in (list, tuple):

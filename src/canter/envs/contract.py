@@ -20,7 +20,7 @@ Step: TypeAlias = tuple[Any, float, bool, bool, dict[str, Any]]  # obs, reward, 
 # termination for learning, although the episode goes on.
 SOFT_TERMINATION = "take_soft_termination"
 
-_NUMBERS = frozenset((int, np.float64, np.float32, np.int64, np.int32))
+_NUMBERS = frozenset((int, float, np.float64, np.float32, np.int64, np.int32))
 
 
 def checked_reset(env: Any, seed: Any, where: str, **options: Any) -> tuple[Any, Any]:

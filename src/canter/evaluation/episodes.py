@@ -54,6 +54,10 @@ class PlayedEpisode:
     info: tuple[tuple[str, float], ...] = ()  # What its last step has of `log_info`.
 
 
+Played: TypeAlias = tuple[PlayedEpisode, int]
+"""An episode, and a checksum of all that was observed in it."""
+
+
 class PlayedStep(NamedTuple):
     """One step, as the environment returned it; with several agents, to one of them."""
 
@@ -104,14 +108,14 @@ def play(
     player = (
         _TeamPlayer(env, policy, options, on_step)
         if isinstance(env, Team)
-        else _Player(FirstSlot(env) if isinstance(env, VectorEnv) else env, policy, options, on_step)
+        else Player(FirstSlot(env) if isinstance(env, VectorEnv) else env, policy, options, on_step)
     )
-    played: list[tuple[PlayedEpisode, int]] = []
+    played: list[Played] = []
     left, shortest = total_steps or episodes * limit, 1
     with GlobalGenerators(derive_seed(seed, "players")):  # For a policy that draws from them.
         for number in range(episodes):
             with beside_others("The environment for evaluation") if during_training and not number else nullcontext():
-                start = player.reset(number, derive_seed(seed, "evaluation", number))
+                start = player.reset(number, seed)
             episode, checksum = player.play(number, start, min(limit, left))
             if not (played and episode.capped and left < limit):
                 played.append((episode, checksum))
@@ -127,16 +131,24 @@ def play(
             + "No further ones were played. " * (len(played) < episodes)
             + "If it never ends, give the environment a time limit, as with gymnasium.wrappers.TimeLimit."
         )
+    warn_if_identical(played, isinstance(env, Team))
+    return results
+
+
+def warn_if_identical(played: list[Played], is_team: bool = False) -> None:
     if len(played) > 1 and len(set(played)) == 1:
         warn(
             f"All {len(played)} episodes were identical, step for step, so their spread says nothing. "
             + "If the environment should vary, draw its randomness from self.np_random after super().reset(seed=seed)."
-            + ' In a game without chance, play against "random", or sample the actions.' * isinstance(env, Team)
+            + ' In a game without chance, play against "random", or sample the actions.' * is_team
         )
-    return results
 
 
-class _Player:
+def _episode_seed(seed: int, number: int) -> int:
+    return derive_seed(seed, "evaluation", number)
+
+
+class Player:
     def __init__(
         self, env: Env, policy: Callable[..., Any], options: EnvOptions, on_step: Callable[[PlayedStep], object] | None
     ) -> None:
@@ -145,11 +157,10 @@ class _Player:
         self._seat, self._log_info = Seat(policy, env.observation_space, options), options.log_info
 
     def reset(self, number: int, seed: int) -> Any:
-        with self._generators.seeded(seed):
+        with self._generators.seeded(seed := _episode_seed(seed, number)):
             return checked_reset(self._env, seed, f"Evaluation episode {number}, at step 0")
 
-    def play(self, number: int, start: Any, limit: int) -> tuple[PlayedEpisode, int]:
-        """The episode, and a checksum of all that was observed in it."""
+    def play(self, number: int, start: Any, limit: int) -> Played:
         env, seat, (obs, info) = self._env, self._seat, start
         where = f"Evaluation episode {number}, at step"
         method = mask_method(env, info)
@@ -202,10 +213,10 @@ class _TeamPlayer:
         }
 
     def reset(self, number: int, seed: int) -> Any:
-        with self._generators.seeded(seed):
+        with self._generators.seeded(seed := _episode_seed(seed, number)):
             return self._team.reset(seed, f"Evaluation episode {number}, at step 0")
 
-    def play(self, number: int, reports: AgentSteps, limit: int) -> tuple[PlayedEpisode, int]:
+    def play(self, number: int, reports: AgentSteps, limit: int) -> Played:
         team, seats = self._team, self._seats
         where = f"Evaluation episode {number}, at step"
         for seat in seats.values():

@@ -17,6 +17,7 @@ from canter.envs.options import EnvOptions
 from canter.envs.teams.team import AgentId
 from canter.evaluation.episodes import MAX_EPISODE_STEPS, PlayedEpisode, PlayedStep, Players, play
 from canter.evaluation.seating import check_against_training, check_late_reward, seat
+from canter.policies.steps import counting_afresh
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -121,16 +122,17 @@ def evaluate_on(
     episodes, seed, max_steps = map(whole_number, given, given.values())
     players, unseen = seat(policy, env, seed)
     steps = _StepTable() if table else None
-    played = play(
-        env,
-        players,
-        episodes=episodes,
-        seed=seed,
-        max_steps=max_steps,
-        stop_when_capped=max_steps == MAX_EPISODE_STEPS,  # An episode that long will hardly be the only one.
-        on_step=steps.add if steps else None,
-        options=EnvOptions(drop_keys=unseen),
-    )
+    with counting_afresh():
+        played = play(
+            env,
+            players,
+            episodes=episodes,
+            seed=seed,
+            max_steps=max_steps,
+            stop_when_capped=max_steps == MAX_EPISODE_STEPS,  # An episode that long will hardly be the only one.
+            on_step=steps.add if steps else None,
+            options=EnvOptions(drop_keys=unseen),
+        )
     return Evaluation.of(played, steps.frame() if steps else None)
 
 

@@ -18,6 +18,7 @@ from canter.envs.teams.groups import GroupSpec
 from canter.policies.policy import Policy, policy_of
 from canter.policies.recorded import load_recorded, recorded_fit
 from canter.policies.sharing import PolicyOrigin, with_private_settings
+from canter.policies.steps import CompileMode
 from canter.policies.weights import build_as_in_run, load_learned, set_apart
 from canter.runs.config_file import VALUES_BEFORE_THEY_EXISTED, how_to_give, require_code, restore_settings
 from canter.runs.folder import RunFolder
@@ -35,6 +36,7 @@ def load(
     encoder: str | Code | None = None,
     sample: bool = False,
     seed: int = 0,
+    compile: CompileMode = "auto",
     **code: Any,
 ) -> Policy:
     """The policy in a run's folder or in a policy file: the final one, or the best-evaluated.
@@ -43,6 +45,7 @@ def load(
     policy needs it, as well as any setting of that algorithm that held code or a path. With `sample`, the policy
     draws its actions as in training, with noise from `seed`. A setting that only says how the agent
     acts, such as sunrise's `member`, may be given anew. With several agents, `policy[agent]` is one seat's.
+    The policy compiles itself once it is called often; with `compile="on"` at its first call, and with "off" never.
     """
     file = find_policy_file(path, best)
     shared = PolicyFile.read(file)
@@ -80,7 +83,8 @@ def load(
         for group, each in zip(groups, stored.groups, strict=True)
     ]
     recorded = [recorded_for(shared, number, group.codec.spaces, file) for number, group in enumerate(groups)]
-    return policy_of(groups, agents, recorded, origin=PolicyOrigin.of(stored), sample=sample, seed=seed)
+    origin = PolicyOrigin.of(stored)
+    return policy_of(groups, agents, recorded, origin=origin, sample=sample, seed=seed, compile=compile)
 
 
 def understood_by(parent_class: type[Agent], values: Mapping[str, Any]) -> dict[str, Any]:

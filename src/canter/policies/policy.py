@@ -2,18 +2,17 @@
 
 import copy
 from collections.abc import Hashable, Iterator, KeysView, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from gymnasium import Space
-from torch import Tensor
 
+from canter.accel import Accelerator
 from canter.agents.agent import Agent
-from canter.agents.stateful_policy import Memory, StatefulPolicy
+from canter.agents.stateful_policy import StatefulPolicy
 from canter.core.arrays import Array
 from canter.core.errors import CanterError, EnvError, suggestion
-from canter.core.marks import active_engine
 from canter.core.random import Random
 from canter.core.seeds import derive_seed
 from canter.core.spaces import ActionPart
@@ -26,24 +25,11 @@ from canter.envs.teams.groups import GroupSpec
 from canter.envs.teams.team import AgentId, name_some
 from canter.maths.masks import is_legal
 from canter.nets.layers import evaluating
+from canter.policies.call_arrays import CallArrays
+from canter.policies.frozen import FrozenPolicy
 from canter.policies.sharing import PolicyOrigin
+from canter.policies.steps import CompileMode, PolicySteps, inputs_of
 from canter.state.tracked import own_variables
-
-_Tensors = tuple[dict[str, Tensor], Tensor | None, Memory]
-
-
-class _Inputs(NamedTuple):
-    leaves: dict[str, Array]
-    mask: Array | None
-    memory: Memory
-
-    def on(self, device: torch.device) -> _Tensors:
-        mask = None if self.mask is None else torch.from_numpy(self.mask).to(device)
-        return {name: torch.from_numpy(leaf).to(device) for name, leaf in self.leaves.items()}, mask, self.memory
-
-    @property
-    def arrays(self) -> list[Array]:
-        return [*self.leaves.values()] if self.mask is None else [*self.leaves.values(), self.mask]
 
 
 class Policy:
@@ -62,6 +48,7 @@ class Policy:
         recorded: Mapping[str, Array] | None = None,
         sample: bool = False,
         seed: int = 0,
+        compile: CompileMode = "auto",
     ) -> None:
         self.agent, self.codec, self.sample = agent, codec, sample
         self.recorded = dict(recorded or {})  # A few encoded observations from training, to check exports with.
@@ -71,12 +58,12 @@ class Policy:
         self.fixed: dict[str, int] = {}  # Leaves that never change, such as the identity of a seat.
         self.observed = [field for field in codec.fields if not field.leaf.critic_only]
         self._random = Random(seed, "policy", self._device)
-        self._memory: Memory | None = None  # None until the first call says how many streams there are.
-        self._buffers = _InputBuffers()
+        self._memory: dict[str, Array] | None = None  # None until the first call says how many streams there are.
+        self._steps = PolicySteps(self._pilot, codec, self._device, compile)
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _buffers=_InputBuffers())
+        vars(twin).update(vars(self))
         return twin
 
     @property
@@ -116,7 +103,7 @@ class Policy:
 
     def __call__(self, obs: Any, mask: Any = None, *, sample: bool | None = None) -> Any:
         """The action for one observation: the best known, or with `sample` one drawn as in training."""
-        return self.codec.decode(self._act(self._inputs([obs], [mask]), sample), 0)
+        return self._act((obs,), (mask,), sample)[0]
 
     def batch(self, observations: Any, masks: Any = None, *, sample: bool | None = None) -> Any:
         """Actions for a sequence of observations, or for a dict or tuple of arrays as vector environments give.
@@ -133,7 +120,7 @@ class Policy:
         masks = _split_masks(masks) if isinstance(masks, Mapping) else list(masks)
         if not rows or len(masks) != len(rows):
             raise CanterError(f"A batch needs observations, and a mask for each: got {len(rows)} and {len(masks)}.")
-        actions = list(map(self.codec.action.decoder(self._act(self._inputs(rows, masks), sample)), range(len(rows))))
+        actions = self._act(rows, masks, sample)
         return actions if isinstance(actions[0], dict | tuple) else np.array(actions)
 
     def inspect(self, obs: Any, mask: Any = None) -> dict[str, Any]:
@@ -141,8 +128,10 @@ class Policy:
 
         Values are in the environment's units of reward, and an illegal action's is minus infinity.
         """
+        arrays = self._steps.new_arrays(1, self._takes_masks([mask]))
+        self._write(arrays, [obs], [mask])
         with own_variables(self.agent), evaluating(self.agent):
-            seen = self._pilot.observe(*self._inputs([obs], [mask]).on(self._device))
+            seen = self._pilot.observe(*inputs_of(arrays, self._device))
             found, value = self.agent.inspect(seen), self.agent.value(seen) if self._sees_all else None
         divisor = float(self.agent.reward_scale.divisor)
         if "q" in found:
@@ -153,16 +142,16 @@ class Policy:
     @property
     def memory(self) -> dict[str, Array]:
         """A copy of all that the policy remembers, as arrays [rows, ...]. Assign it back to carry on from there."""
-        return {name: value.cpu().numpy().copy() for name, value in (self._memory or self._initial_memory(1)).items()}
+        return {name: value.copy() for name, value in (self._memory or self._steps.initial_memory(1)).items()}
 
     @memory.setter
     def memory(self, arrays: Mapping[str, Any]) -> None:
         given = {name: as_numbers(value, f"the memory {name!r}") for name, value in arrays.items()}
-        blank = self._initial_memory(max((len(array) for array in given.values() if array.ndim), default=1))
+        blank = self._steps.initial_memory(max((len(array) for array in given.values() if array.ndim), default=1))
         expected, found = ({name: tuple(each[name].shape) for name in each} for each in (blank, given))
         if expected != found:
             raise CanterError(f"This policy's memory has the shapes {expected}, not {found}. Use its own `memory`.")
-        self._memory = {name: like.new_tensor(given[name].copy()) for name, like in blank.items()}
+        self._memory = {name: given[name].astype(like.dtype) for name, like in blank.items()}
 
     def check_fit(self, space: Space[Any]) -> None:
         """Refuses an action space that is not the one that the policy was trained with."""
@@ -182,41 +171,39 @@ class Policy:
             return all(map(_lies_within, own, parts))
         return own == tuple(parts)
 
-    def _act(self, inputs: _Inputs, sample: bool | None) -> dict[str, Array]:
-        greedy = not (self.sample if sample is None else sample)
-        is_compiled = active_engine.get() is not None and self._device.type == "cpu"
-        tensors = self._buffers.fill(inputs) if is_compiled else inputs.on(self._device)
-        with own_variables(self.agent):
-            parts, self._memory = self._pilot.step(*tensors, self._random, greedy)
-        return {name: part.numpy(force=True) for name, part in parts.items()}
+    def _act(self, rows: Sequence[Any], masks: Sequence[Any], sample: bool | None) -> list[Any]:
+        has_mask, greedy = self._takes_masks(masks), not (self.sample if sample is None else sample)
+        arrays, run, turn = self._steps.choose((len(rows), has_mask, greedy))
+        with turn:
+            self._write(arrays, rows, masks)
+            with own_variables(self.agent):
+                run(self._random)
+            self._memory = {name: each.copy() for name, each in arrays.next_memory.items()}
+            return list(map(arrays.decode, range(len(rows))))
 
-    def _inputs(self, rows: Sequence[Any], masks: Sequence[Any]) -> _Inputs:
-        leaves = {
-            field.leaf.name: np.array([field.convert(field.pick(obs)) for obs in rows]) for field in self.observed
-        }
-        leaves |= {name: np.full(len(rows), value, np.int64) for name, value in self.fixed.items()}
-        mask = np.array(list(map(self._encode_mask, rows, masks))) if self.masked else None
-        if not self.masked and any(each is not None for each in masks):
-            mask = np.array([self.codec.encode_mask(each) for each in masks])
-        memory = self._memory or self._initial_memory(len(rows))
-        for value in memory.values():
-            if len(value) != len(rows):
+    def _takes_masks(self, masks: Sequence[Any]) -> bool:
+        return self.codec.masked or any(each is not None for each in masks)
+
+    def _write(self, arrays: CallArrays, rows: Sequence[Any], masks: Sequence[Any]) -> None:
+        arrays.write(self.observed, rows, masks)
+        for name, value in self.fixed.items():
+            arrays.leaves[name].fill(value)
+        if arrays.memory:
+            memory = self._memory or self._steps.initial_memory(len(rows))
+            if (streams := len(next(iter(memory.values())))) != len(rows):
                 raise CanterError(
-                    f"The policy remembers {len(value)} streams, and was given {len(rows)}. Call reset() first."
+                    f"The policy remembers {streams} streams, and was given {len(rows)}. Call reset() first."
                 )
-        return _Inputs(leaves, mask, memory)
+            arrays.remember(memory)
 
-    def _initial_memory(self, rows: int) -> Memory:
-        return {name: zeros.to(self._device) for name, zeros in self._pilot.initial_memory(rows).items()}
 
-    def _encode_mask(self, obs: Any, mask: Any) -> Array:
-        mask = self.codec.mask_in(obs) if mask is None else mask
-        if mask is None or (isinstance(mask, Mapping) and not mask):
-            raise EnvError(
-                "This policy was trained with action masks, and never learned to avoid illegal actions by itself. "
-                'Pass one with each observation, as in policy(obs, mask=info["action_mask"]).'
-            )
-        return self.codec.encode_mask(mask)
+def freeze(policy: Policy, accelerator: Accelerator) -> FrozenPolicy | None:
+    """Its greedy choice with the present weights. None unless that is all compiled, and draws and changes nothing."""
+    bound = policy._steps.bound((1, policy.masked, True))
+    addresses = [array.ctypes.data for array in bound.in_engine.arrays.in_order()]
+    with bound.in_engine.turn, own_variables(policy.agent):
+        call = accelerator.detach(bound.step, bound.relay, may_write=addresses)
+    return call and FrozenPolicy(policy.codec, call, addresses, policy._steps.initial_memory(1))
 
 
 def _lies_within(inner: ActionPart, outer: ActionPart) -> bool:
@@ -309,10 +296,10 @@ class TeamPolicy(Policy):
             raise AttributeError(f"The policy has no attribute {name!r}.")
         raise self._choose_a_seat()
 
-    def _inputs(self, rows: Sequence[Any], masks: Sequence[Any]) -> _Inputs:
+    def _write(self, arrays: CallArrays, rows: Sequence[Any], masks: Sequence[Any]) -> None:
         if not self.interchangeable:
             raise self._choose_a_seat()
-        return super()._inputs(rows, masks)
+        super()._write(arrays, rows, masks)
 
     def _choose_a_seat(self) -> SeatError:
         return SeatError(
@@ -329,39 +316,16 @@ def policy_of(
     origin: PolicyOrigin = Policy.origin,
     sample: bool = False,
     seed: int = 0,
+    compile: CompileMode = "auto",
 ) -> Policy:
     """From an agent, and perhaps some recorded observations, for each group."""
     shared = [
-        (group, Policy(agent, group.codec, recorded=seen, sample=sample, seed=seed))
+        (group, Policy(agent, group.codec, recorded=seen, sample=sample, seed=seed, compile=compile))
         for group, agent, seen in zip(groups, agents, recorded or [{}] * len(groups), strict=True)
     ]
     for _, policy in shared:
         policy.origin = origin
     return TeamPolicy(shared, seed) if groups[0].agents else shared[0][1]
-
-
-class _InputBuffers:
-    """Copies each call's values into the tensors of the last call: compiled code is quickest with the same objects."""
-
-    def __init__(self) -> None:
-        self._arrays: list[Array] = []
-        self._tensors: _Tensors = {}, None, {}
-
-    def __reduce__(self) -> tuple[type["_InputBuffers"], tuple[()]]:
-        """A copy starts empty, since copies of the arrays and of the tensors would no longer share memory."""
-        return _InputBuffers, ()
-
-    def fill(self, inputs: _Inputs) -> _Tensors:
-        arrays = inputs.arrays
-        if len(arrays) != len(self._arrays) or len(arrays[0]) != len(self._arrays[0]):
-            memory = {name: value.clone() for name, value in inputs.memory.items()}
-            self._arrays, self._tensors = arrays, inputs._replace(memory=memory).on(torch.device("cpu"))
-            return self._tensors
-        for held, array in zip(self._arrays, arrays, strict=True):
-            held[...] = array
-        for name, tensor in self._tensors[2].items():
-            tensor.copy_(inputs.memory[name])
-        return self._tensors
 
 
 def _table_as_rows(table: Any) -> Any:

@@ -131,9 +131,8 @@ class Job:
     def _policy(self, config: Config) -> Policy:
         own_code = config.split().code.keys() & settings_of(config.agent_class.Settings).keys()
         code = {name: getattr(config.agent, name) for name in own_code}
-        return load(
-            self.folder, best=self.scoring.best, sample=self.scoring.sampled, algorithm=config.agent_class, **code
-        )
+        best, sample, mode = self.scoring.best, self.scoring.sampled, config.run.compile
+        return load(self.folder, best=best, sample=sample, compile=mode, algorithm=config.agent_class, **code)
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,7 @@ class Checkpointer:
     def save(self) -> None:
         """Saves the run and, unless it is about to be wrapped up, its policy: a final policy marks a finished run."""
         parts, clock = self._parts, self._parts.clock
+        parts.evaluations.catch_up()  # Their weights are in no checkpoint.
         clock.done_at["checkpoint"] = clock.step
         state = parts.state_dict() | {"logs": self._logs.state_dict()}
         self.refuse_broken_weights()
@@ -143,23 +144,30 @@ class Checkpointer:
             self.save()
             raise
 
-    def save_policy(self, *, best: bool = False, kept: bool = False) -> None:
-        parts, folder, step = self._parts, self._folder, self._parts.clock.step
+    def save_policy(self, *, kept: bool = False) -> None:
+        policy, folder = self.current_policy(), self._folder
+        if not kept:
+            save_recorded(folder, [recent_observations(group.agent, group.storage) for group in self._parts.groups])
+        self.policies.write(policy, folder.kept_policy_path(policy.step) if kept else folder.policy_path)
+
+    def save_best(self, policy: PolicyFile) -> None:
+        self.policies.write(policy, self._folder.best_policy_path)
+
+    def current_policy(self) -> PolicyFile:
+        """With a copy of the weights."""
+        parts = self._parts
         self.refuse_broken_weights()
         groups = [
             StoredGroup(
                 spaces=group.spec.codec.to_json(),
-                weights=learned_weights(group.agent),
+                weights={name: array.copy() for name, array in learned_weights(group.agent).items()},
                 name=group.spec.name,
                 agents=group.spec.agents,
                 identity=group.spec.identity,
             )
             for group in parts.groups
         ]
-        if not (best or kept):
-            save_recorded(folder, [recent_observations(group.agent, group.storage) for group in parts.groups])
-        path = folder.best_policy_path if best else folder.kept_policy_path(step) if kept else folder.policy_path
-        self.policies.write(replace(self._described, layers=layers_of(parts.config)).holding(groups, step), path)
+        return replace(self._described, layers=layers_of(parts.config)).holding(groups, parts.clock.step)
 
     def refuse_broken_weights(self) -> None:
         """A gradient can be NaN while its loss is still finite, and must not replace a good checkpoint."""

@@ -2,16 +2,20 @@
 
 import copy
 import functools
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from gymnasium import Space
+from gymnasium import Env, Space
 
+from canter.accel import Accelerator
 from canter.core.console import StopRequest
 from canter.core.errors import EnvError
+from canter.core.ranks import launched_ranks
 from canter.core.seeds import derive_seed
 from canter.envs.codec.codec import Codec
+from canter.envs.codec.observations import MASK_KEY
 from canter.envs.codec.spaces import name_paths, walk
 from canter.envs.factory import AnyEnv, EnvFactory, opened, spaces_of
 from canter.envs.late_reward import with_late_reward
@@ -22,13 +26,18 @@ from canter.evaluation.episodes import PlayedStep, Players, play, random_policy
 from canter.evaluation.evaluate import Evaluation
 from canter.evaluation.seating import seat
 from canter.evaluation.self_play import TELLING_EPISODES, is_contest, over_seats, play_each_seat
-from canter.policies.policy import Policy
+from canter.evaluation.worker import EpisodeSet, EvaluationWorker, SharedEvaluation
+from canter.policies.policy import Policy, freeze
 from canter.runs.config import Config
 from canter.runs.log_tables import Columns, agent_returns
 from canter.runs.settings import RunSettings
 from canter.training.examples.teacher import open_teacher
+from canter.workers.process import usable_cores
 
 _LEAST_CAP = 10_000
+# Both count each episode at its time limit.
+_LEAST_STEPS_FOR_A_WORKER = 20_000  # In all of a run's evaluations.
+_MOST_STEPS_BEHIND = 30_000  # A checkpoint, and so Ctrl-C, may have to play them first.
 
 
 class Evaluator:
@@ -108,7 +117,10 @@ class Evaluator:
 
 
 class Evaluations:
-    """A run's evaluator, if it has one, and the best and the latest that it has found."""
+    """A run's evaluator, if it has one, and the best and the latest that it has found.
+
+    An evaluation may be played while training goes on. What is logged meanwhile waits behind it, to keep its place.
+    """
 
     def __init__(self, config: Config, policy: Policy, codec: Codec, index: int, request: StopRequest) -> None:
         """`index` is that of the copy of the environment to make."""
@@ -117,12 +129,57 @@ class Evaluations:
         self.close = self._resources.close
         self.latest: Evaluation | None = None  # If this process made one.
         self.best_return: float | None = None
+        self._worker: EvaluationWorker | None = None
+        self._waiting: deque[tuple[SharedEvaluation | None, Callable[[], None]]] = deque()
         factory = config.eval_source if config.run.eval_period else None
         self.evaluator = None if factory is None else self._open(factory)
+
+    def begin(self, longest_episode: int, accelerator: object, may_lag: bool) -> Evaluation | SharedEvaluation:
+        """Of the present weights. Only with `may_lag` can it be unfinished."""
+        assert self.evaluator is not None
+        worker, is_compiled = self._worker, isinstance(accelerator, Accelerator)
+        if not (worker and is_compiled and (policy := freeze(self._policy, accelerator))):
+            self.catch_up()
+            return self.evaluator.score(longest_episode)
+        begun, room = worker.add(policy), _MOST_STEPS_BEHIND // (worker.episodes.count * worker.episodes.time_limit)
+        if may_lag and room:
+            self.catch_up(but_for=room - 1)
+            return begun
+        worker.finish([*self._unfinished(), begun], self._request.give_way)
+        self.catch_up()
+        return Evaluation.of(worker.result(begun))
+
+    def when_played(self, begun: Evaluation | SharedEvaluation, report: Callable[[Evaluation], None]) -> None:
+        if isinstance(begun, Evaluation):
+            report(begun)
+        elif worker := self._worker:
+            self._waiting.append((begun, lambda: report(Evaluation.of(worker.result(begun)))))
+            self._report()
+
+    def in_turn(self, write: Callable[[], None]) -> None:
+        """Calls it now, or once the evaluations that have begun are reported."""
+        self._waiting.append((None, write))
+        self._report()
+
+    def catch_up(self, but_for: int = 0) -> None:
+        """Finishes and reports the evaluations that have begun, but for this many of the newest."""
+        if self._worker and len(unfinished := self._unfinished()) > but_for:
+            self._worker.finish(unfinished[: len(unfinished) - but_for])
+        self._report()
+
+    def _unfinished(self) -> list[SharedEvaluation]:
+        return [begun for begun, _ in self._waiting if begun]
+
+    def _report(self) -> None:
+        if self._worker and self._unfinished():
+            self._worker.poll()
+        while self._waiting and not ((begun := self._waiting[0][0]) and begun.missing):
+            self._waiting.popleft()[1]()
 
     def follow_task(self, factory: EnvFactory, begins: bool) -> None:
         """Without an `eval_env`, a curriculum is judged on its current task, where earlier scores mean nothing."""
         if self.evaluator is not None and self._run.eval_env is None:
+            self.catch_up()
             self.close()
             self.evaluator = self._open(factory)
             if begins:
@@ -134,8 +191,28 @@ class Evaluations:
             env = resources.enter_context(opened(factory, index=self._index, seed=run.seed, options=run.env_options))
             env = with_late_reward(env, run.late_reward, self._codec, run.info_keys)
             evaluator = Evaluator(env, copy.copy(self._policy), run, self._request)
+            self._worker = self._worker_for(evaluator, factory)
+            if self._worker:
+                resources.callback(self._worker.close)
             self._resources.push(resources.pop_all())
         return evaluator
+
+    def _worker_for(self, evaluator: Evaluator, factory: EnvFactory) -> EvaluationWorker | None:
+        """Only for short episodes that are known to be the same in another copy, and in any order."""
+        run, env, policy = self._run, evaluator.env, self._policy
+        if run.threads or launched_ranks() > 1 or usable_cores() < 2:  # The runs of a study are given `threads`.
+            return None
+        if not (factory.is_stock and isinstance(env, Env)) or env.render_mode or run.late_reward or run.eval_max_steps:
+            return None
+        time_limit = getattr(env.spec, "max_episode_steps", None) or 0
+        if run.steps // run.eval_period * run.eval_episodes * time_limit < _LEAST_STEPS_FOR_A_WORKER:
+            return None
+        if any(leaf.kind == "image" for leaf in self._codec.spaces.leaves):
+            return None
+        if not (policy.masked or policy.ignores_masks) and MASK_KEY in env.reset(seed=0)[1]:
+            return None  # The policy would be given masks that it was not trained with.
+        episodes = EpisodeSet(run.eval_episodes, evaluator.seed, time_limit, run.env_options)
+        return EvaluationWorker(episodes, env, factory, self._index, run.seed)
 
 
 def _check_observations(space: Space[Any], policy: Policy) -> None:

@@ -1,13 +1,16 @@
 """All that a run does besides collecting and learning: logs, evaluations, checkpoints and callbacks."""
 
+import functools
 import math
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from canter.core.records import Episode
+from canter.evaluation.evaluate import Evaluation
 from canter.explaining.diagnostics import is_due
 from canter.runs.logs import RunLog, TextLog
+from canter.runs.policy_file import PolicyFile
 from canter.training.callbacks import Training
 from canter.training.checkpointer import Checkpointer, RunParts
 from canter.training.progress import Progress
@@ -116,9 +119,12 @@ class Recorder:
             self.write_row(row | means)
 
     def write_row(self, values: dict[str, Any]) -> None:
-        self.logs.metrics(self._clock.step, values)
+        self.parts.evaluations.in_turn(functools.partial(self._write_row, self._clock.step, values))
+
+    def _write_row(self, step: int, values: dict[str, Any]) -> None:
+        self.logs.metrics(step, values)
         for hook in self._callbacks.on_metrics:
-            hook(self.training, {"step": self._clock.step} | {name: float(value) for name, value in values.items()})
+            hook(self.training, {"step": step} | {name: float(value) for name, value in values.items()})
 
     def write_histograms(self) -> None:
         self.training.log_histogram("recent_returns", list(self._means.recent_returns))
@@ -133,18 +139,27 @@ class Recorder:
         evaluations, clock = self.parts.evaluations, self._clock
         assert evaluations.evaluator is not None
         evaluations.evaluator.choose_opponent(self.logs.read_episodes)
+        # Training goes on meanwhile only if nothing could act on the score.
+        may_lag = counts and clock.running and self._settings.stop_at_return is None and not self._callbacks.named
         with self.checkpointer.saving_if_scoring_fails():
-            evaluations.latest = evaluation = evaluations.evaluator.score(self._means.longest_episode)
+            begun = evaluations.begin(self._means.longest_episode, self.parts.engine.accelerator, may_lag)
+        policy, taught = self.checkpointer.current_policy(), evaluations.evaluator.score_teacher()
         clock.done_at["evaluate"] = clock.step
-        self._text_log.write(f"Evaluated at step {clock.step:,}: {evaluation}")
+        evaluations.when_played(begun, functools.partial(self._report_evaluation, policy, taught, counts))
+
+    def _report_evaluation(
+        self, policy: PolicyFile, taught: Evaluation | None, counts: bool, evaluation: Evaluation
+    ) -> None:
+        evaluations, step = self.parts.evaluations, policy.step
+        evaluations.latest = evaluation
+        self._text_log.write(f"Evaluated at step {step:,}: {evaluation}")
         row = {f"eval_{name}": mean for name, mean in evaluation.measures().items()}
-        taught = evaluations.evaluator.score_teacher()
-        self.write_row(row | ({"teacher_return": taught.mean} if taught else {}))
+        self._write_row(step, row | ({"teacher_return": taught.mean} if taught else {}))
         if counts:
-            clock.note_score(clock.step, evaluation.mean)
+            self._clock.note_score(step, evaluation.mean)
         # A tie goes to the later policy, which has had more training.
         if evaluations.best_return is None or (counts and evaluation.mean >= evaluations.best_return):
             evaluations.best_return = evaluation.mean
-            self.checkpointer.save_policy(best=True)
+            self.checkpointer.save_best(policy)
         for hook in self._callbacks.on_evaluation:
             hook(self.training, evaluation)

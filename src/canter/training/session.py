@@ -6,7 +6,7 @@ import shlex
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -317,6 +317,8 @@ class Session:
         self._say_how_to_continue()
 
     def note_failure(self) -> None:
+        with suppress(Exception):  # It may be an evaluation that failed.
+            self.parts.evaluations.catch_up()
         self.text_log.write(f"Failed at step {self.clock.step:,}.\n{traceback.format_exc()}")
 
     def _say_how_to_continue(self) -> None:

@@ -17,6 +17,8 @@ from canter.accel.graph import NotCompilableError
 from canter.accel.nesting import Nest
 from canter.accel.trace.tracer import Tracer
 from canter.core.errors import missing_extra
+from canter.core.marks import active_engine
+from canter.core.native import NativeCall
 from canter.core.random import Random
 from canter.core.records import Lent, borrowed
 
@@ -70,6 +72,22 @@ class Accelerator(BaseAccelerator["_CompiledMethod", Compiled]):
                 return program.run()
         method.last_args, method.last_program, method.checked_under = given, None, None
         return self._run(method, args, kwargs)
+
+    def detach(self, marked: Any, *args: Any, may_write: Collection[int]) -> NativeCall | None:
+        """A call of a module's marked method, not made now, that needs neither the module nor PyTorch any more.
+
+        It leaves its results at the addresses in `may_write`. None if the call does anything else, or is eager.
+        """
+        method = self._method(marked.__wrapped__, marked.__self__)
+        method.last_args, method.last_program = (), None
+        token = active_engine.set(None)
+        with contextlib.suppress(Exception), contextlib.ExitStack() as stack:  # An ordinary call says what is wrong.
+            stack.callback(active_engine.reset, token)
+            if not method.is_eager:
+                method.prepare(Nest.of_call(args, {}))
+        program: Program | None = method.last_program
+        method.last_program = None
+        return program and program.detach(may_write)
 
     def _new_method(self, function: Callable[..., Any], module: Any) -> "_CompiledMethod":
         return _CompiledMethod(self, function, module)

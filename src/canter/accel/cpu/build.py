@@ -82,6 +82,7 @@ class Library:
     def __init__(self, compiler: tuple[str, ...]) -> None:
         self._compiler = compiler
         self.addresses: dict[str, int] = {}  # By source.
+        self.binaries: dict[int, tuple[bytes, str]] = {}  # By address: the library's file, and the function's name.
 
     @contextlib.contextmanager
     def building(self, kernels: Iterable[Kernel]) -> Iterator[None]:
@@ -125,10 +126,11 @@ class Library:
             output, _ = process.communicate()
         if process.returncode:
             raise NotCompilableError(f"the C compiler `{shlex.join(self._compiler)}` failed: {output.strip()[:500]}")
-        library = ctypes.CDLL(str(path))
+        library, binary = ctypes.CDLL(str(path)), path.read_bytes()
         self.run, self.unchanged = library.run, ctypes.PyDLL(str(path)).unchanged
         for source, name in unit.names.items():
             self.addresses[source] = ctypes.cast(library[name], ctypes.c_void_p).value or 0
+            self.binaries[self.addresses[source]] = binary, name
 
 
 def _header(name: str) -> str:

@@ -17,6 +17,7 @@ from canter.accel.graph import Buffer, Graph, Node, NotCompilableError, View
 from canter.accel.lower.emit import Kernel, emit_in_pieces
 from canter.accel.lower.loops import THREADS, TorchCall
 from canter.accel.lower.lowering import Lowered
+from canter.core.native import NativeCall
 
 _BAD_INDEX = 1  # As in `prelude.h`.
 _THREADS_BASE, _ARENA_BASE, _FIRST_INPUT_BASE = range(3)
@@ -85,6 +86,18 @@ class Machine:
                 call()
 
         return calls[0] if len(calls) == 1 else run_all
+
+    def detach(self) -> NativeCall | None:
+        """The whole plan, with a copy of all that it reads. None if some of it is left to PyTorch."""
+        kernels = [action for action in self._plan.actions if isinstance(action, Kernel)]
+        if len(kernels) < len(self._plan.actions):
+            return None
+        words, binaries = self._schedule(kernels, self._locate), self._plan.library.binaries
+        self._threads.value = torch.get_num_threads()
+        sizes = {_THREADS_BASE: ctypes.sizeof(self._threads), _ARENA_BASE: len(self._arena)}
+        sizes |= {base: buffer.size * buffer.dtype.itemsize for buffer, base in self._base_of.items()}
+        memory = [(start or 0, ctypes.string_at(start, sizes[base])) for base, start in enumerate(self._bases)]
+        return NativeCall(words, {word: binaries[word] for word in words if word in binaries}, memory)
 
     def _schedule(self, kernels: Sequence[Kernel], locate: Callable[[Buffer, int], tuple[int, int]]) -> list[int]:
         """See `run_schedule` in `prelude.h`."""

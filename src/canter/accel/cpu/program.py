@@ -18,6 +18,7 @@ from canter.accel.lower.loops import Product
 from canter.accel.lower.lowering import lower
 from canter.accel.nesting import Nest, assembler
 from canter.accel.trace.tracer import TracedCall, Tracer
+from canter.core.native import NativeCall
 
 PLANS_KEPT = 64
 
@@ -123,6 +124,11 @@ class Program:
         if reuse_metrics and self._metrics is not None:
             return self._assemble(self._metrics)
         return self._assemble(self._outputs and [copy() for copy in self._outputs])
+
+    def detach(self, may_write: Collection[int]) -> NativeCall | None:
+        """None if it draws noise, or writes to state at other addresses than these."""
+        is_pure = not self._noise and all(self._state[buffer].start in may_write for buffer in self._written)
+        return self._machine.detach() if is_pure else None
 
 
 def _copier(tensor: Tensor) -> Callable[[], Tensor]:

@@ -1,0 +1,135 @@
+"""Plays a run's evaluations in a worker while training goes on. It does not import PyTorch, so the worker starts quickly.
+
+Nobody waits for the worker. Whoever needs an evaluation plays the episodes that are missing, from the last to the first.
+An episode is the same wherever it is played, so a worker that is slow, or dies, changes nothing but the time.
+"""
+
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from canter.envs.contract import Env
+from canter.envs.factory import EnvFactory
+from canter.envs.options import EnvOptions
+from canter.evaluation.episodes import Played, PlayedEpisode, Player, warn_if_identical
+from canter.policies.frozen import FrozenPolicy
+from canter.workers.pickling import dumps
+from canter.workers.process import Worker, WorkerSetup
+from canter.workers.service import Message, Service
+
+
+@dataclass(frozen=True)
+class EpisodeSet:
+    """The episodes of every evaluation. The environment must keep nothing from one for the next."""
+
+    count: int
+    seed: int
+    time_limit: int
+    options: EnvOptions
+
+    def player(self, env: Env, policy: FrozenPolicy) -> Callable[[int], Played]:
+        player = Player(env, policy, self.options, None)
+        return lambda number: player.play(number, player.reset(number, self.seed), self.time_limit)
+
+
+class SharedEvaluation:
+    def __init__(self, policy: FrozenPolicy, count: int) -> None:
+        self.policy, self._count = policy, count
+        self.played: dict[int, Played] = {}  # By the episode's number.
+
+    @property
+    def missing(self) -> list[int]:
+        return [number for number in range(self._count) if number not in self.played]
+
+
+class EvaluationWorker:
+    """It is started when the first evaluation is added."""
+
+    def __init__(self, episodes: EpisodeSet, env: Env, factory: EnvFactory, index: int, build_seed: int) -> None:
+        """`env` is this process's copy, and the rest say how to make the worker's."""
+        self.episodes, self._env, self._recipe = episodes, env, (factory, index, build_seed)
+        self._unfinished: list[SharedEvaluation] = []
+        self._worker: Worker | None = None
+        self._is_started = self._is_busy = False
+        self._given: SharedEvaluation | None = None  # The one that the worker is playing.
+
+    def add(self, policy: FrozenPolicy) -> SharedEvaluation:
+        if not self._is_started:
+            self._start()
+        self._unfinished.append(evaluation := SharedEvaluation(policy, self.episodes.count))
+        return evaluation
+
+    def poll(self, leave_half: bool = False) -> None:
+        """Takes what the worker has played, and gives it more."""
+        if self._is_busy:
+            self._receive()
+        self._unfinished = [each for each in self._unfinished if each.missing]
+        if self._worker and self._unfinished and not self._is_busy:
+            self._given = oldest = self._unfinished[0]
+            share = sum(len(each.missing) for each in self._unfinished) // 2 if leave_half else None
+            if numbers := oldest.missing[:share]:
+                self._send(("play", oldest.policy, numbers))
+
+    def finish(self, evaluations: Sequence[SharedEvaluation], give_way: Callable[[], None] = lambda: None) -> None:
+        self.poll(leave_half=True)
+        for evaluation in reversed(evaluations):
+            play = evaluation.missing and self.episodes.player(self._env, evaluation.policy)
+            while play and (missing := evaluation.missing):
+                give_way()
+                evaluation.played[missing[-1]] = play(missing[-1])
+                self.poll(leave_half=True)
+
+    def result(self, evaluation: SharedEvaluation) -> list[PlayedEpisode]:
+        warn_if_identical(played := [evaluation.played[number] for number in range(self.episodes.count)])
+        return [episode for episode, _ in played]
+
+    def close(self) -> None:
+        worker, self._worker, self._is_busy = self._worker, None, False
+        if worker:
+            worker.kill()  # It holds nothing that needs tidying.
+            worker.connection.close()
+
+    def _start(self) -> None:
+        self._is_started = True
+        try:
+            recipe = dumps(self._recipe)
+            self._worker = Worker(_PlayingService(self.episodes), WorkerSetup())
+        except (OSError, TypeError, pickle.PicklingError):
+            return
+        self._send(("open", recipe))
+
+    def _send(self, call: Message) -> None:
+        assert self._worker
+        self._worker.send(call)
+        self._is_busy = True
+
+    def _receive(self) -> None:
+        assert self._worker
+        try:
+            if not self._worker.connection.poll():
+                return
+            succeeded, played = self._worker.connection.recv()
+        except (EOFError, OSError):
+            succeeded = False
+        self._is_busy = False
+        if not succeeded:
+            self.close()  # If an episode is at fault, it raises again when it is played here.
+        elif self._given:
+            self._given.played |= played
+
+
+class _PlayingService(Service):
+    def __init__(self, episodes: EpisodeSet) -> None:
+        self._episodes = episodes
+
+    def open(self, recipe: bytes) -> None:
+        warnings.simplefilter("ignore")  # The run's own copy has given them.
+        factory, index, seed = pickle.loads(recipe)
+        self._env = factory.make(index, seed=seed)
+        if hasattr(os, "nice"):
+            os.nice(19)  # Training, and the workers that step its environments, come first.
+
+    def play(self, policy: FrozenPolicy, numbers: list[int]) -> dict[int, Played]:
+        return dict(zip(numbers, map(self._episodes.player(self._env, policy), numbers), strict=True))
