@@ -44,7 +44,7 @@ def lap(call):
 def policy_calls():
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        canter.train("ppo", "CartPole-v1", out=folder, steps=512, hidden=(64, 64), eval_every_steps=0, progress=False)
+        canter.train("ppo", "CartPole-v1", out=folder, steps=1024, hidden=(64, 64), eval_every_steps=0, progress=False)
         policy, eager, at_once = (canter.load(folder, compile=mode) for mode in ("auto", "off", "on"))
     obs = np.zeros(4, np.float32)
     began = time.perf_counter()

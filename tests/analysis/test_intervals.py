@@ -1,8 +1,10 @@
 import math
 
+import numpy as np
 import pytest
+from scipy.special import stdtrit
 
-from canter.analysis.intervals import mean_interval
+from canter.analysis.intervals import mean_interval, t_factor
 from canter.core.errors import SettingError
 
 
@@ -10,6 +12,12 @@ from canter.core.errors import SettingError
 def test_against_a_worked_example(level, t):
     margin = t * math.sqrt(7 / 3)  # The mean is 3, and the variance (4 + 1 + 9) / 2.
     assert mean_interval([1, 2, 6], level) == pytest.approx((3 - margin, 3 + margin), abs=1e-3)
+
+
+@pytest.mark.parametrize("level", [0.1, 0.95, 0.99999])
+def test_the_factor_is_scipys(level):
+    degrees = [[1, 1.3, 2, 9, 9], [99.5, 1e4, 0, -1, math.nan]]
+    np.testing.assert_allclose(t_factor(degrees, level), stdtrit(degrees, (1 + level) / 2), rtol=1e-6)
 
 
 def test_equal_values_have_no_spread():

@@ -1,11 +1,14 @@
 """Confidence intervals of means, by Student's t."""
 
+import functools
 import math
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from canter.core.errors import SettingError
+
+_MOST_ITERATIONS = 60
 
 
 def mean_interval(values: ArrayLike, level: float = 0.95) -> tuple[float, float]:
@@ -36,11 +39,34 @@ def welch_terms(first: ArrayLike, second: ArrayLike) -> tuple[float, float, floa
 
 def t_factor(degrees: ArrayLike, level: float = 0.95) -> np.ndarray:
     """How many standard errors an interval reaches to each side."""
-    from scipy.special import stdtrit  # Imports much faster than scipy.stats.
-
     if not 0 < level < 1:
         raise SettingError(f"level={level} is not a share: choose 0 < level < 1, such as 0.95.")
-    return np.asarray(stdtrit(np.asarray(degrees, dtype=np.float64), (1 + level) / 2))
+    given = np.asarray(degrees, dtype=np.float64)
+    distinct, places = np.unique(given, return_inverse=True)
+    return np.array([_t_factor(each, level) if each > 0 else math.nan for each in distinct])[places].reshape(
+        given.shape
+    )
+
+
+def _t_factor(degrees: float, level: float) -> float:
+    """Importing SciPy for it would take a twentieth of a short run.
+
+    With t = sqrt(degrees) sinh(u), the density is a multiple of cosh(u) ** -degrees. Its integral is concave, so
+    Newton's method climbs to the level from below.
+    """
+    area = level * math.sqrt(math.pi) / 2 * math.exp(math.lgamma(degrees / 2) - math.lgamma((degrees + 1) / 2))
+    (nodes, weights), u = _quadrature(), 0.0
+    for _ in range(_MOST_ITERATIONS):
+        step = (area - u / 2 * weights @ np.cosh(u / 2 * (nodes + 1)) ** -degrees) * math.cosh(u) ** degrees
+        u += step
+        if step < 1e-13 * u:
+            break
+    return math.sqrt(degrees) * math.sinh(u)
+
+
+@functools.cache
+def _quadrature() -> tuple[np.ndarray, np.ndarray]:
+    return np.polynomial.legendre.leggauss(48)
 
 
 def _around(estimate: float, standard_error: float, degrees: float, level: float) -> tuple[float, float]:

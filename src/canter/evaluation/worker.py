@@ -1,6 +1,6 @@
-"""Plays a run's evaluations in a worker while training goes on. It does not import PyTorch, so the worker starts quickly.
+"""Plays a run's evaluations in a worker while training goes on. Without PyTorch, the worker starts quickly.
 
-Nobody waits for the worker. Whoever needs an evaluation plays the episodes that are missing, from the last to the first.
+Nobody waits for the worker. Whoever needs an evaluation plays the missing episodes, from the last to the first.
 An episode is the same wherever it is played, so a worker that is slow, or dies, changes nothing but the time.
 """
 
@@ -75,8 +75,8 @@ class EvaluationWorker:
     def finish(self, evaluations: Sequence[SharedEvaluation], give_way: Callable[[], None] = lambda: None) -> None:
         self.poll(leave_half=True)
         for evaluation in reversed(evaluations):
-            play = evaluation.missing and self.episodes.player(self._env, evaluation.policy)
-            while play and (missing := evaluation.missing):
+            play = self.episodes.player(self._env, evaluation.policy)
+            while missing := evaluation.missing:
                 give_way()
                 evaluation.played[missing[-1]] = play(missing[-1])
                 self.poll(leave_half=True)

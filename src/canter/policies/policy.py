@@ -203,7 +203,7 @@ def freeze(policy: Policy, accelerator: Accelerator) -> FrozenPolicy | None:
     addresses = [array.ctypes.data for array in bound.in_engine.arrays.in_order()]
     with bound.in_engine.turn, own_variables(policy.agent):
         call = accelerator.detach(bound.step, bound.relay, may_write=addresses)
-    return call and FrozenPolicy(policy.codec, call, addresses, policy._steps.initial_memory(1))
+    return None if call is None else FrozenPolicy(policy.codec, call, addresses, policy._steps.initial_memory(1))
 
 
 def _lies_within(inner: ActionPart, outer: ActionPart) -> bool:

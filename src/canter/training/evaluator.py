@@ -137,15 +137,15 @@ class Evaluations:
     def begin(self, longest_episode: int, accelerator: object, may_lag: bool) -> Evaluation | SharedEvaluation:
         """Of the present weights. Only with `may_lag` can it be unfinished."""
         assert self.evaluator is not None
-        worker, is_compiled = self._worker, isinstance(accelerator, Accelerator)
-        if not (worker and is_compiled and (policy := freeze(self._policy, accelerator))):
+        worker = self._worker
+        if not (worker and isinstance(accelerator, Accelerator) and (policy := freeze(self._policy, accelerator))):
             self.catch_up()
             return self.evaluator.score(longest_episode)
         begun, room = worker.add(policy), _MOST_STEPS_BEHIND // (worker.episodes.count * worker.episodes.time_limit)
         if may_lag and room:
             self.catch_up(but_for=room - 1)
             return begun
-        worker.finish([*self._unfinished(), begun], self._request.give_way)
+        worker.finish([*self._unreported(), begun], self._request.give_way)
         self.catch_up()
         return Evaluation.of(worker.result(begun))
 
@@ -163,15 +163,15 @@ class Evaluations:
 
     def catch_up(self, but_for: int = 0) -> None:
         """Finishes and reports the evaluations that have begun, but for this many of the newest."""
-        if self._worker and len(unfinished := self._unfinished()) > but_for:
-            self._worker.finish(unfinished[: len(unfinished) - but_for])
+        if self._worker and len(begun := self._unreported()) > but_for:
+            self._worker.finish(begun[: len(begun) - but_for])
         self._report()
 
-    def _unfinished(self) -> list[SharedEvaluation]:
+    def _unreported(self) -> list[SharedEvaluation]:
         return [begun for begun, _ in self._waiting if begun]
 
     def _report(self) -> None:
-        if self._worker and self._unfinished():
+        if self._worker and self._unreported():
             self._worker.poll()
         while self._waiting and not ((begun := self._waiting[0][0]) and begun.missing):
             self._waiting.popleft()[1]()

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import psutil
 
 from canter.core.console import STOP_SIGNALS
+from canter.core.marks import active_engine
 from canter.workers.pickling import pack_error
 
 Message: TypeAlias = tuple[Any, ...]  # The name of one of a service's methods, and its arguments.
@@ -66,6 +67,7 @@ def serve() -> None:
     if not service.tidies_up:
         atexit.register(gc.freeze)  # Collecting PyTorch's modules would keep the parent waiting for a second.
         atexit.register(kill_children, os.getpid())
+    active_engine.set(None)  # It is part of a run, in which no policy may begin to compile itself midway.
     with closing(service), suppress(EOFError, ConnectionError):
         _Server(connection, service).run()
 

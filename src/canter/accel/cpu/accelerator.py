@@ -79,15 +79,15 @@ class Accelerator(BaseAccelerator["_CompiledMethod", Compiled]):
         It leaves its results at the addresses in `may_write`. None if the call does anything else, or is eager.
         """
         method = self._method(marked.__wrapped__, marked.__self__)
-        method.last_args, method.last_program = (), None
         token = active_engine.set(None)
-        with contextlib.suppress(Exception), contextlib.ExitStack() as stack:  # An ordinary call says what is wrong.
-            stack.callback(active_engine.reset, token)
-            if not method.is_eager:
-                method.prepare(Nest.of_call(args, {}))
-        program: Program | None = method.last_program
-        method.last_program = None
-        return program and program.detach(may_write)
+        try:
+            is_compiled = not method.is_eager and method.prepare(Nest.of_call(args, {}))
+        except Exception:  # An ordinary call says what is wrong.
+            is_compiled = False
+        finally:
+            active_engine.reset(token)
+        program, method.last_program = method.last_program, None
+        return program.detach(may_write) if is_compiled and program else None
 
     def _new_method(self, function: Callable[..., Any], module: Any) -> "_CompiledMethod":
         return _CompiledMethod(self, function, module)
