@@ -14,6 +14,7 @@ from canter.accel.cuda.capture_check import check_capture
 from canter.accel.cuda.graphs import CudaGraphs
 from canter.accel.nesting import Nest, assembler
 from canter.core.marks import active_engine
+from canter.policies.steps import PolicySteps
 from canter.training.sources.collector import Actor
 
 pytestmark = no_stray_warnings
@@ -62,6 +63,7 @@ def use_engine(monkeypatch):
 
     def use(graphs):
         monkeypatch.setattr(Actor, "step", Actor.step_on_device)
+        monkeypatch.setattr(PolicySteps, "choose", PolicySteps._unbound)
         monkeypatch.setattr(engine.Engine, "add_accelerator", lambda _: graphs)
 
     return use

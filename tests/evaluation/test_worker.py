@@ -62,16 +62,27 @@ def after_evaluation(monkeypatch, number, action):
     monkeypatch.setattr(Recorder, "evaluate", spy)
 
 
+def wait_for(worker):
+    """Gives whether it has played all that it was given."""
+    while worker._worker and worker._unfinished:
+        assert worker._worker.connection.poll(60)
+        worker.poll()
+    return not worker._unfinished
+
+
 def test_the_worker_plays_the_same_episodes_and_may_die(expected, monkeypatch):
     def wait_and_kill(evaluations):
-        worker = evaluations._worker
-        while worker._unfinished:
-            assert worker._worker.connection.poll(60)
-            worker.poll()
-        worker._worker.kill()
+        assert wait_for(evaluations._worker)
+        evaluations._worker._worker.kill()
 
     after_evaluation(monkeypatch, 3, wait_and_kill)
     assert files(train("run").path) == expected
+
+
+def test_it_plays_no_environment_that_the_program_has_patched(monkeypatch):
+    monkeypatch.setattr("gymnasium.envs.classic_control.pendulum.angle_normalize", lambda angle: 1e3)
+    after_evaluation(monkeypatch, 1, lambda evaluations: wait_for(evaluations._worker))
+    assert train("run", steps=80).metrics.eval_return.max() < -1e6
 
 
 @pytest.mark.usefixtures("_worker_never_answers")

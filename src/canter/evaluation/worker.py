@@ -4,15 +4,25 @@ Nobody waits for the worker. Whoever needs an evaluation plays the missing episo
 An episode is the same wherever it is played, so a worker that is slow, or dies, changes nothing but the time.
 """
 
+import hashlib
 import os
 import pickle
+import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from types import FunctionType
+from typing import Any
 
+import numpy as np
+
+from canter.core.errors import EnvError
 from canter.envs.contract import Env
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
+from canter.envs.wrappers import layers
 from canter.evaluation.episodes import Played, PlayedEpisode, Player, warn_if_identical
 from canter.policies.frozen import FrozenPolicy
 from canter.workers.pickling import dumps
@@ -35,8 +45,8 @@ class EpisodeSet:
 
 
 class SharedEvaluation:
-    def __init__(self, policy: FrozenPolicy, count: int) -> None:
-        self.policy, self._count = policy, count
+    def __init__(self, policy: FrozenPolicy, definition: bytes, count: int) -> None:
+        self.policy, self.definition, self._count = policy, definition, count
         self.played: dict[int, Played] = {}  # By the episode's number.
 
     @property
@@ -58,7 +68,7 @@ class EvaluationWorker:
     def add(self, policy: FrozenPolicy) -> SharedEvaluation:
         if not self._is_started:
             self._start()
-        self._unfinished.append(evaluation := SharedEvaluation(policy, self.episodes.count))
+        self._unfinished.append(evaluation := SharedEvaluation(policy, _definition_of(self._env), self.episodes.count))
         return evaluation
 
     def poll(self, leave_half: bool = False) -> None:
@@ -70,7 +80,7 @@ class EvaluationWorker:
             self._given = oldest = self._unfinished[0]
             share = sum(len(each.missing) for each in self._unfinished) // 2 if leave_half else None
             if numbers := oldest.missing[:share]:
-                self._send(("play", oldest.policy, numbers))
+                self._send(("play", oldest.policy, oldest.definition, numbers))
 
     def finish(self, evaluations: Sequence[SharedEvaluation], give_way: Callable[[], None] = lambda: None) -> None:
         self.poll(leave_half=True)
@@ -128,8 +138,39 @@ class _PlayingService(Service):
         warnings.simplefilter("ignore")  # The run's own copy has given them.
         factory, index, seed = pickle.loads(recipe)
         self._env = factory.make(index, seed=seed)
-        if hasattr(os, "nice"):
-            os.nice(19)  # Training, and the workers that step its environments, come first.
+        _take_only_spare_time()
 
-    def play(self, policy: FrozenPolicy, numbers: list[int]) -> dict[int, Played]:
+    def play(self, policy: FrozenPolicy, definition: bytes, numbers: list[int]) -> dict[int, Played]:
+        if definition != _definition_of(self._env):
+            raise EnvError("The user's program has patched the environment, and this process lacks the patch.")
         return dict(zip(numbers, map(self._episodes.player(self._env, policy), numbers), strict=True))
+
+
+def _take_only_spare_time() -> None:
+    """Training, and the workers that step its environments, come first."""
+    if hasattr(os, "nice"):
+        os.nice(19)
+    if sys.platform == "linux":
+        with suppress(OSError):  # Linux may share the cores out among sessions first, and a worker has its own.
+            Path("/proc/self/autogroup").write_text("19")
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+
+
+def _definition_of(env: Env) -> bytes:
+    """A hash of the functions and constants in its classes, and in the module of the innermost."""
+    owners = [kind for layer in layers(env) for kind in type(layer).__mro__]
+    tables = map(vars, [*owners, sys.modules[type(env.unwrapped).__module__]])
+    facts = [{name: _fact(each) for name, each in sorted(table.items()) if _is_own(name, each)} for table in tables]
+    return hashlib.blake2b(repr(facts).encode()).digest()
+
+
+def _is_own(name: str, value: Any) -> bool:
+    """Python adds other such entries by itself."""
+    return isinstance(value, FunctionType) or not name.startswith("__")
+
+
+def _fact(value: Any) -> object:
+    if isinstance(value, FunctionType):
+        return value.__code__.co_filename, value.__code__.co_firstlineno
+    return value if isinstance(value, int | float | str | tuple | list | dict | np.ndarray | np.number) else type(value)
