@@ -101,7 +101,8 @@ def shares(envs, pairs):
         row = f"| {env} | {total:.1f} | {inside:.2f} | {inside / total:.1%} |"
         if pairs:
             without, _ = in_new_process(env, "--unevaluated")
-            row += f" {without:.1f} | {1 - without / total:.1%} |"
+            found.append(1 - without / total)  # Also counts what the worker takes from training's cores.
+            row += f" {without:.1f} | {found[-1]:.1%} |"
         print(row, flush=True)
     return max(found) < MOST_SHARE
 

@@ -55,19 +55,19 @@ class SharedEvaluation:
 
 
 class EvaluationWorker:
-    """It is started when the first evaluation is added."""
-
     def __init__(self, episodes: EpisodeSet, env: Env, factory: EnvFactory, index: int, build_seed: int) -> None:
         """`env` is this process's copy, and the rest say how to make the worker's."""
-        self.episodes, self._env, self._recipe = episodes, env, (factory, index, build_seed)
+        self.episodes, self._env = episodes, env
         self._unfinished: list[SharedEvaluation] = []
         self._worker: Worker | None = None
-        self._is_started = self._is_busy = False
+        self._is_busy = False
         self._given: SharedEvaluation | None = None  # The one that the worker is playing.
+        with suppress(OSError, TypeError, pickle.PicklingError):  # Then this process plays alone.
+            recipe = dumps((factory, index, build_seed))
+            self._worker = Worker(_PlayingService(episodes), WorkerSetup())
+            self._send(("open", recipe))
 
     def add(self, policy: FrozenPolicy) -> SharedEvaluation:
-        if not self._is_started:
-            self._start()
         self._unfinished.append(evaluation := SharedEvaluation(policy, _definition_of(self._env), self.episodes.count))
         return evaluation
 
@@ -101,15 +101,6 @@ class EvaluationWorker:
             worker.kill()  # It holds nothing that needs tidying.
             worker.connection.close()
 
-    def _start(self) -> None:
-        self._is_started = True
-        try:
-            recipe = dumps(self._recipe)
-            self._worker = Worker(_PlayingService(self.episodes), WorkerSetup())
-        except (OSError, TypeError, pickle.PicklingError):
-            return
-        self._send(("open", recipe))
-
     def _send(self, call: Message) -> None:
         assert self._worker
         self._worker.send(call)
@@ -135,10 +126,10 @@ class _PlayingService(Service):
         self._episodes = episodes
 
     def open(self, recipe: bytes) -> None:
+        _take_only_spare_time()
         warnings.simplefilter("ignore")  # The run's own copy has given them.
         factory, index, seed = pickle.loads(recipe)
         self._env = factory.make(index, seed=seed)
-        _take_only_spare_time()
 
     def play(self, policy: FrozenPolicy, definition: bytes, numbers: list[int]) -> dict[int, Played]:
         if definition != _definition_of(self._env):

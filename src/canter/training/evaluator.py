@@ -10,6 +10,7 @@ from typing import Any
 from gymnasium import Env, Space
 
 from canter.accel import Accelerator
+from canter.accel.engine import Engine
 from canter.core.console import StopRequest
 from canter.core.errors import EnvError
 from canter.core.ranks import launched_ranks
@@ -122,9 +123,13 @@ class Evaluations:
     An evaluation may be played while training goes on. What is logged meanwhile waits behind it, to keep its place.
     """
 
-    def __init__(self, config: Config, policy: Policy, codec: Codec, index: int, request: StopRequest) -> None:
+    def __init__(
+        self, config: Config, policy: Policy, codec: Codec, index: int, request: StopRequest, engine: Engine
+    ) -> None:
         """`index` is that of the copy of the environment to make."""
         self._run, self._policy, self._codec, self._index, self._request = config.run, policy, codec, index, request
+        on_cpu = engine.accelerator if isinstance(engine.accelerator, Accelerator) else None
+        self._accelerator = on_cpu if engine.is_compiling else None
         self._resources = ExitStack()
         self.close = self._resources.close
         self.latest: Evaluation | None = None  # If this process made one.
@@ -134,11 +139,11 @@ class Evaluations:
         factory = config.eval_source if config.run.eval_period else None
         self.evaluator = None if factory is None else self._open(factory)
 
-    def begin(self, longest_episode: int, accelerator: object, may_lag: bool) -> Evaluation | SharedEvaluation:
+    def begin(self, longest_episode: int, may_lag: bool) -> Evaluation | SharedEvaluation:
         """Of the present weights. Only with `may_lag` can it be unfinished."""
         assert self.evaluator is not None
-        worker = self._worker
-        if not (worker and isinstance(accelerator, Accelerator) and (policy := freeze(self._policy, accelerator))):
+        worker, accelerator = self._worker, self._accelerator
+        if not (worker and accelerator and (policy := freeze(self._policy, accelerator))):
             self.catch_up()
             return self.evaluator.score(longest_episode)
         begun, room = worker.add(policy), _MOST_STEPS_BEHIND // (worker.episodes.count * worker.episodes.time_limit)
@@ -191,7 +196,7 @@ class Evaluations:
             env = resources.enter_context(opened(factory, index=self._index, seed=run.seed, options=run.env_options))
             env = with_late_reward(env, run.late_reward, self._codec, run.info_keys)
             evaluator = Evaluator(env, copy.copy(self._policy), run, self._request)
-            self._worker = self._worker_for(evaluator, factory)
+            self._worker = self._worker_for(evaluator, factory) if self._accelerator else None
             if self._worker:
                 resources.callback(self._worker.close)
             self._resources.push(resources.pop_all())

@@ -142,7 +142,7 @@ class Recorder:
         # Training goes on meanwhile only if nothing could act on the score.
         may_lag = counts and clock.running and self._settings.stop_at_return is None and not self._callbacks.named
         with self.checkpointer.saving_if_scoring_fails():
-            begun = evaluations.begin(self._means.longest_episode, self.parts.engine.accelerator, may_lag)
+            begun = evaluations.begin(self._means.longest_episode, may_lag)
         policy, taught = self.checkpointer.current_policy(), evaluations.evaluator.score_teacher()
         clock.done_at["evaluate"] = clock.step
         evaluations.when_played(begun, functools.partial(self._report_evaluation, policy, taught, counts))

@@ -160,7 +160,7 @@ class Session:
             execution.source.keep_whole_info()
         policy = policy_of(source.groups, agents, origin=origin_of(config))
         copies = execution.collector.count * execution.rank_count
-        evaluations = Evaluations(config, policy, source.groups[0].codec, copies, clock.request)
+        evaluations = Evaluations(config, policy, source.groups[0].codec, copies, clock.request, engine)
         self._resources.callback(evaluations.close)
         execution.source.attend(evaluations)
         return RunParts(config, callbacks, clock, engine, execution, evaluations, MetricMeans(), policy), described
