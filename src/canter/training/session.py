@@ -6,7 +6,7 @@ import shlex
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -163,7 +163,7 @@ class Session:
             execution.source.keep_whole_info()
         policy = policy_of(source.groups, agents, origin=origin_of(config))
         copies = execution.collector.count * execution.rank_count
-        evaluations = Evaluations(config, policy, source.groups[0].codec, copies, clock.request)
+        evaluations = Evaluations(config, policy, source.groups[0].codec, copies, clock.request, engine)
         self._resources.callback(evaluations.close)
         execution.source.attend(evaluations)
         return RunParts(config, callbacks, clock, engine, execution, evaluations, MetricMeans(), policy), described
@@ -334,6 +334,8 @@ class Session:
         self._say_how_to_continue()
 
     def note_failure(self) -> None:
+        with suppress(Exception):  # It may be an evaluation that failed.
+            self.parts.evaluations.catch_up()
         self.text_log.write(f"Failed at step {self.clock.step:,}.\n{traceback.format_exc()}")
 
     def _say_how_to_continue(self) -> None:

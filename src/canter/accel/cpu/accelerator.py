@@ -17,6 +17,8 @@ from canter.accel.graph import NotCompilableError
 from canter.accel.nesting import Nest
 from canter.accel.trace.tracer import Tracer
 from canter.core.errors import missing_extra
+from canter.core.marks import active_engine
+from canter.core.native import NativeCall
 from canter.core.random import Random
 from canter.core.records import Lent, borrowed
 
@@ -75,6 +77,22 @@ class Accelerator(BaseAccelerator["_CompiledMethod", Compiled]):
         """The method, and the program that made its last call. None if that was eager."""
         method = self._method(function, module)
         return method, method.last_program
+
+    def detach(self, marked: Any, *args: Any, may_write: Collection[int]) -> NativeCall | None:
+        """A call of a module's marked method, not made now, that needs neither the module nor PyTorch any more.
+
+        It leaves its results at the addresses in `may_write`. None if the call does anything else, or is eager.
+        """
+        method = self._method(marked.__wrapped__, marked.__self__)
+        token = active_engine.set(None)
+        try:
+            is_compiled = not method.is_eager and method.prepare(Nest.of_call(args, {}))
+        except Exception:  # An ordinary call says what is wrong.
+            is_compiled = False
+        finally:
+            active_engine.reset(token)
+        program, method.last_program = method.last_program, None
+        return program.detach(may_write) if is_compiled and program else None
 
     def _new_method(self, function: Callable[..., Any], module: Any) -> "_CompiledMethod":
         return _CompiledMethod(self, function, module)
