@@ -24,7 +24,15 @@ CASES = {
     "rollouts": (
         "ppo",
         Corridor,
-        {"memory": "gru", "memory_size": 4, "sequence_steps": 4, "rollout_steps": 10, "batch_size": 24, "epochs": 2},
+        {
+            "memory": "gru",
+            "memory_size": 4,
+            "sequence_steps": 4,
+            "rollout_steps": 10,
+            "batch_size": 24,
+            "num_envs": 4,
+            "epochs": 2,
+        },
     ),
 }
 

@@ -24,7 +24,7 @@ def scan(
     lengths = {inputs} if isinstance(inputs, int) else {len(x) if x.dim() else 0 for x in sequences.values()}
     if len(lengths) != 1 or (count := min(lengths)) < 1:
         raise CanterError(f"scan needs inputs that share a first axis of at least 1, and these have {sorted(lengths)}.")
-    first, examples = _tensors_in(state, "state"), []
+    first, examples = _tensors_in(state, "state"), list[Any]()
 
     def flat_step(*tensors: Tensor) -> list[Tensor]:
         given = with_leaves(state, dict(zip(first, tensors, strict=False)), "state")

@@ -5,7 +5,9 @@ import time
 import traceback
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +28,7 @@ _ADVICE = (
     "Return single frames and set frame_stack={count} (--frame-stack {count}): the agent sees the same, "
     "and experience takes 1/{count} of the memory."
 )
+_TRIED_COPIES = 11  # Hardly the size of any other axis.
 _MOST_CHANNELS = 16
 _SHIFTS_TO_BE_SURE = 3
 
@@ -71,6 +74,7 @@ class Diagnosis:
     reward: Scale | None = None
     seeding_repeats: bool | None = None  # Not tried on an instance.
     resumes_exactly: bool | None = None
+    compiles: bool | None = None  # Of a tensor environment. If not, a warning says why and where.
     steps: int = 0
     steps_per_second: float | None = None
     returns: list[float] = field(default_factory=list)  # Of a random policy's finished episodes.
@@ -109,7 +113,7 @@ def diagnose(factory: EnvFactory, options: EnvOptions, *, seconds: float = 3.0, 
 
 
 def _examine(factory: EnvFactory, options: EnvOptions, diagnosis: Diagnosis, seconds: float, episodes: int) -> None:
-    with open_envs(factory, options, count=1, seed=0) as envs:
+    with open_envs(factory, options, count=1, seed=0) as envs, _compiling(envs, factory, options, diagnosis):
         diagnosis.groups = {group.name: GroupSpaces(group.agents, group.codec.spaces) for group in envs.env_info.team}
         diagnosis.spaces = None if diagnosis.groups else envs.codec.spaces
         diagnosis.seeding_repeats = None if factory.is_instance else envs.fingerprint is not None
@@ -135,6 +139,26 @@ def _examine(factory: EnvFactory, options: EnvOptions, diagnosis: Diagnosis, sec
             )
 
 
+def _compiling(
+    envs: Envs, factory: EnvFactory, options: EnvOptions, diagnosis: Diagnosis
+) -> AbstractContextManager[Any]:
+    """Tries a tensor environment with several copies, since one hides mistakes of shape. Gives what compiles it."""
+    if envs.stepper.get_state() is None:
+        return nullcontext()
+    from canter.accel import Accelerator
+
+    with open_envs(factory, options, count=_TRIED_COPIES, seed=0) as several, Accelerator() as accelerator:
+        _play_at_random(several, Diagnosis("", envs.codec.spaces), seconds=1, episodes=_TRIED_COPIES)
+        _play_at_random(envs, Diagnosis("", envs.codec.spaces), seconds=0, episodes=0)  # Or compiling would be timed.
+    diagnosis.compiles = not accelerator.fallbacks
+    if left := accelerator.programs and accelerator.programs[0].left_to_pytorch:
+        diagnosis.warnings.append(
+            f"It leaves {', '.join(left)} to PyTorch, so its steps cannot be joined into one call. For speed, draw "
+            "from `random`, and write other operations in terms of simpler ones."
+        )
+    return accelerator
+
+
 def _allows_second_copy(factory: EnvFactory, diagnosis: Diagnosis) -> bool:
     try:
         factory.make(1).close()
@@ -153,7 +177,9 @@ def _play_at_random(envs: Envs, diagnosis: Diagnosis, seconds: float, episodes: 
     envs.reset()
     stacks = StackWatch(groups[0][1].obs)
     midway = False  # Stopping in the middle of an episode leaves something to replay.
-    while not envs.steps or (time.perf_counter() < deadline and not (len(diagnosis.returns) >= episodes and midway)):
+    while not diagnosis.steps or (
+        time.perf_counter() < deadline and not (len(diagnosis.returns) >= episodes and midway)
+    ):
         parts: dict[str, Array] = {}
         for number, ((prefix, spaces), own) in enumerate(groups):
             _add_scales(own, prefix, diagnosis, legal)
@@ -183,7 +209,8 @@ def _play_at_random(envs: Envs, diagnosis: Diagnosis, seconds: float, episodes: 
         envs.restart()
         stepping_seconds += time.perf_counter() - began
         midway = 2 * lengths.max() + 1 >= min(diagnosis.lengths, default=0)
-        diagnosis.steps, diagnosis.steps_per_second = envs.steps, envs.steps / stepping_seconds
+        diagnosis.steps += envs.taken
+        diagnosis.steps_per_second = diagnosis.steps / stepping_seconds
     diagnosis.warnings += stacks.notices()
 
 
@@ -220,7 +247,11 @@ def _advice(diagnosis: Diagnosis) -> list[str]:
             f"All {diagnosis.steps:,} random steps had reward 0, so learning may be slow to start. "
             "Consider a reward for progress, or easier first episodes."
         )
-    if diagnosis.steps_per_second and diagnosis.steps_per_second < _SLOW_STEPS_PER_SECOND:
+    if (
+        diagnosis.compiles is None
+        and diagnosis.steps_per_second
+        and diagnosis.steps_per_second < _SLOW_STEPS_PER_SECOND
+    ):
         advice.append(
             f"At {diagnosis.steps_per_second:,.0f} steps a second the environment may take most of a run's time. "
             "Step several copies at once with num_envs and env_workers."

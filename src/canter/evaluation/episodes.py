@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -92,23 +92,25 @@ def play(
     total_steps: int | None = None,
     stop_when_capped: bool = False,
     on_step: Callable[[PlayedStep], object] | None = None,
+    give_way: Callable[[], object] = lambda: None,
     options: EnvOptions | None = None,
     during_training: bool = False,
+    on_episode: Callable[[PlayedEpisode], object] = lambda episode: None,
 ) -> list[PlayedEpisode]:
     """Episode k is seeded from (seed, k), so all policies meet the same ones. Of a vector, slot 0 plays.
 
     A team takes a policy for each of its agents. Warns if an episode is capped at `max_steps`, or if all are
     identical. Of `options`, `masks`, `drop_keys` and `log_info` apply. No more than `total_steps` are taken: an episode
-    that they cut short is left out, unless it is the first.
+    that they cut short is left out, unless it is the first. `give_way` is called often, and may raise.
     """
     limit = MAX_EPISODE_STEPS if max_steps is None else max_steps
     if episodes < 1 or limit < 1:
         raise SettingError(f"episodes={episodes} and max_steps={limit}: both must be at least 1.")
     options = options or EnvOptions()
     player = (
-        _TeamPlayer(env, policy, options, on_step)
+        _TeamPlayer(env, policy, options, on_step, give_way)
         if isinstance(env, Team)
-        else Player(FirstSlot(env) if isinstance(env, VectorEnv) else env, policy, options, on_step)
+        else Player(FirstSlot(env) if isinstance(env, VectorEnv) else env, policy, options, on_step, give_way)
     )
     played: list[Played] = []
     left, shortest = total_steps or episodes * limit, 1
@@ -117,6 +119,7 @@ def play(
             with beside_others("The environment for evaluation") if during_training and not number else nullcontext():
                 start = player.reset(number, seed)
             episode, checksum = player.play(number, start, min(limit, left))
+            on_episode(episode)
             if not (played and episode.capped and left < limit):
                 played.append((episode, checksum))
             left, shortest = left - episode.length, min(shortest, episode.length) if number else episode.length
@@ -150,8 +153,14 @@ def _episode_seed(seed: int, number: int) -> int:
 
 class Player:
     def __init__(
-        self, env: Env, policy: Callable[..., Any], options: EnvOptions, on_step: Callable[[PlayedStep], object] | None
+        self,
+        env: Env,
+        policy: Callable[..., Any],
+        options: EnvOptions,
+        on_step: Callable[[PlayedStep], object] | None,
+        give_way: Callable[[], object] = lambda: None,
     ) -> None:
+        self._policy, self._give_way = policy, give_way
         self._env, self._on_step, self._generators = env, on_step, OwnGenerators(env)
         self._step = self._generators.around(env.step)
         self._seat, self._log_info = Seat(policy, env.observation_space, options), options.log_info
@@ -161,6 +170,23 @@ class Player:
             return checked_reset(self._env, seed, f"Evaluation episode {number}, at step 0")
 
     def play(self, number: int, start: Any, limit: int) -> Played:
+        if self._on_step is None and hasattr(type(self._env), "stepper_for"):
+            from canter.evaluation.tensor_episodes import TensorEpisodes  # It needs PyTorch.
+
+            if episodes := TensorEpisodes.of(env := cast(Any, self._env), self._policy):
+                with located(f"Evaluation episode {number}", "step"), self._generators:
+                    return_, length, checksum = episodes.play(limit, self._give_way)
+                streams = env.stepper.streams
+                capped = not (streams.terminated | streams.truncated)
+                return self._episode(return_, length, env.stepper.info_of(0), capped), checksum
+        return self._play_step_by_step(number, start, limit)
+
+    def _episode(self, return_: float, length: int, last_info: Mapping[str, Any], capped: bool) -> PlayedEpisode:
+        logged = logged_numbers(last_info, self._log_info)
+        success = logged.pop("is_success", None)
+        return PlayedEpisode(return_, length, success, capped, info=tuple(logged.items()))
+
+    def _play_step_by_step(self, number: int, start: Any, limit: int) -> Played:
         env, seat, (obs, info) = self._env, self._seat, start
         where = f"Evaluation episode {number}, at step"
         method = mask_method(env, info)
@@ -172,6 +198,7 @@ class Player:
 
         return_ = 0.0
         for step in range(1, limit + 1):
+            self._give_way()
             action = seat.act(obs, info, method)
             try:
                 obs, reward, terminated, truncated, info = self._step(copy_of(action))  # It may change it.
@@ -191,9 +218,7 @@ class Player:
                 )
             if terminated or truncated:
                 break
-        logged, capped = logged_numbers(info, self._log_info), not (terminated or truncated)
-        success = logged.pop("is_success", None)
-        return PlayedEpisode(return_, step, success, capped, info=tuple(logged.items())), checksum
+        return self._episode(return_, step, info, not (terminated or truncated)), checksum
 
 
 class _TeamPlayer:
@@ -203,7 +228,9 @@ class _TeamPlayer:
         policies: Mapping[AgentId, Callable[..., Any]],
         options: EnvOptions,
         on_step: Callable[[PlayedStep], object] | None,
+        give_way: Callable[[], object],
     ) -> None:
+        self._give_way = give_way
         self._team, self._on_step, self._generators = team, on_step, OwnGenerators(team)
         self._log_info = options.log_info
         observed = {agent: team.spaces(agent)[0] for agent in team.agents}
@@ -223,6 +250,7 @@ class _TeamPlayer:
             seat.reset()
         checksum, returns = self._check(reports, 0, f"{where} 0"), dict.fromkeys(team.agents, 0.0)
         for step in range(1, limit + 1):
+            self._give_way()
             actions = {agent: seats[agent].act(each.obs, each.info) for agent, each in reports.items() if each.asked}
             with self._generators:
                 reports = team.step(copy_of(actions), f"{where} {step}")

@@ -204,7 +204,7 @@ class Replay:
     def prioritize(self, errors: Tensor, of: Tensor | None = None) -> None:
         """Sets priorities from an error for each transition. `of` is their batch's `ROW`: by default the last one's."""
         assert self.priorities is not None
-        rows = of if of is not None else self._last and self._last.buffer.steps.added[ROW]
+        rows = of if of is not None or self._last is None else self._last.buffer.steps.added[ROW]
         if rows is None or errors.shape != rows.shape:
             raise SettingError(
                 f"`priority` has shape {tuple(errors.shape)}, but needs one value for each transition of a batch "

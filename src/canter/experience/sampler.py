@@ -54,7 +54,7 @@ class Sampler(nn.Module):
         storage.show()
         if not self.follows_rows:
             return False
-        new = storage.stop - self._seen_array.item()
+        new: int = storage.stop - self._seen_array.item()
         if self._has_links and new <= (0 if self._episodes else self._recent):
             return new > 0
         seen = self._seen_array.item()
@@ -114,7 +114,7 @@ class Sampler(nn.Module):
     def _uniform(self, shares: Tensor) -> Tensor:
         if self._episodes:
             return torch.from_numpy(self._episodes.steps_at(shares.numpy()))
-        start, stop = self.ring.span
+        start, stop = self.ring.span.unbind()
         places = shares * (stop - start)
         # Up to half of all rows begin an episode. The digits that rounding leaves of a share make a second try.
         return start + torch.cat([places, (places - places.floor()) * (stop - start)]).long()

@@ -98,7 +98,7 @@ class Storage(Links):
         count = len(next(iter(columns.values())))
         storage = cls({"first": np.zeros(1, bool)}, 0)
         links = {"stream": np.zeros(count, np.int32), "back": (np.arange(count) > 0).astype(np.int32)}
-        columns = {name: np.require(column, requirements="CW") for name, column in columns.items()}
+        columns = {name: np.require(column, requirements=("C", "W")) for name, column in columns.items()}
         storage.columns, storage.capacity, storage.stop = links | columns, count, count
         return storage
 

@@ -54,12 +54,13 @@ class Policy:
         self.recorded = dict(recorded or {})  # A few encoded observations from training, to check exports with.
         self._device = agent.reward_scale.divisor.device
         self._sees_all = agent.spaces.policy_leaves == agent.spaces.leaves
-        self._pilot = StatefulPolicy(agent, critics=self._sees_all).to(self._device)
+        self.pilot = StatefulPolicy(agent, critics=self._sees_all).to(self._device)
         self.fixed: dict[str, int] = {}  # Leaves that never change, such as the identity of a seat.
         self.observed = [field for field in codec.fields if not field.leaf.critic_only]
         self._random = Random(seed, "policy", self._device)
         self._memory: dict[str, Array] | None = None  # None until the first call says how many streams there are.
-        self._steps = PolicySteps(self._pilot, codec, self._device, compile)
+        self.may_compile = compile != "off" and self._device.type == "cpu"
+        self._steps = PolicySteps(self.pilot, codec, self._device, compile)
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -131,7 +132,7 @@ class Policy:
         arrays = self._steps.new_arrays(1, self._takes_masks([mask]))
         self._write(arrays, [obs], [mask])
         with own_variables(self.agent), evaluating(self.agent):
-            seen = self._pilot.observe(*inputs_of(arrays, self._device))
+            seen = self.pilot.observe(*inputs_of(arrays, self._device))
             found, value = self.agent.inspect(seen), self.agent.value(seen) if self._sees_all else None
         divisor = float(self.agent.reward_scale.divisor)
         if "q" in found:

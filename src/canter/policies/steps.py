@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.accel import Accelerator
-from canter.accel.base import Fallback
+from canter.accel.cpu.accelerator import QuietAccelerator
 from canter.agents.stateful_policy import Memory, StatefulPolicy
 from canter.core.arrays import Array
 from canter.core.errors import SettingError
@@ -124,19 +124,12 @@ class _SharedSteps:
     def __init__(self, mode: CompileMode) -> None:
         self.calls: Counter[Any] = Counter()
         self.steps: dict[CallKind, BoundStep] = {}
-        self.accelerator = Accelerator() if mode == "on" else _QuietAccelerator()
+        self.accelerator = Accelerator() if mode == "on" else QuietAccelerator()
         self.turn = threading.RLock()  # Tracing uses the real weights, so it is one for all kinds of call.
 
 
 # Kept out of the policy, which may be copied, pickled, or stored with the callback or the environment that holds it.
 _shared: WeakKeyDictionary[PolicySteps, _SharedSteps] = WeakKeyDictionary()
-
-
-class _QuietAccelerator(Accelerator):
-    """Nobody asked for compiling, so nobody is told where it cannot be done."""
-
-    def _warn_of(self, fallback: Fallback) -> None:
-        pass
 
 
 class BoundStep(nn.Module):

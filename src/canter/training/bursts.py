@@ -152,8 +152,8 @@ class Bursts:
             assert self._tick is not None
             calls = self._tick if captured is None else self._tick * ticks + captured.calls * rounds
             most = min(_MOST_TICKS // ticks, _MOST_BYTES // CallSequence.bytes_each_time(calls))
-            kept = {None: self._sequences[None]} if None in self._sequences else {}
-            self._sequences = {**kept, captured: CallSequence(calls, max(1, most))}
+            self._sequences = {key: each for key, each in self._sequences.items() if key is None}
+            self._sequences[captured] = CallSequence(calls, max(1, most))
         return self._sequences[captured]
 
     def _finish(self, outcomes: Array, is_whole: bool) -> None:

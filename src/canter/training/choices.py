@@ -24,7 +24,7 @@ _EAGER_ACT, _EAGER_UPDATE, _COMPILING = 4e-4, 3e-3, 3.0
 _CPU_WORK, _GPU_ACT, _GPU_UPDATE = 2e-10, 2e-4, 1e-3
 
 
-def choose(config: Config, agent: Agent, streams: int) -> EngineChoices:
+def choose(config: Config, agent: Agent, streams: int, in_tensors: bool = False) -> EngineChoices:
     run = config.run
     has_images = any(leaf.kind == "image" and leaf.size >= _THREADED_IMAGE for leaf in agent.spaces.leaves)
     needs = config.needs()
@@ -36,7 +36,7 @@ def choose(config: Config, agent: Agent, streams: int) -> EngineChoices:
         gpu_pays = has_images or updates * work * _CPU_WORK > acts * _GPU_ACT + updates * _GPU_UPDATE
         device = "cuda" if gpu_pays and torch.cuda.is_available() else "cpu"
     if device == "cpu":
-        compiling_pays = acts * _EAGER_ACT + updates * _EAGER_UPDATE > _COMPILING
+        compiling_pays = acts * _EAGER_ACT * (3 if in_tensors else 1) + updates * _EAGER_UPDATE > _COMPILING
         compiled = run.compile == "on" or (run.compile == "auto" and compiling_pays)
         compiled = compiled and has_room_to_compile(agent, streams, insists=run.compile == "on")
         if compiled and not run.threads:

@@ -23,7 +23,7 @@ from canter.envs.late_reward import with_late_reward
 from canter.envs.stepping.resuming import PersistentState
 from canter.envs.teams.team import Team
 from canter.envs.wrappers import layers
-from canter.evaluation.episodes import PlayedStep, Players, play, random_policy
+from canter.evaluation.episodes import PlayedEpisode, Players, play, random_policy
 from canter.evaluation.evaluate import Evaluation
 from canter.evaluation.seating import seat
 from canter.evaluation.self_play import TELLING_EPISODES, is_contest, over_seats, play_each_seat
@@ -47,7 +47,7 @@ class Evaluator:
         self.seed = derive_seed(settings.seed, "evaluation")
         self.against_random = isinstance(env, Team) and settings.eval_opponent == "random"
         self._may_be_contest = isinstance(env, Team) and settings.eval_opponent == "auto" and not settings.team_reward
-        self.steps_taken, self._latest_step = 0, (-1, -1)
+        self.steps_taken = 0
         self._taught: Evaluation | None = None
         players: Any = seat(policy, env, self.seed)[0]
         if isinstance(env, Team):
@@ -96,7 +96,6 @@ class Evaluator:
         own_limit = getattr(self.env.unwrapped, "max_episode_steps", 0)  # Some keep a limit of their own.
         time_limit = getattr(self.env.spec, "max_episode_steps", None) or own_limit or 0
         cap = max(_LEAST_CAP, 2 * longest_episode, time_limit)
-        self._latest_step = -1, -1
         played = play(
             self.env,
             policy,
@@ -105,16 +104,15 @@ class Evaluator:
             max_steps=cap,
             total_steps=self.settings.eval_max_steps and max(1, self.settings.eval_max_steps // plays),
             stop_when_capped=not longest_episode,
-            on_step=self._note_step,
+            give_way=self.request.give_way,
+            on_episode=self._count_steps,
             options=self.settings.env_options,
             during_training=True,
         )
         return Evaluation.of(played)
 
-    def _note_step(self, played: PlayedStep) -> None:
-        self.steps_taken += (played.episode, played.step) != self._latest_step  # A team has one for each agent.
-        self._latest_step = played.episode, played.step
-        self.request.give_way()
+    def _count_steps(self, episode: PlayedEpisode) -> None:
+        self.steps_taken += episode.length
 
 
 class Evaluations:

@@ -140,7 +140,7 @@ class Session:
             described = describe_policy(config, agents)
         if self._before is None:
             largest = max(agents, key=lambda agent: sum(weight.numel() for weight in agent.parameters()))
-            choices = choose(config, largest, len(source.time_step.first))
+            choices = choose(config, largest, len(source.time_step.first), source.is_in_tensors)
             if config.run.init_from is not None:
                 path, names = self._follow_move(config.run.init_from), [group.name for group in source.groups]
                 for agent, group in zip(agents, source.groups, strict=True):

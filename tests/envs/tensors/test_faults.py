@@ -1,11 +1,18 @@
 """What a tensor environment gets wrong is named, in one long compiled call as in a single eager step."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from gymnasium import spaces
+from in_tensors import Corridor
 
 import canter
 from canter.core.errors import EnvError
+from canter.envs.diagnosis import diagnose
+from canter.envs.factory import EnvFactory
+from canter.envs.options import EnvOptions
 
 QUICK = {"num_envs": 3, "steps": 600, "hidden": (4,), "eval_every_steps": 0, "progress": False}
 
@@ -88,3 +95,26 @@ def test_a_state_whose_structure_changes_later_is_named_with_its_step():
 
     with pytest.raises(EnvError, match=r"at step 15: step\(\) changed the structure of the state"):
         canter.train("ppo", changed(step=step), **QUICK)
+
+
+class Reading(Clockwork):
+    def mask(self, state):
+        return torch.ones(len(state), 2) if state.sum().item() >= 0 else None  # This line.
+
+
+def test_check_says_whether_it_compiles_and_if_not_at_which_line():
+    good, slow = (diagnose(EnvFactory(env), EnvOptions(), seconds=0.1) for env in (Corridor, Reading))
+    assert (good.compiles, good.resumes_exactly, good.faults, good.warnings) == (True, True, [], [])
+    assert (slow.compiles, slow.faults) == (False, [])
+    file, line = re.search(r"See (.*):(\d+)", " ".join(slow.warnings)).groups()
+    assert Path(file).read_text().splitlines()[int(line) - 1].endswith("# This line.")
+
+
+def test_check_finds_a_fault_that_one_copy_would_hide():
+    summing = returning(lambda state: (state, state.sum(0)[:1], False))
+    assert "reward has shape (1,)" in diagnose(EnvFactory(summing), EnvOptions(), seconds=0.1).faults[0]
+
+
+def test_asynchronous_is_refused():
+    with pytest.raises(canter.CanterError, match="asynchronous cannot apply to a TensorEnv"):
+        canter.train("dqn", Clockwork, asynchronous=True, **QUICK)

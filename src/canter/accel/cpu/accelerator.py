@@ -102,6 +102,13 @@ class Accelerator(BaseAccelerator["_CompiledMethod", Compiled]):
             super()._warn_of(fallback)
 
 
+class QuietAccelerator(Accelerator):
+    """Nobody asked for compiling, so nobody is told where it cannot be done."""
+
+    def _warn_of(self, fallback: Fallback) -> None:
+        pass
+
+
 class _CompiledMethod(MarkedMethod[Program]):
     """It remembers the last call, which the next usually repeats."""
 

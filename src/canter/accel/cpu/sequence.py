@@ -214,15 +214,15 @@ class CallSequence:
                 case _Call(_, program, bases):
                     yield _CALL, ctypes.addressof(program.schedule), ctypes.addressof(bases)
                 case _Input(array, refill):
-                    source, stride = next_place(refill, array.nbytes)
-                    yield _COPY, array.ctypes.data, source, array.nbytes, 0, stride
+                    place, stride = next_place(refill, array.nbytes)
+                    yield _COPY, array.ctypes.data, place, array.nbytes, 0, stride
                 case _Copy(target, source):
                     yield _COPY, target.data_ptr(), source.data_ptr(), source.nbytes
                 case _Condition(flag):
                     yield _CONDITION, 0, flag.ctypes.data
                 case _Output(tensor) | _Number(tensor):
-                    target, stride = next_place(type(entry), tensor.nbytes)
-                    yield _COPY, target, tensor.data_ptr(), tensor.nbytes, stride
+                    place, stride = next_place(type(entry), tensor.nbytes)
+                    yield _COPY, place, tensor.data_ptr(), tensor.nbytes, stride
 
     def holds(self) -> bool:
         """Whether the calls would still go to the same programs, on the same memory."""
@@ -237,8 +237,8 @@ class CallSequence:
     def run(self, times: int = 1) -> int:
         """Gives how often all the calls were made, which is less if a condition failed."""
         if times == self.most:
-            for refill, block in self._whole_blocks:
-                refill(block)
+            for refill, whole in self._whole_blocks:
+                refill(whole)
         else:
             for refill, block in self._blocks.items():
                 refill(block[:times].reshape(-1))

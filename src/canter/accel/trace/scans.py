@@ -121,7 +121,7 @@ class ScanRecorder:
             sizes.setdefault((leaf, kind), []).append(noise.numel())
         blocks = {source: self._new_draw(*source, (count, sum(each))) for source, each in sizes.items()}
         parts = {
-            source: iter((block.flip(0) if reverse else block).split(sizes[source], 1))
+            source: iter((block.flip(0) if reverse else block).split_with_sizes(sizes[source], 1))
             for source, block in blocks.items()
         }
         return [next(parts[leaf, kind]) for leaf, kind, _ in body.draws]

@@ -74,8 +74,11 @@ def _rows(found: Diagnosis, algorithms: list[str]) -> Iterator[tuple[str, str]]:
     if found.seeding_repeats is not None:
         resumes = {True: "; a run resumes exactly", False: "; a resume is not exact", None: ""}[found.resumes_exactly]
         yield "seeding", ("repeats" if found.seeding_repeats else "does not repeat") + resumes
+    if found.compiles is not None:
+        yield "tensors", "it compiles" if found.compiles else "it does not compile, and so runs more slowly"
     if found.steps_per_second:
-        yield "speed", f"{found.steps_per_second:,.0f} steps a second"
+        alone = "" if found.compiles is None else " for one copy, a step at a time"
+        yield "speed", f"{found.steps_per_second:,.0f} steps a second{alone}"
     if found.all_spaces:
         yield "algorithms", ", ".join(algorithms)
     yield from (("warning", warning) for warning in found.warnings)

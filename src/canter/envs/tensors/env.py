@@ -1,12 +1,15 @@
 """`TensorEnv`, and one copy of it as an ordinary Gymnasium environment."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import gymnasium
 import numpy as np
 from torch import Tensor
 
+from canter.accel.cpu.accelerator import QuietAccelerator
 from canter.core.errors import EnvError
+from canter.core.marks import active_engine
 from canter.core.random import Random
 from canter.core.seeds import derive_seed
 from canter.envs.codec.observations import MASK_KEY
@@ -66,7 +69,8 @@ class OneCopy(gymnasium.Env[Any, Any]):
         can_render = type(env).render is not TensorEnv.render
         self.metadata = {"render_modes": ["rgb_array"] * can_render, "render_fps": env.render_fps}
         self._stepper: TensorStepper | None = None  # A run takes `tensor_env`, and needs none.
-        self._steps = 0
+        self._steps, self._accelerator = 0, QuietAccelerator()
+        self.played_by: Any = None  # For `evaluation/tensor_episodes.py`.
 
     def stepper_for(self, count: int, options: EnvOptions, seed: int, owned: bool) -> TensorStepper:
         """Steps `count` copies of the tensor environment, in the place of as many like this one."""
@@ -77,6 +81,14 @@ class OneCopy(gymnasium.Env[Any, Any]):
         if self._stepper is None:
             raise gymnasium.error.ResetNeeded("Call reset() before step() or render().")
         return self._stepper
+
+    def engine(self) -> AbstractContextManager[Any]:
+        """A run's own decides whether it is compiled. Outside any it is, since eager steps are ten times slower."""
+        return self._accelerator if active_engine.get(self) is self else nullcontext()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Compiled code stays behind."""
+        return vars(self) | {"_accelerator": QuietAccelerator(), "played_by": None}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -93,7 +105,8 @@ class OneCopy(gymnasium.Env[Any, Any]):
         stepper, self._steps = self.stepper, self._steps + 1
         for name, part in stepper.env_info.codec.encode_action(_within(self.action_space, action), None).items():
             stepper.actions[name][0] = part
-        stepper.step(self._steps)
+        with self.engine():
+            stepper.step(self._steps)
         obs, info = self._seen(stepper.info_of(0))
         arrived = stepper.time_step
         return obs, arrived.reward.item(), arrived.terminated.item(), arrived.truncated.item(), info

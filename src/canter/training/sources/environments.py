@@ -25,6 +25,12 @@ class EnvSource(Source):
         self.envs = envs = self._open()
         super().__init__(envs.groups, envs.time_step)
         self.fingerprint = envs.fingerprint
+        self.is_in_tensors = isinstance(envs, Envs) and not envs.stepper.needs_replay
+        if self.is_in_tensors and config.run.asynchronous and envs.stepper.get_state():  # type: ignore[union-attr]
+            raise SettingError(
+                "asynchronous cannot apply to a TensorEnv: its steps and updates are compiled together, and leave "
+                "nothing to wait for. Leave it out."
+            )
         if count_was_given and envs.count != config.agent.num_envs:
             envs.close()
             raise wrong_count(config, envs.count)

@@ -29,6 +29,7 @@ class Source(ABC):
     """Has steps taken in N streams, and hands them to a collector. A new one mostly derives from `SimpleSource`."""
 
     fingerprint: str | None = None  # A hash of the first seeded observations, if they repeat.
+    is_in_tensors = False
     log: "Log | None" = None  # The run's data, if it has read them for their spaces.
     restarts_due: Collection[int] = ()  # Streams whose new episodes are left to `restart`.
     keeps_whole_info = False  # A callback reads more of an episode's last info than the numbers that are logged.

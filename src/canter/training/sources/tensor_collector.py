@@ -66,7 +66,7 @@ class TensorCollector(nn.Module):
         collector, (ticks, newest, span) = self._collector, self._counts
         storage, start = collector.storage, collector.storage.stop
         storage.show()
-        ticks[0], newest[:], span[:] = collector.ticks, storage.newest, start
+        ticks[0], newest[:], span[:] = collector.ticks, np.array(storage.newest), start
         for array, tensor in self._pairs.values() if self.is_apart else ():
             tensor.copy_(torch.from_numpy(array))
         yield
