@@ -87,6 +87,11 @@ class GlobalGenerators:
 
     __enter__ = __exit__ = swap
 
+    @property
+    def of_torch(self) -> Any:
+        """None in a process that has not imported PyTorch."""
+        return self._state[4]
+
     def position(self) -> Any:
         """Tells two states apart, outside `with`. PyTorch's is left out, since only some processes have imported it."""
         return self._state[0], self._state[2].state

@@ -12,7 +12,7 @@ from canter.core.seeds import derive_seed
 from canter.envs.contract import SecondCopyError
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
-from canter.envs.stepping.envs import Envs, open_envs
+from canter.envs.stepping.envs import Envs, SpareCores, open_envs
 from canter.envs.stepping.resuming import PersistentState
 from canter.envs.stepping.stepper import allocate
 from canter.envs.stepping.time_step import EpisodeInfo, TimeStep
@@ -49,7 +49,7 @@ class Curriculum:
         budget: int,
         count: int,
         seed: int,
-        workers: int = 0,
+        workers: int | SpareCores = 0,
         threads: int = 1,
         on_task: Callable[[EnvFactory, bool], object] = lambda factory, begins: None,
     ) -> None:

@@ -12,6 +12,8 @@ from canter.core.settings import Code, Count, CountOrZero, Positive, Settings, S
 from canter.envs.options import OPTION_SETTINGS, EnvOptions
 from canter.experience.dataset import Dataset
 
+Workers = Annotated[int, Within(0, 1024)] | Literal["auto"]
+
 
 class RunSettings(Settings):
     steps: Count = 200_000  # The budget: calls of an environment's step, summed over the copies.
@@ -31,7 +33,7 @@ class RunSettings(Settings):
     wrappers: tuple[Code, ...] = ()  # Applied in order, to the evaluation environment too.
     eval_env: Any | None = None  # Another environment to evaluate on, such as held-out data.
     eval_env_kwargs: dict[str, Any] = field(default_factory=dict)  # Its arguments; without it, changes to env_kwargs.
-    env_workers: Annotated[int, Within(0, 1024)] = 0  # Processes that step the environments; 0 for none.
+    env_workers: Workers = "auto"  # Processes that step the environments; 0 for none. auto: if safe and quicker.
     masks: bool = True  # Obey an action mask, if the environment has one.
     critic_only: tuple[str, ...] = ()  # Observation keys that the policy does without.
     drop_keys: tuple[str, ...] = ()  # Observation keys that nothing sees.
@@ -104,6 +106,11 @@ class RunSettings(Settings):
             for needed, (value, *names) in needs.items()
             for name in (names if value is None else ())
         }
+
+    @property
+    def fixed_env_workers(self) -> int:
+        """Those that hold all the copies from the start. With "auto", the run's own process builds and has them."""
+        return 0 if self.env_workers == "auto" else self.env_workers
 
     @property
     def dataset(self) -> Dataset | None:

@@ -50,4 +50,4 @@ def open_pool(
 
 def _cores_of(run: RunSettings) -> int:
     """Its main thread waits while its environments' processes step. An asynchronous learner and scorers do not."""
-    return max(run.threads or 1, run.env_workers) + run.asynchronous + (run.reward_workers or 0)
+    return max(run.threads or 1, run.fixed_env_workers) + run.asynchronous + (run.reward_workers or 0)

@@ -53,7 +53,7 @@ def check_vectorizable(runs: Sequence[PlannedRun]) -> None:
         if config.is_offline:
             raise SettingError("vectorize shares environments, and a run on data alone has none. Leave it out.")
         for name in ("asynchronous", "env_workers", "late_reward"):
-            if getattr(config.run, name):
+            if getattr(config.run, name) not in (None, 0, "auto"):
                 raise SettingError(
                     f"vectorize cannot combine with {name}, which gives each run threads or processes of its own. "
                     "Leave one of them out."

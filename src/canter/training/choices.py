@@ -1,6 +1,6 @@
-"""Chooses a run's device, its threads and whether it is compiled."""
+"""Chooses a run's device, its threads, its workers and whether it is compiled."""
 
-import os
+import sys
 
 import torch
 
@@ -10,7 +10,10 @@ from canter.agents.agent import Agent
 from canter.agents.footprint import has_room_to_compile
 from canter.core.errors import warn
 from canter.core.ranks import launched_ranks, own_device
+from canter.envs.stepping.envs import SpareCores
 from canter.runs.config import Config
+from canter.runs.settings import RunSettings
+from canter.workers.process import usable_cores
 
 # Work is weights times batch size. PyTorch's threads wait for each other, which costs far more on a busy machine than
 # they gain on small work. Those of compiled code do not.
@@ -48,8 +51,21 @@ def choose(config: Config, agent: Agent, streams: int) -> EngineChoices:
 
 
 def usable_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores // launched_ranks(on_this_machine=True), _MOST_THREADS))
+    return max(1, min(_own_cores(), _MOST_THREADS))
+
+
+def env_workers(run: RunSettings) -> int | SpareCores:
+    """With "auto", a run keeps to as many cores as it was given `threads`, as each run of a study is."""
+    if run.env_workers != "auto":
+        return run.env_workers
+    if sys.platform != "linux" or hasattr(sys, "frozen"):  # A frozen program has no interpreter to start.
+        return 0
+    spare = min(run.threads or _own_cores(), _own_cores() - run.asynchronous) - 1
+    return SpareCores(spare, run.steps) if spare > 0 else 0
+
+
+def _own_cores() -> int:
+    return usable_cores() // launched_ranks(on_this_machine=True)
 
 
 def check_precision(precision: str, choices: EngineChoices) -> None:

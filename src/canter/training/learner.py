@@ -48,7 +48,7 @@ class Learner:
         **settings: Any,
     ) -> None:
         resolved = resolve_config(algorithm, None, {"num_envs": 1, **settings}, config, has_own_source=True)
-        values = resolved.values()
+        values = resolved.values() | {"env_workers": resolved.run.fixed_env_workers}
         for name, only_value in _ONLY_VALUES.items():
             if values[name] != only_value:
                 raise SettingError(

@@ -207,7 +207,7 @@ def warn_of_new_budget(stored: Mapping[str, Any], budget: int, schedules: Mappin
 def warn_of_dropped_wrappers(config: Config, init_from: str) -> None:
     """A Learner's wrappers are in the user's loop, and those that only workers made may be unknown."""
     present = layers_of(config)
-    is_known = bool(config.tasks) and (bool(present) or not (config.run.wrappers or config.run.env_workers))
+    is_known = bool(config.tasks) and (bool(present) or not (config.run.wrappers or config.run.fixed_env_workers))
     if is_known and (lacking := lacking_from(present, PolicyFile.read(find_policy_file(init_from)).layers)):
         warn(
             f"The policy in init_from was trained behind {', '.join(lacking)}, which this run lacks, so it may start "

@@ -46,9 +46,9 @@ def adopt_registry(registry: bytes) -> None:
             gymnasium.registry[env_id] = pickle.loads(spec)
 
 
-def pack(code: Any) -> bytes:
-    """With the registry, since the user's code may ask for any id."""
-    return pickle.dumps((dumps(code), pack_registry()))
+def pack(code: Any, with_registry: bool = True) -> bytes:
+    """The user's code may ask for any id, and so needs the registry."""
+    return pickle.dumps((dumps(code), pack_registry() if with_registry else pickle.dumps({})))
 
 
 def unpack(parts: bytes) -> Any:

@@ -25,7 +25,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _ATTEMPTS = 2
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _LOCK_TIMEOUT_SECONDS = 600  # A network file system takes minutes to drop the locks of a machine that is gone.
 _adopt_once = functools.lru_cache(maxsize=1)(pickling.adopt_registry)
 
@@ -68,7 +68,7 @@ class ProcessPool:
 
     def __init__(self, size: int, setup: WorkerSetup, gpus: Sequence[str] = ()) -> None:
         self.size = size
-        threads = dict.fromkeys(_THREAD_VARIABLES, "1")
+        threads = dict.fromkeys(THREAD_VARIABLES, "1")
         seen = [{"CUDA_VISIBLE_DEVICES": gpus[number % len(gpus)]} if gpus else {} for number in range(size)]
         self._workers = WorkerQueue(_CallService(), [replace(setup, variables=threads | own) for own in seen])
 

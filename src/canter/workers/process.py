@@ -7,6 +7,7 @@ all, and they cannot tell a call in progress to stop.
 import math
 import multiprocessing.connection
 import os
+import pickle
 import queue
 import signal
 import subprocess
@@ -20,13 +21,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
+
 from canter.workers.pickling import dumps, unpack_error
 from canter.workers.service import STOP, Message, Service, kill_children, kill_group
+from canter.workers.spinning import message_spinner
 
 Result = TypeVar("Result")
 
 _SERVE = "__import__('canter.workers.service').workers.service.serve()"  # Binds no name in `__main__`.
-_POLL_SECONDS = 0.5
+POLL_SECONDS = 0.5
 _EXIT_SECONDS = 1.0
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # Of its two versions.
@@ -72,6 +76,7 @@ class Worker:
         self.connection, theirs = multiprocessing.connection.Pipe()
         self._lock = threading.Lock()  # A pool is closed from another thread than the one that makes a call.
         self._is_killed = False
+        self.spinner = message_spinner(self.connection) if service.spins else None
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _SERVE, str(theirs.fileno())],
@@ -88,9 +93,24 @@ class Worker:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether a signal has stopped it, as SIGSTOP does."""
+        with suppress(psutil.Error):
+            return bool(psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED)
+        return False
+
+    @property
+    def has_answered(self) -> bool:
+        """Or has died. Either way, `answers` will not wait."""
+        return self.connection.poll() or not self.is_alive
+
     def send(self, message: Message | None) -> None:
-        with self._lock, suppress(OSError):  # A death is found by whoever waits for the answer.
-            self.connection.send(message)
+        with self._lock:
+            try:
+                self.connection.send_bytes(pickle.dumps(message))
+            except OSError:  # A death is found by whoever waits for the answer.
+                return
 
     def wait(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):
@@ -120,14 +140,26 @@ def _detached_with(*handles: int) -> dict[str, Any]:
 
 
 def ask(calls: Mapping[Worker, Message]) -> list[Any]:
-    """Each worker's answer, in order. Of several errors the first is raised, as it would be in one process."""
     for worker, call in calls.items():
         worker.send(call)
-    waiting: dict[Any, Worker] = {worker.connection: worker for worker in calls}
+    return answers(calls)
+
+
+def answers(workers: Collection[Worker], on_wait: Callable[[Collection[Worker]], None] | None = None) -> list[Any]:
+    """Each worker's answer, in order. Of several errors the first is raised, as it would be in one process.
+
+    `on_wait` is told which are late, whenever none has answered for POLL_SECONDS.
+    """
+    waiting: dict[Any, Worker] = {}
     replies: dict[Worker, tuple[bool, Any]] = {}
     try:
+        for worker in workers:
+            if not waiting and worker.spinner and worker.spinner.catches():
+                replies[worker] = worker.connection.recv()
+            else:
+                waiting[worker.connection] = worker
         while waiting:
-            ready = multiprocessing.connection.wait(waiting, _POLL_SECONDS)
+            ready = multiprocessing.connection.wait(waiting, POLL_SECONDS)
             for connection in ready:
                 worker = waiting.pop(connection)
                 replies[worker] = worker.connection.recv()
@@ -135,13 +167,15 @@ def ask(calls: Mapping[Worker, Message]) -> list[Any]:
                 for worker in waiting.values():
                     if not worker.is_alive:
                         raise EOFError
+                if on_wait:
+                    on_wait(waiting.values())
     except (EOFError, OSError):
         worker.wait(_EXIT_SECONDS)
         raise WorkerDiedError(worker, worker.kill()) from None
-    for succeeded, value in map(replies.__getitem__, calls):
+    for succeeded, value in map(replies.__getitem__, workers):
         if not succeeded:
             raise unpack_error(*value)
-    return [replies[worker][1] for worker in calls]
+    return [replies[worker][1] for worker in workers]
 
 
 def stop(workers: Collection[Worker]) -> None:

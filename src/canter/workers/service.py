@@ -4,18 +4,21 @@ import atexit
 import gc
 import multiprocessing.connection
 import os
+import pickle
 import signal
 import sys
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from types import FrameType
 from typing import Any, TypeAlias
 
 import psutil
 
 from canter.core.console import STOP_SIGNALS
 from canter.workers.pickling import pack_error
+from canter.workers.spinning import message_spinner
 
 Message: TypeAlias = tuple[Any, ...]  # The name of one of a service's methods, and its arguments.
 
@@ -37,6 +40,7 @@ class Service:
     """
 
     trains = False
+    spins = False  # Its calls are short and follow each other closely, so neither side sleeps at once.
     tidies_up = False  # Its `close` ends the processes that it started. Otherwise they are killed as it leaves.
     descriptors: Sequence[int] = ()  # Of open files, which the worker gets under the same numbers.
 
@@ -44,6 +48,9 @@ class Service:
     def grace_seconds(self) -> float:
         """How long a call has to end, once it is interrupted."""
         return SAVING_SECONDS if self.trains else _LEAVING_SECONDS
+
+    def note_long_call(self, frame: FrameType) -> None:
+        """From another thread, again and again while a call goes on: this is where it is."""
 
     def close(self) -> None:
         """The last thing that the worker does, unless it is killed."""
@@ -83,8 +90,11 @@ class _Server:
         for number in [_INTERRUPT] if trains else STOP_SIGNALS:
             signal.signal(number, self._hear)  # A run that is training puts its own handler in front.
         threading.Thread(target=self._watch, daemon=True).start()
+        spinner = message_spinner(connection) if self._service.spins else None
         while (not trains or connection.poll(_IDLE_SECONDS)) and (call := connection.recv()) is not STOP:
-            connection.send(self._answer(call))
+            connection.send_bytes(pickle.dumps(self._answer(call)))
+            if spinner:
+                spinner.catches()
 
     def _answer(self, call: Message) -> tuple[bool, Any]:
         """Whether it succeeded, and its value or its error."""
@@ -109,7 +119,10 @@ class _Server:
     def _watch(self) -> None:
         """The watchdog. An idle worker finds the stop, or the end of its connection, without it."""
         while os.getppid() == self._parent and not self._is_told_to_stop():
+            call = self._call
             time.sleep(_WATCH_EVERY_SECONDS)
+            if call is not None and call is self._call:
+                self._service.note_long_call(sys._current_frames()[threading.main_thread().ident or 0])
         self._is_stopping = True
         if self._call:
             _interrupt_main_thread()

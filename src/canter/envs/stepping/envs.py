@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import psutil
@@ -26,14 +26,21 @@ from canter.envs.teams.team import Team
 _ENOUGH_TO_MEASURE = 4
 
 
+class SpareCores(NamedTuple):
+    """In the place of a number of workers: one on each may help, if it pays before the budget is spent."""
+
+    cores: int
+    budget: int  # In steps.
+
+
 def open_envs(
-    factory: EnvFactory, options: EnvOptions, *, count: int, seed: int, workers: int = 0, threads: int = 1
+    factory: EnvFactory, options: EnvOptions, *, count: int, seed: int, workers: int | SpareCores = 0, threads: int = 1
 ) -> "Envs":
     """`count` copies, shared among `workers` processes. An instance or a vector environment has its own count.
 
     A native engine steps them on up to `threads` threads, which sleep between steps and change no result.
     """
-    if count < 1 or workers < 0:
+    if count < 1 or (isinstance(workers, int) and workers < 0):
         raise SettingError(f"num_envs={count} and env_workers={workers}: choose at least 1 and at least 0.")
     stepper = _open_stepper(factory, options, count, seed, workers, threads)
     if options.float64_keys is None and (keys := _too_large_for_float32(stepper)):
@@ -60,13 +67,13 @@ def _too_large_for_float32(stepper: Stepper) -> tuple[str, ...]:
 
 
 def _open_stepper(
-    factory: EnvFactory, options: EnvOptions, count: int, seed: int, workers: int, threads: int
+    factory: EnvFactory, options: EnvOptions, count: int, seed: int, workers: int | SpareCores, threads: int
 ) -> Stepper:
     def first_seeds(count: int) -> dict[int, int]:
         return {index: _episode_seed(seed, index, 0) for index in range(count)}
 
     build_seed = seed if options.seed_globals else None
-    if workers:
+    if workers and isinstance(workers, int):
         from canter.envs.stepping.workers import WorkerStepper
 
         return WorkerStepper(factory, options, first_seeds(count), workers, build_seed)
@@ -89,7 +96,14 @@ def _open_stepper(
             if owned:
                 on_failure.callback(close_all, envs)
                 envs.update(make_copies(factory, range(1, count), build_seed))
-            stepper = stepper_for(envs, options, first_seeds(len(envs)), owned=owned)
+            if isinstance(workers, SpareCores) and len(envs) > 1 and not isinstance(first, Team):
+                from canter.envs.stepping.lending import LendingStepper
+                from canter.envs.stepping.loan import Recipe
+
+                recipe = Recipe(factory, options, first_seeds(count), build_seed)
+                stepper = LendingStepper(cast(dict[int, Env], envs), recipe, workers)
+            else:
+                stepper = stepper_for(envs, options, first_seeds(len(envs)), owned=owned)
             stepper.attach(*allocate(stepper.env_info, len(envs)))
         on_failure.pop_all()
     return stepper
@@ -212,6 +226,7 @@ class Envs:
     def own_copies(self) -> list[Env]:
         """The plain Gymnasium environments that were made for this run, in this process. Others give none."""
         if isinstance(self._stepper, PlainStepper) and not self._is_instance:
+            self._stepper.keep_at_home()
             return list(self._stepper.envs.values())
         return []
 

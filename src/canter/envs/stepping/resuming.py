@@ -35,6 +35,7 @@ _GYMNASIUMS_NAMES = {*dir(Wrapper), *dir(AsyncVectorEnv)}
 _ONLY_READING = {"render", "render_mode", "metadata", "spec", "get_wrapper_attr", "has_wrapper_attr", "get_attr"}
 
 _MOST_VALUES, _MOST_TEXT = 200_000, 2**21  # In one attribute that is stored.
+_CONTAINERS = (list, dict, np.ndarray)
 _TENSOR = "tensor"
 _TENSOR_DTYPES = {f"torch.{name}" for name in ("bool", "uint8", "int32", "int64", "float32", "float64")}
 
@@ -282,6 +283,16 @@ class PersistentState:
                 return f"for evaluation, {_lost(paths)}"
         return None
 
+    def originals(self, key: str) -> dict[str, Any]:
+        """The containers that an environment had at first. One that it still has is put back in place."""
+        items = self._at_first[key].items.items()
+        return {path: item.value for path, item in items if item.is_own and isinstance(item.value, _CONTAINERS)}
+
+    def replace_originals(self, key: str, originals: Mapping[str, Any]) -> None:
+        """With their copies, once the environment's whole state has been replaced by a copy."""
+        items = self._at_first[key].items
+        items |= {path: items[path]._replace(value=value) for path, value in originals.items()}
+
     def _take_stock(self) -> dict[str, Inventory]:
         arrays: dict[int, Any] = {}
         return {key: Inventory(layers, arrays) for key, layers in self._layers.items()}
@@ -332,7 +343,7 @@ def _stored(item: Item, at_first: Item | None) -> list[Any]:
     if not item.is_own or is_file or size > _MOST_VALUES:
         return []
     contents = _contents(value)
-    is_same = at_first is not None and at_first.value is value and isinstance(value, list | dict | np.ndarray)
+    is_same = at_first is not None and at_first.value is value and isinstance(value, _CONTAINERS)
     with suppress(TypeError, RecursionError):
         if len(text := tag_as_text(contents)) <= _MOST_TEXT:
             return [is_same or contents is not value, text]

@@ -100,6 +100,9 @@ class Stepper(ABC):
         """From now on, what it returns notices what changes in the environments."""
         return PersistentState({})
 
+    def keep_at_home(self) -> None:  # noqa: B027
+        """From now on, the copies that this process holds are the ones that are stepped."""
+
     def holds(self, env: object) -> bool:
         """Whether this very environment, unwrapped, is among those stepped."""
         return False
@@ -246,6 +249,10 @@ class PlainStepper(CopiesStepper[Env]):
 
     def latest_info(self, index: int) -> EpisodeInfo:
         return EpisodeInfo(whole=as_info(self._infos[index]))
+
+    def state_holders(self, index: int) -> list[Any]:
+        """The objects whose attributes are all of a copy's state. Stepping is bound to these very ones."""
+        return [*self._layers_of(index), *filter(None, [self._generators[index].state])]
 
 
 def common_env_info(env_infos: Mapping[int, EnvInfo]) -> EnvInfo:

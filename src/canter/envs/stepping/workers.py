@@ -1,4 +1,4 @@
-"""Stepping environments in worker processes, which write their results straight into shared arrays."""
+"""A number of `env_workers`: every copy lives in a worker, which writes its results straight into shared arrays."""
 
 from collections.abc import Collection, Mapping
 from contextlib import closing
@@ -10,13 +10,13 @@ import cloudpickle
 from canter.core.errors import EnvError, SettingError
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
+from canter.envs.stepping.crew import Crew, CrewService, new_board
 from canter.envs.stepping.envs import make_copies, stepper_for
 from canter.envs.stepping.resuming import ScatteredState
-from canter.envs.stepping.stepper import EnvInfo, Seeds, Stepper, allocate, close_all, common_env_info
+from canter.envs.stepping.stepper import EnvInfo, Seeds, Stepper, close_all, common_env_info
 from canter.envs.stepping.time_step import EpisodeInfo
 from canter.workers.pickling import pack, unpack
-from canter.workers.process import Worker, WorkerDiedError, WorkerSetup, ask, stop
-from canter.workers.service import Message, Service
+from canter.workers.process import Worker, WorkerSetup, stop
 from canter.workers.shared_memory import SharedMemory
 
 
@@ -28,8 +28,7 @@ class WorkerStepper(Stepper):
             raise SettingError("An instance cannot be copied into worker processes: pass its class, or env_workers=0.")
         self.count = len(seeds)
         self.episode_infos = {}
-        self._rows: dict[Worker, range] = {}
-        self._steps = 0
+        self._crew = Crew()
         try:
             self._open(_packed(factory), options, seeds, min(workers, self.count), build_seed)
         except BaseException:
@@ -40,30 +39,32 @@ class WorkerStepper(Stepper):
         with closing(SharedMemory()) as memory:
             for number in range(workers):
                 rows = range(number * self.count // workers, (number + 1) * self.count // workers)
-                self._rows[Worker(_SteppingService(memory), WorkerSetup())] = rows
+                self._crew.rows[Worker(_SteppingService(memory), WorkerSetup())] = rows
             shares = self._shares_of(seeds)
-            env_infos = self._ask({each: ("open", packed, options, own, build_seed) for each, own in shares.items()})
+            env_infos = self._crew.ask({each: ("open", packed, options, shares[each], build_seed) for each in shares})
             self.env_info = common_env_info(dict(zip(map(min, shares.values()), env_infos, strict=True)))
-            self.time_step, self.actions = memory.arrays(partial(allocate, self.env_info, self.count))
+            board = memory.arrays(partial(new_board, self.env_info, self.count))
+        self.time_step, self.actions = board.time_step, board.actions
+        self._crew.attach(board)
+        self._all_copies = self._crew.holders_of(range(self.count))
         self._ask_all("attach", self.count)
 
     def reset(self, seeds: Seeds, steps: int) -> None:
-        self._ask({worker: ("relay", "reset", own, steps) for worker, own in self._shares_of(seeds).items()})
+        self._crew.steps = steps
+        self._crew.ask({worker: ("reset", own, steps) for worker, own in self._shares_of(seeds).items()})
 
     def step(self, steps: int, only: Collection[int] | None = None) -> list[int]:
-        self._steps = steps
-        ended = []
-        for infos in self._ask_all("step", steps, only):
-            self.episode_infos.update(infos)
-            ended.extend(infos)
-        return ended
+        self._crew.start_step(steps, self._all_copies if only is None else self._crew.holders_of(only))
+        infos = dict(self._crew.finish_step())
+        self.episode_infos |= infos
+        return list(infos)
 
     def keep_whole_info(self) -> None:
         self._ask_all("relay", "keep_whole_info")
 
     def latest_info(self, index: int) -> EpisodeInfo:
-        worker = next(each for each, rows in self._rows.items() if index in rows)
-        info: EpisodeInfo = self._ask({worker: ("relay", "latest_info", index)})[0]
+        worker = next(each for each, rows in self._crew.rows.items() if index in rows)
+        info: EpisodeInfo = self._crew.ask({worker: ("relay", "latest_info", index)})[0]
         return info
 
     def watch_state(self) -> ScatteredState:
@@ -75,35 +76,23 @@ class WorkerStepper(Stepper):
         return [result for packed in replies for result in cloudpickle.loads(packed)]
 
     def close(self) -> None:
-        workers, self._rows = self._rows, {}
+        workers, self._crew.rows = self._crew.rows, {}
         stop(workers)
 
     def _shares_of(self, seeds: Seeds) -> dict[Worker, Seeds]:
-        shares = {worker: {i: seeds[i] for i in seeds if i in rows} for worker, rows in self._rows.items()}
-        return {worker: own for worker, own in shares.items() if own}
+        return {worker: {i: seeds[i] for i in own} for worker, own in self._crew.holders_of(seeds).items()}
 
     def _ask_all(self, *call: Any) -> list[Any]:
-        return self._ask(dict.fromkeys(self._rows, call))
-
-    def _ask(self, calls: dict[Worker, Message]) -> list[Any]:
-        try:
-            return ask(calls)
-        except WorkerDiedError as death:
-            cause = f" ({death.signal})" if death.signal else ""
-            raise EnvError(
-                f"The worker process of environments {list(self._rows[death.worker])} died at step {self._steps} with "
-                f"exit code {death.code}{cause}. It may have crashed or run out of memory: set env_workers=0 to step "
-                "the environment in this process."
-            ) from None
+        return self._crew.ask(dict.fromkeys(self._crew.rows, call))
 
 
-class _SteppingService(Service):
+class _SteppingService(CrewService):
     """One worker's share of the environments."""
 
     tidies_up = True
 
     def __init__(self, memory: SharedMemory) -> None:
-        self._memory, self.descriptors = memory, memory.descriptors
+        super().__init__(memory)
         self._envs: dict[int, Any] = {}
 
     def open(self, packed: bytes, options: EnvOptions, seeds: Mapping[int, int], build_seed: int | None) -> EnvInfo:
@@ -112,10 +101,15 @@ class _SteppingService(Service):
         return self._stepper.env_info
 
     def attach(self, count: int) -> None:
-        self._stepper.attach(*self._memory.arrays(partial(allocate, self._stepper.env_info, count)))
+        board = self._memory.arrays(partial(new_board, self._stepper.env_info, count))
+        self._stepper.attach(board.time_step, board.actions)
+        self.join(board, min(self._envs))
 
-    def step(self, steps: int, only: Collection[int] | None) -> dict[int, EpisodeInfo]:
-        return {index: self._stepper.episode_infos[index] for index in self._stepper.step(steps, only)}
+    def reset(self, seeds: Seeds, steps: int) -> None:
+        self._stepper.reset(seeds, steps)
+
+    def step(self, steps: int, only: list[int]) -> list[tuple[int, EpisodeInfo]]:
+        return [(index, self._stepper.episode_infos[index]) for index in self._stepper.step(steps, only)]
 
     def relay(self, method: str, *args: Any) -> Any:
         return getattr(self._stepper, method)(*args)

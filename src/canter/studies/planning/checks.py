@@ -189,7 +189,7 @@ def _dry_run(run: PlannedRun, elsewhere: bool) -> Demand:
     changes: dict[str, Any] = {"init_from": None} if record else {}
     changes |= {"cloning_updates": 0} if config.is_taught else {}
     if (elsewhere or record) and not config.is_offline:
-        changes["env_workers"] = min(config.run.env_workers, 1)
+        changes["env_workers"] = min(config.run.fixed_env_workers, 1)
         if needs.replay and needs.replay.capacity:
             enough = max(_SMALL_REPLAY, needs.replay.warmup_steps, needs.batch_size)
             changes["replay_capacity"] = min(needs.replay.capacity, enough)

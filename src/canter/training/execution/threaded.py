@@ -3,15 +3,20 @@
 The two threads share nothing during a period. The actor has a snapshot of the agent and an inbox for its rows. The
 learner has the agent and the storage, and goes through a finished period tick by tick, doing just what inline updates
 would have done with those rows. Periods end at fixed steps, so timing decides nothing.
+
+It follows that the learner may as well go through its period at once, in the actor's thread. It does wherever that is
+quicker, as it is when both spend their time in Python.
 """
 
+import contextvars
 import functools
 import itertools
 import operator
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -32,6 +37,7 @@ from canter.state.restoring import carry_over
 from canter.state.tracked import as_array, as_tensor, device_of, is_within_self, pack, tracked, unpack, weight_places
 from canter.training.agent_group import AgentGroup, Schedules, join_states, split_states
 from canter.training.execution.inline import Execution, Setup
+from canter.training.execution.pacing import Pacer
 
 
 class Snapshot:
@@ -147,6 +153,8 @@ class Background:
         self._job: Future[None] | None = None
         self._change = threading.Condition()
         self._foreground_rests = self._needs_quiet = False
+        self._context = contextvars.Context()  # What a job sees in the foreground is what it would in the thread.
+        self._context.run(self._choose_engine)
         if self._accelerator is not None and engine.accelerator is not None:
             self._accelerator.alone, engine.accelerator.alone = self._quiet, self._idle
 
@@ -168,6 +176,18 @@ class Background:
     def start(self, job: Callable[[], None]) -> None:
         self._job = self._executor.submit(job)
         self._job.add_done_callback(lambda _: self._announce())
+
+    def run_here(self, job: Callable[[], None]) -> None:
+        """As `start`, but the job is done on returning. What it raises is still left to `wait`."""
+        self._job, self._foreground_rests = None, True
+        try:
+            with using_threads(self._threads) if self._threads > 1 else nullcontext():
+                self._context.run(job)
+        except Exception as error:
+            self._job = Future()
+            self._job.set_exception(error)
+        finally:
+            self._foreground_rests = False
 
     def wait(self) -> None:
         """Returns when the job is done, or raises what it raised."""
@@ -193,6 +213,9 @@ class Background:
     def _prepare_thread(self) -> None:
         torch.get_num_threads()  # A thread's first question sets its count, and would undo the next line.
         torch.set_num_threads(self._threads)
+        self._choose_engine()
+
+    def _choose_engine(self) -> None:
         if self._accelerator is not None:
             active_engine.set(self._accelerator.call)
 
@@ -227,6 +250,7 @@ class ThreadedExecution(Execution):
         every = rollout.steps * self.collector.count if rollout else self.groups[0].updater.period
         self._period_steps = -(-LEAST_SYNC_STEPS // every) * every
         self._period_end = 0
+        self._pacer, self._handed_over_at = Pacer(), 0.0
         self._lanes = [
             _Lane(group, snapshot, self._period_steps, setup.clock.budget)
             for group, snapshot in zip(self.groups, snapshots, strict=True)
@@ -258,7 +282,10 @@ class ThreadedExecution(Execution):
         return self._run(step) if self.is_at_rest else ()
 
     def _run(self, step: int) -> Iterator[dict[str, float]]:
-        yield from self._take_results()
+        results = self._take_results()
+        if self._handed_over_at:
+            self._pacer.add_period(time.perf_counter() - self._handed_over_at)
+        yield from results
         if step >= self._clock.budget:
             self._hand_over()
             yield from self._take_results()
@@ -279,7 +306,9 @@ class ThreadedExecution(Execution):
 
     def _hand_over(self) -> None:
         self._period_end = (self._clock.step // self._period_steps + 1) * self._period_steps
-        self._learner.start(functools.partial(self._learn, [lane.end_period() for lane in self._lanes]))
+        job = functools.partial(self._learn, [lane.end_period() for lane in self._lanes])
+        self._handed_over_at = time.perf_counter()
+        (self._learner.start if self._pacer.uses_thread else self._learner.run_here)(job)
 
     def _learn(self, periods: list[tuple[_Ticks, dict[str, Array]]]) -> None:
         for lane, period in zip(self._lanes, periods, strict=True):

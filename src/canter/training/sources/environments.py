@@ -9,7 +9,7 @@ from canter.envs.curriculum import Curriculum
 from canter.envs.factory import EnvFactory
 from canter.envs.stepping.envs import Envs, open_envs
 from canter.runs.config import Config
-from canter.training.choices import usable_threads
+from canter.training.choices import env_workers, usable_threads
 from canter.training.evaluator import Evaluations
 from canter.training.sources.collector import Collected
 from canter.training.sources.source import Source, env_options
@@ -88,7 +88,8 @@ class EnvSource(Source):
     def _open(self) -> Envs | Curriculum:
         config, run = self._config, self._config.run
         threads = run.threads or usable_threads()
-        copies = {"count": config.agent.num_envs, "seed": run.seed, "workers": run.env_workers, "threads": threads}
+        copies: dict[str, Any] = {"count": config.agent.num_envs, "seed": run.seed, "threads": threads}
+        copies["workers"] = env_workers(run)
         if len(config.tasks) == 1:
             return open_envs(config.tasks[0], env_options(config), **copies)
         return Curriculum(config.tasks, env_options(config), budget=run.steps, on_task=self._follow_task, **copies)

@@ -35,7 +35,7 @@ class TrialCollector(Collector):
         if not source.own_copies:
             raise SettingError(
                 f"{setting} needs copies of the simulator. Give one Gymnasium environment's id or maker, "
-                "not an instance, a vector or a list of them, and leave env_workers at 0."
+                "not an instance, a vector or a list of them, and give env_workers no number but 0."
             )
         if config.run.reward_shaping:
             raise SettingError(f"{setting} have raw rewards, so they cannot combine with clipping or shaping.")
