@@ -139,7 +139,9 @@ def main() -> None:
             measures = {name: functools.partial(rate, name, given.seconds, settling_for(name)) for name in names}
         else:
             parser.error(f"choose among {', '.join(tables)}")
-        setting, values = ("asynchronous", (False, True)) if table == "asynchrony" else ("env_workers", (0, given.workers))
+        setting, values = (
+            ("asynchronous", (False, True)) if table == "asynchrony" else ("env_workers", (0, given.workers))
+        )
         print(f"\n| {table}, steps a second | {setting}={values[0]} | {values[1]} | Ratio |\n|---|---|---|---|")
         for name, measure in measures.items():
             compare(name, measure, setting, values, given.repeats)

@@ -181,12 +181,12 @@ class Storage:
 
     def write(self, start: int, columns: dict[str, Array]) -> None:
         rows = np.arange(start, start + len(columns["first"]))
+        places = slice(at, at + len(rows)) if (at := start % self.capacity) + len(rows) <= self.capacity else None
         for name, column in self.columns.items():
-            column[rows % self.capacity] = columns[name]
+            column[places or rows % self.capacity] = columns[name]
         if self.gaps:
             self._unlink(rows[self._is_lost(rows - columns["back"])])
-        streams, from_end = np.unique(columns["stream"][::-1], return_index=True)
-        self._moved.update(zip(streams.tolist(), rows[::-1][from_end].tolist(), strict=True))
+        self._moved.update(zip(columns["stream"].tolist(), rows.tolist(), strict=True))  # Each stream's last stays.
         self.stop = start + len(rows)
 
     def skip(self, stop: int) -> None:

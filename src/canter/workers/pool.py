@@ -18,14 +18,13 @@ from canter.core import code
 from canter.core.console import say
 from canter.core.errors import CanterWarning, RunError, SettingError, warn
 from canter.workers import pickling
-from canter.workers.process import WorkerDiedError, WorkerQueue, WorkerSetup
+from canter.workers.process import THREAD_VARIABLES, WorkerDiedError, WorkerQueue, WorkerSetup
 from canter.workers.service import TERMINATED, Service
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _ATTEMPTS = 2
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _LOCK_TIMEOUT_SECONDS = 600  # A network file system takes minutes to drop the locks of a machine that is gone.
 _adopt_once = functools.lru_cache(maxsize=1)(pickling.adopt_registry)
 

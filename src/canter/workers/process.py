@@ -29,8 +29,10 @@ from canter.workers.spinning import message_spinner
 
 Result = TypeVar("Result")
 
-_SERVE = "__import__('canter.workers.service').workers.service.serve()"  # Binds no name in `__main__`.
 POLL_SECONDS = 0.5
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+_SERVE = "__import__('canter.workers.service').workers.service.serve()"  # Binds no name in `__main__`.
 _EXIT_SECONDS = 1.0
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # Of its two versions.

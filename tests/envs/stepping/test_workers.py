@@ -14,9 +14,10 @@ import psutil
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
-from canter.core.errors import EnvError, SettingError
+from canter.core.errors import CanterWarning, EnvError, SettingError
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
+from canter.envs.stepping import crew
 from canter.envs.stepping.envs import open_envs
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="These tests send signals.")
@@ -65,6 +66,8 @@ class Scripted(CartPoleEnv):
                 time.sleep(1000)
             case "die", 1:
                 os._exit(7)
+            case "dawdle", 1:
+                time.sleep(1.2)
         return obs, *rest
 
     def close(self):
@@ -72,10 +75,12 @@ class Scripted(CartPoleEnv):
             Path(self.farewell, str(self.index)).touch()
 
 
-def test_workers_give_the_same_bits_as_one_process(walk, advance):
+def test_workers_give_the_same_bits_as_one_process(walk, advance, monkeypatch):
     options = EnvOptions(info_keys=("cost",), log_info=("cost",))
     with started(lambda: walk("method"), 2, 5, options) as apart, started(walk, 0, 5, options) as together:
         assert advance(apart, 40) == advance(together, 40)
+        monkeypatch.setattr(crew, "_HAS_STREAKS", False)  # As on other processors.
+        assert advance(apart, 10) == advance(together, 10)
         assert apart.fingerprint == together.fingerprint is not None
 
 
@@ -117,6 +122,20 @@ def test_a_worker_killed_between_steps_is_named_with_its_signal():
         os.kill(envs.call("pid")[0], signal.SIGKILL)
         with pytest.raises(EnvError, match=r"exit code -9 \(Killed"):
             envs.step(ZEROS)
+
+
+def test_a_stuck_step_is_named_and_awaited_but_a_frozen_worker_is_an_error(monkeypatch):
+    monkeypatch.setattr(crew, "_STUCK_SECONDS", 1.0)
+    monkeypatch.setattr(crew, "_FROZEN_SECONDS", 1.0)
+    with started(Scripted, workers=1) as envs:
+        envs.step(ZEROS)
+        envs.call("plan", "dawdle")
+        with pytest.warns(CanterWarning, match=r"Environment 1, in step \(.*test_workers.py:\d+\), has not answered"):
+            envs.step(ZEROS)
+        os.kill(pid := envs.call("pid")[0], signal.SIGSTOP)
+        with pytest.raises(EnvError, match=r"environments \[0, 1\] was stopped by a signal at step 6"):
+            envs.step(ZEROS)
+    assert not psutil.pid_exists(pid)
 
 
 def test_what_workers_cannot_take_is_refused_and_leaves_no_process():

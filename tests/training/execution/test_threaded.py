@@ -1,5 +1,6 @@
 """Runs whose learner has a thread of its own."""
 
+import itertools
 import random
 import signal
 import threading
@@ -20,6 +21,7 @@ import canter
 from canter.agents import DQN
 from canter.core.records import Decision
 from canter.envs.probes import CueMatching
+from canter.training.execution.pacing import Pacer
 from canter.training.execution.threaded import LEAST_SYNC_STEPS as LAP
 
 pytestmark = no_stray_warnings
@@ -67,6 +69,22 @@ def test_the_same_experience_gives_the_synchronous_updates_bit_for_bit(algorithm
     assert len(seen[True].state) > 30
     assert seen[True].state == seen[False].state
     assert differing(final_state("run-True"), final_state("run-False")) == []
+
+
+def test_going_without_the_thread_changes_no_bit(monkeypatch):
+    threads, ways = set(), itertools.cycle([False, True, False])
+
+    class Placed(DQN):
+        def learn(self, experience):
+            threads.add(threading.current_thread().name)
+            yield from super().learn(experience)
+
+    monkeypatch.setattr(Pacer, "uses_thread", True)
+    train(Placed, out="threaded")
+    assert len(threads) == 1
+    monkeypatch.setattr(Pacer, "uses_thread", property(lambda _: next(ways)))
+    assert_same_run("threaded", train(Placed).path)
+    assert len(threads) == 2
 
 
 def test_the_actor_has_the_weights_of_the_lap_before_last():
@@ -183,7 +201,10 @@ def test_the_environments_error_cancels_the_learner_and_closes_everything():
     assert set(rounds) == {24}
 
 
-def test_the_updates_error_comes_with_its_traceback_and_spares_the_checkpoint():
+@pytest.mark.parametrize("uses_thread", [True, False])
+def test_the_updates_error_comes_with_its_traceback_and_spares_the_checkpoint(uses_thread, monkeypatch):
+    monkeypatch.setattr(Pacer, "uses_thread", uses_thread)
+
     class Breaking(DQN):
         def learn(self, experience):
             if experience.step > 150:

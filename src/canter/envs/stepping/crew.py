@@ -114,7 +114,7 @@ class Crew:
 
     def finish_step(self) -> list[Any]:
         """All that the workers' steps have listed."""
-        late = []
+        late: list[Worker] = []
         for worker in self._stepping:
             line = self._lines[worker]
             signals = line.signals

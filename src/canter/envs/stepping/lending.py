@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Collection, Mapping
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 from canter.core.errors import CanterWarning, warn
 from canter.core.memory import available_memory
@@ -16,6 +16,8 @@ from canter.envs.stepping.resuming import PersistentState, ScatteredState
 from canter.envs.stepping.stepper import PlainStepper, Seeds
 from canter.envs.stepping.time_step import EpisodeInfo
 from canter.workers.load import LoadMeter
+
+Result = TypeVar("Result")
 
 REVIEW_SECONDS = 0.25
 LEAST_SHARE_SECONDS = 6e-5  # A worker's part of one round must repay the two messages several times.
@@ -56,7 +58,7 @@ class LendingStepper(PlainStepper):
         if self._loan and only is not None:
             self._take_back()
         loan = self._loan and self._begun_loan()
-        ended = self._step_apart(loan, steps) if loan and loan.logs else PlainStepper.step(self, steps, only)
+        ended = self._apart(self._step_apart, loan, steps) if loan and loan.logs else super().step(steps, only)
         self._rounds += 1
         self._stepping += perf_counter() - began
         return ended
@@ -67,7 +69,7 @@ class LendingStepper(PlainStepper):
         except Exception as error:
             self._give_up(error)
             return super().step(steps)
-        ended = self._meanwhile(super().step, steps, loan.at_home)
+        ended = super().step(steps, loan.at_home)
         try:
             return sorted(ended + loan.finish_step())
         except Exception as error:
@@ -75,14 +77,20 @@ class LendingStepper(PlainStepper):
         return sorted(ended + super().step(steps, loan.logs))
 
     def reset(self, seeds: Seeds, steps: int) -> None:
-        if (loan := self._begun_loan()) is None:
-            return super().reset(seeds, steps)
+        began = perf_counter()
+        if loan := self._begun_loan():
+            self._apart(self._reset_apart, loan, seeds, steps)
+        else:
+            super().reset(seeds, steps)
+        self._stepping += perf_counter() - began
+
+    def _reset_apart(self, loan: Loan, seeds: Seeds, steps: int) -> None:
         try:
             at_home = loan.start_reset(seeds, steps)
         except Exception as error:
             self._give_up(error)
             return super().reset(seeds, steps)
-        self._meanwhile(super().reset, at_home, steps)
+        super().reset(at_home, steps)
         try:
             return loan.finish_reset()
         except Exception as error:
@@ -120,9 +128,7 @@ class LendingStepper(PlainStepper):
             if not self._recipe.factory.is_stock:  # Its `close` may report on its steps.
                 self._take_back()
         finally:
-            if self._loan:
-                self._loan.end()
-            self._loan = None
+            self._abandon()
             super().close()
 
     def _begun_loan(self) -> Loan | None:
@@ -133,8 +139,8 @@ class LendingStepper(PlainStepper):
             self.keep_at_home()
         return self._loan
 
-    def _meanwhile(self, method: Callable[..., Any], *args: Any) -> Any:
-        """For the copies at home, while the workers are busy."""
+    def _apart(self, method: Callable[..., Result], *args: Any) -> Result:
+        """After an error at home, or a second Ctrl-C, the workers are in mid-call, and the copies need not catch up."""
         try:
             return method(*args)
         except BaseException:
@@ -204,7 +210,6 @@ class LendingStepper(PlainStepper):
             loan.catch_up()
 
     def _abandon(self) -> None:
-        """The run is failing, so the copies need not catch up."""
         loan, self._loan, self._review_at = self._loan, None, math.inf
         if loan:
             loan.end()

@@ -18,23 +18,27 @@ import numpy as np
 from threadpoolctl import threadpool_info
 
 from canter.core.arrays import Array, copier
-from canter.envs.contract import SOFT_TERMINATION
+from canter.core.seeds import GlobalGenerators
+from canter.envs.codec.codec import Codec
+from canter.envs.contract import SOFT_TERMINATION, Env
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
+from canter.envs.random_actions import random_parts
 from canter.envs.stepping.crew import Board, Crew, CrewService, new_board
 from canter.envs.stepping.envs import make_copies
 from canter.envs.stepping.generators import may_draw
 from canter.envs.stepping.luggage import Luggage
 from canter.envs.stepping.resuming import PersistentState
-from canter.envs.stepping.stepper import EnvInfo, PlainStepper, Seeds
+from canter.envs.stepping.stepper import EnvInfo, PlainStepper, Seeds, digest
 from canter.envs.stepping.surroundings import CONSTANTS, NotSelfContainedError, Surroundings
 from canter.envs.stepping.time_step import Allocate, EpisodeInfo
 from canter.workers.confinement import Confinement
 from canter.workers.pickling import pack, unpack
-from canter.workers.pool import THREAD_VARIABLES
-from canter.workers.process import Worker, WorkerSetup
+from canter.workers.process import THREAD_VARIABLES, Worker, WorkerSetup
 from canter.workers.service import Message
 from canter.workers.shared_memory import SharedMemory
+
+_REHEARSED_STEPS = 20
 
 
 class Recipe(NamedTuple):
@@ -57,6 +61,7 @@ class Loan:
         self.at_home: Collection[int] = set(home.envs)
         self.has_begun = False
         self._seeds: dict[int, int | None] = {}  # Of the resets in progress.
+        self._rehearsals: set[str] = set()  # Those of a family's twins.
         self._away: dict[Worker, list[int]] = {}
         self._copy_results: list[Callable[[], object]] = []
 
@@ -80,7 +85,9 @@ class Loan:
                 raise
         self._crew.attach(self._board)
         self._copy_actions = [copier(self._board.actions[name], array) for name, array in home.actions.items()]
-        self._crew.send({worker: ("open", rows, home.keeps_whole_info, np.geterr()) for worker, rows in self._crew.rows.items()})
+        self._crew.send(
+            {worker: ("open", rows, home.keeps_whole_info, np.geterr()) for worker, rows in self._crew.rows.items()}
+        )
 
     @property
     def is_complete(self) -> bool:
@@ -89,7 +96,8 @@ class Loan:
     def begin_if_ready(self) -> None:
         if not all(worker.has_answered for worker in self._crew.rows):
             return
-        if set(self._crew.collect()) != {self.surroundings.digest} or self.surroundings.have_changed():
+        digests, self._rehearsals = map(set, zip(*self._crew.collect(), strict=True))
+        if digests != {self.surroundings.digest} or self.surroundings.have_changed():
             raise NotSelfContainedError("a fresh process has other code or values")
         if self._luggage:
             for index, luggage in self._luggage.items():
@@ -121,6 +129,10 @@ class Loan:
         """Gives those that are left to do at home."""
         shares = self._crew.holders_of([i for i, seed in seeds.items() if i in self.logs or seed is not None])
         self._seeds, self._crew.steps = {i: seeds[i] for own in shares.values() for i in own}, steps
+        if self._seeds and not self.logs:  # The first to leave, whose episode is over.
+            first = self._home.envs[min(self._seeds)]
+            if self._rehearsals != {_rehearse(first, self._home.env_info.codec)}:
+                raise NotSelfContainedError("its twin plays otherwise")
         self._crew.send({worker: ("reset", steps, {i: seeds[i] for i in own}) for worker, own in shares.items()})
         return {index: seed for index, seed in seeds.items() if index not in self._seeds}
 
@@ -187,7 +199,8 @@ class _BorrowingService(CrewService):
         super().__init__(memory)
         self._layout = layout
 
-    def open(self, rows: range, keeps_whole_info: bool, numpy_errors: Any) -> bytes:
+    def open(self, rows: range, keeps_whole_info: bool, numpy_errors: Any) -> tuple[bytes, str]:
+        """Gives what shows whether the twins are like the copies."""
         self._confinement = Confinement()
         np.seterr(**numpy_errors)
         board, parcel = self._memory.arrays(self._layout)
@@ -201,9 +214,10 @@ class _BorrowingService(CrewService):
         self.join(board, rows.start)
         self._surroundings = Surroundings(factory, envs.values())
         self._luggage = {} if factory.is_stock else _luggage(self._stepper, rows, self._surroundings)
+        rehearsal = _rehearse(envs[rows.start], self._stepper.env_info.codec) if factory.is_stock else ""
         self._confinement.has_spoken = False  # The copies at home have said the same.
         self._check()
-        return self._surroundings.digest
+        return self._surroundings.digest, rehearsal
 
     def take(self, packed: Mapping[int, bytes]) -> None:
         for index, state in packed.items():
@@ -241,6 +255,20 @@ def _check_movable(home: PlainStepper, recipe: Recipe) -> None:
         raise NotSelfContainedError("it shares the global generators")
     if factory.is_stock and not all(map(_is_constant, (factory.maker.kwargs | factory.env_kwargs).values())):
         raise NotSelfContainedError("an argument may have changed since the copies were built")
+
+
+def _rehearse(env: Env, codec: Codec) -> str:
+    """A hash of a few steps. It shows what the program has changed deep in a library, such as a hook of MuJoCo's."""
+    generator, seen = np.random.default_rng(0), []
+    with GlobalGenerators(0):
+        env.reset(seed=0)
+        for _ in range(_REHEARSED_STEPS):
+            action = codec.decode(random_parts(codec.spaces, generator, None), 0)
+            obs, reward, terminated, truncated, _ = env.step(action)
+            seen += [np.array(reward), *(np.array(field.pick(obs)) for field in codec.fields)]
+            if terminated or truncated:
+                break
+    return digest(seen)
 
 
 def _is_constant(value: Any) -> bool:

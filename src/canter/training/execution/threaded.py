@@ -32,7 +32,7 @@ from canter.nets.optimizers import Optimizer
 from canter.policies.weights import ACTING
 from canter.state.code import names_set_by_libraries
 from canter.state.outline import Outline, ReadSet
-from canter.state.parts import REGISTRIES, attributes_of
+from canter.state.parts import FORWARD_HOOKS, REGISTRIES, attributes_of
 from canter.state.restoring import carry_over
 from canter.state.tracked import as_array, as_tensor, device_of, is_within_self, pack, tracked, unpack, weight_places
 from canter.training.agent_group import AgentGroup, Schedules, join_states, split_states
@@ -53,15 +53,19 @@ class Snapshot:
         self._needed = reading.touched | reading.names_read(type(agent)) | names_set_by_libraries(type(agent))
         self._marks = _marks(self._outline(self.agent)) if self._has_users_code else {}  # As of the last refresh.
         self._held: list[Any] | None = None  # All attributes as of then, unless one can change in place.
+        self._originals: list[torch.Tensor] = []  # Of the linked tensors, while those attributes stay.
         self._link()
 
     @torch.no_grad()
-    def refresh(self) -> None:
-        held = self._attributes()
-        if self._held is None or len(held) != len(self._held) or any(map(operator.is_not, held, self._held)):
+    def refresh(self) -> bool:
+        """Gives whether more than the values of weights may have changed."""
+        held, before = self._attributes(), self._held
+        if has_changed := before is None or len(held) != len(before) or any(map(operator.is_not, held, before)):
             self._exchange()
-        for tensor, original, name in self._links.values():
-            tensor.copy_(getattr(original, name))
+            self._originals = [getattr(original, name) for _, original, name in self._links.values()]
+        if self._links:
+            torch._foreach_copy_([tensor for tensor, _, _ in self._links.values()], self._originals)
+        return has_changed
 
     def _exchange(self) -> None:
         """Of everything but the values of weights."""
@@ -92,19 +96,20 @@ class Snapshot:
             for name, tensor in itertools.chain(copy.named_parameters(recurse=False), copy.named_buffers(recurse=False))
             if path or name not in left_out
         }
-        self._layers = [vars(each) for path, *pair in layers if path for each in pair if each is not None]
+        # The user's agent may hold much that acting does not need, so its own attributes are picked out each time.
+        modules = [each for path, *pair in layers if path or not self._has_users_code for each in pair]
+        tables = [vars(each) for each in modules if each is not None]
+        tables += [table[name] for table in tables for name in (*REGISTRIES, *FORWARD_HOOKS)]
+        self._layers = [table.values() for table in tables]
 
     def _attributes(self) -> list[Any]:
         """Of both agents and their layers. Comparing these costs a thirtieth of an exchange."""
-        return [value for table in self._tables() for value in table.values()]
-
-    def _tables(self) -> Iterator[Mapping[Any, Any]]:
+        found = list(itertools.chain.from_iterable(self._layers))
         for agent in (self.agent, self._original):
-            yield {name: value for name, value in attributes_of(agent).items() if self._is_needed(name)}
-            yield vars(agent.settings)
-        for layer in self._layers:
-            yield layer
-            yield from filter(None, map(layer.get, (*REGISTRIES, "_forward_hooks", "_forward_pre_hooks")))
+            found += vars(agent.settings).values()
+            if self._has_users_code:
+                found += (value for name, value in attributes_of(agent).items() if self._is_needed(name))
+        return found
 
     def _is_needed(self, name: str) -> bool:
         return name in self._needed or not self._has_users_code
@@ -259,7 +264,7 @@ class ThreadedExecution(Execution):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self._learner.running():
+        with super().running(), self._learner.running():
             try:
                 yield
             except AbandonedError:
@@ -306,6 +311,9 @@ class ThreadedExecution(Execution):
 
     def _hand_over(self) -> None:
         self._period_end = (self._clock.step // self._period_steps + 1) * self._period_steps
+        changed = [lane.snapshot.refresh() for lane in self._lanes]
+        if any(changed) and self._engine.accelerator:
+            self._engine.accelerator.recheck()
         job = functools.partial(self._learn, [lane.end_period() for lane in self._lanes])
         self._handed_over_at = time.perf_counter()
         (self._learner.start if self._pacer.uses_thread else self._learner.run_here)(job)
@@ -316,9 +324,9 @@ class ThreadedExecution(Execution):
                 self._go_through(lane, *period)
 
     def _go_through(self, lane: "_Lane", ticks: _Ticks, rows: dict[str, Array]) -> None:
-        """Runs in the learner's thread.
+        """The learner's job.
 
-        Metrics are read only at the end. Reading waits for a GPU, and without that the next batches are gathered
+        A GPU's metrics are read only at the end. Reading waits for it, and without that the next batches are gathered
         and sent to it while it still works on earlier ones.
         """
         storage, updater = lane.group.storage, lane.group.updater
@@ -333,7 +341,10 @@ class ThreadedExecution(Execution):
                 for metrics in updater.learn(step) if step >= updater.due else ():
                     if self._learner.cancelled:
                         return
-                    unread.append((updater.copy(metrics), updater.updates, step))
+                    if self._engine.choices.device == "cpu":
+                        self._results.append(lane.group.named(updater.read(metrics, updater.updates, step)))
+                    else:
+                        unread.append((updater.copy(metrics), updater.updates, step))
         finally:  # A loss that is not finite is the cause of whatever failed after it.
             self._results += [lane.group.named(updater.read(*update)) for update in unread]
 
@@ -365,7 +376,6 @@ class _Lane:
         self._open_inbox()
 
     def end_period(self) -> tuple[_Ticks, dict[str, Array]]:
-        self.snapshot.refresh()
         ticks, self.ticks = self.ticks, []
         return ticks, self._waiting_rows()
 
