@@ -76,6 +76,8 @@ class _Packer(pickle.Pickler):
         kind = type(value)
         if kind in _EXACT or kind is MethodType or isinstance(value, (*CONSTANTS, *_GENERATORS)):
             return True
+        if isinstance(value, tuple):
+            return hasattr(kind, "_fields")
         if kind is np.ndarray:  # Views would come apart, and sums depend on the layout.
             self._bytes += value.nbytes
             is_alone = self._arrays.setdefault(id(_owner(value)), value) is value

@@ -146,6 +146,8 @@ class Surroundings:
             self._add_each([type(value), *(value if isinstance(value, tuple) else sorted(value, key=repr))])
         elif isinstance(value, ModuleType):
             self._add_library(value.__name__.partition(".")[0], value.__name__)
+        elif type(value).__name__ == "_tuplegetter":  # A field of a named tuple.
+            self._note(value.__reduce__()[1][0])
         elif isinstance(value, property):
             self._add((value.fget, value.fset))
         elif isinstance(value, staticmethod | classmethod):
@@ -258,7 +260,7 @@ def _without_bookkeeping(table: Any) -> Any:
     return {
         key: value
         for key, value in table.items()
-        if isinstance(value, FunctionType) or not (isinstance(key, str) and key.startswith(("__", "_abc_")))
+        if isinstance(value, FunctionType | staticmethod) or not (isinstance(key, str) and key.startswith(("__", "_abc_")))
     }
 
 
