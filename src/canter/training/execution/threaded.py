@@ -3,15 +3,20 @@
 The two threads share nothing during a period. The actor has a snapshot of the agent and an inbox for its rows. The
 learner has the agent and the storage, and goes through a finished period tick by tick, doing just what inline updates
 would have done with those rows. Periods end at fixed steps, so timing decides nothing.
+
+It follows that the learner may as well go through its period at once, in the actor's thread. It does wherever that is
+quicker, as it is when both spend their time in Python.
 """
 
+import contextvars
 import functools
 import itertools
 import operator
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -27,11 +32,12 @@ from canter.nets.optimizers import Optimizer
 from canter.policies.weights import ACTING
 from canter.state.code import names_set_by_libraries
 from canter.state.outline import Outline, ReadSet
-from canter.state.parts import REGISTRIES, attributes_of
+from canter.state.parts import FORWARD_HOOKS, REGISTRIES, attributes_of
 from canter.state.restoring import carry_over
 from canter.state.tracked import as_array, as_tensor, device_of, is_within_self, pack, tracked, unpack, weight_places
 from canter.training.agent_group import AgentGroup, Schedules, join_states, split_states
 from canter.training.execution.inline import Execution, Setup
+from canter.training.execution.pacing import Pacer
 
 
 class Snapshot:
@@ -47,15 +53,19 @@ class Snapshot:
         self._needed = reading.touched | reading.names_read(type(agent)) | names_set_by_libraries(type(agent))
         self._marks = _marks(self._outline(self.agent)) if self._has_users_code else {}  # As of the last refresh.
         self._held: list[Any] | None = None  # All attributes as of then, unless one can change in place.
+        self._originals: list[torch.Tensor] = []  # Of the linked tensors, while those attributes stay.
         self._link()
 
     @torch.no_grad()
-    def refresh(self) -> None:
-        held = self._attributes()
-        if self._held is None or len(held) != len(self._held) or any(map(operator.is_not, held, self._held)):
+    def refresh(self) -> bool:
+        """Gives whether more than the values of weights may have changed."""
+        held, before = self._attributes(), self._held
+        if has_changed := before is None or len(held) != len(before) or any(map(operator.is_not, held, before)):
             self._exchange()
-        for tensor, original, name in self._links.values():
-            tensor.copy_(getattr(original, name))
+            self._originals = [getattr(original, name) for _, original, name in self._links.values()]
+        if self._links:
+            torch._foreach_copy_([tensor for tensor, _, _ in self._links.values()], self._originals)
+        return has_changed
 
     def _exchange(self) -> None:
         """Of everything but the values of weights."""
@@ -86,19 +96,20 @@ class Snapshot:
             for name, tensor in itertools.chain(copy.named_parameters(recurse=False), copy.named_buffers(recurse=False))
             if path or name not in left_out
         }
-        self._layers = [vars(each) for path, *pair in layers if path for each in pair if each is not None]
+        # The user's agent may hold much that acting does not need, so its own attributes are picked out each time.
+        modules = [each for path, *pair in layers if path or not self._has_users_code for each in pair]
+        tables = [vars(each) for each in modules if each is not None]
+        tables += [table[name] for table in tables for name in (*REGISTRIES, *FORWARD_HOOKS)]
+        self._layers = [table.values() for table in tables]
 
     def _attributes(self) -> list[Any]:
         """Of both agents and their layers. Comparing these costs a thirtieth of an exchange."""
-        return [value for table in self._tables() for value in table.values()]
-
-    def _tables(self) -> Iterator[Mapping[Any, Any]]:
+        found = list(itertools.chain.from_iterable(self._layers))
         for agent in (self.agent, self._original):
-            yield {name: value for name, value in attributes_of(agent).items() if self._is_needed(name)}
-            yield vars(agent.settings)
-        for layer in self._layers:
-            yield layer
-            yield from filter(None, map(layer.get, (*REGISTRIES, "_forward_hooks", "_forward_pre_hooks")))
+            found += vars(agent.settings).values()
+            if self._has_users_code:
+                found += (value for name, value in attributes_of(agent).items() if self._is_needed(name))
+        return found
 
     def _is_needed(self, name: str) -> bool:
         return name in self._needed or not self._has_users_code
@@ -147,6 +158,8 @@ class Background:
         self._job: Future[None] | None = None
         self._change = threading.Condition()
         self._foreground_rests = self._needs_quiet = False
+        self._context = contextvars.Context()  # What a job sees in the foreground is what it would in the thread.
+        self._context.run(self._choose_engine)
         if self._accelerator is not None and engine.accelerator is not None:
             self._accelerator.alone, engine.accelerator.alone = self._quiet, self._idle
 
@@ -168,6 +181,18 @@ class Background:
     def start(self, job: Callable[[], None]) -> None:
         self._job = self._executor.submit(job)
         self._job.add_done_callback(lambda _: self._announce())
+
+    def run_here(self, job: Callable[[], None]) -> None:
+        """As `start`, but the job is done on returning. What it raises is still left to `wait`."""
+        self._job, self._foreground_rests = None, True
+        try:
+            with using_threads(self._threads) if self._threads > 1 else nullcontext():
+                self._context.run(job)
+        except Exception as error:
+            self._job = Future()
+            self._job.set_exception(error)
+        finally:
+            self._foreground_rests = False
 
     def wait(self) -> None:
         """Returns when the job is done, or raises what it raised."""
@@ -193,6 +218,9 @@ class Background:
     def _prepare_thread(self) -> None:
         torch.get_num_threads()  # A thread's first question sets its count, and would undo the next line.
         torch.set_num_threads(self._threads)
+        self._choose_engine()
+
+    def _choose_engine(self) -> None:
         if self._accelerator is not None:
             active_engine.set(self._accelerator.call)
 
@@ -227,6 +255,7 @@ class ThreadedExecution(Execution):
         every = rollout.steps * self.collector.count if rollout else self.groups[0].updater.period
         self._period_steps = -(-LEAST_SYNC_STEPS // every) * every
         self._period_end = 0
+        self._pacer, self._handed_over_at = Pacer(), 0.0
         self._lanes = [
             _Lane(group, snapshot, self._period_steps, setup.clock.budget)
             for group, snapshot in zip(self.groups, snapshots, strict=True)
@@ -235,7 +264,7 @@ class ThreadedExecution(Execution):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self._learner.running():
+        with super().running(), self._learner.running():
             try:
                 yield
             except AbandonedError:
@@ -258,7 +287,10 @@ class ThreadedExecution(Execution):
         return self._run(step) if self.is_at_rest else ()
 
     def _run(self, step: int) -> Iterator[dict[str, float]]:
-        yield from self._take_results()
+        results = self._take_results()
+        if self._handed_over_at:
+            self._pacer.add_period(time.perf_counter() - self._handed_over_at)
+        yield from results
         if step >= self._clock.budget:
             self._hand_over()
             yield from self._take_results()
@@ -279,7 +311,12 @@ class ThreadedExecution(Execution):
 
     def _hand_over(self) -> None:
         self._period_end = (self._clock.step // self._period_steps + 1) * self._period_steps
-        self._learner.start(functools.partial(self._learn, [lane.end_period() for lane in self._lanes]))
+        changed = [lane.snapshot.refresh() for lane in self._lanes]
+        if any(changed) and self._engine.accelerator:
+            self._engine.accelerator.recheck()
+        job = functools.partial(self._learn, [lane.end_period() for lane in self._lanes])
+        self._handed_over_at = time.perf_counter()
+        (self._learner.start if self._pacer.uses_thread else self._learner.run_here)(job)
 
     def _learn(self, periods: list[tuple[_Ticks, dict[str, Array]]]) -> None:
         for lane, period in zip(self._lanes, periods, strict=True):
@@ -287,9 +324,9 @@ class ThreadedExecution(Execution):
                 self._go_through(lane, *period)
 
     def _go_through(self, lane: "_Lane", ticks: _Ticks, rows: dict[str, Array]) -> None:
-        """Runs in the learner's thread.
+        """The learner's job.
 
-        Metrics are read only at the end. Reading waits for a GPU, and without that the next batches are gathered
+        A GPU's metrics are read only at the end. Reading waits for it, and without that the next batches are gathered
         and sent to it while it still works on earlier ones.
         """
         storage, updater = lane.group.storage, lane.group.updater
@@ -304,7 +341,10 @@ class ThreadedExecution(Execution):
                 for metrics in updater.learn(step) if step >= updater.due else ():
                     if self._learner.cancelled:
                         return
-                    unread.append((updater.copy(metrics), updater.updates, step))
+                    if self._engine.choices.device == "cpu":
+                        self._results.append(lane.group.named(updater.read(metrics, updater.updates, step)))
+                    else:
+                        unread.append((updater.copy(metrics), updater.updates, step))
         finally:  # A loss that is not finite is the cause of whatever failed after it.
             self._results += [lane.group.named(updater.read(*update)) for update in unread]
 
@@ -336,7 +376,6 @@ class _Lane:
         self._open_inbox()
 
     def end_period(self) -> tuple[_Ticks, dict[str, Array]]:
-        self.snapshot.refresh()
         ticks, self.ticks = self.ticks, []
         return ticks, self._waiting_rows()
 
