@@ -1,6 +1,6 @@
 """Measures the resident memory of PPO on CartPole at each tenth of a long run.
 
-python benchmarks/reliability/memory.py [--steps 5000000]
+python benchmarks/reliability/memory.py [--steps 5000000] [--env CartPole-v1]
 """
 
 import argparse
@@ -29,10 +29,13 @@ class Gauge(canter.Callback):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=5_000_000)
-    steps, gauge = parser.parse_args().steps, Gauge()
+    parser.add_argument("--env", default="CartPole-v1")
+    parser.add_argument("--epochs", type=int, default=10)
+    arguments, gauge = parser.parse_args(), Gauge()
+    steps = arguments.steps
     with tempfile.TemporaryDirectory() as out:
         settings = {"steps": steps, "eval_every_steps": steps // READINGS, "progress": False}
-        canter.train("ppo", "CartPole-v1", out=out, callbacks=[gauge], **settings)
+        canter.train("ppo", arguments.env, epochs=arguments.epochs, out=out, callbacks=[gauge], **settings)
     first, growth = gauge.megabytes[0], max(gauge.megabytes) - gauge.megabytes[0]
     print(f"Grew by at most {growth:.1f} MB ({growth / first:.1%}) after the first reading.")
     sys.exit(0 if growth <= MOST_GROWTH * first else 1)

@@ -14,7 +14,7 @@ from importlib import metadata
 
 from sides import SIDES
 from stopwatch import Lap, Stopwatch, TimeUpError, tally
-from workloads import WORKLOADS
+from workloads import EVERYDAY, WORKLOADS
 
 ENDLESS = 10**9
 
@@ -22,11 +22,11 @@ ENDLESS = 10**9
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("side", choices=SIDES)
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=WORKLOADS | EVERYDAY)
     parser.add_argument("--steps", type=int, help="take this many of each seed, as a user would, with no stopwatch")
     parser.add_argument("--seeds", type=int, help="this process's share of the workload's seeds")
     arguments = parser.parse_args()
-    workload = WORKLOADS[arguments.workload]
+    workload = (WORKLOADS | EVERYDAY)[arguments.workload]
     workload = dataclasses.replace(workload, seeds=arguments.seeds or workload.seeds)
     versions = [f"{name} {metadata.version(name)}" for name in SIDES[arguments.side].packages]
 

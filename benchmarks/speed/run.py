@@ -22,7 +22,7 @@ from race import Whole, check_parameters, check_updates, noting_failure, race, r
 from side_process import CORES, FailedError
 from sides import SIDES
 from tables import Limit, Page, Results
-from workloads import WHOLE_PROCESS, WHOLE_PROCESS_STEPS, WORKLOADS
+from workloads import EVERYDAY, EVERYDAY_STEPS, IN_TENSORS, WHOLE_PROCESS, WHOLE_PROCESS_STEPS, WORKLOADS
 
 FEATURES = ["asynchrony", "precision", "subclasses", "rainbow-replay", "replay-at-scale"]  # Functions of features.py.
 SECONDS = 6.0  # For which each side is timed at each thread count.
@@ -48,8 +48,9 @@ class Bench:
         if workload.seeds == 1:
             return race(name, pythons, seconds)
         canter = pythons.pop("canter", None)
-        self._on_each_core = self._on_each_core or race(name, pythons, seconds)
-        results = dict(self._on_each_core)
+        new = {side: python for side, python in pythons.items() if side not in self._on_each_core}
+        self._on_each_core |= race(name, new, seconds)
+        results = {side: self._on_each_core[side] for side in pythons}
         if canter:
             with noting_failure(results, "canter"):
                 results["canter"] = run_seeds(canter, name, self.scale)
@@ -65,6 +66,22 @@ class Bench:
                 check_updates(side, workload, best.work)
             check_parameters({side: whole.work.parameters for side, whole in self.wholes.items() if whole})
             yield tables.whole_row(side, self.wholes)
+
+    def everyday_rows(self) -> Iterator[list[str]]:
+        """Stable-Baselines3 has one thread, its better count on these, and always steps the ordinary environment."""
+        for name, workload in EVERYDAY.items():
+            steps, results = workload.whole_rounds(EVERYDAY_STEPS * self.scale), {}
+            for side in (side for side in ("canter", "sb3") if side in self.pythons):
+                key = f"{side} {name.removesuffix(IN_TENSORS) if side == 'sb3' else name}"
+                if key not in self.wholes:
+                    with noting_failure(self.wholes, key):
+                        self.wholes[key] = run_whole(
+                            self.pythons[side], side, name, steps, 1 if side == "sb3" else None
+                        )
+                        check_updates(side, workload, self.wholes[key].work, workload.settings.get("warmup_steps", 0))
+                results[side] = self.wholes[key]
+            check_parameters({side: whole.work.parameters for side, whole in results.items() if whole})
+            yield tables.everyday_row(name, results)
 
     @property
     def results(self) -> list:
@@ -89,7 +106,7 @@ def processor() -> str:
 
 
 def read_arguments() -> argparse.Namespace:
-    parser, usual = argparse.ArgumentParser(description=__doc__), [*WORKLOADS, "whole-process"]
+    parser, usual = argparse.ArgumentParser(description=__doc__), [*WORKLOADS, "whole-process", "everyday"]
     parser.add_argument("--workloads", nargs="+", choices=usual + FEATURES, default=usual, help="the last 5 if named")
     parser.add_argument("--sides", nargs="+", choices=[*SIDES, "limit"], default=[*SIDES, "limit"])
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="the Python that has the peers")
@@ -115,7 +132,8 @@ def main() -> int:
     # Installing a package does this, so the peers have had it; an editable one might compile itself at every start.
     compileall.compile_dir(Path(importlib.util.find_spec("canter").origin).parent, quiet=2)
 
-    limits = measure_limits(names) if names and "limit" in arguments.sides else {}
+    ordinary = [name for name in names if not WORKLOADS[name].in_tensors]
+    limits = measure_limits(ordinary) if ordinary and "limit" in arguments.sides else {}
     if limits:
         rows = [tables.limit_row(name, limit) for name, limit in limits.items()]
         page.table("The limits, in steps a second:", ["Workload", *tables.LIMIT_COLUMNS], rows)
@@ -128,6 +146,9 @@ def main() -> int:
         steps = WORKLOADS[WHOLE_PROCESS].whole_rounds(WHOLE_PROCESS_STEPS * arguments.scale)
         caption = f"{steps:,} steps of `{WHOLE_PROCESS}` with default `compile`, from process start to exit:"
         page.table(caption, tables.WHOLE_COLUMNS, bench.whole_rows(steps))
+    if "everyday" in arguments.workloads and "canter" in sides:
+        caption = "Seconds from process start to exit, with Canter's presets and ten evaluations of ten episodes:"
+        page.table(caption, tables.EVERYDAY_COLUMNS, bench.everyday_rows())
     for name in (name for name in FEATURES if name in arguments.workloads and "canter" in sides):
         import features  # Last, since a child's peak memory would start from this process's.
 

@@ -13,6 +13,7 @@ Results = dict[str, Result | None]  # By side. None: it failed.
 RATE_COLUMNS = ["Canter / fastest peer", "Mark", "Limit", "Canter / limit", "Verdict"]
 LIMIT_COLUMNS = ["Environment, µs a step", "MFLOP a step", "Best GFLOP/s", "Arithmetic, µs a step", "Limit"]
 WHOLE_COLUMNS = ["Library", "Seconds", "Peak memory, MB", "Share of Stable-Baselines3's time", "Mark", "Verdict"]
+EVERYDAY_COLUMNS = ["Workload", "Canter", "Stable-Baselines3", "Ratio"]
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,12 @@ def limit_row(name: str, limit: Limit) -> list[str]:
 
 def start_up_row(name: str, sides: list[str], results: Results) -> list[str]:
     return [f"`{name}`", *(f"{result.start_up:.1f}" if (result := results.get(side)) else "" for side in sides)]
+
+
+def everyday_row(name: str, results: dict[str, Whole | None]) -> list[str]:
+    ours, theirs = (result and result.work.seconds for result in map(results.get, ("canter", "sb3")))
+    cells = (ours, theirs, ours and theirs and theirs / ours)
+    return [f"`{name}`", *("" if cell is None else f"{cell:.1f}" for cell in cells)]
 
 
 def whole_row(side: str, results: dict[str, Whole | None]) -> list[str]:

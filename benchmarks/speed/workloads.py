@@ -20,10 +20,17 @@ class Workload:
     seeds: int = 1
     seed_steps: int = 0  # With many seeds: how much longer each one's long run is than its short one.
     numpy_env: bool = False  # Canter steps Gymnasium's NumPy form of CartPole. The peers do not.
+    in_tensors: bool = False  # Canter steps its own CartPole in tensors. So does Rejax, and no other.
+    is_everyday: bool = False  # Canter gets only the task, so it evaluates, and takes a preset like `settings`.
 
     @property
     def is_atari(self) -> bool:
         return "NoFrameskip" in self.env
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether a row of Canter's metrics, every 2,000 steps, is often enough for the stopwatch."""
+        return self.env == "CartPole-v1"
 
     @property
     def round_steps(self) -> int:
@@ -48,7 +55,17 @@ _REPLAY = {"num_envs": 1, "lr": 3e-4, "replay_capacity": 100_000, "warmup_steps"
 _DQN = _REPLAY | {"update_every_steps": 4, "target_every_steps": 1_000, "epsilon": 0.05}
 _ALL_PEERS = ("sb3", "sbx", "torchrl")
 
-_CARTPOLE = Workload("ppo", "CartPole-v1", _PPO, 3_072, _ALL_PEERS, mark=6, references=("rejax",))
+_CARTPOLE = Workload("ppo", "CartPole-v1", _PPO, 3_072, _ALL_PEERS, mark=7, share_suffices=False, references=("rejax",))
+_DQN_CARTPOLE = Workload(
+    "dqn",
+    "CartPole-v1",
+    _DQN | {"batch_size": 64, "hidden": [64, 64]},
+    2_000,
+    ("sb3", "sbx"),
+    mark=20,
+    share_suffices=False,
+)
+_IN_TENSORS = replace(_CARTPOLE, first_step=4_096, peers=("rejax",), references=(), mark=2, in_tensors=True)
 
 WORKLOADS = {
     "ppo-cartpole": _CARTPOLE,
@@ -60,9 +77,8 @@ WORKLOADS = {
         _ALL_PEERS,
         mark=9,
     ),
-    "dqn-cartpole": Workload(
-        "dqn", "CartPole-v1", _DQN | {"batch_size": 64, "hidden": [64, 64]}, 400, ("sb3", "sbx"), mark=15
-    ),
+    "dqn-cartpole": _DQN_CARTPOLE,
+    "dqn-five-steps": replace(_DQN_CARTPOLE, settings=_DQN_CARTPOLE.settings | {"n_step": 5}),
     "sac-cheetah": Workload(
         "sac",
         "HalfCheetah-v5",
@@ -88,9 +104,19 @@ WORKLOADS = {
         mark=1.6,
     ),
     "ppo-lstm": Workload("ppo", "CartPole-v1", _PPO | _LSTM, 2_048, ("sb3",), mark=3, share_suffices=False),
-    "32-seeds": replace(_CARTPOLE, mark=10, seeds=32, seed_steps=102_400, numpy_env=True),
+    "32-seeds": replace(_CARTPOLE, mark=10, share_suffices=True, seeds=32, seed_steps=102_400, numpy_env=True),
     "32-seeds-ordinary": replace(_CARTPOLE, mark=None, seeds=32, seed_steps=30_720),
+    "ppo-tensors": _IN_TENSORS,
+    "dqn-tensors": replace(_DQN_CARTPOLE, mark=35, in_tensors=True),
+    "32-seeds-tensors": replace(_IN_TENSORS, seeds=32, seed_steps=204_800),
 }
+
+_PPO_PRESET = replace(_CARTPOLE, settings=_PPO | {"lr": 1e-3, "epochs": 10}, is_everyday=True)
+_DQN_PRESET = _DQN_CARTPOLE.settings | {"lr": 1e-3, "n_step": 5, "warmup_steps": 1_000, "target_every_steps": 500}
+EVERYDAY = {"ppo-preset": _PPO_PRESET, "dqn-preset": replace(_DQN_CARTPOLE, settings=_DQN_PRESET, is_everyday=True)}
+EVERYDAY_STEPS, EVALUATIONS, EVALUATION_EPISODES = 100_000, 10, 10
+IN_TENSORS = "-in-tensors"
+EVERYDAY |= {name + IN_TENSORS: replace(each, in_tensors=True) for name, each in EVERYDAY.items()}
 
 WHOLE_PROCESS, WHOLE_PROCESS_STEPS = "ppo-cartpole", 100_000
 WHOLE_PROCESS_MARK = 0.5  # Canter's time must be under this share of Stable-Baselines3's.

@@ -107,9 +107,10 @@ LIMIT = tables.Limit(env_seconds=4e-4, flops=6e6, matrix_rate=1e10)  # 1,000 ste
 @pytest.mark.parametrize(
     ("name", "rates", "ratio", "verdict"),
     [
-        ("ppo-cartpole", {"canter": 600, "sb3": 50, "sbx": 100, "torchrl": 20, "rejax": 900}, "6.00", "met"),
+        ("ppo-cartpole", {"canter": 700, "sb3": 50, "sbx": 100, "torchrl": 20, "rejax": 900}, "7.00", "met"),
+        ("ppo-tensors", {"canter": 900, "rejax": 500}, "1.80", "**missed**"),
         ("ppo-cartpole", {"canter": 690, "sb3": 50, "sbx": 100, "torchrl": 230}, "3.00", "**missed**"),
-        ("ppo-cartpole", {"canter": 710, "sb3": 50, "sbx": 355, "torchrl": 20}, "2.00", "met by the limit"),
+        ("ppo-cheetah", {"canter": 710, "sb3": 50, "sbx": 355, "torchrl": 20}, "2.00", "met by the limit"),
         ("ppo-cartpole", {"canter": 600, "sb3": 50, "sbx": None, "torchrl": 20}, "12.00", "open"),
         ("ppo-cartpole", {"canter": 600, "sb3": 200}, "3.00", "**missed**"),
         ("ppo-lstm", {"canter": 900, "sb3": 450}, "2.00", "**missed**"),

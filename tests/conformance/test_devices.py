@@ -13,9 +13,14 @@ from canter.accel import engine
 from canter.accel.cuda.capture_check import check_capture
 from canter.accel.cuda.graphs import CudaGraphs
 from canter.accel.nesting import Nest, assembler
+from canter.agents.building import build_agent
 from canter.core.marks import active_engine
+from canter.envs.factory import EnvFactory
+from canter.envs.options import EnvOptions
 from canter.policies.steps import PolicySteps
-from canter.training.sources.collector import Actor
+from canter.runs.config import resolve_config
+from canter.training.sources.collector import Actor, Collector
+from canter.training.sources.tensor_collector import TensorCollector
 
 pytestmark = no_stray_warnings
 
@@ -38,7 +43,8 @@ class OnMeta(CudaGraphs):
     def call(self, function, module, args, kwargs):
         token = active_engine.set(None)
         try:
-            if (name := f"{type(module).__name__}.{function.__name__}") not in self.checked:
+            is_on_host = function.__module__.startswith("canter.experience.")  # As the storage is.
+            if (name := f"{type(module).__name__}.{function.__name__}") not in self.checked and not is_on_host:
                 self.checked.add(name)
                 arguments = Nest.of_call(args, kwargs)
                 moved = [leaf.to(META) if isinstance(leaf, torch.Tensor) else leaf for leaf in arguments.leaves]
@@ -78,6 +84,22 @@ def assert_stays_on_device(subject, use_engine):
 
 def test_no_method_touches_the_host(subject, use_engine):
     assert_stays_on_device(subject, use_engine)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Acrobot-v1", "Breakout-v1"])
+def test_a_tensor_environment_steps_and_is_stored_on_the_device(name):
+    stepper = EnvFactory(f"tensor/{name}").make().stepper_for(3, EnvOptions(), 0, owned=True)
+    config = resolve_config("ppo", f"tensor/{name}", {})
+    collector = Collector(
+        build_agent(config.agent_class, stepper.env_info.codec.spaces, config.agent, 0),
+        stepper.time_step,
+        config,
+        "cpu",
+    )
+    stepper.move_to("meta")
+    tensors = TensorCollector(collector, stepper)
+    for method, arguments in ((stepper.streams.advance, (stepper.random,)), (tensors.store, ())):
+        assert check_capture(method.__wrapped__, method.__self__, Nest.of_call(arguments, {}), META).operations
 
 
 def test_no_option_touches_the_host(variant, use_engine):

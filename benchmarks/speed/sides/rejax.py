@@ -1,4 +1,4 @@
-"""Rejax's PPO. It compiles gymnax's JAX version of the environment too, so it is a reference and no peer."""
+"""Rejax's PPO. It compiles gymnax's JAX version of the environment too, so it is a peer only of the rows in tensors."""
 
 import jax
 import rejax

@@ -5,11 +5,11 @@ from typing import Any
 
 import stable_baselines3
 import torch
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
 from stopwatch import Counts, Stopwatch
-from workloads import Workload
+from workloads import EVALUATION_EPISODES, EVALUATIONS, Workload
 
 NAMES = {
     "lr": "learning_rate",
@@ -20,6 +20,7 @@ NAMES = {
     "warmup_steps": "learning_starts",
     "update_every_steps": "train_freq",
     "target_every_steps": "target_update_interval",
+    "n_step": "n_steps",
     "epsilon": "exploration_final_eps",
 }
 _TRANSLATED_APART = {"num_envs", "hidden", "memory", "memory_size", "sequence_steps"}
@@ -36,6 +37,10 @@ def train(workload: Workload, steps: int, stopwatch: Stopwatch | None) -> Counts
         model = algorithm("CnnPolicy", policy_kwargs=policy, **arguments_for(workload))
     else:
         model = algorithm("MlpPolicy", policy_kwargs={"net_arch": hidden}, **arguments_for(workload))
+    if workload.is_everyday:
+        period = steps // EVALUATIONS // workload.settings["num_envs"]
+        judge = EvalCallback(make_vec_env(workload.env), n_eval_episodes=EVALUATION_EPISODES, eval_freq=period)
+        return counts_of(model.learn(steps, callback=judge))
     return learn(model, steps, stopwatch, lambda: counts_of(model))
 
 

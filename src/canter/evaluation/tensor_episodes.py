@@ -34,7 +34,11 @@ class _Episode(nn.Module):
             streams.arrived.mask.copy_(streams.current.mask)
         for each in self.memory.values():
             each.zero_()
-        self.totals.copy_(torch.tensor([0, 0, 0, limit]))
+        self.totals.copy_(torch.tensor([0, 0, self._checksum().item(), limit], dtype=torch.float64))
+
+    def _checksum(self) -> Tensor:
+        values = torch.cat([leaf.double().flatten() for leaf in self.streams.arrived.leaves.values()])
+        return (values * torch.arange(1, len(values) + 1)).sum()
 
     def decide(self, random: Random) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         seen = self.streams.arrived
@@ -48,10 +52,9 @@ class _Episode(nn.Module):
             for name, target in targets.items():
                 target.copy_(tensors[name])
         streams.advance(random)
-        values = torch.cat([leaf.double().flatten() for leaf in streams.arrived.leaves.values()])
-        seen = (values * torch.arange(1, len(values) + 1)).sum()
+        checksum = checksum + (length + 2) * self._checksum()
         self.goes_on.copy_(streams.is_sound & ~(streams.terminated | streams.truncated)[0] & (length + 1 < limit))
-        self.totals.copy_(torch.stack([return_ + streams.reward[0], length + 1, checksum + (length + 1) * seen, limit]))
+        self.totals.copy_(torch.stack([return_ + streams.reward[0], length + 1, checksum, limit]))
 
 
 class TensorEpisodes:

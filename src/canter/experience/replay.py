@@ -18,17 +18,16 @@ from canter.core.nests import leaves_of, with_leaves
 from canter.core.records import Batch, Lender
 from canter.experience.batches import BatchBuffer, BatchSpec, SequenceBuffer, TransitionBuffer, padding_weights
 from canter.experience.priorities import Priorities
-from canter.experience.sampler import Choice, NothingToSampleError, Sampler
+from canter.experience.sampler import MOST_TRIES, Choice, NothingToSampleError, Sampler
 from canter.experience.storage import Storage
 from canter.experience.transform import Pipeline
 from canter.experience.windows import Episodes, Window, Windows
 
 PREFETCH_BYTES = 2**18  # A smaller batch is gathered sooner than another thread is woken.
 ROW = "replay_row"  # With priorities, the extra that says whose priority each transition counts toward. -1 on padding.
-_MOST_TRIES = 200
 
 
-class Draw(nn.Module):
+class BatchDraw(nn.Module):
     """Draws batches of one size into one buffer, by the random numbers in `shares`."""
 
     def __init__(self, sampler: Sampler, buffer: BatchBuffer, burn_in: int) -> None:
@@ -49,10 +48,13 @@ class Draw(nn.Module):
     @tensor_only
     def choose(self) -> tuple[Any, ...]:
         """The arguments of the buffer's `gather`."""
-        return self.arguments_for(self.choice())
+        return self.arguments_for(self.sampler.choose(self._shares, self.count, self.length))
 
-    def choice(self) -> Choice:
-        return self.sampler.choose(self._shares, self.count, self.length)
+    def choose_in_python(self, newest: int, generator: np.random.Generator) -> tuple[Any, ...]:
+        sampler, size = self.sampler, (self.count, self.length)
+        if newest:
+            return self.arguments_for(sampler.choose_newest(newest, *size, generator))
+        return self.arguments_for(sampler.choose_in_rounds(self._shares, *size, generator))
 
     def arguments_for(self, choice: Choice) -> tuple[Any, ...]:
         (chain, found, window, weights), steps, sampler = choice, self._steps, self.sampler
@@ -90,8 +92,8 @@ class Replay:
         self.n_step, self.burn_in, self.priorities = n_step, burn_in, priorities
         self.has_rows = priorities is not None  # Its batches have `ROW`.
         self._row_bytes = storage.row_bytes
-        self._draws: dict[tuple[int, bool], Draw] = {}  # By size, and whether it is the second of a pair.
-        self._last: Draw | None = None
+        self._draws: dict[tuple[int, bool], BatchDraw] = {}  # By size, and whether it is the second of a pair.
+        self._last: BatchDraw | None = None
         self.on_first_look: Callable[[Batch], None] | None = None  # For batches with priorities.
         self._gatherer: Executor | None = None
         self._ahead: dict[int, tuple[bool, Future[None]]] = {}  # By size.
@@ -131,7 +133,7 @@ class Replay:
         self._last = draw = self._draw_of(batch_size, is_spare)
         if gathered:
             gathered.result()
-        elif self._stays_in_tensors:
+        elif self._stays_in_tensors and not self.sampler.draws_again:
             self._try(draw, draw.gather)
         else:
             draw.buffer.fill(*self._choose(draw))
@@ -142,12 +144,13 @@ class Replay:
             self._ahead[batch_size] = not is_spare, filling
         return draw.buffer.lender
 
-    def _try(self, draw: Draw, attempt: Callable[[], Any]) -> Any:
+    def _try(self, draw: BatchDraw, attempt: Callable[[], Any]) -> Any:
         """What the first attempt gives that finds a transition."""
         draw.buffer.lender.recall()
-        for _ in range(_MOST_TRIES if self.storage.stop > self.storage.start else 0):
-            self._fill_shares(draw.shares)
-            note_input(draw.shares, self._fill_shares)
+        for _ in range(MOST_TRIES if self.storage.stop > self.storage.start else 0):
+            if not self._newest:  # Which leave a number of samples that varies.
+                self._fill_shares(draw.shares)
+                note_input(draw.shares, self._fill_shares)
             result = attempt()
             if not draw.has_plenty:  # Another attempt may find none, which a capture could not make good.
                 spoil_capture()
@@ -158,18 +161,12 @@ class Replay:
     def _fill_shares(self, shares: Array) -> None:
         self.generator.random(out=shares)
 
-    def _choose(self, draw: Draw) -> tuple[Any, ...]:
+    def _choose(self, draw: BatchDraw) -> tuple[Any, ...]:
         """The arguments of the buffer's `fill`, as the transforms have revised them."""
-
-        def choose_in_python() -> tuple[Any, ...]:
-            if self._newest:
-                return draw.arguments_for(
-                    self.sampler.choose_newest(self._newest, draw.count, draw.length, self.generator)
-                )
-            return draw.arguments_for(draw.choice())
-
         spoil_capture()
-        chosen = self._try(draw, choose_in_python if self._newest or self._most_episodes else draw.choose)
+        needs_python = self._newest or self._most_episodes or self.sampler.draws_again
+        in_python = functools.partial(draw.choose_in_python, self._newest, self.generator)
+        chosen = self._try(draw, in_python if needs_python else draw.choose)
         arrays = {place: tensor.numpy() for place, tensor in leaves_of(chosen).items()}
         rows, sources, window, weights = with_leaves(chosen, arrays)
         return rows, sources, self._revised(rows, window), weights
@@ -218,9 +215,11 @@ class Replay:
             return window
         return self._pipeline.revise(window or Window.single(rows), lambda: self._episodes, self.generator)
 
-    def _draw_of(self, batch_size: int, is_spare: bool) -> Draw:
+    def _draw_of(self, batch_size: int, is_spare: bool) -> BatchDraw:
         if (draw := self._draws.get((batch_size, is_spare))) is None:
-            draw = self._draws[batch_size, is_spare] = Draw(self.sampler, self._new_buffer(batch_size), self.burn_in)
+            draw = self._draws[batch_size, is_spare] = BatchDraw(
+                self.sampler, self._new_buffer(batch_size), self.burn_in
+            )
         return draw
 
     def _new_buffer(self, batch_size: int) -> BatchBuffer:

@@ -11,6 +11,7 @@ from canter.experience.priorities import Priorities
 from canter.experience.storage import Storage
 from canter.experience.windows import Episodes, Window, Windows
 
+MOST_TRIES = 200
 _BULK = 4096  # Rows that are taken in at a time, where many have come.
 
 
@@ -44,6 +45,7 @@ class Sampler(nn.Module):
         super().__init__()
         self._storage, self.ring, self._frames, self._recent = storage, storage.ring, frames, recent
         self.windows, self.priorities, self._episodes = windows, priorities, episodes
+        self.draws_again = False  # Where too few rows can be used. A run of format 1 goes on doing so.
         self.follows_rows = windows is not None or priorities is not None
         self._seen = torch.zeros((), dtype=torch.int64)  # Rows before this one have been taken in.
         self._seen_array, self._has_links = self._seen.numpy(), False
@@ -116,15 +118,29 @@ class Sampler(nn.Module):
             return torch.from_numpy(self._episodes.steps_at(shares.numpy()))
         start, stop = self.ring.span.unbind()
         places = shares * (stop - start)
+        if self.draws_again:
+            return start + places.long()
         # Up to half of all rows begin an episode. The digits that rounding leaves of a share make a second try.
         return start + torch.cat([places, (places - places.floor()) * (stop - start)]).long()
+
+    def choose_in_rounds(self, shares: Tensor, count: int, length: int, generator: np.random.Generator) -> Choice:
+        """Like `choose`, but it follows `draws_again`, and so is not tensor-only."""
+        choice = self.choose(shares, count, length)
+        for _ in range(MOST_TRIES if self.draws_again else 0):
+            if choice.found >= count:
+                break
+            more = torch.from_numpy(generator.random(self.shares_for(count)))
+            choice = self.choose(shares := more if self.priorities else torch.cat([shares, more]), count, length)
+        return choice
 
     def choose_newest(self, newest: int, count: int, length: int, generator: np.random.Generator) -> Choice:
         """The first chains end at the newest transitions, and have weight 1. It is not tensor-only."""
         forced, weights = self._newest(min(newest, count), length), torch.ones(count, dtype=torch.float64)
         if (rest := count - forced.shape[1]) == 0:
             return Choice(forced, torch.tensor(count), None, weights)
-        drawn = self.choose(torch.from_numpy(generator.random(self.shares_for(rest))), rest, length)
+        drawn = self.choose_in_rounds(
+            torch.from_numpy(generator.random(self.shares_for(rest))), rest, length, generator
+        )
         weights[-rest:] = 1 if drawn.weights is None else drawn.weights
         return Choice(torch.hstack([forced, drawn.chain]), drawn.found, None, weights)
 
@@ -155,9 +171,11 @@ class Sampler(nn.Module):
         return whole & window.complete if window else whole, window
 
     def get_state(self) -> dict[str, Any]:
-        return {"priorities": self.priorities.get_state(), "seen": self._seen.item()} if self.priorities else {}
+        own = {"priorities": self.priorities.get_state(), "seen": self._seen.item()} if self.priorities else {}
+        return own | {"draws_again": self.draws_again}
 
     def set_state(self, state: dict[str, Any]) -> None:
+        self.draws_again = state.get("draws_again", True)
         if self.priorities:
             self.priorities.set_state(state["priorities"])
             self._seen.fill_(state["seen"])

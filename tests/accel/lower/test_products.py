@@ -116,7 +116,7 @@ def test_two_callers_may_want_the_helpers_at_once():
         with using_threads(2), accelerator:
             return [module(cases)[0] for _ in range(100)]
 
-    jobs = [(Each(torch.mm), Accelerator(), [(whole(size, 128), whole(128, 128))]) for size in (100, 101)]
+    jobs = [(Each(torch.mm), Accelerator(), [(whole(size, 128), whole(128, 128))]) for size in (300, 301)]
     for module, accelerator, cases in jobs:
         with accelerator:
             module(cases)
@@ -141,7 +141,7 @@ def test_helpers_flush_subnormals_exactly_when_the_caller_does():
 @pytest.mark.skipif(sys.platform != "linux", reason="It counts threads in /proc.")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_process_gets_helpers_of_its_own():
-    module, cases = Each(torch.mm), [(whole(100, 128), whole(128, 128))]
+    module, cases = Each(torch.mm), [(whole(300, 128), whole(128, 128))]
     with using_threads(2), Accelerator():
         expected = module(cases)[0].numpy()
         if not (child := os.fork()):

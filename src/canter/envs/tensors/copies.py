@@ -112,9 +112,8 @@ class TensorCopies(TensorStreams):
     def move_to(self, device: torch.device) -> None:
         if device != self.device:  # With a copy of the environment: the user's may also be evaluated on, on the CPU.
             super().move_to(device)
-            self.env = copy.deepcopy(self.env)
-            for tensor in Outline({"self": self.env}).of_kind("tensor").values():
-                tensor.data = tensor.data.to(device)
+            tensors = Outline({"self": self.env}).of_kind("tensor").values()
+            self.env = copy.deepcopy(self.env, {id(each): each.to(device) for each in tensors})
 
 
 def _layout(state: Any) -> dict[str, str]:

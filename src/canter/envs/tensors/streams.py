@@ -84,11 +84,10 @@ class TensorStreams(nn.Module):
         """When the run ends."""
 
     def move_to(self, device: torch.device) -> None:
-        """Of all its tensors, in place."""
-        for tensor in leaves_of(
-            [value for name, value in vars(self).items() if name not in ("env", "codec")], Tensor
-        ).values():
-            tensor.data = tensor.data.to(device)
+        """Before any of its tensors is handed out."""
+        for name, value in list(vars(self).items()):
+            if name != "env" and (tensors := leaves_of(value, Tensor)):
+                setattr(self, name, with_leaves(value, {path: each.to(device) for path, each in tensors.items()}))
 
     @property
     def device(self) -> torch.device:
