@@ -54,7 +54,7 @@ _SAC = WORKLOADS["sac-cheetah"]
 ROWS["sac-napping"] = replace(
     _SAC, env="Pendulum-v1", settings=_SAC.settings | {"hidden": [128, 128], "batch_size": 128, "wrappers": [Napping]}
 )
-WHOLE_RUNS = {"CartPole-v1": 20_000, "LunarLander-v3": 30_000, "HalfCheetah-v5": 40_000}
+WHOLE_RUNS = {"CartPole-v1": 20_000, "LunarLander-v3": 30_000, "HalfCheetah-v5": 60_000}
 
 
 class TimeUpError(Exception):
