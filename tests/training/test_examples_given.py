@@ -1,6 +1,7 @@
 """Data beside an environment, teachers, and actions that were overridden."""
 
 import functools
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -110,7 +111,8 @@ def test_dagger_labels_with_the_teacher_whoever_acts(share):
     assert read_log(run.path).columns["action"].tolist() == rows.taken
 
 
-@pytest.mark.parametrize("given", ["teacher", "data"])
+@pytest.mark.usefixtures("real_curves")
+@pytest.mark.parametrize("given", ["teacher", pytest.param("data", marks=pytest.mark.long)])
 def test_ppo_starts_as_good_as_the_rule_and_stays_so(given):
     canter.offline.collect(balance, "CartPole-v1", "logs", episodes=3)
     start = {given: balance if given == "teacher" else "logs", "env_kwargs": {"max_episode_steps": 200}}
@@ -122,6 +124,7 @@ def test_ppo_starts_as_good_as_the_rule_and_stays_so(given):
     assert "below its teacher" not in run.summary
     assert ("teacher       200.0" if given == "teacher" else "at the start  200.0") in run.summary
     assert given == "data" or set(run.metrics["teacher_return"].dropna()) == {200}
+    assert (run.path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
 class Level(gymnasium.Env):
@@ -149,6 +152,7 @@ def test_the_first_clone_of_an_exact_controller_corrects_its_own_errors():
     assert canter.evaluate(run.policy, Level, episodes=3).mean > -5
 
 
+@pytest.mark.long
 def test_ppo_passes_a_teacher_that_is_wrong_half_the_time():
     make = functools.partial(canter.envs.probes.CueMatching, spaces.Box(-1, 1, (2,)), spaces.Discrete(2))
     run = canter.train(
@@ -213,6 +217,37 @@ def test_a_stored_policy_teaches_another_algorithm():
 def test_a_teacher_that_fails_is_named(env, teacher, message):
     with pytest.raises(CanterError, match=message):
         quick.train(env=env, teacher=teacher)
+
+
+class Worn(gymnasium.Wrapper):
+    """It pays more with each episode, and its cart reads 100 too far."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("CartPole-v1", max_episode_steps=5))
+        self.episodes = 0
+
+    def reset(self, **arguments):
+        self.episodes += 1
+        return super().reset(**arguments)
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs + np.float32([100, 0, 0, 0]), self.episodes, *rest
+
+
+def test_a_teacher_that_fails_only_on_eval_env_stops_the_run_before_its_first_step():
+    first_step = quick.At(2, lambda _: pytest.fail("It has begun to train."))
+    with pytest.raises(CanterError, match="teacher's evaluation, before training, raised IndexError"):
+        quick.train(
+            teacher=lambda obs: [0][int(obs[0] > 50)], eval_env=Worn, eval_every_steps=100, callbacks=[first_step]
+        )
+    assert not Path("run").exists()
+
+
+def test_scoring_the_teacher_again_leaves_no_trace_in_a_resumed_run():
+    train = functools.partial(quick.train, teacher=balance, eval_env=Worn, eval_every_steps=100, eval_episodes=2)
+    train("resumed", callbacks=[StopAt(130)])
+    assert_same_run(train("resumed").path, train("unbroken").path)
 
 
 @pytest.mark.parametrize("given", [{"teacher": balance}, {"data": MARKED}], ids=["teacher", "data"])

@@ -89,6 +89,11 @@ class AgentSettings(Settings):
         """Those that differ without an environment."""
         return {"n_step": 1}  # More would value the logged actions that follow.
 
+    @classmethod
+    def defaults_with_data(cls) -> dict[str, Any]:
+        """Those that differ where there are data beside the environment."""
+        return {}
+
     def inapplicable(self) -> dict[str, str]:
         """The settings that the others leave without effect, and why. Changing one of them is an error."""
         reasons = {"vision": "your encoder takes its place"} if self.encoder else {}
@@ -180,6 +185,10 @@ class ReplaySettings(AgentSettings):
                 f"{'sequences' if self.memory else 'transitions'} of a batch. Lower it, or raise batch_size."
             )
 
+    @classmethod
+    def defaults_with_data(cls) -> dict[str, Any]:
+        return {"layer_norm": True}  # Or critics make up values for the actions that the data lack.
+
     def inapplicable(self) -> dict[str, str]:
         idle = () if self.priority_exponent else ("priority_offset", "importance_exponent")
         reasons = super().inapplicable() | dict.fromkeys(idle, "replay is uniform; add priority_exponent=0.5")
@@ -216,8 +225,6 @@ class ReplaySettings(AgentSettings):
 
 
 def follow_schedules(settings: Any, replay: Replay) -> None:
-    """Gives a replay the present values of an agent's `settings`, in which a schedule is a tensor."""
-    if replay.priorities:
-        replay.importance_exponent = float(settings.importance_exponent)
-    if replay.n_step > 1 and isinstance(settings.n_step, Tensor):
-        replay.shorten_windows(round(float(settings.n_step)))
+    """Gives a replay the schedules in an agent's `settings`, which are tensors: on a CPU, for good."""
+    n_step = settings.n_step.cpu() if isinstance(settings.n_step, Tensor) else None
+    replay.follow(n_step, settings.importance_exponent.cpu() if replay.priorities else None)

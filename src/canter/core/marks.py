@@ -3,7 +3,10 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 MethodRunner = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -12,10 +15,10 @@ MethodRunner = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any
 # The engine belongs to the context, not to the module, so that modules can be copied and saved.
 active_engine: ContextVar[MethodRunner | None] = ContextVar("active_engine", default=None)
 
-Scanner = Callable[[Callable[..., Sequence[Any]], Any, Sequence[Any], bool], list[Any]]
-"""`scan(step, start, sequences, reverse)` runs `step(state, *slices)` along the first axis, and stacks each output.
+Scanner = Callable[[Callable[..., Sequence[Any]], Sequence[Any], Sequence[Any], int, bool], list[Any] | None]
+"""`scanner(step, states, sequences, count, reverse)` runs `step(*states, *slices)` `count` times, and stacks outputs.
 
-The first output is the next state. A step changes nothing and draws nothing, and no gradient passes through.
+The first are the next states. It gives None, having done nothing, if a step changes a tensor or needs gradients.
 """
 
 # Set while a method is traced by an engine that can keep such a loop as a loop.
@@ -36,6 +39,19 @@ def tensor_only(method: Method) -> Method:
 
     marked.is_tensor_only = True  # type: ignore[attr-defined]
     return cast(Method, marked)
+
+
+def as_table(tensor: "Tensor") -> "Tensor":
+    """Marks a large tensor of which tensor-only code reads and writes only some rows, by indexing.
+
+    Tracing otherwise copies and compares all that a method touches, and a replay may fill the memory.
+    """
+    vars(tensor.untyped_storage())["is_table"] = True
+    return tensor
+
+
+def is_table(tensor: "Tensor") -> bool:
+    return hasattr(tensor.untyped_storage(), "is_table")
 
 
 def is_tensor_only(method: object) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from canter.core.arrays import Array, send
+from canter.core.capturing import spoil_capture
 from canter.core.seeds import derive_generator
 
 _BLOCK = 1024  # Draws made at a time. Each is a float32, so four bytes.
@@ -27,6 +28,11 @@ class Random:
             kind: _BufferedDraws(derive_generator(seed, purpose, kind), kind) for kind in ("normal", "uniform")
         }
 
+    def reseed(self, seed: int, purpose: str = "") -> None:
+        """As a new one, for compiled code that has this one in hand."""
+        for kind, stream in self._streams.items():
+            stream.restore(derive_generator(seed, purpose, kind).bit_generator.state)
+
     def normal(self, shape: Sequence[int]) -> Tensor:
         """Standard normal draws."""
         return send(self.on_host("normal", shape), self.device)
@@ -37,6 +43,7 @@ class Random:
 
     def on_host(self, kind: str, shape: Sequence[int]) -> Tensor:
         """Draws are made on the CPU whatever the device, so that a seed means the same everywhere."""
+        spoil_capture()
         draws = np.empty(tuple(shape), np.float32)
         self.filler(kind, draws)()
         return torch.from_numpy(draws)
@@ -44,6 +51,10 @@ class Random:
     def filler(self, kind: str, out: Array) -> Callable[[], None]:
         """A function that refills this contiguous float32 array with the next draws."""
         return functools.partial(self._streams[kind].fill, out.reshape(-1).view(np.uint8).data)
+
+    def refill(self, kind: str) -> Callable[[Array], None]:
+        """A function that fills any flat float32 array with the next draws. It is equal each time."""
+        return self._streams[kind].fill_array
 
     def state_dict(self) -> dict[str, Any]:
         return {kind: stream.state() for kind, stream in self._streams.items()}
@@ -84,6 +95,9 @@ class _BufferedDraws:
             self._draw(np.empty(self._used // 4, np.float32))
             self._block, self._used = b"", 0
         return self._generator.bit_generator.state
+
+    def fill_array(self, out: Array) -> None:
+        self.fill(out.data.cast("B"))
 
     def fill(self, out: memoryview) -> None:
         start, end = self._used, self._used + len(out)

@@ -264,8 +264,7 @@ def _resolve(
     preset, tuned = choose_preset(
         parent_name(agent_class),
         None if is_gone else asked.preset,
-        source.id if source else None,
-        source.family if source else None,
+        *(source.known_as if source else (None, None)),
     )
     if asked.preset not in ("auto", None if before == "none" else before):  # Naming another gives its values.
         replaced = {"preset", *tuned, *presets.get(str(before), {}).keys() - CHANGEABLE}
@@ -279,8 +278,8 @@ def _resolve(
             | agent_class.Settings.offline_defaults()
             | tuned
         )
-    elif asked.dataset is not None and issubclass(agent_class.Settings, ReplaySettings):
-        tuned = {"layer_norm": True} | tuned  # Or critics make up values for the actions that the data lack.
+    elif asked.dataset is not None:
+        tuned = agent_class.Settings.defaults_with_data() | tuned
     tuned = {name: value for name, value in tuned.items() if name in of_run or _takes(of_agent.get(name), value)}
     if policy := stored_policy(asked):
         tuned |= inherited_values(policy, agent_class.Settings)

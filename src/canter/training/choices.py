@@ -18,6 +18,7 @@ from canter.workers.process import usable_cores
 # Work is weights times batch size. PyTorch's threads wait for each other, which costs far more on a busy machine than
 # they gain on small work. Those of compiled code do not.
 _THREADED_WORK, _COMPILED_THREAD_WORK = 2e8, 2.5e7
+_BRANCHED_WORK = 2e6  # From here on, two networks are worth a thread each.
 _THREADED_IMAGE = 4096  # Values in one observation.
 _MOST_THREADS = 8
 # Rough costs in seconds, which only have to place a run on the right side of a few seconds.
@@ -26,7 +27,7 @@ _EAGER_ACT, _EAGER_UPDATE, _COMPILING = 4e-4, 3e-3, 3.0
 _CPU_WORK, _GPU_ACT, _GPU_UPDATE = 2e-10, 2e-4, 1e-3
 
 
-def choose(config: Config, agent: Agent, streams: int) -> EngineChoices:
+def choose(config: Config, agent: Agent, streams: int, in_tensors: bool = False) -> EngineChoices:
     run = config.run
     has_images = any(leaf.kind == "image" and leaf.size >= _THREADED_IMAGE for leaf in agent.spaces.leaves)
     needs = config.needs()
@@ -38,11 +39,12 @@ def choose(config: Config, agent: Agent, streams: int) -> EngineChoices:
         gpu_pays = has_images or updates * work * _CPU_WORK > acts * _GPU_ACT + updates * _GPU_UPDATE
         device = "cuda" if gpu_pays and torch.cuda.is_available() else "cpu"
     if device == "cpu":
-        compiling_pays = acts * _EAGER_ACT + updates * _EAGER_UPDATE > _COMPILING
+        compiling_pays = acts * _EAGER_ACT * (3 if in_tensors else 1) + updates * _EAGER_UPDATE > _COMPILING
         compiled = run.compile == "on" or (run.compile == "auto" and compiling_pays)
         compiled = compiled and has_room_to_compile(agent, streams, insists=run.compile == "on")
         if compiled and not run.threads:
-            threads = max(threads, min(int(work / _COMPILED_THREAD_WORK), usable_threads()))
+            wanted = max(int(work / _COMPILED_THREAD_WORK), 2 if work >= _BRANCHED_WORK else 1)
+            threads = max(threads, min(wanted, usable_threads()))
         return EngineChoices(device, threads, compiled)
     # A graph cannot wait for other ranks, and a second thread's work on the device can spoil a capture.
     return EngineChoices(

@@ -2,33 +2,43 @@
 
 import copy
 import functools
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from gymnasium import Space
+from gymnasium import Env, Space
 
+from canter.accel import Accelerator
+from canter.accel.engine import Engine
 from canter.core.console import StopRequest
 from canter.core.errors import EnvError
+from canter.core.ranks import launched_ranks
 from canter.core.seeds import derive_seed
 from canter.envs.codec.codec import Codec
+from canter.envs.codec.observations import MASK_KEY
 from canter.envs.codec.spaces import name_paths, walk
 from canter.envs.factory import AnyEnv, EnvFactory, opened, spaces_of
 from canter.envs.late_reward import with_late_reward
 from canter.envs.stepping.resuming import PersistentState
 from canter.envs.teams.team import Team
 from canter.envs.wrappers import layers
-from canter.evaluation.episodes import PlayedStep, Players, play, random_policy
+from canter.evaluation.episodes import PlayedEpisode, Players, play, random_policy
 from canter.evaluation.evaluate import Evaluation
 from canter.evaluation.seating import seat
 from canter.evaluation.self_play import TELLING_EPISODES, is_contest, over_seats, play_each_seat
-from canter.policies.policy import Policy
+from canter.evaluation.worker import EpisodeSet, EvaluationWorker, SharedEvaluation
+from canter.policies.policy import Policy, freeze
 from canter.runs.config import Config
 from canter.runs.log_tables import Columns, agent_returns
 from canter.runs.settings import RunSettings
 from canter.training.examples.teacher import open_teacher
+from canter.workers.process import usable_cores
 
 _LEAST_CAP = 10_000
+# Both count each episode at its time limit.
+_LEAST_STEPS_FOR_A_WORKER = 20_000  # In all of a run's evaluations.
+_MOST_STEPS_BEHIND = 30_000  # A checkpoint, and so Ctrl-C, may have to play them first.
 
 
 class Evaluator:
@@ -37,7 +47,7 @@ class Evaluator:
         self.seed = derive_seed(settings.seed, "evaluation")
         self.against_random = isinstance(env, Team) and settings.eval_opponent == "random"
         self._may_be_contest = isinstance(env, Team) and settings.eval_opponent == "auto" and not settings.team_reward
-        self.steps_taken, self._latest_step = 0, (-1, -1)
+        self.steps_taken = 0
         self._taught: Evaluation | None = None
         players: Any = seat(policy, env, self.seed)[0]
         if isinstance(env, Team):
@@ -86,7 +96,6 @@ class Evaluator:
         own_limit = getattr(self.env.unwrapped, "max_episode_steps", 0)  # Some keep a limit of their own.
         time_limit = getattr(self.env.spec, "max_episode_steps", None) or own_limit or 0
         cap = max(_LEAST_CAP, 2 * longest_episode, time_limit)
-        self._latest_step = -1, -1
         played = play(
             self.env,
             policy,
@@ -95,34 +104,85 @@ class Evaluator:
             max_steps=cap,
             total_steps=self.settings.eval_max_steps and max(1, self.settings.eval_max_steps // plays),
             stop_when_capped=not longest_episode,
-            on_step=self._note_step,
+            give_way=self.request.give_way,
+            on_episode=self._count_steps,
             options=self.settings.env_options,
             during_training=True,
         )
         return Evaluation.of(played)
 
-    def _note_step(self, played: PlayedStep) -> None:
-        self.steps_taken += (played.episode, played.step) != self._latest_step  # A team has one for each agent.
-        self._latest_step = played.episode, played.step
-        self.request.give_way()
+    def _count_steps(self, episode: PlayedEpisode) -> None:
+        self.steps_taken += episode.length
 
 
 class Evaluations:
-    """A run's evaluator, if it has one, and the best and the latest that it has found."""
+    """A run's evaluator, if it has one, and the best and the latest that it has found.
 
-    def __init__(self, config: Config, policy: Policy, codec: Codec, index: int, request: StopRequest) -> None:
+    An evaluation may be played while training goes on. What is logged meanwhile waits behind it, to keep its place.
+    """
+
+    def __init__(
+        self, config: Config, policy: Policy, codec: Codec, index: int, request: StopRequest, engine: Engine
+    ) -> None:
         """`index` is that of the copy of the environment to make."""
         self._run, self._policy, self._codec, self._index, self._request = config.run, policy, codec, index, request
+        on_cpu = engine.accelerator if isinstance(engine.accelerator, Accelerator) else None
+        self._accelerator = on_cpu if engine.is_compiling else None
         self._resources = ExitStack()
         self.close = self._resources.close
         self.latest: Evaluation | None = None  # If this process made one.
         self.best_return: float | None = None
+        self._worker: EvaluationWorker | None = None
+        self._waiting: deque[tuple[SharedEvaluation | None, Callable[[], None]]] = deque()
         factory = config.eval_source if config.run.eval_period else None
         self.evaluator = None if factory is None else self._open(factory)
+
+    def begin(self, longest_episode: int, may_lag: bool) -> Evaluation | SharedEvaluation:
+        """Of the present weights. Only with `may_lag` can it be unfinished."""
+        assert self.evaluator is not None
+        worker, accelerator = self._worker, self._accelerator
+        if not (worker and accelerator and (policy := freeze(self._policy, accelerator))):
+            self.catch_up()
+            return self.evaluator.score(longest_episode)
+        begun, room = worker.add(policy), _MOST_STEPS_BEHIND // (worker.episodes.count * worker.episodes.time_limit)
+        if may_lag and room:
+            self.catch_up(but_for=room - 1)
+            return begun
+        worker.finish([*self._unreported(), begun], self._request.give_way)
+        self.catch_up()
+        return Evaluation.of(worker.result(begun))
+
+    def when_played(self, begun: Evaluation | SharedEvaluation, report: Callable[[Evaluation], None]) -> None:
+        if isinstance(begun, Evaluation):
+            report(begun)
+        elif worker := self._worker:
+            self._waiting.append((begun, lambda: report(Evaluation.of(worker.result(begun)))))
+            self._report()
+
+    def in_turn(self, write: Callable[[], None]) -> None:
+        """Calls it now, or once the evaluations that have begun are reported."""
+        self._waiting.append((None, write))
+        self._report()
+
+    def catch_up(self, but_for: int = 0) -> None:
+        """Finishes and reports the evaluations that have begun, but for this many of the newest."""
+        if self._worker and len(begun := self._unreported()) > but_for:
+            self._worker.finish(begun[: len(begun) - but_for])
+        self._report()
+
+    def _unreported(self) -> list[SharedEvaluation]:
+        return [begun for begun, _ in self._waiting if begun]
+
+    def _report(self) -> None:
+        if self._worker and self._unreported():
+            self._worker.poll()
+        while self._waiting and not ((begun := self._waiting[0][0]) and begun.missing):
+            self._waiting.popleft()[1]()
 
     def follow_task(self, factory: EnvFactory, begins: bool) -> None:
         """Without an `eval_env`, a curriculum is judged on its current task, where earlier scores mean nothing."""
         if self.evaluator is not None and self._run.eval_env is None:
+            self.catch_up()
             self.close()
             self.evaluator = self._open(factory)
             if begins:
@@ -134,8 +194,28 @@ class Evaluations:
             env = resources.enter_context(opened(factory, index=self._index, seed=run.seed, options=run.env_options))
             env = with_late_reward(env, run.late_reward, self._codec, run.info_keys)
             evaluator = Evaluator(env, copy.copy(self._policy), run, self._request)
+            self._worker = self._worker_for(evaluator, factory) if self._accelerator else None
+            if self._worker:
+                resources.callback(self._worker.close)
             self._resources.push(resources.pop_all())
         return evaluator
+
+    def _worker_for(self, evaluator: Evaluator, factory: EnvFactory) -> EvaluationWorker | None:
+        """Only for short episodes that are known to be the same in another copy, and in any order."""
+        run, env, policy = self._run, evaluator.env, self._policy
+        if run.threads or launched_ranks() > 1 or usable_cores() < 2:  # The runs of a study are given `threads`.
+            return None
+        if not (factory.is_stock and isinstance(env, Env)) or env.render_mode or run.late_reward or run.eval_max_steps:
+            return None
+        time_limit = getattr(env.spec, "max_episode_steps", None) or 0
+        if run.steps // run.eval_period * run.eval_episodes * time_limit < _LEAST_STEPS_FOR_A_WORKER:
+            return None
+        if any(leaf.kind == "image" for leaf in self._codec.spaces.leaves):
+            return None
+        if not (policy.masked or policy.ignores_masks) and MASK_KEY in env.reset(seed=0)[1]:
+            return None  # The policy would be given masks that it was not trained with.
+        episodes = EpisodeSet(run.eval_episodes, evaluator.seed, time_limit, run.env_options)
+        return EvaluationWorker(episodes, env, factory, self._index, run.seed)
 
 
 def _check_observations(space: Space[Any], policy: Policy) -> None:

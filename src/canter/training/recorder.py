@@ -1,13 +1,16 @@
 """All that a run does besides collecting and learning: logs, evaluations, checkpoints and callbacks."""
 
+import functools
 import math
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from canter.core.records import Episode
+from canter.evaluation.evaluate import Evaluation
 from canter.explaining.diagnostics import is_due
 from canter.runs.logs import RunLog, TextLog
+from canter.runs.policy_file import PolicyFile
 from canter.training.callbacks import Training
 from canter.training.checkpointer import Checkpointer, RunParts
 from canter.training.progress import Progress
@@ -29,7 +32,7 @@ class Recorder:
         self.wants_saving = False  # A checkpoint is due, and is left to whoever drives the loop.
         self.own_columns = {*_COLUMNS, *parts.groups[0].agent.schedules, *["decisions"] * bool(parts.seats)}
         self.own_columns.update(f"{column}/{agent}" for column in ("return", "eval_return") for agent in parts.seats)
-        self._next_periodic_task, self._next_timed_tasks = 0.0, 0.0
+        self.next_due, self._next_timed_tasks = 0.0, 0.0
 
     def add_steps(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
@@ -57,7 +60,7 @@ class Recorder:
             hook(self.training, metrics)
 
     def do_due(self) -> None:
-        if self._clock.step >= self._next_periodic_task and self.parts.execution.is_at_rest:
+        if self._clock.step >= self.next_due and self.parts.execution.is_at_rest:
             self._do_periodic_tasks()
         if (now := time.monotonic()) >= self._next_timed_tasks:
             self._do_timed_tasks(now)
@@ -76,7 +79,7 @@ class Recorder:
             if clock.is_due(name, period):
                 task()
                 clock.done_at[name] = clock.step
-        self._next_periodic_task = min((clock.step // period + 1) * period for period, _ in tasks.values() if period)
+        self.next_due = min((clock.step // period + 1) * period for period, _ in tasks.values() if period)
 
     def _do_timed_tasks(self, now: float) -> None:
         """What goes by the wall clock: the progress bar, flushing the logs, and the settings in seconds."""
@@ -116,9 +119,12 @@ class Recorder:
             self.write_row(row | means)
 
     def write_row(self, values: dict[str, Any]) -> None:
-        self.logs.metrics(self._clock.step, values)
+        self.parts.evaluations.in_turn(functools.partial(self._write_row, self._clock.step, values))
+
+    def _write_row(self, step: int, values: dict[str, Any]) -> None:
+        self.logs.metrics(step, values)
         for hook in self._callbacks.on_metrics:
-            hook(self.training, {"step": self._clock.step} | {name: float(value) for name, value in values.items()})
+            hook(self.training, {"step": step} | {name: float(value) for name, value in values.items()})
 
     def write_histograms(self) -> None:
         self.training.log_histogram("recent_returns", list(self._means.recent_returns))
@@ -133,18 +139,27 @@ class Recorder:
         evaluations, clock = self.parts.evaluations, self._clock
         assert evaluations.evaluator is not None
         evaluations.evaluator.choose_opponent(self.logs.read_episodes)
+        # Training goes on meanwhile only if nothing could act on the score.
+        may_lag = counts and clock.running and self._settings.stop_at_return is None and not self._callbacks.named
         with self.checkpointer.saving_if_scoring_fails():
-            evaluations.latest = evaluation = evaluations.evaluator.score(self._means.longest_episode)
+            begun = evaluations.begin(self._means.longest_episode, may_lag)
+        policy, taught = self.checkpointer.current_policy(), evaluations.evaluator.score_teacher()
         clock.done_at["evaluate"] = clock.step
-        self._text_log.write(f"Evaluated at step {clock.step:,}: {evaluation}")
+        evaluations.when_played(begun, functools.partial(self._report_evaluation, policy, taught, counts))
+
+    def _report_evaluation(
+        self, policy: PolicyFile, taught: Evaluation | None, counts: bool, evaluation: Evaluation
+    ) -> None:
+        evaluations, step = self.parts.evaluations, policy.step
+        evaluations.latest = evaluation
+        self._text_log.write(f"Evaluated at step {step:,}: {evaluation}")
         row = {f"eval_{name}": mean for name, mean in evaluation.measures().items()}
-        taught = evaluations.evaluator.score_teacher()
-        self.write_row(row | ({"teacher_return": taught.mean} if taught else {}))
+        self._write_row(step, row | ({"teacher_return": taught.mean} if taught else {}))
         if counts:
-            clock.note_score(clock.step, evaluation.mean)
+            self._clock.note_score(step, evaluation.mean)
         # A tie goes to the later policy, which has had more training.
         if evaluations.best_return is None or (counts and evaluation.mean >= evaluations.best_return):
             evaluations.best_return = evaluation.mean
-            self.checkpointer.save_policy(best=True)
+            self.checkpointer.save_best(policy)
         for hook in self._callbacks.on_evaluation:
             hook(self.training, evaluation)

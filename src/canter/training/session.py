@@ -6,7 +6,7 @@ import shlex
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from canter.envs.diagnosis import stacking_advice
 from canter.envs.teams.team import name_some
 from canter.policies.fine_tuning import init_from
 from canter.policies.policy import policy_of
-from canter.policies.sensors import with_columns
+from canter.policies.sensors import changes_for, with_columns
 from canter.policies.sharing import origin_of
 from canter.policies.weights import load_arrays
 from canter.runs.checkpoints import Checkpoints
@@ -34,6 +34,7 @@ from canter.runs.logs import RunLog, TextLog
 from canter.runs.policy_file import PolicyFile
 from canter.training import resuming
 from canter.training.agent_group import build_agents
+from canter.training.bursts import Bursts
 from canter.training.callbacks import Callback, Callbacks
 from canter.training.checkpointer import Checkpointer, RunParts, describe_policy
 from canter.training.choices import check_precision, choose
@@ -139,19 +140,21 @@ class Session:
             described = describe_policy(config, agents)
         if self._before is None:
             largest = max(agents, key=lambda agent: sum(weight.numel() for weight in agent.parameters()))
-            choices = choose(config, largest, len(source.time_step.first))
+            choices = choose(config, largest, len(source.time_step.first), source.is_in_tensors)
             if config.run.init_from is not None:
+                path, names = self._follow_move(config.run.init_from), [group.name for group in source.groups]
                 for agent, group in zip(agents, source.groups, strict=True):
-                    path = self._follow_move(config.run.init_from)
                     codec = with_columns(group.codec, config.run.dataset)
-                    self._starts_trained = init_from(agent, codec, path, config.run.changed_sensors, group.name)
-                resuming.warn_of_dropped_wrappers(config, self._follow_move(config.run.init_from))
+                    changed = changes_for(group.name, names, config.run.changed_sensors)
+                    self._starts_trained = init_from(agent, codec, path, changed, group.name)
+                resuming.warn_of_dropped_wrappers(config, path)
         else:
             record = self._before[1]
             choices = EngineChoices(record.device, record.threads, record.compiled)
         engine = Engine(choices, config.run.seed, traces)
         check_precision(config.run.precision, choices)
         agents = [agent.to(choices.device) for agent in agents]
+        source.move_to(choices.device)
         execution = make_execution(Setup(config, callbacks, clock, engine, source, agents))
         self._resources.callback(execution.close)
         if self._before is not None:
@@ -160,7 +163,7 @@ class Session:
             execution.source.keep_whole_info()
         policy = policy_of(source.groups, agents, origin=origin_of(config))
         copies = execution.collector.count * execution.rank_count
-        evaluations = Evaluations(config, policy, source.groups[0].codec, copies, clock.request)
+        evaluations = Evaluations(config, policy, source.groups[0].codec, copies, clock.request, engine)
         self._resources.callback(evaluations.close)
         execution.source.attend(evaluations)
         return RunParts(config, callbacks, clock, engine, execution, evaluations, MetricMeans(), policy), described
@@ -184,6 +187,7 @@ class Session:
                 f"or restart=True (--restart) to start again.{self._kept_note}"
             )
             return None
+        self._score_teacher()  # Before a resume puts back what the evaluations' environment had kept.
         if reason := parts.source.start(collector, source_state(state, parts.callbacks.reason_to_withhold_calls)):
             warn_not_exact(folder.path, clock.step, f", and starts new episodes: {reason}")
         if state is not None:
@@ -214,7 +218,20 @@ class Session:
             and parts.evaluations.evaluator
         ):
             recorder.evaluate()
-        return Loop(clock, parts.source, collector, parts.execution, recorder)
+        return Loop(clock, parts.source, collector, parts.execution, recorder, Bursts.if_possible(recorder))
+
+    def _score_teacher(self) -> None:
+        """The evaluations keep its score, so one that cannot play them fails before anything is trained."""
+        try:
+            if evaluator := self.parts.evaluations.evaluator:
+                evaluator.score_teacher()
+        except CanterError:
+            raise
+        except Exception as error:
+            raise RunError(
+                f"The teacher's evaluation, before training, raised {error!r:.300}. A teacher is called with one raw "
+                "observation, of eval_env too, and must give a legal action."
+            ) from error
 
     def _describe(self, record: RunRecord) -> dict[str, Any]:
         self._code.look()
@@ -317,6 +334,8 @@ class Session:
         self._say_how_to_continue()
 
     def note_failure(self) -> None:
+        with suppress(Exception):  # It may be an evaluation that failed.
+            self.parts.evaluations.catch_up()
         self.text_log.write(f"Failed at step {self.clock.step:,}.\n{traceback.format_exc()}")
 
     def _say_how_to_continue(self) -> None:

@@ -17,6 +17,8 @@ from canter.accel.graph import NotCompilableError
 from canter.accel.nesting import Nest
 from canter.accel.trace.tracer import Tracer
 from canter.core.errors import missing_extra
+from canter.core.marks import active_engine
+from canter.core.native import NativeCall
 from canter.core.random import Random
 from canter.core.records import Lent, borrowed
 
@@ -61,15 +63,36 @@ class Accelerator(BaseAccelerator["_CompiledMethod", Compiled]):
             given = tuple(map(borrowed, given)) if count and type(given[0]) is Lent else given
             is_repeat = count == len(last) and all(map(is_, given, last))
         if is_repeat and program is not None:
-            if self._assumption is not None and method.checked_under is self._assumption:
+            if self.assumption is not None and method.checked_under is self.assumption:
                 if nest is None or nest.has_same_items():
                     return program.run(reuse_metrics=True)
             elif _mode() == method.last_mode and (nest is None or nest.is_unchanged()) and method.holds(program):
                 method.history.calls += 1
-                method.checked_under = None if program.watch.first_line else self._assumption
+                method.checked_under = None if program.watch.first_line else self.assumption
                 return program.run()
         method.last_args, method.last_program, method.checked_under = given, None, None
         return self._run(method, args, kwargs)
+
+    def last_run(self, function: Callable[..., Any], module: Any) -> tuple[MarkedMethod[Program], Program | None]:
+        """The method, and the program that made its last call. None if that was eager."""
+        method = self._method(function, module)
+        return method, method.last_program
+
+    def detach(self, marked: Any, *args: Any, may_write: Collection[int]) -> NativeCall | None:
+        """A call of a module's marked method, not made now, that needs neither the module nor PyTorch any more.
+
+        It leaves its results at the addresses in `may_write`. None if the call does anything else, or is eager.
+        """
+        method = self._method(marked.__wrapped__, marked.__self__)
+        token = active_engine.set(None)
+        try:
+            is_compiled = not method.is_eager and method.prepare(Nest.of_call(args, {}))
+        except Exception:  # An ordinary call says what is wrong.
+            is_compiled = False
+        finally:
+            active_engine.reset(token)
+        program, method.last_program = method.last_program, None
+        return program.detach(may_write) if is_compiled and program else None
 
     def _new_method(self, function: Callable[..., Any], module: Any) -> "_CompiledMethod":
         return _CompiledMethod(self, function, module)
@@ -77,6 +100,13 @@ class Accelerator(BaseAccelerator["_CompiledMethod", Compiled]):
     def _warn_of(self, fallback: Fallback) -> None:
         if self.compiler or len(self.fallbacks) == 1:  # A missing compiler is reported only once.
             super()._warn_of(fallback)
+
+
+class QuietAccelerator(Accelerator):
+    """Nobody asked for compiling, so nobody is told where it cannot be done."""
+
+    def _warn_of(self, fallback: Fallback) -> None:
+        pass
 
 
 class _CompiledMethod(MarkedMethod[Program]):

@@ -19,17 +19,18 @@ from typing import NamedTuple
 import torch
 
 from canter.accel.graph import NotCompilableError
-from canter.accel.lower.emit import RUN_PIECES, Kernel
+from canter.accel.lower.emit import RUN_BRANCHES, RUN_PIECES, Kernel
 from canter.accel.lower.loops import MULTIPLY, MULTIPLY_PAIRS
 
 # No -ffast-math, and no fused multiply-add unless written: NaN survives, and a formula gives the same bits
 # in whichever loop it is fused into.
 FLAGS = [
     *("-O2", "-ftree-vectorize", "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"),
+    "-fno-tree-slp-vectorize",  # It gains nothing here, and in GCC 12 gets some operations on flags wrong.
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w", "-shared", "-fPIC", "-pipe"),
     *["-mprefer-vector-width=512"] * (platform.machine() in ("x86_64", "AMD64")),  # Used only where there are such.
 ]
-HEADER_KERNELS = (MULTIPLY, RUN_PIECES, MULTIPLY_PAIRS)  # Their `source` is only a name in the headers.
+HEADER_KERNELS = (MULTIPLY, RUN_PIECES, RUN_BRANCHES, MULTIPLY_PAIRS)  # Their `source` is only a name in the headers.
 KERNELS_PER_JOB = 12  # Fewer do not repay starting another compiler.
 MAX_JOBS = 4
 LIGHT_WORK = 2**17  # Multiplications.
@@ -65,9 +66,9 @@ class _Unit(NamedTuple):
 
     @classmethod
     def of_headers(cls, sources: Collection[str]) -> list["_Unit"]:
-        """The units that define any of these. The two kernels that use threads are in one, and so share its pool."""
+        """The units that define any of these. The kernels that use threads are in one, and so share its pool."""
         units = [
-            cls(_header("threads.h") + _header("products.h"), {MULTIPLY: MULTIPLY, RUN_PIECES: RUN_PIECES}),
+            cls(_header("threads.h") + _header("products.h"), {name: name for name in HEADER_KERNELS[:3]}),
             cls("#define PAIRS\n" + _header("products.h"), {MULTIPLY_PAIRS: MULTIPLY_PAIRS}),
         ]
         return [unit for unit in units if not unit.names.keys().isdisjoint(sources)]
@@ -77,11 +78,13 @@ class Library:
     """The kernels that one compiler has built. They stay loaded for the life of the process."""
 
     run: Callable[..., int]  # See `prelude.h`.
+    run_sequence: Callable[..., int]
     unchanged: Callable[..., int] | None = None  # Likewise. It keeps the GIL.
 
     def __init__(self, compiler: tuple[str, ...]) -> None:
         self._compiler = compiler
         self.addresses: dict[str, int] = {}  # By source.
+        self.binaries: dict[int, tuple[bytes, str]] = {}  # By address: the library's file, and the function's name.
 
     @contextlib.contextmanager
     def building(self, kernels: Iterable[Kernel]) -> Iterator[None]:
@@ -125,10 +128,12 @@ class Library:
             output, _ = process.communicate()
         if process.returncode:
             raise NotCompilableError(f"the C compiler `{shlex.join(self._compiler)}` failed: {output.strip()[:500]}")
-        library = ctypes.CDLL(str(path))
-        self.run, self.unchanged = library.run, ctypes.PyDLL(str(path)).unchanged
+        library, binary = ctypes.CDLL(str(path)), path.read_bytes()
+        self.run, self.run_sequence = library.run, library.run_sequence
+        self.unchanged = ctypes.PyDLL(str(path)).unchanged
         for source, name in unit.names.items():
             self.addresses[source] = ctypes.cast(library[name], ctypes.c_void_p).value or 0
+            self.binaries[self.addresses[source]] = binary, name
 
 
 def _header(name: str) -> str:

@@ -3,11 +3,12 @@
 import functools
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from canter.accel.graph import Buffer, Graph, Node, Scan, View, find
+from canter.accel.lower.branches import stages_of
 from canter.accel.lower.emit import C_TYPES, emit
 from canter.accel.lower.fusion import fuse, merge, write_in_place
 from canter.accel.lower.loops import (
@@ -41,11 +42,20 @@ class Layout:
         return self.homes.get(buffer, buffer)
 
 
+class Fork(NamedTuple):
+    """Positions among the steps. Those before `middle` may run beside those from there on."""
+
+    start: int
+    middle: int
+    stop: int
+
+
 @dataclass(frozen=True)
 class Lowered:
     graph: Graph
     steps: list[Step]
     layout: Layout
+    forks: list[Fork]
 
     @property
     def left_to_pytorch(self) -> list[str]:
@@ -65,9 +75,18 @@ def lower(graph: Graph) -> Lowered:
                 _apply_rule(builder, node)
         except UnsupportedError:
             builder.steps[start:] = [TorchCall(node)]
-    steps = merge(write_in_place(fuse(builder.steps, needed), needed), needed)
+    scattered = {node.args["self"].buffer for node in graph.nodes if node.name == "index_put_"}
+    fused = write_in_place(fuse(builder.steps, needed, scattered), needed)
+    steps, forks = list[Step](), list[Fork]()
+    for stage in stages_of(fused):
+        bounds = [len(steps)]
+        for part in stage:
+            others = set(fused).difference(part)
+            steps += merge(part, needed.union(*([*step.reads, *step.writes] for step in others)), scattered)
+            bounds.append(len(steps))
+        forks += [Fork(*bounds)] if len(stage) == 2 else []
     write_backs = [LoopNest(Element(place), Element(value)) for place, value in graph.writes if place.numel]
-    return Lowered(graph, *lay_out(graph, steps, write_backs))
+    return Lowered(graph, *lay_out(graph, steps, write_backs, forks), forks)
 
 
 def _repeat(builder: Builder, scan: Scan) -> Repeat:
@@ -80,9 +99,11 @@ def _repeat(builder: Builder, scan: Scan) -> Repeat:
         view = view.slice(0, count - 1, count, step=-1) if scan.reverse else view
         return Cursor(view.buffer, view.offset, view.strides[0])
 
-    start, *captured = (Cursor(view.buffer, view.offset) for view in (scan.args["start"], *scan.args["captured"]))
-    state, *inputs = (view.buffer for view in scan.body.inputs)
-    cursors = {state: start}  # By the body's buffers.
+    starts, captured = (
+        [Cursor(view.buffer, view.offset) for view in scan.args[name]] for name in ("starts", "captured")
+    )
+    states, inputs = (buffers := [view.buffer for view in scan.body.inputs])[: len(starts)], buffers[len(starts) :]
+    cursors = dict(zip(states, starts, strict=True))  # By the body's buffers.
     cursors |= zip((layout.home(view.buffer) for view in scan.body.outputs), map(moving, results), strict=True)
     cursors |= zip(inputs, [*map(moving, scan.args["sequences"]), *captured], strict=True)
     cursors[_SCRATCH] = Cursor(scratch)
@@ -100,7 +121,9 @@ def _repeat(builder: Builder, scan: Scan) -> Repeat:
             raise UnsupportedError
         kernel = emit(step, layout.home)
         kernels.append(kernel._replace(operands=[locate(*operand) for operand in kernel.operands]))
-    return Repeat(count, tuple(kernels), list(cursors.values()), [scratch, *(view.buffer for view in results)])
+    return Repeat(
+        count, len(starts), tuple(kernels), list(cursors.values()), [scratch, *(view.buffer for view in results)]
+    )
 
 
 def _apply_rule(builder: Builder, node: Node) -> None:
@@ -130,7 +153,9 @@ def _parameters(rule: Rule) -> set[str] | None:
     return None if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else set(parameters)
 
 
-def lay_out(graph: Graph, steps: list[Step], write_backs: list[LoopNest]) -> tuple[list[Step], Layout]:
+def lay_out(
+    graph: Graph, steps: list[Step], write_backs: list[LoopNest], forks: list[Fork]
+) -> tuple[list[Step], Layout]:
     """The steps, followed by the write-backs that could not be avoided, and the place of every buffer.
 
     Memory is reused as soon as it is free, so that the work stays in cache.
@@ -143,6 +168,9 @@ def lay_out(graph: Graph, steps: list[Step], write_backs: list[LoopNest]) -> tup
             last_use[buffer] = time
         last_use.update(dict.fromkeys(step.reads, time))
     last_use.update({view.buffer: len(steps) + len(write_backs) for view in graph.outputs if view.numel})
+    for start, middle, stop in forks:  # The second branch must not overwrite what the first may still be reading.
+        for buffer in (each for step in steps[start:middle] for each in step.reads if made_at.get(each, -1) < start):
+            last_use[buffer] = max(last_use[buffer], stop)
 
     # New state is computed straight into the old, where nothing reads the old any more.
     homes: dict[Buffer, Buffer] = {}
@@ -154,6 +182,13 @@ def lay_out(graph: Graph, steps: list[Step], write_backs: list[LoopNest]) -> tup
         is_safe = last_read < time or (last_read == time and _can_overwrite(steps[time], value, state))
         if is_safe and loop.target.view.is_whole and written.count(state) == 1 and value not in homes:
             homes[value] = state
+            while len(olds := steps[made_at[value]].reads) == 1 and (old := min(olds)) in made_at and old not in homes:
+                # It was changed several times. Each earlier value is computed there too.
+                time, maker = made_at[old], steps[made_at[value]]
+                is_free = last_read < time or (last_read == time and _can_overwrite(steps[time], old, state))
+                if not (is_free and last_use[old] == made_at[value] and _can_overwrite(maker, value, old)):
+                    break
+                homes[value := old] = state
         else:
             remaining.append(loop.simplified())
 
@@ -171,7 +206,12 @@ def lay_out(graph: Graph, steps: list[Step], write_backs: list[LoopNest]) -> tup
         last_use[home] = max(last_use.get(home, 0), last_use[buffer])
 
     lifetimes = {buffer: range(time, last_use[buffer] + 1) for buffer, time in made_at.items() if buffer not in homes}
-    return [*steps, *remaining], Layout(homes, *_pack(lifetimes))
+    # Nor may it share the first's temporaries, so all that it writes lies apart.
+    apart = {homes.get(each, each) for fork in forks for step in steps[fork.middle : fork.stop] for each in step.writes}
+    offsets, size = _pack({buffer: times for buffer, times in lifetimes.items() if buffer not in apart})
+    further, more = _pack({buffer: times for buffer, times in lifetimes.items() if buffer in apart})
+    offsets |= {buffer: size + offset for buffer, offset in further.items()}
+    return [*steps, *remaining], Layout(homes, offsets, size + more)
 
 
 def _can_overwrite(step: Step, new: Buffer, old: Buffer) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import hashlib
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,8 @@ from canter.accel.dispatch import (
     mutated_arguments,
     named_arguments,
 )
-from canter.accel.graph import Buffer, Graph, Node, NotCompilableError, Scan, View, convert, find, results_of
+from canter.accel.graph import Buffer, Graph, Node, NotCompilableError, View, convert, find, results_of
+from canter.core.marks import is_table
 
 aten = torch.ops.aten
 
@@ -50,13 +51,16 @@ class Memory:
 class GraphRecorder(DispatchMode):  # type: ignore[no-untyped-call]
     """Runs each operation for real, and records it. A repeat of an operation reuses the first one's results."""
 
-    def __init__(self, admit: Callable[[Tensor], str]) -> None:
-        """`admit` is called with each input of the graph. It returns why that may not be written, or ""."""
+    def __init__(self, admit: Callable[[Tensor], str], keep_rows: Callable[[Tensor, Any], None] | None = None) -> None:
+        """`admit` is called with each input of the graph. It returns why that may not be written, or "".
+
+        `keep_rows` is called with a table and the indices at which that is about to be written.
+        """
         super().__init__()
         self._is_paused = False
         self.refusal: NotCompilableError | None = None  # Kept here too, as the traced code may catch it.
         self.constants: dict[Buffer, Tensor] = {}
-        self._admit = admit
+        self._admit, self._keep_rows = admit, keep_rows
         self._inputs: list[View] = []
         self._memories: dict[torch.UntypedStorage, Memory] = {}
         self._literals: dict[tuple[torch.dtype, bytes], Buffer] = {}
@@ -92,6 +96,10 @@ class GraphRecorder(DispatchMode):  # type: ignore[no-untyped-call]
                 if reason := self.memory(tensor).read_only:
                     raise self.refuse(reason)
                 self._require_unchanged(self.memory(tensor))
+                if is_table(tensor):
+                    if op is not aten.index_put_.default or self._keep_rows is None:
+                        raise self.refuse("it changes a table other than by indexing")
+                    self._keep_rows(tensor, named["indices"])
             returned = op(*args, **kwargs)
             self._record(op, named, mutated, results_of(returned, overwritten), len(overwritten))
             return returned
@@ -177,6 +185,11 @@ class GraphRecorder(DispatchMode):  # type: ignore[no-untyped-call]
         self._track(tensor, self._literals[key])
         return tensor
 
+    def adopt_literal(self, tensor: Tensor) -> Tensor:
+        """One that a recorder inside this one has met."""
+        with self.paused():
+            return self._literal(tensor)
+
     def memory(self, tensor: Tensor) -> Memory:
         if not self._knows(tensor):
             read_only = self._admit(tensor)
@@ -242,43 +255,6 @@ class GraphRecorder(DispatchMode):  # type: ignore[no-untyped-call]
         return Graph(self._inputs, list(self._nodes.values()), outputs, writes, fingerprint)
 
 
-def record_scan(
-    outer: GraphRecorder,
-    step: Callable[..., Sequence[Tensor]],
-    start: Tensor,
-    sequences: Sequence[Tensor],
-    reverse: bool,
-) -> list[Tensor]:
-    """See `core.marks.Scanner`. Only the first step runs. Its values fill the results: a trace needs only shapes."""
-    start, sequences = start.contiguous(), [sequence.contiguous() for sequence in sequences]
-    inputs: list[Tensor] = []
-
-    def admit(tensor: Tensor) -> str:
-        inputs.append(tensor)
-        return "a step of its recurrence changes a tensor in place"
-
-    inner = GraphRecorder(admit)
-    with outer.paused(), torch.no_grad():
-        given = [tensor.detach().clone() for tensor in (start, *(sequence[0] for sequence in sequences))]
-        for tensor in given:
-            inner.memory(tensor)
-        with inner:
-            returned = step(*given)
-        distinct = list({id(tensor): tensor for tensor in returned}.values())
-        body = inner.finish(distinct, copies=False)
-        stacked = {id(each): each.new_empty((len(sequences[0]), *each.shape)).copy_(each) for each in distinct}
-        captured = [flat(tensor) for tensor in inputs[len(given) :]]
-    if inner.constants:
-        raise outer.refuse("a step of its recurrence makes a tensor from Python numbers. Keep that in a buffer")
-    outer.record_composite(
-        lambda args, results: Scan("scan", args, (), results, body, reverse),
-        (body.fingerprint, reverse),
-        {"start": start, "sequences": sequences, "captured": captured},
-        list(stacked.values()),
-    )
-    return [stacked[id(tensor)] for tensor in returned]
-
-
 def _layout(tensor: Tensor) -> View:
     buffer = Buffer(0, tensor.untyped_storage().nbytes() // tensor.element_size(), tensor.dtype)
     return View(buffer, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
@@ -286,6 +262,8 @@ def _layout(tensor: Tensor) -> View:
 
 def _checksum(memory: Tensor) -> int:
     """A CRC of the first pages, and the sum of the rest, which is far quicker."""
+    if is_table(memory):
+        return 0
     data = np.frombuffer(memoryview((ctypes.c_char * memory.nbytes).from_address(memory.data_ptr())), np.uint8)
     split = 2**14 + len(data) % 8
     return zlib.crc32(data[:split].data) + (int(data[split:].view(np.uint64).sum()) if len(data) > split else 0)

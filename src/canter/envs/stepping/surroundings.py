@@ -260,7 +260,8 @@ def _without_bookkeeping(table: Any) -> Any:
     return {
         key: value
         for key, value in table.items()
-        if isinstance(value, FunctionType | staticmethod) or not (isinstance(key, str) and key.startswith(("__", "_abc_")))
+        if isinstance(value, FunctionType | staticmethod)
+        or not (isinstance(key, str) and key.startswith(("__", "_abc_")))
     }
 
 

@@ -25,6 +25,12 @@ class EnvSource(Source):
         self.envs = envs = self._open()
         super().__init__(envs.groups, envs.time_step)
         self.fingerprint = envs.fingerprint
+        self.is_in_tensors = isinstance(envs, Envs) and not envs.stepper.needs_replay
+        if self.is_in_tensors and config.run.asynchronous and envs.stepper.get_state():  # type: ignore[union-attr]
+            raise SettingError(
+                "asynchronous cannot apply to a TensorEnv: its steps and updates are compiled together, and leave "
+                "nothing to wait for. Leave it out."
+            )
         if count_was_given and envs.count != config.agent.num_envs:
             envs.close()
             raise wrong_count(config, envs.count)
@@ -59,6 +65,10 @@ class EnvSource(Source):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self.envs.call(name, *args, **kwargs)
+
+    def move_to(self, device: str) -> None:
+        if isinstance(self.envs, Envs):
+            self.envs.stepper.move_to(device)
 
     def keep_whole_info(self) -> None:
         self.envs.keep_whole_info()
