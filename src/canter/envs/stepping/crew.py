@@ -40,7 +40,7 @@ class WorkerLostError(EnvError):
         self.finding = finding
 
 
-class Board(NamedTuple):
+class CrewBoard(NamedTuple):
     """What a crew and its workers share."""
 
     time_step: TimeStep
@@ -49,9 +49,9 @@ class Board(NamedTuple):
     notes: Array  # [N, _NOTE_BYTES]: where a copy is, while a call of it takes long.
 
 
-def new_board(env_info: EnvInfo, count: int, zeros: Allocate) -> Board:
+def new_board(env_info: EnvInfo, count: int, zeros: Allocate) -> CrewBoard:
     signals, notes = zeros((count, _SIGNALS), "int64"), zeros((count, _NOTE_BYTES), "uint8")
-    return Board(*allocate(env_info, count, zeros), signals, notes)
+    return CrewBoard(*allocate(env_info, count, zeros), signals, notes)
 
 
 class _Line:
@@ -67,7 +67,7 @@ class Crew:
     def __init__(self) -> None:
         self.rows: dict[Worker, range] = {}  # The copies that each has.
         self.steps = 0  # The run's clock, for messages.
-        self._board: Board | None = None
+        self._board: CrewBoard | None = None
         self._lines: dict[Worker, _Line] = {}
         self._asked: Mapping[Worker, Message] = {}
         self._stepping: Mapping[Worker, list[int]] = {}
@@ -75,7 +75,7 @@ class Crew:
         # Time is counted in polls, so that none passes while the whole job is suspended.
         self._waited, self._frozen, self._has_warned = 0.0, Counter[Worker](), False
 
-    def attach(self, board: Board) -> None:
+    def attach(self, board: CrewBoard) -> None:
         self._board = board
         self._lines = {worker: _Line(board.signals[rows.start]) for worker, rows in self.rows.items()}
 
@@ -198,7 +198,7 @@ class CrewService(Service):
         self._notes: Array | None = None
         self._turn = 0
 
-    def join(self, board: Board, first_row: int) -> None:
+    def join(self, board: CrewBoard, first_row: int) -> None:
         self._notes = board.notes
         self._signals = own = board.signals[first_row].data
         self._spinner = Spinner(lambda: own[_ASKED] != self._turn or own[_MUST_ANSWER])

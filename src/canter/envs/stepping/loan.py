@@ -24,7 +24,7 @@ from canter.envs.contract import SOFT_TERMINATION, Env
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
 from canter.envs.random_actions import random_parts
-from canter.envs.stepping.crew import Board, Crew, CrewService, new_board
+from canter.envs.stepping.crew import Crew, CrewBoard, CrewService, new_board
 from canter.envs.stepping.envs import make_copies
 from canter.envs.stepping.generators import may_draw
 from canter.envs.stepping.luggage import Luggage
@@ -195,7 +195,7 @@ class Loan:
 class _BorrowingService(CrewService):
     """Has the twins of one worker. They are never closed, since the copies at home are."""
 
-    def __init__(self, memory: SharedMemory, layout: Callable[[Allocate], tuple[Board, Array]]) -> None:
+    def __init__(self, memory: SharedMemory, layout: Callable[[Allocate], tuple[CrewBoard, Array]]) -> None:
         super().__init__(memory)
         self._layout = layout
 
@@ -287,7 +287,7 @@ def _blas_threads() -> dict[str, str]:
     return dict.fromkeys(THREAD_VARIABLES, str(min(counts))) if counts else {}
 
 
-def _arrays(env_info: EnvInfo, count: int, parcel_bytes: int, zeros: Allocate) -> tuple[Board, Array]:
+def _arrays(env_info: EnvInfo, count: int, parcel_bytes: int, zeros: Allocate) -> tuple[CrewBoard, Array]:
     return new_board(env_info, count, zeros), zeros((parcel_bytes,), "uint8")
 
 
