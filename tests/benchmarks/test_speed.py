@@ -93,8 +93,8 @@ def test_the_stopwatch_does_not_borrow_the_agent(monkeypatch):
     monkeypatch.setattr(Training, "agents", property(lambda _: pytest.fail("The agent was borrowed.")))
     laps, workload = [], WORKLOADS["dqn-cartpole"]
     with pytest.raises(TimeUpError):
-        train(workload, 1_000, Stopwatch(120, workload.round_steps, [0], laps.append))
-    assert (laps[1].steps, laps[1].updates, laps[1].parameters) == (4, 1, 5 * 64 + 65 * 64 + 65 * 2)
+        train(workload, 5_000, Stopwatch(120, workload.round_steps, [0], laps.append))
+    assert (laps[1].steps, laps[1].updates, laps[1].parameters) == (2_000, 500, 5 * 64 + 65 * 64 + 65 * 2)
 
 
 def results(**rates):

@@ -9,7 +9,8 @@ from in_tensors import Corridor, Slider
 
 import canter
 from canter.accel.cpu.sequence import CallSequence
-from canter.training import bursts
+from canter.training import bursts, recorder
+from canter.training.checkpointer import Checkpointer
 from canter.training.sources.tensor_collector import TensorCollector
 
 QUIET = {"hidden": (8,), "eval_every_steps": 0, "progress": False, "log_every_steps": 250, "compile": "on"}
@@ -169,3 +170,14 @@ def test_an_equation_of_the_users_is_captured_and_follows_what_it_reads(calls, m
     captured = outcome(canter.train(Shifted, "CartPole-v1", **settings))
     assert calls
     assert captured == outcome(canter.train(Shifted, "CartPole-v1", callbacks=[EveryStep()], **settings))
+
+
+def test_the_usual_checkpoint_waits_until_the_last_is_old(monkeypatch):
+    saved, save = [], Checkpointer.save
+    monkeypatch.setattr(Checkpointer, "save", lambda self: saved.append(self._parts.clock.step) or save(self))
+    monkeypatch.setattr(recorder, "_USUAL_CHECKPOINT_STEPS", 32)
+    for seconds, steps in ((999, [96]), (0, [32, 64, 96])):
+        saved.clear()
+        monkeypatch.setattr(recorder, "_USUAL_CHECKPOINT_SECONDS", seconds)
+        canter.train("ppo", Corridor, steps=96, **QUIET | {"compile": "off"})
+        assert sorted(set(saved)) == steps

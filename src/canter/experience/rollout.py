@@ -17,7 +17,7 @@ from canter.core.ranks import rank_count
 from canter.core.records import Batch, Lender, borrowed
 from canter.experience.batches import BatchSpec, RecalledBuffer, TransitionBuffer, padding_weights
 from canter.experience.sampler import NothingToSampleError
-from canter.experience.storage import Ring, Storage
+from canter.experience.storage import Ring, Storage, by_stream
 from canter.experience.transform import Pipeline
 from canter.experience.windows import Window
 
@@ -127,7 +127,7 @@ class Rollout:
             self.used = self.storage.stop
             raise NothingToSampleError
         self.used = int(rows[-1]) + 1
-        self._rows[...] = rows[np.argsort(self.storage.take("stream", rows), kind="stable")]
+        self._rows[...] = rows[by_stream(self.storage.take("stream", rows))]
         if self._fresh.shaped is not None:
             self._fresh.shaped.numpy()[...] = self._pipeline.rewards(self._rows)
         del self._batch  # So that it is saved only if the agent holds it.

@@ -246,6 +246,11 @@ class Storage(Links):
         self.columns["back"][rows % self.capacity] = rows - (self.start - 1)
 
 
+def by_stream(streams: Array) -> Array:
+    """The order that puts each stream's rows together. NumPy sorts short integers several times as fast."""
+    return streams.astype(np.min_scalar_type(streams.max(initial=0))).argsort(kind="stable")
+
+
 def _stored(name: str, source: Array) -> np.dtype[np.generic]:
     return np.dtype(np.float32) if source.dtype == np.float64 and not name.startswith("obs/") else source.dtype
 

@@ -76,7 +76,7 @@ class RunSettings(Settings):
     eval_episodes: Count = 10  # Episodes in each evaluation.
     eval_max_steps: Count | None = None  # An evaluation plays only as many of them as fit in this many steps.
     eval_opponent: Literal["auto", "self", "random"] = "auto"  # With several agents. auto: random, in a contest.
-    checkpoint_every_steps: CountOrZero = 100_000  # 0: not by steps. There is always one at the end.
+    checkpoint_every_steps: CountOrZero | None = None  # 0: not by steps. None: 100,000, but at most every 10 seconds.
     checkpoint_every_seconds: Positive | None = 300.0  # None: not by the clock.
     keep_policy_every_steps: CountOrZero = 0  # Keep a copy of the policy this often; 0 for never.
 

@@ -16,6 +16,7 @@ from canter.training.checkpointer import Checkpointer, RunParts
 from canter.training.progress import Progress
 
 _TIMED_TASKS_EVERY_SECONDS = 0.25
+_USUAL_CHECKPOINT_STEPS, _USUAL_CHECKPOINT_SECONDS = 100_000, 10.0
 _HISTOGRAMS_EVERY_ROWS = 10
 _COLUMNS = {"step", "updates", "return", "length", "eval_return", "eval_length", "eval_success_rate"}
 
@@ -67,13 +68,15 @@ class Recorder:
 
     def _do_periodic_tasks(self) -> None:
         """What goes by the count of steps."""
-        settings, clock = self._settings, self._clock
+        settings, clock, every = self._settings, self._clock, self._settings.checkpoint_every_steps
         tasks = {
             "log": (settings.log_every_steps, self.write_metrics),
             "histograms": (_HISTOGRAMS_EVERY_ROWS * settings.log_every_steps, self.write_histograms),
             "evaluate": (settings.eval_period_at(clock.step) if self.parts.evaluations.evaluator else 0, self.evaluate),
             "keep": (settings.keep_policy_every_steps, lambda: self.checkpointer.save_policy(kept=True)),
-            "checkpoint": (settings.checkpoint_every_steps, self._checkpoint),
+            "checkpoint": (_USUAL_CHECKPOINT_STEPS, self._checkpoint_unless_recent)
+            if every is None
+            else (every, self._checkpoint),
         }
         for name, (period, task) in tasks.items():
             if clock.is_due(name, period):
@@ -93,6 +96,11 @@ class Recorder:
 
     def show_progress(self, last: bool = False) -> None:
         self.progress.update(self._clock.step, self._means.recent_return, last)
+
+    def _checkpoint_unless_recent(self) -> None:
+        """The usual period can pass in a quarter of a second."""
+        if time.monotonic() - self.checkpointer.saved_at >= _USUAL_CHECKPOINT_SECONDS:
+            self._checkpoint()
 
     def _checkpoint(self) -> None:
         if self.parts.execution.saves_itself:

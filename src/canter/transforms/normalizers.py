@@ -10,7 +10,7 @@ import numpy as np
 from canter.core.arrays import Array
 from canter.core.ranks import on_any_rank
 from canter.experience.experience import Experience
-from canter.experience.storage import Storage
+from canter.experience.storage import Storage, by_stream
 from canter.experience.transform import Pipeline, Transform
 from canter.transforms.context import Context
 from canter.transforms.hindsight import ACHIEVED, DESIRED
@@ -99,7 +99,7 @@ class Normalizers:
         discounts = np.full(len(rows), self._spec.gamma)
         if "elapsed" in storage.columns:
             discounts **= storage.take("elapsed", rows)
-        order = np.argsort(streams, kind="stable")
+        order = by_stream(streams)
         streams, is_step = streams[order], ~firsts[order]
         sums, factors = rewards[order].astype(np.float64) * is_step, discounts[order] * is_step
         begins = np.diff(streams, prepend=-1) > 0  # Where a stream's rows do, and its sum goes on from the last call.

@@ -14,7 +14,7 @@ int pthread_cond_init(void *, void *), pthread_cond_wait(void *, void *), pthrea
 int pthread_atfork(void (*)(void), void (*)(void), void (*)(void)), fegetenv(void *), fesetenv(const void *);
 
 #define MAX_SHARES 64
-#define IDLE_SPINS 2000 /* Times that an idle helper yields its core before it sleeps: about a millisecond. */
+#define IDLE_SPINS 6000 /* Times that an idle helper yields its core before it sleeps: a few milliseconds. */
 typedef struct { _Alignas(64) _Atomic int has_work, is_asleep; } helper_t;
 typedef struct { _Alignas(64) char bytes[128]; } opaque_t; /* Room for any system's thread, mutex and the like. */
 

@@ -21,7 +21,7 @@ def stages_of(steps: list[Step]) -> list[Stage]:
     work: dict[int, int] = defaultdict(int)
     for step, own in zip(steps, roots, strict=True):
         if isinstance(step, Product) and len(own) == 1:
-            if step.multiplications >= THREADED_PRODUCT:
+            if step.multiplications > THREADED_PRODUCT:
                 return [[steps]]
             work[min(own)] += step.multiplications
     sides: list[set[int]] = [set(), set()]
