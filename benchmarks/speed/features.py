@@ -1,6 +1,5 @@
 """Measures of Canter alone. Each takes a factor for its length, and gives a table: caption, header and rows."""
 
-import functools
 import statistics
 import tempfile
 import time
@@ -18,15 +17,6 @@ from canter.training.execution.threaded import LEAST_SYNC_STEPS
 Table = tuple[str, list[str], list[list[str]]]
 
 BREAKOUT = WORKLOADS["dqn-breakout"]
-NAP_SECONDS = 0.002
-
-
-class Napping(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Waits at each step, as a simulator in another process makes one do."""
-
-    def step(self, action: Any) -> Any:
-        time.sleep(NAP_SECONDS)
-        return super().step(action)
 
 
 class Annealed(canter.agents.DQN):
@@ -76,28 +66,6 @@ def rate(algorithm: Any, env: Any, warmup_steps: int, timed_steps: float, **sett
     train(algorithm, env, long, read_clock, warmup_steps=warmup_steps, **settings)
     (first, began), (last, ended) = readings
     return (last - first) / (ended - began)
-
-
-@functools.cache
-def breakout_rate(scale: float, asynchronous: bool) -> float:
-    settings = settings_for(BREAKOUT) | {"asynchronous": asynchronous}
-    return rate("dqn", BREAKOUT.env, timed_steps=800 * scale, **settings)
-
-
-def napping_rate(scale: float, asynchronous: bool) -> float:
-    settings = {"preset": "none", "hidden": (128, 128), "batch_size": 128, "n_step": 1, "wrappers": [Napping]}
-    return rate("sac", "Pendulum-v1", 100, 3_000 * scale, asynchronous=asynchronous, **settings)
-
-
-def asynchrony(scale: float) -> Table:
-    rows = []
-    for name, measure in {
-        "`dqn-breakout`": breakout_rate,
-        f"SAC, 128-128, on a Pendulum that sleeps {NAP_SECONDS * 1e3:g} ms a step": napping_rate,
-    }.items():
-        without, with_ = measure(scale, False), measure(scale, True)
-        rows.append([name, f"{without:,.0f}", f"{with_:,.0f}", f"{with_ / without:.2f}"])
-    return "Steps a second, with and without `asynchronous`:", ["Workload", "Without", "With", "Ratio"], rows
 
 
 def precision(scale: float) -> Table:
@@ -164,6 +132,9 @@ def replay_at_scale(scale: float) -> Table:
     rows = [
         ["Memory for 1M transitions", f"{found['bytes'] * 1e6 / 1e9:.2f} GB"],
         ["A checkpoint after 100,000 new steps", f"{seconds:.1f} s"],
-        ["Its share of 100,000 steps of `dqn-breakout`", f"{seconds * breakout_rate(scale, False) / 100_000:.2%}"],
+        [
+            "Its share of 100,000 steps of `dqn-breakout`",
+            f"{seconds * rate('dqn', BREAKOUT.env, timed_steps=800 * scale, **settings_for(BREAKOUT)) / 100_000:.2%}",
+        ],
     ]
     return f"DQN's Atari replay, scaled up from {steps:,} real steps of Breakout:", ["Measure", "Result"], rows

@@ -24,7 +24,7 @@ from sides import SIDES
 from tables import Limit, Page, Results
 from workloads import EVERYDAY, EVERYDAY_STEPS, IN_TENSORS, WHOLE_PROCESS, WHOLE_PROCESS_STEPS, WORKLOADS
 
-FEATURES = ["asynchrony", "precision", "subclasses", "rainbow-replay", "replay-at-scale"]  # Functions of features.py.
+FEATURES = ["precision", "subclasses", "rainbow-replay", "replay-at-scale"]  # Functions of features.py.
 SECONDS = 6.0  # For which each side is timed at each thread count.
 
 
@@ -107,7 +107,7 @@ def processor() -> str:
 
 def read_arguments() -> argparse.Namespace:
     parser, usual = argparse.ArgumentParser(description=__doc__), [*WORKLOADS, "whole-process", "everyday"]
-    parser.add_argument("--workloads", nargs="+", choices=usual + FEATURES, default=usual, help="the last 5 if named")
+    parser.add_argument("--workloads", nargs="+", choices=usual + FEATURES, default=usual, help="the last 4 if named")
     parser.add_argument("--sides", nargs="+", choices=[*SIDES, "limit"], default=[*SIDES, "limit"])
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="the Python that has the peers")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the length of all that is timed")

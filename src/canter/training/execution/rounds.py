@@ -13,6 +13,10 @@ from canter.experience.experience import Experience
 _LONGEST_WAIT = 4096
 
 
+class Numbers(dict[str, float]):
+    """Metrics that are no longer tensors."""
+
+
 class CapturedRound:
     """It stands for any later round in which `learn` would get the same answers from its `Experience`."""
 
@@ -33,9 +37,9 @@ class CapturedRound:
     def metrics_of(self, numbers: tuple[float, ...]) -> list[dict[str, float]]:
         """Each update's, from the numbers of one or more rounds."""
         if len(self._names[0]) == len(numbers):
-            return [dict(zip(self._names[0], numbers, strict=True))]
+            return [Numbers(zip(self._names[0], numbers, strict=True))]
         remaining, rounds = iter(numbers), len(numbers) // sum(map(len, self._names))
-        return [dict(zip(names, remaining, strict=False)) for names in self._names * rounds]
+        return [Numbers(zip(names, remaining, strict=False)) for names in self._names * rounds]
 
 
 class _Watched:

@@ -26,7 +26,7 @@ from canter.training.examples.logged import LoggedData
 from canter.training.examples.phases import Phases
 from canter.training.examples.warm_start import WarmStart, make_warm_start
 from canter.training.execution.prioritizer import Prioritizer
-from canter.training.execution.rounds import CapturedRound, RoundCapturer
+from canter.training.execution.rounds import CapturedRound, Numbers, RoundCapturer
 from canter.training.execution.schedule import UpdateSchedule, choose_schedule
 from canter.training.execution.stores import Stores
 from canter.transforms.chain import Transforms
@@ -213,11 +213,15 @@ class Updater:
     def read(metrics: dict[str, Any], update: int, step: int) -> dict[str, float]:
         """An update's metrics as numbers. One that is not finite stops the run."""
         try:
-            numbers = {
-                name: value if isinstance(value, (int, float)) else value.item()
-                for name, value in metrics.items()
-                if name != "priority"
-            }
+            numbers = (
+                metrics
+                if type(metrics) is Numbers
+                else {
+                    name: value if isinstance(value, (int, float)) else value.item()
+                    for name, value in metrics.items()
+                    if name != "priority"
+                }
+            )
         except (RuntimeError, ValueError):
             shapes = {name: tuple(getattr(value, "shape", ())) for name, value in metrics.items() if name != "priority"}
             raise SettingError(
