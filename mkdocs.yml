@@ -22,6 +22,7 @@ nav:
       - Why is it not learning?: not-learning.md
   - Environments:
       - Your own environment: environments.md
+      - Environments in tensors: tensor-environments.md
       - Families: families.md
       - Several agents: teams.md
       - Rewards and replay: rewards.md

@@ -31,6 +31,7 @@ OPTIONS = {"memory": "gru", "n_step": 3, "priority_exponent": 0.5, "hindsight": 
 # Members that only Canter's other packages use, and that are therefore neither listed nor promised.
 INTERNAL = {
     "of",
+    "at_each",
     "rows_by_agent",
     "measures",
     "with_fixed",
