@@ -20,6 +20,7 @@ from processes import in_process
 
 import canter
 from canter import CanterError
+from canter.accel.trace.tracer import Tracer
 from canter.cli import main
 from canter.core.code import load_object
 from canter.runs.config import resolve_config
@@ -115,6 +116,19 @@ class When(canter.Callback):
 def ruin(training):
     with torch.no_grad():
         next(training.agent.critic.parameters()).fill_(torch.nan)
+
+
+def test_with_vectorize_candidates_reuse_traces_and_the_race_is_the_same(small, monkeypatch):
+    traced, trace = [], Tracer.trace
+    monkeypatch.setattr(Tracer, "trace", lambda self: traced.append(None) or trace(self))
+    monkeypatch.setattr(auto, "plan_rounds", lambda steps, count: [[2, 100], [2, 200]])
+    train(compile="on", out="apart")
+    apart = len(traced)
+    traced.clear()
+    train(compile="on", vectorize=True)
+    assert len(traced) < 0.7 * apart
+    assert rounds._traces_of_process.cache_info().currsize == 0
+    assert_same_race("run", "apart")
 
 
 def test_the_best_candidate_wins_and_the_table_says_what_was_tried(finished):

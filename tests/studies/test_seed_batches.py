@@ -16,12 +16,14 @@ from small_study import SETTINGS, Paid, launch
 import canter
 from canter.accel.trace.tracer import Tracer
 from canter.cli.commands.training import run_train
+from canter.envs.tensors.classic import CartPole
 from canter.runs.folder import RunFolder
 from canter.runs.log_tables import read_episodes
 from canter.studies.compare import Launch
 from canter.studies.folder import read_failure, read_score
 from canter.studies.seed_batches import into_seed_batches
 from canter.training.checkpointer import Checkpointer
+from canter.training.sources.shared_acting import CapturedAct, JointAct
 
 pytestmark = no_stray_warnings
 
@@ -129,7 +131,77 @@ def test_members_are_traced_once_and_each_program_has_its_own_weights(monkeypatc
     assert read_score(together.runs[1].folder) == read_score(alone.runs[0].folder)
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "settings"), [("ppo", SETTINGS), ("dqn", OF_REPLAY | {"warmup_steps": 40, "steps": 160})]
+)
+def test_members_in_tensors_share_every_trace_and_resume_as_lone_runs_would(algorithm, settings, monkeypatch):
+    def study(**changes):
+        started = Launch(algorithm, "tensor/CartPole-v1", settings | {"compile": "on"} | changes)
+        started.run()
+        return started
+
+    traced, trace, save, presses = [], Tracer.trace, Checkpointer.save, [press_ctrl_c]
+    monkeypatch.setattr(Tracer, "trace", lambda self: traced.append(self) or trace(self))
+    monkeypatch.setattr("canter.training.execution.seed_batch._TURN_STEPS", 10)
+    alone = study(seeds=[1], out="alone")
+    for_one = len(traced)
+    with monkeypatch.context() as patch:  # A callback would keep them from taking bursts of steps.
+        patch.setattr(Checkpointer, "save", lambda self: save(self) or (presses and presses.pop()()))
+        with pytest.raises(KeyboardInterrupt):
+            study(vectorize=True)
+    traced.clear()
+    together = study(vectorize=True)
+    assert list(together.states.values()) == ["started"] * 2
+    assert len(traced) <= for_one
+    assert_same_run(together.runs[1].folder, alone.runs[0].folder)
+    assert read_score(together.runs[1].folder) == read_score(alone.runs[0].folder)
+
+
+def test_members_save_when_their_own_checkpoints_are_due_and_a_tensor_class_is_not_shared(monkeypatch):
+    class Sized(CartPole):
+        def __init__(self, num_envs=1):
+            super().__init__()
+
+    saved, save = [], Checkpointer.save
+    monkeypatch.setattr(Checkpointer, "save", lambda self: saved.append(self._parts.clock.step) or save(self))
+    together = launch(envs=Sized, vectorize=True)
+    assert saved == [70, 70, 96, 96]
+    assert_same_runs(together, launch(envs=Sized, out="alone"))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings"),
+    [("ppo", Numbered, SETTINGS), ("dqn", CartPoleVectorEnv, OF_REPLAY | {"warmup_steps": 40})],
+)
+def test_members_that_share_an_environment_act_in_one_call_to_the_same_bits(algorithm, env, settings, monkeypatch):
+    joint, apart = (Launch(algorithm, env, settings | {"vectorize": True, "compile": "on", "out": out}) for out in "ab")
+    calls, run = [], JointAct.run
+    monkeypatch.setattr(JointAct, "run", lambda self: calls.append(self) or run(self))
+    joint.run()
+    assert len(calls) > 20
+    calls.clear()
+    monkeypatch.setattr(CapturedAct, "holds", lambda self: False)
+    apart.run()
+    assert not calls
+    assert_same_runs(joint, apart)
+
+
+def test_an_illegal_action_in_a_joint_call_fails_its_own_member(monkeypatch):
+    run = JointAct.run
+
+    def spoil_the_second(joint):
+        run(joint)
+        if len(joint._acts) == 3:
+            joint._acts[1].collector.actor.outputs["legal"][...] = False
+
+    monkeypatch.setattr(JointAct, "run", spoil_the_second)
+    with pytest.warns(canter.CanterWarning, match="seed 1 failed: The agent chose an illegal action"):
+        study = launch(envs=Numbered, seeds=3, vectorize=True, compile="on")
+    assert [read_score(run.folder) is None for run in study.runs] == [False, True, False]
+
+
 def test_one_environment_serves_all_and_each_member_has_its_own_slots():
+    Numbered.sizes.clear()
     study = launch(envs=Numbered, seeds=3, vectorize=True)
     assert Numbered.sizes.count(6) == 1
     returns = [set(read_episodes(RunFolder(run.folder).episodes_path)["return"]) for run in study.runs]
@@ -138,7 +210,8 @@ def test_one_environment_serves_all_and_each_member_has_its_own_slots():
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", CartPoleVectorEnv])
-def test_a_seed_batch_resumes_exactly_whatever_the_processes_and_a_stopped_member_stays_so(env):
+def test_a_seed_batch_resumes_exactly_whatever_the_processes_and_a_stopped_member_stays_so(env, monkeypatch):
+    monkeypatch.setattr("canter.training.execution.seed_batch._TURN_STEPS", 10)
     settings = {"envs": env, "seeds": 3, "steps": 64, "vectorize": True}
     with pytest.raises(KeyboardInterrupt):
         launch(callbacks=[StopsOnce(), OfSeed(1, 50, press_ctrl_c)], **settings)
@@ -214,8 +287,8 @@ def test_what_cannot_be_vectorised_is_refused_with_the_reason(monkeypatch):
         launch(vectorize=True, asynchronous=True)
     with pytest.raises(canter.CanterError, match="--vectorize is for several runs"):
         run_train(["ppo", "CartPole-v1", "--vectorize"])
-    with pytest.raises(canter.CanterError, match="A tuning cannot be vectorised"):
-        canter.tune("ppo", "CartPole-v1", vectorize=True)
+    with pytest.raises(canter.CanterError, match="vectorize cannot combine with asynchronous"):
+        canter.tune("ppo", "CartPole-v1", vectorize=True, asynchronous=True)
     with pytest.warns(canter.CanterWarning, match="did not make a vector environment of that size"):
         launch(envs=lambda num_envs: CartPoleVectorEnv(2), vectorize=True, out="deaf")
     monkeypatch.setattr("canter.training.execution.seed_batch.available_memory", lambda: 1000)

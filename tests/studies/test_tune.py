@@ -12,14 +12,20 @@ import pandas as pd
 import pytest
 import quick
 from cluster import dask_cluster
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from outcomes import differing, stored_policy
 
 import canter
 from canter import CanterError, CanterWarning
 from canter.cli import main
 from canter.core.code import load_object
 from canter.studies.folder import read_score
+from canter.studies.job import TrialJob
+from canter.studies.seed_batches import TrialBatchJob
 from canter.studies.tuning import journal
 from canter.studies.tuning.journal import TuningFolder
+from canter.studies.tuning.tune import Search, Tuner
+from canter.workers.pool import SerialPool
 
 CODE = """
 import gymnasium
@@ -169,6 +175,53 @@ def test_trials_behind_the_median_are_pruned_and_more_trials_add_to_a_tuning():
         assert len(pd.read_csv(f"t/trials/{row.trial}/seed-1000/episodes.csv")) == row.step
     statuses = canter.Study("t/trials").runs["status"]
     assert (statuses == "finished").sum() == (table["status"] == "finished").sum()
+
+
+def test_seed_batches_change_no_trial_and_a_failed_seed_fails_its_own():
+    settings = {"seeds": 2, "prune": True, "env_kwargs": {"broken": [7]}, "epsilon": 0}
+    together, apart = (tune([3, 7], out=str(flag), vectorize=flag, **settings) for flag in (True, False))
+    assert together.trials["status"].tolist() == ["finished", "failed"]
+    assert together.trials.drop(columns="problem").equals(apart.trials.drop(columns="problem"))
+    assert "the arm broke" in together.trials["problem"][1]
+    assert together.verdict == apart.verdict
+
+
+def test_an_interrupted_seed_batch_is_the_runs_alone_even_on_a_vector_environment(monkeypatch):
+    sizes, run = [], TrialBatchJob.run
+    monkeypatch.setattr(TrialBatchJob, "run", lambda self: sizes.append(len(self.seeds)) or run(self))
+    monkeypatch.setattr("canter.studies.tuning.tune.available_memory", lambda: 2**40)
+    own = {"seeds": 2, "fresh_seeds": 3, "score_episodes": 1, "jobs": 1, "out": "t", "vectorize": True}
+    own |= quick.SETTINGS | {"space": {"lr": [0.01]}, "callbacks": [InterruptSecondSeed()]}
+    with pytest.raises(KeyboardInterrupt):
+        canter.tune("ppo", CartPoleVectorEnv, **own)
+    tuning = canter.tune("ppo", CartPoleVectorEnv, **own)
+    assert sizes == [2] * 4
+    fresh = tuning.study.runs.set_index(["method", "seed"])["path"]["trial 0", 2]
+    for seed, folder in ((1001, "t/trials/0/seed-1001"), (2, fresh)):
+        quick.train(f"whole-{seed}", CartPoleVectorEnv, lr=0.01, seed=seed, threads=1)
+        assert differing(stored_policy(folder).weights, stored_policy(f"whole-{seed}").weights) == []
+
+
+def test_the_last_trials_are_divided_among_the_processes():
+    class Inline(SerialPool):
+        def submit(self, function, batch):
+            sizes.append(len(batch.seeds))
+            return super().submit(lambda: [1.0] * len(batch.seeds))
+
+    tuner = Tuner("mine.py:Fixed", "mine.py:Bandit", {"arm": [1, 2]}, SMALL | {"seeds": 4, "prune": False})
+    for processes, expected in ((1, [4, 4]), (2, [4, 4]), (4, [2] * 4), (8, [1] * 8)):
+        sizes, Inline.size = [], processes
+        with (folder := TuningFolder(Path(str(processes)))).claimed():
+            trials = journal.TrialJournal(folder.journal_path, folder.lock)
+            Search(folder, trials, tuner.space, tuner.settings, TrialJob(tuner._job, tuner._member, 6)).run(Inline(), 4)
+        assert sizes == expected
+
+
+class InterruptSecondSeed(canter.Callback):
+    def on_step(self, training):
+        if training.parts.config.run.seed == 1001 and training.step >= 100 and not Path("interrupted").exists():
+            Path("interrupted").touch()
+            os.kill(os.getpid(), signal.SIGINT)
 
 
 class InterruptOnce(canter.Callback):

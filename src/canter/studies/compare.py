@@ -76,7 +76,8 @@ class Launch:
     """A study that is ready to run. Building it checks everything, and writes nothing in `out`.
 
     The tables of methods and environments override the `shared` settings, and `overrides` override them all.
-    `stored` takes the place of the defaults, for a method that has no earlier runs.
+    `stored` takes the place of the defaults, for a method that has no earlier runs. Without `share_envs`, the members
+    of a seed batch have their own vector environments, so that `vectorize` changes no result.
     """
 
     def __init__(
@@ -87,8 +88,10 @@ class Launch:
         overrides: Mapping[str, Any] | None = None,
         callbacks: Iterable[Callback] | None = (),
         stored: Mapping[str, Any] | None = None,
+        share_envs: bool = True,
     ) -> None:
         refuse_torchrun("A study")
+        self._share_envs = share_envs
         shared, overrides = dict(shared), dict(overrides or {})
         own: dict[str, Any] = {}
         for given in (shared, overrides):
@@ -151,9 +154,13 @@ class Launch:
 
     def _batches(self, waiting: Sequence[PlannedRun], processes: int) -> list[_Batch]:
         untrained = {run for run in waiting if not run.member.baseline and self.states[run] != "trained"}
-        seed_batches = into_seed_batches(self.runs, untrained, max(1, processes)) if self.settings.vectorize else []
+        seed_batches = (
+            into_seed_batches(self.runs, untrained, max(1, processes), self._share_envs)
+            if self.settings.vectorize
+            else []
+        )
         batched = {run for members in seed_batches for run in members}
-        together = [_Batch(members, SeedBatchJob.of(members)) for members in seed_batches]
+        together = [_Batch(members, SeedBatchJob.of(members, self._share_envs)) for members in seed_batches]
         return together + [_Batch([run], self._job_of(run)) for run in waiting if run not in batched]
 
     def _job_of(self, run: PlannedRun) -> Job | BaselineJob:

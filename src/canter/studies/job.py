@@ -33,7 +33,7 @@ from canter.runs.logs import read_findings
 from canter.runs.policy_file import PolicyFile
 from canter.runs.settings import RunSettings
 from canter.studies.folder import ESTIMATED, Member, Score, clear_outcome, write_member, write_score
-from canter.training.callbacks import Callback, Training
+from canter.training.callbacks import Callback
 from canter.training.session import without_advice
 from canter.training.train import train_alone
 
@@ -104,14 +104,14 @@ class Job:
         workers = (config.run.reward_workers or 0) if config.run.late_reward else None
         return replace(config, run=replace(config.run, threads=config.run.threads or 1, reward_workers=workers))
 
-    def train(self, callbacks: Iterable[Callback], **changes: Any) -> None:
+    def train(self, callbacks: Iterable[Callback], pause_step: float = math.inf, **changes: Any) -> None:
         with without_advice():
-            train_alone(self.config(**changes), callbacks, "num_envs" in self.settings)
+            train_alone(self.config(**changes), callbacks, "num_envs" in self.settings, pause_step)
 
-    def run(self, callbacks: Iterable[Callback] = ()) -> Score:
+    def run(self) -> Score:
         """Goes on from whatever is in the folder, and stores the score beside it."""
         if not self.trained:
-            self.train([*copy.deepcopy(self.callbacks), *callbacks])
+            self.train(copy.deepcopy(self.callbacks))
         return self.score()
 
     def score(self, traces: TraceCache | None = None) -> Score:
@@ -195,17 +195,6 @@ def _store_score(folder: Path, score: Score) -> Score:
     return score
 
 
-class _Pause(Callback):
-    """Schedules still span the whole run, so one that is paused and continued equals one that never was."""
-
-    def __init__(self, step: int) -> None:
-        self.step = step
-
-    def on_step(self, training: Training) -> None:
-        if training.step >= self.step:
-            training.stop()
-
-
 @dataclass(frozen=True)
 class TrialJob:
     """One seed of one trial, up to the end of a stage. It is here so that workers need not have Optuna."""
@@ -215,13 +204,21 @@ class TrialJob:
     step: int  # Where the stage ends.
 
     def run(self) -> float:
-        """Trains up to `step`, and returns the score there."""
+        """Trains up to `step`, and gives the score there. Schedules span the whole run, so a pause leaves no trace."""
+        if self.prepare():
+            self.job.train(copy.deepcopy(self.job.callbacks), self.step)
+        return self.score()
+
+    def prepare(self) -> bool:
+        """Gives whether it has yet to train: it may have come this far before an interruption."""
         write_member(self.job.folder, self.member)
-        is_last, has_reached_step = self.step == self.member.steps, False
-        with suppress(CanterError):  # It may have come this far before an interruption.
-            has_reached_step = PolicyFile.read(RunFolder(self.job.folder).policy_path).step >= self.step
-        score = replace(self.job, trained=has_reached_step).run([] if is_last else [_Pause(self.step)]).mean
-        if not is_last:
+        with suppress(CanterError):
+            return PolicyFile.read(RunFolder(self.job.folder).policy_path).step < self.step
+        return True
+
+    def score(self, traces: TraceCache | None = None) -> float:
+        score = self.job.score(traces).mean
+        if self.step < self.member.steps:
             clear_outcome(self.job.folder)  # A report would take it for a finished run's.
         if not math.isfinite(score):
             raise RunError(f"Its score is {score}. Check the rewards of the environment that it is scored on.")

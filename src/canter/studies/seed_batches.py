@@ -1,18 +1,18 @@
-"""With `vectorize`: sorts a study's runs into seed batches, and trains and scores each batch in one process."""
+"""With `vectorize`: sorts runs into seed batches, and trains and scores each batch in one process."""
 
 import copy
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, cast
+from typing import Any, Self, TypeVar, cast
 
 from canter.accel.cpu.program import TraceCache
 from canter.core.errors import SettingError
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.folder import RunFolder
 from canter.studies.folder import Score, record_failure
-from canter.studies.job import Job
+from canter.studies.job import Job, TrialJob
 from canter.studies.planning.plan import PlannedRun
 from canter.training.execution.seed_batch import train_together
 from canter.training.session import without_advice
@@ -20,14 +20,17 @@ from canter.training.sources.shared import seed_batch_of, slots_each
 
 MOST_MEMBERS = 32  # Each keeps files open, and more would gain nothing.
 
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True)
 class SeedBatchJob:
     jobs: tuple[Job, ...]
+    share_envs: bool
 
     @classmethod
-    def of(cls, runs: Sequence[PlannedRun]) -> Self:
-        return cls(tuple(cast(Job, run.job) for run in runs))  # No baseline is in a seed batch.
+    def of(cls, runs: Sequence[PlannedRun], share_envs: bool) -> Self:
+        return cls(tuple(cast(Job, run.job) for run in runs), share_envs)  # No baseline is in a seed batch.
 
     @property
     def folder(self) -> Path:
@@ -35,17 +38,41 @@ class SeedBatchJob:
 
     def run(self) -> list[Score | str]:
         """Each run's score, or why it failed."""
-        configs = [job.config() for job in self.jobs]
-        callbacks, traces = [copy.deepcopy(job.callbacks) for job in self.jobs], TraceCache()
-        with without_advice():
-            failures = train_together(configs, callbacks, "num_envs" in self.jobs[0].settings, traces)
-        outcomes: list[Score | str] = []
-        for job, failure in zip(self.jobs, failures, strict=True):
-            try:
-                outcomes.append(record_failure(job.folder, failure) if failure else job.score(traces))
-            except Exception as error:
-                outcomes.append(record_failure(job.folder, error))
-        return outcomes
+        traces = TraceCache()
+        failures = _train(self.jobs, traces, share_envs=self.share_envs)
+        return [_outcome(job.folder, failures, job.score, traces) for job in self.jobs]
+
+
+@dataclass(frozen=True)
+class TrialBatchJob:
+    """Seeds of one trial, up to the end of a stage. Each has its own environments, so the grouping changes no score."""
+
+    seeds: tuple[TrialJob, ...]
+
+    def run(self) -> list[float | str]:
+        """Each seed's score, or why it failed."""
+        if len(self.seeds) == 1:
+            return [self.seeds[0].run()]
+        behind, traces = [each.job for each in self.seeds if each.prepare()], TraceCache()
+        failures = _train(behind, traces, share_envs=False, pause_step=self.seeds[0].step) if behind else {}
+        return [_outcome(each.job.folder, failures, each.score, traces) for each in self.seeds]
+
+
+def _train(jobs: Sequence[Job], traces: TraceCache, **options: Any) -> dict[Path, Exception]:
+    """Gives the failures, by folder."""
+    configs, callbacks = [job.config() for job in jobs], [copy.deepcopy(job.callbacks) for job in jobs]
+    with without_advice():
+        failures = train_together(configs, callbacks, "num_envs" in jobs[0].settings, traces, **options)
+    return {job.folder: failure for job, failure in zip(jobs, failures, strict=True) if failure is not None}
+
+
+def _outcome(
+    folder: Path, failures: dict[Path, Exception], score: Callable[[TraceCache], Result], traces: TraceCache
+) -> Result | str:
+    try:
+        return record_failure(folder, failures[folder]) if folder in failures else score(traces)
+    except Exception as error:
+        return record_failure(folder, error)
 
 
 def check_vectorizable(runs: Sequence[PlannedRun]) -> None:
@@ -61,7 +88,7 @@ def check_vectorizable(runs: Sequence[PlannedRun]) -> None:
 
 
 def into_seed_batches(
-    runs: Sequence[PlannedRun], untrained: Collection[PlannedRun], processes: int
+    runs: Sequence[PlannedRun], untrained: Collection[PlannedRun], processes: int, share_envs: bool = True
 ) -> list[list[PlannedRun]]:
     """Groups those of the study's `runs` that are `untrained`.
 
@@ -69,7 +96,7 @@ def into_seed_batches(
     one that has started stays in its seed batch, and new ones are grouped as if all of `runs` were new. One that
     started on a vector environment of its own is in no seed batch.
     """
-    sharing = [run for run in runs if run.cell.config and slots_each(run.cell.config)]
+    sharing = [run for run in runs if share_envs and run.cell.config and slots_each(run.cell.config)]
     resuming: dict[Hashable, list[PlannedRun]] = {}
     new = set()
     for run in filter(untrained.__contains__, sharing):

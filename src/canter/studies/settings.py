@@ -55,6 +55,7 @@ class TuningSettings(Settings):
     score_sampled: bool = False  # In those episodes the policy draws its actions, as in training.
     seed: CountOrZero = 0  # Of the search's own draws.
     jobs: Jobs | None = None  # Runs at once. None: as many as the cores, the GPUs or the cluster hold.
+    vectorize: bool = False  # Train a trial's seeds in one process, which compiles once. It changes no run's result.
     scheduler: Any | None = None  # The address of a Dask scheduler to run on.
     restart: bool = False  # Move the earlier tuning aside, and start again.
     progress: bool = True  # Show the space, and each trial as it ends.

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+from canter.accel.cpu.program import TraceCache
 from canter.agents.agent import Agent
 from canter.core.console import StopRequest
 from canter.core.errors import SettingError
@@ -53,20 +54,32 @@ def train_alone(
     return cast(Run, _session(config, callbacks, count_was_given, pause_step).train())
 
 
-def train_until(step: int, config: Config, callbacks: Iterable[Callback] | None, count_was_given: bool) -> RunParts:
+def train_until(
+    step: int,
+    config: Config,
+    callbacks: Iterable[Callback] | None,
+    count_was_given: bool,
+    traces: TraceCache | None = None,
+) -> RunParts:
     """Only saves the run there. Schedules still span all its steps, so going on later leaves no trace of the pause."""
-    session = _session(config, callbacks, count_was_given, step)
+    session = _session(config, callbacks, count_was_given, step, traces)
     session.train(finish=False)
     return session.parts
 
 
-def _session(config: Config, callbacks: Iterable[Callback] | None, count_was_given: bool, pause_step: float) -> Session:
+def _session(
+    config: Config,
+    callbacks: Iterable[Callback] | None,
+    count_was_given: bool,
+    pause_step: float,
+    traces: TraceCache | None = None,
+) -> Session:
     source = (
         functools.partial(DataSource, config)
         if config.is_offline
         else functools.partial(EnvSource, config, count_was_given)
     )
-    return Session(config, callbacks, source, clock=Clock(config, StopRequest(), pause_step))
+    return Session(config, callbacks, source, clock=Clock(config, StopRequest(), pause_step), traces=traces)
 
 
 def train_with(

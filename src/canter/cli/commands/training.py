@@ -56,7 +56,8 @@ def run_train(words: Sequence[str]) -> int:
         parser.offer(title, RunSettings, [name for name in names if name not in hidden])
     parser.offer("Settings file", TrainOptions)
     parser.offer("Several runs, as with `canter study`", MethodSettings, ["seeds"], defaults=False)
-    parser.offer("Several runs in one process", StudySettings, ["vectorize"])
+    if "vectorize" not in hidden:
+        parser.offer("Several runs in one process", StudySettings, ["vectorize"])
 
     arguments, typed = parser.read(words)
     if "seeds" in typed:

@@ -140,7 +140,7 @@ class _Auto:
     def run(self) -> Run:
         if self.folder.run.moved_to:
             self._say(f"The old run is now in {self.folder.run.moved_to}.")
-        rounds = Rounds(self.race, self.folder, self.shared, self.task, self._deadline, self._say)
+        rounds = Rounds(self.race, self.folder, self.shared, self.task, self._deadline, self._say, self.given.vectorize)
         if not self.race.winner and (stopped := rounds.run(self.title, self._job, self.callbacks)):
             # A callback's stop is about its own candidate. The clock's is about none, and so the leader is returned.
             return self._leave_undecided((rounds.is_out_of_time and self.folder.show_leader(self.race)) or stopped)

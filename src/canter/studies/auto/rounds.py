@@ -1,6 +1,7 @@
 """Runs the rounds of a race in a pool of processes, and notes each score as it arrives."""
 
 import copy
+import functools
 import math
 import time
 import warnings
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from canter.accel.cpu.program import TraceCache
 from canter.core.console import StopRequest
 from canter.core.errors import CanterError, DivergedError, RunError, SettingError, warn
 from canter.core.seeds import derive_seed
@@ -39,6 +41,8 @@ _MOST_EPISODES = 500
 
 _PROCESS_BYTES = 500_000_000
 
+_traces_of_process = functools.cache(TraceCache)  # They outlast a job, and end with the race.
+
 
 class Failure(NamedTuple):
     """Of this candidate alone."""
@@ -56,6 +60,7 @@ class RoundJob:
     judging_steps: int
     count_was_given: bool
     deadline: float | None  # By `time.time`, on which all processes agree.
+    shares_traces: bool = False  # With the other jobs of its process.
 
     def run(self) -> RoundScore | Failure | None:
         """None if a callback or the deadline stopped it. What would befall any candidate is raised."""
@@ -66,7 +71,9 @@ class RoundJob:
                 config = self.job.config(stop_after_seconds=seconds)
                 if config.is_offline:
                     return self._train_offline(config)
-                parts = train_until(self.step, config, copy.deepcopy(self.job.callbacks), self.count_was_given)
+                # A trace keeps its run's experience in memory, and a replay is too large for that.
+                traces = _traces_of_process() if self.shares_traces and not config.needs().replay else None
+                parts = train_until(self.step, config, copy.deepcopy(self.job.callbacks), self.count_was_given, traces)
                 return None if parts.clock.stopped or parts.clock.step < self.step else self._judge(config, parts)
         except DivergedError as error:
             return Failure(f"It diverged. {error}", error.step)
@@ -131,6 +138,7 @@ class Rounds:
     task: TaskTraits
     deadline: float | None  # By `time.time`.
     say: Callable[[str], None]
+    vectorize: bool = False
 
     @property
     def is_out_of_time(self) -> bool:
@@ -161,6 +169,8 @@ class Rounds:
                 folder.show_leader(race)
                 folder.say_how_to_continue()
                 raise
+            finally:
+                _traces_of_process.cache_clear()
         return None
 
     def _next(self) -> Round | None:
@@ -192,7 +202,9 @@ class Rounds:
                     stopped.append(candidate)
                     return
                 counted = "num_envs" in self.race.settings
-                yield RoundJob(jobs[candidate], round_.step, round_.judging_steps, counted, self.deadline)
+                yield RoundJob(
+                    jobs[candidate], round_.step, round_.judging_steps, counted, self.deadline, self.vectorize
+                )
 
         for stage, future in as_finished(pool, RoundJob.run, stages()):
             candidate = self.race.named(stage.job.folder.name)

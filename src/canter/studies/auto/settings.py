@@ -36,6 +36,7 @@ _OFFLINE_UPDATES = 120_000  # Of all candidates together.
 class AutoSettings(Settings):
     steps: Count = 1_000_000  # The budget: all steps of all candidates, in training, judging and the final score.
     jobs: Annotated[int, Within(1, 1024)] | None = None  # Candidates trained at once. None: one for each core.
+    vectorize: bool = False  # Each process reuses what it has compiled for earlier candidates. It changes no result.
 
 
 def known_settings(is_offline: bool) -> dict[str, list[Setting]]:
@@ -58,6 +59,7 @@ class Given:
     values: dict[str, Any]
     jobs: int | None
     is_offline: bool
+    vectorize: bool = False
 
     @classmethod
     def read(cls, explicit: Mapping[str, Any], file: str | Path | None, is_offline: bool) -> Self:
@@ -72,7 +74,7 @@ class Given:
                 raise error_at(file, line_of(file, name), str(error)) from None
         of_run = RunSettings(**{name: values[name] for name in ("data", "teacher") if name in values})
         values |= {name: getattr(of_run, name) for name in ("data", "teacher") if name in values}
-        return cls(values, values.pop("jobs", None), is_offline)
+        return cls(values, values.pop("jobs", None), is_offline, values.pop("vectorize", False))
 
     def continuing(self, race: Race, folder: RunFolder) -> "Given":
         """With the race's own values where none are given. Refuses what would make it another race."""
@@ -89,7 +91,7 @@ class Given:
         ]
         if changes:
             refuse(folder, changes)
-        return Given(stored | self.values, self.jobs, self.is_offline)
+        return Given(stored | self.values, self.jobs, self.is_offline, self.vectorize)
 
     @property
     def steps(self) -> int:

@@ -1,5 +1,6 @@
 """Searches for good settings, and then tests whether the winner really beats the default."""
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -13,6 +14,7 @@ from canter.agents.registry import find_algorithm
 from canter.analysis.formatting import counted
 from canter.core.console import say
 from canter.core.errors import RunError, SettingError, suggestion
+from canter.core.memory import available_memory
 from canter.core.ranks import refuse_torchrun
 from canter.core.seeds import derive_seed
 from canter.core.serialization import write_csv
@@ -31,6 +33,7 @@ from canter.studies.planning.outline import MOST_RUNS, short_name
 from canter.studies.planning.plan import pop_config_file
 from canter.studies.pools import open_pool
 from canter.studies.reporting.study import Study
+from canter.studies.seed_batches import MOST_MEMBERS, TrialBatchJob
 from canter.studies.settings import FIRST_TRIAL_SEED, SCORING, TuningSettings
 from canter.studies.tuning.journal import (
     Definition,
@@ -89,7 +92,7 @@ class Tuner:
             raise SettingError(f"trials x seeds is {runs:,} runs, past the limit of {MOST_RUNS:,}. Use fewer.")
         fixed = {name: value for name, value in given.items() if name not in own}
         _check_keys(find_algorithm(algorithm), env, fixed, stored)
-        shared = fixed | settings.only(*SCORING) | {"seeds": 1}
+        shared = fixed | settings.only(*SCORING, "vectorize") | {"seeds": 1}
         launch = Launch(
             [algorithm], {DATA: {"env": None}} if env is None else [env], shared, callbacks=callbacks, stored=stored
         )
@@ -152,11 +155,18 @@ class Tuner:
         if left := search.total - search.done:
             jobs, scheduler = self.settings.jobs, self.settings.scheduler
             with open_pool(jobs, scheduler, folder.path, template, self._demands, self._memory) as pool:
-                self.settings.say(
-                    f"{counted(left, 'trial')} to go in {folder.path}, {counted(pool.size, 'run')} at a time"
-                )
-                search.run(pool)
+                members = self._most_members(pool.size)
+                at_once = "up to " * (members > 1) + counted(pool.size * members, "run")
+                self.settings.say(f"{counted(left, 'trial')} to go in {folder.path}, {at_once} at a time")
+                search.run(pool, members)
         return journal.trials()
+
+    def _most_members(self, processes: int) -> int:
+        """Of a seed batch. The pool was sized for the memory of one run in each process."""
+        if not self.settings.vectorize:
+            return 1
+        fitting = available_memory() // max(1, processes * self._memory)
+        return max(1, min(self.settings.seeds, MOST_MEMBERS, fitting))
 
     def _conclude(self, folder: TuningFolder, trials: list[Trial]) -> Tuning:
         table, winner = table_of(trials, self.space), trials[0]
@@ -177,10 +187,12 @@ class Tuner:
     def _compare(self, folder: TuningFolder, name: str, best: Mapping[str, Any]) -> Study:
         job = self._job
         methods = {DEFAULT: {"algorithm": job.algorithm}, name: {"algorithm": job.algorithm, **best}}
-        own = self.settings.only(*SCORING, "jobs", "scheduler", "progress")
+        own = self.settings.only(*SCORING, "jobs", "vectorize", "scheduler", "progress")
         own |= {"out": folder.comparison_path, "seeds": self.settings.fresh_seeds}
         envs = {self._member.env: {"env": job.env}}
-        launch = Launch(methods, envs, {**job.settings, **own}, callbacks=job.callbacks, stored=job.stored)
+        launch = Launch(
+            methods, envs, {**job.settings, **own}, callbacks=job.callbacks, stored=job.stored, share_envs=False
+        )
         launch.run()
         return launch.study()
 
@@ -210,8 +222,6 @@ def _check_keys(algorithm: type[Agent], env: Any, fixed: Mapping[str, Any], stor
     for name in fixed:
         if name == "grid":
             raise SettingError("A tuning has no setting 'grid'. Give the choices as `space`, or run a study.")
-        if name == "vectorize":
-            raise SettingError("A tuning cannot be vectorised, since its trials start and end apart. Leave that out.")
         hint = suggestion(name, [*known, *settings_of(TuningSettings), "space"])
         if name not in known and hint != suggestion(name, known):
             raise SettingError(f"A tuning has no setting {name!r}.{hint}")
@@ -265,14 +275,15 @@ class Search:
         self._stages: dict[int, _Stage] = {}
         self._failures_in_a_row = 0
 
-    def run(self, pool: Pool) -> None:
-        for trial_job, future in keep_busy(pool, TrialJob.run, self._next_job):
+    def run(self, pool: Pool, most_members: int = 1) -> None:
+        for batch, future in keep_busy(pool, TrialBatchJob.run, lambda: self._next_batch(pool.size, most_members)):
+            trial_job, error = batch.seeds[0], future.exception()
+            outcomes = [record_failure(each.job.folder, error) for each in batch.seeds] if error else future.result()
             stage = self._stages[number := trial_job.member.position]
-            stage.pending -= 1
-            if (error := future.exception()) is None:
-                stage.scores.append(future.result())
-            else:
-                stage.problem = record_failure(trial_job.job.folder, error)
+            stage.pending -= len(outcomes)
+            stage.scores += [each for each in outcomes if not isinstance(each, str)]
+            if problems := [each for each in outcomes if isinstance(each, str)]:
+                stage.problem = problems[0]
                 others = deque(each for each in self._ready if each.member.position != number)
                 stage.pending -= len(self._ready) - len(others)
                 self._ready = others
@@ -284,14 +295,21 @@ class Search:
             else:
                 self._advance(self._journal.report(stage.trial, trial_job.step, statistics.fmean(stage.scores)))
 
-    def _next_job(self) -> TrialJob | None:
+    def _next_batch(self, processes: int, most_members: int) -> TrialBatchJob | None:
         """A new trial is drawn only when no earlier one has a job waiting, so that the sampler knows more results."""
         while not self._ready and self._interrupted:
             self._advance(self._interrupted.popleft())
         while not self._ready and self._undrawn:
             self._undrawn -= 1
             self._advance(self._journal.ask(self._space, self._settings.seed))
-        return self._ready.popleft() if self._ready else None
+        if not self._ready:
+            return None
+        # With fewer trials left than processes, each is divided among several.
+        parts = max(math.ceil(processes / (self.total - self.done)), math.ceil(len(self._seeds) / most_members))
+        seeds, size = [self._ready.popleft()], math.ceil(len(self._seeds) / parts)
+        while len(seeds) < size and self._ready and self._ready[0].member.position == seeds[0].member.position:
+            seeds.append(self._ready.popleft())
+        return TrialBatchJob(tuple(seeds))
 
     def _advance(self, trial: Trial) -> None:
         if trial.step >= self._steps:

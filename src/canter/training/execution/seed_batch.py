@@ -1,9 +1,11 @@
-"""Trains runs that differ only in their seeds or schedules side by side, a step of each at a time.
+"""Trains runs that differ only in their seeds or schedules side by side, in turns.
 
-They are traced and compiled once. Where the environment's maker takes `num_envs`, one call steps them all.
+They are traced and compiled once. Where the environment's maker takes `num_envs`, one call chooses the actions of all,
+and one steps them.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
@@ -21,18 +23,31 @@ from canter.training.clock import Clock
 from canter.training.execution.inline import Execution
 from canter.training.loop import Loop
 from canter.training.session import Session, claim_folder
+from canter.training.sources.collector import Collector
 from canter.training.sources.environments import EnvSource, wrong_count
 from canter.training.sources.shared import MemberEnvs, SharedEnvs, slots_each
+from canter.training.sources.shared_acting import CapturedAct, JointAct
 from canter.training.sources.source import Source
+
+_TURN_STEPS = 1024  # Of a member with its own environments. After each step, the others would evict it from the cache.
 
 
 def train_together(
-    configs: Sequence[Config], callbacks: Sequence[Iterable[Callback]], count_was_given: bool, traces: TraceCache
+    configs: Sequence[Config],
+    callbacks: Sequence[Iterable[Callback]],
+    count_was_given: bool,
+    traces: TraceCache,
+    *,
+    share_envs: bool = True,
+    pause_step: float = math.inf,
 ) -> list[Exception | None]:
-    """Trains or continues each run, and gives what each failed with. One's failure does not stop the others."""
+    """Trains or continues each run, and gives what each failed with. One's failure does not stop the others.
+
+    Without `share_envs`, each is the run that it would be alone, and goes on exactly from a `pause_step`.
+    """
     request, failures = StopRequest(), list[Exception | None]([None] * len(configs))
     with ExitStack() as resources:
-        shared = _open_shared(configs, count_was_given, resources)
+        shared = _open_shared(configs, count_was_given, resources) if share_envs else None
         folders = {}
         for place, config in enumerate(configs):
             try:
@@ -46,7 +61,7 @@ def train_together(
         for place, folder in folders.items():
             config, share = configs[place], shared.shares[place] if shared else None
             source = functools.partial(_source_of, config, share, count_was_given)
-            parts: dict[str, Any] = {"clock": Clock(config, request), "traces": traces, "folder": folder}
+            parts: dict[str, Any] = {"clock": Clock(config, request, pause_step), "traces": traces, "folder": folder}
             try:
                 session = Session(config, callbacks[place], source, execution=_MemberExecution, **parts)
             except Exception as error:
@@ -78,11 +93,11 @@ class _MemberExecution(Execution):
 
     def state_dict(self) -> dict[str, Any]:
         """A member that a callback stopped is wrapped up only with the others, and must not go on meanwhile."""
-        return super().state_dict() | ({"stopped_short_of": self._clock.budget} if self._clock.stopped else {})
+        return super().state_dict() | ({"stopped_short_of": self._clock.last_step} if self._clock.stopped else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._clock.stopped = state.get("stopped_short_of") == self._clock.budget
+        self._clock.stopped = state.get("stopped_short_of") == self._clock.last_step
 
 
 class _Member:
@@ -93,23 +108,38 @@ class _Member:
         self._engine = parts.engine
         may_draw = parts.config.learns_with_users_code or parts.callbacks.named
         self._generators: AbstractContextManager[None] = parts.engine.generators if may_draw else nullcontext()
+        self.captured: CapturedAct | None = None  # Only Canter's own code is sure to do the same at every step.
         if share and session.loop:
             share.join(session.loop)
+            if not may_draw and type(collector := session.loop.collector) is Collector and collector.teacher is None:
+                self.captured = CapturedAct(share, collector)
 
     def turn(self) -> AbstractContextManager[None]:
-        """Encloses its share of a step. Only the user's code draws from the global generators."""
+        """Encloses its part of the work. Only the user's code draws from the global generators."""
         self._engine.take_over()
         return self._generators
 
-    def step_alone(self) -> None:
+    def advance_alone(self) -> None:
+        loop, clock = self.loop, self.loop.clock
+        until = clock.step + _TURN_STEPS
         with self.turn():
-            self.loop.collect()
-            self.loop.learn()
+            while clock.running and clock.step < until and not loop.recorder.wants_saving:
+                loop.collect()
+                loop.learn()
+        if loop.recorder.wants_saving:
+            self.save()
 
     def act(self) -> None:
         assert self.share is not None
         with self.turn():
-            self.share.act(self.loop.collector, self.loop.clock.step)
+            if self.captured:
+                self.captured.act(self.loop.clock.step)
+            else:
+                self.share.act(self.loop.collector, self.loop.clock.step)
+
+    def check_legal(self) -> None:
+        assert self.captured is not None
+        self.captured.collector.check_legal(self.loop.clock.step)
 
     def collect(self) -> None:
         with self.turn():
@@ -145,6 +175,7 @@ class _Member:
 class _SeedBatch:
     def __init__(self, members: list[_Member], shared: SharedEnvs | None, request: StopRequest) -> None:
         self._members, self._shared, self._request = members, shared, request
+        self._joint: tuple[list[_Member], JointAct] | None = None
 
     def run(self) -> None:
         self._check_memory()
@@ -179,20 +210,37 @@ class _SeedBatch:
             )
 
     def _drive(self) -> None:
-        """`Loop.run`, with each of its halves done for all members in turn."""
+        """`Loop.run`. With a shared environment, each of its halves is done for all members in turn."""
         running = self._unfinished()
         _each(running, _Member.learn)
         while running := [each for each in running if each.failure is None and each.loop.clock.running]:
             if self._shared is None:
-                _each(running, _Member.step_alone)
-            else:
-                self._collect_together(self._shared, running)
-                _each(running, _Member.learn)
+                _each(running, _Member.advance_alone)
+                continue
+            self._collect_together(self._shared, running)
+            _each(running, _Member.learn)
             if running[0].loop.recorder.wants_saving:
                 _each(self._unfinished(), _Member.save)
 
+    def _act_together(self, running: list[_Member]) -> None:
+        if self._joint is None or self._joint[0] != running or not self._joint[1].holds():
+            _each(running, _Member.act)
+            acts = [each.captured for each in running if each.captured and each.captured.holds()]
+            self._joint = (running, JointAct(acts)) if len(acts) == len(running) else None
+            return
+        joint = self._joint[1]
+        try:
+            joint.run()
+        except AbandonedError:
+            raise
+        except Exception as error:
+            running[joint.reached].fail(error)
+            _each(running[joint.reached :], _Member.act)
+        if running[0].loop.source.time_step.mask is not None:
+            _each(running, _Member.check_legal)
+
     def _collect_together(self, shared: SharedEnvs, running: list[_Member]) -> None:
-        _each(running, _Member.act)
+        self._act_together(running)
         shares = [member.share for member in running if member.failure is None and member.share]
         if len(shares) < len(shared.shares):
             for share in shared.shares:
