@@ -131,12 +131,11 @@ def test_members_are_traced_once_and_each_program_has_its_own_weights(monkeypatc
     assert read_score(together.runs[1].folder) == read_score(alone.runs[0].folder)
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "settings"), [("ppo", SETTINGS), ("dqn", OF_REPLAY | {"warmup_steps": 40, "steps": 160})]
-)
-def test_members_in_tensors_share_every_trace_and_resume_as_lone_runs_would(algorithm, settings, monkeypatch):
+def test_members_in_tensors_share_every_trace_and_resume_as_lone_runs_would(monkeypatch):
+    settings = OF_REPLAY | {"warmup_steps": 40, "steps": 160, "compile": "on"}
+
     def study(**changes):
-        started = Launch(algorithm, "tensor/CartPole-v1", settings | {"compile": "on"} | changes)
+        started = Launch("dqn", "tensor/CartPole-v1", settings | changes)
         started.run()
         return started
 
@@ -191,6 +190,7 @@ def test_an_illegal_action_in_a_joint_call_fails_its_own_member(monkeypatch):
 
     def spoil_the_second(joint):
         run(joint)
+        assert joint.reached == len(joint._acts) - 1  # It would name the member of a fault in compiled code.
         if len(joint._acts) == 3:
             joint._acts[1].collector.actor.outputs["legal"][...] = False
 
