@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -87,7 +88,12 @@ def with_one_inside(module, x, random):
     return canter.scan(step, x[0, 0], x)
 
 
-@pytest.mark.parametrize("function", [with_gradients, with_a_counter, with_one_inside])
+def iterating(module, x, random):
+    factors = iter([1, 1, 1, 2, 1, 1])
+    return canter.scan(lambda state, now: (state + next(factors) * now, None), x[0], x)
+
+
+@pytest.mark.parametrize("function", [with_gradients, with_a_counter, with_one_inside, iterating])
 def test_what_one_loop_cannot_do_is_unrolled(function):
     assert len(both_ways(function).programs) == 1
 
@@ -98,12 +104,17 @@ def appending(module, x, random):
     return len(seen) * x
 
 
-def iterating(module, x, random):
-    factors = iter(range(99))
-    return canter.scan(lambda state, now: (state + next(factors) * now, None), x[0], x)
+def counting(module, x, random):
+    clock = SimpleNamespace(ticks=[0])
+
+    def tick():
+        clock.ticks[0] += 1
+        return clock.ticks[0]
+
+    return canter.scan(lambda state, now: (2 * state if tick() % 4 == 0 else state + now, None), x[0], x)
 
 
-@pytest.mark.parametrize("function", [appending, iterating])
+@pytest.mark.parametrize("function", [appending, counting])
 def test_a_step_with_side_effects_runs_eagerly(function):
     with pytest.warns(canter.CanterWarning, match="scan"):
         assert not both_ways(function).programs

@@ -51,7 +51,8 @@ def test_a_run_on_a_gpu_captures_graphs_however_short_it_is(choices, settings, c
 @pytest.mark.parametrize(
     ("settings", "threads"),
     [
-        ({"hidden": (64, 64), "compile": "on"}, 1),
+        ({"hidden": (16, 16), "compile": "on"}, 1),
+        ({"hidden": (64, 64), "compile": "on"}, 2),
         ({"hidden": (256, 256), "compile": "on"}, 2),
         ({"hidden": (256, 256), "compile": "off"}, 1),
         ({"hidden": (512, 512), "compile": "off"}, 6),

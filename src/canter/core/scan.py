@@ -39,6 +39,7 @@ def scan(
             )
         return [*map(new.__getitem__, first), *outputs.values()]
 
+    vars(flat_step)["__wrapped__"] = step  # A tracer looks at what that holds.
     scanner, arguments = (
         active_scanner.get(),
         (flat_step, list(first.values()), list(sequences.values()), count, reverse),

@@ -64,11 +64,7 @@ class EnvFactory:
 
         if isinstance(env, str):
             env = _find_spec(env) if _is_id(env) else load_object(env)
-        if is_tensor_env(env):  # It keeps nothing itself, so one serves for every copy.
-            if self.env_kwargs:
-                raise SettingError("env_kwargs cannot apply to an environment that is already built: pass its class.")
-            env = functools.partial(type(env).as_gymnasium, env)
-        env = _as_gymnasium(env)
+        env = env if is_tensor_env(env) else _as_gymnasium(env)
         self.is_instance = _is_env(env)
         if isinstance(env, EnvSpec):
             self.name = self.id = env.id
@@ -82,9 +78,11 @@ class EnvFactory:
             receiver = getattr(env.entry_point, "keywords_of", env.entry_point)
             taken_by_make = () if isinstance(env, TeamSpec | TensorSpec) else ("max_episode_steps",)
             _check_kwargs(self.name, receiver, {**env.kwargs, **self.env_kwargs}, allowed=taken_by_make)
+        elif self.env_kwargs and (self.is_instance or is_tensor_env(env)):
+            raise SettingError("env_kwargs cannot apply to an environment that is already built: pass its class.")
+        elif is_tensor_env(env):  # Unlike any other instance it can be copied, for evaluation and for other runs.
+            self.name, env = describe(type(env)), copy.deepcopy(env)
         elif self.is_instance:
-            if self.env_kwargs:
-                raise SettingError("env_kwargs cannot apply to an environment that is already built: pass its class.")
             self.name = (
                 env.spec.id
                 if getattr(env, "spec", None)
@@ -93,8 +91,7 @@ class EnvFactory:
             with building(0):
                 env = self._wrap_and_check(env)
         elif callable(env):
-            function = env.func if isinstance(env, functools.partial) else env
-            self.name = describe(type(env.args[0]) if getattr(function, "__name__", "") == "as_gymnasium" else function)
+            self.name = describe(env.func if isinstance(env, functools.partial) else env)
             _check_kwargs(self.name, env, self.env_kwargs, supplied=() if _is_plain_class(env) else ("num_envs",))
         else:
             raise _not_an_env("The environment is", env)
@@ -132,7 +129,7 @@ class EnvFactory:
 
     def slots(self, count: int) -> int | None:
         """The `num_envs` to give a maker that takes one: what the user chose for it, or else `count`."""
-        is_plain = self.id or self.is_instance or _is_plain_class(self.maker)
+        is_plain = self.id or self.is_instance or is_tensor_env(self.maker) or _is_plain_class(self.maker)
         if is_plain or (parameter := parameters(self.maker).get("num_envs")) is None:
             return None
         chosen = getattr(self.maker, "keywords", {}) | self.env_kwargs
@@ -184,6 +181,8 @@ class EnvFactory:
         return self._family.protocol(env) if self._family and self._family.protocol else env
 
     def _from_callable(self, index: int, kwargs: dict[str, Any]) -> Any:
+        if is_tensor_env(self.maker):
+            return copy.deepcopy(self.maker).as_gymnasium(kwargs.get("render_mode"))
         if "index" in parameters(self.maker):
             kwargs = {"index": self.first_index + index, **kwargs}
         if slots := self.slots(1):

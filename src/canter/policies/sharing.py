@@ -21,7 +21,7 @@ from canter.core.errors import CanterError
 from canter.core.schedule import Schedule
 from canter.core.settings import settings_of
 from canter.envs.curriculum import split_tasks
-from canter.envs.factory import EnvFactory, parameters
+from canter.envs.factory import EnvFactory, is_tensor_env, parameters
 from canter.runs.config import Config
 from canter.runs.config_file import read_config, split_settings
 from canter.runs.folder import POLICY_NAME, RunFolder
@@ -159,7 +159,9 @@ def bound_arguments(maker: Any) -> list[str]:
     """The names of the arguments that a partial or an instance was given before Canter saw it."""
     if isinstance(maker, functools.partial):
         names = [*list(parameters(maker.func))[: len(maker.args)], *maker.keywords]
-    elif not isinstance(maker, gymnasium.Env | VectorEnv) and not hasattr(type(maker), "unwrapped"):
+    elif not isinstance(maker, gymnasium.Env | VectorEnv) and not (
+        hasattr(type(maker), "unwrapped") or is_tensor_env(maker)
+    ):
         names = []
     elif (spec := getattr(maker, "spec", None)) is not None and spec.id in gymnasium.registry:
         made, usual = (
@@ -167,10 +169,11 @@ def bound_arguments(maker: Any) -> list[str]:
         )
         names = [name for name, value in made.items() if not _is_same(value, usual.get(name, inspect.Parameter.empty))]
     else:  # An argument counts as given unless the attribute of its name holds its default.
-        held = {name.lstrip("_"): value for name, value in vars(maker.unwrapped).items()}
+        inner = getattr(maker, "unwrapped", maker)
+        held = {name.lstrip("_"): value for name, value in vars(inner).items()}
         names = [
             name
-            for name, each in parameters(type(maker.unwrapped)).items()
+            for name, each in parameters(type(inner)).items()
             if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
             and not _is_same(held.get(name, ...), each.default)
         ]

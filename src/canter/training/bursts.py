@@ -15,6 +15,7 @@ from canter.core.arrays import Array
 from canter.core.capturing import copy_into, holds, note_input
 from canter.core.records import Episode
 from canter.core.schedule import Schedule
+from canter.envs.contract import located
 from canter.envs.stepping.envs import Envs
 from canter.envs.stepping.time_step import EpisodeInfo
 from canter.envs.tensors.stepper import TensorStepper
@@ -89,8 +90,7 @@ class Bursts:
         tensors = self._tensors
         if self._tick is not None:
             sequence = self._sequence_for(None)
-            with tensors.collecting():
-                done = sequence.run(ticks := min(ticks, sequence.most))
+            done = self._run(sequence, ticks := min(ticks, sequence.most))
             self._finish(sequence.outputs[:done], done == ticks)
         elif self._retries.is_due() and can_capture() and not tensors.is_apart:
             with tensors.collecting(), capturing() as calls:
@@ -139,13 +139,23 @@ class Bursts:
         sequence = self._sequence_for(captured, ticks, rounds)
         if (cycles := min(int(min(most_steps, until - clock.step) // (ticks * count)), sequence.most)) < 1:
             return False
-        with self._tensors.collecting():
-            done = sequence.run(cycles)
+        done = self._run(sequence, cycles)
         for cycle, numbers in enumerate(sequence.numbers[:done].tolist(), 1):
             for metrics in updater.count_rounds(clock.step + cycle * ticks * count, captured.metrics_of(numbers)):
                 self._recorder.add_update(metrics)
         self._finish(sequence.outputs[: done * ticks], done == cycles)
         return True
+
+    def _run(self, sequence: CallSequence, times: int) -> int:
+        try:
+            with self._tensors.collecting():
+                return sequence.run(times)
+        except (IndexError, ZeroDivisionError):
+            if sequence.failed_module is not self._stepper.streams:
+                raise
+            step = self._clock.step + (self._tensors.ticks_taken + 1) * self._count
+            with located(f"The environment, at step {step}", "step"):
+                raise
 
     def _sequence_for(self, captured: CapturedRound | None, ticks: int = 1, rounds: int = 0) -> CallSequence:
         if captured not in self._sequences:

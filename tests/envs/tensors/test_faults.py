@@ -118,3 +118,12 @@ def test_check_finds_a_fault_that_one_copy_would_hide():
 def test_asynchronous_is_refused():
     with pytest.raises(canter.CanterError, match="asynchronous cannot apply to a TensorEnv"):
         canter.train("dqn", Clockwork, asynchronous=True, **QUICK)
+
+
+def test_an_index_beyond_a_table_is_the_environments_fault_in_a_long_call_too():
+    def step(self, state, action, random):
+        return state + torch.tensor([0.0, 1.0]), self.table[state[:, 1].long()], False
+
+    with pytest.raises(IndexError) as caught:
+        canter.train("ppo", changed(step=step, table=torch.ones(49)), compile="on", **QUICK)
+    assert caught.value.__notes__ == ["The environment, at step 150: raised by step()."]

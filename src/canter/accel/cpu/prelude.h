@@ -173,7 +173,7 @@ EXPORT int run(const int64_t *schedule, char **bases) { return run_schedule(sche
 /* `sequence.py` lays these out. Addresses move on by their strides at each repetition. */
 enum { CALL, COPY, CONDITION };
 typedef struct { int64_t kind; char *to, *from; int64_t bytes, to_stride, from_stride; } command_t;
-typedef struct { int64_t times, done, count; command_t commands[]; } sequence_t;
+typedef struct { int64_t times, done, stopped_at, count; command_t commands[]; } sequence_t;
 
 /* Returns a kernel's fault, or -1 for a condition that did not hold. */
 EXPORT int run_sequence(sequence_t *sequence) {
@@ -181,7 +181,7 @@ EXPORT int run_sequence(sequence_t *sequence) {
         for (const command_t *c = sequence->commands; c < sequence->commands + sequence->count; c++) {
             int fault = c->kind == CALL ? run_schedule((const int64_t *)c->to, (char **)c->from)
                                         : -(c->kind == CONDITION && !*c->from);
-            if (fault) return fault;
+            if (fault) return sequence->stopped_at = c - sequence->commands, fault;
             if (c->kind == COPY) __builtin_memcpy(c->to + t * c->to_stride, c->from + t * c->from_stride, c->bytes);
         }
     return 0;

@@ -26,7 +26,7 @@ from canter.core.capturing import Refill, active_capture
 from canter.core.marks import active_engine
 
 _CALL, _COPY, _CONDITION = range(3)  # As in `prelude.h`.
-_TIMES, _DONE = range(2)
+_TIMES, _DONE, _STOPPED_AT = range(3)
 
 
 class _Call(NamedTuple):
@@ -190,7 +190,7 @@ class CallSequence:
         noted = [each.tensor.numpy() for each in self._of(_Output)]
         self.outputs = np.zeros((most * len(noted), *noted[0].shape), noted[0].dtype) if noted else np.zeros(0)
         commands = [word for command in self._commands() for word in (*command, 0, 0, 0)[:6]]
-        self._table = (ctypes.c_int64 * (3 + len(commands)))(most, 0, len(commands) // 6, *commands)
+        self._table = (ctypes.c_int64 * (4 + len(commands)))(most, 0, 0, len(commands) // 6, *commands)
         self._run = self._calls[0].program.plan.library.run_sequence
 
     @staticmethod
@@ -233,6 +233,11 @@ class CallSequence:
                 return False
         self._checked_under = assumption
         return True
+
+    @property
+    def failed_module(self) -> Any:
+        """After `run` has raised: whose method did."""
+        return self._entries[self._table[_STOPPED_AT]].method.module
 
     def run(self, times: int = 1) -> int:
         """Gives how often all the calls were made, which is less if a condition failed."""

@@ -87,6 +87,9 @@ class Observer:
         """The first place that has a tensor with its memory."""
         return self._catalog.first.get(tensor.untyped_storage()._cdata)
 
+    def watches(self, value: Any) -> bool:
+        return id(value) in self._catalog.first
+
     def is_own(self, tensor: Tensor) -> bool:
         first = self.place_of(tensor)
         return any(place.is_own and place.twins[1:] == (first,) for place in self._catalog.places[first or 0 :])

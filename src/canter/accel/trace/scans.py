@@ -1,17 +1,21 @@
 """Records the step of a scan as a graph of its own, and the scan as one node."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import gc
+import random
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter.accel.dispatch import flat
 from canter.accel.graph import Graph, NotCompilableError, Scan
 from canter.accel.trace.recorder import GraphRecorder
 from canter.core.marks import active_scanner
+from canter.core.random import Random
 
 NewDraw = Callable[[int, str, Sequence[int]], Tensor]
 """From a `Random`'s position among the arguments, a kind of noise and a shape."""
@@ -34,8 +38,8 @@ class _Body(NamedTuple):
 class ScanRecorder:
     """A `core.marks.Scanner`. Only the first step runs, and its values fill the results: a trace needs only shapes."""
 
-    def __init__(self, outer: GraphRecorder, new_draw: NewDraw) -> None:
-        self._outer, self._new_draw = outer, new_draw
+    def __init__(self, outer: GraphRecorder, new_draw: NewDraw, is_watched: Callable[[Any], bool]) -> None:
+        self._outer, self._new_draw, self._is_watched = outer, new_draw, is_watched
         self._inside: tuple[GraphRecorder, list[tuple[int, str, Tensor]]] | None = None
 
     def draw(self, leaf: int, kind: str, shape: Sequence[int]) -> Tensor:
@@ -60,9 +64,11 @@ class ScanRecorder:
         if needs_gradients and any(each.requires_grad for each in (*states, *sequences)):
             return None
         states, sequences = ([each.contiguous() for each in group] for group in (states, sequences))
-        before = _closure_of(step)
+        before = _reached_from(step, self._is_watched)
+        if any(isinstance(each, Iterator | np.random.Generator | random.Random) for each in before):
+            return None  # Their states are out of sight.
         body = self._record(step, states, sequences)
-        if _closure_of(step) != before:
+        if not _are_same(before, _reached_from(step, self._is_watched)):
             raise outer.refuse("a step of its scan changes a variable outside it. Keep that in the state")
         if body is None or (needs_gradients and any(each.requires_grad for each in body.captured)):
             return None
@@ -127,14 +133,23 @@ class ScanRecorder:
         return [next(parts[leaf, kind]) for leaf, kind, _ in body.draws]
 
 
-def _closure_of(function: Any, depth: int = 2) -> list[Any]:
-    """Enough of the variables around a step to see it rebind one, or add to a list. The guards see all others."""
-    found: list[Any] = []
-    for cell in getattr(function, "__closure__", None) or ():
-        with suppress(ValueError):  # It is still empty.
-            value = cell.cell_contents
-            if depth == 1:
-                found += [id(value), len(value) if isinstance(value, list | dict | set) else None]
-            elif callable(value):  # The user's own step, inside the one that flattens its arguments.
-                found += _closure_of(value, depth - 1)
+def _reached_from(step: Any, is_watched: Callable[[Any], bool]) -> list[Any]:
+    """All that a user's step holds in Python, but for what the guards watch: a method's own locals are not."""
+    found, seen = [getattr(step, "__wrapped__", None)], set()
+    for value in found:
+        if id(value) in seen or isinstance(value, Tensor | nn.Module | Random | type | ModuleType) or is_watched(value):
+            continue
+        seen.add(id(value))
+        if isinstance(value, FunctionType):
+            found += [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
+        elif isinstance(value, np.ndarray | bytearray):
+            found.append(np.asarray(value).tobytes())
+        else:
+            getattr(value, "__dict__", None)  # Python makes it at the first look, which would seem to be a change.
+            found += gc.get_referents(value)
     return found
+
+
+def _are_same(before: list[Any], after: list[Any]) -> bool:
+    pairs = zip(before, after, strict=False)
+    return len(before) == len(after) and all(a is b or (type(a) is type(b) is bytes and a == b) for a, b in pairs)

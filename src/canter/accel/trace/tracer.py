@@ -104,7 +104,7 @@ class Tracer:
         self._given: dict[torch.UntypedStorage, int] = {}
         self._drawn: dict[torch.UntypedStorage, NoiseDraw] = {}
         self._recorder = GraphRecorder(self._admit, self._backup.keep_rows)
-        self._scans = ScanRecorder(self._recorder, self._draw)
+        self._scans = ScanRecorder(self._recorder, self._draw, self._observer.watches)
         try:
             with deferring_ctrl_c(), self._backup.restoring():
                 result = Nest(self._call())

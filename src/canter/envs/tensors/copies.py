@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +29,7 @@ class TensorCopies(TensorStreams):
     def __init__(self, env: "TensorEnv", count: int, options: EnvOptions, restarts: bool = True) -> None:
         """It tries one step, which shows the shapes of `info`. Without `restarts`, only `start` begins episodes."""
         limit, random = env.max_episode_steps, Random(0)
-        if limit is not None and not (isinstance(limit, int) and limit > 0):
+        if limit is not None and not (isinstance(limit, Integral) and limit > 0):
             raise EnvError(f"max_episode_steps is {limit!r}. Give a whole number of steps, or None for no limit.")
         with located("The environment, at its first reset", "reset"), torch.random.fork_rng(devices=[]):
             state = _own_copy(env.reset(count, random), count)
@@ -68,7 +69,7 @@ class TensorCopies(TensorStreams):
         with torch.no_grad(), self._on_device():
             state, reward, terminated, info = self._step(random)
             elapsed = self._elapsed + 1
-            self._put_step(reward, terminated, elapsed >= (limit or torch.inf), info)
+            self._put_step(reward, terminated, elapsed >= (int(limit) if limit else torch.inf), info)
             seen = env.observe(state), env.mask(state)
             sound = [self._put_seen(self.arrived, *seen, self.terminated)]
             if self._restarts:  # Compiled code cannot branch, so all copies are reset, and most of that is dropped.
@@ -112,7 +113,7 @@ class TensorCopies(TensorStreams):
     def move_to(self, device: torch.device) -> None:
         if device != self.device:  # With a copy of the environment: the user's may also be evaluated on, on the CPU.
             super().move_to(device)
-            tensors = Outline({"self": self.env}).of_kind("tensor").values()
+            tensors = Outline(vars(self.env)).of_kind("tensor").values()
             self.env = copy.deepcopy(self.env, {id(each): each.to(device) for each in tensors})
 
 

@@ -1,13 +1,17 @@
 """`TensorEnv`, and one copy of it as an ordinary Gymnasium environment."""
 
+import functools
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import gymnasium
 import numpy as np
+import torch
 from torch import Tensor
 
 from canter.accel.cpu.accelerator import QuietAccelerator
+from canter.core.arrays import Array
 from canter.core.errors import EnvError
 from canter.core.marks import active_engine
 from canter.core.random import Random
@@ -68,6 +72,9 @@ class OneCopy(gymnasium.Env[Any, Any]):
         self.observation_space, self.action_space = env.observation_space, env.action_space
         can_render = type(env).render is not TensorEnv.render
         self.metadata = {"render_modes": ["rgb_array"] * can_render, "render_fps": env.render_fps}
+        for name in ("compute_reward", "compute_terminated"):  # Of a task with goals.
+            if hasattr(env, name):
+                setattr(self, name, functools.partial(_on_arrays, getattr(env, name)))
         self._stepper: TensorStepper | None = None  # A run takes `tensor_env`, and needs none.
         self._steps, self._accelerator = 0, QuietAccelerator()
         self.played_by: Any = None  # For `evaluation/tensor_episodes.py`.
@@ -120,6 +127,14 @@ class OneCopy(gymnasium.Env[Any, Any]):
         if mask is not None and not codec.observes_mask:
             info[MASK_KEY] = mask.astype("int8")
         return codec.observation(time_step.obs, 0, mask), info
+
+
+def _on_arrays(method: Callable[..., Tensor], achieved: Array, desired: Array, info: Any) -> Array:
+    """Gymnasium's convention is one pair of goals with its info, or a batch of pairs with an array of infos."""
+    if isinstance(info, Mapping):
+        return np.asarray(_on_arrays(method, np.asarray(achieved)[None], np.asarray(desired)[None], [info])[0])
+    columns = {key: torch.tensor(np.array([each[key] for each in info])) for key in info[0]}
+    return method(torch.tensor(achieved), torch.tensor(desired), columns).numpy(force=True)
 
 
 def _float64_keys(env: gymnasium.Env[Any, Any]) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -52,10 +53,12 @@ class TensorStreams(nn.Module):
         self._info_keys = options.info_keys
         self.info = {key: self._zeros(each.dtype, *each.shape[1:]) for key, each in rows.items()}
         for key in (*options.info_keys, *options.log_info):
-            if key not in rows:
+            if key in info:
+                self._shaped(info[key], tuple(getattr(info[key], "shape", ())[1:]), f"info[{key!r}]")
+            else:
                 raise EnvError(
-                    f"info[{key!r}] is missing, or is not a tensor with a row for each copy. Every step must give each "
-                    f"of info_keys and log_info.{suggestion(key, map(str, info))}"
+                    f"info[{key!r}] is missing. Every step must give each of info_keys and log_info."
+                    f"{suggestion(key, map(str, info))}"
                 )
 
     def _zeros(self, dtype: torch.dtype, *shape: int) -> Tensor:
@@ -115,8 +118,8 @@ class TensorStreams(nn.Module):
 
     def _put_step(self, reward: Any, terminated: Any, truncated: Tensor, info: Any) -> None:
         for target, value, name in ((self.reward, reward, "the reward"), (self.terminated, terminated, "terminated")):
-            if isinstance(value, int | float):  # The same for all.
-                target.fill_(value)
+            if isinstance(value, int | float | np.number | np.bool_):  # The same for all.
+                target.fill_(value.item() if isinstance(value, np.generic) else value)
             elif self._shaped(value, (), name).dtype == torch.bool or target is self.reward:
                 target.copy_(value.detach())
             else:

@@ -69,7 +69,13 @@ class TensorCollector(nn.Module):
         ticks[0], newest[:], span[:] = collector.ticks, np.array(storage.newest), start
         for array, tensor in self._pairs.values() if self.is_apart else ():
             tensor.copy_(torch.from_numpy(array))
-        yield
+        try:
+            yield
+        finally:
+            self._hand_back(start)
+
+    def _hand_back(self, start: int) -> None:
+        collector, storage, (ticks, newest, span) = self._collector, self._collector.storage, self._counts
         if self.is_apart:
             for array, tensor in self._pairs.values():
                 array[...] = tensor.numpy(force=True)
