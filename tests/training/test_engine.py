@@ -41,6 +41,15 @@ def test_auto_takes_a_gpu_only_where_the_updates_repay_it(choices, algorithm, se
     assert choices(algorithm, "Pendulum-v1", **settings).device == device
 
 
+@pytest.mark.parametrize("eval_every_steps", [0, None, 100])
+def test_compiling_is_weighed_against_the_usual_evaluations_whatever_the_runs_own(choices, eval_every_steps):
+    settings = {"device": "cpu", "epochs": 1, "eval_every_steps": eval_every_steps}
+    assert [choices("ppo", "CartPole-v1", steps=steps, **settings).compiled for steps in (3_000, 5_000)] == [
+        False,
+        True,
+    ]
+
+
 @pytest.mark.parametrize(
     ("settings", "captures"), [({"steps": 10}, True), ({"compile": "off"}, False), ({"asynchronous": True}, False)]
 )

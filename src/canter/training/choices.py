@@ -23,6 +23,8 @@ _THREADED_IMAGE = 4096  # Values in one observation.
 _MOST_THREADS = 8
 # Rough costs in seconds, which only have to place a run on the right side of a few seconds.
 _EAGER_ACT, _EAGER_UPDATE, _COMPILING = 4e-4, 3e-3, 3.0
+# Steps of default evaluation for each of training. A run's own settings for it must not change how training rounds.
+_EVALUATED_SHARE = 1.0
 # Likewise for the device: a CPU's time follows the work, and a GPU's the kernels that it launches.
 _CPU_WORK, _GPU_ACT, _GPU_UPDATE = 2e-10, 2e-4, 1e-3
 
@@ -39,7 +41,8 @@ def choose(config: Config, agent: Agent, streams: int, in_tensors: bool = False)
         gpu_pays = has_images or updates * work * _CPU_WORK > acts * _GPU_ACT + updates * _GPU_UPDATE
         device = "cuda" if gpu_pays and torch.cuda.is_available() else "cpu"
     if device == "cpu":
-        compiling_pays = acts * _EAGER_ACT * (3 if in_tensors else 1) + updates * _EAGER_UPDATE > _COMPILING
+        eager_acts = (acts + run.steps * _EVALUATED_SHARE) * (3 if in_tensors else 1)
+        compiling_pays = eager_acts * _EAGER_ACT + updates * _EAGER_UPDATE > _COMPILING
         compiled = run.compile == "on" or (run.compile == "auto" and compiling_pays)
         compiled = compiled and has_room_to_compile(agent, streams, insists=run.compile == "on")
         if compiled and not run.threads:
