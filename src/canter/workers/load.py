@@ -13,6 +13,7 @@ class LoadMeter:
     def __init__(self) -> None:
         assert sys.platform == "linux"
         self._cores = os.sched_getaffinity(0)
+        self._gives_way = os.nice(0) > 0  # If not, those that do leave their cores free, as evaluation's worker does.
         self._began, self._others_at_first = time.monotonic(), self._others_seconds()
 
     def free_cores(self) -> int:
@@ -22,4 +23,5 @@ class LoadMeter:
 
     def _others_seconds(self) -> float:
         times = (each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores)
-        return float(sum(each.user + each.nice + each.system for each in times)) - time.process_time()
+        used = sum(each.user + each.system + each.nice * self._gives_way for each in times)
+        return float(used) - time.process_time()
