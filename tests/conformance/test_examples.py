@@ -70,7 +70,8 @@ def test_without_an_environment_it_compiles_and_learns_to_recall(learner):
     eager, compiled = (final_state(offline(learner, updates=4, lr=1e-3, compile=each).path) for each in ("off", "on"))
     for name, found in compiled.items():
         np.testing.assert_allclose(found, eager[name], rtol=1e-3, atol=2e-4, err_msg=name)
-    run = offline(learner, updates=1_500, compile="on", frame_stack=1, lr="5e-3:0", batch_size=128)
+    # Its mean is halfway to that of the random actions, and small batches leave it uncertain.
+    least, batch_size = (0.7, 512) if str(learner) == "bc-continuous" else (0.9, 128)
+    run = offline(learner, updates=1_500, compile="on", frame_stack=1, lr="5e-3:0", batch_size=batch_size)
     canter.export(run.path, "policy.onnx")  # It checks itself against the policy.
-    least = 0.7 if str(learner) == "bc-continuous" else 0.9  # Its mean is halfway to that of the random actions.
     assert canter.evaluate(canter.load(run.path), learner.recall(), episodes=20).mean >= least
