@@ -142,6 +142,10 @@ class EnvFactory:
         changed.env_kwargs = EnvFactory(self.maker, self.env_kwargs | dict(changes)).env_kwargs
         return changed
 
+    @property
+    def is_tensor_instance(self) -> bool:
+        return is_tensor_env(self.maker)
+
     def make(self, index: int = 0, render_mode: str | None = None, seed: int | None = 0) -> AnyEnv:
         """A new copy, which the caller closes; or, for an instance, always that one.
 

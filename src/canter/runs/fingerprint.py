@@ -35,7 +35,6 @@ from canter.core.errors import warn
 from canter.core.inspection import cached, is_users, nested_code
 from canter.core.schedule import Schedule
 from canter.core.settings import Settings, default_of
-from canter.envs.factory import is_tensor_env
 
 if TYPE_CHECKING:
     from canter.runs.config import Config
@@ -65,7 +64,7 @@ class CodeWatch:
             makers.append(source.maker.entry_point if source.id else source.maker)
             if source.id:
                 self._tables[source.id] = source.maker.kwargs | {"max_episode_steps": source.maker.max_episode_steps}
-            elif is_tensor_env(source.maker):  # It never changes, so its attributes are as good as arguments.
+            elif source.is_tensor_instance:  # It never changes, so its attributes are as good as arguments.
                 held = {
                     name: getattr(each, "state_dict", lambda own=each: own)()
                     for name, each in vars(source.maker).items()
