@@ -158,9 +158,12 @@ def test_a_learn_of_the_users_runs_in_every_round(calls):
 
 
 def test_an_equation_of_the_users_is_captured_and_follows_what_it_reads(calls, monkeypatch):
+    monkeypatch.setitem(globals(), "SHIFT", 0.0)
+
     def shifting(env):
         def reward(value):
-            monkeypatch.setitem(globals(), "SHIFT", float(len(steps) > 300))
+            global SHIFT
+            SHIFT = float(len(steps) > 300)
             return steps.append(value) or value
 
         steps = []
