@@ -57,6 +57,7 @@ def test_it_trains_and_is_evaluated(anyone):
     assert set(run.episodes["length"]) == {2, 3}
 
 
+@pytest.mark.long
 def test_it_learns_the_answer(subject):
     env = Cue(subject.continuous, 0)
     run = subject.train(env, steps=4_000, compile="on", **teaching(subject))

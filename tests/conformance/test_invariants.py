@@ -84,6 +84,7 @@ def test_another_seed_gives_other_bits(subject, stopped):
     assert not other.episodes.equals(stopped(subject).episodes)
 
 
+@pytest.mark.long
 def test_the_diagnostics_are_logged(anyone, unbroken):
     expected = [*["mean_value"] * (anyone.name != "bc"), *["dead_units", "grad_norm"] * (not anyone.tabular)]
     expected += ["explained_variance"] * (anyone.name != "bc" and not unbroken(anyone).agent.settings.risk_aversion)

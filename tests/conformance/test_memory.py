@@ -26,6 +26,7 @@ SLOW_STARTERS = {
 
 
 @pytest.mark.parametrize(("setting", "value"), [("memory", "gru"), ("memory", "lstm"), ("frame_stack", 2)])
+@pytest.mark.long
 def test_learns_to_recall(subject, setting, value, request):
     if value == "lstm" and subject.name != "dqn" and not request.config.getoption("everything"):
         pytest.skip("make conformance runs it")

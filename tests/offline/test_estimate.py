@@ -53,6 +53,7 @@ def test_every_method_finds_the_return_of_episodes_that_terminate(corridor):
     assert result.ratios["gen-dice"].shape == (3, len(data["reward"]))
 
 
+@pytest.mark.long
 def test_dice_finds_a_long_return_from_episodes_that_fall_or_run_out_of_time(make_policy, play):
     """Each step pays 1. Action 0 goes towards the edge, where it may end the episode, and action 1 goes back."""
     transitions = np.eye(5)[[[1, 0], [2, 0], [3, 1], [4, 2], [4, 4]]]

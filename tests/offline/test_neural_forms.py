@@ -86,6 +86,7 @@ def test_a_negative_ratio_is_no_weight(draw):
 
 
 @pytest.mark.parametrize(("name", "lr"), [("gradient-dice", 0.05), ("gen-dice", 0.05), ("dual-dice", 0.01)])
+@pytest.mark.long
 def test_dice_learns_the_density_ratio_on_boyans_chain(name, lr, draw):
     task = tasks.boyan(0.5)
     data = transitions(task, draw(task.mdp, task.behaviour), 0.5)

@@ -118,6 +118,7 @@ def ruin(training):
         next(training.agent.critic.parameters()).fill_(torch.nan)
 
 
+@pytest.mark.long
 def test_with_vectorize_candidates_reuse_traces_and_the_race_is_the_same(small, monkeypatch):
     traced, trace = [], Tracer.trace
     monkeypatch.setattr(Tracer, "trace", lambda self: traced.append(None) or trace(self))

@@ -249,6 +249,7 @@ def test_stages_and_an_interruption_leave_no_trace_in_a_real_run(capsys):
     assert all(staged[name].equal(whole[name]) for name in weights)
 
 
+@pytest.mark.long
 def test_the_trials_and_the_comparison_both_run_on_a_cluster():
     class NoteTheWorker(canter.Callback):
         def on_end(self, training):

@@ -74,6 +74,7 @@ def test_a_game_of_turns_resumes_to_the_bit():
         ("td3", {"update_every_steps": 4, "warmup_steps": 200, "n_step": 1, "env_kwargs": {"continuous": True}}),
     ],
 )
+@pytest.mark.long
 def test_every_group_learns_its_task(algorithm, settings):
     run = train(algorithm, Crowd, steps=800, gamma=0.3, hidden=(16,), lr=1e-2, **settings)
     table = canter.evaluate(run.policy, Crowd, episodes=8, env_kwargs=settings.get("env_kwargs"), table=True).table
@@ -83,6 +84,7 @@ def test_every_group_learns_its_task(algorithm, settings):
 
 
 @pytest.mark.parametrize("subject", subjects([each for each in ALGORITHMS if each != "bc"], both_kinds=False), ids=str)
+@pytest.mark.long
 def test_every_algorithm_trains_a_team_that_plays_as_it_did_once_loaded(subject):
     env = functools.partial(Crowd, continuous=subject.continuous)
     short = {"steps": 64, "update_every_steps": 16, "rollout_steps": 2, "epochs": 1, "hidden": (8, 8)}

@@ -102,6 +102,7 @@ def test_a_study_ranks_by_the_estimate():
 
 
 @only_ranks
+@pytest.mark.long
 def test_a_tuning_finds_the_weight_that_improves_on_the_data():
     tuning = canter.tune(
         "iql", data=BANDIT, updates=90, space={"advantage_weight": [0, 3]}, seeds=1, fresh_seeds=3, jobs=1, **SHORT
