@@ -172,7 +172,7 @@ HOLDINGS = {
     "array": (lambda: np.random.default_rng().normal(size=(2, 2)), same, np.ndarray.tolist),
     "number drawn": (random.random, same, same),
     "numbers drawn": (lambda: random.sample(range(40), random.randint(20, 30)), same, same),
-    "odd values": (lambda: 0, lambda _: (float("inf"), b"\0", np.float32(0.1), 2**70, torch.half, {3, "a"}), repr),
+    "odd values": (lambda: 0, lambda _: (float("inf"), b"\0", np.float32(0.1), 2**70, torch.half, {3, 0.5}), repr),
     "text": (lambda: "warm", lambda _: "main", same),
     "enum": (lambda: Phase.WARM, lambda _: Phase.MAIN, same),
     "list that grows": (list, changed(lambda x: x.extend([torch.randn(1), 2.5, [np.ones(2)]])), repr),
