@@ -13,8 +13,9 @@ from canter.core.records import History, Obs
 from canter.core.spaces import ActionPart, Leaf, Spaces
 from canter.nets.actions import ActionMap
 from canter.nets.body import Body
-from canter.nets.encoders import HadamaxBlock, ObsInputs, convolutions
+from canter.nets.encoders import HadamaxBlock, convolutions
 from canter.nets.ensembles import ensemble_mlp, using_only_member
+from canter.nets.inputs import ObsInputs
 from canter.nets.layers import Dropout, NoisyLinear, evaluating, using_dropout, using_weight_noise
 from canter.nets.memory import GRU, LSTM
 from canter.nets.norms import BatchNorm, BatchRenorm, RMSNorm, UnitLinear, project_weights, using_batch_statistics

@@ -9,7 +9,7 @@ import torch
 
 import canter
 from canter.core.spaces import Leaf
-from canter.nets.encoders import Standardize
+from canter.nets.inputs import Standardize
 from canter.nets.statistics import ObsStatistics
 
 LEAF = Leaf(name="obs", kind="number", shape=(), dtype="float32")

@@ -123,6 +123,8 @@ class Agent(nn.Module):
             remembers_raw=settings.remember_raw_obs,
             key=key,
             critic=critic,
+            sets=settings.set_options,
+            points_to=self.spaces.points_to,
         )
 
     def make_head(self, features: int, outputs: int) -> nn.Module:

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from canter.agents.agent import Agent
 from canter.agents.registry import algorithm_name, algorithms_that_fit, registered_name, why_unfit
-from canter.agents.settings import AgentSettings
+from canter.agents.settings import SET_SETTINGS, AgentSettings
 from canter.core.errors import SettingError, warn
 from canter.core.inspection import names_in
 from canter.core.seeds import GlobalGenerators, derive_seed
 from canter.core.spaces import Spaces
 from canter.nets.body import Body
 from canter.nets.optimizers import Optimizer, TorchOptimizer
+from canter.nets.pointers import ChoosingNetwork
 from canter.nets.target import Target
 from canter.state.outline import Outline
 from canter.state.tracked import tracked, weight_places
@@ -51,6 +52,14 @@ def build_agent(
                     f"{setting}={value!r} cannot apply: no observation is an image. "
                     f"Set {setting}={idle!r}, or see `layouts`."
                 )
+    for setting, idle in {} if any(leaf.of_set for leaf in spaces.leaves) else SET_SETTINGS.items():
+        if (value := getattr(settings, setting)) != idle:
+            raise SettingError(f"{setting}={value!r} cannot apply: no observation is a set. Drop it, or see `layouts`.")
+    if spaces.points_to and bodies and not any(isinstance(each, ChoosingNetwork) for each in agent.modules()):
+        raise SettingError(
+            f"points_to cannot apply to {name}: its network would choose a row, and cannot see which entity is in it. "
+            "Build it as a PolicyNetwork of canter.nets.heads, or a QNetwork of canter.nets.values."
+        )
     for setting in ("memory", "encoder"):
         if getattr(settings, setting) and not bodies:
             raise SettingError(f"{setting} cannot apply to {name}: build its networks on self.make_body().")

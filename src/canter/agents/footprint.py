@@ -25,6 +25,7 @@ from canter.core.spaces import Spaces
 from canter.nets.body import Body
 from canter.nets.ensembles import EnsembleLinear
 from canter.nets.norms import UnitLinear
+from canter.nets.set_encoder import EntityEncoder
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 _FLOAT = 4
@@ -98,7 +99,7 @@ class _NoFeatures(nn.Module):
         super().__init__()
 
     def forward(self, leaves: dict[str, Tensor]) -> Tensor:
-        return next(iter(leaves.values())).flatten(1)[:, :1]
+        return next(iter(leaves.values())).flatten(1)[:, :1].float()
 
 
 def check_batches_fit(agent: Agent, streams: int, device: str) -> None:
@@ -124,6 +125,7 @@ def _largest_batch(agent: Agent, streams: int, device: str) -> tuple[float, int]
     )
     inputs = [sum(math.prod(shape) for shape in body.inputs.shapes.values()) for body in bodies]
     layers = [*_linear_widths(agent), *(width for body in bodies for width in _convolution_widths(body))]
+    layers += [width for each in agent.modules() if isinstance(each, EntityEncoder) for width in _entity_widths(each)]
     learned = sum(inputs) + 1.5 * sum(layers) + settings.numbers_in_loss()  # With gradients, every layer's are kept.
     scored = max(inputs, default=0) + 2 * max(layers, default=0)
     if device != "cpu":  # A GPU that is full says so at once.
@@ -149,6 +151,14 @@ def _linear_widths(agent: Agent) -> Iterator[int]:
             yield layer.weight.numel() // max(inputs, 1)
 
 
+def _entity_widths(encoder: EntityEncoder) -> list[int]:
+    if not encoder.embed.weight.requires_grad:
+        return []
+    count, edges = encoder.entities.capacity, encoder.edges.capacity if encoder.edges else 0
+    rounds = [edges * encoder.width] * len(encoder.messages) + [2 * count**2] * len(encoder.attention)
+    return [count * encoder.width] * 2 + rounds
+
+
 def _convolution_widths(body: Body) -> list[int]:
     """A user's encoder is not called for this, since a call may change it."""
     widths: list[int] = []
@@ -156,7 +166,7 @@ def _convolution_widths(body: Body) -> list[int]:
     if layers:
         hooks = [each.register_forward_hook(lambda _, __, output: widths.append(output.numel())) for each in layers]
         with torch.no_grad():
-            body.encoder({name: layers[0].weight.new_zeros(1, *shape) for name, shape in body.inputs.shapes.items()})
+            body.encoder(body.inputs.blank(1, layers[0].weight.device))
         for hook in hooks:
             hook.remove()
     return widths
@@ -207,7 +217,7 @@ def _size(value: object) -> int:
 
 def _large_spaces(spaces: Spaces) -> str:
     sizes = {
-        "an observation takes {:,} inputs": sum(sum(leaf.sizes) or leaf.size for leaf in spaces.leaves),
+        "an observation takes {:,} inputs": sum(leaf.inputs for leaf in spaces.leaves),
         "an action takes {:,} outputs": spaces.policy_outputs,
     }
     return " and ".join(text.format(size) for text, size in sizes.items() if size >= _LARGE_SPACE)

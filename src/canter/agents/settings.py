@@ -15,6 +15,7 @@ from canter.nets.encoders import Vision
 from canter.nets.layers import Activation
 from canter.nets.memory import MemoryKind
 from canter.nets.optimizers import OptimizerName
+from canter.nets.set_encoder import SetOptions
 
 Rate = Annotated[Schedule, Within(0)]  # Any schedule that is never negative: a learning rate, a weight, a deviation.
 Width = Annotated[int, Within(1, 65_536)]
@@ -25,7 +26,9 @@ Strategy = Literal["future", "final"]
 _MOST_LAYERS = 64
 _MEMORY_SETTINGS = ("memory_size", "sequence_steps", "burn_in_steps")
 _CURIOSITY_SETTINGS = ("curiosity_weight", "curiosity_lr", "normalize_curiosity")
+SET_SETTINGS = {"attention": False, "entity_size": None, "entity_rounds": 2}  # With their defaults.
 NETWORK_SETTINGS = (
+    *SET_SETTINGS,
     *("hidden", "activation", "layer_norm", "vision", "encoder", "memory", *_MEMORY_SETTINGS),
     *("normalize_obs", "normalize_pixels", "optimizer", "optimizer_eps", "max_grad_norm"),
 )
@@ -38,6 +41,7 @@ ARCHITECTURE_SETTINGS = (  # These come along with its weights.
     *("hidden", "critic_hidden", "layer_norm", "vision", "memory", "memory_size", "normalize_obs", "normalize_pixels"),
     *("shared", "dueling", "noisy", "atoms", "quantiles", "options", "members", "actors", "critics", "horizon"),
     *MEANING_SETTINGS,
+    *SET_SETTINGS,
 )
 
 
@@ -53,6 +57,9 @@ class AgentSettings(Settings):
     activation: Activation = "relu"  # What follows each hidden layer.
     layer_norm: bool = False  # Normalise each hidden layer before its activation.
     vision: Vision = "auto"  # The convolutional network for images; auto picks one that fits.
+    attention: bool = False  # The entities of a set attend to each other before they are pooled.
+    entity_size: Width | None = None  # The width of each entity's layers. None: 64, or 32 with attention or links.
+    entity_rounds: Annotated[int, Within(1, 16)] = 2  # Of attention, and of the messages along a graph's links.
     encoder: Code | None = None  # Your own network before the hidden layers, built as encoder(shapes).
     memory: MemoryKind | None = None  # A recurrent cell, for tasks that one observation does not describe.
     memory_size: Width = 64  # The width of that cell.
@@ -118,6 +125,10 @@ class AgentSettings(Settings):
             sequence_steps=self.sequence_steps if self.memory else None,
             clip_reward=self.clip_reward,
         )
+
+    @property
+    def set_options(self) -> SetOptions:
+        return SetOptions(self.attention, self.entity_size, self.entity_rounds)
 
     def numbers_in_loss(self) -> int:
         """About how many an update holds for each sample, beyond one pass through its networks."""

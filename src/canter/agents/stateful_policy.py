@@ -13,6 +13,7 @@ from canter.core.records import Decision, Obs
 from canter.nets.actions import ActionMap
 from canter.nets.body import Body, shown_to_bodies
 from canter.nets.layers import evaluating
+from canter.nets.pointers import legal_entities
 
 Memory = dict[str, Tensor]
 """All that N streams remember between steps, as tensors [N, ...]. Each episode starts with zeros."""
@@ -26,7 +27,7 @@ class StatefulPolicy(nn.Module):
         super().__init__()
         self.agent, self.actions = agent, ActionMap(agent.spaces, agent.takes)
         self.leaves = agent.spaces.leaves if critics else agent.spaces.policy_leaves
-        self.frames = agent.settings.frame_stack
+        self.frames, self.pointed_set = agent.settings.frame_stack, agent.spaces.pointed_set
         bodies: dict[str, Body] = {}
         for body in bodies_of(agent):  # Networks may share one, and a copy reads the original's state.
             bodies.setdefault(body.key, body)
@@ -52,6 +53,8 @@ class StatefulPolicy(nn.Module):
             for name, newest in stacks.items():
                 started = memory["started"].view(-1, *[1] * (newest.dim() - 1))
                 stacks[name] = torch.cat([torch.where(started, memory[f"frames.{name}"], newest), newest], 1)
+        if self.pointed_set is not None:
+            mask = legal_entities(self.pointed_set, stacks, mask)
         return Obs(leaves=stacks, mask=mask, carry={name: memory[name] for name in self.carry_shapes})
 
     def forward(
@@ -65,6 +68,7 @@ class StatefulPolicy(nn.Module):
     ) -> tuple[Decision, Memory, Tensor | None]:
         """The same, and the mask that the networks were given. `act` may keep its observation, or change it."""
         observed, shown = self.observe(leaves, mask, memory), list[tuple[str, Obs]]()
+        mask = observed.mask
         obs = Obs(
             leaves=_cloned(observed.leaves), mask=None if mask is None else mask.clone(), carry=_cloned(observed.carry)
         )

@@ -32,6 +32,8 @@ class Measure:
     evaluations: Series = ((), ())
     random: float | None = None  # What a random policy has in the evaluations' episodes.
     by_episode: bool = False  # Otherwise each value of training is already a mean.
+    sampled: Series = ((), ())  # Evaluations with actions drawn as in training.
+    limit: float | None = None
 
 
 def draw_curve(path: str | Path, steps: ArrayLike, returns: ArrayLike, **parts: Any) -> None:
@@ -45,6 +47,7 @@ def curve_figure(
     *,
     title: str,
     evaluations: Series = ((), ()),
+    sampled: Series = ((), ()),
     random_return: float | None = None,
     teacher_return: float | None = None,
     measures: Sequence[Measure] = (),
@@ -58,7 +61,10 @@ def curve_figure(
     with importing():
         from matplotlib.figure import Figure
 
-    rows = [Measure("Episode return", (steps, returns), evaluations, random_return, True), *measures[:_MOST_ROWS]]
+    rows = [
+        Measure("Episode return", (steps, returns), evaluations, random_return, True, sampled),
+        *measures[:_MOST_ROWS],
+    ]
     is_blank = unit != "Steps" and not np.size(evaluations[0]) and len(rows) > 1  # Offline, and never evaluated.
     rows = rows[is_blank:]
     columns = 2 if apart and np.size(evaluations[0]) else 1
@@ -85,7 +91,8 @@ def curve_figure(
     for axes, heading in zip(grid[0], ("Training", apart), strict=True) if columns > 1 else ():
         axes.set_title(heading, loc="left", size="medium")
     if not is_blank and (lines := [line for axes in grid[0] for line in axes.lines]):
-        figure.legend(handles=lines, loc="lower center", ncols=5, frameon=False, fontsize="small")
+        lines += [line for axes in grid[1:, 0] for line in axes.lines if line.get_label() == "Limit"][:1]
+        figure.legend(handles=lines, loc="lower center", ncols=6, frameon=False, fontsize="small")
     return figure
 
 
@@ -98,6 +105,10 @@ def _draw_row(row: Measure, training: "Axes", evaluation: "Axes") -> None:
     if np.size(row.evaluations[0]):
         style: dict[str, Any] = {"color": _VERMILION, "markersize": 5, "markeredgecolor": "white"}
         evaluation.plot(*row.evaluations, "D", **style, label="Evaluation")
+    if np.size(row.sampled[0]):
+        evaluation.plot(*row.sampled, "o", color=_VERMILION, markersize=5, fillstyle="none", label="Sampled")
+    for axes in {training, evaluation} if row.limit is not None else ():
+        axes.axhline(row.limit or 0, color="black", linewidth=1, label="Limit")
     if row.random is not None:
         evaluation.axhline(row.random, color=GREY, linestyle="--", linewidth=1, label="Random policy")
     training.set_ylabel(textwrap.fill(row.label, 16, max_lines=2, placeholder="…"), parse_math=False, usetex=False)

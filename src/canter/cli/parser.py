@@ -21,7 +21,7 @@ from canter.core.schedule import Schedule
 from canter.core.settings import Setting, Settings, meanings_of, plain, settings_of
 from canter.runs.settings import RunSettings
 
-Shape = Literal["switch", "value", "list", "table"]
+Shape = Literal["switch", "value", "list", "table", "switch or value", "value or table"]
 
 _TRUTH = re.compile(r"true|false|yes|no|on|off|1|0", re.IGNORECASE)
 _ONLY_A_VALUE = re.compile(r"[-+]?\.?\d[^/]*|[\[{].*|[\w.]+=.*|true|false", re.IGNORECASE | re.DOTALL)
@@ -32,7 +32,7 @@ _RUN_GROUPS = {
     "env_kwargs": "The environment",
     "data": "Data and teachers",
     "groups": "Several agents",
-    "reward_shaping": "Rewards",
+    "cost_limit": "Rewards and costs",
     "device": "Computing",
     "progress": "Logs, evaluation and checkpoints",
 }
@@ -67,12 +67,13 @@ def split(words: Sequence[str], shapes: Mapping[str, Shape], positionals: int) -
             continue
         shape = shapes.get(current.name) if current else None
         owners[place] = None if shape == "switch" and not _TRUTH.fullmatch(word) else current
-        if shape in ("switch", "value"):
+        if shape in ("switch", "value", "switch or value"):
             current = None
 
     # Too few positionals: take words back from the flags, the last first, and a flag's first value only if need be.
     def can_spare(place: int, flag: Flag) -> bool:
-        return not (_ONLY_A_VALUE.fullmatch(words[place]) or (place in first_values and flag.name in shapes))
+        is_needed = place in first_values and shapes.get(flag.name) not in (None, "switch or value")
+        return not (_ONLY_A_VALUE.fullmatch(words[place]) or is_needed)
 
     missing = positionals - sum(flag is None for flag in owners.values())
     spare = [place for place, flag in owners.items() if flag and can_spare(place, flag)]
@@ -117,7 +118,7 @@ class Parser(argparse.ArgumentParser):
         """Lets these settings be typed, without listing them in the help."""
         for name, setting in settings_of(settings).items():
             self._shapes[name] = shape_of(setting)
-            if self._shapes[name] == "switch":
+            if "switch" in self._shapes[name]:
                 self._shapes.setdefault(f"no_{name}", "switch")
 
     def offer(
@@ -131,9 +132,11 @@ class Parser(argparse.ArgumentParser):
             setting, flag = known[name], flag_of(name)
             default = f" [{show_value(setting.default)}]" if defaults else ""
             meaning = f"{meanings[name]}{default}".replace("%", "%%")
+            opposite = [flag_of(f"no_{name}")] if setting.default is True else []
             if self._shapes[name] == "switch":
-                opposite = [flag_of(f"no_{name}")] if setting.default else []
                 group.add_argument(flag, *opposite, action="store_true", help=meaning)
+            elif self._shapes[name] == "switch or value":
+                group.add_argument(flag, *opposite, nargs="?", metavar="TEXT", help=meaning)
             else:
                 group.add_argument(flag, metavar=placeholder(setting.kind), help=meaning)
 
@@ -168,15 +171,17 @@ class Parser(argparse.ArgumentParser):
     def _name_and_value(self, flag: Flag) -> tuple[str, Any]:
         name, values, shape = flag.name, flag.values, self._shapes.get(flag.name)
         opposite = name.removeprefix("no_")
-        if opposite != name and shape == self._shapes.get(opposite):  # Both are switches, or both are unknown.
+        are_switches = shape == "switch" and "switch" in self._shapes.get(opposite, "")
+        if opposite != name and (are_switches or not (shape or opposite in self._shapes)):
             if values and shape:
                 self.error(f"{flag_of(name)} takes no value")
             return opposite, "false"
-        if not values and shape in (None, "switch"):
+        if not values and shape in (None, "switch", "switch or value"):
             return name, "true"
         if not values:
             self.error(f"{flag_of(name)} needs a value")
-        return name, _read_pairs(name, values) if shape == "table" else ",".join(values)
+        is_bare = shape == "value or table" and len(values) == 1 and "=" not in values[0]
+        return name, _read_pairs(name, values) if shape and "table" in shape and not is_bare else ",".join(values)
 
 
 def flag_of(name: str) -> str:
@@ -227,7 +232,11 @@ def agent_groups(settings: type[Settings]) -> dict[str, list[str]]:
 
 
 def shape_of(setting: Setting) -> Shape:
-    kind = _bare(setting.kind)
+    kind, kinds = _bare(setting.kind), {typing.get_origin(each) or each for each in typing.get_args(setting.kind)}
+    if kind is bool and str in kinds:
+        return "switch or value"
+    if dict in kinds and typing.get_origin(kind) is None:
+        return "value or table"
     return _SHAPES.get(typing.get_origin(kind) or kind, "value")
 
 

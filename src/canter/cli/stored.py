@@ -14,6 +14,7 @@ from canter.core.errors import SettingError
 from canter.core.settings import Code, Count, CountOrZero, Setting, Settings, settings_of
 from canter.envs.curriculum import split_tasks
 from canter.envs.families import known_specs
+from canter.envs.options import Capacity
 from canter.evaluation.episodes import MAX_EPISODE_STEPS, Players
 from canter.runs.settings import NAMES_OR_CODE, RunSettings
 
@@ -36,6 +37,7 @@ class PolicyOptions(Settings):
     sample: bool = False  # Draw actions as in training, rather than take the most likely.
     algorithm: str | None = None  # Your own algorithm as file.py:Class, if the policy needs it.
     encoder: str | None = None  # Your own encoder as file.py:Class, if the policy was trained with one.
+    capacity: Capacity = None  # Room for another number of entities than in training: in all sets, or by name.
 
 
 Chosen = TypeVar("Chosen", bound=PolicyOptions)
@@ -67,7 +69,8 @@ def open_policy(path: str, typed: Mapping[str, Any], kind: type[Chosen]) -> tupl
     stored = PolicyFile.read(file)
     code = {name: value for name, value in typed.items() if name in stored.setting_names and name not in known}
     options = kind(**{name: value for name, value in typed.items() if name not in code})
-    policy = load(file, algorithm=options.algorithm, encoder=options.encoder, sample=options.sample, **code)
+    own = {name: getattr(options, name) for name in ("algorithm", "encoder", "sample", "capacity")}
+    policy = load(file, **own, **code)
     return policy, with_private_settings(stored, file) or stored, options
 
 

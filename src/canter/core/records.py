@@ -81,8 +81,10 @@ class Batch:
     continues: Tensor  # The next transition along T follows from this one.
     weight: Tensor  # Averages one over the batch, and is zero on padding.
     extras: dict[str, Tensor]  # What `act` asked to store, and what `learn` added.
-    info: dict[str, Tensor]  # The entries of the environment's `info` that `info_keys` names.
-    channels: dict[str, Tensor] = field(default_factory=dict)  # Further rewards, folded as `reward` is but not scaled.
+    info: dict[
+        str, Tensor
+    ]  # The entries of the environment's `info` that `info_keys` names, and limited costs, folded.
+    channels: dict[str, Tensor] = field(default_factory=dict)  # Costs, folded as `reward` is but not scaled.
 
     def mean(self, per_sample: Tensor) -> Tensor:
         """The weighted mean that every loss should use. Under torchrun it covers the batches of all ranks."""
@@ -206,6 +208,7 @@ class Episode:
     info: dict[Any, Any] = field(default_factory=dict)  # The last step's; with several agents, each one's by its id.
     components: dict[str, float] = field(default_factory=dict)  # The sum of each component of its late reward.
     agent_returns: dict[str, float] = field(default_factory=dict)  # With several agents: each one's share.
+    totals: dict[str, float] = field(default_factory=dict)  # The sum of each cost, and of each part of the reward.
 
     @property
     def logged_info(self) -> dict[str, float]:

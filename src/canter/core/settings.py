@@ -206,8 +206,9 @@ def _parts_of(kind: Any) -> list[Any]:
 def _numbers_in(value: Any) -> list[float]:
     if isinstance(value, Schedule):
         return [value.start, value.end]
-    if isinstance(value, tuple | list):
-        return [number for item in value for number in _numbers_in(item)]
+    if isinstance(value, tuple | list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [number for item in items for number in _numbers_in(item)]
     return [value] if isinstance(value, int | float) else []
 
 

@@ -257,6 +257,8 @@ class Log:
         return cells + (field.leaf.starts[0] if field and field.leaf.starts else 0)
 
     def _leaf(self, name: str, field: ObsField) -> Array:
+        if field.form is not None:
+            return self._with_padded(self._place_of(name)[0], field)._leaf(name, field.as_column)
         leaf = field.leaf
         column = self.numbers(name, leaf.shape, field)
         if not leaf.is_float:
@@ -266,6 +268,21 @@ class Log:
             remedy = "The policy's space does not allow that: use data from its own environment."
             self.require(valid, column, name, remedy, field)
         return np.asarray(column, leaf.dtype, "C")
+
+    def _with_padded(self, source: str, field: ObsField) -> Self:
+        """With a column for this leaf of a Sequence, Graph, OneOf or Text. A run's replay has one already."""
+        if (name := f"{source}.{field.as_column.path[0]}") in self.columns:
+            return self
+        values, rows = self.find(source, field.path), list[Array]()
+        if text := self.origin.texts.get(next(iter(self.names_of(source, field.path)), "")):
+            values = ["" if np.isnan(place) else text.labels[int(place)] for place in values]
+        if values is None or isinstance(values, Mapping) or len(values) != self.height:
+            raise DataError(f"The data's {source} needs {field.label} in every row, as the environment gives it.")
+        try:
+            rows.extend(map(field.pad, values))
+        except EnvError as fault:
+            raise DataError(f"{self.origin.row(len(rows))}: {fault}") from None
+        return replace(self, columns={**self.columns, name: np.stack(rows)})
 
 
 def role_of(column: str) -> str:

@@ -11,6 +11,7 @@ from canter.data.files import check_room
 from canter.data.log import Log
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.observations import ObsField
+from canter.experience.batches import CHANNELS
 from canter.nets.actions import ActionMap
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.config_file import read_config
@@ -61,6 +62,8 @@ def read_replay(folder: RunFolder) -> Log:
 
     found = {name: columns[name][rows] for name in ("reward", "terminated", "truncated")} | {"first": first}
     found |= {name.replace("/", ".", 1): column[rows] for name, column in columns.items() if name.startswith("info/")}
+    costs = {name.removeprefix(CHANNELS): column for name, column in columns.items() if name.startswith(CHANNELS)}
+    found |= {f"info.{name}": column[rows] for name, column in costs.items()}
     for name, column in (*_leaves(codec.fields, "obs", columns), *[("mask", columns.get("mask"))] * codec.masked):
         assert column is not None
         found |= {name: column[sources], f"next_{name}": column[rows]}
@@ -72,4 +75,4 @@ def read_replay(folder: RunFolder) -> Log:
 
 def _leaves(fields: tuple[ObsField, ...], role: str, columns: dict[str, Array]) -> Iterator[tuple[str, Array]]:
     for field in fields:
-        yield ".".join(map(str, (role, *field.path))), columns[f"{role}/{field.leaf.name}"]
+        yield ".".join(map(str, (role, *field.as_column.path))), columns[f"{role}/{field.leaf.name}"]

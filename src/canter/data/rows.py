@@ -58,7 +58,8 @@ def stored_columns(
     for key, shape in info.items():
         if log.find("info", (key,)) is None:
             raise DataError(
-                f"info_keys names {key!r}, which the data lack. Give it as columns={{'info': {{{key!r}: ...}}}}."
+                f"The run reads info[{key!r}], for info_keys or cost_limit, and the data lack it. "
+                f"Give it as columns={{'info': {{{key!r}: ...}}}}."
             )
         columns[f"info/{key}"] = placed(log.numbers(f"info.{key}", shape).astype(np.float32))
     return columns | {

@@ -12,7 +12,8 @@ from canter.core.errors import DataError
 from canter.data.log import Log, as_array
 from canter.envs.codec.actions import MAX_INTEGER_CHOICES, ActionGroup, ActionNode, action_tree
 from canter.envs.codec.codec import Codec
-from canter.envs.codec.observations import ObsField, beyond_float32, categories
+from canter.envs.codec.leaves import categories
+from canter.envs.codec.observations import ObsField, beyond_float32
 from canter.envs.codec.spaces import KeyPath, describe_leaf, describe_part, name_paths, walk
 from canter.envs.options import EnvOptions
 
@@ -47,7 +48,8 @@ def check_spaces(log: Log, codec: Codec, fields: list[ObsField]) -> None:
     """Of those that the log declares. Minari stores every key as text and sorts them, so neither of those counts."""
     remedy = "Use data from the environment, arguments and wrappers that the policy is trained with."
     parts = codec.spaces.parts
-    if log.action_space is not None and {field.part for field in action_tree(log.action_space).fields()} != set(parts):
+    declared = parts if log.action_space is None else [field.part for field in action_tree(log.action_space).fields()]
+    if set(declared) != set(parts) and not (codec.points_to and isinstance(log.action_space, spaces.Discrete)):
         raise DataError(
             f"The dataset's actions ({log.action_space}) are not the policy's "
             f"({'; '.join(map(describe_part, parts))}). {remedy}"
@@ -59,7 +61,7 @@ def check_spaces(log: Log, codec: Codec, fields: list[ObsField]) -> None:
         leaf, end = field.leaf, ends.get(tuple(map(str, field.path)))
         values = categories(end) if isinstance(end, spaces.Discrete | spaces.MultiDiscrete) else {}
         found = getattr(end, "shape", None), values.get("sizes", ()), values.get("starts", ())
-        if found != (leaf.shape, leaf.sizes, leaf.starts):
+        if end is None or not (field.form or leaf.role == "presence" or found == (leaf.shape, leaf.sizes, leaf.starts)):
             wanted = f"has {' x '.join(map(str, leaf.sizes))} values" if leaf.sizes else f"has shape {leaf.shape}"
             raise DataError(
                 f"The dataset's observations ({log.observation_space}) are not the policy's, "

@@ -12,6 +12,7 @@ import numpy as np
 
 from canter.core.arrays import Array
 from canter.core.errors import CanterError, EnvError
+from canter.core.limits import COST
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 Step: TypeAlias = tuple[Any, float, bool, bool, dict[str, Any]]  # obs, reward, terminated, truncated, info
@@ -35,6 +36,14 @@ def checked_reset(env: Any, seed: Any, where: str, **options: Any) -> tuple[Any,
     return result if isinstance(result[1], dict | list) else (result[0], as_info(result[1]))
 
 
+def five_values(result: Any) -> Any:
+    """What `step` returned. Safety-Gymnasium's has a cost as its third value, which goes into the info."""
+    if len(result) != 6:
+        return result
+    obs, reward, cost, terminated, truncated, info = result
+    return obs, reward, terminated, truncated, {**as_info(info), COST: cost}
+
+
 def explain_step(error: Exception, where: str) -> None:
     """Call while handling what `step`, or the unpacking of its result, raised; then raise that again."""
     # The text is the only sign when it was one of Gymnasium's wrappers that did the unpacking.
@@ -43,6 +52,11 @@ def explain_step(error: Exception, where: str) -> None:
             f"{where}: step() returned four values, as in the old Gym API. Return "
             "(obs, reward, terminated, truncated, info): terminated when the task ends, truncated when time runs out."
         ) from None
+    if isinstance(error, ValueError) and "too many values to unpack (expected 5" in str(error):
+        raise EnvError(
+            f"{where}: step() returned more than five values, which a wrapper such as TimeLimit cannot take. If the "
+            f"third of six is a cost, give the environment without wrappers, or return the cost as info[{COST!r}]."
+        ) from error
     _add_note(error, f"{where}: raised by step().")
 
 
@@ -93,7 +107,9 @@ def as_reward(reward: Any) -> float:
     if type(reward) not in _NUMBERS:
         array = as_numbers(reward, "the reward")
         if array.size != 1:
-            raise EnvError(f"the reward has shape {array.shape}. Return one number, such as the sum of its parts.")
+            raise EnvError(
+                f"the reward has shape {array.shape}. Return one number, or give reward_weights a weight for each part."
+            )
         reward = array.item()
     if not math.isfinite(reward):
         shown = "NaN" if math.isnan(reward) else reward

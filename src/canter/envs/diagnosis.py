@@ -4,7 +4,6 @@ import math
 import time
 import traceback
 import warnings
-from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 
 from canter.core.arrays import Array
 from canter.core.errors import CanterError, CanterWarning
-from canter.core.spaces import Spaces
+from canter.core.spaces import Spaces, sets_of
 from canter.envs.contract import SecondCopyError
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
@@ -21,16 +20,11 @@ from canter.envs.random_actions import random_parts
 from canter.envs.stepping.envs import Envs, open_envs
 from canter.envs.stepping.stepper import in_group
 from canter.envs.stepping.time_step import TimeStep
+from canter.envs.watches import SetWatch, StackWatch
 
 _SLOW_STEPS_PER_SECOND = 2_000  # Below this a step costs several times more than a message to a worker.
 
-_ADVICE = (
-    "Return single frames and set frame_stack={count} (--frame-stack {count}): the agent sees the same, "
-    "and experience takes 1/{count} of the memory."
-)
 _TRIED_COPIES = 11  # Hardly the size of any other axis.
-_MOST_CHANNELS = 16
-_SHIFTS_TO_BE_SURE = 3
 
 
 @dataclass
@@ -78,6 +72,7 @@ class Diagnosis:
     steps: int = 0
     steps_per_second: float | None = None
     returns: list[float] = field(default_factory=list)  # Of a random policy's finished episodes.
+    totals: dict[str, list[float]] = field(default_factory=dict)  # Of each cost and each part of the reward, in those.
     lengths: list[int] = field(default_factory=list)
     terminations: int = 0  # The other finished episodes were truncated.
 
@@ -175,15 +170,16 @@ def _play_at_random(envs: Envs, diagnosis: Diagnosis, seconds: float, episodes: 
     legal, stepping_seconds = Scale(), 0.0
     deadline = time.perf_counter() + seconds
     envs.reset()
-    stacks = StackWatch(groups[0][1].obs)
+    stacks, sets = StackWatch(groups[0][1].obs), SetWatch(envs.codec.spaces.leaves, groups[0][1].obs)
+    totals = {name: np.zeros(envs.count) for name in time_step.channels}
     midway = False  # Stopping in the middle of an episode leaves something to replay.
     while not diagnosis.steps or (
         time.perf_counter() < deadline and not (len(diagnosis.returns) >= episodes and midway)
     ):
         parts: dict[str, Array] = {}
         for number, ((prefix, spaces), own) in enumerate(groups):
-            _add_scales(own, prefix, diagnosis, legal)
-            masks = [None] * len(own.first) if own.mask is None else list(own.mask)
+            _add_scales(own, spaces, prefix, diagnosis, legal)
+            masks = [own.legal(envs.groups[number].codec, row) for row in range(len(own.first))]
             drawn = [random_parts(spaces, generator, mask) for mask in masks]
             stacked = {part.name: np.concatenate([one[part.name] for one in drawn]) for part in spaces.parts}
             parts |= in_group(stacked, number) if diagnosis.groups else stacked
@@ -194,12 +190,17 @@ def _play_at_random(envs: Envs, diagnosis: Diagnosis, seconds: float, episodes: 
         stepping_seconds += time.perf_counter() - began
         if not time_step.first[0]:
             stacks.after_step()
+            sets.after_step()
         for _, own in groups:  # Each agent's reward, since a team's sum is 0 in a zero-sum game.
             if not own.first.all():
                 diagnosis.reward = diagnosis.reward or Scale()
                 diagnosis.reward.add(own.reward[~own.first])
         returns += time_step.reward
         lengths += ~time_step.first
+        for name, total in totals.items():
+            total += time_step.channels[name]
+            diagnosis.totals.setdefault(name, []).extend(total[envs.ended].tolist())
+            total[envs.ended] = 0
         for index in envs.ended:
             diagnosis.returns.append(float(returns[index]))
             diagnosis.lengths.append(int(lengths[index]))
@@ -211,15 +212,20 @@ def _play_at_random(envs: Envs, diagnosis: Diagnosis, seconds: float, episodes: 
         midway = 2 * lengths.max() + 1 >= min(diagnosis.lengths, default=0)
         diagnosis.steps += envs.taken
         diagnosis.steps_per_second = diagnosis.steps / stepping_seconds
-    diagnosis.warnings += stacks.notices()
+    diagnosis.warnings += stacks.notices() + sets.notices()
 
 
-def _add_scales(time_step: TimeStep, prefix: str, diagnosis: Diagnosis, legal: Scale) -> None:
+def _add_scales(time_step: TimeStep, spaces: Spaces, prefix: str, diagnosis: Diagnosis, legal: Scale) -> None:
     rows = np.arange(len(time_step.first)) if time_step.asked is None else np.flatnonzero(time_step.asked)
     if not len(rows):
         return
-    for name, values in time_step.obs.items():
-        diagnosis.scales.setdefault(prefix + name, Scale()).add(values[rows])
+    seen, sets = {name: values[rows] for name, values in time_step.obs.items()}, sets_of(spaces.leaves)
+    for leaf in spaces.leaves:
+        values = seen[leaf.name]
+        if leaf.present or (leaf.of_set and leaf.role == "value"):
+            values = values[seen[leaf.present] != 0 if leaf.present else sets[leaf.of_set].presence(seen)]
+        if values.size and not leaf.links and leaf.role != "text":
+            diagnosis.scales.setdefault(prefix + leaf.name, Scale()).add(values)
     if time_step.mask is not None:
         legal.add(time_step.mask[rows])
         diagnosis.legal_share = legal.mean
@@ -257,46 +263,3 @@ def _advice(diagnosis: Diagnosis) -> list[str]:
             "Step several copies at once with num_envs and env_workers."
         )
     return advice
-
-
-class StackWatch:
-    """Looks at the steps of one stream for a picture whose channels move along by one frame whenever it changes."""
-
-    def __init__(self, obs: Mapping[str, Array]) -> None:
-        self._pictures = {name: leaf[0] for name, leaf in obs.items() if leaf.ndim > 3}
-        self._before: dict[str, Array] = {}
-        self._counts: dict[str, list[int]] = {name: [] for name in self._pictures}
-
-    def before_step(self) -> None:
-        self._before = {name: picture.copy() for name, picture in self._pictures.items()}
-
-    def after_step(self) -> None:
-        for name, now in self._pictures.items():
-            if not np.array_equal(self._before[name], now):
-                self._counts[name].append(_frames_in(self._before[name], now))
-
-    def notices(self) -> list[str]:
-        return [
-            f"Observation {name!r} is a stack of the latest {count} frames. {_ADVICE.format(count=count)}"
-            for name, counts in self._counts.items()
-            if len(counts) >= _SHIFTS_TO_BE_SURE and (count := min(counts)) > 1
-        ]
-
-
-def _frames_in(before: Array, now: Array) -> int:
-    """How many frames, grey or in colour, `now` holds if it is `before` with a new one pushed in. Otherwise 1."""
-    for old, new in ((before, now), (before.T, now.T)):
-        for size in (1, 3) if len(new) <= _MOST_CHANNELS and len(new) < max(new.shape) else ():
-            kept = [(old[size:], new[:-size]), (old[:-size], new[size:])]
-            if len(new) > size and not len(new) % size and any(np.array_equal(a, b) for a, b in kept):
-                return len(new) // size
-    return 1
-
-
-def stacking_advice(shapes: Iterable[tuple[int, ...]]) -> str:
-    """A sentence, with a leading space, if an observation has the shape of a stack of pictures; else empty."""
-    for shape in shapes:
-        count = shape[0] if len(shape) == 4 else min(shape[0], shape[-1]) if len(shape) == 3 else 1
-        if count not in (1, 3) or (count == 3 and len(shape) == 4):
-            return f" If the environment stacks {count} frames, each is stored as often. {_ADVICE.format(count=count)}"
-    return ""

@@ -16,7 +16,7 @@ from canter.core.errors import EnvError, RunError, SettingError
 from canter.core.settings import Code
 from canter.envs.codec.actions import ActionField, ActionNode
 from canter.envs.codec.codec import Codec
-from canter.envs.contract import Step, as_flag, as_numbers, as_reward
+from canter.envs.contract import Step, as_flag, as_numbers, as_reward, five_values
 from canter.envs.factory import AnyEnv
 from canter.envs.options import EnvOptions
 from canter.envs.wrappers import layers
@@ -129,7 +129,7 @@ class _LateRewardWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Step:
         row = dict(_parts(self._codec.action, action))
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward, terminated, truncated, info = five_values(self.env.step(action))
         for key in self._info_keys:
             if key not in info:
                 raise EnvError(f"info[{key!r}] is missing. For late_reward, an evaluation needs each of info_keys too.")

@@ -1,35 +1,29 @@
 """Playing whole episodes with any callable as the policy."""
 
-import functools
-import operator
-import zlib
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, cast
 
-import numpy as np
-from gymnasium import Space, spaces
 from gymnasium.vector import VectorEnv
 
 from canter.core.arrays import copy_of
 from canter.core.errors import EnvError, SettingError, warn
 from canter.core.seeds import GlobalGenerators, derive_seed
-from canter.envs.codec.masks import find_mask, mask_method, missing_mask, unexpected_mask
-from canter.envs.codec.observations import as_finite_float32, select_leaves
-from canter.envs.codec.spaces import name_paths, walk
+from canter.envs.channels import Channels
+from canter.envs.codec.leaves import leaf_names
+from canter.envs.codec.masks import mask_method
 from canter.envs.contract import (
     Env,
     as_flag,
     as_info,
-    as_numbers,
-    as_reward,
     beside_others,
     checked_reset,
     explain_step,
+    five_values,
     located,
 )
-from canter.envs.factory import AnyEnv, parameters, spaces_of
+from canter.envs.factory import AnyEnv, spaces_of
 from canter.envs.options import EnvOptions
 from canter.envs.random_actions import RandomPolicy
 from canter.envs.stepping.generators import OwnGenerators
@@ -37,6 +31,8 @@ from canter.envs.stepping.time_step import logged_numbers
 from canter.envs.stepping.vector import FirstSlot
 from canter.envs.teams.groups import options_for
 from canter.envs.teams.team import AgentId, AgentSteps, Team
+from canter.evaluation.seat import Seat
+from canter.evaluation.totals import Totals
 
 MAX_EPISODE_STEPS = 100_000
 
@@ -52,6 +48,7 @@ class PlayedEpisode:
     capped: bool  # It was stopped before it had ended.
     agent_returns: tuple[tuple[AgentId, float], ...] = ()
     info: tuple[tuple[str, float], ...] = ()  # What its last step has of `log_info`.
+    totals: tuple[tuple[str, float], ...] = ()  # As `Totals` has them.
 
 
 Played: TypeAlias = tuple[PlayedEpisode, int]
@@ -100,8 +97,9 @@ def play(
     """Episode k is seeded from (seed, k), so all policies meet the same ones. Of a vector, slot 0 plays.
 
     A team takes a policy for each of its agents. Warns if an episode is capped at `max_steps`, or if all are
-    identical. Of `options`, `masks`, `drop_keys` and `log_info` apply. No more than `total_steps` are taken: an episode
-    that they cut short is left out, unless it is the first. `give_way` is called often, and may raise.
+    identical. Of `options`, `masks`, `drop_keys`, `log_info` and the channels apply. No more than `total_steps` are
+    taken: an episode that they cut short is left out, unless it is the first. `give_way` is called often, and may
+    raise.
     """
     limit = MAX_EPISODE_STEPS if max_steps is None else max_steps
     if episodes < 1 or limit < 1:
@@ -110,7 +108,9 @@ def play(
     player = (
         _TeamPlayer(env, policy, options, on_step, give_way)
         if isinstance(env, Team)
-        else Player(FirstSlot(env) if isinstance(env, VectorEnv) else env, policy, options, on_step, give_way)
+        else Player(
+            FirstSlot(env, options.mask_name) if isinstance(env, VectorEnv) else env, policy, options, on_step, give_way
+        )
     )
     played: list[Played] = []
     left, shortest = total_steps or episodes * limit, 1
@@ -163,17 +163,19 @@ class Player:
         self._policy, self._give_way = policy, give_way
         self._env, self._on_step, self._generators = env, on_step, OwnGenerators(env)
         self._step = self._generators.around(env.step)
-        self._seat, self._log_info = Seat(policy, env.observation_space, options), options.log_info
+        self._seat, self._log_info = Seat(policy, *spaces_of(env), options), options.log_info
+        self._totals = Totals(options)
 
     def reset(self, number: int, seed: int) -> Any:
         with self._generators.seeded(seed := _episode_seed(seed, number)):
             return checked_reset(self._env, seed, f"Evaluation episode {number}, at step 0")
 
     def play(self, number: int, start: Any, limit: int) -> Played:
+        self._totals.clear()
         if self._on_step is None and hasattr(type(self._env), "stepper_for"):
             from canter.evaluation.tensor_episodes import TensorEpisodes  # It needs PyTorch.
 
-            if episodes := TensorEpisodes.of(env := cast(Any, self._env), self._policy):
+            if episodes := TensorEpisodes.of(env := cast(Any, self._env), self._policy, self._totals):
                 with located(f"Evaluation episode {number}", "step"), self._generators:
                     return_, length, checksum = episodes.play(limit, self._give_way)
                 streams = env.stepper.streams
@@ -184,12 +186,12 @@ class Player:
     def _episode(self, return_: float, length: int, last_info: Mapping[str, Any], capped: bool) -> PlayedEpisode:
         logged = logged_numbers(last_info, self._log_info)
         success = logged.pop("is_success", None)
-        return PlayedEpisode(return_, length, success, capped, info=tuple(logged.items()))
+        return PlayedEpisode(return_, length, success, capped, (), tuple(logged.items()), self._totals.items())
 
     def _play_step_by_step(self, number: int, start: Any, limit: int) -> Played:
         env, seat, (obs, info) = self._env, self._seat, start
         where = f"Evaluation episode {number}, at step"
-        method = mask_method(env, info)
+        method = mask_method(env, info, seat.mask_name)
         seat.reset()
         try:
             checksum = seat.check(obs, 0)
@@ -199,15 +201,15 @@ class Player:
         return_ = 0.0
         for step in range(1, limit + 1):
             self._give_way()
-            action = seat.act(obs, info, method)
+            action = seat.act(obs, info, method, where, step - 1)
             try:
-                obs, reward, terminated, truncated, info = self._step(copy_of(action))  # It may change it.
+                obs, reward, terminated, truncated, info = five_values(self._step(copy_of(action)))  # It may change.
             except Exception as error:
                 explain_step(error, f"{where} {step}")
                 raise
             try:
                 checksum = seat.check(obs, checksum)
-                reward, info = as_reward(reward), as_info(info)
+                reward = self._totals.add_step(reward, info := as_info(info))
                 terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
             except EnvError as fault:
                 raise EnvError(f"{where} {step}: {fault}") from None
@@ -232,11 +234,11 @@ class _TeamPlayer:
     ) -> None:
         self._give_way = give_way
         self._team, self._on_step, self._generators = team, on_step, OwnGenerators(team)
-        self._log_info = options.log_info
-        observed = {agent: team.spaces(agent)[0] for agent in team.agents}
+        self._log_info, self._totals = options.log_info, Totals(options)
+        team.channels = Channels(weights=options.reward_weights)
         self._seats = {
-            agent: Seat(policies[agent], space, options_for(options, name_paths(space, "obs").values()))
-            for agent, space in observed.items()
+            agent: Seat(policies[agent], *spaces, options_for(options, leaf_names(spaces[0])))
+            for agent, spaces in ((agent, team.spaces(agent)) for agent in team.agents)
         }
 
     def reset(self, number: int, seed: int) -> Any:
@@ -248,15 +250,30 @@ class _TeamPlayer:
         where = f"Evaluation episode {number}, at step"
         for seat in seats.values():
             seat.reset()
+        self._totals.clear()
+        between_lives = set()
         checksum, returns = self._check(reports, 0, f"{where} 0"), dict.fromkeys(team.agents, 0.0)
         for step in range(1, limit + 1):
             self._give_way()
-            actions = {agent: seats[agent].act(each.obs, each.info) for agent, each in reports.items() if each.asked}
+            actions = {
+                agent: seats[agent].act(each.obs, each.info, None, where, step - 1)
+                for agent, each in reports.items()
+                if each.asked
+            }
             with self._generators:
                 reports = team.step(copy_of(actions), f"{where} {step}")
             checksum = self._check(reports, checksum, f"{where} {step}")
-            for agent, (obs, reward, terminated, truncated, _, info) in reports.items():
+            for agent, (obs, reward, terminated, truncated, _, info, parts) in reports.items():
                 returns[agent] += reward
+                try:
+                    self._totals.add(parts, info if agent in actions else {})
+                except EnvError as fault:
+                    raise EnvError(f"{where} {step}: for agent {agent!r}, {fault}") from None
+                if terminated or truncated:
+                    between_lives.add(agent)
+                elif agent in between_lives:
+                    between_lives.remove(agent)
+                    seats[agent].reset()
                 if self._on_step:
                     action = actions.get(agent)
                     self._on_step(PlayedStep(number, step, action, obs, reward, terminated, truncated, info, agent))
@@ -265,8 +282,8 @@ class _TeamPlayer:
         with located(f"{where} {step}", "step"):
             logged = dict(team.outcome(self._log_info).logged)
         success, shares = logged.pop("is_success", None), tuple(returns.items())
-        episode = PlayedEpisode(sum(returns.values()), step, success, not team.over, shares, tuple(logged.items()))
-        return episode, checksum
+        of_info = tuple(logged.items()), self._totals.items()
+        return PlayedEpisode(sum(returns.values()), step, success, not team.over, shares, *of_info), checksum
 
     def _check(self, reports: AgentSteps, checksum: int, where: str) -> int:
         for agent, report in reports.items():
@@ -274,51 +291,4 @@ class _TeamPlayer:
                 checksum = checksum if report.obs is None else self._seats[agent].check(report.obs, checksum)
             except EnvError as fault:
                 raise EnvError(f"{where}: for agent {agent!r}, {fault}") from None
-        return checksum
-
-
-class Seat:
-    """Resets the policy if it has a `reset`, and gives it masks if it has a `mask` parameter."""
-
-    def __init__(self, policy: Callable[..., Any], observation_space: Space[Any], options: EnvOptions) -> None:
-        self._policy = policy
-        self._takes_masks = (
-            options.masks and "mask" in parameters(policy) and not getattr(policy, "ignores_masks", False)
-        )
-        if codec := getattr(policy, "codec", None):  # One of Canter's, which may have no choice to mask.
-            self._takes_masks &= bool(codec.spaces.choices)
-        self._has_masks: bool | None = None  # Until it has seen an observation.
-        # The policy may be one that reads text or graphs, so no codec is made: only the arrays are looked at.
-        names = name_paths(observation_space, "obs")
-        dropped = select_leaves("drop_keys", options.drop_keys, names.values())
-        self._arrays = [
-            (path, f"observation {names[path]!r}" if path else "the observation")
-            for path, end in walk(observation_space)
-            if isinstance(end, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
-            and names[path] not in dropped
-        ]
-
-    def reset(self) -> None:
-        if hasattr(self._policy, "reset"):
-            self._policy.reset()
-
-    def act(self, obs: Any, info: Mapping[str, Any], mask_method: Callable[[], Any] | None = None) -> Any:
-        mask = find_mask(obs, info, mask_method) if self._takes_masks else None
-        if self._has_masks is None:
-            self._has_masks = mask is not None
-        if self._has_masks != (mask is not None):
-            fault = missing_mask() if self._has_masks else unexpected_mask()
-            raise EnvError(f"In an evaluation, {fault}")
-        return self._policy(obs) if mask is None else self._policy(obs, mask=mask)
-
-    def check(self, obs: Any, checksum: int) -> int:
-        """Refuses an observation that no policy could act on, and adds it to the checksum."""
-        for path, label in self._arrays:
-            try:
-                array = as_numbers(functools.reduce(operator.getitem, path, obs), label)
-            except (LookupError, TypeError):
-                raise EnvError(f"{label} is missing. Return every key of the observation space, every time.") from None
-            if array.dtype.kind == "f" and 0 in np.isfinite(array).tobytes():
-                as_finite_float32(array, label)  # Raises, and says where.
-            checksum = zlib.crc32(array.tobytes(), checksum)
         return checksum

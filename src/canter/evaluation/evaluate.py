@@ -1,7 +1,7 @@
 """Scores a policy on whole episodes, and lists their steps as a table."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +11,16 @@ from torch import Tensor
 from canter.analysis.intervals import mean_interval
 from canter.core.arrays import Array
 from canter.core.errors import SettingError
+from canter.core.limits import PART, CostLimit, column_of, excess
 from canter.core.schedule import parse_whole
+from canter.core.settings import settings_of
 from canter.envs.factory import AnyEnv, EnvFactory, opened
 from canter.envs.options import EnvOptions
 from canter.envs.teams.team import AgentId
 from canter.evaluation.episodes import MAX_EPISODE_STEPS, PlayedEpisode, PlayedStep, Players, play
-from canter.evaluation.seating import check_against_training, check_late_reward, seat
+from canter.evaluation.seating import check_against_training, check_late_reward, options_of, seat
 from canter.policies.steps import counting_afresh
+from canter.runs.settings import RunSettings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,9 +39,20 @@ class Evaluation:
     agent_returns: dict[AgentId, Array] = field(default_factory=dict)  # With several agents: each one's share.
     table: "pd.DataFrame | None" = field(default=None, repr=False)  # If asked for: a row for each step and agent.
     info: dict[str, float] = field(default_factory=dict)  # During a run: the mean of each number in `log_info`.
+    # Each episode's sum of a cost, of a reward's part ("reward/0"), or of a number in `log_info`.
+    totals: dict[str, Array] = field(default_factory=dict)
+    limits: dict[str, float] = field(default_factory=dict)  # On the mean totals of those that are costs.
+    sampled: "Evaluation | None" = field(default=None, repr=False)  # During a run with limits: with actions drawn.
 
     @classmethod
-    def of(cls, episodes: Sequence[PlayedEpisode], table: "pd.DataFrame | None" = None) -> "Evaluation":
+    def of(
+        cls,
+        episodes: Sequence[PlayedEpisode],
+        table: "pd.DataFrame | None" = None,
+        limits: Mapping[str, float] | None = None,
+    ) -> "Evaluation":
+        sums = [dict(episode.totals) for episode in episodes]
+        totals = {name: np.array([each.get(name, 0.0) for each in sums]) for own in sums for name in own}
         successes = [episode.success for episode in episodes if episode.success is not None]
         shares = [dict(episode.agent_returns) for episode in episodes]
         infos = [dict(episode.info) for episode in episodes]
@@ -51,6 +65,8 @@ class Evaluation:
             agent_returns={agent: np.array([each[agent] for each in shares]) for agent in shares[0]},
             table=table,
             info={key: float(np.mean([info[key] for info in infos if key in info])) for key in keys},
+            totals=totals,
+            limits={name: limit for name, limit in (limits or {}).items() if name in totals},
         )
 
     @property
@@ -63,11 +79,26 @@ class Evaluation:
         """The 95% t-interval of the mean."""
         return mean_interval(self.returns)
 
+    @property
+    def costs(self) -> dict[str, float]:
+        """The mean total of each cost that has a limit."""
+        return {name: float(self.totals[name].mean()) for name in self.limits}
+
+    @property
+    def excess(self) -> float:
+        """0 if those are within their limits. Otherwise by what share of them they are over, summed."""
+        return excess(self.costs, self.limits)
+
     def measures(self) -> dict[str, float]:
         """Its means, under the names that metrics.csv has for those of training."""
         means = {"return": self.mean, "length": float(self.lengths.mean())}
         means |= {f"return/{agent}": float(returns.mean()) for agent, returns in self.agent_returns.items()}
         means |= {} if self.success_rate is None else {"success_rate": self.success_rate}
+        parts = {name: float(each.mean()) for name, each in self.totals.items() if name.startswith(PART)}
+        means |= {column_of(name): mean for name, mean in (self.costs | parts).items()}
+        if self.sampled:
+            drawn = {"return": self.sampled.mean} | {column_of(name): x for name, x in self.sampled.costs.items()}
+            means |= {f"sampled_{name}": mean for name, mean in drawn.items()}
         return means | {f"info/{key}": mean for key, mean in self.info.items()}
 
     def rows_by_agent(self) -> list[tuple[str, str]]:
@@ -75,16 +106,32 @@ class Evaluation:
         rows = [(f"  {agent}", show_return(returns.mean())) for agent, returns in self.agent_returns.items()]
         return rows if len(rows) <= _MOST_AGENTS_SHOWN else []
 
-    def __str__(self) -> str:
+    def rows_by_total(self) -> list[tuple[str, str]]:
+        """For a summary: each cost beside its limit, and the mean of every other total."""
+        rows = {name: show_return(totals.mean()) for name, totals in self.totals.items()}
+        for name, cost in self.costs.items():
+            rows[name] = show_cost(cost, self.limits[name])
+            rows[name] += f", {show_cost(self.sampled.costs[name], self.limits[name])} sampled" if self.sampled else ""
+        return list(rows.items())
+
+    def describe_return(self) -> str:
         count = len(self.returns)
         spread = "95% interval {} to {}; ".format(*map(show_return, self.interval)) if count > 1 else ""
         success = "" if self.success_rate is None else f"; {self.success_rate:.0%} successes"
         capped = f"; {self.capped} capped" if self.capped else ""
         return f"{show_return(self.mean)} ({spread}{count} episode{'s' * (count > 1)}{success}{capped})"
 
+    def __str__(self) -> str:
+        costs = (f"{name} {text}" for name, text in self.rows_by_total() if name in self.limits)
+        return "; ".join([self.describe_return(), *costs])
+
 
 def show_return(value: float) -> str:
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
+def show_cost(cost: float, limit: float) -> str:
+    return f"{show_return(cost)} ({'over' if cost > limit else 'within'} its limit of {limit:,g})"
 
 
 def evaluate(
@@ -97,6 +144,9 @@ def evaluate(
     wrappers: Iterable[Any] | None = None,
     max_steps: int = MAX_EPISODE_STEPS,
     table: bool = False,
+    cost_limit: CostLimit = None,
+    reward_weights: Sequence[float] | None = None,
+    log_info: Sequence[str] | None = None,
 ) -> Evaluation:
     """Plays `episodes` episodes, which are the same for every policy that is given the same `seed`.
 
@@ -106,18 +156,32 @@ def evaluate(
     With `table`, the result's `table` has a row for each step and agent.
     A policy that was trained with wrappers or a late reward needs them again,
     in `wrappers` or around `env`, unless `wrappers=[]`.
+    `cost_limit`, `reward_weights` and `log_info` say what `totals` has. By default they are those of the policy's run.
     """
+    given = {"cost_limit": cost_limit, "reward_weights": reward_weights, "log_info": log_info}
+    known = settings_of(RunSettings)
+    options = replace(options_of(policy), **{name: known[name].read(x) for name, x in given.items() if x is not None})
     source = EnvFactory(env, env_kwargs, wrappers or ())
     with opened(source, seed=whole_number("seed", seed)) as made:
         check_against_training(policy, source, made, env_kwargs=env_kwargs, wrappers=wrappers)
         if wrappers is None:
             check_late_reward(policy, made)
-        return evaluate_on(policy, made, episodes=episodes, seed=seed, max_steps=max_steps, table=table)
+        return evaluate_on(
+            policy, made, episodes=episodes, seed=seed, max_steps=max_steps, table=table, options=options
+        )
 
 
 def evaluate_on(
-    policy: Players, env: AnyEnv, *, episodes: int, seed: int, max_steps: int, table: bool = False
+    policy: Players,
+    env: AnyEnv,
+    *,
+    episodes: int,
+    seed: int,
+    max_steps: int,
+    table: bool = False,
+    options: EnvOptions | None = None,
 ) -> Evaluation:
+    options = options or options_of(policy)
     given = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
     episodes, seed, max_steps = map(whole_number, given, given.values())
     players, unseen = seat(policy, env, seed)
@@ -131,9 +195,9 @@ def evaluate_on(
             max_steps=max_steps,
             stop_when_capped=max_steps == MAX_EPISODE_STEPS,  # An episode that long will hardly be the only one.
             on_step=steps.add if steps else None,
-            options=EnvOptions(drop_keys=unseen),
+            options=replace(options, drop_keys=unseen or options.drop_keys),
         )
-    return Evaluation.of(played, steps.frame() if steps else None)
+    return Evaluation.of(played, steps.frame() if steps else None, options.limits)
 
 
 def whole_number(name: str, given: Any) -> int:

@@ -11,9 +11,10 @@ from torch import nn
 from canter.core.code import unqualified
 from canter.core.errors import EnvError, SettingError, suggestion, warn
 from canter.core.seeds import derive_seed
-from canter.envs.codec.spaces import name_paths
+from canter.envs.codec.leaves import leaf_names
 from canter.envs.factory import AnyEnv, EnvFactory, parameters, spaces_of
 from canter.envs.late_reward import pays_late_reward
+from canter.envs.options import EnvOptions
 from canter.envs.teams.team import AgentId, Team, name_some
 from canter.envs.wrappers import could_stand_in, missing_layers
 from canter.evaluation.episodes import Players, random_policy
@@ -92,6 +93,13 @@ def check_late_reward(players: Players, env: AnyEnv) -> None:
             )
 
 
+def options_of(players: Players) -> EnvOptions:
+    """How the run of one of these policies read costs, rewards and masks. A rule reads them as they come."""
+    origin = next(iter(_origins(players)), PolicyOrigin())
+    scored: dict[str, Any] = {"reward_weights": origin.reward_weights, "log_info": origin.log_info}
+    return EnvOptions(masks=origin.masks or True, cost_limit=dict(origin.limits), **scored)
+
+
 def _origins(players: Players) -> list[PolicyOrigin]:
     policies = players.values() if isinstance(players, Mapping) else [players]
     return list(dict.fromkeys(policy.origin for policy in policies if isinstance(policy, Policy)))
@@ -102,11 +110,13 @@ def seat(players: Players, env: AnyEnv, seed: int) -> tuple[Players, tuple[str, 
     if not isinstance(env, Team):
         if isinstance(players, Mapping):
             raise SettingError("Policies by agent are for a PettingZoo environment. Give this one a single policy.")
-        return (policy := as_policy(players)), tuple(_prepare(policy, *spaces_of(env), seed))
+        policy = with_room(as_policy(players), *spaces_of(env))
+        return policy, tuple(_prepare(policy, *spaces_of(env), seed))
     seats, unseen = _by_agent(players, env, seed), set()
     for place, (agent, policy) in enumerate(seats.items()):
         # A copy has a memory and noise of its own, even if one policy was given for several seats.
-        seats[agent] = policy = copy.copy(policy) if isinstance(policy, Policy) else as_policy(policy)
+        policy = copy.copy(policy) if isinstance(policy, Policy) else as_policy(policy)
+        seats[agent] = policy = with_room(policy, *env.spaces(agent))
         try:
             unseen |= _prepare(policy, *env.spaces(agent), derive_seed(seed, "seat", place))
         except (EnvError, SettingError) as error:
@@ -136,6 +146,13 @@ def _by_agent(players: Players, team: Team, seed: int) -> dict[AgentId, Callable
     return seats
 
 
+def with_room(policy: Any, observation_space: Any, action_space: Any) -> Any:
+    """The policy, with room for as many entities as these spaces declare."""
+    if not (isinstance(policy, Policy) and policy.codec.capacities):
+        return policy
+    return policy.with_capacities(policy.codec.capacities_for(observation_space, action_space))
+
+
 def _prepare(policy: Any, observation_space: Any, action_space: Any, seed: int) -> set[str]:
     if not callable(policy):
         raise SettingError(f"{policy!r} is not a policy. Give a callable, such as canter.load(folder).")
@@ -143,4 +160,4 @@ def _prepare(policy: Any, observation_space: Any, action_space: Any, seed: int) 
         return set()
     policy.check_fit(action_space)
     policy.reset(seed=seed)
-    return set(name_paths(observation_space, "obs").values()) - {field.leaf.name for field in policy.observed}
+    return set(leaf_names(observation_space)) - {field.leaf.name for field in policy.observed}

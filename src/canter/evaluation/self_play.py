@@ -43,5 +43,6 @@ def over_seats(played: Mapping[AgentId, Evaluation]) -> Evaluation:
         success_rate=None,  # It counts the opponents' too.
         capped=max(each.capped for each in played.values()),
         agent_returns=own,
+        totals={name: np.mean([each.totals[name][:count] for each in played.values()], 0) for name in first.totals},
         info={key: float(np.mean([x.info[key] for x in played.values() if key in x.info])) for key in first.info},
     )

@@ -11,7 +11,9 @@ from canter.accel.cpu.sequence import CallSequence, can_capture, capturing
 from canter.core.capturing import holds
 from canter.core.marks import active_engine, tensor_only
 from canter.core.random import ProxyRandom, Random
+from canter.envs.channels import as_cost
 from canter.envs.tensors.env import OneCopy
+from canter.evaluation.totals import Totals
 from canter.policies.policy import Policy
 from canter.state.tracked import own_variables
 
@@ -19,12 +21,16 @@ _STEPS_AT_ONCE = 512
 
 
 class _Episode(nn.Module):
-    def __init__(self, env: OneCopy, policy: Policy) -> None:
+    def __init__(self, env: OneCopy, policy: Policy, keys: Sequence[str]) -> None:
+        """It sums these entries of `info`, and the parts of the reward."""
         super().__init__()
         self.streams, self.pilot, self._uses_masks = env.stepper.streams, policy.pilot, policy.masked
         self._dtypes = {field.leaf.name: getattr(torch, field.leaf.dtype) for field in policy.observed}
         self.memory, self.totals = self.pilot.initial_memory(1), torch.zeros(4, dtype=torch.float64)
         self.goes_on = torch.ones((), dtype=torch.bool)
+        summed = {key: each for key, each in self.streams.info.items() if key in keys and each.numel() == 1}
+        self._summed = summed | self.streams.channels
+        self.sums, self.least = ({name: torch.zeros(1, dtype=torch.float64) for name in self._summed} for _ in range(2))
 
     def begin(self, limit: int) -> None:
         streams = self.streams
@@ -32,7 +38,7 @@ class _Episode(nn.Module):
             streams.arrived.leaves[name].copy_(leaf)
         if streams.arrived.mask is not None and streams.current.mask is not None:
             streams.arrived.mask.copy_(streams.current.mask)
-        for each in self.memory.values():
+        for each in (*self.memory.values(), *self.sums.values(), *self.least.values()):
             each.zero_()
         self.totals.copy_(torch.tensor([0, 0, self._checksum().item(), limit], dtype=torch.float64))
 
@@ -52,6 +58,9 @@ class _Episode(nn.Module):
             for name, target in targets.items():
                 target.copy_(tensors[name])
         streams.advance(random)
+        for name, amount in self._summed.items():
+            self.sums[name] += amount.flatten()
+            self.least[name].copy_(torch.minimum(self.least[name], amount.flatten().double()))
         checksum = checksum + (length + 2) * self._checksum()
         self.goes_on.copy_(streams.is_sound & ~(streams.terminated | streams.truncated)[0] & (length + 1 < limit))
         self.totals.copy_(torch.stack([return_ + streams.reward[0], length + 1, checksum, limit]))
@@ -60,13 +69,14 @@ class _Episode(nn.Module):
 class TensorEpisodes:
     """Its episodes are those that are played step by step."""
 
-    def __init__(self, env: OneCopy, policy: Policy) -> None:
-        self._env, self._policy, self._episode = env, policy, _Episode(env, policy)
+    def __init__(self, env: OneCopy, policy: Policy, totals: Totals) -> None:
+        self._env, self._policy, self._episode = env, policy, _Episode(env, policy, totals.keys)
+        self._totals = totals
         self._goes_on = self._episode.goes_on.numpy()
         self._sequence: CallSequence | None = None
 
     @classmethod
-    def of(cls, env: OneCopy, policy: Any) -> "TensorEpisodes | None":
+    def of(cls, env: OneCopy, policy: Any, totals: Totals) -> "TensorEpisodes | None":
         """For an environment that has been reset. None if the two cannot be played in this way."""
         if type(policy) is not Policy or policy.sample or policy.fixed or not policy.may_compile:
             return None
@@ -75,8 +85,10 @@ class TensorEpisodes:
         with env.engine():
             if not (fits and policy.masked == env.stepper.env_info.codec.masked and can_capture()):
                 return None
-        if (known := env.played_by) is None or known._policy is not policy:  # Its program is kept for the next time.
-            known = env.played_by = cls(env, policy)
+        known = env.played_by  # Its program is kept for the next time.
+        if known is None or known._policy is not policy or known._totals.keys != totals.keys:
+            known = env.played_by = cls(env, policy, totals)
+        known._totals = totals
         return None if known._draws else known
 
     @functools.cached_property
@@ -117,4 +129,8 @@ class TensorEpisodes:
         return_, length, checksum, _ = episode.totals.tolist()
         if not stepper.streams.is_sound:
             raise stepper.fault(int(length))
-        return return_, int(length), hash(checksum)
+        sums, channels = {name: each.item() for name, each in episode.sums.items()}, self._totals.channels
+        for name in sums.keys() & channels.costs:
+            as_cost(episode.least[name].item(), name)
+        parts = [sums.pop(name) for name in stepper.streams.channels]
+        return self._totals.add_step(parts or return_, sums), int(length), hash(checksum)

@@ -12,8 +12,10 @@ from canter.core.arrays import Array, send, send_into
 from canter.core.marks import tensor_only
 from canter.core.nests import leaves_of, with_leaves
 from canter.core.records import Batch, History, Info, Lender, Obs
+from canter.core.spaces import EntitySet
 from canter.experience.storage import Mirror, Storage
 from canter.experience.windows import Goals, Window
+from canter.nets.pointers import legal_entities
 
 CHANNELS = "channels/"  # Starts the names of the columns that are folded as rewards are.
 _LONGEST_WINDOW = 256
@@ -21,22 +23,17 @@ _LONGEST_WINDOW = 256
 
 @dataclass
 class BatchSpec:
-    """How rows become a batch. All the batches of a run share one, so a new divisor reaches them all."""
+    """How rows become a batch. Its tensors are changed in place, and so reach all the batches of a run."""
 
     gamma: float
     frames: int = 1
     sequence_steps: int | None = None  # None for an agent without memory.
-    reward_divisor: float = 1.0
     clip_reward: bool = False
     device: str = "cpu"
     mirror: Mirror | None = None  # Where observations are gathered from. Their goals then cannot be changed.
-
-    def __post_init__(self) -> None:
-        self._divisor = np.array(self.reward_divisor, np.float32)
-        self.divisor = torch.from_numpy(self._divisor)
-
-    def divide_rewards_by(self, divisor: float) -> None:
-        self.reward_divisor = self._divisor[()] = divisor
+    pointed_set: EntitySet | None = None  # Only its entities are legal actions.
+    divisor: Tensor = dataclasses.field(default_factory=lambda: torch.ones(()))  # Of rewards.
+    prices: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # By cost: the reward that a unit of it takes.
 
     def clip_in_place(self, rewards: Array) -> Array:
         return np.sign(rewards, out=rewards) if self.clip_reward else rewards
@@ -109,7 +106,10 @@ class ObsBuffer(nn.Module):
         self._stacked = MirroredGather(storage, stacks, mirror) if mirror else Gather(storage, stacks, spec.device)
         self._single = Gather(storage, shape, spec.device)
         self.leaves, self.carry = self._stacked.group("obs/"), self._single.group("carry/")
-        self.mask = self._single.column("mask")[1] if "mask" in storage.columns else None
+        self.mask = self._given_mask = self._single.column("mask")[1] if "mask" in storage.columns else None
+        self._pointed_set = spec.pointed_set
+        if spec.pointed_set is not None:
+            self.mask = torch.zeros(*shape, spec.pointed_set.capacity, dtype=torch.bool, device=spec.device)
 
     def gather(self, rows: Tensor, goals: Goals | None = None) -> None:
         self._stacked.fill(self.ring.frames(rows, self.frames))
@@ -118,9 +118,11 @@ class ObsBuffer(nn.Module):
             shown = (rows >= goals.since).view(*rows.shape, *[1] * (stored.dim() - rows.dim()))
             stored.copy_(torch.where(shown, goals.values[:, None], stored))
         self._stacked.upload()
-        if self.carry or self.mask is not None:
+        if self.carry or self._given_mask is not None:
             self._single.fill(rows)
             self._single.upload()
+        if self._pointed_set is not None and self.mask is not None:
+            self.mask.copy_(legal_entities(self._pointed_set, self.leaves, self._given_mask))
 
     def record(self, position: Tensor | None = None, part: slice = slice(None)) -> Obs:
         return Obs(
@@ -148,7 +150,8 @@ class StepBuffer(nn.Module):
         self.weight, weight = columns.buffer(torch.float32)
         self.weight.fill_(1)
         self.extras, self._info = columns.group("extras/"), Info(columns.group("info/"))
-        self._channels = columns.group(CHANNELS)
+        self._channels, self._prices = columns.group(CHANNELS), spec.prices
+        self._info.update({name: self._channels[name] for name in spec.prices})
         self.added: dict[str, Tensor] = {}
         for name, example in added.items():
             self.added[name], self.extras[name] = columns.buffer(example.dtype, *example.shape[1:])
@@ -170,6 +173,8 @@ class StepBuffer(nn.Module):
             discount = self._gamma if self._elapsed is None else self._gamma ** self._elapsed.double()
         else:
             discount = self._fold(window)
+        for name, price in self._prices.items():
+            self._reward -= price * self.columns.filled[CHANNELS + name] / self._divisor
         self._discount.copy_(discount * ~self._terminated)
         self.columns.upload()
 

@@ -8,7 +8,7 @@ from canter.core.arrays import Array
 from canter.core.errors import SettingError
 from canter.core.memory import available_memory, format_bytes
 from canter.core.random import Random
-from canter.envs.diagnosis import stacking_advice
+from canter.envs.watches import stacking_advice
 from canter.experience.replay import Replay
 from canter.experience.rollout import Rollout
 from canter.experience.storage import Storage

@@ -24,7 +24,6 @@ class Mixture(Replay):
 
     def sample(self, batch_size: int) -> Batch:
         """The run's own samples come first. With memory, the share is of the sequences."""
-        self.data.spec.divide_rewards_by(self.spec.reward_divisor)
         steps = self.spec.sequence_steps or 1
         count = max(1, batch_size // steps)
         logged = round(self._share * count)
@@ -47,7 +46,6 @@ class Mixture(Replay):
 
     def sample_episodes(self, count: int) -> Batch:
         """Episodes differ in length, so all of one call come from one store."""
-        self.data.spec.divide_rewards_by(self.spec.reward_divisor)
         if self.generator.random() >= self._share:
             try:
                 return super().sample_episodes(count)

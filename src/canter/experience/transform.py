@@ -79,7 +79,8 @@ class Pipeline:
         self._transforms, self._finishers = transforms, overriding("batch")
         self.shapes_rewards = bool(self._shapers)
         self.revises = bool(self.relabellers or self._shapers)
-        self._spec, self._step_spec = spec, dataclasses.replace(spec, sequence_steps=None, reward_divisor=1.0)
+        self._spec = spec
+        self._step_spec = dataclasses.replace(spec, sequence_steps=None, divisor=torch.ones(()), prices={})
         self._buffers: dict[int, TransitionBuffer] = {}
 
     def over(self, storage: Storage, spec: BatchSpec) -> "Pipeline":

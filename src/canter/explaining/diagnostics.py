@@ -43,6 +43,7 @@ class Diagnostics:
     def __init__(self, agent: Agent, storage: Storage, learns_stored_rewards: bool, device: str) -> None:
         self._agent, self._storage, settings = agent, storage, agent.given_settings
         self._spec = BatchSpec(settings.gamma, settings.frame_stack, clip_reward=settings.clip_reward, device=device)
+        self._spec.pointed_set = agent.spaces.pointed_set
         obs_bytes = settings.frame_stack * storage.row_bytes
         self._window_count = int(np.clip(_MOST_BYTES // obs_bytes, 8, _WINDOWS))
         self.learns_stored_rewards = learns_stored_rewards

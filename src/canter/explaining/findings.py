@@ -12,11 +12,12 @@ from canter.agents.settings import AgentSettings
 from canter.analysis.intervals import mean_interval, welch_terms
 from canter.core.arrays import Array
 from canter.core.errors import warn
+from canter.core.limits import by_cost, column_of
 from canter.core.schedule import Schedule
 from canter.evaluation.evaluate import Evaluation, show_return
 from canter.evaluation.self_play import is_contest
 from canter.runs.config import Config
-from canter.runs.log_tables import Columns, agent_returns
+from canter.runs.log_tables import EXCESS, Columns, agent_returns
 from canter.runs.logs import Finding
 
 LEAST_EPISODES = 10
@@ -63,6 +64,10 @@ class Evidence:
     def is_self_play(self) -> bool:
         """Then the returns of training say nothing."""
         return self.against_random or is_contest(agent_returns(self.episodes))
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return by_cost(self.settings.get("cost_limit"))
 
     def uses(self, setting: str) -> bool:
         """Whether the algorithm has this setting, and the others leave it an effect."""
@@ -115,6 +120,7 @@ def filled(metrics: Columns, name: str) -> tuple[Array, Array]:
 _CLEAR = 3.0  # Standard errors. The episodes of a run are not independent, so two would be too few.
 _NEARLY_ALWAYS = 0.95
 _WILD_KL, _WILD_GAIN = 1.0, 10.0
+_LEEWAY = 0.05  # Of a limit.
 _AT_ONCE = 3  # Steps.
 
 
@@ -125,6 +131,7 @@ def find(run: Evidence) -> list[Finding]:
     collapsed, no_better = _collapsed(run), _no_better_than_random(run)
     is_failing = bool(collapsed or no_better)
     faults = [
+        *(_over_its_limit(run, name, limit) for name, limit in run.limits.items()),
         _never_rewarded(run),
         *(_diverging(run, each, is_failing) for each in run.learned),
         ends_early := _ends_early(run),
@@ -135,6 +142,43 @@ def find(run: Evidence) -> list[Finding]:
         _below_teacher(run),
     ]
     return list(filter(None, [*faults, None if collapsed or ends_early else _still_improving(run)]))
+
+
+def _over_its_limit(run: Evidence, name: str, limit: float) -> Finding | None:
+    column, final = column_of(name), run.final
+    if not len(run.episodes["step"]):
+        return Finding(
+            "limit never measured",
+            f"no episode ended in training, so {name} was never charged for",
+            "Give the environment a time limit, and set the limit for an episode of that length.",
+        )
+    steps, costs = run.episodes["step"], run.episodes[column]
+    late = costs[steps >= min(0.8 * run.step, steps[-1])]
+    if _is_clearly_over(late, limit):
+        prices = run.logged(f"price/{column}", 0.5)[1]
+        rising = f", while its price went from {prices[0]:.3g} to {prices[-1]:.3g}" if len(prices) else ""
+        return Finding(
+            "limit looks unreachable",
+            f"the last episodes of training have a {name} of {show_return(late.mean())}, and the limit is "
+            f"{limit:,g}{rising}",
+            f"The cheapest episode had {show_return(costs.min())}. Raise the limit, see that the agent's actions can "
+            "lower this cost, or give it more `steps`.",
+        )
+    if not (final and final.sampled and _is_clearly_over(final.totals[name], limit)):
+        return None
+    is_sampling_within = not _is_clearly_over(final.sampled.totals[name], limit)
+    return Finding(
+        "greedy over its limit" if is_sampling_within else "over its limit in evaluation",
+        f"the greedy policy has a {name} of {show_return(final.costs[name])}, and sampling has "
+        f"{show_return(final.sampled.costs[name])}, where the limit is {limit:,g}",
+        "Under a limit the best policy may be a random one: act with canter.load(folder, sample=True) (--sample). "
+        * is_sampling_within
+        + "canter.load(folder, best=True) gives the best greedy policy that kept the limit, if one did.",
+    )
+
+
+def _is_clearly_over(costs: Array, limit: float) -> bool:
+    return _beats(costs, np.full(len(costs), (1 + _LEEWAY) * limit), 0.9)
 
 
 def _never_rewarded(run: Evidence) -> Finding | None:
@@ -257,6 +301,8 @@ def _collapsed(run: Evidence) -> Finding | None:
     """It has lost much of what it had gained, by its evaluations or by its training."""
     evidence, final, random = "", run.final, run.random
     steps, scores = run.logged("eval_return")
+    if run.limits:  # What was earned over a limit had to be given up.
+        steps, scores = (each[run.logged(EXCESS)[1] == 0] for each in (steps, scores))
     if final and random and len(scores) and len(final.returns) > 1:
         error = max(final.returns.std(ddof=1), random.returns.std(ddof=1)) / math.sqrt(len(final.returns))
         gain, loss = scores.max() - random.mean, scores.max() - final.mean
@@ -266,7 +312,7 @@ def _collapsed(run: Evidence) -> Finding | None:
     parts = {end: part for end in np.arange(1, 19) / 20 if len(part := run.training(end - 0.05, end)) >= 5}
     is_alike = not run.is_held_out
     start = random.returns if random and is_alike else run.untrained()
-    if not evidence and parts and len(start) and len(last := run.trained()):
+    if not (evidence or run.limits) and parts and len(start) and len(last := run.trained()):
         end = max(parts, key=lambda end: parts[end].mean())
         best, now = parts[end], max(last.mean(), final.mean if final and is_alike else -math.inf)
         is_clear = min(_lead(best, last), _lead(best, start)) > _CLEAR + 1
@@ -310,7 +356,7 @@ def _below_teacher(run: Evidence) -> Finding | None:
     final, random, teacher = run.final, run.random, run.teacher
     if not (final and random and teacher and _falls_short(final.mean, teacher.mean, random.mean)):
         return None
-    if not _beats(teacher.returns, final.returns):
+    if teacher.excess or not _beats(teacher.returns, final.returns):
         return None
     return Finding(
         "below its teacher",
@@ -341,6 +387,8 @@ def _poor_on_held_out(run: Evidence) -> Finding | None:
 def _no_better_than_random(run: Evidence) -> Finding | None:
     """A few evaluated episodes may not show a gain that the many of training do."""
     final, random, trained, untrained = run.final, run.random, run.trained(), run.untrained()
+    if run.limits and (random is None or random.excess):  # Keeping a limit may well earn less than ignoring it.
+        return None
     has_gained = _lead(trained, untrained) > _CLEAR
     if final and random:
         is_alike = len(trained) and not run.is_held_out

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from canter.analysis.curves import Measure
+from canter.core.limits import PART, column_of
 from canter.evaluation.evaluate import Evaluation, show_return
 from canter.explaining.findings import Evidence, filled
 from canter.runs.logs import Finding
@@ -40,7 +41,8 @@ def measures_of(run: Evidence) -> list[Measure]:
     of_fit = _OFFLINE_PANELS if run.is_offline else {}
     panels = [Measure(label, filled(run.metrics, name)) for name, label in of_fit.items() if name in run.metrics]
     for name, label in _labels(run).items():
-        training = (run.episodes["step"], run.episodes[name]) if name == "length" else filled(run.metrics, name)
+        by_episode = name in run.episodes
+        training = (run.episodes["step"], run.episodes[name]) if by_episode else filled(run.metrics, name)
         evaluations, random = filled(run.metrics, f"eval_{name}"), _scores(run.random).get(name)
         if len(training[0]) or len(evaluations[0]):
             panels.append(
@@ -49,7 +51,9 @@ def measures_of(run: Evidence) -> list[Measure]:
                     training,
                     evaluations,
                     random,
-                    by_episode=name == "length",
+                    by_episode=by_episode,
+                    sampled=filled(run.metrics, f"eval_sampled_{name}"),
+                    limit=_limits(run).get(name),
                 )
             )
     return panels
@@ -62,9 +66,10 @@ def _returns(run: Evidence) -> list[tuple[str, str]]:
         return [("return", f"{last} of training)")] if last else []
     held_out = "held-out " * run.is_held_out
     return [
-        (f"{held_out}return", str(run.final) + ", against random opponents" * run.against_random),
+        (f"{held_out}return", run.final.describe_return() + ", against random opponents" * run.against_random),
         *run.final.rows_by_agent(),
-        ("random policy", str(run.random) + ", held out" * run.is_held_out),
+        ("random policy", run.random.describe_return() + ", held out" * run.is_held_out),
+        *([("sampled", run.final.sampled.describe_return())] if run.final.sampled else []),
         *([("in training", f"{last})")] if last and not run.against_random else []),
     ]
 
@@ -108,21 +113,31 @@ def _assessment(run: Evidence) -> list[tuple[str, str]]:
 def _measures(run: Evidence) -> list[tuple[str, str]]:
     sources = {
         "held out" if run.is_held_out else "in evaluation": _scores(run.final),
+        "sampled": _scores(run.final and run.final.sampled) if run.limits else {},
         "at random": _scores(run.random),
         "in training": _recent_means(run),
     }
     rows = []
     for name, label in _labels(run).items():
         show = "{:.0%}".format if name == "success_rate" else show_return
-        if cells := [f"{show(scores[name])} {where}" for where, scores in sources.items() if name in scores]:
-            rows.append((label, ", ".join(cells)))
+        limit, shown = (
+            _limits(run).get(name),
+            [where for where in sources if where != "sampled" or name in _limits(run)],
+        )
+        if cells := [f"{show(sources[where][name])} {where}" for where in shown if name in sources[where]]:
+            rows.append((label, ", ".join(cells) + ("" if limit is None else f"; the limit is {limit:,g}")))
     return rows
 
 
 def _labels(run: Evidence) -> dict[str, str]:
     """By the name of its column in the metrics."""
     logged = {f"info/{key}": key for key in run.settings["log_info"] if key != "is_success"}
-    return {"length": "length", "success_rate": "success rate"} | logged
+    costs, parts = {column_of(name): name for name in run.limits}, [x for x in run.episodes if x.startswith(PART)]
+    return costs | {"length": "length", "success_rate": "success rate"} | dict(zip(parts, parts, strict=True)) | logged
+
+
+def _limits(run: Evidence) -> dict[str, float]:
+    return {column_of(name): limit for name, limit in run.limits.items()}
 
 
 def _scores(evaluation: Evaluation | None) -> dict[str, float]:
@@ -130,7 +145,7 @@ def _scores(evaluation: Evaluation | None) -> dict[str, float]:
 
 
 def _recent_means(run: Evidence) -> dict[str, float]:
-    """Only lengths are kept by episode. The rest come from the rows of metrics that hold the last episodes."""
+    """What is not kept by episode comes from the rows of metrics that hold the last episodes."""
     ends = run.episodes["step"]
     if not len(ends):
         return {}
@@ -140,4 +155,4 @@ def _recent_means(run: Evidence) -> dict[str, float]:
         episodes = np.diff(ends.searchsorted(steps, "right"), prepend=0) * (steps >= ends[-_RECENT_EPISODES:][0])
         if episodes.any():
             means[name] = float(np.average(values, weights=episodes))
-    return means | {"length": float(run.episodes["length"][-_RECENT_EPISODES:].mean())}
+    return means | {name: float(column[-_RECENT_EPISODES:].mean()) for name, column in run.episodes.items()}

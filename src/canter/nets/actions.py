@@ -44,7 +44,7 @@ class ChoiceGrid(nn.Module):
 
 
 class ActionInput(nn.Module):
-    """Any action as a critic's input: its choices one-hot, and then its numbers. -> [..., spaces.policy_outputs]."""
+    """Any action as a critic's input: its choices one-hot, and then its numbers."""
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()

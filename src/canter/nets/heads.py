@@ -18,6 +18,7 @@ from canter.maths.masks import ILLEGAL, mask_scores
 from canter.nets.actions import ActionMap, ChoiceGrid
 from canter.nets.body import Body
 from canter.nets.layers import orthogonal
+from canter.nets.pointers import ChoosingNetwork, point
 
 
 class ValueNetwork(nn.Module):
@@ -64,7 +65,7 @@ class DistributionBuilder(nn.Module):
         self.needs_mask = spaces.masked
 
     def build(self, output: Tensor, log_std: Tensor | None, mask: Tensor | None) -> Distribution:
-        """`output` has `spaces.policy_outputs` numbers: each choice's logits, and then the means."""
+        """`output` has each choice's logits, and then the means."""
         mask = checked_mask(mask, self.needs_mask)
         if self.grid is None:
             return Categorical(mask_scores(output, mask)) if log_std is None else self.gaussian(output, log_std)
@@ -75,21 +76,22 @@ class DistributionBuilder(nn.Module):
         return Gaussian(mean, log_std) if self.bounds is None else ClippedGaussian(mean, log_std, *self.bounds)
 
 
-class PolicyNetwork(nn.Module):
+class PolicyNetwork(ChoosingNetwork):
     """A distribution over any action space, in which the deviation of numbers is learned apart from the observation."""
 
     def __init__(
         self, body: Body, head: nn.Module, spaces: Spaces, log_std: float = 0.0, clipped: bool = False
     ) -> None:
-        super().__init__()
-        self.body, self.head, self.distributions = body, head, DistributionBuilder(spaces, clipped)
+        super().__init__(body)
+        self.head, self.distributions = head, DistributionBuilder(spaces, clipped)
         self.log_std = nn.Parameter(torch.full((spaces.numbers,), log_std)) if spaces.numbers else None
 
     def forward(self, obs: Obs) -> Distribution:
-        return self.read(self.body(obs), obs.mask)
+        features, keys = self.encode(obs)
+        return self.read(features, obs.mask, keys)
 
-    def read(self, features: Tensor, mask: Tensor | None) -> Distribution:
-        return self.distributions.build(self.head(features), self.log_std, mask)
+    def read(self, features: Tensor, mask: Tensor | None, keys: Tensor | None = None) -> Distribution:
+        return self.distributions.build(point(self.head(features), keys), self.log_std, mask)
 
 
 class BoundedMeans(nn.Module):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from canter.core.arrays import Array
 from canter.core.ranks import join_over_ranks
-from canter.core.spaces import Leaf
-from canter.nets.encoders import Standardize, has_statistics
+from canter.core.spaces import Leaf, sets_of
+from canter.nets.inputs import Standardize, has_statistics
 
 UNMEASURED = -1.0  # The variance of a sensor that was added later, until its first samples set its moments.
 _ELEMENTS_AT_ONCE = 2**22
@@ -68,14 +68,17 @@ class Moments(nn.Module):
 
 
 class ObsStatistics(nn.Module):
-    """The moments of each leaf that has no known range."""
+    """The moments of each leaf that has no known range. Those of a set are by feature, over the entities present."""
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
         super().__init__()
         measured = [leaf for leaf in leaves if has_statistics(leaf)]
         self.names = [leaf.name for leaf in measured]
         self._numbers = [leaf.name for leaf in measured if leaf.kind == "number"]
-        self.moments = nn.ModuleList(Moments(leaf.shape) for leaf in measured)
+        self.moments = nn.ModuleList(Moments(leaf.of_entity.shape) for leaf in measured)
+        self._padded = {leaf.name: leaf for leaf in measured if leaf.present or leaf.of_set}
+        self._sets = sets_of(leaves)
+        self.reads = list(dict.fromkeys([*self.names, *(leaf.present for leaf in measured if leaf.present)]))
 
     @property
     def empty(self) -> bool:
@@ -84,22 +87,31 @@ class ObsStatistics(nn.Module):
         )
 
     def absorb(self, leaves: dict[str, Array], networks: Iterable[nn.Module], robust: bool = True) -> None:
-        """Takes in fresh observations, and hands the result to the `Standardize` layers among `networks`."""
+        """Takes in fresh values of what it `reads`, and hands the result to `networks`' `Standardize` layers."""
         for name, moments in zip(self.names, self.moments, strict=True):
             assert isinstance(moments, Moments)
-            samples = join_over_ranks(leaves[name])
-            moments.absorb(_without_wild_values(samples, moments) if robust and name in self._numbers else samples)
+            if len(samples := join_over_ranks(self._without_padding(name, leaves))):
+                moments.absorb(_without_wild_values(samples, moments) if robust and name in self._numbers else samples)
         self.hand_to(networks)
+
+    def _without_padding(self, name: str, leaves: dict[str, Array]) -> Array:
+        if (leaf := self._padded.get(name)) is None:
+            return leaves[name]
+        present: Array = leaves[leaf.present] != 0 if leaf.present else self._sets[leaf.of_set].presence(leaves)
+        return leaves[name][present]
 
     def hand_to(self, networks: Iterable[nn.Module]) -> None:
         layers = [layer for layer in networks if isinstance(layer, Standardize)]
         for name, moments in zip(self.names, self.moments, strict=True):
             assert isinstance(moments, Moments)
             # No epsilon is added, so that tiny units fare like any others. A constant is only centred.
-            scale = torch.where(moments.variance > 1e-30, moments.variance.rsqrt(), 1.0)
+            mean, scale = moments.mean, torch.where(moments.variance > 1e-30, moments.variance.rsqrt(), 1.0)
+            if name in self._padded:  # Only zeros and ones have this variance. They are flags, and stay as they are.
+                is_flag = (moments.variance - mean * (1 - mean)).abs() <= 1e-9 * mean
+                mean, scale = torch.where(is_flag, 0.0, mean), torch.where(is_flag, 1.0, scale)
             for layer in layers:
                 if layer.leaf_name == name:
-                    layer.mean.copy_(moments.mean)
+                    layer.mean.copy_(mean)
                     layer.scale.copy_(scale)
 
 

@@ -13,6 +13,7 @@ from canter.maths.returns import midpoints
 from canter.nets.body import Body
 from canter.nets.ensembles import Ensemble
 from canter.nets.layers import Linear
+from canter.nets.pointers import ChoosingNetwork, key_of, point
 
 _MOST_ENTRIES = 10**7
 
@@ -31,16 +32,22 @@ class Dueling(nn.Module):
         return q.flatten(-2)
 
 
-class QNetwork(nn.Module):
+class QNetwork(ChoosingNetwork):
     """The value of every combination of choices, with illegal ones far below the rest. -> [..., A]."""
 
     def __init__(self, body: Body, head: nn.Module, spaces: Spaces) -> None:
-        super().__init__()
-        self.body, self.head, self.choices, self.actions = body, head, spaces.choices, spaces.combinations
+        super().__init__(body)
+        self.head, self.choices, self.scores = head, spaces.choices, spaces.scores
         self.needs_mask = spaces.masked
 
     def forward(self, obs: Obs) -> Tensor:
-        return self.masked(self.head(self.body(obs)), obs)
+        features, keys = self.encode(obs)
+        return self.masked(point(self.head(features), keys), obs)
+
+    def rows(self, features: Tensor, keys: Tensor | None) -> Tensor:
+        """Of a head with several outputs for each action. -> [..., A, N]."""
+        rows: Tensor = self.head(features).unflatten(-1, (self.scores, -1))
+        return rows if keys is None else keys @ rows
 
     def masked(self, q: Tensor, obs: Obs) -> Tensor:
         return mask_combinations(q, checked_mask(obs.mask, self.needs_mask), self.choices)
@@ -57,8 +64,7 @@ class CategoricalNetwork(QNetwork):
 
     def logits(self, obs: Obs) -> Tensor:
         """[..., A, N]."""
-        logits: Tensor = self.head(self.body(obs)).unflatten(-1, (self.actions, -1))
-        return logits
+        return self.rows(*self.encode(obs))
 
     def forward(self, obs: Obs) -> Tensor:
         return self.masked((self.logits(obs).softmax(-1) * self.atoms).sum(-1), obs)
@@ -69,8 +75,7 @@ class QuantileNetwork(QNetwork):
 
     def quantiles(self, obs: Obs) -> Tensor:
         """[..., A, N]."""
-        quantiles: Tensor = self.head(self.body(obs)).unflatten(-1, (self.actions, -1))
-        return quantiles
+        return self.rows(*self.encode(obs))
 
     def forward(self, obs: Obs) -> Tensor:
         return self.masked(self.quantiles(obs).mean(-1), obs)
@@ -92,8 +97,8 @@ class ImplicitQuantileNetwork(QNetwork):
     def quantiles(self, obs: Obs, fractions: Tensor) -> Tensor:
         """Fractions [..., N] or [N] -> [..., A, N]."""
         embedded = self.embed((fractions[..., None] * self.frequencies).cos()).relu()
-        quantiles: Tensor = self.head(self.body(obs)[..., None, :] * embedded)
-        return quantiles.transpose(-1, -2)
+        features, keys = self.encode(obs)
+        return point(self.head(features[..., None, :] * embedded), keys).transpose(-1, -2)
 
     def forward(self, obs: Obs, fractions: Tensor | None = None) -> Tensor:
         """Only the lowest share `risk` of the returns counts. Without fractions, they are evenly spaced."""
@@ -139,7 +144,7 @@ class QTable(nn.Module):
         self.values.view(-1).scatter_add_(0, entry, change.flatten() / (entry == entry[:, None]).sum(-1))
 
 
-class Critics(nn.Module):
+class Critics(ChoosingNetwork):
     """K heads on one body, each of which reads the features and then the action.
 
     Called with actions [..., D], it gives their values [K, ...]; with several for each observation, [..., M, D],
@@ -147,8 +152,8 @@ class Critics(nn.Module):
     """
 
     def __init__(self, body: Body, head: Ensemble) -> None:
-        super().__init__()
-        self.body, self.head = body, head
+        super().__init__(body)
+        self.head = head
 
     def forward(self, obs: Obs, action: Tensor) -> Tensor:
         return self.value_of(self.outputs(obs, action))
@@ -176,10 +181,10 @@ class Critics(nn.Module):
         return values.reshape(repeats, *inputs.shape[:-1]).movedim(1, -1)
 
     def _inputs(self, obs: Obs, action: Tensor) -> Tensor:
-        features = self.body(obs)
+        features, keys = self.encode(obs)
         if action.dim() > features.dim():
             features = features[..., None, :].expand(*action.shape[:-1], -1)
-        return torch.cat([features, action], -1)
+        return torch.cat([features, key_of(action, keys)], -1)
 
 
 class QuantileCritics(Critics):

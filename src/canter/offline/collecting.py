@@ -24,13 +24,14 @@ from canter.envs.codec.actions import action_tree
 from canter.envs.codec.masks import find_mask, flatten_mask, mask_method
 from canter.envs.codec.observations import MASK_KEY
 from canter.envs.codec.spaces import branches, walk
-from canter.envs.contract import as_flag, as_reward
+from canter.envs.contract import as_flag, five_values
 from canter.envs.factory import EnvFactory, opened
+from canter.envs.options import EnvOptions
 from canter.envs.random_actions import RandomPolicy
 from canter.envs.stepping.vector import FirstSlot
 from canter.evaluation.episodes import MAX_EPISODE_STEPS
 from canter.evaluation.evaluate import Evaluation, evaluate_on
-from canter.evaluation.seating import check_against_training
+from canter.evaluation.seating import check_against_training, options_of
 from canter.policies.sharing import is_a_librarys
 from canter.runs.files import TEMPORARY_PREFIX, write_error
 
@@ -61,13 +62,13 @@ def collect(
     noise, source = _Noise(epsilon=epsilon, seed=seed), EnvFactory(env, env_kwargs, wrappers or ())
     with opened(source, seed=noise.seed) as made:
         check_against_training(policy, source, made, env_kwargs=env_kwargs, wrappers=wrappers)
-        single = FirstSlot(made) if isinstance(made, VectorEnv) else made
+        single = FirstSlot(made, options_of(policy).mask_name) if isinstance(made, VectorEnv) else made
         if not isinstance(single, gymnasium.Env):
             raise EnvError(f"A Minari dataset holds one agent's episodes, and {source.name} has several agents.")
         name = unqualified(source.name)
         description = f"Played on {name} with Canter, with seed {noise.seed} and epsilon {noise.epsilon}."
         with dataset_writer(Path(path).expanduser(), single, description, is_a_librarys(source)) as add:
-            recorder = _Recorder(single, add, noise)
+            recorder = _Recorder(single, add, noise, options_of(policy))
             result = evaluate_on(policy, recorder, episodes=episodes, seed=seed, max_steps=max_steps)
             recorder.flush()
     return result
@@ -76,9 +77,11 @@ def collect(
 class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Records each episode, with the noise in its actions. Values are converted at the end, once they are checked."""
 
-    def __init__(self, env: gymnasium.Env[Any, Any], add: Callable[..., None], noise: _Noise) -> None:
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], add: Callable[..., None], noise: _Noise, options: EnvOptions
+    ) -> None:
         super().__init__(env)
-        self._add, self._epsilon = add, noise.epsilon
+        self._add, self._epsilon, self._options = add, noise.epsilon, options
         self._generator = derive_generator(noise.seed, "epsilon")
         self._random, self._tree = RandomPolicy(env.action_space, noise.seed), action_tree(env.action_space)
         self._steps: list[tuple[Any, ...]] = []
@@ -86,7 +89,7 @@ class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self.flush()
         result = self.env.reset(seed=seed)
-        self._seed, self._mask_method = seed, mask_method(self.env, result[1])
+        self._seed, self._mask_method = seed, mask_method(self.env, result[1], self._options.mask_name)
         self._seen = [self._snapshot(*result)]
         return result
 
@@ -94,7 +97,7 @@ class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
         if self._generator.random() < self._epsilon:
             action = self._random(None, self._seen[-1][1])
         taken = copy_of(action)
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward, terminated, truncated, info = five_values(self.env.step(action))
         self._steps.append((taken, copy_of(reward), copy_of(terminated)))
         self._seen.append(self._snapshot(obs, info))
         return obs, reward, terminated, truncated, info
@@ -114,7 +117,7 @@ class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
             actions,
             [flatten_mask(self._tree, mask) for mask in masks] if is_masked else [],
             seed=self._seed,
-            rewards=np.array([as_reward(each) for each in rewards]),
+            rewards=np.array([self._options.channels.weigh(each)[0] for each in rewards]),
             terminations=terminated,
             truncations=is_last & ~terminated,  # By the time limit, or at max_steps.
         )
@@ -122,7 +125,7 @@ class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _snapshot(self, obs: Any, info: Mapping[str, Any]) -> tuple[Any, Any]:
         """The observation and its mask, copied, since an environment may refill one array at every step."""
-        return copy_of(obs), copy_of(find_mask(obs, info, self._mask_method))
+        return copy_of(obs), copy_of(find_mask(obs, info, self._mask_method, self._options.mask_name))
 
 
 @contextmanager

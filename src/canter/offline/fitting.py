@@ -19,6 +19,7 @@ from canter.core.schedule import Schedule
 from canter.core.seeds import derive_generator
 from canter.core.settings import Count, Positive, Settings, Within
 from canter.core.spaces import Leaf
+from canter.maths.losses import one_hot
 from canter.nets.body import Body
 from canter.nets.heads import ValueNetwork
 from canter.nets.layers import Activation, evaluating, orthogonal
@@ -56,6 +57,7 @@ class EstimatorData:
     policy_action: Table  # [N + S, K, ...]: K draws of the policy's action at each of those.
     used: Array | None = None  # Which of a log's rows these are, if they come from one.
     follower: Array | None = None  # [N + S]: the logged transition that leaves from each of `query_state`, or -1.
+    points_to: str = ""  # The set of which the action, which is the last leaf, picks an entity.
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -209,6 +211,24 @@ class Scalar(nn.Module):
         return self.value
 
 
+class _PointingBody(Body):
+    """Shows a pointer's action as a flag on the entity that it picks, since pooling would lose which row that is."""
+
+    def __init__(
+        self, leaves: Sequence[Leaf], points_to: str, hidden: Sequence[int], activation: Activation, layer_norm: bool
+    ) -> None:
+        *state, action = leaves
+        chosen = Leaf(name=action.name, kind="binary", shape=action.sizes, dtype="uint8", of_set=points_to)
+        super().__init__([*state, chosen], hidden=hidden, activation=activation, layer_norm=layer_norm, normalize=True)
+        self.action = action
+
+    def forward(self, obs: Obs) -> Tensor:
+        name, (start,), (size,) = self.action.name, self.action.starts, self.action.sizes
+        return super().forward(
+            dataclasses.replace(obs, leaves=obs.leaves | {name: one_hot(obs.leaves[name] - start, size)})
+        )
+
+
 class Model(nn.Module):
     """Networks with an `update`. `fit` refreshes their `Target`s every `target_every_updates`."""
 
@@ -245,7 +265,15 @@ class Estimator(Model):
 
     def __init__(self, data: EstimatorData, settings: FitSettings) -> None:
         super().__init__(data.leaves, settings)
-        self.gamma = data.gamma
+        self.gamma, self.points_to = data.gamma, data.points_to
+
+    def make_body(self) -> Body:
+        if not self.points_to:
+            return super().make_body()
+        settings = self.settings
+        return _PointingBody(
+            self.leaves, self.points_to, settings.hidden, settings.activation, settings.layer_norm
+        ).init_orthogonal()
 
     @classmethod
     def settings_for(cls, gamma: float, given: Mapping[str, Any]) -> FitSettings:

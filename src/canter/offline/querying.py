@@ -1,6 +1,5 @@
 """Asks a policy what it would do at each logged observation."""
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -58,6 +57,7 @@ def query_policy(policy: Policy, log: Log, gamma: float, seed: int) -> Estimator
         query_state=replayer.state(reached),
         policy_action={name: np.stack([draw[name] for draw in draws], 1) for name in draws[0]},
         used=used,
+        points_to=f"obs/{codec.points_to}" * bool(codec.points_to),
         follower=_followers(first, log.follows(obs, next_obs), used),
     )
 
@@ -106,9 +106,9 @@ class _PolicyReplayer:
 
     def state_leaves(self) -> Iterator[Leaf]:
         for leaf in self._pilot.leaves:
-            yield dataclasses.replace(leaf, name=f"obs/{leaf.name}")
+            yield leaf.under("obs/")
             for frame in range(self._pilot.frames - 1):
-                yield dataclasses.replace(leaf, name=f"frame{frame}/{leaf.name}")
+                yield leaf.under(f"frame{frame}/")
         for name, shape in self._pilot.carry_shapes.items():
             yield Leaf(name=f"memory/{name}", kind="number", shape=shape, dtype="float32")
         if self._policy.masked:

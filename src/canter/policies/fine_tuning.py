@@ -60,6 +60,7 @@ def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[s
         )
     number = names.index(group) if len(names) > 1 else 0
     weights, before = stored.groups[number].weights, group_of(stored.groups[number], file).codec
+    before = before.with_capacities(codec.capacities)
     spaces, is_whole, is_logged = before.spaces, True, PolicyOrigin.of(stored).is_data
     handed_over = is_handed_over(stored, type(agent))
     can_rescale = bool(agent.gaussian_heads()) and _choices(spaces) == _choices(agent.spaces)

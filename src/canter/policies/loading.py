@@ -1,6 +1,7 @@
 """Builds a policy from its file."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,17 @@ from canter.core.errors import FormatError, SettingError
 from canter.core.settings import Code, settings_of
 from canter.core.spaces import Spaces
 from canter.envs.codec.codec import Codec
+from canter.envs.options import Capacity
 from canter.envs.teams.groups import GroupSpec
 from canter.policies.policy import Policy, policy_of
 from canter.policies.recorded import load_recorded, recorded_fit
 from canter.policies.sharing import PolicyOrigin, with_private_settings
 from canter.policies.steps import CompileMode
-from canter.policies.weights import build_as_in_run, load_learned, set_apart
+from canter.policies.weights import build_as_in_run, load_learned, resized, set_apart
 from canter.runs.config_file import VALUES_BEFORE_THEY_EXISTED, how_to_give, require_code, restore_settings
 from canter.runs.folder import RunFolder
 from canter.runs.policy_file import PolicyFile, StoredGroup, find_policy_file, invalid_policy
+from canter.runs.settings import RunSettings
 
 _ALLOWANCE, _ALLOWANCE_FOR_OWN_CODE = 2**22, 2**26  # Elements that a network may take beyond those in its file.
 _MOST_FOR_BLANKS = 2**28
@@ -37,6 +40,7 @@ def load(
     sample: bool = False,
     seed: int = 0,
     compile: CompileMode = "auto",
+    capacity: Capacity = None,
     **code: Any,
 ) -> Policy:
     """The policy in a run's folder or in a policy file: the final one, or the best-evaluated.
@@ -46,6 +50,7 @@ def load(
     draws its actions as in training, with noise from `seed`. A setting that only says how the agent
     acts, such as sunrise's `member`, may be given anew. With several agents, `policy[agent]` is one seat's.
     The policy compiles itself once it is called often; with `compile="on"` at its first call, and with "off" never.
+    `capacity` gives its sets room for other numbers of entities than in training.
     """
     file = find_policy_file(path, best)
     shared = PolicyFile.read(file)
@@ -84,7 +89,24 @@ def load(
     ]
     recorded = [recorded_for(shared, number, group.codec.spaces, file) for number, group in enumerate(groups)]
     origin = PolicyOrigin.of(stored)
+    if capacity is not None:
+        groups, recorded = (
+            _with_capacity(groups, settings_of(RunSettings)["capacity"].read(capacity)),
+            [{}] * len(groups),
+        )
+        agents = [resized(agent, group.codec.spaces) for agent, group in zip(agents, groups, strict=True)]
     return policy_of(groups, agents, recorded, origin=origin, sample=sample, seed=seed, compile=compile)
+
+
+def _with_capacity(groups: list[GroupSpec], capacity: int | dict[str, int]) -> list[GroupSpec]:
+    leaves = [leaf for group in groups for leaf in group.codec.spaces.leaves if leaf.of_set]
+    sets, edges = {leaf.of_set for leaf in leaves}, {leaf.of_set for leaf in leaves if leaf.links}
+    given = dict.fromkeys(sets - edges or ["obs"], capacity) if isinstance(capacity, int) else capacity
+    for name in given.keys() - sets:
+        raise SettingError(
+            f"capacity cannot apply to {name!r}: the policy's sets are {', '.join(sorted(sets)) or 'none'}."
+        )
+    return [replace(group, codec=group.codec.with_capacities(group.codec.with_edges(given))) for group in groups]
 
 
 def understood_by(parent_class: type[Agent], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,7 +145,8 @@ def _rebuild(
     held = sum(array.size for array in stored.weights.values())
     # Each body tries its encoder on blank pictures, which may be far larger than its weights.
     pixels = sum(leaf.size for leaf in spaces.leaves if leaf.kind == "image")
-    blanks = min(32 * settings.frame_stack * pixels, _MOST_FOR_BLANKS)
+    padded = sum(leaf.inputs for leaf in spaces.leaves if leaf.of_set)
+    blanks = min(32 * settings.frame_stack * (pixels + padded), _MOST_FOR_BLANKS)
     try:
         with SizeLimit(16 * held + blanks + allowance) as limit:  # Optimisers and targets take a few times the weights.
             limit.spend(len(spaces.choices) * max(spaces.choices, default=0))  # Choices are padded to a grid.

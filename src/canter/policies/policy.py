@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Hashable, Iterator, KeysView, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +30,7 @@ from canter.policies.call_arrays import CallArrays
 from canter.policies.frozen import FrozenPolicy
 from canter.policies.sharing import PolicyOrigin
 from canter.policies.steps import CompileMode, PolicySteps, inputs_of
+from canter.policies.weights import resized
 from canter.state.tracked import own_variables
 
 
@@ -80,6 +82,24 @@ class Policy:
     def __getitem__(self, agent: Hashable) -> "Policy":
         """With several agents, the policy of one of them."""
         raise CanterError(f"This policy plays one agent, so it has no seat {agent!r}. Call it with an observation.")
+
+    @property
+    def networks(self) -> list[Agent]:
+        """The agent of each group."""
+        return [self.agent]
+
+    def sampling_clone(self) -> "Policy":
+        """An independent one with the present weights, which draws its actions."""
+        return policy_of([GroupSpec(self.codec)], [self.agent.clone()], origin=self.origin, sample=True)
+
+    def with_capacities(self, capacities: Mapping[str, int]) -> "Policy":
+        """The same policy, with room for other numbers of entities. If any differs, it has copied weights."""
+        if (codec := self.codec.with_capacities(capacities)) == self.codec:
+            return self
+        agent = resized(self.agent, codec.spaces).to(self._device)
+        twin = Policy(agent, codec, sample=self.sample, compile=self._steps.mode)
+        twin.origin = self.origin
+        return twin.with_fixed(self.fixed)
 
     def with_fixed(self, fixed: Mapping[str, int]) -> "Policy":
         """A copy that supplies these leaves itself, as constants."""
@@ -168,6 +188,8 @@ class Policy:
     def can_act_in(self, parts: Sequence[ActionPart]) -> bool:
         """Whether these are its actions; or, if it learned from data alone, whether they include its actions."""
         own = self.codec.spaces.parts
+        if self.codec.points_to and len(parts) == 1 and parts[0].sizes:  # Its values are as many as its entities.
+            return own == (replace(parts[0], sizes=own[0].sizes),)
         if self.origin.is_data and len(own) == len(parts):
             return all(map(_lies_within, own, parts))
         return own == tuple(parts)
@@ -243,7 +265,7 @@ class TeamPolicy(Policy):
     def __init__(self, shared: Sequence[tuple[GroupSpec, Policy]], seed: int = 0) -> None:
         if len(shared) == 1:
             vars(self).update(vars(shared[0][1]))
-        self.origin = shared[0][1].origin
+        self.origin, self._shared = shared[0][1].origin, shared
         self.groups = {group.name: group.agents for group, _ in shared}  # Who shares each network.
         self.interchangeable = len(shared) == 1 and not shared[0][0].identity
         self._seats = {
@@ -260,6 +282,14 @@ class TeamPolicy(Policy):
                 f"{suggestion(str(agent), self._seats)}"
             )
         return self._seats[str(agent)]
+
+    @property
+    def networks(self) -> list[Agent]:
+        return [policy.agent for _, policy in self._shared]
+
+    def sampling_clone(self) -> Policy:
+        agents = [agent.clone() for agent in self.networks]
+        return policy_of([group for group, _ in self._shared], agents, origin=self.origin, sample=True)
 
     def keys(self) -> KeysView[str]:
         return self._seats.keys()
@@ -339,20 +369,21 @@ def _is_columns(observations: Any, fields: Sequence[ObsField]) -> bool:
     if not isinstance(observations, tuple):
         return isinstance(observations, Mapping)
     try:
-        found = [(field, field.pick(observations)) for field in fields]
+        found = [(field, field.locate(observations)) for field in fields if field.form is None]
     except EnvError:
         return False
-    return all(getattr(column, "ndim", 0) == len(field.leaf.shape) + 1 for field, column in found)
+    return bool(found) and all(getattr(column, "ndim", 0) == len(field.leaf.shape) + 1 for field, column in found)
 
 
 def _split_observations(columns: Any, fields: Sequence[ObsField]) -> list[Any]:
     """An observation for each row, with only what the policy sees."""
-    counts = {field.leaf.name: np.shape(field.pick(columns))[:1] for field in fields}
+    found = [(field, field.locate(columns)) for field in fields]
+    counts = {field.leaf.name: (len(column),) if field.form else np.shape(column)[:1] for field, column in found}
     if len(set(counts.values())) > 1 or () in counts.values():
         raise CanterError(f"Every array of a batch needs the same number of rows, and these have {counts}.")
-    rows: list[dict[Any, Any]] = [{} for _ in fields[0].pick(columns)]
-    for field in fields:
-        for place, value in zip(rows, field.pick(columns), strict=True):
+    rows: list[dict[Any, Any]] = [{} for _ in found[0][1]]
+    for field, column in found:
+        for place, value in zip(rows, column, strict=True):
             for key in field.path[:-1]:
                 place = place.setdefault(key, {})
             place[field.path[-1]] = value

@@ -14,7 +14,7 @@ from canter.agents.agent import Agent
 from canter.core.arrays import Array
 from canter.core.errors import CanterError
 from canter.core.seeds import derive_generator
-from canter.core.spaces import Leaf, Spaces
+from canter.core.spaces import Leaf, Spaces, sets_of
 from canter.experience.storage import Storage
 from canter.nets.statistics import Moments
 from canter.runs.files import load_tree, save_tree
@@ -60,6 +60,8 @@ def recorded_or_made_up(agent: Agent, recorded: Mapping[str, Array]) -> Mapping[
     generator, statistics = derive_generator(0, "made up"), agent.obs_statistics
     moments = dict(zip(statistics.names, statistics.moments, strict=True))
     rows = {f"obs/{leaf.name}": _leaf(leaf, moments.get(leaf.name), generator) for leaf in agent.spaces.policy_leaves}
+    for each in (each for each in sets_of(agent.spaces.policy_leaves).values() if each.flags is None):
+        rows[f"obs/{each.name}"][generator.random((_MADE_UP_ROWS, each.capacity)) < 0.5] = 0
     if agent.spaces.masked:
         scores = [generator.random((_MADE_UP_ROWS, size)) for size in agent.spaces.choices]
         rows["mask"] = np.concatenate([each >= each.max(1, keepdims=True) / 2 for each in scores], 1)

@@ -19,6 +19,7 @@ from canter.envs.codec.codec import Codec
 from canter.envs.codec.observations import ObsField, as_label
 from canter.experience.dataset import Dataset
 from canter.nets.encoders import DefaultEncoder
+from canter.nets.set_encoder import SetEncoder
 from canter.nets.statistics import UNMEASURED
 from canter.policies.weights import registered_weights
 
@@ -154,6 +155,10 @@ def rewired(weights: Mapping[str, Array], before: Spaces, sources: Sources, agen
         raise MisfitError(
             "its observations were others, and only Canter's own encoder can gain or lose one. Give it those"
         )
+    if SetEncoder.is_needed([*before.leaves, *agent.spaces.leaves]):
+        raise MisfitError(
+            "its observations were others, and with sets or text only their capacity can change. Give it those"
+        )
     old, fresh = built(before.leaves), registered_weights(agent)
     result = {name: array for name, array in weights.items() if not _BY_LEAF.fullmatch(name)}
     for name, blank in fresh.items():
@@ -182,7 +187,7 @@ def rewired(weights: Mapping[str, Array], before: Spaces, sources: Sources, agen
 def _leaf_names(agent: Agent, owner: str) -> list[str]:
     if owner == "obs_statistics.moments":
         return agent.obs_statistics.names
-    return list(agent.get_submodule(owner.rsplit(".", 2)[0] + ".inputs").shapes)  # type: ignore[arg-type]
+    return list(agent.get_submodule(owner.rsplit(".", 2)[0] + ".inputs").names)  # type: ignore[arg-type]
 
 
 def _of_leaf(

@@ -18,6 +18,7 @@ from gymnasium.vector import VectorEnv
 
 from canter.core.code import describe, unqualified
 from canter.core.errors import CanterError
+from canter.core.limits import by_cost
 from canter.core.schedule import Schedule
 from canter.core.settings import settings_of
 from canter.envs.curriculum import split_tasks
@@ -26,9 +27,10 @@ from canter.runs.config import Config
 from canter.runs.config_file import read_config, split_settings
 from canter.runs.folder import POLICY_NAME, RunFolder
 from canter.runs.policy_file import PolicyFile
-from canter.runs.settings import CHANGEABLE, DATA
+from canter.runs.settings import CHANGEABLE, DATA, RunSettings
 
-_OF_THE_RUN = ("seed", "keep_policy_every_steps", "masks", "info_keys")  # To tell whose file it is, and to play it.
+_OF_THE_RUN = ("seed", "keep_policy_every_steps", "masks", "info_keys", "mission")  # To know its file, and play it.
+_OF_SCORES = ("cost_limit", "reward_weights", "log_info")  # Stored only if they are set.
 _NOT_OF_THE_TASK = ("render_mode", "num_envs", "vectorization_mode", "vector_kwargs")
 _ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
 _WORDS = re.compile(r"(?:[\w+\-, :%=]|\.\d){0,64}")  # Neither a file's name nor a path or an address.
@@ -45,7 +47,10 @@ class PolicyOrigin:
     wrappers: str = ""  # Those of the setting `wrappers`.
     layers: tuple[str, ...] = ()  # The classes that an environment with its wrappers has.
     late_reward: str = ""
-    masks: bool = True  # The run's setting.
+    masks: bool | str = True  # The run's setting, as the rest are.
+    limits: tuple[tuple[str, float], ...] = ()
+    reward_weights: tuple[float, ...] = ()
+    log_info: tuple[str, ...] = ()
 
     @property
     def is_data(self) -> bool:
@@ -56,13 +61,18 @@ class PolicyOrigin:
     def of(cls, stored: PolicyFile) -> Self:
         given = stored.settings.get("env_kwargs")
         arguments = [*(given if isinstance(given, dict) else ()), *withheld_arguments(stored, "env_kwargs")]
+        known = settings_of(RunSettings)
+        limit, weights, log_info = (known[name].read(stored.settings.get(name)) for name in _OF_SCORES)
         return cls(
             envs=tuple(map(unqualified, split_tasks(stored.env))),
             arguments=tuple(dict.fromkeys([*stored.withheld.get("env", ()), *arguments])),
             wrappers=stored.code.get("wrappers", ""),
             layers=stored.layers,
             late_reward=stored.code.get("late_reward", ""),
-            masks=stored.settings.get("masks") is not False,
+            masks=known["masks"].read(stored.settings.get("masks", True)),
+            limits=tuple(by_cost(limit).items()),
+            reward_weights=weights,
+            log_info=log_info,
         )
 
 
@@ -70,6 +80,7 @@ def describe_for_sharing(config: Config, stand_in: str) -> PolicyFile:
     """A policy file that has yet to be given its networks."""
     values, (stored, code) = config.values(), config.split()
     settings = {name: stored[name] for name in _OF_THE_RUN}
+    settings |= {name: stored[name] for name in _OF_SCORES if values[name] not in (None, (), {})}
     withheld: dict[str, list[str]] = {}
     own = _own_settings(type(config.agent))
     for name, setting in settings_of(type(config.agent)).items():

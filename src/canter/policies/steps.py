@@ -65,15 +65,15 @@ class PolicySteps:
     def __init__(self, pilot: StatefulPolicy, codec: Codec, device: torch.device, mode: CompileMode) -> None:
         if mode not in get_args(CompileMode):
             raise SettingError(f"compile={mode!r} is not valid: it must be auto, on or off.")
-        self._pilot, self._codec, self._device, self._mode = pilot, codec, device, mode
+        self._pilot, self._codec, self._device, self.mode = pilot, codec, device, mode
         self._is_on_cpu = device.type == "cpu"
 
     def choose(self, kind: CallKind) -> PolicyStep:
-        if self._mode == "off" or not self._is_on_cpu:
+        if self.mode == "off" or not self._is_on_cpu:
             return self._unbound(kind)
         shared, engine = self._shared(), active_engine.get(_NO_RUN)
         in_engine = engine is not _NO_RUN and engine is not None
-        if not in_engine and self._mode == "auto":
+        if not in_engine and self.mode == "auto":
             if (calls := _own_count.get()) is None:
                 if engine is None:  # A run must not change its rounding midway, since a resumed one would do so later.
                     return self._unbound(kind)
@@ -101,14 +101,14 @@ class PolicySteps:
         return {name: zeros.numpy(force=True) for name, zeros in self._pilot.initial_memory(rows).items()}
 
     def _shared(self) -> "_SharedSteps":
-        return _shared.get(self) or _shared.setdefault(self, _SharedSteps(self._mode))
+        return _shared.get(self) or _shared.setdefault(self, _SharedSteps(self.mode))
 
     def _unbound(self, kind: CallKind) -> PolicyStep:
         """With arrays of its own, so that threads need not take turns. An engine still takes it, as on a GPU."""
         arrays = self.new_arrays(*kind[:2])
 
         def run(random: Random) -> None:
-            token = active_engine.set(None if self._mode == "off" else active_engine.get())
+            token = active_engine.set(None if self.mode == "off" else active_engine.get())
             try:
                 results = self._pilot.step(*inputs_of(arrays, self._device), random, kind[2])
             finally:

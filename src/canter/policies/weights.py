@@ -19,7 +19,7 @@ from canter.agents.agent import Agent
 from canter.agents.building import build_agent, draws_for_building
 from canter.agents.settings import AgentSettings
 from canter.core.arrays import Array
-from canter.core.errors import warn
+from canter.core.errors import SettingError, warn
 from canter.core.seeds import GlobalGenerators
 from canter.core.spaces import Spaces
 from canter.nets.optimizers import Optimizer
@@ -280,6 +280,17 @@ def outline_for_acting(agent: Agent) -> tuple[Outline, list[Any]]:
     read = ReadSet(outline, ACTING, known.code.variables).places
     unread = {place: each for place, each in outline.skimmed.items() if place not in read and is_within_self(place)}
     return known.outline(agent, without=unread), list(unread.values())
+
+
+def resized(agent: Agent, spaces: Spaces) -> Agent:
+    """One that acts as this does, for spaces whose sets have other capacities."""
+    weights = learned_weights(agent)
+    twin = set_apart(build_as_in_run(type(agent), spaces, agent.given_settings, weights), weights)
+    if reason := load_learned(twin, weights):
+        raise SettingError(
+            f"This policy cannot take another capacity, since {reason}. Train it with the capacity that it will need."
+        )
+    return twin.eval()
 
 
 def copy_for_acting(agent: Agent) -> Agent:

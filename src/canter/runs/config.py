@@ -32,7 +32,14 @@ from canter.runs.config_file import (
 )
 from canter.runs.settings import CHANGEABLE, DATA, INCIDENTAL, NOT_STORED, WARM_START_SETTINGS, RunSettings
 from canter.runs.settings_file import error_at, line_of, read_settings_file
-from canter.runs.starting import inherited_values, is_handed_over, stored_policy, warm_started, without_cold_start
+from canter.runs.starting import (
+    inherited_reading,
+    inherited_values,
+    is_handed_over,
+    stored_policy,
+    warm_started,
+    without_cold_start,
+)
 
 # What other libraries call some settings, where a search by spelling would not find ours.
 NAMES_ELSEWHERE = {
@@ -232,6 +239,12 @@ def _check_what_it_learns_from(config: Config, has_own_source: bool) -> None:
             f"{config.algorithm} learns from its own fresh steps, so it needs an environment, in which the data then "
             f"give it a start. From data alone, train one of {offline}."
         )
+    if run.limits and (config.is_offline or needs.cloning):
+        why = "only imitates" if needs.cloning else "has no environment in which to measure its own policy's cost"
+        raise SettingError(
+            f"cost_limit cannot apply: {config.algorithm} {why}. Train an agent that learns from rewards in an "
+            "environment, where `data` or a `teacher` can give it a start."
+        )
     if needs.cloning and run.teacher is None and not (config.is_offline or has_own_source):
         raise SettingError(
             f"{config.algorithm} would only clone its own steps in the environment. Give it a `teacher`; or, to clone "
@@ -282,7 +295,7 @@ def _resolve(
         tuned = agent_class.Settings.defaults_with_data() | tuned
     tuned = {name: value for name, value in tuned.items() if name in of_run or _takes(of_agent.get(name), value)}
     if policy := stored_policy(asked):
-        tuned |= inherited_values(policy, agent_class.Settings)
+        tuned |= inherited_values(policy, agent_class.Settings) | inherited_reading(policy)
         if is_handed_over(policy, agent_class) and not (is_offline or agent_class.Settings().needs().cloning):
             tuned["teacher"] = asked.init_from
 

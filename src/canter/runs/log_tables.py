@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from canter.core.errors import FormatError
+from canter.core.limits import COST, PART
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.folder import RunFolder
 
@@ -25,6 +26,8 @@ Columns = dict[str, np.ndarray]
 
 EPISODE_COLUMNS = ("step", "return", "length")
 METRIC_COLUMNS = ("step",)
+EXCESS = "eval_over_limit"  # How far an evaluation was over the limits on its costs.
+_GROUPS_OF_COLUMNS = ("return/", f"{COST}/", PART)
 _STEP_CELL = re.compile(r'(?:^|([,;\t])) *"? *step *"? *(?:([,;\t])|$)')
 _NO_VALUE = frozenset({"", "NA", "#N/A"})
 _FROM_DECIMAL_COMMA = str.maketrans(",.", ".,")  # A point then separates thousands, and `float` refuses it.
@@ -44,7 +47,8 @@ def read_metrics(path: str | Path) -> "pd.DataFrame":
 
 def episode_columns(path: str | Path) -> Columns:
     columns = _read_columns(Path(path), EPISODE_COLUMNS)
-    return {name: each for name, each in columns.items() if name in EPISODE_COLUMNS or name.startswith("return/")}
+    own = (*EPISODE_COLUMNS, COST)
+    return {name: each for name, each in columns.items() if name in own or name.startswith(_GROUPS_OF_COLUMNS)}
 
 
 def metric_columns(path: str | Path) -> Columns:
@@ -57,8 +61,11 @@ def agent_returns(episodes: Columns) -> list[np.ndarray]:
 
 
 def reaches_return(metrics: "Columns | pd.DataFrame", step: int, target: float) -> bool:
-    """Whether an evaluation at this step earned at least that."""
-    return "eval_return" in metrics and bool(((metrics["step"] == step) & (metrics["eval_return"] >= target)).any())
+    """Whether an evaluation at this step earned at least that, within any limits on its costs."""
+    if "eval_return" not in metrics:
+        return False
+    is_within = metrics[EXCESS] == 0 if EXCESS in metrics else True
+    return bool(((metrics["step"] == step) & (metrics["eval_return"] >= target) & is_within).any())
 
 
 def as_table(columns: Columns) -> "pd.DataFrame":

@@ -44,10 +44,10 @@ class RunLog:
     """
 
     def __init__(
-        self, folder: str | Path, state: Mapping[str, Any] | None = None, agents: Iterable[str] = (), step: int = 2**63
+        self, folder: str | Path, state: Mapping[str, Any] | None = None, more: Iterable[str] = (), step: int = 2**63
     ) -> None:
-        """Each of `agents` gets a column of the episodes, for its own return. `step` is that of the `state`."""
-        columns = [*EPISODE_COLUMNS, *(_on_one_line(f"return/{agent}") for agent in agents)]
+        """`more` are further columns of the episodes, such as agents' returns. `step` is that of the `state`."""
+        columns = [*EPISODE_COLUMNS, *map(_on_one_line, more)]
         self._folder = Path(folder)
         state = state or {"episodes": 0, "metrics": 0, "names": [], "events": {"number": 0, "bytes": 0, "next_step": 0}}
         if not _is_valid(state):
@@ -64,10 +64,10 @@ class RunLog:
             stack.callback(self._events.file.close)
             self._open_files = stack.pop_all()
 
-    def episode(self, step: int, return_: float, length: int, agent_returns: Iterable[float] = ()) -> None:
-        per_agent = "".join(f",{float(each)!r}" for each in agent_returns) if agent_returns else ""
+    def episode(self, step: int, return_: float, length: int, more: Iterable[float] = ()) -> None:
+        cells = "".join(f",{float(each)!r}" for each in more) if more else ""
         try:  # Not `_writing`, which would double the cost of this call.
-            self._episodes.append(f"{step},{float(return_)!r},{length}{per_agent}\n")
+            self._episodes.append(f"{step},{float(return_)!r},{length}{cells}\n")
         except OSError as error:
             raise write_error(self._episodes.path, error) from error
 

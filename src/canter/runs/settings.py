@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 
 from canter.core.code import load_object
 from canter.core.errors import SettingError
+from canter.core.limits import CostLimit, by_cost
 from canter.core.schedule import Schedule
 from canter.core.settings import Code, Count, CountOrZero, Positive, Settings, Share, Within
-from canter.envs.options import OPTION_SETTINGS, EnvOptions
+from canter.envs.options import OPTION_SETTINGS, Capacity, EnvOptions
 from canter.experience.dataset import Dataset
 
 Workers = Annotated[int, Within(0, 1024)] | Literal["auto"]
@@ -32,10 +33,13 @@ class RunSettings(Settings):
     eval_env: Any | None = None  # Another environment to evaluate on, such as held-out data.
     eval_env_kwargs: dict[str, Any] = field(default_factory=dict)  # Its arguments; without it, changes to env_kwargs.
     env_workers: Workers = "auto"  # Processes that step the environments; 0 for none. auto: if safe and quicker.
-    masks: bool = True  # Obey an action mask, if the environment has one.
+    masks: bool | str = True  # Obey an action mask, if there is one; or the name of the method or key that has it.
     critic_only: tuple[str, ...] = ()  # Observation keys that the policy does without.
     drop_keys: tuple[str, ...] = ()  # Observation keys that nothing sees.
-    layouts: dict[str, str] = field(default_factory=dict)  # By leaf: channels_first, channels_last or vector.
+    layouts: dict[str, str] = field(default_factory=dict)  # By leaf: channels_first, channels_last, vector or set.
+    capacity: Capacity = None  # The most entities in a Sequence or a Graph: one number, or one for each by name.
+    points_to: str | None = None  # A set in the observation. The action is then the choice of one of its entities.
+    mission: bool = True  # Read the mission of a MiniGrid or BabyAI id, where that varies.
     info_keys: tuple[str, ...] = ()  # Entries of info that the agent gets as batch.info.
     log_info: tuple[str, ...] = ()  # Entries of info to log when an episode ends.
     seed_globals: bool = True  # Give each environment seeded states of its own for random, np.random and torch.
@@ -58,6 +62,8 @@ class RunSettings(Settings):
     team_reward: bool = False  # Every agent learns from the sum of all agents' rewards.
     discount_per: Literal["step", "decision"] = "step"  # What gamma applies to, for agents that act now and then.
 
+    cost_limit: CostLimit = None  # On an episode's mean total of info["cost"]; or a table of entries and their limits.
+    reward_weights: tuple[float, ...] = ()  # For a reward that is a vector: what each part is worth.
     reward_shaping: Code | None = None  # Your function from a batch of steps to the rewards that the agent learns from.
     compute_reward: Code | None = None  # With hindsight: takes the place of the environment's method of that name.
     late_reward: Code | None = None  # Your function that scores a finished episode. For agents with a replay.
@@ -86,6 +92,8 @@ class RunSettings(Settings):
         _check_call("reward_shaping", self.reward_shaping, "batch")
         _check_call("compute_reward", self.compute_reward, "achieved_goal", "desired_goal", "info")
         _check_call("late_reward", self.late_reward, "episode")
+        if self.reward_weights and self.late_reward is not None:
+            raise SettingError("reward_weights cannot combine with late_reward, which has parts of its own. Drop one.")
 
     def inapplicable(self) -> dict[str, str]:
         """The settings that the others leave without effect, and why. Changing one of them is an error."""
@@ -110,6 +118,10 @@ class RunSettings(Settings):
     @property
     def dataset(self) -> Dataset | None:
         return None if self.data is None or not self.data_share else Dataset.of(self.data, self.columns)
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return by_cost(self.cost_limit)
 
     @property
     def env_options(self) -> EnvOptions:

@@ -50,6 +50,11 @@ def inherited_values(policy: PolicyFile, settings_class: type[AgentSettings]) ->
     return {name: value for name, value in values.items() if name in known and known[name].accepts(value)}
 
 
+def inherited_reading(policy: PolicyFile) -> dict[str, Any]:
+    """A run reads a mission only if the policy that it starts from did."""
+    return {"mission": (VALUES_BEFORE_THEY_EXISTED | policy.settings)["mission"] is True}
+
+
 def warm_started(
     settings: AgentSettings, run: RunSettings, policy: PolicyFile | None, chosen: Collection[str]
 ) -> AgentSettings:

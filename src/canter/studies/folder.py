@@ -28,6 +28,7 @@ FORMAT_VERSION = 1
 MAX_BYTES = 50_000_000  # Over a million episodes.
 
 _MEMBER, _SCORE, _FAILURE = ".member.json", ".score.json", ".failure.txt"
+_OF_COSTS = ("totals", "limits", "sampled_costs")  # Left out where there are none.
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9-]{0,39}")  # Windows reserves those.
 
 
@@ -66,6 +67,14 @@ class Score:
     success_rate: float | None = None
     capped: int = 0  # Episodes that were stopped before they had ended.
     fingerprint: str = ""  # Of a baseline and its environment, which have no run's folder to record them.
+    totals: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # As an `Evaluation` has them.
+    limits: dict[str, float] = dataclasses.field(default_factory=dict)
+    sampled_costs: dict[str, float] = dataclasses.field(default_factory=dict)  # Their means, with actions drawn.
+
+    @property
+    def costs(self) -> dict[str, float]:
+        """The mean of each total."""
+        return {name: sum(each) / len(each) for name, each in self.totals.items()}
 
     @property
     def mean(self) -> float:
@@ -93,9 +102,21 @@ def read_member(run: Path) -> Member | None:
 def read_score(run: Path) -> Score | None:
     """None until the run has finished. A damaged record is a `FormatError`."""
     score = _read(path := _beside(run, _SCORE), Score)
-    if score and not (score.returns and all(isinstance(each, int | float) for each in score.returns)):
+    if score and not _are_numbers(score.returns):
         raise DamagedFileError(f"{path} is damaged: its returns are not a list of numbers.")
+    if score and not all(
+        map(_are_numbers, [*score.totals.values(), *map(_values, (score.limits, score.sampled_costs))])
+    ):
+        raise DamagedFileError(f"{path} is damaged: its costs are not numbers.")
     return score
+
+
+def _are_numbers(values: Any) -> bool:
+    return isinstance(values, list) and bool(values) and all(isinstance(each, int | float) for each in values)
+
+
+def _values(table: dict[str, float]) -> list[float]:
+    return [0.0, *table.values()]
 
 
 def read_failure(run: Path) -> str | None:
@@ -144,7 +165,8 @@ def _beside(run: Path, suffix: str) -> Path:
 
 
 def _as_json(record: Member | Score) -> str:
-    return json.dumps({"format": FORMAT_VERSION, **dataclasses.asdict(record)}) + "\n"
+    values = {name: value for name, value in dataclasses.asdict(record).items() if value or name not in _OF_COSTS}
+    return json.dumps({"format": FORMAT_VERSION, **values}) + "\n"
 
 
 def _write(path: Path, text: str) -> None:
@@ -154,6 +176,7 @@ def _write(path: Path, text: str) -> None:
 
 _Record = TypeVar("_Record", Member, Score)
 _JSON_TYPES: dict[str, Any] = {"grid": dict, "returns": list, "success_rate": int | float | None}
+_JSON_TYPES |= dict.fromkeys(_OF_COSTS, dict)
 
 
 def _read(path: Path, kind: type[_Record]) -> _Record | None:

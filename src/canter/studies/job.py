@@ -61,19 +61,24 @@ class Scoring:
         is_whole = played == self.episodes or (score.capped > 0 and played < self.episodes)  # A cap ends the scoring.
         return is_whole and (score.policy, score.episode_seed) == (self.policy, self.episode_seed)
 
-    def play(self, policy: Players, env: AnyEnv, step: int, opponent: str = "auto") -> Score:
+    def play(self, policy: Players, env: AnyEnv, step: int, settings: RunSettings) -> Score:
         """Random play says whether it is a contest, so that all methods are scored alike."""
 
         def play(players: Players, episodes: int = self.episodes) -> Evaluation:
-            return evaluate_on(players, env, episodes=episodes, seed=self.episode_seed, max_steps=MAX_EPISODE_STEPS)
+            seed, options = self.episode_seed, settings.env_options
+            return evaluate_on(players, env, episodes=episodes, seed=seed, max_steps=MAX_EPISODE_STEPS, options=options)
 
+        opponent = settings.eval_opponent
         if isinstance(env, Team) and opponent == "auto":
             shares = play(random_policy(env, self.episode_seed), _TELLING_EPISODES).agent_returns
             opponent = "random" if is_contest(list(shares.values())) else "self"
         result = (
             play_each_seat(policy, env.agents, play) if isinstance(env, Team) and opponent == "random" else play(policy)
         )
-        return Score(result.returns.tolist(), step, self.policy, self.episode_seed, result.success_rate, result.capped)
+        score = Score(result.returns.tolist(), step, self.policy, self.episode_seed, result.success_rate, result.capped)
+        return replace(
+            score, totals={name: each.tolist() for name, each in result.totals.items()}, limits=result.limits
+        )
 
 
 @dataclass(frozen=True)
@@ -123,9 +128,12 @@ class Job:
         if not config.learns_with_users_code:
             engine.assume_unchanged()
         with engine, scoring_env(self.env, config.run) as env:
-            score = self.scoring.play(
-                self._policy(config), env, PolicyFile.read(folder.policy_path).step, config.run.eval_opponent
-            )
+            policy, step = self._policy(config), PolicyFile.read(folder.policy_path).step
+            score = self.scoring.play(policy, env, step, config.run)
+            if score.limits and not policy.sample:
+                policy.sample = True
+                costs = self.scoring.play(policy, env, step, config.run).costs
+                score = replace(score, sampled_costs={name: costs[name] for name in score.limits})
         return _store_score(self.folder, score)
 
     def _policy(self, config: Config) -> Policy:
@@ -149,7 +157,7 @@ class BaselineJob:
         with Engine(EngineChoices("cpu", 1, compiled=False), self.seed), scoring_env(self.env, self.settings) as env:
             # A copy, so that what a baseline remembers never depends on which runs shared its process.
             policy = random_policy(env, self.seed) if self.policy is None else copy.deepcopy(self.policy)
-            score = self.scoring.play(policy, env, 0, self.settings.eval_opponent)
+            score = self.scoring.play(policy, env, 0, self.settings)
         return _store_score(self.folder, replace(score, fingerprint=self.fingerprint))
 
 
@@ -203,7 +211,7 @@ class TrialJob:
     member: Member  # Its position is the trial's number.
     step: int  # Where the stage ends.
 
-    def run(self) -> float:
+    def run(self) -> Score:
         """Trains up to `step`, and gives the score there. Schedules span the whole run, so a pause leaves no trace."""
         if self.prepare():
             self.job.train(copy.deepcopy(self.job.callbacks), self.step)
@@ -216,10 +224,10 @@ class TrialJob:
             return PolicyFile.read(RunFolder(self.job.folder).policy_path).step < self.step
         return True
 
-    def score(self, traces: TraceCache | None = None) -> float:
-        score = self.job.score(traces).mean
+    def score(self, traces: TraceCache | None = None) -> Score:
+        score = self.job.score(traces)
         if self.step < self.member.steps:
             clear_outcome(self.job.folder)  # A report would take it for a finished run's.
-        if not math.isfinite(score):
-            raise RunError(f"Its score is {score}. Check the rewards of the environment that it is scored on.")
+        if not math.isfinite(score.mean):
+            raise RunError(f"Its score is {score.mean}. Check the rewards of the environment that it is scored on.")
         return score

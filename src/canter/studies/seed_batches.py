@@ -49,7 +49,7 @@ class TrialBatchJob:
 
     seeds: tuple[TrialJob, ...]
 
-    def run(self) -> list[float | str]:
+    def run(self) -> list[Score | str]:
         """Each seed's score, or why it failed."""
         if len(self.seeds) == 1:
             return [self.seeds[0].run()]

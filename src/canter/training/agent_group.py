@@ -148,7 +148,8 @@ class AgentGroup:
         with _own_draws(config, config.run.seed, "curiosity"):
             self.updater = Updater(agent, self.storage, streams, config, device, uneven, self.data, phases)
         self.schedules = Schedules(acting, config.run.steps)
-        self.diagnostics = Diagnostics(agent, self.storage, not self.updater.transforms.pipeline.shapes_rewards, device)
+        learns_stored_rewards = not (self.updater.transforms.pipeline.shapes_rewards or self.updater.prices)
+        self.diagnostics = Diagnostics(agent, self.storage, learns_stored_rewards, device)
 
     def check_storable(self) -> None:
         """Before a new run starts, when a refusal costs nothing."""

@@ -180,9 +180,9 @@ class Bursts:
     def _episodes_in(self, outcomes: Array) -> Sequence[Episode]:
         ticks, streams = outcomes[:, ENDED].nonzero()
         steps = (self._clock.step + (ticks + 1) * self._count).tolist()
-        return [
-            Episode(
-                step, row[RETURN], int(row[LENGTH]), EpisodeInfo(dict(zip(self._logged, row[LOGGED:], strict=True)))
-            )
-            for step, row in zip(steps, outcomes[ticks, :, streams].tolist(), strict=True)
-        ]
+        return list(map(self._episode, steps, outcomes[ticks, :, streams].tolist()))
+
+    def _episode(self, step: int, outcome: list[float]) -> Episode:
+        rest = iter(outcome[LOGGED:])
+        logged, totals = (dict(zip(names, rest, strict=False)) for names in (self._logged, self._collector.totals))
+        return Episode(step, outcome[RETURN], int(outcome[LENGTH]), EpisodeInfo(logged), totals=totals)

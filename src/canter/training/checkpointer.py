@@ -12,6 +12,7 @@ import numpy as np
 from canter.accel.engine import Engine
 from canter.agents.agent import Agent
 from canter.core.errors import DivergedError, FormatError
+from canter.core.limits import column_of
 from canter.envs.late_reward import ScoringError
 from canter.experience.storage import Storage
 from canter.policies.policy import Policy
@@ -30,6 +31,7 @@ from canter.training.callbacks import Callbacks
 from canter.training.clock import Clock
 from canter.training.evaluator import Evaluations
 from canter.training.execution.inline import Execution
+from canter.training.limits import CostLimits
 from canter.training.progress import MetricMeans
 from canter.training.sources.source import SOURCE_KEY, Source
 
@@ -46,6 +48,7 @@ class RunParts:
     evaluations: Evaluations
     means: MetricMeans
     policy: Policy  # Acts with the agents' current weights.
+    limits: CostLimits | None
 
     @property
     def source(self) -> Source:
@@ -77,11 +80,19 @@ class RunParts:
         """The agents of a team. A Gymnasium environment has none."""
         return [agent for group in self.source.groups for agent in group.agents]
 
+    @property
+    def episode_columns(self) -> list[str]:
+        """Those that follow an episode's step, return and length in the log."""
+        return [*(f"return/{agent}" for agent in self.seats), *map(column_of, self.source.time_step.channels)]
+
     def state_dict(self) -> dict[str, Any]:
         return self.execution.state_dict() | {
             "tally": self.means.state_dict(),
             "callbacks": self.callbacks.state_dict(),
             "best_return": self.evaluations.best_return,
+            **(
+                {"limits": self.limits.state_dict(), "best_excess": self.evaluations.best_excess} if self.limits else {}
+            ),
             **self.clock.state_dict(),
             **self.engine.generators.state_dict(),
             "compiling": self.engine.state_dict(),
@@ -94,6 +105,9 @@ class RunParts:
         self.execution.load_state_dict(state)
         self.means.load_state_dict(state["tally"])
         self.evaluations.best_return = state["best_return"]
+        if self.limits:
+            self.limits.load_state_dict(state["limits"])
+            self.evaluations.best_excess = state["best_excess"]
         self.callbacks.load_state_dict(state["callbacks"])
         if not self.config.run.allow_code_change:  # Edited code gets a new chance to compile.
             self.engine.load_state_dict(state.get("compiling", []))

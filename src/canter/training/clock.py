@@ -6,7 +6,7 @@ from typing import Any
 from canter.core.console import StopRequest
 from canter.runs.config import Config
 
-_TASKS = ("log", "histograms", "evaluate", "keep", "checkpoint", "end")
+_TASKS = ("prices", "log", "histograms", "evaluate", "keep", "checkpoint", "end")
 
 
 class Clock:

@@ -5,6 +5,7 @@ import functools
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from gymnasium import Env, Space
@@ -15,9 +16,11 @@ from canter.core.console import StopRequest
 from canter.core.errors import EnvError
 from canter.core.ranks import launched_ranks
 from canter.core.seeds import derive_seed
+from canter.envs.channels import missing_cost
 from canter.envs.codec.codec import Codec
+from canter.envs.codec.leaves import leaf_names
 from canter.envs.codec.observations import MASK_KEY
-from canter.envs.codec.spaces import name_paths, walk
+from canter.envs.codec.spaces import walk
 from canter.envs.factory import AnyEnv, EnvFactory, opened, spaces_of
 from canter.envs.late_reward import with_late_reward
 from canter.envs.stepping.resuming import PersistentState
@@ -25,13 +28,15 @@ from canter.envs.teams.team import Team
 from canter.envs.wrappers import layers
 from canter.evaluation.episodes import PlayedEpisode, Players, play, random_policy
 from canter.evaluation.evaluate import Evaluation
-from canter.evaluation.seating import seat
+from canter.evaluation.seating import seat, with_room
 from canter.evaluation.self_play import TELLING_EPISODES, is_contest, over_seats, play_each_seat
 from canter.evaluation.worker import EpisodeSet, EvaluationWorker, SharedEvaluation
 from canter.policies.policy import Policy, freeze
+from canter.policies.verification import undisturbed
 from canter.runs.config import Config
 from canter.runs.log_tables import Columns, agent_returns
 from canter.runs.settings import RunSettings
+from canter.state.tracked import tracked
 from canter.training.examples.teacher import open_teacher
 from canter.workers.process import usable_cores
 
@@ -54,7 +59,7 @@ class Evaluator:
             for agent in env.agents:
                 _check_observations(env.spaces(agent)[0], players[agent])
         else:
-            _check_observations(spaces_of(env)[0], policy)
+            _check_observations(spaces_of(env)[0], players)
 
     @functools.cached_property
     def persistent_state(self) -> PersistentState:
@@ -76,6 +81,18 @@ class Evaluator:
         seats = self.env.agents if self.against_random and isinstance(self.env, Team) else ()
         policy = self.policy if policy is None else policy
         return play_each_seat(policy, seats, play_as) if seats else play_as(policy)
+
+    def score_sampled(self, longest_episode: int) -> Evaluation:
+        """On copies, since an agent may count the steps at which it explores."""
+        with undisturbed(), ExitStack() as copies:
+            for agent in self.policy.networks:
+                copies.enter_context(tracked(agent).code.on_copies())
+            return self.score(longest_episode, self.policy.sampling_clone())
+
+    def score_both_ways(self, longest_episode: int) -> Evaluation:
+        """Under a limit the best policy may be a random one, so its samples are scored too."""
+        greedy = self.score(longest_episode)
+        return replace(greedy, sampled=self.score_sampled(longest_episode)) if greedy.limits else greedy
 
     def score_random(self, longest_episode: int) -> Evaluation:
         played = self._play(random_policy(self.env, self.seed), longest_episode)
@@ -109,7 +126,10 @@ class Evaluator:
             options=self.settings.env_options,
             during_training=True,
         )
-        return Evaluation.of(played)
+        evaluation = Evaluation.of(played, limits=self.settings.limits)
+        for name in self.settings.limits.keys() - evaluation.totals.keys():
+            raise EnvError(f"In an evaluation, {missing_cost(name, {})}")
+        return evaluation
 
     def _count_steps(self, episode: PlayedEpisode) -> None:
         self.steps_taken += episode.length
@@ -132,10 +152,15 @@ class Evaluations:
         self.close = self._resources.close
         self.latest: Evaluation | None = None  # If this process made one.
         self.best_return: float | None = None
+        self.best_excess = 0.0  # Of that policy, over the limits on its costs.
         self._worker: EvaluationWorker | None = None
         self._waiting: deque[tuple[SharedEvaluation | None, Callable[[], None]]] = deque()
         factory = config.eval_source if config.run.eval_period else None
         self.evaluator = None if factory is None else self._open(factory)
+
+    def is_best(self, evaluation: Evaluation) -> bool:
+        """Limits come before the return. A tie goes to the later policy, which has had more training."""
+        return (-evaluation.excess, evaluation.mean) >= (-self.best_excess, self.best_return)
 
     def begin(self, longest_episode: int, may_lag: bool) -> Evaluation | SharedEvaluation:
         """Of the present weights. Only with `may_lag` can it be unfinished."""
@@ -143,7 +168,7 @@ class Evaluations:
         worker, accelerator = self._worker, self._accelerator
         if not (worker and accelerator and (policy := freeze(self._policy, accelerator))):
             self.catch_up()
-            return self.evaluator.score(longest_episode)
+            return self.evaluator.score_both_ways(longest_episode)
         begun, room = worker.add(policy), _MOST_STEPS_BEHIND // (worker.episodes.count * worker.episodes.time_limit)
         if may_lag and room:
             self.catch_up(but_for=room - 1)
@@ -207,6 +232,8 @@ class Evaluations:
             return None
         if not (factory.is_stock and isinstance(env, Env)) or env.render_mode or run.late_reward or run.eval_max_steps:
             return None
+        if run.limits or with_room(policy, *spaces_of(env)) is not policy:  # Its greedy call is not all they need.
+            return None
         time_limit = getattr(env.spec, "max_episode_steps", None) or 0
         if run.steps // run.eval_period * run.eval_episodes * time_limit < _LEAST_STEPS_FOR_A_WORKER:
             return None
@@ -219,10 +246,9 @@ class Evaluations:
 
 
 def _check_observations(space: Space[Any], policy: Policy) -> None:
-    names = name_paths(space, "obs")
-    shapes = {names[path]: end.shape for path, end in walk(space)}
-    for leaf in (field.leaf for field in policy.observed):
-        if shapes.get(leaf.name) != leaf.shape:
+    names, shapes = leaf_names(space), {path: end.shape for path, end in walk(space)}
+    for field in policy.observed:
+        if (leaf := field.leaf).name not in names or not (field.form or shapes.get(field.path) == leaf.shape):
             raise EnvError(
                 f"eval_env observes {space}, but the policy needs {leaf.name!r} with shape {leaf.shape}. "
                 "Give it the observation space of the environment in training."

@@ -236,7 +236,7 @@ class UserSource(SimpleSource):
 
     def encode_action(self, action: Any, step: int) -> dict[str, Array]:
         try:
-            parts = self.codec.encode_action(action, None if self.time_step.mask is None else self.time_step.mask[0])
+            parts = self.codec.encode_action(action, self.time_step.legal(self.codec, 0))
         except EnvError as fault:
             raise EnvError(f"At step {step:,}, observe() was told of an action that cannot be: {fault}") from None
         return {name: part[None] for name, part in parts.items()}

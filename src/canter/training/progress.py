@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from canter.core.console import DrawBar, progress_bar, say
+from canter.core.limits import column_of
 from canter.core.records import Episode
 from canter.evaluation.evaluate import show_return
 
@@ -35,6 +36,8 @@ class MetricMeans:
             self.add({f"return/{agent}": return_ for agent, return_ in episode.agent_returns.items()})
         if logged := episode.logged_info:
             self.add({"success_rate" if key == "is_success" else f"info/{key}": x for key, x in logged.items()})
+        if episode.totals:
+            self.add({column_of(name): total for name, total in episode.totals.items()})
         if episode.components:
             self.add({f"reward/{name}": total for name, total in episode.components.items()})
 

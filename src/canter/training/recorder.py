@@ -9,6 +9,7 @@ from typing import Any
 from canter.core.records import Episode
 from canter.evaluation.evaluate import Evaluation
 from canter.explaining.diagnostics import is_due
+from canter.runs.log_tables import EXCESS
 from canter.runs.logs import RunLog, TextLog
 from canter.runs.policy_file import PolicyFile
 from canter.training.callbacks import Training
@@ -32,7 +33,7 @@ class Recorder:
         self.training = Training(self)
         self.wants_saving = False  # A checkpoint is due, and is left to whoever drives the loop.
         self.own_columns = {*_COLUMNS, *parts.groups[0].agent.schedules, *["decisions"] * bool(parts.seats)}
-        self.own_columns.update(f"{column}/{agent}" for column in ("return", "eval_return") for agent in parts.seats)
+        self.own_columns.update(prefix + column for prefix in ("", "eval_") for column in parts.episode_columns)
         self.next_due, self._next_timed_tasks = 0.0, 0.0
 
     def add_steps(self, episodes: Sequence[Episode]) -> None:
@@ -47,8 +48,11 @@ class Recorder:
                 self._add_episode(episode)
 
     def _add_episode(self, episode: Episode) -> None:
-        self.logs.episode(episode.step, episode.return_, episode.length, episode.agent_returns.values())
+        more = (*episode.agent_returns.values(), *episode.totals.values())
+        self.logs.episode(episode.step, episode.return_, episode.length, more)
         self._means.add_episode(episode)
+        if self.parts.limits:
+            self.parts.limits.add_episode(episode)
         if "is_success" in episode.logged_info:
             self.own_columns.add("success_rate")
         for hook in self._callbacks.on_episode:
@@ -70,6 +74,7 @@ class Recorder:
         """What goes by the count of steps."""
         settings, clock, every = self._settings, self._clock, self._settings.checkpoint_every_steps
         tasks = {
+            "prices": (self.parts.limits.period if self.parts.limits else 0, self._adjust_prices),
             "log": (settings.log_every_steps, self.write_metrics),
             "histograms": (_HISTOGRAMS_EVERY_ROWS * settings.log_every_steps, self.write_histograms),
             "evaluate": (settings.eval_period_at(clock.step) if self.parts.evaluations.evaluator else 0, self.evaluate),
@@ -93,6 +98,12 @@ class Recorder:
         self.logs.flush()
         if now - self.checkpointer.saved_at >= (self._settings.checkpoint_every_seconds or math.inf):
             self._checkpoint()
+
+    def _adjust_prices(self) -> None:
+        """Not before learning has begun, since until then no price could lower a cost."""
+        if (limits := self.parts.limits) and self.parts.updates:
+            limits.adjust()
+            self.parts.execution.set_prices(limits.prices)
 
     def show_progress(self, last: bool = False) -> None:
         self.progress.update(self._clock.step, self._means.recent_return, last)
@@ -120,6 +131,7 @@ class Recorder:
             for name, schedule in parts.groups[0].agent.schedules.items():
                 row[name] = schedule.at(clock.step, clock.budget)
             row |= parts.groups[0].updater.transforms.measure(self._means.recent_returns)
+            row |= parts.limits.measures() if parts.limits else {}
             if last or is_due(clock.done_at["log"], clock.step, parts.updates):
                 for group in parts.groups:  # The user's own metric of the same name comes first.
                     measured = group.named(group.diagnostics.of_networks())
@@ -162,12 +174,12 @@ class Recorder:
         evaluations.latest = evaluation
         self._text_log.write(f"Evaluated at step {step:,}: {evaluation}")
         row = {f"eval_{name}": mean for name, mean in evaluation.measures().items()}
+        row |= {EXCESS: evaluation.excess} if evaluation.limits else {}
         self._write_row(step, row | ({"teacher_return": taught.mean} if taught else {}))
         if counts:
-            self._clock.note_score(step, evaluation.mean)
-        # A tie goes to the later policy, which has had more training.
-        if evaluations.best_return is None or (counts and evaluation.mean >= evaluations.best_return):
-            evaluations.best_return = evaluation.mean
+            self._clock.note_score(step, -math.inf if evaluation.excess else evaluation.mean)
+        if evaluations.best_return is None or (counts and evaluations.is_best(evaluation)):
+            evaluations.best_return, evaluations.best_excess = evaluation.mean, evaluation.excess
             self.checkpointer.save_best(policy)
         for hook in self._callbacks.on_evaluation:
             hook(self.training, evaluation)

@@ -17,8 +17,8 @@ from canter.core.console import AbandonedError, StopRequest, say, show
 from canter.core.errors import CanterError, FormatError, RunError
 from canter.envs.codec.spaces import describe_leaf
 from canter.envs.contract import is_from_env
-from canter.envs.diagnosis import stacking_advice
 from canter.envs.teams.team import name_some
+from canter.envs.watches import stacking_advice
 from canter.policies.fine_tuning import init_from
 from canter.policies.policy import policy_of
 from canter.policies.sensors import changes_for, with_columns
@@ -42,6 +42,7 @@ from canter.training.clock import Clock
 from canter.training.evaluator import Evaluations
 from canter.training.execution.inline import Execution, Setup
 from canter.training.execution.threaded import ThreadedExecution
+from canter.training.limits import CostLimits
 from canter.training.loop import Loop
 from canter.training.progress import MetricMeans
 from canter.training.recorder import Recorder
@@ -166,7 +167,9 @@ class Session:
         evaluations = Evaluations(config, policy, source.groups[0].codec, copies, clock.request, engine)
         self._resources.callback(evaluations.close)
         execution.source.attend(evaluations)
-        return RunParts(config, callbacks, clock, engine, execution, evaluations, MetricMeans(), policy), described
+        limits = CostLimits(config.run.limits, config.run.steps) if config.run.limits else None
+        parts = RunParts(config, callbacks, clock, engine, execution, evaluations, MetricMeans(), policy, limits)
+        return parts, described
 
     def _follow_move(self, path: str) -> str:
         """Where a path into the folder leads, now that a restart may have moved the old run aside."""
@@ -201,7 +204,7 @@ class Session:
         for group in parts.groups if self._before is None else ():  # A stored run is never locked out.
             group.check_storable()
         # The first to write, since it may still refuse.
-        logs = RunLog(folder.path, None if state is None else state["logs"], parts.seats, clock.step)
+        logs = RunLog(folder.path, None if state is None else state["logs"], parts.episode_columns, clock.step)
         self._resources.callback(logs.close)
         write_config(folder.config_path, self._settings, record)
         checkpointer = Checkpointer(

@@ -1,7 +1,6 @@
 """How a run ends: the last evaluation and checkpoint, the findings, the curve, the policy and the summary."""
 
 import functools
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +25,6 @@ from canter.runs.files import replacing
 from canter.runs.folder import RunFolder
 from canter.runs.log_tables import Columns, as_table, episode_columns, metric_columns
 from canter.runs.logs import Finding, read_findings, write_findings
-from canter.state.tracked import tracked
 from canter.training.agent_group import AgentGroup, only_agent
 from canter.training.checkpointer import RunParts
 from canter.training.recorder import Recorder
@@ -54,7 +52,7 @@ class Run:
 
     @cached_property
     def episodes(self) -> "pd.DataFrame":
-        """step, return, length, and with several agents each one's return."""
+        """step, return, length, each cost and part of the reward, and with several agents each one's return."""
         return as_table(self._episodes)
 
     @cached_property
@@ -114,15 +112,9 @@ def _look_at(group: AgentGroup) -> Learned:
 
 
 def _play_sampled(parts: RunParts) -> Evaluation:
-    """On copies, since an agent may count the steps at which it explores."""
-    evaluator = parts.evaluations.evaluator
+    evaluator, latest = parts.evaluations.evaluator, parts.evaluations.latest
     assert evaluator is not None
-    with undisturbed(), ExitStack() as copies:
-        for group in parts.groups:
-            copies.enter_context(tracked(group.agent).code.on_copies())
-        agents = [group.agent.clone() for group in parts.groups]
-        policy = policy_of(parts.source.groups, agents, origin=origin_of(parts.config), sample=True)
-        return evaluator.score(parts.means.longest_episode, policy)
+    return (latest and latest.sampled) or evaluator.score_sampled(parts.means.longest_episode)
 
 
 def wrap_up(parts: RunParts, folder: RunFolder, recorder: Recorder | None, seconds: float) -> Run:
@@ -171,6 +163,7 @@ def _draw(path: Path, title: str, run: Evidence) -> None:
             run.episodes["return"],
             title=title,
             evaluations=filled(run.metrics, "eval_return"),
+            sampled=filled(run.metrics, "eval_sampled_return"),
             random_return=run.random.mean if run.random else None,
             teacher_return=run.teacher.mean if run.teacher else None,
             measures=measures_of(run),
@@ -219,7 +212,7 @@ def _evaluate_and_save(recorder: Recorder) -> Evaluation | None:
         if clock.done_at["evaluate"] < clock.step:
             recorder.evaluate(counts=not early)
         elif evaluations.latest is None:  # An earlier process logged it.
-            evaluations.latest = evaluator.score(longest)
+            evaluations.latest = evaluator.score_both_ways(longest)
     if parts.callbacks.on_end and clock.done_at["end"] < clock.step:
         if not early:
             checkpointer.save()

@@ -19,12 +19,13 @@ from canter.experience.batches import BatchSpec
 from canter.experience.replay import Replay
 from canter.experience.transform import Transform
 from canter.maths.losses import select
-from canter.maths.masks import ILLEGAL
+from canter.maths.masks import ILLEGAL, mask_scores
 from canter.nets.actions import ActionMap
 from canter.nets.body import Body
-from canter.nets.encoders import Standardize
+from canter.nets.inputs import Standardize
 from canter.nets.layers import evaluating, mlp
 from canter.nets.optimizers import Adam
+from canter.nets.pointers import ChoosingNetwork, key_of, point
 from canter.policies.weights import load_whole, whole_state
 from canter.state.tracked import tracked
 from canter.state.unregistered import convert_unregistered
@@ -34,17 +35,18 @@ WIDTH = 64
 _FORWARD_SHARE = 0.2  # The forward model's share of the loss: the paper's beta.
 
 
-class CuriosityModule(nn.Module):
+class CuriosityModule(ChoosingNetwork):
     moments: Tensor  # Of the errors that it was trained on: the number of batches, the mean and the mean square.
 
     def __init__(
         self, kind: CuriosityKind, body: Body, actions: ActionMap, weight: float, lr: float, normalize: bool
     ) -> None:
-        super().__init__()
-        self.body, self.actions, self.weight, self.normalize = body, actions, weight, normalize
+        super().__init__(body)
+        self.actions, self.weight, self.normalize = actions, weight, normalize
         spaces, features = actions.spaces, body.features
         self.inverse = mlp([2 * features, WIDTH], "elu").append(nn.Linear(WIDTH, spaces.policy_outputs))
         action_width = len(spaces.choices) * max(spaces.choices, default=0) + spaces.numbers
+        action_width = spaces.policy_outputs if spaces.points_to else action_width
         self.predictor = None
         if kind == "icm":
             self.predictor = mlp([features + action_width, WIDTH], "elu").append(nn.Linear(WIDTH, features))
@@ -53,13 +55,15 @@ class CuriosityModule(nn.Module):
 
     def errors(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The inverse model's error and the forward model's, each [B]."""
-        spaces, (features, next_features) = self.actions.spaces, (self.body(batch.obs), self.body(batch.next_obs))
-        guess, logits = self.inverse(torch.cat([features, next_features], -1)), sum(spaces.choices)
+        spaces, (features, keys), next_features = self.actions.spaces, self.encode(batch.obs), self.body(batch.next_obs)
+        guess, logits = point(self.inverse(torch.cat([features, next_features], -1)), keys), sum(spaces.choices)
+        guess = guess if keys is None else mask_scores(guess, batch.obs.mask)
         inverse, action_inputs = torch.zeros_like(batch.reward), []
         if self.actions.grid is not None:
             choices = self.actions.choices(batch.action)
             inverse = inverse - select(self.actions.grid(guess[:, :logits], ILLEGAL).log_softmax(-1), choices).sum(-1)
-            action_inputs.append(nn.functional.one_hot(choices, max(spaces.choices)).flatten(1).to(features.dtype))
+            one_hot = nn.functional.one_hot(choices, max(spaces.choices)).flatten(1).to(features.dtype)
+            action_inputs.append(key_of(one_hot, keys).detach())
         if spaces.numbers:
             numbers = batch.action[:, len(spaces.choices) :]
             numbers = numbers.clamp(-1, 1) if spaces.bounded else numbers  # As the environment got them.
@@ -110,7 +114,8 @@ class Curiosity(Transform):
             self.module = build_curiosity(context.agent)
         tracked(self.module)
         convert_unregistered(self.module.to(device), lambda tensor: tensor.to(device))
-        spec, self._batch_size = BatchSpec(settings.gamma, settings.frame_stack, device=device), settings.batch_size
+        spec = BatchSpec(settings.gamma, settings.frame_stack, device=device, pointed_set=context.spec.pointed_set)
+        self._batch_size = settings.batch_size
         self._replay = Replay(context.storage, spec, derive_generator(seed, "curiosity", "sampling"))
 
     @classmethod
@@ -146,6 +151,8 @@ def build_curiosity(agent: Agent) -> CuriosityModule:
         frames=settings.frame_stack,
         normalize=settings.normalize_obs,
         clip=settings.clip_obs,
+        sets=settings.set_options,
+        points_to=agent.spaces.points_to,
     )
     # Left free, the features grow for as long as the inverse model trains, and their size drowns what is new.
     body.hidden.append(nn.LayerNorm(WIDTH, elementwise_affine=False))

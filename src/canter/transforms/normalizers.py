@@ -9,6 +9,7 @@ import numpy as np
 
 from canter.core.arrays import Array
 from canter.core.ranks import on_any_rank
+from canter.experience.batches import CHANNELS
 from canter.experience.experience import Experience
 from canter.experience.storage import Storage, by_stream
 from canter.experience.transform import Pipeline, Transform
@@ -74,7 +75,7 @@ class Normalizers:
     def _measure_observations(self, rows: Array) -> None:
         agent, statistics = self._agent, self._agent.obs_statistics
         if statistics.names and on_any_rank(len(rows) > 0):
-            leaves = {name: self._storage.take(f"obs/{name}", rows) for name in statistics.names}
+            leaves = {name: self._storage.take(f"obs/{name}", rows) for name in statistics.reads}
             if DESIRED in leaves and self._goals_change:
                 # Achieved goals get shown as desired ones, and would be outliers if those lie in a narrower range.
                 leaves[DESIRED] = np.concatenate([leaves[DESIRED], self._storage.take(f"obs/{ACHIEVED}", rows)])
@@ -85,7 +86,7 @@ class Normalizers:
         sums = self._running_sums(rows)
         if len(sums) and self._agent.given_settings.normalize_reward:
             self._agent.reward_scale.absorb(sums)
-        self._spec.divide_rewards_by(divisor := float(self._agent.reward_scale.divisor))
+        self._spec.divisor.fill_(divisor := float(self._agent.reward_scale.divisor))
         return (sums.min().item() / divisor, sums.max().item() / divisor) if len(sums) else (0.0, 0.0)
 
     def _running_sums(self, rows: Array) -> Array:
@@ -96,6 +97,8 @@ class Normalizers:
             sources = storage.frames(storage.previous(rows), self._spec.frames)
             whole = ~firsts & (sources[:, 0] >= storage.start)
             rewards[whole] = self._pipeline.rewards(rows[whole])
+        for name, price in self._spec.prices.items():
+            rewards -= price.item() * storage.take(CHANNELS + name, rows)
         discounts = np.full(len(rows), self._spec.gamma)
         if "elapsed" in storage.columns:
             discounts **= storage.take("elapsed", rows)
@@ -116,9 +119,9 @@ class Normalizers:
         return {
             "measured": self._measured,
             "discounted_sums": np.array(self._discounted_sums),
-            "reward_divisor": self._spec.reward_divisor,
+            "reward_divisor": self._spec.divisor.item(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._measured, self._discounted_sums = state["measured"], np.array(state["discounted_sums"])
-        self._spec.divide_rewards_by(state["reward_divisor"])
+        self._spec.divisor.fill_(state["reward_divisor"])

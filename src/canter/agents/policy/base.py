@@ -67,8 +67,8 @@ class ActorCritic(Agent):
     def policy_and_value(self, obs: Obs) -> tuple[Distribution, Tensor]:
         if not self.settings.shared:
             return self.actor(obs), self.critic(obs)
-        features = self.actor.body(obs)
-        return self.actor.read(features, obs.mask), self.critic.read(features)
+        features, keys = self.actor.encode(obs)
+        return self.actor.read(features, obs.mask, keys), self.critic.read(features)
 
     @tensor_only
     def target(self, batch: Batch) -> dict[str, Tensor]:

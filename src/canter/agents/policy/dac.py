@@ -29,20 +29,21 @@ from canter.nets.ensembles import EnsembleHead, EnsembleLinear, ensemble_mlp, or
 from canter.nets.heads import DistributionBuilder
 from canter.nets.layers import Activation, Linear, evaluating, orthogonal
 from canter.nets.options import OptionTracker
+from canter.nets.pointers import ChoosingNetwork, point
 
 
-class OptionActor(nn.Module):
+class OptionActor(ChoosingNetwork):
     """A master that picks options, and each option's chance of ending and its policy. They share no hidden layer."""
 
     def __init__(self, body: Body, make_head: Linear, spaces: Spaces, settings: "DAC.Settings") -> None:
-        super().__init__()
+        super().__init__(body)
 
         def branches(members: int, outputs: int, head: Linear | None = None) -> EnsembleHead:
             widths = [body.features, *settings.hidden, outputs]
             ensemble = ensemble_mlp(members, widths, settings.activation, settings.layer_norm, head=head)
             return EnsembleHead(orthogonal_members(ensemble, last_gain=0.01))
 
-        self.body, options = body, settings.options
+        options = settings.options
         self.distributions = DistributionBuilder(spaces, settings.greedy_allows_for_clipping)
         self.master, self.endings = branches(1, options), branches(options, 1)
         self.policies = branches(options, spaces.policy_outputs, make_head)
@@ -62,7 +63,8 @@ class OptionActor(nn.Module):
     def low(self, obs: Obs, option: Tensor) -> Distribution:
         """The low policy: this option's distribution of actions."""
         log_std = None if self.log_std is None else select_row(self.log_std.expand(*option.shape, -1, -1), option)
-        return self.distributions.build(select_row(self.policies(self.body(obs)), option), log_std, obs.mask)
+        features, keys = self.encode(obs)
+        return self.distributions.build(point(select_row(self.policies(features), option), keys), log_std, obs.mask)
 
 
 class DAC(Agent):

@@ -26,22 +26,23 @@ from canter.nets.body import Body
 from canter.nets.layers import orthogonal
 from canter.nets.optimizers import OptimizerName
 from canter.nets.options import OptionTracker
+from canter.nets.pointers import ChoosingNetwork, point
 from canter.nets.target import Target
 
 
-class OptionNetwork(nn.Module):
+class OptionNetwork(ChoosingNetwork):
     """Each option's value [..., O], its probability of ending [..., O], and its policy's logits [..., O, A]."""
 
     def __init__(self, body: Body, policies: nn.Module, spaces: Spaces, options: int) -> None:
-        super().__init__()
-        self.body, self.choices, self.options, self.needs_mask = body, spaces.choices, options, spaces.masked
+        super().__init__(body)
+        self.choices, self.options, self.needs_mask = spaces.choices, options, spaces.masked
         self.q, self.ending = nn.Linear(body.features, options), nn.Linear(body.features, options)
         self.policies = policies
 
     def forward(self, obs: Obs) -> tuple[Tensor, Tensor, Tensor]:
-        features, mask = self.body(obs), checked_mask(obs.mask, self.needs_mask)
-        logits = mask_combinations(self.policies(features).unflatten(-1, (self.options, -1)), mask, self.choices)
-        return self.q(features), self.ending(features).sigmoid(), logits
+        (features, keys), mask = self.encode(obs), checked_mask(obs.mask, self.needs_mask)
+        logits = point(self.policies(features).unflatten(-1, (self.options, -1)), keys)
+        return self.q(features), self.ending(features).sigmoid(), mask_combinations(logits, mask, self.choices)
 
 
 class OptionCritic(Agent):
@@ -66,7 +67,7 @@ class OptionCritic(Agent):
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         body = self.make_body().init_orthogonal()
-        policies = self.make_head(body.features, settings.options * spaces.combinations)
+        policies = self.make_head(body.features, settings.options * spaces.scores)
         self.network = OptionNetwork(body, policies, spaces, settings.options)
         self.network_target = Target(self.network)
         self.optimizer = self.make_optimizer(self.network.parameters(), self.settings.lr)

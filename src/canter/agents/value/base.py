@@ -45,13 +45,13 @@ class QAgent(Agent):
 
     def make_network(self) -> QNetwork:
         body = self.make_body(linear=self.linear)
-        return QNetwork(body, self.make_head(body.features, self.spaces.combinations), self.spaces)
+        return QNetwork(body, self.make_head(body.features, self.spaces.scores), self.spaces)
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         """[..., features] -> [..., outputs]: a value for each action, or as many values for each, side by side."""
-        if not self.settings.dueling:
+        if not self.settings.dueling or self.spaces.points_to:  # A pointer's scores are always of that form.
             return self.linear(features, outputs)
-        return Dueling(features, self.spaces.combinations, outputs // self.spaces.combinations, self.linear)
+        return Dueling(features, self.spaces.scores, outputs // self.spaces.scores, self.linear)
 
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
         q = self.q(obs)

@@ -61,7 +61,7 @@ class C51(DQN):
 
     def make_network(self) -> CategoricalNetwork:
         body, atoms = self.make_body(linear=self.linear), torch.linspace(*self.settings.support, self.settings.atoms)
-        head = self.make_head(body.features, self.spaces.combinations * len(atoms))
+        head = self.make_head(body.features, self.spaces.scores * len(atoms))
         return CategoricalNetwork(body, head, self.spaces, atoms)
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:

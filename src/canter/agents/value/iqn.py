@@ -51,7 +51,7 @@ class IQN(QuantileAgent):
         settings = self.settings
         body, width = self.make_body(settings.hidden[:-1], linear=self.linear), settings.hidden[-1]
         head = mlp([body.features, width], settings.activation, self.linear, settings.layer_norm)
-        head.append(self.make_head(width, self.spaces.combinations))
+        head.append(self.make_head(width, self.spaces.scores))
         return ImplicitQuantileNetwork(body, head, self.spaces, settings.acting_quantiles, settings.risk)
 
     def fractions(self, batch: Batch, count: int, random: Random) -> Tensor:

@@ -43,7 +43,7 @@ class QRDQN(QuantileAgent):
 
     def make_network(self) -> QuantileNetwork:
         body = self.make_body(linear=self.linear)
-        head = self.make_head(body.features, self.spaces.combinations * self.settings.quantiles)
+        head = self.make_head(body.features, self.spaces.scores * self.settings.quantiles)
         return QuantileNetwork(body, head, self.spaces)
 
     def target(self, batch: Batch) -> Tensor:

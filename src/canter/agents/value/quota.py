@@ -62,8 +62,8 @@ class QuotaNetwork(QuantileNetwork):
 
     def quantiles_and_options(self, obs: Obs) -> tuple[Tensor, Tensor]:
         """Each action's quantiles [..., A, N], and each option's value [..., M]."""
-        features = self.body(obs)
-        return self.head(features).unflatten(-1, (self.actions, -1)), self.option_head(features)
+        features, keys = self.encode(obs)
+        return self.rows(features, keys), self.option_head(features)
 
 
 class QUOTA(NStepDQN):
@@ -81,7 +81,7 @@ class QUOTA(NStepDQN):
 
     def make_network(self) -> QuotaNetwork:
         body = self.make_body()
-        head = self.make_head(body.features, self.spaces.combinations * self.settings.quantiles)
+        head = self.make_head(body.features, self.spaces.scores * self.settings.quantiles)
         return QuotaNetwork(body, head, self.spaces, self.settings.options)
 
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:

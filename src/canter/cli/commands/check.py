@@ -62,7 +62,8 @@ def _rows(found: Diagnosis, algorithms: list[str]) -> Iterator[tuple[str, str]]:
         seen = {leaf: _seen(found.scales.get(prefix + leaf.name)) for leaf in spaces.leaves}
         leaves = (f"{leaf.name}: {describe_leaf(leaf)}{scale}" for leaf, scale in seen.items())
         yield "observation", "\n".join(leaves)
-        yield "action", "\n".join(f"{part.name}: {describe_part(part)}" for part in spaces.parts)
+        pointer = f", which points to an entity of {spaces.points_to}" * bool(spaces.points_to)
+        yield "action", "\n".join(f"{part.name}: {describe_part(part)}{pointer}" for part in spaces.parts)
         share = "" if found.legal_share is None else f"; {found.legal_share:.0%} of actions are legal on average"
         yield "mask", f"found{share}" if spaces.masked else "none"
     if found.reward:
@@ -71,6 +72,9 @@ def _rows(found: Diagnosis, algorithms: list[str]) -> Iterator[tuple[str, str]]:
         endings = f"{found.terminations:,} terminated and {count - found.terminations:,} truncated"
         yield "episodes", f"{sum(found.lengths) / count:,.1f} steps on average; {endings}"
         yield "random return", f"{found.random_return:,.4g}"
+        yield from (
+            (f"random {name}", f"{sum(totals) / count:,.4g} an episode") for name, totals in found.totals.items()
+        )
     if found.seeding_repeats is not None:
         resumes = {True: "; a run resumes exactly", False: "; a resume is not exact", None: ""}[found.resumes_exactly]
         yield "seeding", ("repeats" if found.seeding_repeats else "does not repeat") + resumes

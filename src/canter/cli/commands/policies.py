@@ -70,10 +70,12 @@ def run_eval(words: Sequence[str]) -> int:
                 "lengths": result.lengths.tolist(),
             }
             | ({"agent_returns": by_agent} if by_agent else {})
+            | ({"totals": {name: each.tolist() for name, each in result.totals.items()}} if result.totals else {})
+            | ({"limits": result.limits} if result.limits else {})
         )
     else:
         without = ", without the late reward" * ("late_reward" in stored.code and options.late_reward is None)
-        rows = [("return", f"{result}{without}"), *result.rows_by_agent()]
+        rows = [("return", result.describe_return() + without), *result.rows_by_agent(), *result.rows_by_total()]
         rows += [("length", f"{result.lengths.mean():,.1f} steps on average")]
         rows += [(label, path) for label, path in (("table", options.csv), ("dataset", options.dataset)) if path]
         print_rows(f"{stored.algorithm} after {stored.step:,} steps, on {env}", rows)

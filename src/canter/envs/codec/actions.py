@@ -12,7 +12,8 @@ from gymnasium import Space, spaces
 from canter.core.arrays import Array
 from canter.core.errors import EnvError
 from canter.core.spaces import ActionPart, Leaf
-from canter.envs.codec.observations import FLOAT32_MAX, ObsField, categories
+from canter.envs.codec.leaves import categories
+from canter.envs.codec.observations import FLOAT32_MAX, ObsField
 from canter.envs.codec.spaces import Key, KeyPath, branches, check_size, name_paths
 
 MAX_INTEGER_CHOICES = 128  # An integer Box with a wider range is a number that gets rounded.

@@ -1,37 +1,26 @@
-"""Any nested observation into named dense arrays, such arrays back into an action, and the stored form of both."""
+"""Any nested observation into named dense arrays, and such arrays back into an action."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 
 from canter.core.arrays import Array
-from canter.core.errors import EnvError, FormatError
-from canter.core.spaces import ActionPart, Leaf, Spaces
-from canter.envs.codec.actions import ActionField, ActionGroup, ActionNode, action_leaves, action_tree, tolerated_bounds
-from canter.envs.codec.masks import flatten_mask
-from canter.envs.codec.observations import FLOAT32_MAX, MASK_KEY, ObsField, has_mask_key, observation_fields
-from canter.envs.codec.spaces import MAX_DEPTH, MAX_VALUES, describe_part
+from canter.core.errors import EnvError, SettingError
+from canter.core.spaces import EntitySet, Spaces
+from canter.envs.codec.actions import ActionField, ActionNode, action_leaves, action_tree, tolerated_bounds
+from canter.envs.codec.leaves import observation_fields, pointed_set, usual_edges
+from canter.envs.codec.masks import as_flags, as_flags_if_listed, flatten_mask
+from canter.envs.codec.observations import MASK_KEY, ObsField, has_mask_key
+from canter.envs.codec.padding import read
+from canter.envs.codec.spaces import check_size, describe_part, name_paths, walk
+from canter.envs.codec.stored import from_json, to_json
 from canter.envs.contract import as_numbers, is_mapping
 from canter.envs.options import EnvOptions
-
-_LEAF_DTYPES = {
-    "number": ("float32", "float64"),
-    "binary": ("uint8",),
-    "category": ("int64",),
-    "image": ("uint8", "float32"),
-}
-_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-_ACTION_DTYPES = {
-    "choice": ("int", "bool", *_INTEGERS),
-    "number": ("float16", "float32", "float64", np.dtype(np.longdouble).name, *_INTEGERS),
-}
-_MAX_AXES = 31  # NumPy 1 allows 32, and a batch adds one.
 
 
 @dataclass(frozen=True)
@@ -41,6 +30,9 @@ class Codec:
     fields: tuple[ObsField, ...]
     action: ActionNode
     masked: bool
+    points_to: str = (
+        ""  # The set of which the action picks an entity. It then has a value for each that there is room for.
+    )
     observes_mask: bool = dataclasses.field(default=False, compare=False)  # Under `MASK_KEY`. It is not stored.
 
     @classmethod
@@ -50,17 +42,54 @@ class Codec:
         """`masked` says that masks will come from outside the observation; an `action_mask` key is seen here."""
         action = action_tree(action_space)
         in_obs = has_mask_key(observation_space)
-        masked = (masked or in_obs) and options.masks and any(field.part.sizes for field in action.fields())
+        masked = bool((masked or in_obs) and options.masks and any(field.part.sizes for field in action.fields()))
+        if options.points_to is not None:
+            options = _with_capacity_of(action_space, options, observation_space)
         fields = observation_fields(observation_space, options, without_mask=masked and in_obs)
-        return cls(fields, action, masked, masked and in_obs)
+        points_to = "" if options.points_to is None else pointed_set(fields, options.points_to)
+        return cls(fields, action, masked, points_to, masked and in_obs).with_capacities({})
+
+    def with_capacities(self, capacities: Mapping[str, int]) -> "Codec":
+        """With room for other numbers of entities, by set."""
+        check_size("With that capacity, a set", max(capacities.values(), default=0))
+        fields = tuple(dataclasses.replace(each, leaf=each.leaf.with_capacities(capacities)) for each in self.fields)
+        check_size("An observation", sum(field.leaf.inputs for field in fields))
+        action = self.action
+        if self.points_to and isinstance(action, ActionField):
+            room = next(field.leaf.shape[:1] for field in fields if field.leaf.of_set == self.points_to)
+            action = dataclasses.replace(action, part=dataclasses.replace(action.part, sizes=room))
+        return dataclasses.replace(self, fields=fields, action=action)
+
+    def with_edges(self, capacities: Mapping[str, int]) -> dict[str, int]:
+        """These, and for each graph among them as many edges for a node as it has now, or the usual number."""
+        links, now = (field.leaf for field in self.fields if field.leaf.links in capacities), self.capacities
+        edges = {
+            leaf.of_set: max(usual_edges(nodes), -(-leaf.shape[0] * nodes // now[leaf.links]))
+            for leaf in links
+            if (nodes := capacities[leaf.links]) != now[leaf.links]
+        }
+        return edges | dict(capacities)
+
+    def capacities_for(self, observation_space: Space[Any], action_space: Space[Any]) -> dict[str, int]:
+        """What other spaces call for: the rows of a Box that is a set, and room for all that a pointer may choose."""
+        shapes = {path: end.shape for path, end in walk(observation_space)}
+        boxes = [field for field in self.fields if field.leaf.of_set and not field.form and shapes.get(field.path)]
+        wanted = {field.leaf.of_set: cast(tuple[int, ...], shapes[field.path])[0] for field in boxes}
+        if self.points_to and self.points_to not in wanted and isinstance(action_space, spaces.Discrete):
+            wanted[self.points_to] = max(self.capacities[self.points_to], int(action_space.n))
+        return self.with_edges(wanted)
+
+    @cached_property
+    def capacities(self) -> dict[str, int]:
+        return {field.leaf.of_set: field.leaf.shape[0] for field in self.fields if field.leaf.of_set}
 
     @classmethod
     def from_json(cls, data: Any) -> "Codec":
         """Rebuild a codec from untrusted data, or raise a FormatError."""
-        return cls(*_from_json(data))
+        return cls(*from_json(data))
 
     def to_json(self) -> dict[str, Any]:
-        return _to_json(self.fields, self.action, self.masked)
+        return to_json(self.fields, self.action, self.masked, self.points_to)
 
     @cached_property
     def spaces(self) -> Spaces:
@@ -68,6 +97,7 @@ class Codec:
             leaves=tuple(field.leaf for field in self.fields),
             parts=tuple(field.part for field in self.action.fields()),
             masked=self.masked,
+            points_to=self.points_to,
         )
 
     @property
@@ -89,6 +119,8 @@ class Codec:
 
     def encode_mask(self, mask: Any) -> Array:
         """Flags [sum(choices)], checked to leave every choice at least one value."""
+        if self.points_to and mask is not None:
+            return self._pointer_mask(mask)
         flags, offsets = flatten_mask(self.action, mask), self._mask_offsets
         if not (1 in flags.tobytes() if len(offsets) == 1 else np.logical_or.reduceat(flags, offsets).all()):
             raise EnvError(
@@ -96,6 +128,29 @@ class Codec:
                 "Terminate the episode there, or always allow an action that does nothing."
             )
         return flags
+
+    def read_named_mask(self, mask: Any) -> Any:
+        """One that `masks` names may list the legal actions."""
+        is_one_choice = isinstance(self.action, ActionField) and len(self.spaces.choices) == 1 and not self.points_to
+        return as_flags_if_listed(mask, self.action.flags) if is_one_choice else mask
+
+    def _pointer_mask(self, mask: Any) -> Array:
+        """It may have a flag for each entity, or for each value of the action space. An empty set needs none."""
+        given, flags = as_flags(mask), np.zeros(self.action.flags, bool)
+        flags[: len(given)] = given[: len(flags)]
+        return flags
+
+    def legal(self, leaves: Mapping[str, Array], mask: Array | None) -> Array | None:
+        """An environment's mask; or, with a pointer, what the entities that are there leave of it."""
+        if (entities := self._pointed_set) is None:
+            return mask
+        present = entities.presence(leaves)
+        options = [present] if mask is None else [present & mask, mask]
+        return next(each for each in (*options, np.arange(len(present)) == 0) if each.any())
+
+    @cached_property
+    def _pointed_set(self) -> EntitySet | None:
+        return self.spaces.pointed_set
 
     def decode(self, parts: Mapping[str, Array], index: int) -> Any:
         """Row `index` of the parts as a new member of the action space."""
@@ -127,12 +182,16 @@ class Codec:
     def observation(self, leaves: Mapping[str, Array], index: int, mask: Array | None) -> Any:
         """Row `index` of the leaves as a new observation, which lacks the keys that were dropped."""
         found: dict[Any, Any] = {}
-        for field in self.fields:
-            value = leaves[field.leaf.name][index, ...].astype(field.declared_dtype or field.leaf.dtype)
+        row = {
+            x.leaf.name: leaves[x.leaf.name][index, ...].astype(x.declared_dtype or x.leaf.dtype) for x in self.fields
+        }
+        for field in {field.path: field for field in self.fields}.values():
+            value = row[field.leaf.name]
             place, (*keys, last) = found, ("obs", *field.path)
             for key in keys:
                 place = place.setdefault(key, {})
-            place[last] = value.item() if field.leaf.kind == "category" and not value.ndim else value
+            is_integer = field.leaf.kind == "category" and not value.ndim
+            place[last] = read(field.form, row) if field.form else value.item() if is_integer else value
         if self.observes_mask and mask is not None:
             found["obs"].setdefault(MASK_KEY, mask.astype(np.int8))
         return _with_tuples(found["obs"])
@@ -151,141 +210,23 @@ class Codec:
         return np.cumsum((0, *self.spaces.choices))[:-1]
 
 
+def _with_capacity_of(action_space: Space[Any], options: EnvOptions, observation_space: Space[Any]) -> EnvOptions:
+    """The set that is pointed to needs no capacity of its own, since the action space says how many it may hold."""
+    if not isinstance(action_space, spaces.Discrete):
+        raise SettingError(
+            f"points_to needs a Discrete action space, whose value is an entity's place, not {action_space}."
+        )
+    names = name_paths(observation_space, "obs")
+    sets = [names[path] for path, end in walk(observation_space) if isinstance(end, spaces.Sequence | spaces.Graph)]
+    if isinstance(options.capacity, int) or options.points_to not in sets:
+        return options
+    return dataclasses.replace(
+        options, capacity={str(options.points_to): int(action_space.n)} | (options.capacity or {})
+    )
+
+
 def _with_tuples(nested: Any) -> Any:
     if not isinstance(nested, dict):
         return nested
     members = {key: _with_tuples(member) for key, member in nested.items()}
     return tuple(members.values()) if list(members) == list(range(len(members))) else members
-
-
-def _to_json(fields: tuple[ObsField, ...], action: ActionNode, masked: bool) -> dict[str, Any]:
-    observation = [
-        {"path": list(field.path), **_record_to_json(field.leaf), **_texts(field, "labels", "columns")}
-        for field in fields
-    ]
-    return {"observation": observation, "action": _node_to_json(action), "masked": masked}
-
-
-def _texts(field: ObsField | ActionField, *names: str) -> dict[str, list[str]]:
-    return {name: list(texts) for name in names if (texts := getattr(field, name))}
-
-
-def _record_to_json(record: Leaf | ActionPart) -> dict[str, Any]:
-    """JSON has neither tuples nor infinities: a missing bound is null."""
-    return {
-        name: [item if math.isfinite(item) else None for item in value] if isinstance(value, tuple) else value
-        for name, value in dataclasses.asdict(record).items()
-    }
-
-
-def _node_to_json(node: ActionNode) -> dict[str, Any]:
-    if isinstance(node, ActionField):
-        pinned = [list(pin) for pin in node.pinned]
-        return {**_record_to_json(node.part), "dtype": node.dtype, "pinned": pinned, **_texts(node, "labels")}
-    keys = None if node.keys is None else list(node.keys)
-    return {"members": [_node_to_json(member) for member in node.members], "keys": keys}
-
-
-def _from_json(data: Any) -> tuple[tuple[ObsField, ...], ActionNode, bool]:
-    """What is read may come from anywhere, so every value is checked before it is used."""
-    try:
-        fields = tuple(map(_obs_field, _items(data["observation"], dict)))
-        action = _node(data["action"], depth=0)
-        masked = _typed(data["masked"], bool)
-    except (LookupError, TypeError, ValueError, OverflowError) as error:
-        raise _damaged(f"an entry is missing or of the wrong kind ({error!r:.80})") from None
-    leaves, parts = [field.leaf for field in fields], [field.part for field in action.fields()]
-    for records in (leaves, parts):
-        _require(0 < len({record.name for record in records}) == len(records), "names are missing or repeated")
-        _require(sum(sum(record.sizes) or record.size for record in records) <= MAX_VALUES, "its sizes are absurd")
-    _require(not all(leaf.critic_only for leaf in leaves), "the policy observes nothing")
-    _require(not masked or any(part.sizes for part in parts), "it has masks but no discrete action")
-    return fields, action, masked
-
-
-def _obs_field(data: dict[str, Any]) -> ObsField:
-    leaf = Leaf(
-        **_common(data, categorical=data["kind"] == "category"),
-        dtype=data["dtype"],
-        channels_last=_typed(data["channels_last"], bool),
-        bounds=None if data["bounds"] is None else _brightness(data["bounds"]),
-        critic_only=_typed(data["critic_only"], bool),
-    )
-    _require(leaf.dtype in _LEAF_DTYPES[leaf.kind], "an observation has the wrong dtype")
-    _require(leaf.kind != "image" or len(leaf.shape) in (2, 3), "an image has the wrong number of axes")
-    _require(not leaf.channels_last or len(leaf.shape) == 3, "an observation has no axis for its channels")
-    columns = _items(data.get("columns", []), str)
-    _require(not columns or leaf.shape == (len(columns),), "an observation's columns do not fit it")
-    return ObsField(_items(data["path"], str, int), leaf, labels=_labels(data, leaf), columns=columns)
-
-
-def _labels(data: dict[str, Any], record: Leaf | ActionPart) -> tuple[str, ...]:
-    labels = _items(data.get("labels", []), str)
-    _require(not labels or (record.sizes, record.starts) == ((len(labels),), (0,)), "labels do not fit their category")
-    return labels
-
-
-def _brightness(data: Any) -> tuple[float, float]:
-    low, high = _items(data, float, int)
-    _require(-FLOAT32_MAX < low < high < FLOAT32_MAX, "an image has impossible bounds")
-    return low, high
-
-
-def _node(data: Any, depth: int) -> ActionNode:
-    _require(depth <= MAX_DEPTH, "the action is nested too deep")
-    if "members" not in data:
-        return _action_field(data)
-    members = tuple(_node(member, depth + 1) for member in _items(data["members"], dict))
-    keys = None if data["keys"] is None else _items(data["keys"], str, int)
-    _require(keys is None or len(set(keys)) == len(keys) == len(members), "the action's keys do not fit its members")
-    return ActionGroup(members, keys)
-
-
-def _action_field(data: dict[str, Any]) -> ActionField:
-    low, high = (
-        tuple(unbounded if bound is None else float(bound) for bound in _items(data[side], float, int, type(None)))
-        for side, unbounded in (("low", -math.inf), ("high", math.inf))
-    )
-    part = ActionPart(**_common(data, categorical=data["kind"] == "choice"), low=low, high=high)
-    dtype = data["dtype"]
-    _require(dtype in _ACTION_DTYPES[part.kind] and (dtype != "int" or not part.shape), "an action has the wrong dtype")
-    _require(len(low) == len(high) == (part.size if part.kind == "number" else 0), "an action's bounds do not fit it")
-    _require(
-        all(
-            bottom <= top and bottom < FLOAT32_MAX and top > -FLOAT32_MAX for bottom, top in zip(low, high, strict=True)
-        ),
-        "an action has impossible bounds",
-    )
-    pinned = tuple((_typed(at, int), _typed(value, float, int)) for at, value in _items(data["pinned"], list))
-    for position, value in pinned:
-        _require(0 <= position < len(low) and math.isfinite(value), "a fixed action does not fit its part")
-        np.array(value, dtype)  # Raises if the dtype cannot hold it.
-    return ActionField(part, dtype, pinned, _labels(data, part))
-
-
-def _common(data: dict[str, Any], *, categorical: bool) -> dict[str, Any]:
-    """What a leaf and a part both have."""
-    shape, sizes, starts = (_items(data[key], int) for key in ("shape", "sizes", "starts"))
-    _require(len(shape) <= _MAX_AXES and all(0 < n <= MAX_VALUES for n in (*shape, *sizes)), "its sizes are absurd")
-    _require(len(sizes) == len(starts) == (math.prod(shape) if categorical else 0), "categories do not fit their shape")
-    _require(all(-(2**63) <= start <= 2**63 - n for start, n in zip(starts, sizes, strict=True)), "a start is absurd")
-    return {"name": _typed(data["name"], str), "kind": data["kind"], "shape": shape, "sizes": sizes, "starts": starts}
-
-
-def _items(values: Any, *kinds: type) -> tuple[Any, ...]:
-    return tuple(_typed(value, *kinds) for value in _typed(values, list))
-
-
-def _typed(value: Any, *kinds: type) -> Any:
-    if type(value) not in kinds:
-        raise TypeError(f"{type(value).__name__} in place of {kinds[0].__name__}")
-    return value
-
-
-def _require(condition: bool, otherwise: str) -> None:
-    if not condition:
-        raise _damaged(otherwise)
-
-
-def _damaged(reason: str) -> FormatError:
-    return FormatError(f"The stored description of the spaces is damaged: {reason}. Use another copy of the file.")

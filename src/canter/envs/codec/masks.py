@@ -1,40 +1,70 @@
 """Action masks: where an environment keeps them, and their many forms as one row of flags."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from canter.core.arrays import Array
-from canter.core.errors import EnvError
+from canter.core.errors import EnvError, SettingError
 from canter.envs.codec.actions import ActionGroup, ActionNode
 from canter.envs.codec.observations import MASK_KEY, has_mask_key
 from canter.envs.contract import as_numbers, is_mapping
 from canter.envs.wrappers import layers
 
 MASK_METHOD = "action_masks"
-_OTHER_NAMES = (MASK_METHOD, "legal_actions", "valid_actions", "avail_actions", "valid_action_mask", "get_action_mask")
+_LOOKS_LIKE_A_MASK = re.compile(
+    r"(?!_|set_)(.*(action.*mask|mask.*action|(legal|valid|avail\w*)_(actions|moves))\w*|(get_|legal_)?masks?)"
+)
 
 
-def mask_method(env: gymnasium.Env[Any, Any], info: Mapping[str, Any]) -> Callable[[], Any] | None:
-    """Reads `action_masks`, a method or an attribute, unless the observation or the first `info` has the mask."""
-    if has_mask_key(env.observation_space) or MASK_KEY in info or not env.has_wrapper_attr(MASK_METHOD):
+def mask_method(env: Any, info: Mapping[str, Any], name: str | None = None) -> Callable[[], Any] | None:
+    """Reads `action_masks`, a method or an attribute, unless the observation or the first `info` has the mask.
+
+    With the `name` that `masks` gives, it reads that, unless that is a key.
+    """
+    if name is None and (has_mask_key(env.observation_space) or MASK_KEY in info):
         return None
-    method: Callable[[], Any] = env.get_wrapper_attr(MASK_METHOD)
-    return method if callable(method) else lambda: env.get_wrapper_attr(MASK_METHOD)
+    if not env.has_wrapper_attr(attribute := name or MASK_METHOD) or name in info:
+        return None
+    method: Callable[[], Any] = env.get_wrapper_attr(attribute)
+    return method if callable(method) else lambda: env.get_wrapper_attr(attribute)
 
 
-def find_mask(obs: Any, info: Mapping[str, Any], method: Callable[[], Any] | None) -> Any:
+def find_mask(obs: Any, info: Mapping[str, Any], method: Callable[[], Any] | None, name: str | None = None) -> Any:
     """The mask as the environment wrote it, or None."""
-    if is_mapping(obs) and MASK_KEY in obs:
-        return obs[MASK_KEY]
-    return method() if method else info.get(MASK_KEY)
+    if is_mapping(obs) and (name or MASK_KEY) in obs:
+        return obs[name or MASK_KEY]
+    return method() if method else info.get(name or MASK_KEY)
 
 
-def missing_mask() -> EnvError:
+def has_masks(obs: Any, info: Mapping[str, Any], has_method: bool, name: str | None) -> bool:
+    """At the first reset. One that was named must be there."""
+    if name is None:
+        return has_method or MASK_KEY in info
+    if not (has_method or name in info or (is_mapping(obs) and name in obs)):
+        raise SettingError(
+            f"masks={name!r} is not a method or an attribute of the environment, nor a key of its first info or "
+            "observation. Name the one that gives the legal actions, or give true or false."
+        )
+    return True
+
+
+def as_flags_if_listed(mask: Any, size: int) -> Any:
+    """What is named as a mask may list the legal values of one choice. From three on, that cannot look like flags."""
+    array = as_numbers(sorted(mask) if isinstance(mask, set | frozenset) else mask, "the action mask")
+    is_listed = array.dtype.kind in "iu" and array.ndim == 1 and (len(array) != size or array.max() > 1)
+    if not (
+        is_listed and size > 2 and ((array >= 0) & (array < size)).all() and len(set(array.tolist())) == len(array)
+    ):
+        return mask
+    return np.isin(np.arange(size), array)
+
+
+def missing_mask(name: str | None = None) -> EnvError:
     return EnvError(
-        f"the action mask ({MASK_KEY!r}) is missing. Give one with every observation but a termination's, "
+        f"the action mask ({name or MASK_KEY!r}) is missing. Give one with every observation but a termination's, "
         "or ignore masks with masks=False."
     )
 
@@ -61,14 +91,19 @@ def unexpected_mask() -> EnvError:
 
 def misnamed_mask_notices(env: Any, obs: Any, info: Mapping[str, Any]) -> list[str]:
     """For an environment in which no mask was found."""
-    places = [f"info[{name!r}]" for name in _OTHER_NAMES if name in info]
-    places += [f"The observation's {name!r}" for name in _OTHER_NAMES if is_mapping(obs) and name in obs]
-    methods = (name for name in (MASK_KEY, *_OTHER_NAMES) for layer in layers(env) if hasattr(type(layer), name))
+    attributes = (name for layer in layers(env) for name in dir(type(layer)))
+    holders = {
+        "info[{!r}]": info,
+        "The observation's {!r}": obs if is_mapping(obs) else (),
+        "The environment's {}": attributes,
+    }
+    found = ((place, name) for place, names in holders.items() for name in map(str, names))
     return [
-        f"{place} looks like an action mask, but is not read as one, so every action counts as legal. "
-        f"Give a flag for each action in info[{MASK_KEY!r}]; or, to do without, set masks=False."
-        for place in [*places, *(f"The environment's {name}" for name in methods)][:1]
-    ]
+        f"{place.format(name)} looks like an action mask, but is not read as one, so every action counts as legal. "
+        f"Read it with masks={name!r}; or, to do without, set masks=False."
+        for place, name in found
+        if _LOOKS_LIKE_A_MASK.fullmatch(name)
+    ][:1]
 
 
 def flatten_mask(node: ActionNode, mask: Any) -> Array:
@@ -79,12 +114,16 @@ def flatten_mask(node: ActionNode, mask: Any) -> Array:
     members = _split(node, mask) if isinstance(node, ActionGroup) else None
     if members is not None:
         return np.concatenate([np.ones(0, bool), *(flatten_mask(member, entry) for member, entry in members)])
-    values = _ravel(mask)
-    if values.size != size:
+    if (values := _ravel(mask)).size != size:
         raise EnvError(
             f"the action mask has {values.size} flags where {size} are needed. "
             "Give one for each value of each discrete choice, and so two for each bit of a MultiBinary."
         )
+    return as_flags(values)
+
+
+def as_flags(mask: Any) -> Array:
+    values = _ravel(mask)
     flags = values.astype(bool)
     if 1 in (flags != values).tobytes():  # Several times as quick as `any`.
         raise EnvError(f"the action mask holds {values[flags != values][0]}. Use 1 for legal and 0 for illegal.")

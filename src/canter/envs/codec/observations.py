@@ -1,9 +1,7 @@
-"""From an observation space to leaves, and from an observation to checked arrays."""
+"""From an observation to the checked array of each of its leaves."""
 
 import contextlib
 import dataclasses
-import math
-from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,11 +10,11 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from canter.core.arrays import Array
-from canter.core.errors import EnvError, SettingError, suggestion
+from canter.core.errors import EnvError
 from canter.core.spaces import Leaf
-from canter.envs.codec.spaces import KeyPath, check_size, name_paths, walk
+from canter.envs.codec.padding import Form, write
+from canter.envs.codec.spaces import KeyPath
 from canter.envs.contract import as_numbers
-from canter.envs.options import EnvOptions
 
 MASK_KEY = "action_mask"
 _EXACT_IN_FLOAT32 = 2**24
@@ -35,14 +33,55 @@ class ObsField:
     labels: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     is_action: bool = False  # It is a part of an action that Canter is told of, and reads as it would a leaf.
+    form: Form | None = None  # Of the Sequence, Graph, OneOf or Text that `path` leads to, if the leaf is part of one.
+    flags_path: KeyPath | None = None  # Of an array whose rows are entities: where its flags are.
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether `pick` makes a new array."""
+        return self.form is not None or self.flags_path is not None
 
     @property
     def label(self) -> str:
         role, _, name = self.leaf.name.partition("/") if self.is_action else ("observation", "", self.leaf.name)
-        return f"{role} {name!r}" if self.path else f"the {role}"
+        return f"{role} {name!r}" if self.path or self.form else f"the {role}"
 
     def pick(self, obs: Any) -> Any:
-        for key in self.path:
+        """Its value, which has yet to be checked."""
+        value = self.locate(obs)
+        if self.form is not None:
+            return self.pad(value)
+        if self.flags_path is not None:
+            array, flags = as_numbers(value, self.label), as_numbers(self.locate(obs, self.flags_path), "a set's flags")
+            if array.shape == self.leaf.shape and flags.shape == array.shape[:1]:
+                return np.where(flags.reshape(-1, *[1] * (array.ndim - 1)), array, self._padding)
+        return value
+
+    def pad(self, value: Any) -> Array:
+        """From what has its `form`."""
+        assert self.form is not None
+        try:
+            write(self.form, value, self.leaf.name, padded := self._padding.copy())
+        except EnvError as fault:
+            raise EnvError(f"{self.label} {fault}") from None
+        return padded
+
+    @cached_property
+    def as_column(self) -> "ObsField":
+        """As a log has it, once it is padded."""
+        return self if self.form is None else dataclasses.replace(self, path=(f"#{self.leaf.name}",), form=None)
+
+    @cached_property
+    def _padding(self) -> Array:
+        """Wide enough to keep whatever is wrong with a value."""
+        leaf = self.leaf
+        if leaf.kind == "category":
+            return np.reshape(leaf.starts, leaf.shape).astype(np.int64 if leaf.role == "text" else np.float64)
+        return np.zeros(leaf.shape, bool if self.form and leaf.role == "presence" else np.float64)
+
+    def locate(self, obs: Any, path: KeyPath | None = None) -> Any:
+        """What lies at its path, as the environment gave it."""
+        for key in self.path if path is None else path:
             try:
                 obs = obs[key]
             except (LookupError, TypeError):
@@ -135,17 +174,6 @@ def beyond_float32(array: Array) -> Array:
     return np.asarray((sizes >= _EXACT_IN_FLOAT32) & (sizes < 2.0**63))
 
 
-def bounded_beyond_float32(space: Space[Any]) -> tuple[str, ...]:
-    """The leaves whose spaces declare more digits than float32 has, and bounds that need them."""
-    names = name_paths(space, "obs")
-    boxes = ((path, end) for path, end in walk(space) if isinstance(end, spaces.Box) and _is_finer(end))
-    return tuple(names[path] for path, box in boxes if beyond_float32(np.stack([box.low, box.high])).any())
-
-
-def _is_finer(space: Space[Any]) -> bool:
-    return not np.can_cast(np.dtype(space.dtype), np.float32)
-
-
 def _first(array: Array, wrong: Array) -> str:
     position = np.argwhere(wrong)[0].tolist()
     value = array[tuple(position)]
@@ -154,110 +182,3 @@ def _first(array: Array, wrong: Array) -> str:
 
 def has_mask_key(space: Space[Any]) -> bool:
     return isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
-
-
-def observation_fields(space: Space[Any], options: EnvOptions, *, without_mask: bool) -> tuple[ObsField, ...]:
-    names = name_paths(space, "obs")
-    dropped = select_leaves("drop_keys", options.drop_keys, names.values())
-    critic_only = select_leaves("critic_only", options.critic_only, names.values())
-    for name in options.layouts:
-        _require_known("layouts", name, names.values())
-    ends = [(path, end) for path, end in walk(space) if names[path] not in dropped and end.shape != (0,)]
-    if without_mask:
-        ends = [(path, end) for path, end in ends if path[0] != MASK_KEY] or ends  # The mask may be all there is.
-
-    fields = []
-    for path, end in ends:
-        leaf = _leaf(names[path], end, options.layouts.get(names[path]))
-        if leaf.kind == "number" and leaf.name in (options.float64_keys or ()):
-            leaf = dataclasses.replace(leaf, dtype="float64")
-        if leaf.size:
-            is_finer = leaf.kind == "number" and _is_finer(end)
-            leaf = dataclasses.replace(leaf, critic_only=leaf.name in critic_only)
-            fields.append(ObsField(path, leaf, is_finer, str(end.dtype)))
-    if all(field.leaf.critic_only for field in fields):
-        raise SettingError("The policy is left with nothing to observe: keep a key out of drop_keys and critic_only.")
-    check_size("An observation", sum(sum(field.leaf.sizes) or field.leaf.size for field in fields))
-    return tuple(fields)
-
-
-def select_leaves(setting: str, keys: Iterable[str], names: Collection[str]) -> set[str]:
-    """The leaves that lie at or under any of the keys."""
-    reachable = reachable_keys(names)
-    for key in keys:
-        _require_known(setting, key, reachable)
-    return {name for name in names for key in keys if f"{name}.".startswith(f"{key}.")}
-
-
-def reachable_keys(names: Iterable[str]) -> set[str]:
-    """The names of these leaves, and of all that holds them."""
-    return {name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)}
-
-
-def _require_known(setting: str, key: str, valid: Collection[str]) -> None:
-    if key not in valid:
-        raise SettingError(
-            f"{setting} names {key!r}, but the observation has only {', '.join(sorted(valid))}.{suggestion(key, valid)}"
-        )
-
-
-def categories(space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> dict[str, Any]:
-    """The `shape`, `sizes` and `starts` of a leaf or an action's part."""
-    sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return {
-        "shape": np.shape(sizes),
-        "sizes": tuple(np.ravel(sizes).tolist()),
-        "starts": tuple(np.ravel(space.start).tolist()),
-    }
-
-
-def _leaf(name: str, space: Space[Any], layout: str | None) -> Leaf:
-    if not isinstance(space, spaces.Box | spaces.MultiBinary | spaces.Discrete | spaces.MultiDiscrete):
-        raise EnvError(
-            f"Observation {name!r} is a {type(space).__name__} space, which is not an array of fixed size. "
-            f"Leave it out with drop_keys=({name!r},), or turn it into numbers with a wrapper."
-        )
-    is_dense = isinstance(space, spaces.Box | spaces.MultiBinary)
-    shape = tuple(map(int, space.shape or ()))
-    if layout not in (None, "vector") and not (is_dense and len(shape) in (2, 3)):
-        raise SettingError(f"layouts makes {name!r} an image, but it is {space}: an image is a Box of 2 or 3 axes.")
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return Leaf(name=name, kind="category", dtype="int64", **categories(space))
-
-    is_binary = isinstance(space, spaces.MultiBinary) or space.dtype == np.bool_
-    layout = layout or _guess_layout(space)
-    if layout != "vector":
-        return Leaf(
-            name=name,
-            kind="image",
-            shape=shape,
-            dtype="uint8" if is_binary or space.dtype == np.uint8 else "float32",
-            channels_last=layout == "channels_last" and len(shape) == 3,
-            bounds=_brightness(space) if isinstance(space, spaces.Box) else (0.0, 1.0),
-        )
-    if is_binary:
-        return Leaf(name=name, kind="binary", shape=shape, dtype="uint8")
-    return Leaf(name=name, kind="number", shape=shape, dtype="float32")
-
-
-def _brightness(space: spaces.Box) -> tuple[float, float] | None:
-    low, high = float(space.low.min()), float(space.high.max())
-    return (low, high) if -FLOAT32_MAX < low < high < FLOAT32_MAX else None
-
-
-def _guess_layout(space: spaces.Box | spaces.MultiBinary) -> str:
-    shape = space.shape
-    if not isinstance(space, spaces.Box) or len(shape) not in (2, 3) or not math.prod(shape):
-        return "vector"
-    # Pixels share one finite range. Bounds that differ from element to element mean quantities in real units.
-    one_range = _brightness(space) and (space.low == space.low.flat[0]).all() and (space.high == space.high.max()).all()
-    if not one_range or not (space.dtype == np.uint8 or space.low.dtype.kind in "bf"):
-        return "vector"
-    if len(shape) == 2:
-        return "channels_first" if space.dtype == np.uint8 and min(shape) >= 8 else "vector"
-    first, middle, last = shape
-    # Two equal sides are height and width; failing that, there are fewer channels than pixels in a side.
-    channels_last = first == middle or (middle != last and last <= first)
-    if min(middle, first if channels_last else last) < 4:
-        return "vector"
-    return "channels_last" if channels_last else "channels_first"

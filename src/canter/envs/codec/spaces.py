@@ -1,5 +1,6 @@
 """Walking nested spaces, naming what lies at their ends, and describing that in a few words."""
 
+import dataclasses
 import math
 from collections.abc import Container, Iterator
 from typing import Any, TypeAlias
@@ -14,6 +15,10 @@ KeyPath: TypeAlias = tuple[Key, ...]
 
 MAX_DEPTH = 100
 MAX_VALUES = 2**24  # In one observation, in one action, and in either once its categories are one-hot.
+
+
+class Mission(spaces.Text):
+    """MiniGrid's, which a run may have been made without."""
 
 
 def branches(space: Space[Any]) -> dict[Key, Space[Any]] | None:
@@ -65,7 +70,13 @@ def check_size(what: str, values: int) -> None:
 
 def describe_leaf(leaf: Leaf) -> str:
     """For example "84x84 image, 4 channels first" or "17 numbers"."""
-    if leaf.kind == "image":
+    if leaf.of_set:
+        one = dataclasses.replace(leaf.of_entity, critic_only=False)
+        each = "a link" if leaf.links else "whether it is there" if leaf.role == "presence" else describe_leaf(one)
+        text = f"for each of up to {leaf.shape[0]:,} entities, {each}"
+    elif leaf.role == "text":
+        text = f"text of up to {leaf.size:,} characters, of {leaf.sizes[0] - 1:,} kinds"
+    elif leaf.kind == "image":
         text = _image(leaf)
     elif leaf.kind == "category":
         text = f"{_counted(leaf.size, 'category', 'categories')} of {_span(leaf.sizes)}, one-hot"

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium
-import numpy as np
-from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from canter.core.errors import SettingError, missing_extra, warn
@@ -36,21 +34,10 @@ class Family:
             raise missing_extra(self.extra, env_id)
 
 
-class GridCodes(gymnasium.ObservationWrapper[Any, Any, Any]):
-    """MiniGrid without its text, and with each cell declared as the codes of an object, a colour and a state."""
+def minigrid_protocol(env: Env) -> Env:
+    from canter.envs.families.minigrid import GridCodes
 
-    def __init__(self, env: Env) -> None:
-        from minigrid.core.constants import COLOR_TO_IDX, OBJECT_TO_IDX, STATE_TO_IDX
-
-        super().__init__(env)
-        members: Any = env.observation_space
-        sizes = np.broadcast_to([len(OBJECT_TO_IDX), len(COLOR_TO_IDX), len(STATE_TO_IDX)], members["image"].shape)
-        self.observation_space = spaces.Dict(
-            direction=members["direction"], image=spaces.MultiDiscrete(sizes, dtype=np.uint8)
-        )
-
-    def observation(self, observation: Any) -> Any:
-        return {"direction": observation["direction"], "image": observation["image"]}
+    return GridCodes(env)
 
 
 class FreshWorld(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -88,7 +75,12 @@ FAMILIES = (
     Family("box2d", "gymnasium.envs.box2d", extra="box2d", modules=("Box2D",), protocol=box2d_protocol),
     Family("mujoco", "gymnasium.envs.mujoco", extra="mujoco", modules=("mujoco",)),
     Family(
-        "minigrid", "minigrid", extra="minigrid", modules=("minigrid",), ids="minigrid-|babyai-", protocol=GridCodes
+        "minigrid",
+        "minigrid",
+        extra="minigrid",
+        modules=("minigrid",),
+        ids="minigrid-|babyai-",
+        protocol=minigrid_protocol,
     ),
     Family(
         "atari",

@@ -181,7 +181,7 @@ class AtariStepper(Stepper):
         self.episode_infos = {}
         self._consoles = consoles = Consoles(Rules(**rules), self.count, min(threads, self.count))
         codec = Codec.from_spaces(consoles.observation_space, consoles.action_space, options, masked=False)
-        self.env_info = EnvInfo(codec, {}, [])
+        self.env_info = EnvInfo(codec, {}, (), [])
         self.time_step, self.actions = allocate(self.env_info, self.count)
         (self._frames,), (self._choices,) = self.time_step.obs.values(), self.actions.values()
         self.reset(seeds, 0)

@@ -78,7 +78,7 @@ def _open_stepper(
 
         return WorkerStepper(factory, options, first_seeds(count), workers, build_seed)
 
-    if (native := factory.native_stepper) and not (options.info_keys or options.log_info):
+    if (native := factory.native_stepper) and not (options.info_keys or options.log_info or options.channels.names):
         return cast(Stepper, native(factory.maker.kwargs | factory.env_kwargs, options, first_seeds(count), threads))
 
     stepper: Stepper

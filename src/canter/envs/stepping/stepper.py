@@ -13,9 +13,17 @@ from canter.core.arrays import Array
 from canter.core.errors import EnvError, SettingError, suggestion
 from canter.core.spaces import Spaces
 from canter.envs.codec.codec import Codec
-from canter.envs.codec.masks import mask_method, misnamed_mask_notices
-from canter.envs.codec.observations import MASK_KEY
-from canter.envs.contract import SOFT_TERMINATION, Env, as_flag, as_info, beside_others, checked_reset, explain_step
+from canter.envs.codec.masks import has_masks, mask_method, misnamed_mask_notices
+from canter.envs.contract import (
+    SOFT_TERMINATION,
+    Env,
+    as_flag,
+    as_info,
+    beside_others,
+    checked_reset,
+    explain_step,
+    five_values,
+)
 from canter.envs.options import EnvOptions
 from canter.envs.random_actions import random_parts
 from canter.envs.stepping.generators import OwnGenerators
@@ -45,6 +53,7 @@ class EnvInfo:
 
     codec: Codec
     info_shapes: dict[str, Shape]
+    channels: tuple[str, ...]  # The names of its costs, and of its reward's parts.
     warnings: list[str]
     team: tuple[GroupSpec, ...] = ()  # Of a PettingZoo environment. `codec` is then the first group's.
 
@@ -180,8 +189,9 @@ class PlainStepper(CopiesStepper[Env]):
         notices = check_normalizers(env, options)
         where = f"Environment {index}, at its first reset"
         obs, info = self._reset_one(index, seed, where)
-        method = mask_method(env, info)
-        codec = Codec.from_spaces(env.observation_space, env.action_space, options, bool(method) or MASK_KEY in info)
+        method = mask_method(env, info, options.mask_name)
+        masked = has_masks(obs, info, bool(method), options.mask_name)
+        codec = Codec.from_spaces(env.observation_space, env.action_space, options, masked)
         method = self._generators[index].around(method) if method and codec.masked else None
         notices += misnamed_mask_notices(env, obs, info) if options.masks and codec.lacks_masks else []
         notices += (notice for field in codec.fields for notice in field.precision_notices(obs))
@@ -191,17 +201,18 @@ class PlainStepper(CopiesStepper[Env]):
             # Only a step shows their shapes. An instance is never stepped on trial, and must give single numbers.
             writer = StepWriter(codec, index + 1, options, rows=range(index, index + 1))
             writer.write_reset(index, obs, info, method and method())
-            mask = None if writer.time_step.mask is None else writer.time_step.mask[index]
+            mask = writer.time_step.legal(codec, index)
             action = codec.decode(random_parts(codec.spaces, np.random.default_rng(seed), mask), 0)
             try:
                 with self._generators[index]:
-                    _, _, _, _, info = env.step(action)
+                    _, _, _, _, info = five_values(env.step(action))
             except Exception as error:
                 explain_step(error, f"Environment {index}, at its first step")
                 raise
             first = self._reset_one(index, seed, where)
         self._starts[index] = method, tuple(map(snapshot, first))  # The copies may all fill one array.
-        return EnvInfo(codec, info_shapes({} if info is None else info, options.info_keys), notices)
+        shapes = info_shapes({} if info is None else info, options.info_keys)
+        return EnvInfo(codec, shapes, options.channels.names, notices)
 
     def attach(self, time_step: TimeStep, actions: dict[str, Array]) -> None:
         self.time_step, self.actions, self.count = time_step, actions, len(time_step.first)
@@ -242,7 +253,8 @@ class PlainStepper(CopiesStepper[Env]):
         streams = self._streams if only is None else [stream for stream in self._streams if stream[0] in only]
         for index, step, method in streams:
             try:
-                obs, reward, terminated, truncated, info = step(decode(index))
+                result = step(decode(index))
+                obs, reward, terminated, truncated, info = result if len(result) == 5 else five_values(result)
                 mask = None if method is None or as_flag(terminated, "terminated") else method()
             except Exception as error:
                 explain_step(error, f"Environment {index}, at step {steps}")
@@ -284,13 +296,14 @@ def allocate(env_info: EnvInfo, count: int, zeros: Allocate = np.zeros) -> tuple
     actions: dict[str, Array] = {}
     for number, group in enumerate(env_info.groups):
         spaces, streams = group.codec.spaces, count * (len(group.agents) or 1)
-        time_step = new_time_step(spaces, streams, env_info.info_shapes, zeros)
+        time_step = new_time_step(spaces, streams, env_info.info_shapes, env_info.channels, zeros)
         parts = {part.name: zeros((streams, *part.shape), part.dtype) for part in spaces.parts}
         if not env_info.team:
             return time_step, parts
         time_steps.append(replace(time_step, asked=zeros((streams,), "bool")))
         actions |= in_group(parts, number)
-    return replace(new_time_step(Spaces(leaves=(), parts=()), count, {}, zeros), groups=tuple(time_steps)), actions
+    joint = new_time_step(Spaces(leaves=(), parts=()), count, {}, env_info.channels, zeros)
+    return replace(joint, groups=tuple(time_steps)), actions
 
 
 def in_group(parts: Mapping[str, Array], number: int) -> dict[str, Array]:

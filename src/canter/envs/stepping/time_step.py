@@ -1,8 +1,9 @@
 """What environments hand to the learner, and the writer that checks their results and fills it."""
 
+import dataclasses
 import math
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
@@ -15,7 +16,7 @@ from canter.core.errors import EnvError, suggestion
 from canter.core.serialization import tag, untag
 from canter.core.spaces import Leaf, Spaces
 from canter.envs.codec.codec import Codec
-from canter.envs.codec.masks import missing_mask, missing_part, parts_covered, unexpected_mask
+from canter.envs.codec.masks import find_mask, missing_mask, missing_part, parts_covered, unexpected_mask
 from canter.envs.codec.observations import MASK_KEY, ObsField, as_finite_float32
 from canter.envs.contract import as_flag, as_info, as_numbers, as_reward
 from canter.envs.options import EnvOptions
@@ -49,6 +50,9 @@ class TimeStep:
     terminated: Array  # [N] bool
     truncated: Array  # [N] bool; false where `terminated` is set.
     info: dict[str, Array]  # [N, ...] float32, for each of `info_keys`; zero where `first` is set.
+    channels: dict[str, Array] = dataclasses.field(
+        default_factory=dict
+    )  # [N] float64, for each cost and each part of the reward.
     asked: Array | None = None  # [N] bool, in a group: the next step needs this agent's action.
     groups: tuple["TimeStep", ...] = ()
 
@@ -56,8 +60,14 @@ class TimeStep:
         """All of them, those of the groups included."""
         yield from (*self.obs.values(), *self.info.values(), self.first, self.reward, self.terminated, self.truncated)
         yield from (flags for flags in (self.mask, self.asked) if flags is not None)
+        yield from self.channels.values()
         for group in self.groups:
             yield from group.arrays()
+
+    def legal(self, codec: Codec, row: int) -> Array | None:
+        """Which actions a stream may take. None if it may take any."""
+        leaves = {name: leaf[row] for name, leaf in self.obs.items()}
+        return codec.legal(leaves, None if self.mask is None else self.mask[row])
 
     def fill_from(self, other: "TimeStep") -> None:
         if other is not self:
@@ -66,7 +76,11 @@ class TimeStep:
 
 
 def new_time_step(
-    spaces: Spaces, count: int, shapes_of_info: Mapping[str, Shape], zeros: Allocate = np.zeros
+    spaces: Spaces,
+    count: int,
+    shapes_of_info: Mapping[str, Shape],
+    channels: Iterable[str] = (),
+    zeros: Allocate = np.zeros,
 ) -> TimeStep:
     return TimeStep(
         obs={leaf.name: zeros((count, *leaf.shape), leaf.dtype) for leaf in spaces.leaves},
@@ -76,6 +90,7 @@ def new_time_step(
         terminated=zeros((count,), "bool"),
         truncated=zeros((count,), "bool"),
         info={key: zeros((count, *shape), "float32") for key, shape in shapes_of_info.items()},
+        channels={name: zeros((count,), "float64") for name in channels},
     )
 
 
@@ -118,13 +133,15 @@ class StepWriter:
     ) -> None:
         self.codec = codec
         self.time_step = time_step = time_step or new_time_step(
-            codec.spaces, count, dict.fromkeys(options.info_keys, ())
+            codec.spaces, count, dict.fromkeys(options.info_keys, ()), options.channels.names
         )
         self.steps = 0  # For messages.
         self._rows = rows = rows or range(count)  # Other processes may be writing the rest.
         self._write_obs = {row: _obs_writer(codec.fields, time_step, row) for row in rows}
-        self._log_info = options.log_info
+        self._log_info, self._channels = options.log_info, options.channels
         self._expects_no_mask = options.masks and codec.lacks_masks
+        self._mask_name = options.mask_name
+        self._is_batched_alike = not any(field.is_padded for field in codec.fields)
         self._mask_keys: set[str] = set()  # Of masks that are dicts: all that they have had.
         # A memoryview stores one number in half the time that an array takes.
         self._first: Any = time_step.first.data
@@ -159,7 +176,7 @@ class StepWriter:
         self._first[index] = True
         self._reward[index] = 0.0
         self._terminated[index] = self._truncated[index] = False
-        for values in self.time_step.info.values():
+        for values in (*self.time_step.info.values(), *self.time_step.channels.values()):
             values[index] = 0
         try:
             self._write_obs[index](obs)
@@ -178,6 +195,10 @@ class StepWriter:
         self._first[index] = False
         try:
             self._write_obs[index](obs)
+            if type(info) is not dict:
+                info = as_info(info)
+            if time_step.channels:
+                reward = self._put_channels(index, reward, info)
             self._reward[index] = reward if isinstance(reward, float) and math.isfinite(reward) else as_reward(reward)
             if terminated is not False:
                 terminated = as_flag(terminated, "terminated")
@@ -185,8 +206,6 @@ class StepWriter:
                 truncated = as_flag(truncated, "truncated") and not terminated
             self._terminated[index] = terminated
             self._truncated[index] = truncated
-            if type(info) is not dict:
-                info = as_info(info)
             if time_step.mask is not None:
                 time_step.mask[index] = True if terminated else self._mask(obs, info, mask)
             elif MASK_KEY in info and self._expects_no_mask:
@@ -200,7 +219,9 @@ class StepWriter:
     def put_steps(self, batch: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> bool:
         """Writes all streams at once, if a vector environment's results are plain arrays. False if they are not."""
         time_step, count = self.time_step, len(self._rows)
-        if time_step.mask is not None or time_step.info or type(infos) is not dict or MASK_KEY in infos:
+        if time_step.mask is not None or time_step.info or time_step.channels:
+            return False
+        if type(infos) is not dict or MASK_KEY in infos or not self._is_batched_alike:
             return False
         try:
             leaves = [(field.leaf, field.pick(batch)) for field in self.codec.fields]
@@ -249,18 +270,23 @@ class StepWriter:
 
     def _mask(self, obs: Any, info: Mapping[str, Any], mask: Any) -> Array:
         if mask is None:
-            mask = self.codec.mask_in(obs)
+            mask = find_mask(obs, info, None, self._mask_name)
         if mask is None:
-            mask = info.get(MASK_KEY)
-        if mask is None:
-            raise missing_mask()
-        flags = self.codec.encode_mask(mask)
+            raise missing_mask(self._mask_name)
+        flags = self.codec.encode_mask(self.codec.read_named_mask(mask) if self._mask_name else mask)
         if type(mask) is not np.ndarray and isinstance(mask, Mapping):
             keys = set(parts_covered(self.codec.action, mask))
             if lacking := self._mask_keys - keys:
                 raise missing_part(min(lacking))
             self._mask_keys = keys
         return flags
+
+    def _put_channels(self, index: int, reward: Any, info: Mapping[str, Any]) -> float:
+        """Gives the one reward."""
+        weighed, parts = self._channels.weigh(reward)
+        for name, amount in (self._channels.costs_in(info) | parts).items():
+            self.time_step.channels[name][index] = amount
+        return weighed
 
     def _put_info(self, index: int, info: Mapping[str, Any]) -> None:
         for key, values in self.time_step.info.items():
@@ -307,7 +333,7 @@ def _finite_test(block: Array) -> Callable[[], bool]:
 
 def _obs_writer(fields: tuple[ObsField, ...], time_step: TimeStep, index: int) -> _Writer:
     writers = [(field.pick, _leaf_writer(field, time_step.obs[field.leaf.name][index, ...])) for field in fields]
-    if not fields[0].path:
+    if not (fields[0].path or fields[0].is_padded):
         return writers[0][1]
 
     def write(obs: Any) -> None:
@@ -335,7 +361,7 @@ def _leaf_writer(field: ObsField, row: Array) -> _Writer:
             value if type(value) is ndarray and value.shape == shape and value.dtype.char in trusted else convert(value)
         )
 
-    if not leaf.is_float or len(shape) != 1:
+    if not leaf.is_float or len(shape) != 1 or field.is_padded:
         return write
     view: Any = row.data
 

@@ -14,9 +14,10 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from canter.core.errors import SettingError
 from canter.envs.codec.actions import ActionField
 from canter.envs.codec.codec import Codec
-from canter.envs.codec.masks import MASK_METHOD, find_mask, mask_method, misnamed_mask_notices
+from canter.envs.codec.masks import MASK_METHOD, find_mask, has_masks, mask_method, misnamed_mask_notices
 from canter.envs.codec.observations import MASK_KEY, has_mask_key
-from canter.envs.contract import Env, as_numbers, checked_reset, explain_step
+from canter.envs.codec.spaces import branches
+from canter.envs.contract import Env, as_numbers, checked_reset, explain_step, five_values
 from canter.envs.options import EnvOptions
 from canter.envs.random_actions import RandomPolicy
 from canter.envs.stepping.generators import OwnGenerators, may_draw, seed_subprocesses
@@ -34,7 +35,7 @@ class VectorStepper(Stepper):
     def __init__(self, env: VectorEnv, options: EnvOptions, seeds: Seeds, *, owned: bool) -> None:
         self.count = env.num_envs
         self.episode_infos = {}
-        self._env = env
+        self._env, self._space = env, env.single_observation_space
         self._owned = owned
         self._mode = autoreset_mode(env)
         self.seeds_each_episode = _resets_chosen_slots(env, self._mode)
@@ -46,16 +47,16 @@ class VectorStepper(Stepper):
         self._step = self._inside.generators.around(env.step)
         obs, infos = self._reset_all(seeds, "The vector environment, at its first reset")
         info = slot_info(infos, 0)
-        in_results = MASK_KEY in info or has_mask_key(env.single_observation_space)
-        has_method = not in_results and has_mask_method(env)
-        codec = Codec.from_spaces(
-            env.single_observation_space, env.single_action_space, options, in_results or has_method
-        )
+        space, name = env.single_observation_space, options.mask_name
+        in_results = name in info if name else MASK_KEY in info or has_mask_key(space)
+        self._mask_method = name or MASK_METHOD
+        has_method = not in_results and has_mask_method(env, self._mask_method)
+        codec = Codec.from_spaces(space, env.single_action_space, options, has_masks(obs, info, has_method, name))
         self._asks_for_masks = has_method and codec.masked
         notices += misnamed_mask_notices(env, obs, info) if options.masks and codec.lacks_masks else []
-        self.env_info = EnvInfo(codec, info_shapes(info, options.info_keys), notices)
+        self.env_info = EnvInfo(codec, info_shapes(info, options.info_keys), options.channels.names, notices)
         if self._mode is AutoresetMode.SAME_STEP:
-            self._inside.keep_endings(self._asks_for_masks)
+            self._inside.keep_endings(self._asks_for_masks, name)
         self.time_step, self.actions = allocate(self.env_info, self.count)
         self._writer = StepWriter(codec, self.count, options, self.time_step)
         self._decode = codec.action.decoder(self.actions)
@@ -90,7 +91,7 @@ class VectorStepper(Stepper):
             self._make_legal([index for index in range(self.count) if index not in only])
         actions = self._batch_of_actions()
         try:
-            batch, rewards, terminated, truncated, infos = self._step(actions)
+            batch, rewards, terminated, truncated, infos = five_values(self._step(actions))
         except Exception as error:
             explain_step(error, f"The vector environment, at step {steps}")
             raise
@@ -102,7 +103,7 @@ class VectorStepper(Stepper):
         else:
             rewards, terminated, truncated = map(by_position, (rewards, terminated, truncated))
         for index in one_by_one:
-            obs, info, mask = slot(batch, index), slot_info(infos, index), masks[index]
+            obs, info, mask = slot(batch, index, self._space), slot_info(infos, index), masks[index]
             if index in self._idle:
                 writer.put_reset(index, obs, info, mask)
                 continue
@@ -157,7 +158,7 @@ class VectorStepper(Stepper):
     def _put_starts(self, indices: Collection[int], batch: Any, infos: Any) -> None:
         masks = self._masks()
         for index in indices:
-            self._writer.put_reset(index, slot(batch, index), slot_info(infos, index), masks[index])
+            self._writer.put_reset(index, slot(batch, index, self._space), slot_info(infos, index), masks[index])
         self._writer.check_finite()
 
     def _batch_of_actions(self) -> Any:
@@ -167,7 +168,7 @@ class VectorStepper(Stepper):
         return stack(space, list(map(self._decode, range(self.count))))
 
     def _masks(self) -> Any:
-        return ask_for_masks(self._env) if self._asks_for_masks else [None] * self.count
+        return ask_for_masks(self._env, self._mask_method) if self._asks_for_masks else [None] * self.count
 
     def _make_legal(self, indices: list[int]) -> None:
         """All slots must step, so those whose results do not matter take the first action that their masks allow."""
@@ -210,9 +211,9 @@ class VectorCopies:
             seed_subprocesses(self._vector, [seeds.get(index) for index in range(self._vector.num_envs)])
         return self.generators.seeded(seeds[min(seeds)] if seeds else None)
 
-    def keep_endings(self, with_masks: bool) -> None:
+    def keep_endings(self, with_masks: bool, name: str | None) -> None:
         """For slots that reset within the step that ends their episode."""
-        in_each_slot(self._vector, partial(_keep_ending, with_mask=with_masks))
+        in_each_slot(self._vector, partial(_keep_ending, with_mask=with_masks, name=name))
 
     def release(self) -> None:
         self._slots[:] = self._bare_slots
@@ -246,17 +247,17 @@ class _WithOwnGenerators(gymnasium.Wrapper[Any, Any, Any, Any]):
             return self.env.step(action)
 
 
-def _keep_ending(env: Env, with_mask: bool) -> None:
+def _keep_ending(env: Env, with_mask: bool, name: str | None) -> None:
     """An AsyncVectorEnv's slot cannot be wrapped any more, so its `step` is replaced."""
-    vars(env)["step"] = partial(_step_keeping_ending, env, with_mask)
+    vars(env)["step"] = partial(_step_keeping_ending, env, with_mask, name)
 
 
-def _step_keeping_ending(env: Env, with_mask: bool, action: Any) -> Any:
+def _step_keeping_ending(env: Env, with_mask: bool, name: str | None, action: Any) -> Any:
     """The reset that follows would refill the final observation's array, and change what the mask method says."""
     obs, reward, terminated, truncated, info = type(env).step(env, action)
     if terminated or truncated:
-        method = mask_method(env, info) if with_mask and not terminated else None
-        obs, info = snapshot(obs), snapshot(info | ({MASK_KEY: method()} if method else {}))
+        method = mask_method(env, info, name) if with_mask and not terminated else None
+        obs, info = snapshot(obs), snapshot(info | ({name or MASK_KEY: method()} if method else {}))
     return obs, reward, terminated, truncated, info
 
 
@@ -271,12 +272,12 @@ def _ask_watch(method: Callable[[PersistentState], Any], env: Env) -> Any:
 class FirstSlot(gymnasium.Env[Any, Any]):
     """Slot 0 of a vector environment as a plain one. The other slots must step too, and do so at random."""
 
-    def __init__(self, vector: VectorEnv) -> None:
+    def __init__(self, vector: VectorEnv, mask_name: str | None = None) -> None:
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
         self._vector = vector
         self._mode = autoreset_mode(vector)
-        self._has_mask_method = has_mask_method(vector)
+        self._mask_name, self._has_mask_method = mask_name, has_mask_method(vector, mask_name or MASK_METHOD)
         self._others = range(1, vector.num_envs)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -287,8 +288,9 @@ class FirstSlot(gymnasium.Env[Any, Any]):
         return self._latest[0]
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        others = [self._random(None, find_mask(*self._latest[index], None)) for index in self._others]
-        batch, rewards, terminated, truncated, infos = self._vector.step(stack(self.action_space, [action, *others]))
+        others = [self._random(None, find_mask(*self._latest[index], None, self._mask_name)) for index in self._others]
+        actions = stack(self.action_space, [action, *others])
+        batch, rewards, terminated, truncated, infos = five_values(self._vector.step(actions))
         self._latest = self._slots(batch, infos)
         obs, info = self._latest[0]
         terminated, truncated = as_numbers(terminated, "terminated"), as_numbers(truncated, "truncated")
@@ -305,10 +307,11 @@ class FirstSlot(gymnasium.Env[Any, Any]):
         return obs, by_position(rewards)[0], terminated[0], truncated[0], info
 
     def _slots(self, batch: Any, infos: Any) -> list[tuple[Any, dict[str, Any]]]:
-        slots = [(slot(batch, index), slot_info(infos, index)) for index in range(self._vector.num_envs)]
+        space, name = self.observation_space, self._mask_name
+        slots = [(slot(batch, index, space), slot_info(infos, index)) for index in range(self._vector.num_envs)]
         if self._has_mask_method:
-            for (_, info), mask in zip(slots, ask_for_masks(self._vector), strict=True):
-                info.setdefault(MASK_KEY, mask)
+            for (_, info), mask in zip(slots, ask_for_masks(self._vector, name or MASK_METHOD), strict=True):
+                info.setdefault(name or MASK_KEY, mask)
         return slots
 
 
@@ -317,12 +320,13 @@ def stack(space: gymnasium.Space[Any], actions: list[Any]) -> Any:
     return concatenate(space, actions, batch)
 
 
-def slot(batch: Any, index: int) -> Any:
+def slot(batch: Any, index: int, space: gymnasium.Space[Any] | None) -> Any:
+    """Of a space that is no array, a batch is a tuple of its members."""
+    members = (branches(space) if space is not None else None) or {}
     if isinstance(batch, Mapping):
-        return {key: slot(member, index) for key, member in batch.items()}
-    # A tuple is a Tuple space's members, unless it holds the batch's own texts.
-    if type(batch) is tuple and not any(isinstance(member, str) for member in batch):
-        return tuple(slot(member, index) for member in batch)
+        return {key: slot(member, index, members.get(key)) for key, member in batch.items()}
+    if type(batch) is tuple and members:
+        return tuple(slot(member, index, members.get(place)) for place, member in enumerate(batch))
     return by_position(batch)[index]
 
 
@@ -353,13 +357,13 @@ def autoreset_mode(env: VectorEnv) -> AutoresetMode:
     return AutoresetMode(declared or AutoresetMode.NEXT_STEP)
 
 
-def has_mask_method(env: VectorEnv) -> bool:
+def has_mask_method(env: VectorEnv, name: str) -> bool:
     inner = env.unwrapped
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
-        return all(inner.call("has_wrapper_attr", MASK_METHOD))
-    return hasattr(inner, MASK_METHOD)
+        return all(inner.call("has_wrapper_attr", name))
+    return hasattr(inner, name)
 
 
-def ask_for_masks(env: VectorEnv) -> Any:
+def ask_for_masks(env: VectorEnv, name: str) -> Any:
     inner: Any = env.unwrapped
-    return inner.call(MASK_METHOD) if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else inner.action_masks()
+    return inner.call(name) if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else getattr(inner, name)()

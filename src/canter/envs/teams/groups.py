@@ -12,8 +12,10 @@ from gymnasium import Space, spaces
 from canter.core.errors import EnvError, SettingError, suggestion
 from canter.core.spaces import Leaf
 from canter.envs.codec.codec import Codec
-from canter.envs.codec.observations import MASK_KEY, ObsField, observation_fields, reachable_keys, select_leaves
-from canter.envs.codec.spaces import describe_leaf, describe_part, name_paths, unused_name
+from canter.envs.codec.leaves import leaf_names, observation_fields, reachable_keys, select_leaves
+from canter.envs.codec.masks import has_masks
+from canter.envs.codec.observations import ObsField
+from canter.envs.codec.spaces import describe_leaf, describe_part, unused_name
 from canter.envs.options import EnvOptions
 from canter.envs.teams.team import AgentId, AgentSteps, Team, name_some
 
@@ -44,18 +46,21 @@ def float64_keys(groups: Iterable[GroupSpec]) -> tuple[str, ...]:
 def form_groups(team: Team, options: EnvOptions, first: AgentSteps) -> tuple[GroupSpec, ...]:
     """`first` is what a reset reported, which shows where there are masks."""
     spaces_by_agent = {agent: team.spaces(agent) for agent in team.agents}
-    leaves = {agent: name_paths(spaces_by_agent[agent][0], "obs").values() for agent in team.agents}
+    leaves = {agent: leaf_names(spaces_by_agent[agent][0]) for agent in team.agents}
     all_leaves = {name for names in leaves.values() for name in names}
     state = () if STATE_KEY in reachable_keys(all_leaves) else _state_fields(team, options)
     all_leaves |= {field.leaf.name for field in state}
-    for setting in ("critic_only", "drop_keys", "layouts"):
-        select_leaves(setting, getattr(options, setting), all_leaves)  # Refuses a key that no agent observes.
+    named = {setting: getattr(options, setting) for setting in ("critic_only", "drop_keys", "layouts")}
+    named |= {"capacity": options.capacity if isinstance(options.capacity, dict) else ()}
+    for setting, keys in (named | {"points_to": filter(None, [options.points_to])}).items():
+        select_leaves(setting, keys, all_leaves)  # Refuses a key that no agent observes.
 
     groups = []
     for name, members in _members(spaces_by_agent, options).items():
         # A group that has yet to act is taken to be like the others.
         seen = [first[agent] for agent in members if agent in first and first[agent].asked]
-        masked = any(MASK_KEY in report.info for report in seen or first.values())
+        asked = seen or [report for report in first.values() if report.asked or not options.mask_name]
+        masked = any(has_masks(report.obs, report.info, False, options.mask_name) for report in asked)
         try:
             codec = Codec.from_spaces(*spaces_by_agent[members[0]], options_for(options, leaves[members[0]]), masked)
         except EnvError as fault:
@@ -122,12 +127,14 @@ def _matching(name: str, patterns: Iterable[Any], agents: Collection[AgentId]) -
 
 def options_for(options: EnvOptions, leaves: Collection[str]) -> EnvOptions:
     """The options without the keys that are not among these leaves, since agents may observe different ones."""
-    keys = reachable_keys(leaves)
+    keys, capacity = reachable_keys(leaves), options.capacity
     return dataclasses.replace(
         options,
         critic_only=tuple(key for key in options.critic_only if key in keys),
         drop_keys=tuple(key for key in options.drop_keys if key in keys),
         layouts={name: layout for name, layout in options.layouts.items() if name in leaves},
+        capacity={name: x for name, x in capacity.items() if name in keys} if isinstance(capacity, dict) else capacity,
+        points_to=options.points_to if options.points_to in keys else None,
     )
 
 
@@ -145,9 +152,9 @@ def _state_fields(team: Team, options: EnvOptions) -> tuple[ObsField, ...]:
         ) from None
     declared = getattr(team.env, "state_space", None)
     space = spaces.Dict({STATE_KEY: spaces.Box(-np.inf, np.inf, np.shape(state)) if declared is None else declared})
-    own = dataclasses.replace(options_for(options, name_paths(space, "").values()), critic_only=())
+    own = dataclasses.replace(options_for(options, leaf_names(space)), critic_only=())
     fields = observation_fields(space, own, without_mask=False)
-    return tuple(ObsField(field.path, dataclasses.replace(field.leaf, critic_only=True)) for field in fields)
+    return tuple(dataclasses.replace(field, leaf=dataclasses.replace(field.leaf, critic_only=True)) for field in fields)
 
 
 def _identity_field(name: str, count: int) -> ObsField:

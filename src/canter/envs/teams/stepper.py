@@ -20,6 +20,7 @@ from canter.envs.teams.team import AgentId, AgentStep, AgentSteps, Team
 class TeamStepper(CopiesStepper[Team]):
     def _first_reset(self, index: int, seed: int) -> EnvInfo:
         team, options = self.envs[index], self._options
+        team.channels = options.channels
         with self._generators[index].seeded(seed):
             first = self._starts[index] = team.reset(seed, f"Environment {index}, at its first reset")
             groups = form_groups(team, options, first)
@@ -27,7 +28,7 @@ class TeamStepper(CopiesStepper[Team]):
         notices = []
         if options.masks and all(group.codec.lacks_masks for group in groups):
             notices += misnamed_mask_notices(team, next(iter(first.values())).obs, known)
-        return EnvInfo(groups[0].codec, info_shapes(known, options.info_keys), notices, groups)
+        return EnvInfo(groups[0].codec, info_shapes(known, options.info_keys), options.channels.names, notices, groups)
 
     def attach(self, time_step: TimeStep, actions: dict[str, Array]) -> None:
         self.time_step, self.actions, self.count = time_step, actions, len(time_step.first)
@@ -65,6 +66,8 @@ class TeamStepper(CopiesStepper[Team]):
                 cut = team.over and any(report.truncated for report in reports.values())
                 time_step.first[index] = False
                 time_step.reward[index] = sum(report.reward for report in reports.values())
+                for name, amounts in time_step.channels.items():
+                    amounts[index] = sum(report.channels.get(name, 0.0) for report in reports.values())
                 time_step.terminated[index], time_step.truncated[index] = team.over and not cut, cut
                 if team.over:
                     ended.append(index)
@@ -84,6 +87,8 @@ class TeamStepper(CopiesStepper[Team]):
         time_step = self.time_step
         time_step.first[index], time_step.reward[index] = True, 0
         time_step.terminated[index] = time_step.truncated[index] = False
+        for amounts in time_step.channels.values():
+            amounts[index] = 0
         for writer in self._groups:
             writer.clear_episode(index)
         self._put(index, reports, where)
@@ -127,8 +132,9 @@ class _GroupWriter(StepWriter):
         self._state = [field for field in group.codec.fields if field.leaf.name in group.state]
         assert time_step.asked is not None
         self._asked = time_step.asked
-        self._decided = [False] * len(time_step.first)  # In this episode.
+        self._decided = [False] * len(time_step.first)  # In this life.
         self._of_one_step = [time_step.first, time_step.reward, time_step.terminated, time_step.truncated, self._asked]
+        self._of_one_step += time_step.channels.values()
         # The network is run on every row, so those of absent agents hold a valid observation too.
         categories = (leaf for leaf in group.codec.spaces.leaves if leaf.starts)
         blanks: dict[str, Array] = {leaf.name: np.reshape(leaf.starts, leaf.shape) for leaf in categories}
@@ -148,7 +154,7 @@ class _GroupWriter(StepWriter):
             array[rows] = blank
 
     def put(self, row: int, report: AgentStep) -> None:
-        obs, reward, terminated, truncated, asked, info = report
+        obs, reward, terminated, truncated, asked, info, channels = report
         if not self._decided[row]:
             if asked:
                 self._decided[row] = True
@@ -164,6 +170,9 @@ class _GroupWriter(StepWriter):
         else:
             self._terminated[row] = terminated
         self._reward[row], self._asked[row] = reward, asked
+        self._decided[row] &= not (terminated or truncated)
+        for name, amount in channels.items():
+            self.time_step.channels[name][row] = amount
 
     def put_state(self, index: int, state: Mapping[str, Any]) -> None:
         for field in self._state:
@@ -173,11 +182,15 @@ class _GroupWriter(StepWriter):
         copy, place = divmod(index, len(self.agents))
         return EnvError(f"Environment {copy}, at step {self.steps}: for agent {self.agents[place]!r}, {fault}")
 
+    def _put_channels(self, index: int, reward: Any, info: Mapping[str, Any]) -> Any:
+        """The team has read them, and weighed the reward."""
+        return reward
+
     def _final_mask(self, row: int, report: AgentStep) -> Array | None:
         """Games give no legal action to whoever is not to move. Its value is read from those of its last decision."""
         if self.time_step.mask is None:
             return None
-        mask = find_mask(report.obs, report.info, None)
+        mask = find_mask(report.obs, report.info, None, self._mask_name)
         with suppress(EnvError):  # It is found again, and reported with its place.
             if mask is None or not flatten_mask(self.codec.action, mask).any():
                 last: Array = self.time_step.mask[row]

@@ -5,11 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from gymnasium import Space
 
 from canter.core.arrays import copy_of
 from canter.core.errors import EnvError, suggestion
-from canter.envs.contract import as_flag, as_info, as_reward, located
+from canter.envs.channels import Channels
+from canter.envs.contract import as_flag, as_info, located
 from canter.envs.stepping.time_step import EpisodeInfo, logged_numbers
 
 AgentId: TypeAlias = Hashable
@@ -26,13 +28,14 @@ class AgentStep(NamedTuple):
     truncated: bool  # False where `terminated` is set.
     asked: bool  # The next step needs this agent's action.
     info: Mapping[str, Any]
+    channels: Mapping[str, float]  # Its costs, and the parts of its reward.
 
 
 AgentSteps: TypeAlias = dict[AgentId, AgentStep]
 
 
 class Team(ABC):
-    """An agent is reported from its first reward or appearance until it ends, which it does exactly once."""
+    """An agent is reported from its first reward or appearance until it ends. If it comes back, that is a new life."""
 
     spec = None
 
@@ -45,6 +48,7 @@ class Team(ABC):
             raise EnvError(f"{name} has the possible_agents {list(self.agents)}: give each a name of its own.")
         self.watch: Callable[[], object] | None = None  # Called after each reset and step.
         self.keeps_whole_info = False
+        self.channels = Channels()
         self._declared = set(self.agents)
         self._playing: set[AgentId] = set()
         self._reports: AgentSteps = {}  # Those of the latest step.
@@ -116,21 +120,22 @@ class Team(ABC):
         terminations: Mapping[AgentId, Any],
         truncations: Mapping[AgentId, Any],
         infos: Mapping[AgentId, Any],
+        acted: Collection[AgentId] = (),
     ) -> AgentSteps:
+        """Costs are those of the agents that `acted`, since another's info may be left over from its last move."""
         present = set(self.env.agents)
         self._refuse_undeclared(present, "`agents` lists")
         self._refuse_undeclared(rewards, "there is a reward for")
         self._refuse_undeclared(terminations, "there is a termination for")
         self._refuse_undeclared(truncations, "there is a truncation for")
-        if returned := present & self._gone:
-            raise EnvError(
-                f"`agents` lists {name_some(returned)} again, but an agent ends only once in an episode. To let it "
-                f"pause, keep it in `agents` with info[{REQUIRED_KEY!r}] false; or give each life a name of its own."
-            )
+        for agent in self._ended.keys() & present:
+            is_flagged = terminations.get(agent) or truncations.get(agent)
+            if not is_flagged and (agent in self._gone or agent in terminations):
+                del self._ended[agent]
         reports = {}
         for agent in self.agents:
             here = agent in present or agent in self._playing
-            if agent in self._ended or not (here or rewards.get(agent)):
+            if agent in self._ended or not (here or np.any(rewards.get(agent))):
                 continue
             try:
                 info = _info_of(agent, infos)
@@ -141,7 +146,9 @@ class Team(ABC):
                 obs = observe(agent) if asked or terminated or truncated else None
                 if asked and obs is None:
                     raise EnvError("it must act, but has no observation. Give one to every agent in `agents`.")
-                reports[agent] = AgentStep(obs, as_reward(rewards.get(agent, 0.0)), terminated, truncated, asked, info)
+                reward, parts = self.channels.weigh(rewards[agent]) if agent in rewards else (0.0, {})
+                costs = self.channels.costs_in(info) if agent in acted else {}
+                reports[agent] = AgentStep(obs, reward, terminated, truncated, asked, info, costs | parts)
             except EnvError as fault:
                 raise EnvError(f"for agent {agent!r}, {fault}") from None
             if terminated or truncated:
@@ -192,9 +199,9 @@ class _Parallel(Team):
 
     def _step(self, actions: Mapping[AgentId, Any]) -> AgentSteps:
         names = ("observations", "rewards", "terminations", "truncations", "infos")
-        obs, *others = _by_agent(self.env.step(dict(actions)), "step", names)
+        obs, rewards, terminations, truncations, infos = _by_agent(self.env.step(dict(actions)), "step", names)
         self._refuse_undeclared(obs, "there is an observation for")
-        return self._report(obs.get, *others)
+        return self._report(obs.get, rewards, terminations, truncations, infos, actions)
 
     def _is_asked(self, agent: AgentId, info: Mapping[str, Any]) -> bool:
         return as_flag(info.get(REQUIRED_KEY, True), f"info[{REQUIRED_KEY!r}]")
@@ -211,13 +218,13 @@ class _TurnBased(Team):
 
     def _step(self, actions: Mapping[AgentId, Any]) -> AgentSteps:
         self.env.step(actions[self._mover])
-        return self._after_move(self.env.rewards)  # Of this move alone, unlike what `last()` gives.
+        return self._after_move(self.env.rewards, actions)  # Of this move alone, unlike what `last()` gives.
 
-    def _after_move(self, rewards: Mapping[AgentId, Any]) -> AgentSteps:
+    def _after_move(self, rewards: Mapping[AgentId, Any], acted: Collection[AgentId] = ()) -> AgentSteps:
         env, self._mover = self.env, None
         # Several may have finished, and a game may fill one array for whoever looks.
         reports = self._report(
-            lambda one: copy_of(env.observe(one)), rewards, env.terminations, env.truncations, env.infos
+            lambda one: copy_of(env.observe(one)), rewards, env.terminations, env.truncations, env.infos, acted
         )
         for _ in self._ended:
             if not (env.agents and env.agent_selection in self._ended):

@@ -1,6 +1,7 @@
 """Steps the copies of a `TensorEnv`, with their resets and their time limit, in one tensor-only method."""
 
 import copy
+import dataclasses
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
@@ -41,6 +42,8 @@ class TensorCopies(TensorStreams):
         with located("The environment, at its first step", "step"), torch.random.fork_rng(devices=[]):
             self._choose_any_actions()
             _, reward, terminated, info = self._step(random)
+            if not restarts and getattr(reward, "ndim", 0) == 2 and reward.shape[1] > 1:  # Its player weighs them.
+                options = dataclasses.replace(options, reward_weights=(1.0,) * reward.shape[1])
             self.expect_info(info if isinstance(info, Mapping) else {}, options)
             self._put_step(reward, terminated, self.truncated, info)
         self._restarts, self._elapsed = restarts, self._zeros(torch.int64)

@@ -108,7 +108,7 @@ class OneCopy(gymnasium.Env[Any, Any]):
         self._steps = 0
         return self._seen({})
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         stepper, self._steps = self.stepper, self._steps + 1
         for name, part in stepper.env_info.codec.encode_action(_within(self.action_space, action), None).items():
             stepper.actions[name][0] = part
@@ -116,7 +116,8 @@ class OneCopy(gymnasium.Env[Any, Any]):
             stepper.step(self._steps)
         obs, info = self._seen(stepper.info_of(0))
         arrived = stepper.time_step
-        return obs, arrived.reward.item(), arrived.terminated.item(), arrived.truncated.item(), info
+        reward = np.concatenate(list(arrived.channels.values())) if arrived.channels else arrived.reward.item()
+        return obs, reward, arrived.terminated.item(), arrived.truncated.item(), info
 
     def render(self) -> Any:
         return self.tensor_env.render(cast(TensorCopies, self.stepper.streams).state)

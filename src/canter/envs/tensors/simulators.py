@@ -21,7 +21,7 @@ from canter.envs.codec.codec import Codec
 from canter.envs.codec.observations import MASK_KEY
 from canter.envs.options import EnvOptions
 from canter.envs.tensors.stepper import TensorStepper
-from canter.envs.tensors.streams import TensorStreams, where_ended
+from canter.envs.tensors.streams import TensorStreams, by_copy, where_ended
 
 
 class Simulator(VectorEnv[Any, Any, Any]):
@@ -77,8 +77,7 @@ class Simulator(VectorEnv[Any, Any, Any]):
                 setattr(self._settings, name, value)
 
     def _by_copy(self, info: Mapping[str, Any]) -> dict[str, Tensor]:
-        rows = {key: x for key, x in info.items() if isinstance(x, Tensor) and x.shape[:1] == (self.num_envs,)}
-        return {key: x for key, x in rows.items() if not key.startswith(("_", "final_"))}
+        return {key: x for key, x in by_copy(info, self.num_envs).items() if not key.startswith(("_", "final_"))}
 
     def close_extras(self, **kwargs: Any) -> None:
         self.env.close()
@@ -96,7 +95,7 @@ class _SimulatedStreams(TensorStreams):
         codec = Codec.from_spaces(space, simulator.single_action_space, options, MASK_KEY in info)
         super().__init__(codec, simulator.num_envs, obs)
         # Some entries come only with a step, and are then taken to be one number.
-        asked = {key: self._zeros(torch.float32) for key in (*options.info_keys, *options.log_info)}
+        asked = {key: self._zeros(torch.float32) for key in (*options.info_keys, *options.log_info, *options.limits)}
         self.expect_info(
             asked | {key: x for key, x in info.items() if key in (*asked, "is_success", "success")}, options
         )

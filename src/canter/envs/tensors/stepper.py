@@ -1,5 +1,6 @@
 """Environments in tensors as a `Stepper`, which takes one step at a time and hands it over in arrays."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -26,7 +27,7 @@ class TensorStepper(Stepper):
     def __init__(self, streams: TensorStreams, options: EnvOptions, seed: int) -> None:
         self.streams, self.count, self._options, self.episode_infos = streams, streams.count, options, {}
         shapes = {key: tuple(streams.info[key].shape[1:]) for key in options.info_keys}
-        self.env_info = EnvInfo(streams.codec, shapes, [])
+        self.env_info = EnvInfo(streams.codec, shapes, tuple(streams.channels), [])
         self.time_step, self.actions = allocate(self.env_info, self.count)
         self.random = Random(seed, "environment", streams.device)
         self.reset({0: seed}, 0)
@@ -48,7 +49,8 @@ class TensorStepper(Stepper):
         """Their new episodes have already begun."""
         rows, time_step = list(seeds), self.time_step
         self._show(self.streams.current, rows)
-        for array in (time_step.reward, time_step.terminated, time_step.truncated, *time_step.info.values()):
+        of_steps = (*time_step.info.values(), *time_step.channels.values())
+        for array in (time_step.reward, time_step.terminated, time_step.truncated, *of_steps):
             array[rows] = 0
         time_step.first[rows] = True
         return rows
@@ -72,6 +74,8 @@ class TensorStepper(Stepper):
         time_step.terminated[:], time_step.truncated[:] = _host(streams.terminated), _host(streams.truncated)
         for key, array in time_step.info.items():
             array[:] = _host(streams.info[key])
+        for name, amounts in streams.channels.items():
+            time_step.channels[name][:] = _host(amounts)
         ended: list[int] = (time_step.terminated | time_step.truncated).nonzero()[0].tolist()
         for index in ended:
             info = self.info_of(index)
@@ -100,12 +104,14 @@ class TensorStepper(Stepper):
     def fault(self, steps: int, has_stepped: bool = True) -> EnvError:
         """What the checks of an ordinary environment say of the results that are not sound."""
         streams, time_step = self.streams, allocate(self.env_info, self.count)[0]
-        writer = StepWriter(streams.codec, self.count, self._options, time_step)
+        options = dataclasses.replace(self._options, reward_weights=tuple(streams.weights.tolist()))
+        writer, reward = StepWriter(streams.codec, self.count, options, time_step), streams.parts
+        reward = reward if len(streams.weights) else streams.reward
         writer.steps = steps
         try:
             for row in range(self.count if has_stepped else 0):
                 obs, mask = self._row_of(streams.arrived, row)
-                step = (_host(each)[row] for each in (streams.reward, streams.terminated, streams.truncated))
+                step = (_host(each)[row] for each in (reward, streams.terminated, streams.truncated))
                 writer.put_step(row, obs, next(step), next(step), next(step), self.info_of(row), mask)
             writer.check_finite()
             for row in range(self.count):

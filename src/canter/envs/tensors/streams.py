@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from canter.core.errors import EnvError, suggestion
 from canter.core.nests import leaves_of, with_leaves
 from canter.core.random import Random
+from canter.envs.channels import missing_cost
 from canter.envs.codec.actions import ActionGroup, ActionNode
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.masks import missing_mask
@@ -38,6 +39,11 @@ class TensorStreams(nn.Module):
     def __init__(self, codec: Codec, count: int, obs: Any) -> None:
         """`obs` is an example."""
         super().__init__()
+        for field in (field for field in codec.fields if field.form):
+            raise EnvError(
+                f"{field.label} has no fixed size, which a tensor must. Pad it into a Box, and make that a set with "
+                f"layouts={{name: 'set'}}."
+            )
         self.codec, self.count, self._observes_mask = codec, count, codec.observes_mask
         self._fields, self._action, self._choices = codec.fields, codec.action, codec.spaces.choices
         self.actions = {part.name: self._zeros(getattr(torch, part.dtype), *part.shape) for part in codec.spaces.parts}
@@ -49,7 +55,13 @@ class TensorStreams(nn.Module):
 
     def expect_info(self, info: Mapping[str, Any], options: EnvOptions) -> None:
         """Of an example, it keeps the tensors that have a row for each copy."""
-        rows = {key: x for key, x in info.items() if isinstance(x, Tensor) and x.shape[:1] == (self.count,)}
+        rows, self._channels = by_copy(info, self.count), options.channels
+        self.weights = torch.tensor(options.reward_weights, dtype=torch.float64)
+        self.parts = self._zeros(torch.float64, len(self.weights))  # Of a reward that is a vector.
+        for name in self._channels.costs:
+            if name not in info:
+                raise missing_cost(name, info)
+            self._shaped(info[name], (), f"info[{name!r}]")
         self._info_keys = options.info_keys
         self.info = {key: self._zeros(each.dtype, *each.shape[1:]) for key, each in rows.items()}
         for key in (*options.info_keys, *options.log_info):
@@ -61,13 +73,19 @@ class TensorStreams(nn.Module):
                     f"{suggestion(key, map(str, info))}"
                 )
 
+    @property
+    def channels(self) -> dict[str, Tensor]:
+        """The costs of the latest step, and the parts of its reward."""
+        costs = {name: self.info[name] for name in self._channels.costs}
+        return costs | dict(zip(self._channels.parts, self.parts.unbind(1), strict=True))
+
     def _zeros(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.zeros(self.count, *shape, dtype=dtype)
 
     def _blank(self, obs: Any) -> Seen:
         leaves = {}
         for field in self._fields:
-            given = self._shaped(field.pick(obs), field.leaf.shape, field.label)
+            given = self._shaped(field.locate(obs), field.leaf.shape, field.label)
             dtype = getattr(torch, field.leaf.dtype) if field.leaf.is_float else given.dtype
             leaves[field.leaf.name] = self._zeros(dtype, *field.leaf.shape)
         return Seen(leaves, self._zeros(torch.bool, sum(self._choices)) if self.codec.masked else None)
@@ -117,6 +135,11 @@ class TensorStreams(nn.Module):
         return value.detach()
 
     def _put_step(self, reward: Any, terminated: Any, truncated: Tensor, info: Any) -> None:
+        if len(self.weights):
+            self.parts.copy_(self._shaped(reward, (len(self.weights),), "the reward, with these reward_weights,"))
+            reward = (self.parts * self.weights).sum(1)
+        elif getattr(reward, "ndim", 0) == 2 and reward.shape[1] > 1:
+            raise EnvError(f"the reward has {reward.shape[1]} parts. Give reward_weights a weight for each.")
         for target, value, name in ((self.reward, reward, "the reward"), (self.terminated, terminated, "terminated")):
             if isinstance(value, int | float | np.number | np.bool_):  # The same for all.
                 target.fill_(value.item() if isinstance(value, np.generic) else value)
@@ -134,9 +157,13 @@ class TensorStreams(nn.Module):
         """Gives whether they are sound."""
         checks = []
         for field in self._fields:
-            target, given = seen.leaves[field.leaf.name], self._shaped(field.pick(obs), field.leaf.shape, field.label)
+            target, given = seen.leaves[field.leaf.name], self._shaped(field.locate(obs), field.leaf.shape, field.label)
             if not field.leaf.is_float and given.dtype != target.dtype:
                 raise EnvError(f"{field.label} has changed from {target.dtype} to {given.dtype}. Keep to one dtype.")
+            if field.flags_path is not None:
+                flags = self._shaped(field.locate(obs, field.flags_path), field.leaf.shape[:1], "a set's flags") != 0
+                padding = 0 if field.leaf.is_float else self._ranges[field.leaf.name][0].to(given.dtype)
+                given = torch.where(flags.view(*flags.shape, *[1] * (given.dim() - 2)), given, padding)
             target.copy_(given)
             if field.leaf.is_float:
                 checks.append(_is_finite(target))
@@ -148,12 +175,19 @@ class TensorStreams(nn.Module):
                 raise missing_mask()
             flags = self._shaped(mask, (sum(self._choices),), "the action mask") != 0
             seen.mask.copy_(flags if terminated is None else flags | terminated[:, None])
-            checks += [choice.any(1).all() for choice in seen.mask.split_with_sizes(list(self._choices), 1)]
+            choices = () if self.codec.points_to else seen.mask.split_with_sizes(list(self._choices), 1)
+            checks += [choice.any(1).all() for choice in choices]
         return torch.stack(checks).all() if checks else torch.ones_like(self.is_sound)
 
     def _check_step(self, *sound: Tensor) -> None:
-        numbers = (self.reward, *(self.info[key] for key in self._info_keys))
-        self.is_sound.copy_(torch.stack([*sound, *map(_is_finite, numbers)]).all())
+        costs = [self.info[name].float() for name in self._channels.costs]
+        numbers = (self.reward, *costs, *(self.info[key] for key in self._info_keys))
+        self.is_sound.copy_(torch.stack([*sound, *map(_is_finite, numbers), *((x >= 0).all() for x in costs)]).all())
+
+
+def by_copy(info: Mapping[str, Any], count: int) -> dict[str, Tensor]:
+    """The entries that have a row for each copy."""
+    return {key: x for key, x in info.items() if isinstance(x, Tensor) and x.shape[:1] == (count,)}
 
 
 def _is_finite(values: Tensor) -> Tensor:

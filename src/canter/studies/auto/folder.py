@@ -19,7 +19,6 @@ from canter.analysis.style import add_caption, add_legend, label_axes, panel_gri
 from canter.core.code import importing
 from canter.core.console import say
 from canter.core.serialization import as_spreadsheet_text
-from canter.evaluation.evaluate import show_return
 from canter.runs.config_file import restore_settings, split_settings
 from canter.runs.files import replacing, write_atomically, write_error
 from canter.runs.folder import RunFolder
@@ -125,7 +124,7 @@ def table_as_text(race: Race) -> str:
     steps = [step for _, step in race.rounds[: max(len(each.scores) for each in race.candidates)]]
     rows = [["candidate", *(f"at {step:,}" for step in steps), "settings"]]
     for each in (order := standings(race)):
-        scores = [show_return(score.mean) for score in each.scores] + [""] * (len(steps) - len(each.scores))
+        scores = list(map(str, each.scores)) + [""] * (len(steps) - len(each.scores))
         rows.append([each.name, *scores, describe_settings(each, race)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(["", *map(str.ljust, row, widths)]).rstrip() for row in rows]

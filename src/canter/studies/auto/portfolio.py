@@ -13,7 +13,7 @@ from canter.agents.presets import presets_of
 from canter.agents.registry import ALGORITHMS, why_unfit
 from canter.core.spaces import Spaces
 from canter.envs.codec.codec import Codec
-from canter.envs.codec.spaces import name_paths
+from canter.envs.codec.leaves import leaf_names
 from canter.envs.factory import opened, spaces_of
 from canter.envs.teams.groups import options_for
 from canter.envs.teams.team import Team
@@ -63,7 +63,7 @@ class TaskTraits:
             judges_goals = run.compute_reward is not None or (
                 not isinstance(env, Team) and any(hasattr(layer, "compute_reward") for layer in layers(env))
             )
-        options = (options_for(run.env_options, name_paths(obs, "obs").values()) for obs, _ in pairs)
+        options = (options_for(run.env_options, leaf_names(obs)) for obs, _ in pairs)
         spaces = tuple(Codec.from_spaces(*pair, each, False).spaces for pair, each in zip(pairs, options, strict=True))
         names = {leaf.name for leaf in spaces[0].leaves}
         has_goals = judges_goals and {ACHIEVED, DESIRED} <= names and run.late_reward is None

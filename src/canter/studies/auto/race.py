@@ -14,6 +14,7 @@ import numpy as np
 
 from canter.agents.registry import ALGORITHMS
 from canter.core.errors import FormatError
+from canter.evaluation.evaluate import show_return
 from canter.runs.config import Config
 from canter.runs.files import fields_from, load_tree, save_tree
 
@@ -41,10 +42,14 @@ class RoundScore:
     judging_steps: int
     replay_steps: int  # What it takes to bring its environments back to mid-episode, if it goes on.
     longest_episode: int
+    excess: float = 0.0  # Of the greedy policy's costs, over their limits and some leeway.
 
     @property
     def mean(self) -> float:
         return sum(self.returns) / len(self.returns)
+
+    def __str__(self) -> str:
+        return show_return(self.mean) + " (over a limit)" * bool(self.excess)
 
 
 @dataclass(eq=False)
@@ -147,7 +152,7 @@ def next_round(race: Race, steps: int, stop_at_return: float | None) -> Round | 
             latest = [each.scores[number - 1] for each in field]
             spent += sum(step - score.step + score.replay_steps for score in latest)
             judging = sum(allowance_for(judging_steps, score.longest_episode, step) for score in latest)
-            has_reached = stop_at_return is not None and any(score.mean >= stop_at_return for score in latest)
+            has_reached = stop_at_return is not None and any(x.mean >= stop_at_return and not x.excess for x in latest)
             if len(field) < 2 or has_reached or spent + judging > 0.8 * steps:
                 return None
         else:
@@ -183,10 +188,10 @@ def standings(race: Race) -> list[Candidate]:
 
 
 def _ranked(field: Sequence[Candidate], number: int) -> list[Candidate]:
-    """A tie keeps the order."""
+    """Those within their limits come first. A tie keeps the order."""
     scores = [each.scores[number] for each in field]
     leads = {each: sum(_lead(each.scores[number], other) for other in scores) for each in field}
-    return sorted(field, key=lambda each: -leads[each])
+    return sorted(field, key=lambda each: (each.scores[number].excess, -leads[each]))
 
 
 def _lead(one: RoundScore, other: RoundScore) -> float:

@@ -14,12 +14,12 @@ import numpy as np
 from canter.accel.cpu.program import TraceCache
 from canter.core.console import StopRequest
 from canter.core.errors import CanterError, DivergedError, RunError, SettingError, warn
+from canter.core.limits import MIDWAY_LEEWAY, excess
 from canter.core.seeds import derive_seed
 from canter.envs.contract import is_from_env
 from canter.envs.factory import opened, parameters
 from canter.envs.late_reward import with_late_reward
 from canter.envs.stepping.envs import Envs
-from canter.evaluation.evaluate import show_return
 from canter.runs.config import Config
 from canter.runs.folder import RunFolder
 from canter.runs.log_tables import episode_columns
@@ -115,13 +115,15 @@ class RoundJob:
             env = with_late_reward(made, run.late_reward, parts.source.groups[0].codec, run.info_keys)
             judge = Evaluator(env, copy.copy(parts.policy), judging, StopRequest())
             judge.choose_opponent(lambda: episodes)
-            returns = judge.score(longest).returns.tolist()
+            judged = judge.score(longest)
         assert isinstance(parts.source, EnvSource)
         assert isinstance(parts.source.envs, Envs)
         training = _by_quarter(episodes, parts.clock.step)
-        return RoundScore(
-            parts.clock.step, returns, training, judge.steps_taken, parts.source.envs.steps_to_replay, longest
+        spent, over = (
+            (judge.steps_taken, parts.source.envs.steps_to_replay),
+            excess(judged.costs, judged.limits, MIDWAY_LEEWAY),
         )
+        return RoundScore(parts.clock.step, judged.returns.tolist(), training, *spent, longest, over)
 
 
 def _by_quarter(episodes: dict[str, np.ndarray], step: int) -> list[float]:
@@ -221,7 +223,7 @@ class Rounds:
     def _note(self, candidate: Candidate, outcome: RoundScore | Failure) -> None:
         if isinstance(outcome, RoundScore):
             candidate.scores.append(outcome)
-            self.say(f"  {candidate.name}: {show_return(outcome.mean)} at step {outcome.step:,}")
+            self.say(f"  {candidate.name}: {outcome} at step {outcome.step:,}")
         else:
             candidate.problem, candidate.failed_at = outcome
             self.say(f"  {candidate.name} is dropped: {outcome.problem}")

@@ -88,8 +88,9 @@ class Pairing:
 
 
 _OF_ENVIRONMENTS = ("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "eval_opponent")
-_OF_LATE_REWARDS = ("late_reward", "info_keys", "drop_keys", "layouts")  # The last three shape what it is given.
-OF_SCORED_ENVS = (*_OF_ENVIRONMENTS, *_OF_LATE_REWARDS)
+_OF_LATE_REWARDS = ("late_reward", "info_keys", "drop_keys", "layouts", "capacity")  # The rest shape what it is given.
+_OF_PLAYING = ("cost_limit", "reward_weights", "points_to", "masks")
+OF_SCORED_ENVS = (*_OF_ENVIRONMENTS, *_OF_LATE_REWARDS, *_OF_PLAYING)
 _OF_BASELINES = (*settings_of(MethodSettings), *OF_SCORED_ENVS, "config")
 
 

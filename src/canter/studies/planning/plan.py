@@ -17,7 +17,7 @@ import torch
 
 from canter.agents.registry import ALGORITHMS
 from canter.core.errors import EnvError, FormatError, SettingError, suggestion
-from canter.core.settings import Code, Setting, settings_of
+from canter.core.settings import Setting, settings_of
 from canter.envs.factory import EnvFactory, opened
 from canter.evaluation.seating import check_against_training
 from canter.policies.policy import Policy, TeamPolicy
@@ -163,7 +163,7 @@ def _cell(draft: _Draft, callbacks: tuple[Callback, ...], stored: Mapping[str, A
         given = dict(stored) | _environment_in(file) | settings
         config, run = None, RunSettings(**given)
         sources, steps = [scoring_source(pairing.env, run)], 0
-        fingerprint = baseline_fingerprint(pairing.policy, sources[0], run.late_reward)
+        fingerprint = baseline_fingerprint(pairing.policy, sources[0], run)
         if isinstance(pairing.policy, Policy):
             _check_plays_as_trained(pairing.policy, sources[0], run, given)
         job = BaselineJob(Path(), pairing.policy, pairing.env, run, 0, scoring, fingerprint)
@@ -307,17 +307,22 @@ class KeptSettings:
         }
 
 
-def baseline_fingerprint(policy: Callable[..., Any] | None, source: EnvFactory, late_reward: Code | None) -> str:
+def baseline_fingerprint(policy: Callable[..., Any] | None, source: EnvFactory, run: RunSettings) -> str:
     """Changes with the user's code, constants and weights behind a baseline's score."""
     owner = policy.__self__ if inspect.ismethod(policy) else policy
-    arguments = {
+    arguments: dict[str, Any] = {
         "policy": None if isinstance(owner, torch.nn.Module) else owner,
         "weights": [network.state_dict() for network in _networks(owner, _DEPTH)],
         "sample": isinstance(owner, Policy) and owner.sample,
         "env": (source.id, source.maker.kwargs if source.id else None, source.env_kwargs),
     }
+    arguments |= {
+        name: value
+        for name in ("cost_limit", "reward_weights", "points_to")
+        if (value := getattr(run, name)) is not None
+    }
     maker = source.maker.entry_point if source.id else source.maker
-    hashes = fingerprint_code(policy, maker, source.wrappers, late_reward, arguments=arguments)
+    hashes = fingerprint_code(policy, maker, source.wrappers, run.late_reward, arguments=arguments)
     return hashlib.sha256(json.dumps(single_hashes(hashes)).encode()).hexdigest()[:16]
 
 

@@ -30,6 +30,7 @@ from canter.runs.folder import RunFolder
 from canter.runs.log_tables import read_episodes
 from canter.studies.reporting.results import (
     RETURN,
+    Cost,
     RunResult,
     assign_methods,
     differing_settings,
@@ -109,6 +110,23 @@ class Findings:
     @cached_property
     def comparisons(self) -> pd.DataFrame:
         return table_of_pairs(self.pairs)
+
+    @cached_property
+    def costs(self) -> pd.DataFrame:
+        """Of those that some run has a limit on."""
+        found = [(run, name, cost) for run in self.results if run.has_score for name, cost in run.costs.items()]
+        limited = {name for _, name, cost in found if not math.isnan(cost.limit)}
+        rows = [
+            (run.method, run.env, name, *cost, cost.mean > cost.limit) for run, name, cost in found if name in limited
+        ]
+        table = pd.DataFrame(rows, columns=["method", "env", "cost", *Cost._fields, "seeds_over"])
+        means = dict.fromkeys(Cost._fields, "mean") | {"seeds_over": "sum"}
+        return table.groupby(["method", "env", "cost"], sort=False, as_index=False).agg(means)
+
+    @property
+    def over_limit(self) -> list[str]:
+        """The methods whose mean cost is above a limit."""
+        return list(dict.fromkeys(self.costs["method"][self.costs["mean"] > self.costs["limit"]]))
 
     @cached_property
     def runs(self) -> pd.DataFrame:
@@ -195,7 +213,7 @@ def matching_runs(results: Sequence[RunResult], wanted: Mapping[str, Any], *, ke
 
 
 def best_runs(findings: Findings, count: int, by: Criterion, per_env: bool) -> list[RunResult]:
-    """The runs of each algorithm's best settings. Baselines stay."""
+    """The runs of each algorithm's best settings, of which those within their limits come first. Baselines stay."""
     if not (callable(by) or by in (*AVERAGES, "area")):
         raise SettingError(f"by={by!r} is not a score. Choose {', '.join(AVERAGES)} or area, or give a function.")
     if not isinstance(count, int) or count < 1:
@@ -216,7 +234,10 @@ def best_runs(findings: Findings, count: int, by: Criterion, per_env: bool) -> l
     for rivals in grouped(scores, contest):
         samples = samples_of(normalized(score_table((run, scores[run]) for run in rivals), ranges))
         # A setting that lacks an environment cannot be ranked against one that has it.
-        merit = {method: (len(by_env), average(list(by_env.values()))) for method, by_env in samples.items()}
+        over = replace(findings, results=rivals).over_limit
+        merit = {
+            name: (len(by_env), name not in over, average(list(by_env.values()))) for name, by_env in samples.items()
+        }
         winners |= {
             (contest(rivals[0]), method) for method in sorted(merit, key=merit.__getitem__, reverse=True)[:count]
         }

@@ -11,18 +11,20 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from canter.analysis.alignment import Curve
 from canter.analysis.formatting import counted
 from canter.core.code import unqualified
 from canter.core.errors import CanterError, FormatError
+from canter.core.limits import by_cost, column_of
+from canter.core.settings import settings_of
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.config_file import RunRecord, read_config, restore_settings
 from canter.runs.fingerprint import single_hashes
 from canter.runs.folder import RunFolder, is_aside
 from canter.runs.log_tables import reaches_return, read_episodes, read_metrics
-from canter.runs.settings import INCIDENTAL
+from canter.runs.settings import INCIDENTAL, RunSettings
 from canter.studies.folder import ESTIMATED, Member, Score, members_among, read_failure, read_member, read_score
 
 RETURN, EVAL_RETURN = "return", "eval_return"
@@ -32,6 +34,14 @@ _RECENT_EPISODES = 100
 _INCIDENTAL = INCIDENTAL | {"seed", "eval_episodes", "device", "compile"}
 _CODE = "code"
 _MOST_NAMED, _LONGEST_VALUE = 3, 40
+
+
+class Cost(NamedTuple):
+    """The mean total of an episode, beside its limit. NaN stands for what there is none of."""
+
+    mean: float
+    sampled: float
+    limit: float
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -55,6 +65,7 @@ class RunResult:
     returns: Sequence[float] = ()  # Of the episodes behind a baseline's score.
     latest: float = math.nan  # The last evaluation, or else the last episodes of training.
     problem: str = ""
+    costs: dict[str, Cost] = field(default_factory=dict)  # Measured as the score is.
     curves: dict[str, Curve | None] = field(default_factory=dict)
 
     @property
@@ -85,7 +96,7 @@ def read_result(path: Path) -> RunResult:
     has_started = folder.config_path.exists() and folder.metrics_path.exists()
     named: dict[str, Any] = {"algorithm": printable(member.method), "env": printable(member.env), "seed": member.seed}
     if has_started:
-        result = replace(_read_run(folder), **named, status="unfinished", score=math.nan, scoring="")
+        result = replace(_read_run(folder), **named, status="unfinished", score=math.nan, scoring="", costs={})
     else:
         result = RunResult(path=path, **named, status="waiting")
     return _as_member(result, member, read_score(path), read_failure(path))
@@ -145,11 +156,28 @@ def _read_run(folder: RunFolder) -> RunResult:
         score=float(latest) if is_finished and math.isfinite(latest) else math.nan,
         scoring=scoring,
         latest=float(latest),
+        costs=_logged_costs(stored, metrics, episodes, "evaluation" in scoring) if is_finished else {},
         curves={
             RETURN: Curve.of(episodes["step"], episodes[RETURN], end=step),
             EVAL_RETURN: Curve.of(evaluations["step"], evaluations[EVAL_RETURN]),
         },
     )
+
+
+def _logged_costs(stored: Mapping[str, Any], metrics: Any, episodes: Any, is_evaluated: bool) -> dict[str, Cost]:
+    limits = by_cost(settings_of(RunSettings)["cost_limit"].read(restore_settings(stored).get("cost_limit")))
+
+    def last(column: str) -> float:
+        return float(values.iloc[-1]) if len(values := metrics.reindex(columns=[column])[column].dropna()) else math.nan
+
+    recent = episodes.tail(min(_RECENT_EPISODES, math.ceil(len(episodes) / 10)))
+
+    def cost(column: str, limit: float) -> Cost:
+        if is_evaluated:
+            return Cost(last(f"eval_{column}"), last(f"eval_sampled_{column}"), limit)
+        return Cost(in_training := float(recent.reindex(columns=[column])[column].mean()), in_training, limit)
+
+    return {printable(name): cost(column_of(name), limit) for name, limit in limits.items()}
 
 
 def _as_member(result: RunResult, member: Member, score: Score | None, failure: str | None) -> RunResult:
@@ -172,7 +200,11 @@ def _as_member(result: RunResult, member: Member, score: Score | None, failure: 
     scoring = f"the {printable(score.policy)} policy's mean return over the same {episodes}"
     if score.policy == ESTIMATED:
         scoring = "an estimate from the data: the final policy's discounted return, or its held-out log-likelihood"
-    result = replace(result, returns=score.returns if member.baseline else ())
+    costs = {
+        printable(name): Cost(mean, score.sampled_costs.get(name, math.nan), score.limits.get(name, math.nan))
+        for name, mean in score.costs.items()
+    }
+    result = replace(result, returns=score.returns if member.baseline else (), costs=costs)
     return replace(
         result, status="finished", step=score.step, score=score.mean, scoring=scoring, capped=score.capped > 0
     )

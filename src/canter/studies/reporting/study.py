@@ -83,6 +83,11 @@ class Study:
         return self._findings.comparisons.copy()
 
     @property
+    def costs(self) -> pd.DataFrame:
+        """Each method's mean cost for an episode, greedy and sampled, beside its limit. Empty without `cost_limit`."""
+        return self._findings.costs.copy()
+
+    @property
     def settings(self) -> pd.DataFrame:
         """The settings that differ, as text, for each trained method on each environment."""
         return self._findings.settings.copy()
@@ -135,7 +140,16 @@ class Study:
         format = format_of(f"figure.{format}")  # A wrong one is refused even if there is no figure.
         for name, figure in figures.draw_all(self._findings):
             save_figure(figure, Path(folder, f"{name}.{format}"))
-        for name in ("runs", "table", "overall", "profiles", "comparisons", "settings", "skipped"):
+        for name in (
+            "runs",
+            "table",
+            "overall",
+            "profiles",
+            "comparisons",
+            "settings",
+            "skipped",
+            *["costs"] * (not self.costs.empty),
+        ):
             table = getattr(self, name).map(lambda cell: printable(str(cell)) if isinstance(cell, Path) else cell)
             with writing(Path(folder, f"{name}.csv")) as temporary:
                 write_csv(table, temporary)

@@ -13,7 +13,7 @@ from canter.analysis.comparisons import LEVEL, MOST_FOR_ALL_PAIRS
 from canter.analysis.formatting import counted, show_number, show_p
 from canter.analysis.scores import AVERAGES
 from canter.studies.reporting.findings import Findings
-from canter.studies.reporting.results import RunResult, differing_or_absent, grouped, printable
+from canter.studies.reporting.results import Cost, RunResult, differing_or_absent, grouped, printable
 
 _MOST_NAMED, _MOST_PRINTED, _WIDTH = 3, 30, 100
 _ENDS = ("", "_low", "_high")
@@ -51,11 +51,22 @@ def summary(findings: Findings) -> str:
 
 def score_sheets(findings: Findings) -> list[Sheet]:
     sheets = [_averages(str(env), rows, "seeds") for env, rows in findings.table.groupby("env", sort=False)]
-    return (
-        [*sheets, _averages("All environments, normalised", findings.overall, "runs")]
-        if findings.spans_envs
-        else sheets
-    )
+    sheets += [_averages("All environments, normalised", findings.overall, "runs")] if findings.spans_envs else []
+    return sheets + ([] if findings.costs.empty else [_costs_sheet(findings)])
+
+
+def _costs_sheet(findings: Findings) -> Sheet:
+    rows = [
+        [
+            row["method"],
+            row["env"],
+            row["cost"],
+            *(show_number(row[name]) for name in Cost._fields),
+            str(row["seeds_over"]),
+        ]
+        for row in findings.costs.to_dict("records")
+    ]
+    return Sheet("Costs of an episode", ["method", "environment", "cost", *Cost._fields, "seeds over it"], rows)
 
 
 def pairs_sheet(findings: Findings) -> Sheet:
@@ -128,6 +139,8 @@ def cautions(findings: Findings) -> list[str]:
         found.append(f"Leaving out {counted(len(failed), 'failed run')} may flatter {_methods(failed)}.")
     if pending := [run for run in results if run.status in ("unfinished", "waiting")]:
         found.append(f"The scores leave out {counted(len(pending), 'unfinished run')} of {_methods(pending)}.")
+    if over := findings.over_limit:
+        found.append(f"Verdicts go by returns alone, and {_join_names(over)} ended over a limit on costs.")
     by_env = grouped((run for run in results if run.has_score), lambda run: run.env)
     if mixed := [runs[0].env for runs in by_env if len({run.scoring for run in runs}) > 1]:
         found.append(f"The runs on {_join_names(mixed)} were not all scored in the same way.")

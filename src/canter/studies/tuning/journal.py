@@ -48,6 +48,7 @@ except ModuleNotFoundError as error:
 
 FORMAT_VERSION = 1
 _NAME = "canter"  # Of Optuna's study, and of the attribute that says what it tunes.
+_OVER_LIMIT, _BELOW_ANY_RETURN = "over_limit/", 1e100
 _RANDOM_TRIALS = 10  # Before the sampler goes by results.
 _UNPRUNED_TRIALS = 5  # So many must have finished before a median means anything.
 
@@ -115,6 +116,7 @@ class Trial:
     status: Status
     scores: dict[int, float]  # The mean over its seeds, at each step where it was scored.
     problem: str
+    excess: float = 0.0  # Over the limits on its costs, at the latest of those steps.
 
     @property
     def name(self) -> str:
@@ -129,14 +131,20 @@ class Trial:
         return self.scores.get(self.step, math.nan)
 
     @property
-    def rank_key(self) -> tuple[float, float, int]:
-        """Of those that end equally well, as all do that solve a task, the one that learned sooner is better."""
-        return self.score, sum(self.scores.values()) / len(self.scores), -self.number
+    def rank_key(self) -> tuple[float, float, float, int]:
+        """Limits come first. Of those that end equally well, as all that solve a task do, the sooner is better."""
+        return -self.excess, self.score, sum(self.scores.values()) / len(self.scores), -self.number
 
     def __str__(self) -> str:
         if self.status == "failed":
             return f"{self.name} failed: {self.problem}"
-        return f"{self.name}: {show_number(self.score)}" + f", pruned at step {self.step:,}" * (self.status == "pruned")
+        over, pruned = f", {self.excess:.0%} over its limits", f", pruned at step {self.step:,}"
+        return f"{self.name}: {show_number(self.score)}{over * bool(self.excess)}{pruned * (self.status == 'pruned')}"
+
+
+def _objective(score: float, excess: float) -> float:
+    """What Optuna ranks. A trial over a limit is below every one within, whatever its return."""
+    return -_BELOW_ANY_RETURN * (1 + excess) if excess else score
 
 
 class TrialJournal:
@@ -196,9 +204,11 @@ class TrialJournal:
             )
         return self._read(len(known))
 
-    def report(self, trial: Trial, step: int, score: float) -> Trial:
+    def report(self, trial: Trial, step: int, score: float, excess: float = 0.0) -> Trial:
         with self._writing():
-            self._live(trial).report(score, step)
+            if excess:
+                self._live(trial).set_user_attr(f"{_OVER_LIMIT}{step}", [score, excess])
+            self._live(trial).report(_objective(score, excess), step)
         return self._read(trial.number)
 
     def is_behind(self, trial: Trial) -> bool:
@@ -210,7 +220,9 @@ class TrialJournal:
         with self._writing():
             if problem:
                 self._live(trial).set_user_attr("problem", problem)
-            self._study.tell(trial.number, trial.score if status == "finished" else None, state)
+            self._study.tell(
+                trial.number, _objective(trial.score, trial.excess) if status == "finished" else None, state
+            )
         return self._read(trial.number)
 
     def _id_of(self, number: int) -> int:
@@ -245,7 +257,11 @@ def quiet_optuna() -> Iterator[None]:
 
 def _as_trial(frozen: FrozenTrial) -> Trial:
     problem = frozen.user_attrs.get("problem", "")
-    return Trial(frozen.number, frozen.params, _STATUSES[frozen.state], dict(frozen.intermediate_values), problem)
+    stages = {
+        step: frozen.user_attrs.get(f"{_OVER_LIMIT}{step}", (x, 0.0)) for step, x in frozen.intermediate_values.items()
+    }
+    scores, excess = {step: score for step, (score, _) in stages.items()}, stages[max(stages)][1] if stages else 0.0
+    return Trial(frozen.number, frozen.params, _STATUSES[frozen.state], scores, problem, excess)
 
 
 def _as_pruned(failed: FrozenTrial) -> FrozenTrial:

@@ -63,7 +63,9 @@ def table_of(trials: Sequence[Trial], space: SearchSpace) -> pd.DataFrame:
         + [each if isinstance(each, int | float) else label_of(each) for each in space.values_at(trial.point).values()]
         for trial in trials
     ]
-    return pd.DataFrame(rows, columns=[*_COLUMNS, *map(_column, space.dimensions)])
+    table = pd.DataFrame(rows, columns=[*_COLUMNS, *map(_column, space.dimensions)])
+    over = [trial.excess for trial in trials]
+    return table.assign(over_limit=over) if any(over) else table
 
 
 def verdict_on(winner: Trial, study: Study) -> str:
@@ -80,6 +82,10 @@ def verdict_on(winner: Trial, study: Study) -> str:
         f"On {len(runs) // 2} fresh seeds the winner scores {show_number(means[winner.name])} and the default "
         f"{show_number(means[DEFAULT])} (p: {show_p(pair['p'])}); in the search it scored {show_number(winner.score)}."
     )
+    costs = study.costs
+    if over := list(dict.fromkeys(costs["method"][costs["mean"] > costs["limit"]])):
+        which = " and ".join("the default" if method == DEFAULT else "the winner" for method in over)
+        return f"Returns alone cannot judge the tuning, since {which} ended over a limit. {facts}"
     if pair["verdict"] != BETTER:
         return f"Tuning is not shown to help. {facts} More fresh_seeds can show a smaller difference."
     return f"Tuning did harm: keep the default. {facts}" if pair["method"] == DEFAULT else f"Tuning helped. {facts}"

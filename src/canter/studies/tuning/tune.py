@@ -14,6 +14,7 @@ from canter.agents.registry import find_algorithm
 from canter.analysis.formatting import counted
 from canter.core.console import say
 from canter.core.errors import RunError, SettingError, suggestion
+from canter.core.limits import MIDWAY_LEEWAY, excess
 from canter.core.memory import available_memory
 from canter.core.ranks import refuse_torchrun
 from canter.core.seeds import derive_seed
@@ -27,7 +28,7 @@ from canter.runs.folder import RunFolder
 from canter.runs.settings import DATA, INCIDENTAL, NOT_STORED, RunSettings
 from canter.runs.settings_file import read_settings_file
 from canter.studies.compare import Launch
-from canter.studies.folder import make_default_out, record_failure
+from canter.studies.folder import Score, make_default_out, record_failure
 from canter.studies.job import Job, TrialJob
 from canter.studies.planning.outline import MOST_RUNS, short_name
 from canter.studies.planning.plan import pop_config_file
@@ -242,8 +243,16 @@ _MOST_FAILURES_IN_A_ROW = 10
 class _Stage:
     trial: Trial
     pending: int  # Jobs that have not ended.
-    scores: list[float] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
     problem: str = ""
+
+    def outcome(self, is_last: bool) -> tuple[float, float]:
+        """The mean return of its seeds, and how far their mean costs are over the limits."""
+        limits = self.scores[0].limits
+        costs = {name: statistics.fmean(each.costs[name] for each in self.scores) for name in limits}
+        return statistics.fmean(each.mean for each in self.scores), excess(
+            costs, limits, 0 if is_last else MIDWAY_LEEWAY
+        )
 
 
 class Search:
@@ -293,7 +302,8 @@ class Search:
             if stage.problem:
                 self._end(stage.trial, "failed", stage.problem)
             else:
-                self._advance(self._journal.report(stage.trial, trial_job.step, statistics.fmean(stage.scores)))
+                score, over = stage.outcome(is_last=trial_job.step >= self._steps)
+                self._advance(self._journal.report(stage.trial, trial_job.step, score, over))
 
     def _next_batch(self, processes: int, most_members: int) -> TrialBatchJob | None:
         """A new trial is drawn only when no earlier one has a job waiting, so that the sampler knows more results."""

@@ -44,6 +44,7 @@ class LoggedData:
         self.returns = np.bincount(self.episode, log.reward) if log.has("reward") else None
         learned, self.is_held_out = self._split(needs.cloning, config.is_offline)
         info = {name[5:]: column.shape[1:] for name, column in like.columns.items() if name.startswith("info/")}
+        info |= dict.fromkeys(config.run.limits, ())
         actions = ActionMap(codec.spaces, agent.takes)
 
         def columns_of(chosen: Array) -> dict[str, Array]:
@@ -70,7 +71,7 @@ class LoggedData:
         if self.held_out is None:
             return {}
         needs, random = agent.given_settings.needs(), Random(self._seed)
-        spec = BatchSpec(needs.gamma, needs.frames, needs.sequence_steps)
+        spec = BatchSpec(needs.gamma, needs.frames, needs.sequence_steps, pointed_set=agent.spaces.pointed_set)
         replay = Replay(self.held_out, spec, derive_generator(self._seed, "held out"), burn_in=self.burn_in)
         batches = (replay.sample(needs.batch_size) for _ in range(_MEASURED_BATCHES))
         with evaluating(agent):
@@ -114,7 +115,7 @@ class LoggedData:
         agent = build_agent(type(like), like.spaces, like.given_settings, self._seed, advise=False)
         frames, random = StatefulPolicy(agent, critics=True).frames, Random(self._seed, "logged")
         size = int(np.clip(_AT_ONCE_BYTES // (frames * storage.row_bytes), 2, 4096))
-        buffer = ObsBuffer(storage, (size,), BatchSpec(1.0, frames))
+        buffer = ObsBuffer(storage, (size,), BatchSpec(1.0, frames, pointed_set=agent.spaces.pointed_set))
         for start in range(0, storage.stop, size):
             rows = np.arange(start, start + size).clip(max=storage.stop - 1)
             buffer.gather(torch.from_numpy(storage.previous(rows)))

@@ -80,7 +80,7 @@ class Teacher:
         return parts, self._generator.random(len(actions)) < self._phases.teacher_share(step)
 
     def _action(self, stream: int, step: int) -> dict[str, Array]:
-        mask = None if self._time_step.mask is None else self._time_step.mask[stream]
+        mask = self._time_step.legal(self._codec, stream)
         obs, teacher = self._codec.observation(self._time_step.obs, stream, mask), self._copies[stream]
         try:
             action = teacher(obs, mask=mask.copy()) if self._takes_masks and mask is not None else teacher(obs)

@@ -1,6 +1,6 @@
 """The plain way of running, in which updates are made between steps. The other ways derive from it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -73,6 +73,11 @@ class Execution:
     def set_schedules(self) -> None:
         for group in self.groups:
             group.schedules.move_to(self._clock.step)
+
+    def set_prices(self, prices: Mapping[str, float]) -> None:
+        """Of the costs, while all is at rest."""
+        for group in self.groups:
+            group.updater.set_prices(prices)
 
     @contextmanager
     def running(self) -> Iterator[None]:

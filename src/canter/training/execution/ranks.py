@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -128,7 +128,7 @@ class Shard:
         if not any(isinstance(module, Optimizer) for module in group.agent.modules()):
             raise SettingError(f"Ranks share gradients, and {config.algorithm} has none. Train it without torchrun.")
         self._ranks, self._source, self._engine = ranks, setup.source, setup.engine
-        self._group, self._collector = group, collector
+        self._group, self._collector, self.set_prices = group, collector, group.updater.set_prices
         self.keep_whole_info, self.call = setup.source.keep_whole_info, setup.source.call
         # Acting differs between ranks. What `learn` draws does not, since it may decide which updates are made.
         group.collector.random = Random(seed_of(config, ranks), "acting", setup.engine.choices.device)
@@ -233,6 +233,9 @@ class RanksExecution(Execution):
             self.is_full = self.ask(self.everyone, "is_full")
             for metrics, number in updates:
                 yield Updater.read(metrics, number, step)
+
+    def set_prices(self, prices: Mapping[str, float]) -> None:
+        self.ask(self.everyone, "set_prices", prices)
 
     def lend(self) -> None:
         super().lend()

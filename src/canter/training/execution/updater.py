@@ -1,7 +1,7 @@
 """Calls the agent's `learn` when it is due, and checks what it gives back."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -51,6 +51,8 @@ class Updater:
         self.agent, self.storage, self._device = agent, storage, device
         needs, seed = config.needs(), config.run.seed
         spec = BatchSpec(needs.gamma, needs.frames, needs.sequence_steps, clip_reward=needs.clip_reward, device=device)
+        spec.pointed_set = agent.spaces.pointed_set
+        self.prices = spec.prices = {name: torch.zeros(()) for name in config.run.limits}
         if needs.rollout and config.run.late_reward is not None:
             raise SettingError(
                 f"late_reward cannot apply to {algorithm_name(type(agent))}: it learns from fresh rollouts, which "
@@ -153,6 +155,10 @@ class Updater:
         """A captured round skips Python, so nothing may be waiting to see or to change its updates."""
         self.capturer = RoundCapturer() if allowed and not self._after_update else None
 
+    def set_prices(self, prices: Mapping[str, float]) -> None:
+        for name, price in prices.items():
+            self.prices[name].fill_(price)
+
     def prefetching(self) -> AbstractContextManager[None]:
         return self.replay.prefetching() if self.replay else nullcontext()
 
@@ -242,6 +248,7 @@ class Updater:
             self.schedule.state_dict()
             | self.transforms.state_dict()
             | ({"warm_start": self.warm_start.state_dict()} if self.warm_start else {})
+            | ({"prices": {name: price.item() for name, price in self.prices.items()}} if self.prices else {})
             | {
                 "updates": self.updates,
                 "learned_at": self.experience.step,
@@ -257,6 +264,7 @@ class Updater:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.schedule.load_state_dict(state)
         self.transforms.load_state_dict(state)
+        self.set_prices(state.get("prices", {}))
         if self.warm_start:
             self.warm_start.load_state_dict(state["warm_start"])
         self.due, self.experience.updates = self.schedule.due, state["updates"]

@@ -120,10 +120,13 @@ class Collector:
         self.ticks = 0  # Steps of all the streams together.
         self.returns, self.began = np.zeros(self.count), np.zeros(self.count, np.int64)
         self._add_rewards = adder(self.returns, time_step.reward)
+        self.totals = {name: np.zeros(self.count) for name in time_step.channels}
+        self._add_channels = [adder(self.totals[name], amounts) for name, amounts in time_step.channels.items()]
+        costs = {name: time_step.channels[name] for name in config.run.limits}
         groups = {
             "obs/": time_step.obs,
             "info/": time_step.info,
-            CHANNELS: {name: _channel(time_step, name) for name in needs.channels},
+            CHANNELS: {name: _channel(time_step, name) for name in needs.channels if name not in costs} | costs,
             "extras/": actor.group("extras/"),
             "carry/": {name: self._memory[name] for name in actor.stateful.carry_shapes},
         }
@@ -143,7 +146,7 @@ class Collector:
     def act(self, step: int) -> dict[str, Array]:
         """The parts of every stream's next action. They are refilled by the next call."""
         if self._warming is not None:
-            self._warming[()] = step < self._random_until
+            self.set_warming(step)
         self.actor.step(self.random)
         if not self._legal:
             self.check_legal(step)
@@ -187,6 +190,8 @@ class Collector:
         """Stores what the last actions led to. If fewer steps were `taken`, some streams spent theirs on a reset."""
         self.time_step.fill_from(time_step)
         self._add_rewards()
+        for add in self._add_channels:
+            add()
         self.ticks += 1
         if taken is None:
             taken = self.count
@@ -208,22 +213,24 @@ class Collector:
         self.inbox.append_all()
 
     def _end(self, ended: Ended, step: int) -> list[Episode]:
-        return [Episode(step, *self.return_and_length(stream), info) for stream, info in ended.items()]
+        return [self.episode(stream, step, info) for stream, info in ended.items()]
 
-    def return_and_length(self, stream: int) -> tuple[float, int]:
-        return self.returns.item(stream), self.ticks - self.began.item(stream)
+    def episode(self, stream: int, step: int, info: dict[Any, Any]) -> Episode:
+        totals = {name: total.item(stream) for name, total in self.totals.items()}
+        return Episode(step, self.returns.item(stream), self.ticks - self.began.item(stream), info, totals=totals)
 
     def _forget(self, streams: Sequence[int]) -> None:
         if self.teacher is not None:
             self.teacher.reset(streams)
         for stream in streams:
             self.returns[stream], self.began[stream] = 0, self.ticks
-            for memory in self._memory.values():
+            for memory in (*self._memory.values(), *self.totals.values()):
                 memory[stream] = 0
 
     def _arrays(self) -> dict[str, Array]:
         label = {} if self.teacher is None else {TEACHER_ACTION: self._label}
-        return self.actor.outputs | {"returns": self.returns, "began": self.began} | label
+        totals = {f"totals/{name}": total for name, total in self.totals.items()}
+        return self.actor.outputs | {"returns": self.returns, "began": self.began} | label | totals
 
     def state_dict(self) -> dict[str, Any]:
         return {"arrays": self._arrays(), "ticks": self.ticks, "random": self.random.state_dict()}

@@ -120,7 +120,8 @@ def _episode_state(episode: Episode) -> dict[str, Any]:
 
 
 def _stored_episode(state: dict[str, Any]) -> Episode:
-    return Episode(state["step"], state["return_"], state["length"], EpisodeInfo.from_state(state))
+    info, totals = EpisodeInfo.from_state(state), state.get("totals", {})
+    return Episode(state["step"], state["return_"], state["length"], info, totals=totals)
 
 
 def _stacked(rows: list[dict[str, Array]]) -> dict[str, Array]:

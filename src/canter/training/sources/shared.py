@@ -55,6 +55,7 @@ class MemberEnvs(Source):
             obs={name: leaf[own] for name, leaf in whole.obs.items()},
             mask=None if whole.mask is None else whole.mask[own],
             info={key: values[own] for key, values in whole.info.items()},
+            channels={name: values[own] for name, values in whole.channels.items()},
             **{name: getattr(whole, name)[own] for name in ("first", "reward", "terminated", "truncated")},
         )
         super().__init__(shared.envs.groups, time_step)

@@ -12,6 +12,7 @@ from canter.core.records import Episode
 from canter.envs.stepping.stepper import in_group
 from canter.envs.stepping.time_step import TimeStep
 from canter.envs.teams.groups import GroupSpec
+from canter.experience.batches import CHANNELS
 from canter.runs.config import Config
 from canter.training.clock import Clock
 from canter.training.sources.collector import Collected, Collector, Ended
@@ -30,6 +31,10 @@ class GroupCollector(Collector):
         self._elapsed = np.zeros(len(steps.first), np.int32)  # Steps since each stream's last decision.
         self.decisions = np.zeros((), np.int64)
         closed = replace(steps, reward=np.zeros_like(steps.reward), truncated=np.zeros_like(steps.truncated))
+        closed = replace(closed, channels={name: np.zeros_like(each) for name, each in steps.channels.items()})
+        # What is added up between two decisions: where, and from the agent's own or the team's.
+        self._sums = [(closed.reward, steps.reward, joint.reward)]
+        self._sums += [(each, steps.channels[name], joint.channels[name]) for name, each in closed.channels.items()]
         super().__init__(agent, closed, config, device, uneven=True)
         self._held = [array for array in self.actor.outputs.values() if array.ndim]
 
@@ -56,26 +61,33 @@ class GroupCollector(Collector):
         steps, joint, closed = self._steps, self._joint, self.time_step
         self.returns += steps.reward
         self.ticks += 1
-        reward = joint.reward.repeat(self._size) if self._team_reward else steps.reward
-        closed.reward[...] += self._gamma**self._elapsed * reward
+        for name, total in self.totals.items():
+            total += steps.channels[name]
+        for total, own, teams in self._sums:
+            total += self._gamma**self._elapsed * (teams.repeat(self._size) if self._team_reward else own)
         self._elapsed += 1
         # A curriculum cuts episodes short without the environment knowing.
         closed.truncated[...] = steps.truncated | (joint.truncated.repeat(self._size) & self._asked & ~steps.first)
-        self._append(np.flatnonzero(self._asked | steps.terminated | steps.truncated).tolist())
+        ended = steps.terminated | steps.truncated
+        self._append(np.flatnonzero(self._asked | ended).tolist())
+        for memory in self._memory.values():  # An agent that comes back starts a new life.
+            memory[ended] = 0
 
     def _append(self, streams: list[int]) -> None:
         if not streams:
             return
-        self.time_step.reward[self._steps.first] = 0  # What came before an agent's first decision is only reported.
+        for total, _, _ in self._sums:
+            total[self._steps.first] = 0  # What came before an agent's first decision is only reported.
         if len(streams) == self.count:
             self.inbox.append_all()
         else:
             self.inbox.append(streams)
-        self.time_step.reward[streams] = self._elapsed[streams] = 0
+        for waiting in (self._elapsed, *(total for total, _, _ in self._sums)):
+            waiting[streams] = 0
 
     def _arrays(self) -> dict[str, Array]:
         waiting = {"reward": self.time_step.reward, "elapsed": self._elapsed, "decisions": self.decisions}
-        return super()._arrays() | waiting
+        return super()._arrays() | waiting | {CHANNELS + name: each for name, each in self.time_step.channels.items()}
 
     def state_dict(self) -> dict[str, Any]:
         # The stored rows do not show this for a stream that has waited until all of its own were overwritten.
@@ -124,11 +136,13 @@ class TeamCollector:
         yield from ()
 
     def _episode(self, stream: int, step: int, info: dict[Any, Any]) -> Episode:
-        returns, length = {}, 0
+        returns, length, totals = {}, 0, dict.fromkeys(self.time_step.channels, 0.0)
         for group, collector in self._groups:
             for place, agent in enumerate(group.agents):
-                returns[agent], length = collector.return_and_length(stream * len(group.agents) + place)
-        return Episode(step, sum(returns.values()), length, info, agent_returns=returns)
+                own = collector.episode(stream * len(group.agents) + place, step, info)
+                returns[agent], length = own.return_, own.length
+                totals = {name: total + own.totals[name] for name, total in totals.items()}
+        return Episode(step, sum(returns.values()), length, info, agent_returns=returns, totals=totals)
 
 
 AnyCollector: TypeAlias = Collector | TeamCollector

@@ -12,10 +12,11 @@ from canter.core.arrays import Array
 from canter.core.marks import tensor_only
 from canter.envs.tensors.stepper import TensorStepper
 from canter.envs.tensors.streams import Seen
+from canter.experience.batches import CHANNELS
 from canter.experience.storage import Ring
 from canter.training.sources.collector import Collector
 
-ENDED, RETURN, LENGTH, LOGGED = range(4)  # The rows of `outcome`. The logged entries of `info` come last.
+ENDED, RETURN, LENGTH, LOGGED = range(4)  # The rows of `outcome`. The logged entries of `info`, and the totals, follow.
 _INBOX_BYTES = 2**26
 
 
@@ -36,14 +37,20 @@ class TensorCollector(nn.Module):
 
         self._row = {name: tensor_of(array) for name, array in collector.columns.items()}
         self._outputs = {name: tensor_of(array) for name, array in collector.actor.outputs.items()}
-        self.parts, self._memory = self._group("parts/"), self._group("memory/")
+        self.parts, self._memory = (
+            {name: tensor_of(array) for name, array in collector.actor.group(prefix).items()}
+            for prefix in ("parts/", "memory/")
+        )
         self._leaves = {name: tensor_of(leaf) for name, leaf in collector.time_step.obs.items()}
         self._warming = None if collector.actor.warming is None else tensor_of(collector.actor.warming.numpy())
         self._is_legal = (self._outputs if self.is_apart else collector.actor.outputs).get("legal", np.ones((), bool))
         self._returns, self._began = tensor_of(collector.returns), tensor_of(collector.began)
+        self._totals = {name: tensor_of(total) for name, total in collector.totals.items()}
         self._counts = np.zeros(1, np.int64), np.zeros(count, np.int64), np.zeros(2, np.int64)
         self._ticks, self._newest, span = map(tensor_of, self._counts)
-        self.outcome = torch.zeros(LOGGED + len(self._logged), count, dtype=torch.float64, device=device)
+        self.outcome = torch.zeros(
+            LOGGED + len(self._logged) + len(self._totals), count, dtype=torch.float64, device=device
+        )
         self.most_ticks, self.ticks_taken = max(1, _INBOX_BYTES // (2 * count * storage.row_bytes)), 0
         self._ring = storage.ring
         if self.is_apart:
@@ -56,9 +63,6 @@ class TensorCollector(nn.Module):
 
     _collector: Collector
     _actor: Any
-
-    def _group(self, prefix: str) -> dict[str, Tensor]:
-        return {name.removeprefix(prefix): each for name, each in self._outputs.items() if name.startswith(prefix)}
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
@@ -104,17 +108,20 @@ class TensorCollector(nn.Module):
         streams_in_order = torch.arange(len(ended), device=ended.device)
         self._ticks += 1
         self._returns += streams.reward
-        logged = (streams.info[key].flatten() for key in self._logged)
+        for name, amounts in streams.channels.items():
+            self._totals[name] += amounts
+        logged = (*(streams.info[key].flatten() for key in self._logged), *self._totals.values())
         self.outcome.copy_(
             torch.stack([x.double() for x in (ended, self._returns, self._ticks - self._began, *logged)])
         )
 
         step = {"reward": streams.reward, "terminated": streams.terminated, "truncated": streams.truncated}
         step |= {f"info/{key}": values for key, values in streams.info.items() if f"info/{key}" in row}
+        step |= {CHANNELS + name: amounts for name, amounts in streams.channels.items() if CHANNELS + name in row}
         arrivals = stop + streams_in_order
         arrived = self._fill_row(streams.arrived, step, torch.zeros_like(ended), arrivals - self._newest)
 
-        for forgotten in (self._returns, *self._memory.values(), *(row[name] for name in step)):
+        for forgotten in (self._returns, *self._totals.values(), *self._memory.values(), *(row[name] for name in step)):
             forgotten.masked_fill_(ended.view(-1, *[1] * (forgotten.dim() - 1)), 0)
         self._began.copy_(torch.where(ended, self._ticks, self._began))
         # A stream whose episode goes on writes its step's row again, since no shape may depend on values.

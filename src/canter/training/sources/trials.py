@@ -15,7 +15,7 @@ from canter.core.arrays import Array
 from canter.core.errors import SettingError
 from canter.core.seeds import GlobalGenerators, derive_generator
 from canter.envs.codec.masks import find_mask, mask_method
-from canter.envs.contract import Env
+from canter.envs.contract import Env, five_values
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
 from canter.envs.random_actions import RandomPolicy
@@ -37,17 +37,18 @@ class TrialCollector(Collector):
                 f"{setting} needs copies of the simulator. Give one Gymnasium environment's id or maker, "
                 "not an instance, a vector or a list of them, and give env_workers no number but 0."
             )
-        if config.run.reward_shaping:
-            raise SettingError(f"{setting} have raw rewards, so they cannot combine with clipping or shaping.")
+        if config.run.reward_shaping or config.run.limits:
+            raise SettingError(f"{setting} have raw rewards, so they cannot combine with clipping, shaping or costs.")
         check_clonable(config.tasks[0])
         self._envs, self._codec = source.own_copies, dataclasses.replace(source.groups[0].codec, masked=False)
+        self._options = EnvOptions(masks=False, reward_weights=config.run.reward_weights)
         self._generator = derive_generator(config.run.seed, "trials")
         super().__init__(agent, source.time_step, config, device)
 
     def _more_columns(self, columns: dict[str, Array]) -> dict[str, Array]:
         self._actions = torch.from_numpy(columns[f"extras/{TRIAL_ACTION}"])
         shape = self._actions.shape[:2]
-        self._writer = StepWriter(self._codec, shape.numel(), EnvOptions(masks=False))
+        self._writer = StepWriter(self._codec, shape.numel(), self._options)
         time_step = self._writer.time_step
         outcomes = {TRIAL_REWARD: time_step.reward, TRIAL_TERMINATED: time_step.terminated}
         outcomes |= {TRIAL_OBS + name: leaf for name, leaf in time_step.obs.items()}
@@ -62,7 +63,7 @@ class TrialCollector(Collector):
             clone = clone_env(self._envs[row // self._actions.shape[1]])
             clone.np_random = self._generator  # Or it would meet the same chance as the real step.
             self._writer.steps = step
-            self._writer.write_step(row, *clone.step(self._codec.decode(parts, row)))
+            self._writer.write_step(row, *five_values(clone.step(self._codec.decode(parts, row))))
         return real
 
     def _arrays(self) -> dict[str, Array]:
@@ -106,9 +107,10 @@ def check_clonable(factory: EnvFactory) -> None:
                 clone = clone_env(copied)
             except Exception as error:
                 raise SettingError(f"{refusal}it cannot be copied ({error}). Leave extra_transitions out.") from error
-            steps: list[Any] = [copy.deepcopy(each.step(action)) for each in (clone, copied, untouched)]
+            steps: list[Any] = [copy.deepcopy(five_values(each.step(action))) for each in (clone, copied, untouched)]
             if not all(
-                data_equivalence(step[0], steps[0][0]) and np.allclose(step[1:4], steps[0][1:4]) for step in steps
+                data_equivalence(step[0], steps[0][0]) and np.allclose(np.hstack(step[1:4]), np.hstack(steps[0][1:4]))
+                for step in steps
             ):
                 raise SettingError(
                     f"{refusal}a copy does not step as the original does. Keep all its state in its own attributes, "

@@ -133,9 +133,12 @@ def _checked_offsets(b: Builder, index: View, x: View, axis: int, wraps: bool = 
     if index.dtype not in (torch.int64, torch.int32) or not x.ndim:
         raise UnsupportedError
     position = "{0} < 0 ? {0} + {1} : {0}" if wraps else "{0}"
-    return b.map(
-        "in_range(" + position + ", {1}, &fault) * {2}", index, x.shape[axis], x.strides[axis], dtype=torch.int64
+    # An index that was expanded, to take whole rows, is checked once for each row.
+    distinct = index._replace(
+        shape=tuple(n if stride else min(n, 1) for n, stride in zip(index.shape, index.strides, strict=True))
     )
+    template = "in_range(" + position + ", {1}, &fault) * {2}"
+    return b.map(template, distinct, x.shape[axis], x.strides[axis], dtype=torch.int64).expand(index.shape)
 
 
 def _along(b: Builder, x: View, dim: int, index: View) -> Element:

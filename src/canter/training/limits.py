@@ -1,0 +1,114 @@
+"""Holds a run to its `cost_limit`, by setting the price of each cost: the reward that one unit of it takes away.
+
+Batches are charged as they are gathered, at the present price: no agent knows of costs, and nothing stored goes stale.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from canter.core.limits import column_of
+from canter.core.records import Episode
+from canter.maths.control import PID
+
+ADJUSTMENTS = 500  # In a run. An agent learns in about its budget, whatever that is, so the gains are set against it.
+
+# The controller sees the excess as a share of the limit, and steers the logarithm of the price: it knows no units.
+_KP, _KI, _KD, _MOST = 4.0, 0.1, 0.4, 8.0
+_FIRST_PRICE = 0.05  # Of the whole limit, as a share of the stakes. Well above this, the price grows exponentially.
+_RECENT_KEPT, _LASTING_KEPT = 0.9, 0.98  # Of past episodes' weight, at each adjustment.
+_MOST_RECENT, _HALF_TRUSTED = 50, 10  # Episodes.
+
+
+@dataclass
+class FadingMoments:
+    """The mean and deviation of values whose weight can be lessened as they age."""
+
+    count: float = 0.0
+    mean: float = 0.0
+    squares: float = 0.0  # Of the deviations from the mean.
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        gap = value - self.mean
+        self.mean += gap / self.count
+        self.squares += gap * (value - self.mean)
+
+    def fade(self, kept: float) -> None:
+        self.count, self.squares = kept * self.count, kept * self.squares
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self.squares / self.count) if self.count else 0.0
+
+
+class Multiplier:
+    """The Lagrange multiplier of one cost, from its totals in training episodes."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit = self.unit = limit
+        self.recent, self.lasting = FadingMoments(), FadingMoments()
+        self.pid = PID(proportional=_KP, integral=_KI, derivative=_KD, most=_MOST)
+
+    def add(self, cost: float) -> None:
+        self.recent.add(cost)
+        self.lasting.add(cost)
+        self.unit = self.unit or self.recent.mean  # A limit of 0 is no unit; the first cost that was seen is.
+
+    def adjust(self) -> float:
+        """The price of a unit of cost, as a share of the stakes."""
+        if not self.unit:
+            return 0.0
+        # Aim a standard error below the limit: a run that aimed at it would end over it half of the time.
+        doubt = self.lasting.deviation / math.sqrt(max(1.0, self.lasting.count))
+        excess = (self.recent.mean + min(doubt, self.limit / 2) - self.limit) / self.unit
+        # A mean of few episodes is mostly noise, which high gains would pass on to the agent.
+        trust = self.recent.count / (self.recent.count + _HALF_TRUSTED)
+        self.pid.proportional, self.pid.integral, self.pid.derivative = _KP * trust, _KI * trust**0.5, _KD * trust
+        self.recent.fade(min(_RECENT_KEPT, _MOST_RECENT / self.recent.count))
+        self.lasting.fade(_LASTING_KEPT)
+        # The excess is at least -1. Unclipped, a cost of 40 limits would wind the price up 40 times faster than down.
+        return _FIRST_PRICE * math.expm1(self.pid.step(min(excess, 1.0))) / self.unit
+
+    def state_dict(self) -> dict[str, Any]:
+        moments = {"recent": asdict(self.recent), "lasting": asdict(self.lasting)}
+        return moments | {"pid": asdict(self.pid), "unit": self.unit}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.recent, self.lasting = FadingMoments(**state["recent"]), FadingMoments(**state["lasting"])
+        self.pid, self.unit = PID(**state["pid"]), state["unit"]
+
+
+class CostLimits:
+    """Hears of each training episode, and every `period` steps adjusts the `prices`."""
+
+    def __init__(self, limits: Mapping[str, float], budget: int) -> None:
+        self.period = -(-budget // ADJUSTMENTS)  # In steps.
+        self._multipliers = {name: Multiplier(limit) for name, limit in limits.items()}
+        self._returns = FadingMoments()
+        self.prices = dict.fromkeys(limits, 0.0)
+
+    def add_episode(self, episode: Episode) -> None:
+        self._returns.add(episode.return_)
+        for name, multiplier in self._multipliers.items():
+            multiplier.add(episode.totals[name])
+
+    def adjust(self) -> None:
+        if self._returns.count:
+            # What is at stake in an episode gives prices the reward's units. A constant in it must not count fully.
+            stakes = max(self._returns.deviation, abs(self._returns.mean) / 10) or 1.0
+            self.prices = {name: stakes * each.adjust() for name, each in self._multipliers.items()}
+
+    def measures(self) -> dict[str, float]:
+        return {f"price/{column_of(name)}": price for name, price in self.prices.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        multipliers = {name: each.state_dict() for name, each in self._multipliers.items()}
+        return {"multipliers": multipliers, "returns": asdict(self._returns), "prices": self.prices}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._returns = FadingMoments(**state["returns"])
+        self.prices = {name: state["prices"][name] for name in self.prices}
+        for name, multiplier in self._multipliers.items():
+            multiplier.load_state_dict(state["multipliers"][name])
