@@ -273,7 +273,9 @@ def test_each_step_of_a_window_is_shaped_before_the_sum(streams, frames, seed, n
 def test_rewards_are_clipped_then_shaped_then_scaled():
     feeder = Feeder(1, 10)
     feeder.step({0: None}, 7.0)
-    replay = feeder.replay(shaping=lambda batch: batch.reward + 4, spec={"clip_reward": True, "reward_divisor": 2.0})
+    replay = feeder.replay(
+        shaping=lambda batch: batch.reward + 4, spec={"clip_reward": True, "divisor": torch.tensor(2.0)}
+    )
     assert replay.sample(1).reward.item() == (1 + 4) / 2
 
 

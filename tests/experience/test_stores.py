@@ -79,7 +79,8 @@ def test_each_step_of_a_window_is_clipped_before_the_sum():
     for earned in (7.0, -30.0):
         feeder.step({0: None}, earned)
     assert (
-        feeder.replay(n=2, spec={"clip_reward": True, "reward_divisor": 2.0}).sample(1).reward.item() == (1 - 0.5) / 2
+        feeder.replay(n=2, spec={"clip_reward": True, "divisor": torch.tensor(2.0)}).sample(1).reward.item()
+        == (1 - 0.5) / 2
     )
 
 
@@ -213,7 +214,7 @@ def tensors_of(batch):
 @pytest.mark.parametrize(
     ("options", "frames", "waits"),
     [
-        ({"spec": {"clip_reward": True, "reward_divisor": 3.0}}, 1, False),
+        ({"spec": {"clip_reward": True, "divisor": torch.tensor(3.0)}}, 1, False),
         ({"n": 3, "exponent": 0.5, "recent": 12}, 2, True),
         ({"n": 2, "exponent": 0.5, "sequence_steps": 3, "burn_in": 1, "recent": 12}, 1, False),
     ],

@@ -470,3 +470,12 @@ def test_progress_counts_beside_level_and_the_favourite_outlasts_one_round():
         race.candidates = [*field, Candidate("ppo-far", "ppo", {}, [RoundScore(10, [1.0], [1.0] * 4, 0, 0, length)])]
         race.rounds[0][0] = 5
         assert [each.name for each in next_round(race, 10**5, None).waiting] == ["rising", second, "favourite"]
+
+
+def test_those_within_a_limit_stand_above_any_return():
+    def scored(name, judged, excess):
+        return Candidate(name, "ppo", {}, [RoundScore(10, [judged], [judged] * 4, 0, 0, 1, excess)])
+
+    field = [scored("far over", 99.0, 2.0), scored("over", 50.0, 0.1), scored("poor", 1.0, 0), scored("good", 2.0, 0)]
+    race = Race("", False, {}, {}, field, [[4, 10]], 99)
+    assert [each.name for each in standings(race)] == ["good", "poor", "over", "far over"]

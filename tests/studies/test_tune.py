@@ -47,7 +47,7 @@ class Bandit(gymnasium.Env):
     def step(self, action):
         if action in self.broken:
             raise OverflowError("the arm broke")
-        return 0, self.pay * float(action), True, False, {}
+        return 0, self.pay * float(action), True, False, {"cost": float(action)}
 
 
 def costly():
@@ -368,3 +368,8 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(CanterError, match=r'pip install "\.\[tune\]"'):
         runpy.run_path(journal.__file__)
+
+
+@pytest.mark.parametrize(("limit", "arm"), [(8, 7), (1, 3)])
+def test_the_winner_keeps_a_limit_or_comes_nearest(limit, arm):
+    assert tune([3, 9, 7], cost_limit=limit).best == {"arm": arm}

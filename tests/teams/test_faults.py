@@ -49,12 +49,6 @@ def test_a_faulty_step_is_refused_in_training_and_in_evaluation(spoil, message):
         canter.evaluate("random", env)
 
 
-def test_an_agent_that_comes_back_is_refused():
-    frames = [FRAMES[0], {"a": ("acts", 0), "b": ("loses", 0)}, *FRAMES]
-    with pytest.raises(canter.CanterError, match="at step 2: `agents` lists b again"):
-        canter.evaluate("random", functools.partial(Scripted, frames))
-
-
 def test_only_a_termination_may_come_without_an_observation():
     def spoil(env, obs, *_):
         if not env.agents:

@@ -235,3 +235,49 @@ def test_independent_agents_equal_as_many_environments_whatever_their_names(algo
     together = train(algorithm, lambda: Together({name: Walk(i) for i, name in enumerate(names)}), **settings(1))
     assert differing(whole_state(apart.agent), whole_state(together.agent)) == []
     assert together.policy[names[1]](np.zeros(1)) == apart.policy(np.zeros(1))
+
+
+@pytest.mark.parametrize("base", [canter.agents.PPO, canter.agents.DQN])
+def test_an_agent_that_comes_back_starts_a_new_life(base):
+    frames = [
+        {"a": ("acts", 0), "b": ("acts", 0)},
+        {"a": ("waits", 0), "b": ("loses", 1)},
+        {"a": ("waits", 0)},
+        {"a": ("waits", 0), "b": ("acts", 100)},
+        {"a": ("waits", 0), "b": ("acts", 2)},
+        {"a": ("loses", 0), "b": ("wins", 4)},
+    ]
+    env, single_steps = functools.partial(Scripted, frames), {"n_step": 1} if base is canter.agents.DQN else {}
+    run, batch = batches_of(base, env, **single_steps)
+    assert records(batch) == {(0, 0, 0, 0, 5), (1, 0, 1, 0, 1), (1, 3, 2, 0.5, 4), (1, 4, 4, 0, 5)}
+    assert set(run.episodes["return"]) == {107}
+    assert canter.evaluate("random", env, episodes=1).agent_returns["b"].tolist() == [107]
+
+
+def test_a_rules_memory_is_reset_for_each_life():
+    class Counter:
+        lives = 0
+
+        def reset(self):
+            self.lives += 1
+
+        def __call__(self, obs):
+            return 0
+
+    here, gone = {"a": ("acts", 0), "b": ("acts", 0)}, {"a": ("acts", 0), "b": ("loses", 0)}
+    env, rules = Scripted([here, gone, here, {"a": ("wins", 0), "b": ("wins", 0)}]), {"a": Counter(), "b": Counter()}
+    canter.evaluate(rules, env, episodes=1)
+    assert (rules["a"].lives, rules["b"].lives) == (1, 2)
+
+
+def test_a_limit_is_on_the_whole_teams_cost():
+    class Worn(Scripted):
+        def step(self, actions):
+            *others, infos = super().step(actions)
+            return *others, {agent: info | {"cost": 3.0} for agent, info in infos.items()}
+
+    frames = [*[{"a": ("acts", 0), "b": ("acts", 0)}] * 2, {"a": ("wins", 0), "b": ("wins", 0)}]
+    run, batch = batches_of(canter.agents.PPO, functools.partial(Worn, frames), cost_limit=1)
+    assert set(run.episodes["cost"]) == {12}
+    assert batch["reward"][-1] < 0
+    assert canter.evaluate(run.policy, Worn(frames), episodes=1).costs == {"cost": 12}

@@ -12,7 +12,7 @@ from canter.nets.encoders import DefaultEncoder, Vision
 from canter.nets.entities import MessagePassing, SelfAttention, pool
 from canter.nets.layers import mlp
 
-_CHARACTER, _WINDOW, _TEXT_WIDTH = 8, 4, 32
+_WINDOW, _TEXT_WIDTH, _PLACED = 3, 64, 12
 _CELL_WIDTH, _CELL_FEATURES = 32, 8
 
 
@@ -67,21 +67,32 @@ class EntityEncoder(nn.Module):
 
 
 class TextEncoder(nn.Module):
-    """Pools a layer over each few neighbouring characters and their position. [B, (S,) L] -> [B, S * F]."""
+    """Sums a code for each three neighbouring characters (Joshi et al. 2016). [B, (S,) L] -> [B, S * F].
+
+    That code is the product of theirs, which start as random signs. So different words are far apart from the first
+    update, where a layer over characters would have to learn that from rewards.
+    """
+
+    waves: Tensor
 
     def __init__(self, leaf: Leaf, frames: int) -> None:
         super().__init__()
-        self.length, self.features = leaf.size, frames * (2 * _TEXT_WIDTH + 1)
-        self.characters = nn.Embedding(leaf.sizes[0], _CHARACTER)
-        self.window = nn.Linear(_WINDOW * _CHARACTER, _TEXT_WIDTH)
-        self.positions = nn.Parameter(torch.zeros(self.length, _TEXT_WIDTH))
+        self.length, self.features = leaf.size, frames * _TEXT_WIDTH
+        self.characters = nn.ModuleList(nn.Embedding(leaf.sizes[0], _TEXT_WIDTH) for _ in range(_WINDOW))
+        for weight in self.parameters():
+            weight.detach().sign_()
+        # Most features say what the text has. The last few also say where.
+        periods = torch.cat([torch.full([_TEXT_WIDTH - _PLACED], math.inf), torch.logspace(1, 2.5, _PLACED)])
+        self.register_buffer("waves", (2 * math.pi * torch.arange(self.length)[:, None] / periods).cos(), False)
 
     def forward(self, text: Tensor) -> Tensor:
         text = text.reshape(-1, self.length)
         padded = torch.cat([text, *[torch.zeros_like(text[:, :1])] * (_WINDOW - 1)], 1)
-        embedded = self.characters(padded)
-        windows = torch.cat([embedded[:, start : start + self.length] for start in range(_WINDOW)], -1)
-        return pool((self.window(windows) + self.positions).relu(), text != 0).reshape(-1, self.features)
+        is_there = (text != 0).float()
+        codes = is_there[..., None] * self.waves
+        for start, embed in enumerate(self.characters):
+            codes = codes * embed(padded[:, start : start + self.length])
+        return (codes.sum(1) / is_there.sum(1, keepdim=True).clamp(min=1).sqrt()).reshape(-1, self.features)
 
 
 class GridReader(nn.Module):
@@ -128,7 +139,7 @@ class SetEncoder(nn.Module):
         self.grid_names = [leaf.name for leaf in grids]
         self.images = DefaultEncoder(images, images, vision, layer_norm) if images else None
         self.texts = nn.ModuleList(TextEncoder(leaf, frames) for leaf in texts)
-        of_texts = len(texts) * frames * (2 * _TEXT_WIDTH + 1)
+        of_texts = len(texts) * frames * _TEXT_WIDTH
         self.grids = nn.ModuleList(GridReader(leaf, frames, of_texts) for leaf in grids)
         edges = {each.links.links: each for each in sets.values() if each.links}
         self.set_names = [name for name, each in sets.items() if not each.links]

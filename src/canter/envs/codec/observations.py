@@ -44,6 +44,7 @@ class ObsField:
     @property
     def label(self) -> str:
         role, _, name = self.leaf.name.partition("/") if self.is_action else ("observation", "", self.leaf.name)
+        name = name.removesuffix(".present") if self.form else name  # The user gave the set, and not its flags.
         return f"{role} {name!r}" if self.path or self.form else f"the {role}"
 
     def pick(self, obs: Any) -> Any:

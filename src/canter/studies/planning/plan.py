@@ -319,7 +319,7 @@ def baseline_fingerprint(policy: Callable[..., Any] | None, source: EnvFactory, 
     arguments |= {
         name: value
         for name in ("cost_limit", "reward_weights", "points_to")
-        if (value := getattr(run, name)) is not None
+        if (value := getattr(run, name)) not in (None, ())
     }
     maker = source.maker.entry_point if source.id else source.maker
     hashes = fingerprint_code(policy, maker, source.wrappers, run.late_reward, arguments=arguments)
