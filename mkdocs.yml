@@ -22,6 +22,8 @@ nav:
       - Why is it not learning?: not-learning.md
   - Environments:
       - Your own environment: environments.md
+      - Sets, graphs and text: sets.md
+      - Costs and several aims: costs.md
       - Environments in tensors: tensor-environments.md
       - Families: families.md
       - Several agents: teams.md

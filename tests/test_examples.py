@@ -135,3 +135,20 @@ def test_from_logs_goes_from_a_csv_file_to_an_export(monkeypatch):
     assert canter.evaluate(found["tuned"].policy, found["Hall"], episodes=10).mean > -40  # The logs earn about -45.
     assert Path("heating.onnx").exists()
     assert len((EXAMPLES / "from_logs.py").read_text().splitlines()) < 20
+
+
+@pytest.mark.parametrize("steps", ["2k", pytest.param("200k", marks=pytest.mark.long)])
+def test_the_plant_keeps_its_cap_and_earns_more_than_a_steady_load(steps, monkeypatch):
+    override(monkeypatch, "train", eval_every_steps=0)
+    agent, rule = run_script("capped_plant.py", steps, monkeypatch)["scores"].values()
+    assert rule.costs == pytest.approx({"cost": 60})
+    assert steps == "2k" or (agent.costs["cost"] < 63 and agent.mean > 1.05 * rule.mean)
+
+
+@pytest.mark.parametrize("steps", ["1k", pytest.param("100k", marks=pytest.mark.long)])
+def test_the_dispatcher_beats_both_rules(steps, monkeypatch):
+    override(monkeypatch, "train", eval_every_steps=0)
+    override(monkeypatch, "evaluate", episodes=2 if steps == "1k" else 100)
+    scores = run_script("dispatch.py", steps, monkeypatch)["scores"]
+    assert set(scores[32, "agent"].lengths) == {32}
+    assert steps == "1k" or max(list(scores)[:3], key=lambda key: scores[key].mean) == (16, "agent")

@@ -90,6 +90,11 @@ class Task(gymnasium.Wrapper):
         super().__init__(gymnasium.make("CartPole-v1"))
 
 
+class Mine(gymnasium.wrappers.TransformReward):
+    def __init__(self):
+        super().__init__(Task(), lambda reward: np.array([reward, -reward]))
+
+
 class Shrinking(torch.nn.Linear):
     @canter.tensor_only
     def update(self, batch, random):
@@ -156,6 +161,7 @@ GIVEN = {
     "README.md": lambda: {"Warehouse": Task},
     "auto.md": lambda: {"Warehouse": Task},
     "compilation.md": lambda: {"agent": Shrinking(2, 2).requires_grad_(False), "batch": torch.ones(2), "random": None},
+    "costs.md": lambda: {"Plant": example("capped_plant.py", "Plant"), "Mine": Mine},
     "data.md": for_data,
     "deployment.md": for_deployment,
     "environments.md": lambda: {"Warehouse": Task, "Maze": Task},
@@ -164,6 +170,7 @@ GIVEN = {
     "reports.md": for_reports,
     "rewards.md": for_rewards,
     "runs.md": lambda: {"Warehouse": Task, "Maze": Task, "policy": lambda obs: 0, "env": gymnasium.make("Pendulum-v1")},
+    "sets.md": lambda: {"Workshop": example("dispatch.py", "Workshop")},
     "studies.md": lambda: {"MDQN": example("munchausen.py", "MDQN")},
     "teams.md": for_teams,
 }
