@@ -24,8 +24,8 @@ class ServedPolicy:
         self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         about = json.loads(self.session.get_modelmeta().custom_metadata_map["canter"])
         self.inputs, self.outputs, self.action_space = about["inputs"], about["outputs"], about["spaces"]["action"]
-        self.paths = {leaf["name"]: leaf["path"] for leaf in about["spaces"]["observation"]}
-        self.masked = about["spaces"]["masked"]
+        self.leaves = {leaf["name"]: leaf for leaf in about["spaces"]["observation"]}
+        self.masked, self.points_to = about["spaces"]["masked"], about["spaces"].get("points_to")
         self.generator = np.random.default_rng(seed)
 
     def act(self, obs, mask=None, memory=None):
@@ -38,7 +38,11 @@ class ServedPolicy:
         }
         if not all(np.isfinite(rows).all() for rows in feed.values()):  # The file itself checks nothing.
             raise ValueError("Every observed number must be finite.")
-        if self.masked and not all(map(np.any, np.split(feed["mask"][0], np.cumsum(sizes(self.action_space))[:-1]))):
+        if (
+            self.masked
+            and not self.points_to
+            and not all(map(np.any, np.split(feed["mask"][0], np.cumsum(sizes(self.action_space))[:-1])))
+        ):
             raise ValueError("The mask must leave every choice a legal value.")
         found = {"action": {}, "memory": {}}
         for port, rows in zip(self.outputs.values(), self.session.run(list(self.outputs), feed), strict=True):
@@ -47,17 +51,66 @@ class ServedPolicy:
 
     def _input(self, port, obs, mask, memory):
         match port["role"], port["key"]:
-            case "observation", leaf:
-                return functools.reduce(operator.getitem, self.paths[leaf], obs)
+            case "observation", name:
+                return read_leaf(self.leaves[name], obs)
             case "memory", key:
                 return memory[key] if memory else np.zeros(port["shape"])
             case "noise", "normal":
                 return self.generator.standard_normal(port["shape"], np.float32)
             case "noise", "uniform":
                 return self.generator.random(port["shape"], np.float32)
+            case "mask", _ if mask is not None and self.points_to:
+                return np.pad(mask, (0, port["shape"][0] - len(mask)))
             case "mask", _ if mask is not None:
                 return flatten(self.action_space, mask)
         raise ValueError("This policy needs a mask: one flag for each value of each choice.")
+
+
+def read_leaf(leaf, obs):
+    """Sets and text are padded with zeros."""
+    value = functools.reduce(operator.getitem, leaf["path"], obs)
+    if "form" in leaf:
+        padded = np.zeros(leaf["shape"])
+        for name, place, part in parts_of(leaf["form"], value, ()):
+            if name == leaf["name"]:
+                padded[place] = part  # An IndexError says that there are more entities than the file has room for.
+        return padded
+    if "flags_path" in leaf:
+        return np.where(functools.reduce(operator.getitem, leaf["flags_path"], obs), np.transpose(value), 0).T
+    return value
+
+
+def parts_of(form, value, row):
+    """Of a Sequence, Graph, OneOf or Text: each part's leaf, its place there, and the part."""
+    name, members = form["name"], form["members"]
+    match form["kind"]:
+        case "array":
+            yield name, row, value
+        case "text":
+            yield from ((name, (*row, place), form["alphabet"].index(x) + 1) for place, x in enumerate(value))
+        case "dict" | "tuple":
+            for key, member in zip(form["keys"] or range(len(members)), members, strict=True):
+                yield from parts_of(member, value[key], row)
+        case "one_of":
+            yield form["keys"][value[0]], row, 1
+            yield from parts_of(members[value[0]], value[1], row)
+        case "sequence" | "stack":
+            for place, entity in enumerate(value if form["kind"] == "sequence" else unstack(members[0], value)):
+                yield name, place, 1
+                yield from parts_of(members[0], entity, (place,))
+        case "graph":
+            yield from parts_of(members[0], value.nodes, ())
+            for place, link in enumerate(() if value.edge_links is None else value.edge_links):
+                yield from ((name, place, link), (members[1]["name"], place, 1))
+            yield from () if value.edges is None else parts_of(members[1], value.edges, ())
+
+
+def unstack(form, stacked):
+    if form["kind"] not in ("dict", "tuple"):
+        return stacked
+    keys = form["keys"] or range(len(form["members"]))
+    columns = (unstack(member, stacked[key]) for key, member in zip(keys, form["members"], strict=True))
+    return [dict(zip(keys, entity, strict=True)) for entity in zip(*columns, strict=True)]
 
 
 def sizes(space):

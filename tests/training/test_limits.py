@@ -33,11 +33,11 @@ def test_the_derivative_acts_only_on_a_rise():
 
 
 def test_prices_follow_the_units_of_reward_and_cost():
-    def prices(reward_unit, cost_unit):
+    def prices(reward_unit, cost_unit, constant=0):
         limits, generator = CostLimits({"cost": 5 * cost_unit}, budget=100), np.random.default_rng(0)
         for return_, cost in generator.uniform(0, 20, (40, 2)):
             limits.add_episode(
-                Episode(step=0, return_=return_ * reward_unit, length=1, totals={"cost": cost * cost_unit})
+                Episode(step=0, return_=return_ * reward_unit + constant, length=1, totals={"cost": cost * cost_unit})
             )
             limits.adjust()
             yield limits.prices["cost"]
@@ -45,6 +45,7 @@ def test_prices_follow_the_units_of_reward_and_cost():
     usual = np.array(list(prices(1, 1)))
     assert usual.max() > 0
     np.testing.assert_allclose(list(prices(1e4, 1e-3)), 1e7 * usual)
+    np.testing.assert_allclose(list(prices(1, 1, constant=1000))[3:], usual[3:])
 
 
 @pytest.mark.parametrize(
@@ -125,6 +126,7 @@ def test_it_resumes_to_the_bit():
         (-1, r"info\['cost'\] is -1.0. A cost must be finite, and 0 or more: put a gain into the reward"),
         (math.nan, "is NaN"),
         (math.inf, "is inf"),
+        (1e39, "must be finite"),
         ([1, 2], "A cost is one number"),
     ],
 )
@@ -236,3 +238,22 @@ def test_weights_decide_between_aims_and_each_part_is_logged(weights, action):
 def test_a_vector_reward_needs_a_weight_for_each_part(weights, remedy):
     with pytest.raises(canter.CanterError, match=remedy):
         quick.train(env=TwoAims, reward_weights=weights)
+
+
+def test_a_study_of_weights_shows_the_parts_and_says_that_returns_differ_by_them():
+    grid = {"reward_weights": [(1, 0), (0, 1)]}
+    study = canter.compare("ppo", TwoAims, grid=grid, **STUDY | {"lr": 0.03, "steps": 480})
+    assert sorted(study.costs.groupby("method")["mean"].agg(tuple)) == [(0, 3), (1, 1)]
+    assert "differ in reward_weights" in " ".join(str(study).split())
+
+
+@pytest.mark.parametrize(("change", "limit"), [({"cost": None}, 20), ({}, {"cots": 20})])
+def test_an_evaluation_refuses_a_cost_that_is_missing(change, limit):
+    with pytest.raises(canter.CanterError, match="is missing"):
+        canter.evaluate(lambda obs: 0, Counted(change), cost_limit=limit, episodes=1)
+
+
+def test_a_limit_that_only_exploring_breaks_is_not_called_unreachable():
+    settings = {"steps": 600, "warmup_steps": 20, "epsilon": 0.5, "compile": "off", "progress": False, "hidden": (8,)}
+    run = canter.train("dqn", Tempted, cost_limit=0, update_every_steps=8, lr=0.03, **settings)
+    assert run.findings[0].name == "exploring uses up the limit"

@@ -272,6 +272,11 @@ class Log:
     def _with_padded(self, source: str, field: ObsField) -> Self:
         """With a column for this leaf of a Sequence, Graph, OneOf or Text. A run's replay has one already."""
         if (name := f"{source}.{field.as_column.path[0]}") in self.columns:
+            if (leaf := field.leaf).of_set and (room := self.columns[name].shape[1]) != leaf.shape[0]:
+                raise DataError(
+                    f"The data have room for {room:,} entities in {leaf.of_set!r}, and this run for {leaf.shape[0]:,}. "
+                    f"Give capacity={{{leaf.of_set!r}: {room}}}."
+                )
             return self
         values, rows = self.find(source, field.path), list[Array]()
         if text := self.origin.texts.get(next(iter(self.names_of(source, field.path)), "")):

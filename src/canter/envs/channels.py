@@ -8,6 +8,7 @@ from typing import Any
 
 from canter.core.errors import EnvError, suggestion
 from canter.core.limits import PART
+from canter.envs.codec.observations import FLOAT32_MAX
 from canter.envs.contract import as_numbers, as_reward
 
 
@@ -58,7 +59,7 @@ def as_cost(value: Any, name: str) -> float:
         if array.size != 1:
             raise EnvError(f"info[{name!r}] has shape {array.shape}. A cost is one number: give each its own key.")
         value = float(array.item())
-    if not 0 <= value < math.inf:
+    if not 0 <= value <= FLOAT32_MAX:
         remedy = "put a gain into the reward" if value < 0 else "look for a division by zero or an overflow"
         shown = "NaN" if math.isnan(value) else value
         raise EnvError(f"info[{name!r}] is {shown}. A cost must be finite, and 0 or more: {remedy}.")

@@ -54,8 +54,8 @@ def explain_step(error: Exception, where: str) -> None:
         ) from None
     if isinstance(error, ValueError) and "too many values to unpack (expected 5" in str(error):
         raise EnvError(
-            f"{where}: step() returned more than five values, which a wrapper such as TimeLimit cannot take. If the "
-            f"third of six is a cost, give the environment without wrappers, or return the cost as info[{COST!r}]."
+            f"{where}: step() returned more than five values, which a wrapper or a vector environment cannot take. "
+            f"If the third of six is a cost, give the bare environment, or return the cost as info[{COST!r}]."
         ) from error
     _add_note(error, f"{where}: raised by step().")
 

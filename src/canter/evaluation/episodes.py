@@ -109,7 +109,7 @@ def play(
         _TeamPlayer(env, policy, options, on_step, give_way)
         if isinstance(env, Team)
         else Player(
-            FirstSlot(env, options.mask_name) if isinstance(env, VectorEnv) else env, policy, options, on_step, give_way
+            FirstSlot(env, policy, options) if isinstance(env, VectorEnv) else env, policy, options, on_step, give_way
         )
     )
     played: list[Played] = []
@@ -266,7 +266,7 @@ class _TeamPlayer:
             for agent, (obs, reward, terminated, truncated, _, info, parts) in reports.items():
                 returns[agent] += reward
                 try:
-                    self._totals.add(parts, info if agent in actions else {})
+                    self._totals.add(parts, info if agent in actions else None)
                 except EnvError as fault:
                     raise EnvError(f"{where} {step}: for agent {agent!r}, {fault}") from None
                 if terminated or truncated:

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from canter.analysis.intervals import mean_interval
 from canter.core.arrays import Array
-from canter.core.errors import SettingError
+from canter.core.errors import EnvError, SettingError
 from canter.core.limits import PART, CostLimit, column_of, excess
 from canter.core.schedule import parse_whole
 from canter.core.settings import settings_of
+from canter.envs.channels import missing_cost
 from canter.envs.factory import AnyEnv, EnvFactory, opened
 from canter.envs.options import EnvOptions
 from canter.envs.teams.team import AgentId
@@ -88,6 +89,11 @@ class Evaluation:
     def excess(self) -> float:
         """0 if those are within their limits. Otherwise by what share of them they are over, summed."""
         return excess(self.costs, self.limits)
+
+    def require_costs(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.totals:
+                raise EnvError(f"In an evaluation, {missing_cost(name, self.totals)}")
 
     def measures(self) -> dict[str, float]:
         """Its means, under the names that metrics.csv has for those of training."""
@@ -166,9 +172,12 @@ def evaluate(
         check_against_training(policy, source, made, env_kwargs=env_kwargs, wrappers=wrappers)
         if wrappers is None:
             check_late_reward(policy, made)
-        return evaluate_on(
+        result = evaluate_on(
             policy, made, episodes=episodes, seed=seed, max_steps=max_steps, table=table, options=options
         )
+    if cost_limit is not None:  # A policy's own limits do not bind an environment that has no such cost.
+        result.require_costs(options.limits)
+    return result
 
 
 def evaluate_on(

@@ -84,7 +84,7 @@ def play_on(
     with offscreen(), _opened_to_render(source, whole_number("seed", seed)) as made:
         check_against_training(policy, source, made, env_kwargs=env_kwargs, wrappers=wrappers)
         with screen(fps or made.metadata.get("render_fps") or _USUAL_FPS) as show:
-            filmed = _filmed(made, _Camera(made, source, show).shoot, options_of(policy).mask_name)
+            filmed = _filmed(made, _Camera(made, source, show).shoot, policy)
             return evaluate_on(policy, filmed, episodes=episodes, seed=seed, max_steps=max_steps, table=table)
 
 
@@ -101,10 +101,10 @@ def _opened_to_render(source: EnvFactory, seed: int) -> Iterator[AnyEnv]:
         yield env
 
 
-def _filmed(env: AnyEnv, shoot: Callable[[], None], mask_name: str | None) -> AnyEnv:
+def _filmed(env: AnyEnv, shoot: Callable[[], None], policy: Players) -> AnyEnv:
     """The environment, with `shoot` called after each reset and step."""
     if not isinstance(env, Team):
-        return _Filmed(FirstSlot(env, mask_name) if isinstance(env, VectorEnv) else env, shoot)
+        return _Filmed(FirstSlot(env, policy, options_of(policy)) if isinstance(env, VectorEnv) else env, shoot)
     env.watch = shoot
     return env
 

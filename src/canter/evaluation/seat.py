@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from canter.core.arrays import Array
 from canter.core.errors import EnvError
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.leaves import leaf_names, select_leaves
-from canter.envs.codec.masks import as_flags_if_listed, find_mask, missing_mask, unexpected_mask
+from canter.envs.codec.legal import LegalActions, pointer_of
+from canter.envs.codec.masks import find_mask, missing_mask, unexpected_mask
 from canter.envs.codec.observations import as_finite_float32
 from canter.envs.codec.spaces import name_paths, walk
 from canter.envs.contract import as_numbers
@@ -35,14 +35,10 @@ class Seat:
         codec: Codec | None = getattr(policy, "codec", None)
         if codec:  # One of Canter's, which may have no choice to mask.
             self._takes_masks &= bool(codec.spaces.choices)
-        # Any other is told which entities it may point to.
-        self._pointer: Codec | None = None
-        if options.points_to and has_parameter and not codec:
-            self._pointer = Codec.from_spaces(observation_space, action_space, options, masked=True)
-        self._values = int(action_space.n) if isinstance(action_space, spaces.Discrete) else 0
-        self._reads_lists = bool(
-            self.mask_name and self._values and not (options.points_to or (codec and codec.points_to))
+        self._legal = LegalActions(
+            action_space, self.mask_name, pointer_of(policy, observation_space, action_space, options)
         )
+        self._is_told_of_entities = has_parameter and not codec  # One of Canter's sees them for itself.
         self._has_masks: bool | None = None  # Until it has seen an observation.
         names = name_paths(observation_space, "obs")
         dropped = select_leaves("drop_keys", options.drop_keys, leaf_names(observation_space))
@@ -74,18 +70,10 @@ class Seat:
             fault = missing_mask(self.mask_name) if self._has_masks else unexpected_mask()
             raise EnvError(f"In an evaluation, {fault}")
         try:
-            if self._pointer:
-                mask = self._legal_entities(self._pointer, obs, mask)
-            elif self._reads_lists:
-                mask = as_flags_if_listed(mask, self._values) if mask is not None else None
+            mask = self._legal(obs, mask) if self._is_told_of_entities else self._legal.as_flags(mask)
             return self._policy(obs) if mask is None else self._policy(obs, mask=mask)
         except EnvError as fault:
             raise EnvError(f"{where} {step}: {fault}") from None
-
-    def _legal_entities(self, codec: Codec, obs: Any, mask: Any) -> Array:
-        legal = codec.legal(codec.encode(obs, policy_only=True), None if mask is None else codec.encode_mask(mask))
-        assert legal is not None
-        return np.isin(np.arange(self._values), np.flatnonzero(legal))
 
     def check(self, obs: Any, checksum: int) -> int:
         """Refuses an observation that no policy could act on, and adds it to the checksum."""

@@ -154,9 +154,17 @@ def _over_its_limit(run: Evidence, name: str, limit: float) -> Finding | None:
         )
     steps, costs = run.episodes["step"], run.episodes[column]
     late = costs[steps >= min(0.8 * run.step, steps[-1])]
+    if _is_clearly_over(late, limit) and final and final.costs[name] <= limit:
+        return Finding(
+            "exploring uses up the limit",
+            f"the last episodes of training have a {name} of {show_return(late.mean())}, and the greedy policy only "
+            f"{show_return(final.costs[name])}, where the limit is {limit:,g}",
+            "The price follows training, so the greedy policy may be more careful than it need be. Let exploration end "
+            "lower, with `epsilon`, `noise_std` or `entropy_weight`.",
+        )
     if _is_clearly_over(late, limit):
         prices = run.logged(f"price/{column}", 0.5)[1]
-        rising = f", while its price went from {prices[0]:.3g} to {prices[-1]:.3g}" if len(prices) else ""
+        rising = f", while its price went from {prices[0]:.3g} to {prices[-1]:.3g}" if len(prices) > 1 else ""
         return Finding(
             "limit looks unreachable",
             f"the last episodes of training have a {name} of {show_return(late.mean())}, and the limit is "

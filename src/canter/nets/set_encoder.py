@@ -13,7 +13,7 @@ from canter.nets.entities import MessagePassing, SelfAttention, pool
 from canter.nets.layers import mlp
 
 _WINDOW, _TEXT_WIDTH, _PLACED = 3, 64, 12
-_CELL_WIDTH, _CELL_FEATURES = 32, 8
+_QUERIES, _QUERY_SCALE, _CELL_FEATURES = 2, 0.3, 4
 
 
 @dataclass(frozen=True)
@@ -69,18 +69,17 @@ class EntityEncoder(nn.Module):
 class TextEncoder(nn.Module):
     """Sums a code for each three neighbouring characters (Joshi et al. 2016). [B, (S,) L] -> [B, S * F].
 
-    That code is the product of theirs, which start as random signs. So different words are far apart from the first
-    update, where a layer over characters would have to learn that from rewards.
+    That code is the product of theirs, which are random signs and are never trained. So different words are far apart
+    from the first update, where a layer over characters would have to learn that from rewards.
     """
 
+    signs: Tensor
     waves: Tensor
 
     def __init__(self, leaf: Leaf, frames: int) -> None:
         super().__init__()
         self.length, self.features = leaf.size, frames * _TEXT_WIDTH
-        self.characters = nn.ModuleList(nn.Embedding(leaf.sizes[0], _TEXT_WIDTH) for _ in range(_WINDOW))
-        for weight in self.parameters():
-            weight.detach().sign_()
+        self.register_buffer("signs", torch.randn(_WINDOW, leaf.sizes[0], _TEXT_WIDTH).sign())
         # Most features say what the text has. The last few also say where.
         periods = torch.cat([torch.full([_TEXT_WIDTH - _PLACED], math.inf), torch.logspace(1, 2.5, _PLACED)])
         self.register_buffer("waves", (2 * math.pi * torch.arange(self.length)[:, None] / periods).cos(), False)
@@ -90,19 +89,24 @@ class TextEncoder(nn.Module):
         padded = torch.cat([text, *[torch.zeros_like(text[:, :1])] * (_WINDOW - 1)], 1)
         is_there = (text != 0).float()
         codes = is_there[..., None] * self.waves
-        for start, embed in enumerate(self.characters):
-            codes = codes * embed(padded[:, start : start + self.length])
+        for start in range(_WINDOW):
+            codes = codes * nn.functional.embedding(padded[:, start : start + self.length], self.signs[start])
         return (codes.sum(1) / is_there.sum(1, keepdim=True).clamp(min=1).sqrt()).reshape(-1, self.features)
 
 
 class GridReader(nn.Module):
-    """Looks in each cell of a grid of categories for what a text speaks of (FiLM: Perez et al. 2018)."""
+    """Marks the cells of a grid of categories that match a query made of a text, beside a few features of each cell.
+
+    All cells share the query, so what a word names is learned once, wherever it was met.
+    """
 
     def __init__(self, leaf: Leaf, frames: int, text: int) -> None:
         super().__init__()
         self.cells, self.inputs = frames * leaf.shape[0] * leaf.shape[1], sum(leaf.sizes[: leaf.shape[2]])
-        self.embed, self.modulate = nn.Linear(self.inputs, _CELL_WIDTH), nn.Linear(text, 2 * _CELL_WIDTH)
-        self.layer, self.features = mlp([_CELL_WIDTH, _CELL_FEATURES], "relu"), self.cells * _CELL_FEATURES
+        # At first the text changes nothing, since a random effect would drown what the cells hold.
+        self.of_text = nn.Parameter(torch.zeros(text, _QUERIES * self.inputs))
+        self.query = nn.Parameter(_QUERY_SCALE * torch.randn(_QUERIES * self.inputs))
+        self.layer = mlp([self.inputs, _CELL_FEATURES], "relu")
 
     @staticmethod
     def takes(leaf: Leaf) -> bool:
@@ -111,10 +115,9 @@ class GridReader(nn.Module):
         return is_grid and leaf.sizes == leaf.sizes[: leaf.shape[2]] * (leaf.shape[0] * leaf.shape[1])
 
     def forward(self, grid: Tensor, text: Tensor) -> Tensor:
-        scale, shift = self.modulate(text)[:, None].chunk(2, -1)
-        cells = self.embed(grid.reshape(-1, self.cells, self.inputs)) * (1 + scale) + shift
-        features: Tensor = self.layer(cells.relu()).flatten(1)
-        return features
+        cells = grid.reshape(-1, self.cells, self.inputs)
+        queries = (text @ self.of_text * _QUERY_SCALE + self.query).reshape(-1, _QUERIES, self.inputs)
+        return torch.cat([(cells @ queries.transpose(1, 2)).relu().flatten(1), self.layer(cells).flatten(1)], 1)
 
 
 class SetEncoder(nn.Module):
@@ -156,6 +159,8 @@ class SetEncoder(nn.Module):
         texts = [encode(leaves[name]) for name, encode in zip(self.text_names, self.texts, strict=True)]
         features = texts + [leaves[name].flatten(1) for name in self.vector_names]
         context, entities = torch.cat(features, -1) if features else None, {}
+        if self.grids:  # They pass on what it says. Given directly too, it would let tasks be learned by heart.
+            features = features[len(texts) :]
         for name, encode in zip(self.set_names, self.sets, strict=True):
             pooled, entities[name] = encode(leaves, context, self.frames)
             features.append(pooled)

@@ -62,7 +62,7 @@ def collect(
     noise, source = _Noise(epsilon=epsilon, seed=seed), EnvFactory(env, env_kwargs, wrappers or ())
     with opened(source, seed=noise.seed) as made:
         check_against_training(policy, source, made, env_kwargs=env_kwargs, wrappers=wrappers)
-        single = FirstSlot(made, options_of(policy).mask_name) if isinstance(made, VectorEnv) else made
+        single = FirstSlot(made, policy, options_of(policy)) if isinstance(made, VectorEnv) else made
         if not isinstance(single, gymnasium.Env):
             raise EnvError(f"A Minari dataset holds one agent's episodes, and {source.name} has several agents.")
         name = unqualified(source.name)

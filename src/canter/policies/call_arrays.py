@@ -41,6 +41,8 @@ class CallArrays:
         if self.mask is not None:
             for row, (obs, mask) in enumerate(zip(observations, masks, strict=True)):
                 self.mask[row] = self._encode_mask(obs, mask)
+                if self._codec.points_to:  # Refuses a mask that leaves no entity.
+                    self._codec.legal({name: leaf[row] for name, leaf in self.leaves.items()}, self.mask[row])
 
     def remember(self, memory: Mapping[str, Array]) -> None:
         for name, array in self.memory.items():

@@ -16,7 +16,6 @@ from canter.core.console import StopRequest
 from canter.core.errors import EnvError
 from canter.core.ranks import launched_ranks
 from canter.core.seeds import derive_seed
-from canter.envs.channels import missing_cost
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.leaves import leaf_names
 from canter.envs.codec.observations import MASK_KEY
@@ -127,8 +126,7 @@ class Evaluator:
             during_training=True,
         )
         evaluation = Evaluation.of(played, limits=self.settings.limits)
-        for name in self.settings.limits.keys() - evaluation.totals.keys():
-            raise EnvError(f"In an evaluation, {missing_cost(name, {})}")
+        evaluation.require_costs(self.settings.limits)
         return evaluation
 
     def _count_steps(self, episode: PlayedEpisode) -> None:

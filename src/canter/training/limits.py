@@ -96,8 +96,8 @@ class CostLimits:
 
     def adjust(self) -> None:
         if self._returns.count:
-            # What is at stake in an episode gives prices the reward's units. A constant in it must not count fully.
-            stakes = max(self._returns.deviation, abs(self._returns.mean) / 10) or 1.0
+            # What is at stake in an episode gives prices the reward's units. A constant in it is not at stake.
+            stakes = max(self._returns.deviation, abs(self._returns.mean) / 1000) or 1.0
             self.prices = {name: stakes * each.adjust() for name, each in self._multipliers.items()}
 
     def measures(self) -> dict[str, float]:

@@ -1,6 +1,8 @@
 """Sets, graphs and text on their way to arrays and back, what is refused, and what `check` notices."""
 
 import functools
+import runpy
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -187,7 +189,7 @@ def test_babyais_mission_is_read_unless_that_is_switched_off():
     env = EnvFactory("BabyAI-GoToLocal-v0").make()
     obs, _ = env.reset(seed=0)
     for mission in (True, False):
-        policy = quick.train(str(mission), "BabyAI-GoToLocal-v0", steps=32, mission=mission).policy
+        policy = quick.train(str(mission), "BabyAI-GoToLocal-v0", steps=64, mission=mission).policy
         values = {float(policy.inspect(obs | {"mission": f"go to the {x} ball"})["value"]) for x in ("red", "blue")}
         assert len(values) == 1 + mission
 
@@ -202,3 +204,95 @@ def test_the_missions_of_every_level_fit_their_space():
         for seed in range(2):
             obs, _ = env.reset(seed=seed)
             assert "mission" not in obs or obs["mission"] in env.observation_space["mission"], name
+
+
+class Pointed(Flagged):
+    """Four entities, always. It keeps the actions that it is given."""
+
+    def __init__(self, values=4, start=0, legal=None):
+        super().__init__(pointing=True)
+        self.action_space, self.legal, self.taken = Discrete(values, start=start), legal, set()
+
+    def reset(self, *, seed=None, options=None):
+        self.rows = np.eye(4, 2, dtype=np.float32)
+        return self.rows, {}
+
+    def step(self, action):
+        self.taken.add(action)
+        return self.rows, 0.0, True, False, {}
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        (Pointed(values=3), {"capacity": 8}, "4 entities, and the action only 3 values"),
+        (Pointed(legal=[0, 0, 0, 0]), {"masks": "legal"}, "allows none of the 4 entities"),
+        (Pointed(6, legal=[0, 0, 0, 0, 1, 0]), {"masks": "legal"}, "allows none of the 4 entities"),
+        (Pointed(legal=[1, 1]), {"masks": "legal"}, "2 flags for 4 entities"),
+    ],
+)
+def test_a_pointer_that_could_not_choose_rightly_is_refused(env, settings, message):
+    with pytest.raises(canter.CanterError, match=f"step 0.*{message}"):
+        quick.train(env=env, num_envs=1, points_to="obs", **settings)
+
+
+def test_an_action_with_more_values_than_a_box_has_rows_is_refused():
+    (env := Padded()).action_space = Discrete(5)
+    with pytest.raises(canter.CanterError, match="4 rows, and the action has 5 values"):
+        quick.train(env=env, num_envs=1, layouts={"obs": "set"}, points_to="obs")
+
+
+@pytest.mark.parametrize("pointing", [{"points_to": "obs"}, {"capacity": 4}])
+@pytest.mark.parametrize(("start", "legal"), [(1, [1, 2]), (0, {0, 1}), (-2, np.array([-2, 1]))])
+def test_a_listed_mask_holds_values_of_the_action(pointing, start, legal):
+    env = Pointed(start=start, legal=legal)
+    run = quick.train(env=env, num_envs=1, masks="legal", steps=32, **pointing)
+    canter.evaluate(canter.load(run.path, sample=True), env, episodes=16)
+    assert env.taken == set(legal)
+
+
+def test_the_other_slots_of_a_vector_environment_point_only_to_entities():
+    def vector():
+        return gymnasium.vector.SyncVectorEnv([functools.partial(Flagged, pointing=True)] * 2)
+
+    run = quick.train(env=vector, points_to="obs", steps=32, eval_every_steps=32, eval_episodes=12)
+    assert len(canter.evaluate(run.policy, vector, episodes=12).returns) == 12  # Flagged refuses any other.
+
+
+def test_the_mask_can_say_which_rows_are_entities():
+    class Masked(Padded):
+        def __init__(self):
+            super().__init__(np.nan)
+            self.observation_space = Dict(rows=Box(0, 1, (4, 2)), action_mask=MultiBinary(4))
+
+        def padded(self):
+            return dict(zip(("rows", "action_mask"), super().padded().values(), strict=True))
+
+    run = quick.train(env=Masked, layouts={"rows": "set:action_mask"}, points_to="rows", steps=640, lr=1e-2)
+    assert canter.evaluate(run.policy, Masked, episodes=20).mean == 1
+
+
+def test_a_teacher_gets_room_for_more_entities():
+    quick.train("small", functools.partial(Flagged, pointing=True), points_to="obs", steps=640, lr=1e-2)
+    large = functools.partial(Flagged, pointing=True, most=9)
+    run = quick.train("large", large, points_to="obs", teacher="small", teacher_share="1:0@100%", cloning_updates=1)
+    assert run.episodes["return"][:20].mean() > 0.8
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        (Yard, {"capacity": Yard.CAPACITY, "points_to": "jobs"}),
+        (functools.partial(Padded, np.nan), {"layouts": {"rows": "set:there"}, "points_to": "rows"}),
+    ],
+)
+def test_the_serving_example_pads_as_canter_does(env, settings):
+    pytest.importorskip("onnxruntime")
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples/serve_onnx.py"))
+    policy = quick.train(env=env, steps=32, **settings).policy
+    served = example["ServedPolicy"](canter.export(policy, "policy.onnx").path)
+    for obs, _ in (env().reset(seed=seed) for seed in range(12)):
+        np.testing.assert_equal(
+            {x: example["read_leaf"](y, obs) for x, y in served.leaves.items()}, policy.codec.encode(obs)
+        )
+        assert served.act(obs)[0] == policy(obs)

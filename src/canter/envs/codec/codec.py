@@ -30,10 +30,9 @@ class Codec:
     fields: tuple[ObsField, ...]
     action: ActionNode
     masked: bool
-    points_to: str = (
-        ""  # The set of which the action picks an entity. It then has a value for each that there is room for.
-    )
+    points_to: str = ""  # The set of which the action picks an entity. It then has a value for each of its rows.
     observes_mask: bool = dataclasses.field(default=False, compare=False)  # Under `MASK_KEY`. It is not stored.
+    pointer_values: int = dataclasses.field(default=0, compare=False)  # In the environment's action. Nor is this.
 
     @classmethod
     def from_spaces(
@@ -47,7 +46,11 @@ class Codec:
             options = _with_capacity_of(action_space, options, observation_space)
         fields = observation_fields(observation_space, options, without_mask=masked and in_obs)
         points_to = "" if options.points_to is None else pointed_set(fields, options.points_to)
-        return cls(fields, action, masked, points_to, masked and in_obs).with_capacities({})
+        values = action.flags if points_to else 0
+        codec = cls(fields, action, masked, points_to, masked and in_obs, values).with_capacities({})
+        if points_to:
+            _check_rows(codec)
+        return codec
 
     def with_capacities(self, capacities: Mapping[str, int]) -> "Codec":
         """With room for other numbers of entities, by set."""
@@ -131,8 +134,9 @@ class Codec:
 
     def read_named_mask(self, mask: Any) -> Any:
         """One that `masks` names may list the legal actions."""
-        is_one_choice = isinstance(self.action, ActionField) and len(self.spaces.choices) == 1 and not self.points_to
-        return as_flags_if_listed(mask, self.action.flags) if is_one_choice else mask
+        if not (isinstance(self.action, ActionField) and len(self.spaces.choices) == 1):
+            return mask
+        return as_flags_if_listed(mask, self.action.flags, self.action.part.starts[0], any_length=bool(self.points_to))
 
     def _pointer_mask(self, mask: Any) -> Array:
         """It may have a flag for each entity, or for each value of the action space. An empty set needs none."""
@@ -141,12 +145,31 @@ class Codec:
         return flags
 
     def legal(self, leaves: Mapping[str, Array], mask: Array | None) -> Array | None:
-        """An environment's mask; or, with a pointer, what the entities that are there leave of it."""
+        """An environment's mask; or, with a pointer, what it leaves of the entities. An empty set leaves one row."""
         if (entities := self._pointed_set) is None:
             return mask
         present = entities.presence(leaves)
         options = [present] if mask is None else [present & mask, mask]
+        if present.any() and not options[0].any():
+            raise EnvError(
+                f"the action mask allows none of the {present.sum()} entities in {self.points_to!r}. Terminate the "
+                "episode there, or add an entity that stands for doing nothing."
+            )
         return next(each for each in (*options, np.arange(len(present)) == 0) if each.any())
+
+    def check_pointer(self, leaves: Mapping[str, Array], mask: Any) -> None:
+        """That the environment can be told of each entity, and that its mask, as it gave it, has a flag for each."""
+        assert self._pointed_set is not None
+        count = int(np.flatnonzero(self._pointed_set.presence(leaves)).max(initial=-1)) + 1
+        if count > self.pointer_values:
+            raise EnvError(
+                f"observation {self.points_to!r} has {count:,} entities, and the action only {self.pointer_values:,} "
+                "values. Give its Discrete space one for each entity that there can be."
+            )
+        if mask is not None:
+            if (flags := len(as_flags(mask))) < count:
+                raise EnvError(f"the action mask has {flags:,} flags for {count:,} entities. Give one for each.")
+            self.legal(leaves, self._pointer_mask(mask))
 
     @cached_property
     def _pointed_set(self) -> EntitySet | None:
@@ -223,6 +246,16 @@ def _with_capacity_of(action_space: Space[Any], options: EnvOptions, observation
     return dataclasses.replace(
         options, capacity={str(options.points_to): int(action_space.n)} | (options.capacity or {})
     )
+
+
+def _check_rows(codec: Codec) -> None:
+    """A Box's rows are all that there can be, so a further value of the action would never be chosen."""
+    name, rows = codec.points_to, codec.capacities[codec.points_to]
+    if codec.pointer_values > rows and not any(field.form for field in codec.fields if field.leaf.of_set == name):
+        raise SettingError(
+            f"points_to={name!r} has {rows:,} rows, and the action has {codec.pointer_values:,} values. Give it one "
+            "for each row. Another choice, such as waiting, can be a row with a flag of its own."
+        )
 
 
 def _with_tuples(nested: Any) -> Any:

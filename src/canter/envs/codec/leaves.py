@@ -105,7 +105,7 @@ def observation_fields(space: Space[Any], options: EnvOptions, *, without_mask: 
     for name in options.layouts:
         _require_known("layouts", name, names)
     found = [each for each in found if each.name not in dropped and each.space.shape != (0,)]
-    if without_mask:
+    if without_mask and f"{SET}:{MASK_KEY}" not in options.layouts.values():
         found = [each for each in found if each.path[0] != MASK_KEY] or found  # The mask may be all there is.
 
     fields, capacities = [], _capacities(found, options)
@@ -131,7 +131,7 @@ def _capacities(found: list[_Found], options: EnvOptions) -> dict[str, int]:
     texts = [each.name for each in found if _alphabet(each.space) and not isinstance(each.space, spaces.Text)]
     linked = {each.traits["of_set"]: each.traits["links"] for each in found if "links" in each.traits}
     given = options.capacity if isinstance(options.capacity, dict) else {}
-    for name in given.keys() - {*sets, *texts}:
+    if name := min(given.keys() - {*sets, *texts}, default=None):
         raise SettingError(
             f"capacity names {name!r}, which is no Sequence or Graph of the observation. Those are "
             f"{', '.join(sets) or 'none'}.{suggestion(name, sets)}"
@@ -272,7 +272,7 @@ def _leaf(name: str, space: Space[Any], layout: str | None) -> Leaf:
     if not isinstance(space, _ARRAYS):
         raise EnvError(
             f"Observation {name!r} is a {type(space).__name__} space, which Canter cannot read, at least not there. "
-            f"Leave it out with drop_keys=({name!r},), or turn it into numbers with a wrapper."
+            f"Turn it into numbers or a flat set with a wrapper, or leave it out with drop_keys=({name!r},)."
         )
     is_dense = isinstance(space, spaces.Box | spaces.MultiBinary)
     shape = tuple(map(int, space.shape or ()))

@@ -51,15 +51,18 @@ def has_masks(obs: Any, info: Mapping[str, Any], has_method: bool, name: str | N
     return True
 
 
-def as_flags_if_listed(mask: Any, size: int) -> Any:
-    """What is named as a mask may list the legal values of one choice. From three on, that cannot look like flags."""
-    array = as_numbers(sorted(mask) if isinstance(mask, set | frozenset) else mask, "the action mask")
-    is_listed = array.dtype.kind in "iu" and array.ndim == 1 and (len(array) != size or array.max() > 1)
-    if not (
-        is_listed and size > 2 and ((array >= 0) & (array < size)).all() and len(set(array.tolist())) == len(array)
-    ):
+def as_flags_if_listed(mask: Any, size: int, start: int, any_length: bool = False) -> Any:
+    """What is named as a mask may list the legal values of one choice. From three on, that cannot look like flags.
+
+    Where flags may have `any_length`, as a pointer's do, only a set or a number above 1 tells a list from them.
+    """
+    is_set = isinstance(mask, set | frozenset)
+    array = as_numbers(sorted(mask) if is_set else mask, "the action mask")
+    if array.dtype.kind not in "iu" or array.ndim != 1:
         return mask
-    return np.isin(np.arange(size), array)
+    may_be_flags = not is_set and np.isin(array, (0, 1)).all() and (any_length or size < 3 or len(array) == size)
+    flags = np.isin(np.arange(start, start + size), array)
+    return mask if may_be_flags or flags.sum() != len(array) else flags
 
 
 def missing_mask(name: str | None = None) -> EnvError:

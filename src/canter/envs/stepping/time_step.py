@@ -50,9 +50,7 @@ class TimeStep:
     terminated: Array  # [N] bool
     truncated: Array  # [N] bool; false where `terminated` is set.
     info: dict[str, Array]  # [N, ...] float32, for each of `info_keys`; zero where `first` is set.
-    channels: dict[str, Array] = dataclasses.field(
-        default_factory=dict
-    )  # [N] float64, for each cost and each part of the reward.
+    channels: dict[str, Array] = dataclasses.field(default_factory=dict)  # [N] float64: costs and a reward's parts.
     asked: Array | None = None  # [N] bool, in a group: the next step needs this agent's action.
     groups: tuple["TimeStep", ...] = ()
 
@@ -141,6 +139,7 @@ class StepWriter:
         self._log_info, self._channels = options.log_info, options.channels
         self._expects_no_mask = options.masks and codec.lacks_masks
         self._mask_name = options.mask_name
+        self._is_pointer_short = codec.pointer_values < codec.capacities.get(codec.points_to, 0)
         self._is_batched_alike = not any(field.is_padded for field in codec.fields)
         self._mask_keys: set[str] = set()  # Of masks that are dicts: all that they have had.
         # A memoryview stores one number in half the time that an array takes.
@@ -181,9 +180,11 @@ class StepWriter:
         try:
             self._write_obs[index](obs)
             if self.time_step.mask is not None:
-                self.time_step.mask[index] = self._mask(obs, info, mask)
+                self.time_step.mask[index] = self._mask(index, obs, info, mask)
             elif MASK_KEY in info and self._expects_no_mask:
                 raise unexpected_mask()
+            elif self._is_pointer_short:
+                self._check_pointer(index, None)
         except EnvError as fault:
             raise self.located(index, fault) from None
 
@@ -207,9 +208,11 @@ class StepWriter:
             self._terminated[index] = terminated
             self._truncated[index] = truncated
             if time_step.mask is not None:
-                time_step.mask[index] = True if terminated else self._mask(obs, info, mask)
+                time_step.mask[index] = True if terminated else self._mask(index, obs, info, mask)
             elif MASK_KEY in info and self._expects_no_mask:
                 raise unexpected_mask()
+            elif self._is_pointer_short and not terminated:
+                self._check_pointer(index, None)
             if time_step.info:
                 self._put_info(index, info)
         except EnvError as fault:
@@ -221,7 +224,7 @@ class StepWriter:
         time_step, count = self.time_step, len(self._rows)
         if time_step.mask is not None or time_step.info or time_step.channels:
             return False
-        if type(infos) is not dict or MASK_KEY in infos or not self._is_batched_alike:
+        if type(infos) is not dict or MASK_KEY in infos or not self._is_batched_alike or self._is_pointer_short:
             return False
         try:
             leaves = [(field.leaf, field.pick(batch)) for field in self.codec.fields]
@@ -268,12 +271,19 @@ class StepWriter:
                     row[...] = 0  # Reported now, so that it is not blamed on a later write to another stream.
                     raise self.located(index, fault) from None
 
-    def _mask(self, obs: Any, info: Mapping[str, Any], mask: Any) -> Array:
+    def _check_pointer(self, index: int, mask: Any) -> None:
+        self.codec.check_pointer({name: leaf[index] for name, leaf in self.time_step.obs.items()}, mask)
+
+    def _mask(self, index: int, obs: Any, info: Mapping[str, Any], mask: Any) -> Array:
         if mask is None:
             mask = find_mask(obs, info, None, self._mask_name)
         if mask is None:
             raise missing_mask(self._mask_name)
-        flags = self.codec.encode_mask(self.codec.read_named_mask(mask) if self._mask_name else mask)
+        if self._mask_name:
+            mask = self.codec.read_named_mask(mask)
+        if self.codec.points_to:
+            self._check_pointer(index, mask)
+        flags = self.codec.encode_mask(mask)
         if type(mask) is not np.ndarray and isinstance(mask, Mapping):
             keys = set(parts_covered(self.codec.action, mask))
             if lacking := self._mask_keys - keys:

@@ -14,6 +14,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from canter.core.errors import SettingError
 from canter.envs.codec.actions import ActionField
 from canter.envs.codec.codec import Codec
+from canter.envs.codec.legal import LegalActions, pointer_of
 from canter.envs.codec.masks import MASK_METHOD, find_mask, has_masks, mask_method, misnamed_mask_notices
 from canter.envs.codec.observations import MASK_KEY, has_mask_key
 from canter.envs.codec.spaces import branches
@@ -272,12 +273,17 @@ def _ask_watch(method: Callable[[PersistentState], Any], env: Env) -> Any:
 class FirstSlot(gymnasium.Env[Any, Any]):
     """Slot 0 of a vector environment as a plain one. The other slots must step too, and do so at random."""
 
-    def __init__(self, vector: VectorEnv, mask_name: str | None = None) -> None:
+    def __init__(self, vector: VectorEnv, policy: Any = None, options: EnvOptions | None = None) -> None:
+        """The policy of slot 0, and the options, say where the legal actions are found."""
+        options = options or EnvOptions()
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
         self._vector = vector
         self._mode = autoreset_mode(vector)
-        self._mask_name, self._has_mask_method = mask_name, has_mask_method(vector, mask_name or MASK_METHOD)
+        self._mask_name = name = options.mask_name
+        self._has_mask_method = has_mask_method(vector, name or MASK_METHOD)
+        pointer = pointer_of(policy, self.observation_space, self.action_space, options)
+        self._legal = LegalActions(self.action_space, name, pointer)
         self._others = range(1, vector.num_envs)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -288,8 +294,7 @@ class FirstSlot(gymnasium.Env[Any, Any]):
         return self._latest[0]
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        others = [self._random(None, find_mask(*self._latest[index], None, self._mask_name)) for index in self._others]
-        actions = stack(self.action_space, [action, *others])
+        actions = stack(self.action_space, [action, *(self._at_random(*self._latest[index]) for index in self._others)])
         batch, rewards, terminated, truncated, infos = five_values(self._vector.step(actions))
         self._latest = self._slots(batch, infos)
         obs, info = self._latest[0]
@@ -305,6 +310,9 @@ class FirstSlot(gymnasium.Env[Any, Any]):
             for index in np.flatnonzero(ended):
                 self._latest[index] = restarted[index]
         return obs, by_position(rewards)[0], terminated[0], truncated[0], info
+
+    def _at_random(self, obs: Any, info: dict[str, Any]) -> Any:
+        return self._random(None, self._legal(obs, find_mask(obs, info, None, self._mask_name)))
 
     def _slots(self, batch: Any, infos: Any) -> list[tuple[Any, dict[str, Any]]]:
         space, name = self.observation_space, self._mask_name

@@ -25,6 +25,7 @@ from canter.analysis.scores import (
 )
 from canter.analysis.style import Pen, pens_for
 from canter.core.errors import SettingError, suggestion
+from canter.core.limits import PART
 from canter.core.schedule import Schedule, parse_real, parse_whole
 from canter.runs.folder import RunFolder
 from canter.runs.log_tables import read_episodes
@@ -113,9 +114,9 @@ class Findings:
 
     @cached_property
     def costs(self) -> pd.DataFrame:
-        """Of those that some run has a limit on."""
+        """Of those that some run has a limit on, and of the parts of a reward."""
         found = [(run, name, cost) for run in self.results if run.has_score for name, cost in run.costs.items()]
-        limited = {name for _, name, cost in found if not math.isnan(cost.limit)}
+        limited = {name for _, name, cost in found if not math.isnan(cost.limit) or name.startswith(PART)}
         rows = [
             (run.method, run.env, name, *cost, cost.mean > cost.limit) for run, name, cost in found if name in limited
         ]

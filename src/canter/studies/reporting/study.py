@@ -84,7 +84,7 @@ class Study:
 
     @property
     def costs(self) -> pd.DataFrame:
-        """Each method's mean cost for an episode, greedy and sampled, beside its limit. Empty without `cost_limit`."""
+        """Each method's mean cost for an episode, greedy and sampled, beside its limit; and a reward's parts."""
         return self._findings.costs.copy()
 
     @property

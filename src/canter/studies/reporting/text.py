@@ -17,7 +17,7 @@ from canter.studies.reporting.results import Cost, RunResult, differing_or_absen
 
 _MOST_NAMED, _MOST_PRINTED, _WIDTH = 3, 30, 100
 _ENDS = ("", "_low", "_high")
-_OF_THE_TASK = ("steps", "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs")
+_OF_THE_TASK = ("steps", "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "cost_limit", "reward_weights")
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _costs_sheet(findings: Findings) -> Sheet:
         ]
         for row in findings.costs.to_dict("records")
     ]
-    return Sheet("Costs of an episode", ["method", "environment", "cost", *Cost._fields, "seeds over it"], rows)
+    return Sheet("Totals of an episode", ["method", "environment", "of", *Cost._fields, "seeds over it"], rows)
 
 
 def pairs_sheet(findings: Findings) -> Sheet:

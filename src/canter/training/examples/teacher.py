@@ -54,6 +54,9 @@ class Teacher:
                 f"The teacher's actions ({taught}) are not those of this environment ({others}). Give it the wrappers "
                 "that the teacher was trained with, or give a function that converts the teacher's actions."
             )
+        if isinstance(first, Policy):
+            room = first.codec.capacities
+            first = first.with_capacities({x: max(n, room[x]) for x, n in codec.capacities.items() if x in room})
         self._copies: list[Any] = [
             copy.copy(first) if isinstance(first, Policy) else open_teacher(run) for _ in time_step.first
         ]
