@@ -61,7 +61,7 @@ SHARED = DelayedReward()
     [
         (lambda: wrappers.TransformReward(DelayedReward(), lambda reward: np.nan), "at step 1: the reward is NaN"),
         (lambda: wrappers.TransformReward(DelayedReward(), lambda reward: 1 / reward), "ZeroDivisionError"),
-        (lambda: wrappers.TransformObservation(DelayedReward(), str, Text(5)), "drop_keys"),
+        (lambda: wrappers.TransformObservation(DelayedReward(), str, Text(5)), "`charset`"),
         (lambda: wrappers.NormalizeReward(DelayedReward()), "normalize_reward=True"),
         (lambda: SHARED, "same environment twice"),
     ],

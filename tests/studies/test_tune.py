@@ -19,7 +19,7 @@ import canter
 from canter import CanterError, CanterWarning
 from canter.cli import main
 from canter.core.code import load_object
-from canter.studies.folder import read_score
+from canter.studies.folder import Score, read_score
 from canter.studies.job import TrialJob
 from canter.studies.seed_batches import TrialBatchJob
 from canter.studies.tuning import journal
@@ -204,7 +204,7 @@ def test_the_last_trials_are_divided_among_the_processes():
     class Inline(SerialPool):
         def submit(self, function, batch):
             sizes.append(len(batch.seeds))
-            return super().submit(lambda: [1.0] * len(batch.seeds))
+            return super().submit(lambda: [Score([1.0], 6)] * len(batch.seeds))
 
     tuner = Tuner("mine.py:Fixed", "mine.py:Bandit", {"arm": [1, 2]}, SMALL | {"seeds": 4, "prune": False})
     for processes, expected in ((1, [4, 4]), (2, [4, 4]), (4, [2] * 4), (8, [1] * 8)):

@@ -10,12 +10,17 @@ from canter.core.errors import EnvError, suggestion
 from canter.core.limits import PART
 from canter.envs.codec.observations import FLOAT32_MAX
 from canter.envs.contract import as_numbers, as_reward
+from canter.envs.options import EnvOptions
 
 
 @dataclass(frozen=True)
 class Channels:
     costs: tuple[str, ...] = ()  # Entries of `info`.
     weights: tuple[float, ...] = ()  # Of a reward's parts.
+
+    @classmethod
+    def of(cls, options: EnvOptions) -> "Channels":
+        return cls(tuple(options.limits), options.reward_weights)
 
     @cached_property
     def parts(self) -> tuple[str, ...]:

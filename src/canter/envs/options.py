@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 from canter.core.errors import SettingError, suggestion
 from canter.core.limits import CostLimit, by_cost
 from canter.core.settings import Count
-from canter.envs.channels import Channels
 
 SET = "set"  # As a layout, it may go on with a colon and the leaf that has the set's flags.
 LAYOUTS = ("channels_first", "channels_last", "vector", SET)
@@ -41,10 +40,6 @@ class EnvOptions:
     @property
     def limits(self) -> dict[str, float]:
         return by_cost(self.cost_limit)
-
-    @property
-    def channels(self) -> Channels:
-        return Channels(tuple(self.limits), self.reward_weights)
 
     def __post_init__(self) -> None:
         for name in ("critic_only", "drop_keys", "info_keys", "log_info"):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from canter.core.limits import COST
-from canter.envs.channels import as_cost, missing_cost
+from canter.envs.channels import Channels, as_cost, missing_cost
 from canter.envs.options import EnvOptions
 
 
@@ -15,7 +15,7 @@ class Totals:
     """An entry named `cost` is summed whether or not it has a limit. One that has must come at every step, or none."""
 
     def __init__(self, options: EnvOptions) -> None:
-        self.channels = options.channels
+        self.channels = Channels.of(options)
         self.keys = tuple(dict.fromkeys([*self.channels.costs, *options.log_info, COST]))  # Of `info`.
         self.sums: dict[str, float] = {}
         self._lacked: set[str] = set()

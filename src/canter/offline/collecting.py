@@ -20,6 +20,7 @@ from canter.core.errors import DataError, EnvError
 from canter.core.seeds import derive_generator
 from canter.core.settings import CountOrZero, Settings, Share
 from canter.data.minari_datasets import import_minari, minari_root
+from canter.envs.channels import Channels
 from canter.envs.codec.actions import action_tree
 from canter.envs.codec.masks import find_mask, flatten_mask, mask_method
 from canter.envs.codec.observations import MASK_KEY
@@ -117,7 +118,7 @@ class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
             actions,
             [flatten_mask(self._tree, mask) for mask in masks] if is_masked else [],
             seed=self._seed,
-            rewards=np.array([self._options.channels.weigh(each)[0] for each in rewards]),
+            rewards=np.array([Channels.of(self._options).weigh(each)[0] for each in rewards]),
             terminations=terminated,
             truncations=is_last & ~terminated,  # By the time limit, or at max_steps.
         )

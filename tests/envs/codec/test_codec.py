@@ -3,7 +3,7 @@ import json
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Tuple
 
 from canter.core.errors import EnvError, FormatError, SettingError
 from canter.envs.codec.codec import Codec
@@ -207,10 +207,10 @@ def test_bad_options_are_refused(options, message):
         codec_of(Dict(price=UNIT, state=Dict(x=UNIT)), **options)
 
 
-@pytest.mark.parametrize("ragged", [Text(5), Sequence(UNIT), Graph(UNIT, None)])
-def test_ragged_leaves_are_refused_until_dropped(ragged):
+@pytest.mark.parametrize("ragged", [Sequence(UNIT), Graph(UNIT, None)])
+def test_a_set_without_a_capacity_is_refused_until_dropped(ragged):
     space = Dict(x=UNIT, extra=Dict(note=ragged))
-    with pytest.raises(EnvError, match=r"drop_keys=\('extra.note',\)"):
+    with pytest.raises(SettingError, match=r"drop_keys=\('extra.note',\)"):
         codec_of(space)
     assert list(codec_of(space, drop_keys=("extra",)).encode({"x": [0, 1]})) == ["x"]
     with pytest.raises(EnvError, match="not an array of fixed size"):

@@ -12,6 +12,7 @@ from gymnasium.vector import VectorEnv
 from canter.core.arrays import Array, adder, copier
 from canter.core.errors import RunError, SettingError, warn
 from canter.core.seeds import derive_seed
+from canter.envs.channels import Channels
 from canter.envs.codec.observations import beyond_float32
 from canter.envs.contract import Env
 from canter.envs.factory import AnyEnv, EnvFactory
@@ -78,7 +79,7 @@ def _open_stepper(
 
         return WorkerStepper(factory, options, first_seeds(count), workers, build_seed)
 
-    if (native := factory.native_stepper) and not (options.info_keys or options.log_info or options.channels.names):
+    if (native := factory.native_stepper) and not (options.info_keys or options.log_info or Channels.of(options).names):
         return cast(Stepper, native(factory.maker.kwargs | factory.env_kwargs, options, first_seeds(count), threads))
 
     stepper: Stepper

@@ -12,6 +12,7 @@ import numpy as np
 from canter.core.arrays import Array
 from canter.core.errors import EnvError, SettingError, suggestion
 from canter.core.spaces import Spaces
+from canter.envs.channels import Channels
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.masks import has_masks, mask_method, misnamed_mask_notices
 from canter.envs.contract import (
@@ -212,7 +213,7 @@ class PlainStepper(CopiesStepper[Env]):
             first = self._reset_one(index, seed, where)
         self._starts[index] = method, tuple(map(snapshot, first))  # The copies may all fill one array.
         shapes = info_shapes({} if info is None else info, options.info_keys)
-        return EnvInfo(codec, shapes, options.channels.names, notices)
+        return EnvInfo(codec, shapes, Channels.of(options).names, notices)
 
     def attach(self, time_step: TimeStep, actions: dict[str, Array]) -> None:
         self.time_step, self.actions, self.count = time_step, actions, len(time_step.first)

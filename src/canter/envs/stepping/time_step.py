@@ -15,6 +15,7 @@ from canter.core.arrays import Array, copy_of
 from canter.core.errors import EnvError, suggestion
 from canter.core.serialization import tag, untag
 from canter.core.spaces import Leaf, Spaces
+from canter.envs.channels import Channels
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.masks import find_mask, missing_mask, missing_part, parts_covered, unexpected_mask
 from canter.envs.codec.observations import MASK_KEY, ObsField, as_finite_float32
@@ -131,12 +132,12 @@ class StepWriter:
     ) -> None:
         self.codec = codec
         self.time_step = time_step = time_step or new_time_step(
-            codec.spaces, count, dict.fromkeys(options.info_keys, ()), options.channels.names
+            codec.spaces, count, dict.fromkeys(options.info_keys, ()), Channels.of(options).names
         )
         self.steps = 0  # For messages.
         self._rows = rows = rows or range(count)  # Other processes may be writing the rest.
         self._write_obs = {row: _obs_writer(codec.fields, time_step, row) for row in rows}
-        self._log_info, self._channels = options.log_info, options.channels
+        self._log_info, self._channels = options.log_info, Channels.of(options)
         self._expects_no_mask = options.masks and codec.lacks_masks
         self._mask_name = options.mask_name
         self._is_pointer_short = codec.pointer_values < codec.capacities.get(codec.points_to, 0)

@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from canter.core.errors import SettingError
+from canter.envs.channels import Channels
 from canter.envs.codec.actions import ActionField
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.legal import LegalActions, pointer_of
@@ -55,7 +56,7 @@ class VectorStepper(Stepper):
         codec = Codec.from_spaces(space, env.single_action_space, options, has_masks(obs, info, has_method, name))
         self._asks_for_masks = has_method and codec.masked
         notices += misnamed_mask_notices(env, obs, info) if options.masks and codec.lacks_masks else []
-        self.env_info = EnvInfo(codec, info_shapes(info, options.info_keys), options.channels.names, notices)
+        self.env_info = EnvInfo(codec, info_shapes(info, options.info_keys), Channels.of(options).names, notices)
         if self._mode is AutoresetMode.SAME_STEP:
             self._inside.keep_endings(self._asks_for_masks, name)
         self.time_step, self.actions = allocate(self.env_info, self.count)

@@ -8,6 +8,7 @@ import numpy as np
 
 from canter.core.arrays import Array
 from canter.core.errors import EnvError
+from canter.envs.channels import Channels
 from canter.envs.codec.masks import find_mask, flatten_mask, misnamed_mask_notices
 from canter.envs.contract import located
 from canter.envs.options import EnvOptions
@@ -20,7 +21,7 @@ from canter.envs.teams.team import AgentId, AgentStep, AgentSteps, Team
 class TeamStepper(CopiesStepper[Team]):
     def _first_reset(self, index: int, seed: int) -> EnvInfo:
         team, options = self.envs[index], self._options
-        team.channels = options.channels
+        team.channels = Channels.of(options)
         with self._generators[index].seeded(seed):
             first = self._starts[index] = team.reset(seed, f"Environment {index}, at its first reset")
             groups = form_groups(team, options, first)
@@ -28,7 +29,9 @@ class TeamStepper(CopiesStepper[Team]):
         notices = []
         if options.masks and all(group.codec.lacks_masks for group in groups):
             notices += misnamed_mask_notices(team, next(iter(first.values())).obs, known)
-        return EnvInfo(groups[0].codec, info_shapes(known, options.info_keys), options.channels.names, notices, groups)
+        return EnvInfo(
+            groups[0].codec, info_shapes(known, options.info_keys), Channels.of(options).names, notices, groups
+        )
 
     def attach(self, time_step: TimeStep, actions: dict[str, Array]) -> None:
         self.time_step, self.actions, self.count = time_step, actions, len(time_step.first)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from canter.core.errors import EnvError, suggestion
 from canter.core.nests import leaves_of, with_leaves
 from canter.core.random import Random
-from canter.envs.channels import missing_cost
+from canter.envs.channels import Channels, missing_cost
 from canter.envs.codec.actions import ActionGroup, ActionNode
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.masks import missing_mask
@@ -55,7 +55,7 @@ class TensorStreams(nn.Module):
 
     def expect_info(self, info: Mapping[str, Any], options: EnvOptions) -> None:
         """Of an example, it keeps the tensors that have a row for each copy."""
-        rows, self._channels = by_copy(info, self.count), options.channels
+        rows, self._channels = by_copy(info, self.count), Channels.of(options)
         self.weights = torch.tensor(options.reward_weights, dtype=torch.float64)
         self.parts = self._zeros(torch.float64, len(self.weights))  # Of a reward that is a vector.
         for name in self._channels.costs:
