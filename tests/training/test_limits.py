@@ -39,7 +39,7 @@ def test_prices_follow_the_units_of_reward_and_cost():
             limits.add_episode(
                 Episode(step=0, return_=return_ * reward_unit + constant, length=1, totals={"cost": cost * cost_unit})
             )
-            limits.adjust()
+            limits.adjust(0)
             yield limits.prices["cost"]
 
     usual = np.array(list(prices(1, 1)))

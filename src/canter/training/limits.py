@@ -16,6 +16,7 @@ ADJUSTMENTS = 500  # In a run. An agent learns in about its budget, whatever tha
 
 # The controller sees the excess as a share of the limit, and steers the logarithm of the price: it knows no units.
 _KP, _KI, _KD, _MOST = 4.0, 0.1, 0.4, 8.0
+_LAST_KI_SHARE, _STANDARD_ERRORS = 0.2, 1.5
 _FIRST_PRICE = 0.05  # Of the whole limit, as a share of the stakes. Well above this, the price grows exponentially.
 _RECENT_KEPT, _LASTING_KEPT = 0.9, 0.98  # Of past episodes' weight, at each adjustment.
 _MOST_RECENT, _HALF_TRUSTED = 50, 10  # Episodes.
@@ -56,16 +57,18 @@ class Multiplier:
         self.lasting.add(cost)
         self.unit = self.unit or self.recent.mean  # A limit of 0 is no unit; the first cost that was seen is.
 
-    def adjust(self) -> float:
-        """The price of a unit of cost, as a share of the stakes."""
+    def adjust(self, progress: float) -> float:
+        """The price of a unit of cost, as a share of the stakes. `progress` goes from 0 to 1 in a run."""
         if not self.unit:
             return 0.0
-        # Aim a standard error below the limit: a run that aimed at it would end over it half of the time.
-        doubt = self.lasting.deviation / math.sqrt(max(1.0, self.lasting.count))
+        # Aim somewhat below the limit: a run that aimed at it would end over it half of the time.
+        doubt = _STANDARD_ERRORS * self.lasting.deviation / math.sqrt(max(1.0, self.lasting.count))
         excess = (self.recent.mean + min(doubt, self.limit / 2) - self.limit) / self.unit
         # A mean of few episodes is mostly noise, which high gains would pass on to the agent.
         trust = self.recent.count / (self.recent.count + _HALF_TRUSTED)
-        self.pid.proportional, self.pid.integral, self.pid.derivative = _KP * trust, _KI * trust**0.5, _KD * trust
+        self.pid.proportional, self.pid.derivative = _KP * trust, _KD * trust
+        # An agent answers more slowly as its learning rate falls, and an integral that kept its pace would swing.
+        self.pid.integral = _KI * trust**0.5 * (1 - (1 - _LAST_KI_SHARE) * min(progress, 1.0))
         self.recent.fade(min(_RECENT_KEPT, _MOST_RECENT / self.recent.count))
         self.lasting.fade(_LASTING_KEPT)
         # The excess is at least -1. Unclipped, a cost of 40 limits would wind the price up 40 times faster than down.
@@ -84,7 +87,7 @@ class CostLimits:
     """Hears of each training episode, and every `period` steps adjusts the `prices`."""
 
     def __init__(self, limits: Mapping[str, float], budget: int) -> None:
-        self.period = -(-budget // ADJUSTMENTS)  # In steps.
+        self._budget, self.period = budget, -(-budget // ADJUSTMENTS)  # In steps.
         self._multipliers = {name: Multiplier(limit) for name, limit in limits.items()}
         self._returns = FadingMoments()
         self.prices = dict.fromkeys(limits, 0.0)
@@ -94,11 +97,11 @@ class CostLimits:
         for name, multiplier in self._multipliers.items():
             multiplier.add(episode.totals[name])
 
-    def adjust(self) -> None:
+    def adjust(self, step: int) -> None:
         if self._returns.count:
             # What is at stake in an episode gives prices the reward's units. A constant in it is not at stake.
             stakes = max(self._returns.deviation, abs(self._returns.mean) / 1000) or 1.0
-            self.prices = {name: stakes * each.adjust() for name, each in self._multipliers.items()}
+            self.prices = {name: stakes * each.adjust(step / self._budget) for name, each in self._multipliers.items()}
 
     def measures(self) -> dict[str, float]:
         return {f"price/{column_of(name)}": price for name, price in self.prices.items()}

@@ -102,7 +102,7 @@ class Recorder:
     def _adjust_prices(self) -> None:
         """Not before learning has begun, since until then no price could lower a cost."""
         if (limits := self.parts.limits) and self.parts.updates:
-            limits.adjust()
+            limits.adjust(self._clock.step)
             self.parts.execution.set_prices(limits.prices)
 
     def show_progress(self, last: bool = False) -> None:
