@@ -31,15 +31,18 @@ def result(name, algorithm, penalty, seed):
     """Of the final policy, on the task without a penalty."""
     if not any(row["seed"] == seed for row in kept(name, algorithm, penalty)):
         task = TASKS[name]
-        method = {"cost_limit": task.limit} if penalty == LIMIT else {"env_kwargs": {"penalty": penalty}}
+        env, method = task.with_penalty(0.0 if penalty == LIMIT else penalty)
+        method |= {"cost_limit": task.limit} if penalty == LIMIT else {}
         quiet = {"threads": 1, "env_workers": 0, "eval_every_steps": 0, "progress": False}
         with tempfile.TemporaryDirectory() as out:
             policy = canter.train(
-                algorithm, task.env, steps=task.steps[algorithm], seed=seed, out=out, **method | quiet
+                algorithm, env, steps=task.steps[algorithm], seed=seed, out=out, **method | quiet
             ).policy
         scores = []
         for policy.sample in (False, True):
-            score = canter.evaluate(policy, task.env, episodes=task.episodes, seed=SCORE_SEED, env_kwargs={})
+            score = canter.evaluate(
+                policy, task.env, episodes=task.episodes, seed=SCORE_SEED, env_kwargs={}, wrappers=[]
+            )
             scores += [f"{score.mean:.6g}", f"{score.totals['cost'].mean():.5g}"]
         with RESULTS.open("a", newline="") as file:
             csv.writer(file, lineterminator="\n").writerow([name, algorithm, penalty, seed, *scores])
@@ -84,7 +87,7 @@ def table():
     """Its lines, and whether every mark is met."""
     lines, is_met = [], True
     for name, task in TASKS.items():
-        for algorithm in ALGORITHMS:
+        for algorithm in task.steps:
             own, best, free = kept(name, algorithm, LIMIT), best_penalty(name, algorithm), kept(name, algorithm, 0.0)
             if len(own) < len(SEEDS) or not best:
                 is_met = False
@@ -104,7 +107,7 @@ def table():
 if __name__ == "__main__":
     words = sys.argv[1:]
     for name in [each for each in TASKS if each in words] or TASKS:
-        for algorithm in [each for each in ALGORITHMS if each in words] or ALGORITHMS:
+        for algorithm in [each for each in TASKS[name].steps if each in words or not {*ALGORITHMS} & {*words}]:
             if "sweep" in words:
                 sweep(name, algorithm)
             for seed in SEEDS if LIMIT in words else ():

@@ -1,5 +1,6 @@
 """Tasks with a cost that binds: Safety-Gymnasium's velocity task, and three of the untuned suite's."""
 
+import functools
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,8 @@ import regimes
 class Costed(gymnasium.Wrapper):
     """Puts a cost into info. With a `penalty`, it also takes that many times the cost from the reward."""
 
-    def __init__(self, penalty=0.0):
-        super().__init__(self.make())
+    def __init__(self, env=None, penalty=0.0):
+        super().__init__(env or self.make())
         self.penalty = penalty
 
     def step(self, action):
@@ -69,11 +70,19 @@ class Task:
     penalty: float  # Where the sweep begins.
     steps: dict  # By algorithm.
     episodes: int  # Of a score.
+    id: str = ""  # If it is given as this id with `env` as a wrapper, which brings the id's preset.
+
+    def with_penalty(self, penalty):
+        """The environment, and the keywords of `train`."""
+        if self.id:
+            return self.id, {"wrappers": [functools.partial(self.env, penalty=penalty)]}
+        return self.env, {"env_kwargs": {"penalty": penalty}}
 
 
 SMALL = {"ppo": 300_000, "sac": 30_000}
 TASKS = {
     "velocity": Task(Velocity, 25, 1, {"ppo": 1_000_000, "sac": 100_000}, 20),
+    "velocity-by-id": Task(Velocity, 25, 2, {"ppo": 1_000_000}, 20, "HalfCheetah-v5"),
     "chlorine": Task(Chlorine, 200, 0.2, SMALL, 400),
     "tickets": Task(Tickets, 25, 80, SMALL, 1_000),
     "reservoir": Task(Reservoir, 20, 80, SMALL, 400),

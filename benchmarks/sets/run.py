@@ -41,7 +41,7 @@ def largest():
 
 
 def job_shop():
-    policies = [trained("ppo", JobShop, points_to="obs", seed=seed, steps=100_000) for seed in SEEDS]
+    policies = [trained("ppo", JobShop, points_to="obs", steps=100_000)]
     means = []
     for size in (6, 10):
         for name, players in {"ppo": policies, "spt": [shortest_processing_time], "mwkr": [most_work_left]}.items():
