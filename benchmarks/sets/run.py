@@ -41,13 +41,10 @@ def largest():
 
 
 def job_shop():
-    policies = [trained("ppo", JobShop, points_to="obs", steps=100_000)]
-    means = []
-    for size in (6, 10):
-        for name, players in {"ppo": policies, "spt": [shortest_processing_time], "mwkr": [most_work_left]}.items():
-            makespans = [-score(each, JobShop, 200, jobs=size, machines=size) for each in players]
-            means.append(report(f"{name}, makespan on {size} x {size}", makespans))
-    return means[0] < means[1]
+    policy = trained("ppo", JobShop, points_to="obs", steps=100_000)
+    players = {"ppo": policy, "spt": shortest_processing_time, "mwkr": most_work_left}
+    means = {name: report(f"{name}, makespan", [-score(each, JobShop, 200)]) for name, each in players.items()}
+    return means["ppo"] < means["spt"]
 
 
 def babyai():

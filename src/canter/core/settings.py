@@ -254,7 +254,7 @@ def _one_of_types(value: Any, kinds: tuple[Any, ...]) -> Any:
             errors.append(ValueError("none"))
         except ValueError as error:
             errors.append(error)
-    expected = ValueError("; or ".join(map(str, errors)))
+    expected = ValueError("; or ".join(dict.fromkeys(map(str, errors))))
     raise next((error for error in errors if isinstance(error, CanterError)), expected)
 
 
