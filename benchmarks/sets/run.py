@@ -56,7 +56,7 @@ def babyai():
 
 
 class Stopwatch(canter.Callback):
-    """From the first row of metrics, when all is compiled, to the last."""
+    """From the second row of metrics, when all is compiled, to the last."""
 
     def __init__(self):
         self.marks = []
@@ -77,12 +77,12 @@ def scaling():
                 Largest,
                 env_kwargs=full,
                 points_to="obs",
-                steps=8_192,
-                log_every_steps=2_048,
+                steps=4_096,
+                log_every_steps=1_024,
                 compile="on",
                 callbacks=[watch],
             )
-            (began, first), (ended, last) = watch.marks[0], watch.marks[3]
+            (began, first), (ended, last) = watch.marks[1], watch.marks[3]
             times.append(1e6 * (ended - began) / (last - first))
         print(
             f"{algorithm}: {times[0]:,.0f} µs a step with 32, {times[1]:,.0f} with 320: {times[1] / times[0]:.1f} times"
