@@ -22,12 +22,12 @@ from canter.core.settings import CountOrZero, Settings, Share
 from canter.data.minari_datasets import import_minari, minari_root
 from canter.envs.channels import Channels
 from canter.envs.codec.actions import action_tree
+from canter.envs.codec.legal import LegalActions, pointer_of
 from canter.envs.codec.masks import find_mask, flatten_mask, mask_method
 from canter.envs.codec.observations import MASK_KEY
 from canter.envs.codec.spaces import branches, walk
 from canter.envs.contract import as_flag, five_values
 from canter.envs.factory import EnvFactory, opened
-from canter.envs.options import EnvOptions
 from canter.envs.random_actions import RandomPolicy
 from canter.envs.stepping.vector import FirstSlot
 from canter.evaluation.episodes import MAX_EPISODE_STEPS
@@ -69,7 +69,7 @@ def collect(
         name = unqualified(source.name)
         description = f"Played on {name} with Canter, with seed {noise.seed} and epsilon {noise.epsilon}."
         with dataset_writer(Path(path).expanduser(), single, description, is_a_librarys(source)) as add:
-            recorder = _Recorder(single, add, noise, options_of(policy))
+            recorder = _Recorder(single, add, noise, policy)
             result = evaluate_on(policy, recorder, episodes=episodes, seed=seed, max_steps=max_steps)
             recorder.flush()
     return result
@@ -78,11 +78,11 @@ def collect(
 class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Records each episode, with the noise in its actions. Values are converted at the end, once they are checked."""
 
-    def __init__(
-        self, env: gymnasium.Env[Any, Any], add: Callable[..., None], noise: _Noise, options: EnvOptions
-    ) -> None:
+    def __init__(self, env: gymnasium.Env[Any, Any], add: Callable[..., None], noise: _Noise, policy: Any) -> None:
         super().__init__(env)
-        self._add, self._epsilon, self._options = add, noise.epsilon, options
+        self._add, self._epsilon, self._options = add, noise.epsilon, options_of(policy)
+        pointer = pointer_of(policy, env.observation_space, env.action_space, self._options)
+        self._legal = LegalActions(env.action_space, self._options.mask_name, pointer)
         self._generator = derive_generator(noise.seed, "epsilon")
         self._random, self._tree = RandomPolicy(env.action_space, noise.seed), action_tree(env.action_space)
         self._steps: list[tuple[Any, ...]] = []
@@ -96,7 +96,7 @@ class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         if self._generator.random() < self._epsilon:
-            action = self._random(None, self._seen[-1][1])
+            action = self._random(None, self._legal(*self._seen[-1]))
         taken = copy_of(action)
         obs, reward, terminated, truncated, info = five_values(self.env.step(action))
         self._steps.append((taken, copy_of(reward), copy_of(terminated)))

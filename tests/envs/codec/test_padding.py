@@ -296,3 +296,10 @@ def test_the_serving_example_pads_as_canter_does(env, settings):
             {x: example["read_leaf"](y, obs) for x, y in served.leaves.items()}, policy.codec.encode(obs)
         )
         assert served.act(obs)[0] == policy(obs)
+
+
+def test_the_random_actions_of_a_dataset_point_only_to_entities():
+    pytest.importorskip("minari")
+    policy = quick.train(env=Padded, layouts={"obs": "set"}, points_to="obs", steps=32).policy
+    result = canter.offline.collect(policy, Padded, "logs", episodes=30, epsilon=1.0)
+    assert len(result.returns) == 30  # Padded refuses any other.
