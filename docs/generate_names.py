@@ -22,7 +22,7 @@ from canter.experience.experience import Experience
 from canter.experience.replay import Replay
 from canter.experience.rollout import Rollout
 from canter.linear import FiniteMDP, Learner, Result, Task, Transition
-from canter.policies.export import Export
+from canter.policies.exporting.export import Export
 from canter.studies.auto.settings import AutoSettings
 from canter.studies.tuning.result import Tuning
 from canter.training.callbacks import Training

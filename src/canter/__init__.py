@@ -62,7 +62,7 @@ _MODULES = {
     "scan": "core.scan",
     "compare": "studies.compare",
     "evaluate": "evaluation.evaluate",
-    "export": "policies.export",
+    "export": "policies.exporting.export",
     "load": "policies.loading",
     "record": "evaluation.recording",
     "report": "studies.reporting.study",
@@ -81,7 +81,7 @@ if TYPE_CHECKING:
     from canter.evaluation.recording import record
     from canter.experience.dataset import Dataset
     from canter.nets.target import Target
-    from canter.policies.export import export
+    from canter.policies.exporting.export import export
     from canter.policies.loading import load
     from canter.policies.policy import Policy
     from canter.studies.compare import compare

@@ -15,7 +15,7 @@ from torch import nn
 
 from canter.accel import Accelerator
 from canter.accel.cpu import accelerator
-from canter.accel.cpu.build import find_compiler
+from canter.accel.cpu.compiler import Compiler, find_compiler
 from canter.accel.cpu.program import TraceCache
 from canter.accel.lower.operations import RULES
 from canter.core.errors import CanterWarning
@@ -216,10 +216,11 @@ def test_no_compiler_warns_once(model, monkeypatch, tmp_path):
     assert len(engine.fallbacks) == 2
 
 
-def test_a_broken_compiler_is_quoted(model, monkeypatch):
-    monkeypatch.setenv("CC", f"'{sys.executable}' -c 'raise SystemExit(\"out of order\")'")
+def test_a_compiler_that_fails_later_is_quoted(model):
+    engine = Accelerator()
+    engine.compiler = Compiler((sys.executable, "-c", "raise SystemExit('out of order')"))
     with pytest.warns(CanterWarning, match="failed: out of order"):
-        assert_as_eager(Accelerator(), model.forward, torch.randn(3, 3))
+        assert_as_eager(engine, model.forward, torch.randn(3, 3))
 
 
 class Actor(nn.Module):

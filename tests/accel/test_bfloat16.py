@@ -2,7 +2,6 @@
 
 import contextlib
 import platform
-import subprocess
 
 import pytest
 import torch
@@ -11,8 +10,8 @@ from torch import nn
 
 from canter.accel import Accelerator
 from canter.accel.bfloat16 import in_bfloat16
-from canter.accel.cpu.build import FLAGS, _header, find_compiler
-from canter.accel.lower.loops import suits_large_products
+from canter.accel.cpu.build import _header
+from canter.accel.cpu.compiler import find_compiler
 from canter.core.marks import tensor_only
 
 pytestmark = pytest.mark.filterwarnings("error::canter.core.errors.CanterWarning")
@@ -80,7 +79,7 @@ def test_layers_and_their_gradients_equal_float32_on_rounded_factors():
     for engine in (contextlib.nullcontext(), accelerator := Accelerator()):
         with engine:
             torch.testing.assert_close(rounding(every, cases), expected, rtol=1e-5, atol=1e-3)
-    assert not (suits_large_products() and accelerator.programs[0].left_to_pytorch)
+    assert not accelerator.programs[0].left_to_pytorch
     with pytest.raises(AssertionError):
         torch.testing.assert_close(every(cases), expected, rtol=1e-5, atol=1e-3)
 
@@ -93,10 +92,8 @@ def test_what_is_called_between_two_updates_stays_float32():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="The instruction is x86's.")
 def test_a_processor_with_the_instruction_gets_it(tmp_path):
-    source, built = tmp_path / "pairs.c", tmp_path / "pairs.s"
-    source.write_text(_header("prelude.h") + "#define PAIRS\n" + _header("products.h"))
-    flags = [flag for flag in FLAGS if flag not in ("-shared", "-march=native")]
-    subprocess.run([*find_compiler(), *flags, "-march=cooperlake", "-S", source, "-o", built], check=True)
+    compiler, built = find_compiler().with_flags("-march=cooperlake", "-S"), tmp_path / "pairs.s"
+    compiler.finish(compiler.start(_header("prelude.h") + "#define PAIRS\n" + _header("products.h"), built))
     assembly = built.read_text()
     assert "vdpbf16ps" in assembly
     assert "vfmadd" not in assembly

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 from applied import Flagged, Tempted, Yard, shuffled
+from in_c import SANITISED, InC
 from outcomes import StopAt, assert_same_run, final_state, no_stray_warnings
 
 import canter
@@ -98,6 +99,7 @@ def test_order_and_garbage_change_no_action_live_or_exported(viewer):
     canter.export(run.path, "policy.onnx")
     session = onnxruntime.InferenceSession("policy.onnx")
     ports = json.loads(session.get_modelmeta().custom_metadata_map["canter"])["inputs"]
+    steps, expected = [], []
 
     for seed in range(6):
         obs, _ = env.reset(seed=seed)
@@ -114,6 +116,9 @@ def test_order_and_garbage_change_no_action_live_or_exported(viewer):
         for each in (other, obs):
             run.policy.reset()
             actions.append(run.policy(each))
+        steps.append((True, leaves, None))
+        expected.append(actions[1])
         if not viewer.continuous and len(places):
             actions[:2] = places[actions[:2]]
         np.testing.assert_allclose(actions[:2], [actions[2]] * 2, atol=1e-4)
+    InC(canter.export(run.path, "policy.c")).assert_acts(steps, expected, "gcc", *SANITISED)

@@ -73,5 +73,5 @@ def test_without_an_environment_it_compiles_and_learns_to_recall(learner):
     # Its mean is halfway to that of the random actions, and small batches leave it uncertain.
     least, batch_size = (0.7, 512) if str(learner) == "bc-continuous" else (0.9, 128)
     run = offline(learner, updates=1_500, compile="on", frame_stack=1, lr="5e-3:0", batch_size=batch_size)
-    canter.export(run.path, "policy.onnx")  # It checks itself against the policy.
+    canter.export(run.path, "policy.c")  # It checks itself against the policy.
     assert canter.evaluate(canter.load(run.path), learner.recall(), episodes=20).mean >= least

@@ -11,6 +11,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+from in_c import InC
 from outcomes import StopAt, assert_same_run, differing, final_state, no_stray_warnings
 from subjects import OFF_POLICY
 
@@ -151,15 +152,33 @@ def test_an_episode_can_be_recorded(anyone, unbroken):
     assert len(list(Path("frames").glob("*.png"))) == filmed.lengths.sum() + 1 == 4
 
 
-def test_an_exported_policy_acts_like_the_live_agent(anyone, unbroken):
+def exported_as_c(subject, run):
+    """With steps of the live agent, and its actions."""
+    live = canter.Policy(run.agent, run.policy.codec)
+    steps = [(not time, *step) for episode in play(subject, live) for time, step in enumerate(episode)]
+    given = [(is_first, live.codec.encode(obs), mask) for is_first, obs, mask, *_ in steps]
+    return InC(canter.export(run.path, "policy.c")), given, [step[-1] for step in steps]
+
+
+def test_exported_c_acts_like_the_live_agent(anyone, unbroken):
+    in_c, *episodes = exported_as_c(anyone, unbroken(anyone))
+    in_c.assert_acts(*episodes)
+
+
+def test_exported_c_is_strict_clean_and_fit_for_a_microcontroller(subject, unbroken):
+    in_c, *episodes = exported_as_c(subject, unbroken(subject))
+    in_c.assert_portable(*episodes)
+
+
+def test_exported_onnx_acts_like_the_live_agent(subject, unbroken):
     onnxruntime = pytest.importorskip("onnxruntime")
-    run = unbroken(anyone)
+    run = unbroken(subject)
     canter.export(run.path, "policy.onnx")
     session = onnxruntime.InferenceSession("policy.onnx")
     ports = json.loads(session.get_modelmeta().custom_metadata_map["canter"])["inputs"]
     live = canter.Policy(run.agent, run.policy.codec)
 
-    for episode in play(anyone, live):
+    for episode in play(subject, live):
         feed = {name: np.zeros((1, *port["shape"]), port["dtype"]) for name, port in ports.items()}
         for obs, mask, _, action in episode:
             leaves = live.codec.encode(obs) | {"mask": mask}

@@ -15,7 +15,7 @@ from torch import nn
 import canter
 from canter.agents import DQN
 from canter.core.seeds import derive_generator
-from canter.policies.export_graph import PolicyGraph, check_agreement, example_feed
+from canter.policies.exporting.graph import PolicyGraph, check_agreement, example_feed
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "serve_onnx.py"
 NESTED = spaces.Dict(
@@ -119,6 +119,30 @@ def test_names_shapes_and_dtypes(runs, serve, tmp_path):
     assert {name: types[name] for name in expected} == {name: f"tensor({kind})" for name, kind in expected.items()}
 
 
+@pytest.mark.parametrize("opset", [15, *(pytest.param(each, marks=pytest.mark.long) for each in range(16, 24))])
+def test_the_opset_can_be_chosen(train_briefly, opset):
+    import onnx
+
+    obs = spaces.Sequence(spaces.Box(-1, 1, (2,)), stack=True)
+    policy = train_briefly("ppo", obs, spaces.Box(-1, 1), capacity=99, memory="lstm", layer_norm=True).policy
+    model = onnx.load(canter.export(policy, "p.onnx", opset=opset).path)
+    onnx.checker.check_model(model, full_check=True)
+    assert [(each.domain, each.version) for each in model.opset_import] == [("", opset)]
+    assert model.ir_version == 8 or opset > 18
+
+
+@pytest.mark.parametrize(("path", "opset"), [("p.onnx", 14), ("p.onnx", 99), ("p.onnx", "20"), ("p.c", 20)])
+def test_an_opset_that_cannot_be_had_is_refused(runs, path, opset):
+    with pytest.raises(canter.CanterError, match=f"opset={opset!r} is"):
+        canter.export(runs["sac"].policy, path, opset=opset)
+    assert not list(Path().iterdir())
+
+
+def test_an_export_names_none_of_the_users_files(train_briefly):
+    data = canter.export(train_briefly(Wanderer).policy, "p.onnx").path.read_bytes()
+    assert not [word for word in (b".py", b"test_export", b"Wanderer") if word in data]
+
+
 def test_clashing_names_are_prefixed(train_briefly, serve, tmp_path):
     obs = spaces.Dict({key: spaces.Box(0, 1, (1,)) for key in ("arm", "mask", "obs.mask", "port_0")})
     policy = train_briefly("ppo", obs, spaces.Dict({"arm": spaces.Discrete(4)}), flags=4).policy
@@ -152,7 +176,8 @@ def test_a_users_algorithm_with_its_own_noise_and_an_unused_input(train_briefly,
 @pytest.mark.parametrize(
     ("forward", "finding"),
     [
-        (lambda x: x * x[0, 0].item(), "does not act as the policy does"),
+        (lambda x: x * np.random.normal(), "does not act as the policy does"),
+        (lambda x: x if x.sum() > 0 else -x, "branch on no value"),
         (lambda x: x.reshape(len(x), 3), "not len"),
         (lambda x: torch.special.i0e(x), "cannot be written as ONNX"),
     ],
@@ -179,7 +204,8 @@ def replay_with(policy, change):
         action, *memory = (output.numpy() for output in graph(*map(torch.tensor, feed.values())))
         return [change(action), *memory]
 
-    return check_agreement(graph, run_file, example_feed(graph, policy.recorded))
+    check_agreement(graph, run_file, example_feed(graph, policy.recorded))
+    return True
 
 
 def test_continuous_actions_may_differ_by_a_hundred_thousandth_of_their_range(runs):

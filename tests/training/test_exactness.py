@@ -1,5 +1,6 @@
 """A resume that cannot be exact says so, and what the user's code changes as it trains never stops one."""
 
+import dataclasses
 import shutil
 import warnings
 from pathlib import Path
@@ -12,7 +13,7 @@ from small_study import launch
 from subjects import without_curve
 
 import canter
-from canter.accel.cpu import build
+from canter.accel.cpu.compiler import find_compiler
 from canter.runs import fingerprint
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.config_file import RunRecord
@@ -34,22 +35,13 @@ def cell(source):
     return names["Mine"]
 
 
-COMPILERS = {
-    "gone": None,
-    "broken": ["false"],
-    "unable to link": [*build.find_compiler(), "-lno-such-library"],
-    "other": [*build.find_compiler(), "-U__VERSION__", '-D__VERSION__="another"'],
-}
-
-
-@pytest.mark.parametrize("compiler", COMPILERS.values(), ids=COMPILERS)
-def test_another_compiler_is_reported(monkeypatch, compiler):
-    working = build.find_compiler()
-    monkeypatch.setattr(build, "find_compiler", lambda: working)
+@pytest.mark.parametrize("version", [None, "another"])
+def test_another_compiler_is_reported(monkeypatch, version):
+    working = find_compiler()
     monkeypatch.setattr("canter.accel.engine.Engine.add_accelerator", lambda _: None)  # Building takes seconds.
     quick.train(compile="on", callbacks=[StopAt(10)])
-    for step, found in ((20, compiler), (30, working)):
-        monkeypatch.setattr(build, "find_compiler", lambda found=found: found)
+    for step, found in ((20, version and dataclasses.replace(working, version=version)), (30, working)):
+        monkeypatch.setattr("canter.training.resuming.find_compiler", lambda found=found: found)
         with pytest.warns(canter.CanterWarning, match="may not be exact, since the C compiler was"):
             quick.train(compile="on", callbacks=[StopAt(step)])
 

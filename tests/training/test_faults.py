@@ -16,7 +16,7 @@ from processes import in_process
 from quick import At, train
 
 import canter
-from canter.accel.cpu.build import find_compiler
+from canter.accel.cpu.compiler import find_compiler
 from canter.cli import main
 
 pytestmark = no_stray_warnings
@@ -120,7 +120,7 @@ def test_an_evaluation_gives_way_to_a_signal_and_is_made_up_for(period):
 def test_ctrl_c_while_compiling_leaves_the_run_compiled_and_exact():
     # Not when the run asks for the compiler's version, which is before it starts.
     interrupt = 'case "$*" in *kernels*) mkdir once 2>/dev/null && kill -INT -$PPID; esac'
-    Path("compiler.sh").write_text(f'{interrupt}\nexec {shlex.join(find_compiler())} "$@"\n')
+    Path("compiler.sh").write_text(f'{interrupt}\nexec {shlex.join(find_compiler().command)} "$@"\n')
 
     def interrupted():
         os.environ["CC"] = "sh compiler.sh"

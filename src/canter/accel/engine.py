@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from canter.accel import Accelerator
-from canter.accel.cpu.build import find_compiler
+from canter.accel.cpu.compiler import find_compiler
 from canter.accel.cpu.program import TraceCache
 from canter.accel.cuda.graphs import Cuda, CudaGraphs
 from canter.core.errors import SettingError

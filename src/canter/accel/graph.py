@@ -69,6 +69,12 @@ class View(NamedTuple):
             covered *= size
         return covered == self.buffer.size
 
+    @property
+    def distinct(self) -> "View":
+        """Without the repeats along axes that were expanded."""
+        sizes = zip(self.shape, self.strides, strict=True)
+        return self._replace(shape=tuple(size if stride else min(size, 1) for size, stride in sizes))
+
     def expand(self, shape: Shape) -> "View":
         own = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
         return View(self.buffer, shape, (0,) * (len(shape) - self.ndim) + tuple(own), self.offset)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -14,6 +15,10 @@ DrawBar: TypeAlias = Callable[[int, str], None]
 
 # Ctrl-C, a scheduler's request and a terminal that closes. Each reaches every process of a job.
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+# Keywords of `Popen` for a process that leads a group of its own, which the terminal's Ctrl-C does not reach.
+DEAF_TO_CTRL_C: dict[str, Any] = {"start_new_session": True}
+if sys.platform == "win32":
+    DEAF_TO_CTRL_C = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 
 _BAR_COLUMNS, _TEXT_COLUMNS = 24, 64
 

@@ -1,6 +1,8 @@
 """Errors that the user can mend, and the helpers that word them."""
 
 import difflib
+import platform
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -57,7 +59,22 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
 
 
+def why_left_out(extra: str, python: tuple[int, int], system: str, machine: str) -> str:
+    """The reason for a marker in pyproject.toml, with a remedy. Empty where the extra can be had."""
+    if extra in ("dm-control", "flatland") and python >= (3, 13):
+        needed = "dm_control needs labmaze" if extra == "dm-control" else "Flatland needs NumPy 1"
+        return f"{needed}, which has no wheel for Python 3.13 or later. Use Python 3.11 or 3.12."
+    if extra == "box2d" and (python >= (3, 14) or (system == "linux" and machine != "x86_64")):
+        place = "Python 3.14 or later" if python >= (3, 14) else f"Linux on {machine}"
+        return (
+            f"Box2D has no wheel for {place}. With a C++ compiler, build it: pip install swig && pip install box2d-py"
+        )
+    return ""
+
+
 def missing_extra(extra: str, purpose: str) -> CanterError:
+    if reason := why_left_out(extra, sys.version_info[:2], sys.platform, platform.machine()):
+        return CanterError(f"{purpose} needs Canter's {extra!r} extra, which is left out here: {reason}")
     return CanterError(
         f"{purpose} needs Canter's {extra!r} extra (canter[{extra}]). "
         f'Install it from the folder of Canter\'s source: pip install ".[{extra}]"'

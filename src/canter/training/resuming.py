@@ -1,13 +1,10 @@
 """Decides whether a command may continue the run that is in its folder."""
 
-import ctypes
 import functools
 import hashlib
 import json
 import platform
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
@@ -15,7 +12,7 @@ from typing import Any
 
 import torch
 
-from canter.accel.cpu import build
+from canter.accel.cpu.compiler import find_compiler
 from canter.accel.engine import EngineChoices
 from canter.agents.registry import registered_name
 from canter.core.errors import RunError, warn
@@ -54,7 +51,7 @@ def versions(config: Config, choices: EngineChoices) -> dict[str, str]:
         return found | {"the GPU": torch.cuda.get_device_name(choices.device)}
     found["the processor"] = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
     if choices.compiled:
-        found[_COMPILER] = _compiler_version(tuple(build.find_compiler() or ()))
+        found[_COMPILER] = compiler.version if (compiler := find_compiler()) else _NO_COMPILER
     return found
 
 
@@ -62,24 +59,6 @@ def versions(config: Config, choices: EngineChoices) -> dict[str, str]:
 def _library_versions() -> dict[str, str]:
     packages = {name: metadata.version(name) for name in ("canter", "torch", "numpy", "scipy", "gymnasium")}
     return {"python": platform.python_version(), **packages}
-
-
-@functools.cache
-def _compiler_version(command: tuple[str, ...]) -> str:
-    """Asked of a library that it builds, so that one without headers or a linker counts as none."""
-    if not command:
-        return _NO_COMPILER
-    with tempfile.TemporaryDirectory(prefix="canter-", ignore_cleanup_errors=True) as folder:
-        source, library = Path(folder, "version.c"), str(Path(folder, "version.so"))
-        source.write_text("#include <math.h>\nconst char *version(void) { return __VERSION__; }\n", encoding="utf-8")
-        try:
-            arguments = [*command, *build.FLAGS, str(source), "-o", library, "-lm"]
-            subprocess.run(arguments, capture_output=True, check=True, start_new_session=True)
-            version = ctypes.CDLL(library).version
-        except (OSError, AttributeError, subprocess.CalledProcessError):
-            return _NO_COMPILER
-    version.restype = ctypes.c_char_p
-    return str(version().decode(errors="replace").strip()[:100])
 
 
 def warn_not_exact(folder: str | Path | None, step: int, why: str, surely: bool = True) -> None:

@@ -375,7 +375,7 @@ def describe_start(parts: RunParts, folder: RunFolder) -> str:
     facts = [
         f"preset {config.run.preset}" if config.run.preset else "default settings",
         "no environment" if config.is_offline else f"{count} environment{'s' * (count > 1)}",
-        "compiled" if parts.engine.is_compiling else "eager",
+        "compiled" if parts.engine.is_compiling else "eager, as no C compiler works" if choices.compiled else "eager",
         f"{choices.threads} thread{'s' * (choices.threads > 1)}" if choices.device == "cpu" else choices.device,
         *[f"{ranks} ranks, whose updates are eager"] * (ranks > 1),
         *["asynchronous"] * config.run.asynchronous,

@@ -23,6 +23,7 @@ from typing import Any, TypeVar
 
 import psutil
 
+from canter.core.console import DEAF_TO_CTRL_C
 from canter.workers.pickling import dumps, unpack_error
 from canter.workers.service import STOP, Message, Service, kill_children, kill_group
 from canter.workers.spinning import message_spinner
@@ -86,7 +87,7 @@ class Worker:
                 stdout=2 if service.trains else None,  # The output stream is kept for a study's result.
                 cwd=setup.folder,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(setup.import_path), **setup.variables},
-                **_detached_with(theirs.fileno(), *service.descriptors),
+                **DEAF_TO_CTRL_C | _inheriting(theirs.fileno(), *service.descriptors),
             )
         with suppress(OSError):
             self.connection.send_bytes(dumps(service))
@@ -131,14 +132,13 @@ class Worker:
         return process.wait()
 
 
-def _detached_with(*handles: int) -> dict[str, Any]:
-    """The keywords of `Popen` for a process that inherits only these, and leads a group of its own."""
+def _inheriting(*handles: int) -> dict[str, Any]:
+    """The keywords of `Popen` for a process that inherits only these."""
     if sys.platform == "win32":
         for handle in handles:
             os.set_handle_inheritable(handle, True)
-        startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(handles)})
-        return {"startupinfo": startup, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-    return {"pass_fds": handles, "start_new_session": True}
+        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(handles)})}
+    return {"pass_fds": handles}
 
 
 def ask(calls: Mapping[Worker, Message]) -> list[Any]:

@@ -10,7 +10,7 @@ from torch import nn
 from canter.accel import Accelerator
 from canter.accel.bfloat16 import canter_ops
 from canter.accel.lower.emit import emit
-from canter.accel.lower.loops import LoopNest, Sweep, suits_large_products
+from canter.accel.lower.loops import LoopNest, Sweep
 from canter.accel.lower.lowering import lower
 from canter.accel.nesting import Nest
 from canter.accel.trace.tracer import Tracer
@@ -59,7 +59,6 @@ class Pairs(nn.Module):
         return [canter_ops.bfloat16_product(left, weight) for left in (hidden, x, x.T)]
 
 
-@pytest.mark.skipif(not suits_large_products(), reason="PyTorch makes these products here")
 def test_large_loops_walk_along_memory():
     pairs, inputs = Pairs(), (torch.randn(128, 128), torch.randn(128), torch.randn(128, 128))
     graph = Tracer(Pairs.forward, pairs, Nest((inputs, ()))).trace().graph

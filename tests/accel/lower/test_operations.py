@@ -125,6 +125,18 @@ def convolved(s):
     return convolve, [s.tensor(shape, values=range(-3, 4)) for shape in shapes]
 
 
+def pooled(s):
+    size = [s.rng.randint(2, 3) for _ in "yx"]
+    options = {"stride": [s.rng.randint(1, 3) for _ in "yx"], "padding": [s.rng.randint(0, 1) for _ in "yx"]}
+    x = s.tensor([2, s.rng.choice([1, 20]), 9, 7], FLOATS)
+    return lambda x: (F.max_pool2d(x, size, return_indices=True, **options), F.avg_pool2d(x, size, **options)), [x]
+
+
+def batch_normalized(s):
+    x, statistics = s.tensor([3, 5, *s.shape()[:2]]), [s.tensor([5], values=[0.5, 1, 3]) for _ in range(4)]
+    return lambda x, *statistics: (F.batch_norm(x, *statistics), F.batch_norm(x, *statistics[:2])), [x, *statistics]
+
+
 def loss(function, **options):
     def case(s):
         shape, how = s.shape(), s.rng.choice(["none", "mean", "sum"])
@@ -256,6 +268,17 @@ GROUPS = {
         *map(advanced, [lambda x, i, j: x[i, j], lambda x, i, j: x[:, i, j], lambda x, i, j: x[i, :, j]]),
         advanced(lambda x, i, j: x.index_put((i, j), x[0, 0], accumulate=True)),
         advanced(lambda x, i, j: F.embedding(j % 4, x[0], padding_idx=1) * F.one_hot(j % 4, 4)),
+    ],
+    "layers": [
+        pooled,
+        pooled,
+        batch_normalized,
+        lambda s: (
+            lambda *args: F.conv1d(*args, 2, 1),
+            [s.tensor(x, values=range(-3, 4)) for x in ([2, 3, 9], [5, 3, 4], [5])],
+        ),
+        along(lambda x, dim: torch._safe_softmax(x.masked_fill(x < 0, -math.inf), dim), [torch.float32]),
+        lambda s: (lambda x: (x.tril(), x.triu(1), x.tril(-2)), [s.tensor([2, 5, 4], ANY)]),
     ],
 }
 

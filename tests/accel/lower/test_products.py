@@ -16,15 +16,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from canter.accel import Accelerator
-from canter.accel.cpu.build import find_compiler
+from canter.accel.cpu.compiler import find_compiler
 from canter.accel.engine import using_threads
-from canter.accel.lower.loops import suits_large_products
 from canter.core.marks import tensor_only
 
-pytestmark = [
-    pytest.mark.filterwarnings("error::canter.core.errors.CanterWarning"),
-    pytest.mark.skipif(not suits_large_products(), reason="This machine leaves large products to PyTorch."),
-]
+pytestmark = pytest.mark.filterwarnings("error::canter.core.errors.CanterWarning")
 
 
 class Each(nn.Module):
@@ -74,7 +70,7 @@ def test_products_of_every_layout_with_any_number_of_threads():
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
 def test_products_with_narrower_vectors(flag):
     accelerator = Accelerator()
-    accelerator.compiler = [*find_compiler(), flag]
+    accelerator.compiler = find_compiler().with_flags(flag)
     assert_as_pytorch(torch.bmm, PRODUCTS, accelerator)
 
 
@@ -87,12 +83,6 @@ def test_large_convolutions_and_their_gradients_with_any_number_of_threads():
 def test_other_convolutions_are_left_to_pytorch(options):
     case = whole(1, 4, 6, 6), whole(2, 4 // options.get("groups", 1), 2, 2)
     assert_as_pytorch(lambda x, weight: F.conv2d(x, weight, **options), [case], left_to_pytorch=["convolution"])
-
-
-def test_an_untuned_processor_leaves_only_large_products_to_pytorch(monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
-    assert_as_pytorch(torch.mm, [(whole(33, 20), whole(20, 30))])
-    assert_as_pytorch(torch.mm, [(whole(170, 160), whole(160, 161))], left_to_pytorch=["mm"])
 
 
 def test_large_loops_are_shared_unless_their_parts_depend_on_each_other():

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from canter.accel import Accelerator
-from canter.accel.cpu.build import find_compiler
+from canter.accel.cpu.compiler import find_compiler
 from canter.core.marks import tensor_only
 from canter.core.records import History
 from canter.maths.losses import per_sample_gradients
@@ -82,7 +82,9 @@ def test_a_step_that_cannot_be_lowered_leaves_the_loop_to_pytorch():
 @pytest.mark.skipif(os.name != "posix", reason="Only there do libraries share their names.")
 def test_the_loop_calls_no_function_of_another_library(tmp_path, monkeypatch):
     path, source = tmp_path / "simulator.so", "int run(void) { return 0; }"
-    subprocess.run([*find_compiler(), "-shared", "-fPIC", "-xc", "-", "-o", path], input=source, text=True, check=True)
+    subprocess.run(
+        [*find_compiler().command, "-shared", "-fPIC", "-xc", "-", "-o", path], input=source, text=True, check=True
+    )
     ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
-    monkeypatch.setenv("CC", shlex.join([*find_compiler(), "-DBUILT_ANEW"]))
+    monkeypatch.setenv("CC", shlex.join([*find_compiler().command, "-DBUILT_ANEW"]))
     compare(GRU, "states", 3)

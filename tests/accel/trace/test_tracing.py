@@ -208,7 +208,7 @@ COMPILES = {
     "convolution": (
         convolve,
         {"conv": lambda _: nn.Conv2d(2, 3, 2)},
-        ["max_pool2d_with_indices", "max_pool2d_with_indices_backward"],
+        ["max_pool2d_with_indices_backward"],
     ),
 }
 

@@ -1,6 +1,7 @@
 """The accelerator for a CPU: compiles each marked method to C on its first call."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass
@@ -11,12 +12,11 @@ import torch
 from torch import nn
 
 from canter.accel.base import BaseAccelerator, Fallback, MarkedMethod
-from canter.accel.cpu.build import find_compiler
+from canter.accel.cpu.compiler import Compiler, find_compiler, why_no_compiler
 from canter.accel.cpu.program import Program, TraceCache, plan_for
 from canter.accel.graph import NotCompilableError
 from canter.accel.nesting import Nest
 from canter.accel.trace.tracer import Tracer
-from canter.core.errors import missing_extra
 from canter.core.marks import active_engine
 from canter.core.native import NativeCall
 from canter.core.random import Random
@@ -47,7 +47,12 @@ class Accelerator(BaseAccelerator["_CompiledMethod", Compiled]):
 
     def __init__(self, traces: TraceCache | None = None) -> None:
         super().__init__()
-        self.traces, self.compiler = traces, find_compiler()
+        self.traces = traces
+
+    @functools.cached_property
+    def compiler(self) -> Compiler | None:
+        """Looked for only when there is something to build, since that runs it."""
+        return find_compiler()
 
     def call(self, function: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Most calls pass the very objects of the last one, and go straight to its program. This runs at every step."""
@@ -142,8 +147,7 @@ class _CompiledMethod(MarkedMethod[Program]):
     def _compile(self, signature: Hashable, arguments: Nest, varying: Collection[str]) -> Program:
         compiler, traces = self._accelerator.compiler, self._accelerator.traces
         if compiler is None:
-            extra = missing_extra("compiler", "Without those, compiling")
-            raise NotCompilableError(f"no C compiler was found. Install gcc or clang. {extra}")
+            raise NotCompilableError(why_no_compiler())
         key = self.function, signature, frozenset(varying)
         if traces and (program := traces.program_for(key, self.module, arguments.numbers)):
             return program

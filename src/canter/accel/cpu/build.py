@@ -2,55 +2,23 @@
 
 import contextlib
 import ctypes
-import importlib.util
 import os
-import platform
-import shlex
-import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
+from canter.accel.cpu.compiler import Compiler, CompilerError
 from canter.accel.graph import NotCompilableError
 from canter.accel.lower.emit import RUN_BRANCHES, RUN_PIECES, Kernel
 from canter.accel.lower.loops import MULTIPLY, MULTIPLY_PAIRS
 
-# No -ffast-math, and no fused multiply-add unless written: NaN survives, and a formula gives the same bits
-# in whichever loop it is fused into.
-FLAGS = [
-    *("-O2", "-ftree-vectorize", "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"),
-    "-fno-tree-slp-vectorize",  # It gains nothing here, and in GCC 12 gets some operations on flags wrong.
-    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w", "-shared", "-fPIC", "-pipe"),
-    *["-mprefer-vector-width=512"] * (platform.machine() in ("x86_64", "AMD64")),  # Used only where there are such.
-]
 HEADER_KERNELS = (MULTIPLY, RUN_PIECES, RUN_BRANCHES, MULTIPLY_PAIRS)  # Their `source` is only a name in the headers.
 KERNELS_PER_JOB = 12  # Fewer do not repay starting another compiler.
 MAX_JOBS = 4
-LIGHT_WORK = 2**17  # Multiplications.
-
-
-def flags_for(multiplications: int) -> list[str]:
-    """Turns AVX-512 off for light work, on processors that lower their clock after using it: those without its BF16.
-
-    Acting would otherwise keep them slow for the environment too, which costs a tenth of a run.
-    """
-    slows_down = torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_avx512_bf16_supported()
-    return ["-mno-avx512f"] if slows_down and multiplications < LIGHT_WORK else []
-
-
-def find_compiler() -> list[str] | None:
-    """The command that compiles C: `$CC`, else one on the path, else that of the `compiler` extra."""
-    for command in (shlex.split(os.environ.get("CC", "")), ["cc"], ["gcc"], ["clang"]):
-        if command and shutil.which(command[0]):
-            return command
-    return [sys.executable, "-m", "ziglang", "cc"] if importlib.util.find_spec("ziglang") else None
 
 
 class _Unit(NamedTuple):
@@ -81,7 +49,7 @@ class Library:
     run_sequence: Callable[..., int]
     unchanged: Callable[..., int] | None = None  # Likewise. It keeps the GIL.
 
-    def __init__(self, compiler: tuple[str, ...]) -> None:
+    def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
         self.addresses: dict[str, int] = {}  # By source.
         self.binaries: dict[int, tuple[bytes, str]] = {}  # By address: the library's file, and the function's name.
@@ -105,33 +73,25 @@ class Library:
                 jobs.append((unit, path, stack.enter_context(self._start(unit, path))))
             yield
             for unit, path, process in jobs:
-                self._load(unit, path, process)
+                self._finish(unit, path, process)
+                self._load(path, unit.names)
 
     def _start(self, unit: _Unit, path: Path) -> "subprocess.Popen[str]":
-        source = path.with_suffix(".c")
-        source.write_text(_header("prelude.h") + unit.text, encoding="utf-8")
-        command = [*self._compiler, *FLAGS, str(source), "-o", str(path), "-lm"]
-        # In a session of its own, so that a Ctrl-C that the run survives does not pass for a broken compiler.
-        return subprocess.Popen(
-            command,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            start_new_session=True,
-        )
+        return self._compiler.start(_header("prelude.h") + unit.text, path)
 
-    def _load(self, unit: _Unit, path: Path, process: "subprocess.Popen[str]") -> None:
-        output, _ = process.communicate()
-        if process.returncode == -signal.SIGINT:  # It came in the moment before the compiler had its own session.
-            process = self._start(unit, path)
-            output, _ = process.communicate()
-        if process.returncode:
-            raise NotCompilableError(f"the C compiler `{shlex.join(self._compiler)}` failed: {output.strip()[:500]}")
+    def _finish(self, unit: _Unit, path: Path, process: "subprocess.Popen[str]") -> None:
+        try:
+            self._compiler.finish(process)
+        except CompilerError as error:
+            if process.returncode != -signal.SIGINT:
+                raise NotCompilableError(str(error)) from None
+            self._finish(unit, path, self._start(unit, path))  # Ctrl-C came just before it had a session of its own.
+
+    def _load(self, path: Path, names: dict[str, str]) -> None:
         library, binary = ctypes.CDLL(str(path)), path.read_bytes()
         self.run, self.run_sequence = library.run, library.run_sequence
         self.unchanged = ctypes.PyDLL(str(path)).unchanged
-        for source, name in unit.names.items():
+        for source, name in names.items():
             self.addresses[source] = ctypes.cast(library[name], ctypes.c_void_p).value or 0
             self.binaries[self.addresses[source]] = binary, name
 

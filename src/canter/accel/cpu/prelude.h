@@ -17,7 +17,11 @@ typedef __UINT8_TYPE__ uint8_t;
 /* A small factor keeps a short loop from being unrolled whole before the vectoriser sees it, and left scalar. */
 #define UNROLL_4 _Pragma("GCC unroll 4")
 #define UNROLL_2 _Pragma("GCC unroll 2")
+#ifdef __clang__ /* It would apply a factor before inlining tells it the length, and keep a tile in memory. */
+#define UNROLL_FULLY _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL_FULLY _Pragma("GCC unroll 16")
+#endif
 
 /* Each takes any number type. Unlike fmaxf, max_ and min_ keep NaN, so a diverged run shows. */
 #define libm(name, x, ...) \

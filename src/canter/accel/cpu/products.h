@@ -11,7 +11,8 @@ typedef struct {
     void *piece_count, *multiply_pairs; /* Only if it is paired. */
 } product_t;
 
-/* A tile of the result stays in registers: ROWS x VECTORS of them, or TALL rows where it is narrower. */
+/* A tile of the result stays in registers: ROWS x VECTORS of them, or TALL rows where it is narrower. Vectors of four
+   are NEON's on ARM, where 24 of the 32 registers hold the tile, and SSE's on an x86 without AVX. */
 #if defined(__AVX512F__)
 #define WIDTH 16
 #define LANES(f, b) QUAD(f, b, 0), QUAD(f, b, 4), QUAD(f, b, 8), QUAD(f, b, 12)
@@ -70,6 +71,7 @@ INLINE vector load_part(const float *from, int64_t count) {
 #define ITSELF(i, b) i
     return __builtin_ia32_maskloadps256((const void *)from, (lanes_t){LANES(ITSELF, 0)} < (int32_t)count);
 #else
+    if (count == WIDTH) return *(const vector *)from;
     vector part = {0};
     for (int lane = 0; lane < count; lane++) part[lane] = from[lane];
     return part;

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.accel.cpu.build import Library, flags_for
+from canter.accel.cpu.build import Library
+from canter.accel.cpu.compiler import Compiler
 from canter.accel.cpu.machine import Machine, Plan, check_build
 from canter.accel.dispatch import DOES_NOT_REPEAT, addresses, flat, overlap
 from canter.accel.graph import Buffer, NotCompilableError
@@ -24,17 +25,17 @@ from canter.core.native import NativeCall
 PLANS_KEPT = 64
 
 _library = functools.cache(Library)
-_checked_plans: OrderedDict[tuple[tuple[str, ...], str], Plan] = OrderedDict()
+_checked_plans: OrderedDict[tuple[Compiler, str], Plan] = OrderedDict()
 
 
-def plan_for(trace: TracedCall, tracer: Tracer, compiler: list[str]) -> Plan:
+def plan_for(trace: TracedCall, tracer: Tracer, compiler: Compiler) -> Plan:
     """Lowers, builds and checks the trace, unless this process has done so for an equal graph."""
-    key = tuple(compiler), trace.graph.fingerprint
+    key = compiler, trace.graph.fingerprint
     plan = checked = _checked_plans.get(key)
     if plan is None:
         lowered = lower(trace.graph)
         multiplications = sum(step.multiplications for step in lowered.steps if isinstance(step, Product))
-        plan = Plan.of(lowered, _library((*compiler, *flags_for(multiplications))))
+        plan = Plan.of(lowered, _library(compiler.for_work(multiplications)))
     with plan.library.building(plan.kernels):  # The second trace runs while the C compiler does.
         if not tracer.trace().matches(trace):
             raise NotCompilableError(DOES_NOT_REPEAT, trace.watch.first_line)

@@ -3,19 +3,40 @@
 
 typedef int work_t(void **operands, const void *numbers, int share, int shares);
 
+/* What the pool asks of the system. Windows gets POSIX's names for its own calls. */
 #ifdef _WIN32
-static int run_in_parallel(work_t *work, void **operands, const void *numbers, int shares) {
-    return work(operands, numbers, 0, 1);
-}
+#define IMPORT __declspec(dllimport)
+IMPORT void *CreateThread(void *, int64_t, void *(*)(void *), void *, int, void *);
+IMPORT int SwitchToThread(void), SleepConditionVariableSRW(void *, void *, int, int);
+IMPORT void AcquireSRWLockExclusive(void *), ReleaseSRWLockExclusive(void *), WakeAllConditionVariable(void *);
+#define pthread_create(thread, attributes, run, argument) CreateThread(0, 0, run, argument, 0, 0)
+#define sched_yield SwitchToThread
+#define pthread_mutex_lock AcquireSRWLockExclusive
+#define pthread_mutex_unlock ReleaseSRWLockExclusive
+#define pthread_cond_wait(condition, mutex) SleepConditionVariableSRW(condition, mutex, -1, 0)
+#define pthread_cond_broadcast WakeAllConditionVariable
 #else
 int pthread_create(void *, void *, void *(*)(void *), void *), sched_yield(void);
 int pthread_mutex_init(void *, void *), pthread_mutex_lock(void *), pthread_mutex_unlock(void *);
 int pthread_cond_init(void *, void *), pthread_cond_wait(void *, void *), pthread_cond_broadcast(void *);
-int pthread_atfork(void (*)(void), void (*)(void), void (*)(void)), fegetenv(void *), fesetenv(const void *);
+int pthread_atfork(void (*)(void), void (*)(void), void (*)(void));
+#endif
+
+/* Each thread has its own modes, such as flushing subnormals. PyTorch sets them on these two processors. */
+#if defined(__x86_64__)
+#define get_float_modes(modes) modes = __builtin_ia32_stmxcsr()
+#define set_float_modes(modes) __builtin_ia32_ldmxcsr(modes)
+#elif defined(__aarch64__)
+#define get_float_modes(modes) __asm__ volatile("mrs %0, fpcr" : "=r"(modes))
+#define set_float_modes(modes) __asm__ volatile("msr fpcr, %0" : : "r"(modes))
+#else
+#define get_float_modes(modes)
+#define set_float_modes(modes)
+#endif
 
 #define MAX_SHARES 64
 #define IDLE_SPINS 6000 /* Times that an idle helper yields its core before it sleeps: a few milliseconds. */
-typedef struct { _Alignas(64) _Atomic int has_work, is_asleep; } helper_t;
+typedef struct { _Alignas(128) _Atomic int has_work; _Atomic int is_asleep; } helper_t; /* Apple's cache line. */
 typedef struct { _Alignas(64) char bytes[128]; } opaque_t; /* Room for any system's thread, mutex and the like. */
 
 static struct {
@@ -24,7 +45,7 @@ static struct {
     void **operands;
     const void *numbers;
     int64_t helper_count;
-    opaque_t float_modes; /* The caller's, such as flushing subnormals. Each thread has its own. */
+    int64_t float_modes; /* The caller's. */
     opaque_t mutex, wake_up;
     helper_t helpers[MAX_SHARES];
 } pool;
@@ -37,7 +58,7 @@ static void take_shares(int own) {
     for (int i = 0, shares = pool.shares; i < shares; i++) {
         int share = (own + i) % shares;
         if (claim(&pool.helpers[share].has_work)) {
-            if (own) fesetenv(&pool.float_modes);
+            if (own) { set_float_modes(pool.float_modes); }
             pool.fault |= pool.work(pool.operands, pool.numbers, share, pool.shares);
             pool.unfinished--;
         }
@@ -64,10 +85,12 @@ static void forget_pool(void) { __builtin_memset(&pool, 0, sizeof pool); }
 
 /* Starts those that do not exist yet. */
 static void wake_helpers(int count) {
+#ifndef _WIN32 /* It has no fork, and its locks start as zeros. */
     if (!pool.helper_count) {
         pthread_mutex_init(&pool.mutex, 0), pthread_cond_init(&pool.wake_up, 0);
         pthread_atfork(0, 0, forget_pool);
     }
+#endif
     for (opaque_t thread; pool.helper_count < count;)
         pthread_create(&thread, 0, run_helper, &pool.helpers[++pool.helper_count]);
     for (int i = 1; i <= count; i++)
@@ -86,7 +109,7 @@ static int run_in_parallel(work_t *work, void **operands, const void *numbers, i
         return fault;
     }
     pool.work = work, pool.operands = operands, pool.numbers = numbers;
-    fegetenv(&pool.float_modes);
+    get_float_modes(pool.float_modes);
     pool.fault = 0, pool.shares = pool.unfinished = shares;
     for (int share = 0; share < shares; share++) pool.helpers[share].has_work = 1;
     wake_helpers(shares - 1);
@@ -96,7 +119,6 @@ static int run_in_parallel(work_t *work, void **operands, const void *numbers, i
     pool.is_claimed = 0;
     return fault;
 }
-#endif
 
 typedef struct { int (*kernel)(void **, const void *); int64_t first_operand; } piece_t;
 typedef struct { int64_t count; piece_t pieces[]; } pieces_t;

@@ -17,6 +17,7 @@ from canter.accel.lower.loops import (
     Constant,
     Element,
     Expr,
+    Formula,
     LoopNest,
     Product,
     Repeat,
@@ -39,6 +40,7 @@ THREADED_LOOP = 2**16  # The elements from which a second thread pays off.
 PIECES = 8
 RUN_PIECES, RUN_BRANCHES = "run_pieces", "run_branches"  # In `threads.h`.
 CACHE_LINE = 16  # In elements. Two threads should not write to the same one.
+Combine = Callable[[str, str], str]  # Writes a total with one more term.
 
 
 class Kernel(NamedTuple):
@@ -57,7 +59,7 @@ def emit(step: LoopNest | Sweep | Product | Repeat, home: Callable[[Buffer], Buf
         return Kernel(*step.kernel_fields(home), pieces=(Kernel(MULTIPLY_PAIRS, []),) if step.paired else ())
     if isinstance(step, Repeat):
         return _repeating(step, home)
-    return _LoopWriter(step.loops if isinstance(step, Sweep) else [step], step.writes, home).kernel()
+    return LoopWriter(step.loops if isinstance(step, Sweep) else [step], step.writes, home).kernel()
 
 
 def emit_in_pieces(step: LoopNest | Sweep | Product | Repeat, home: Callable[[Buffer], Buffer]) -> Kernel:
@@ -114,7 +116,9 @@ return 0;
     return Kernel(source, operands, (repeat.count, *strides), repeat.body)
 
 
-class _LoopWriter:
+class LoopWriter:
+    """Writes one pass over memory: a loop nest, or the loops of a sweep."""
+
     def __init__(self, loops: list[LoopNest], stored: list[Buffer], home: Callable[[Buffer], Buffer]) -> None:
         self._loops, self._home, self._loop = loops, home, loops[0]
         self._target = self._loop.target.view
@@ -126,9 +130,16 @@ class _LoopWriter:
         self._made: dict[View, str] = {}  # The values of a sweep's loops so far.
 
     def kernel(self) -> Kernel:
-        loop = self._loop
-        if len(self._loops) == 1 and self._copies_onto_itself(loop):
+        if len(self._loops) == 1 and self._copies_onto_itself(self._loop):
             return Kernel("", [])
+        return Kernel(self._function(self._body()), list(self._pointers))
+
+    def _function(self, body: str) -> str:
+        parameters = ", ".join(f"{C_TYPES[b.dtype]} *restrict {name}" for (b, _), name in self._pointers.items())
+        return f"({parameters}) {{\nint fault = 0;\n{body}return fault;\n}}"
+
+    def _body(self) -> str:
+        loop = self._loop
         for each in self._loops:
             self._made[each.target.view] = self._value(each.value)
         stores = [(self._place(store), self._made[store.view]) for store in self._stores]
@@ -136,14 +147,11 @@ class _LoopWriter:
         inner = self._innermost()
         outer = [axis for axis in range(len(loop.shape)) if axis not in inner]
         if loop.reduction:
-            body = self._reduction(loop.reduction, outer, inner[0], compute, *stores[0])
-        else:
-            body = compute + "".join(f"{place} = {value};\n" for place, value in stores)
-            if narrow := self._interleaved(outer, inner):
-                body = f"UNROLL_FULLY {self._nest(narrow, body)}"
-            body = self._nest([axis for axis in outer if axis not in narrow] + inner, body)
-        parameters = ", ".join(f"{C_TYPES[b.dtype]} *restrict {name}" for (b, _), name in self._pointers.items())
-        return Kernel(f"({parameters}) {{\nint fault = 0;\n{body}return fault;\n}}", list(self._pointers))
+            return self._reduction(loop.reduction, outer, inner[0], compute, *stores[0])
+        body = compute + "".join(f"{place} = {value};\n" for place, value in stores)
+        if narrow := self._interleaved(outer, inner):
+            body = f"UNROLL_FULLY {self._nest(narrow, body)}"
+        return self._nest([axis for axis in outer if axis not in narrow] + inner, body)
 
     def _copies_onto_itself(self, loop: LoopNest) -> bool:
         if not isinstance(loop.value, Element) or loop.value.shift or loop.target.shift:
@@ -187,32 +195,39 @@ class _LoopWriter:
         reduced = [axis for axis in outer if axis not in kept]
 
         def combine(total: str, term: str) -> str:
-            return f"{total} = {_typed(combining(reduction, dtype).format(total, term), dtype)};\n"
+            return _typed(combining(reduction, dtype).format(total, term), dtype)
 
         if self._target.strides[inner]:  # A whole row of totals grows at once.
             start = self._nest([inner], f"{place} = {identity};\n")
-            row = f"UNROLL_4 {self._nest([inner], compute + combine(place, value))}"  # A short one stays in registers.
-            return self._nest(kept, start + self._nest(reduced, row))
+            row = self._nest([inner], f"{compute}{place} = {combine(place, value)};\n")
+            return self._nest(kept, start + self._nest(reduced, f"UNROLL_4 {row}"))  # A short one stays in registers.
+        return self._nest(kept, self._total(combine, identity, reduced, inner, compute, place, value))
 
-        size = self._loop.shape[inner]
+    def _total(
+        self, combine: Combine, identity: str, reduced: list[int], inner: int, compute: str, place: str, value: str
+    ) -> str:
+        """One element of a reduction, from a running total in each lane of a vector."""
+        size, c_type = self._loop.shape[inner], C_TYPES[self._target.dtype]
         lanes = 4 * VECTOR if size >= 64 * VECTOR else VECTOR if size >= VECTOR else 1
         whole = size - size % lanes
 
         def across(count: int, first: str) -> str:
-            term = f"const int64_t i{inner} = {first} + lane;\n{compute}{combine('total[lane]', value)}"
+            term = (
+                f"const int64_t i{inner} = {first} + lane;\n{compute}total[lane] = {combine('total[lane]', value)};\n"
+            )
             return f"UNROLL_4 for (int lane = 0; lane < {count}; lane++) {{\n{term}}}\n" if count else ""
 
         sweep = f"for (int64_t first = 0; first < {whole}; first += {lanes})\n{across(lanes, 'first')}"
         halves = (lanes >> shift for shift in range(1, lanes.bit_length()))
         fold, total = "", "total"
         for half in halves:
-            pair = _typed(combining(reduction, dtype).format(f"{total}[lane]", f"{total}[lane + {half}]"), dtype)
+            pair = combine(f"{total}[lane]", f"{total}[lane + {half}]")
             total = f"total{half}"
-            fold += f"{C_TYPES[dtype]} {total}[{half}];\n"
+            fold += f"{c_type} {total}[{half}];\n"
             fold += f"UNROLL_2 for (int lane = 0; lane < {half}; lane++) {total}[lane] = {pair};\n"
-        start = f"{C_TYPES[dtype]} total[{lanes}] = {{{', '.join([identity] * lanes)}}};\n"
+        start = f"{c_type} total[{lanes}] = {{{', '.join([identity] * lanes)}}};\n"
         terms = self._nest(reduced, sweep + across(size - whole, str(whole)))
-        return self._nest(kept, f"{start}{terms}{fold}{place} = {total}[0];\n")
+        return f"{start}{terms}{fold}{place} = {total}[0];\n"
 
     def _value(self, expr: Expr) -> str:
         """Every value gets a variable before anything chooses between values: a conditional load stops vectorising."""
@@ -223,9 +238,12 @@ class _LoopWriter:
                 return self._made[expr.view]
             text = self._place(expr)
         else:
-            text = _typed(expr.template.format(*map(self._value, expr.args), T=C_TYPES[expr.dtype]), expr.dtype)
+            text = _typed(self._formula(expr), expr.dtype)
         c_type = "int" if expr.dtype == torch.bool else C_TYPES[expr.dtype]
         return self._locals.setdefault(f"const {c_type} @ = {text}", f"v{len(self._locals)}")
+
+    def _formula(self, formula: Formula) -> str:
+        return formula.template.format(*map(self._value, formula.args), T=C_TYPES[formula.dtype])
 
     def _place(self, element: Element) -> str:
         view = element.view

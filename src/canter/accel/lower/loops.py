@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -226,11 +225,6 @@ class Product:
         columns = out.shape[-1], right.strides[-1]
         options = self.adds, self.multiplications >= THREADED_PRODUCT, self.paired
         return MULTIPLY, operands, (*batch, *rows, *terms, *columns, *options)
-
-
-def suits_large_products() -> bool:
-    """Whether the kernel has AVX, which it was tuned for, and threads. Elsewhere PyTorch does better."""
-    return os.name == "posix" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def _axes(sizes: Sequence[int], one: Sequence[int], other: Sequence[int]) -> list[int]:

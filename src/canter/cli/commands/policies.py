@@ -169,19 +169,22 @@ def run_record(words: Sequence[str]) -> int:
 
 class ExportOptions(PolicyOptions):
     agent: str | None = None  # With several agents: the one whose policy to write.
+    opset: int | None = None  # Of an ONNX file. None: 20.
 
 
 def run_export(words: Sequence[str]) -> int:
-    """Writes a policy as ONNX, from raw observation to action, and checks the file against the policy."""
-    parser = Parser("export", run_export.__doc__, path=PATH_HELP, out="the .onnx file to write")
+    """Writes a policy as ONNX or as C, from raw observation to action, and checks the file against the policy."""
+    parser = Parser("export", run_export.__doc__, path=PATH_HELP, out="the .onnx or .c file to write")
     parser.offer("Flags", ExportOptions)
     arguments, typed = parser.read(words)
     policy, _, options = open_policy(arguments.path, typed, ExportOptions)
-    exported = canter.export(policy if options.agent is None else policy[options.agent], arguments.out)
+    seat = policy if options.agent is None else policy[options.agent]
+    exported = canter.export(seat, arguments.out, opset=options.opset)
     rows = [
         (label, f"{name} [{', '.join(map(str, shape))}] {exported.dtypes[name]}")
         for label, shapes in (("input", exported.inputs), ("output", exported.outputs))
         for name, shape in shapes.items()
     ]
-    print_rows(f"Wrote {exported.path}", [*rows, ("checked", f"acts as the policy on {exported.checked} observations")])
+    title = f"Wrote {exported.path}" + (f" and {exported.header}" if exported.header else "")
+    print_rows(title, [*rows, ("checked", f"acts as the policy on {exported.checked} observations")])
     return 0

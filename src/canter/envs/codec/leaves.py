@@ -258,7 +258,7 @@ def _require_known(setting: str, key: str, valid: Collection[str]) -> None:
         )
 
 
-def categories(space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> dict[str, Any]:
+def categories(space: "spaces.Discrete[Any] | spaces.MultiDiscrete") -> dict[str, Any]:
     """The `shape`, `sizes` and `starts` of a leaf or an action's part."""
     sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
     return {

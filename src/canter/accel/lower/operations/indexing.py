@@ -52,6 +52,21 @@ def eye(b: Builder, out: View) -> None:
     b.map("{0} == {1}", positions(out.shape, [0]), positions(out.shape, [1]), out=out)
 
 
+@lowers("tril")
+def lower_triangle(b: Builder, out: View, x: View, diagonal: int) -> None:
+    b.map("{1} ? {0} : 0", x, _beside_diagonal(b, x, "<=", diagonal), out=out)
+
+
+@lowers("triu")
+def upper_triangle(b: Builder, out: View, x: View, diagonal: int) -> None:
+    b.map("{1} ? {0} : 0", x, _beside_diagonal(b, x, ">=", diagonal), out=out)
+
+
+def _beside_diagonal(b: Builder, x: View, comparison: str, diagonal: int) -> View:
+    row, column = (positions(x.shape[-2:], [axis]) for axis in (0, 1))
+    return b.map(f"{{1}} - {{0}} {comparison} {{2}}", row, column, diagonal, out=b.empty(row.shape, torch.bool))
+
+
 @lowers("clone", "_to_copy")
 def clone(b: Builder, out: View, x: View) -> None:
     b.copy(out, x)
@@ -134,11 +149,8 @@ def _checked_offsets(b: Builder, index: View, x: View, axis: int, wraps: bool = 
         raise UnsupportedError
     position = "{0} < 0 ? {0} + {1} : {0}" if wraps else "{0}"
     # An index that was expanded, to take whole rows, is checked once for each row.
-    distinct = index._replace(
-        shape=tuple(n if stride else min(n, 1) for n, stride in zip(index.shape, index.strides, strict=True))
-    )
     template = "in_range(" + position + ", {1}, &fault) * {2}"
-    return b.map(template, distinct, x.shape[axis], x.strides[axis], dtype=torch.int64).expand(index.shape)
+    return b.map(template, index.distinct, x.shape[axis], x.strides[axis], dtype=torch.int64).expand(index.shape)
 
 
 def _along(b: Builder, x: View, dim: int, index: View) -> Element:

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import torch
 
 from canter.accel.graph import View
-from canter.accel.lower.loops import VECTOR, Builder, Product, UnsupportedError, lowers, suits_large_products
+from canter.accel.lower.loops import VECTOR, Builder, Operand, Product, UnsupportedError, lowers
 
 # Sizes in multiplications. Small and thin products are plain loops, which fuse with their neighbours.
 SMALL_PRODUCT = 2048
 THIN_SIDE = 2
-LARGE_PRODUCT = 2**22
 # The kernel adds in float32, so a longer sum is cut into stretches, which are then added.
 LONG_SUM, STRETCH = 2**15, 2**13
 MANY_PIXELS = 2048  # Of the result. The kernel reads the weights anew for every few hundred, so reorder them first.
@@ -55,8 +54,6 @@ def _multiply(b: Builder, left: View, right: View, out: View | None = None) -> V
         terms = b.map("{0} * {1}", left.unsqueeze(-1), right.unsqueeze(-3))
         b.reduce("sum", terms, [terms.ndim - 2], out)
         return out
-    if m * n * k >= LARGE_PRODUCT and not suits_large_products():
-        raise UnsupportedError
     if k < LONG_SUM:
         _by_kernel(b, out, Factors(left, right))
         return out
@@ -102,8 +99,6 @@ def mm(b: Builder, out: View, x: View, mat2: View) -> None:
 
 @lowers("bfloat16_product")
 def bfloat16_product(b: Builder, out: View, left: View, right: View) -> None:
-    if not suits_large_products():
-        raise UnsupportedError
     _by_kernel(b, out, in_bfloat16(b, left, -1, right, -2))
 
 
@@ -141,6 +136,14 @@ def convolution(
     transposed: bool,
     groups: int,
 ) -> None:
+    if x.ndim == 3:  # A line is an image one pixel high.
+        out, x, weight, stride, padding = (
+            out.unsqueeze(2),
+            x.unsqueeze(2),
+            weight.unsqueeze(2),
+            [1, *stride],
+            [0, *padding],
+        )
     _require_plain(x, dilation, transposed, groups)
     _convolve(b, out, Factors(x, weight), bias, stride, padding)
 
@@ -190,7 +193,7 @@ def _convolve(
     b: Builder, out: View, factors: Factors, bias: View | None, stride: list[int], padding: list[int]
 ) -> None:
     x, weight, paired = factors
-    windows, filters = _windows(_padded(b, x, padding), weight, stride), weight.axes([1, 2, 3, 0])
+    windows, filters = windows_of(with_margins(b, x, padding), weight.shape, stride), weight.axes([1, 2, 3, 0])
     result = b.empty(out.axes(CHANNELS_LAST).shape, out.dtype)
     if result.numel >= MANY_PIXELS * weight.shape[0]:
         terms = _widest_first(windows, 3, 4, 5)
@@ -206,7 +209,7 @@ def _convolve(
 def _weight_gradient(b: Builder, out: View, factors: Factors, stride: list[int], padding: list[int]) -> None:
     """The sum of all windows, each weighted by its pixel of the gradient."""
     x, gradient, paired = factors
-    windows, gradient = _windows(_padded(b, x, padding), out, stride), gradient.axes(CHANNELS_LAST)
+    windows, gradient = windows_of(with_margins(b, x, padding), out.shape, stride), gradient.axes(CHANNELS_LAST)
     gradient = gradient if gradient.strides[-1] == 1 else _contiguous(b, gradient)
     rows = _widest_first(windows, 3, 4, 5)
     windows, target = windows.axes([*rows, 0, 1, 2]), out.axes([*(axis - 2 for axis in rows), 0])
@@ -218,8 +221,8 @@ def _weight_gradient(b: Builder, out: View, factors: Factors, stride: list[int],
 def _image_gradient(b: Builder, out: View, factors: Factors, stride: list[int], padding: list[int]) -> None:
     """Each pixel of the result's gradient adds to its window, one line of the filter at a time."""
     gradient, weight, paired = factors
-    image, gradient = _zeros_with_margins(b, out, padding), gradient.axes(CHANNELS_LAST)
-    lines = _lines(_windows(image, weight, stride).axes([4, 0, 1, 2, 5, 3]))  # [KY, B, Y, X, KX * C]
+    image, gradient = _filled(b, out, padding, 0), gradient.axes(CHANNELS_LAST)
+    lines = _lines(windows_of(image, weight.shape, stride).axes([4, 0, 1, 2, 5, 3]))  # [KY, B, Y, X, KX * C]
     filters = _lines(_contiguous(b, weight.axes([2, 0, 3, 1])))  # [KY, O, KX * C]
     gradient = gradient.expand((weight.shape[2], *gradient.shape))
     b.steps.append(Product(lines, gradient, filters, adds=True, paired=paired))
@@ -231,8 +234,7 @@ def _contiguous(b: Builder, x: View) -> View:
 
 
 def _require_plain(x: View, dilation: Sequence[int] = (1,), transposed: bool = False, groups: int = 1) -> None:
-    is_plain = x.ndim == 4 and x.dtype == torch.float32 and set(dilation) == {1} and groups == 1 and not transposed
-    if not (is_plain and suits_large_products()):
+    if x.ndim != 4 or x.dtype != torch.float32 or set(dilation) != {1} or groups != 1 or transposed:
         raise UnsupportedError
 
 
@@ -241,11 +243,11 @@ def _pair(numbers: Sequence[int]) -> tuple[int, int]:
     return numbers[0], numbers[-1]
 
 
-def _zeros_with_margins(b: Builder, like: View, padding: list[int]) -> View:
-    """Zeros for an image and its margins, with each pixel's channels side by side. [B, C, H, W]."""
+def _filled(b: Builder, like: View, padding: list[int], fill: Operand) -> View:
+    """Room for an image and its margins, with each pixel's channels side by side. [B, C, H, W]."""
     (count, channels, height, width), (above, beside) = like.shape, _pair(padding)
     image = b.empty((count, height + 2 * above, width + 2 * beside, channels), like.dtype)
-    return b.copy(image, 0).axes(CHANNELS_FIRST)
+    return b.copy(image, fill).axes(CHANNELS_FIRST)
 
 
 def _inside(image: View, padding: list[int]) -> View:
@@ -254,17 +256,17 @@ def _inside(image: View, padding: list[int]) -> View:
     return image
 
 
-def _padded(b: Builder, x: View, padding: list[int]) -> View:
+def with_margins(b: Builder, x: View, padding: list[int], fill: Operand = 0) -> View:
     if not any(padding):
         return x
-    image = _zeros_with_margins(b, x, padding)
+    image = _filled(b, x, padding, fill)
     b.copy(_inside(image, padding), x)
     return image
 
 
-def _windows(image: View, weight: View, stride: list[int]) -> View:
+def windows_of(image: View, size: Sequence[int], stride: list[int]) -> View:
     """[B, C, H, W] -> [B, Y, X, C, KY, KX], without a copy."""
-    (count, channels, height, width), (*_, tall, wide), (down, across) = image.shape, weight.shape, _pair(stride)
+    (count, channels, height, width), (*_, tall, wide), (down, across) = image.shape, size, _pair(stride)
     of_image, of_channel, of_line, of_pixel = image.strides
     return image._replace(
         shape=(count, (height - tall) // down + 1, (width - wide) // across + 1, channels, tall, wide),

@@ -112,6 +112,13 @@ def softmax(b: Builder, out: View, x: View, dim: int) -> None:
     b.map("{0} / {1}", weights, b.reduce("sum", weights, axes), out=out)
 
 
+@lowers("_safe_softmax")
+def safe_softmax(b: Builder, out: View, x: View, dim: int) -> None:
+    """Attention's. Where every score is masked, it gives zeros."""
+    softmax(b, usual := b.empty(x.shape, x.dtype), x, dim)
+    b.map("{1} == -INFINITY ? 0 : {0}", usual, b.reduce("max", x, _axes(x, dim)), out=out)
+
+
 def _log_total(b: Builder, x: View, peak: View, axes: list[int]) -> View:
     return b.map("log_({0})", b.reduce("sum", b.map("exp_({0} - {1})", x, peak), axes))
 
@@ -157,6 +164,26 @@ def layer_norm(
     variance = b.mean(b.map("({0} - {1}) * ({0} - {1})", x, centre), axes)
     b.map("1 / libm(sqrt, {0} + {1})", variance, eps, out=inverse_std)
     b.map("({0} - {1}) * {2} * {3} + {4}", x, centre, inverse_std, weight or 1, bias or 0, out=result)
+
+
+@lowers("native_batch_norm")
+def batch_norm(
+    b: Builder,
+    out: tuple[View | None, ...],
+    x: View,
+    weight: View | None,
+    bias: View | None,
+    running_mean: View,
+    running_var: View,
+    training: bool,
+    eps: float,
+) -> None:
+    if training:
+        raise UnsupportedError
+    channels_last = [0, *range(2, x.ndim), 1]
+    result = next(view for view in out if view and view.ndim == x.ndim).axes(channels_last)
+    scale = b.map("{2} / libm(sqrt, {0} + {1})", running_var, eps, weight or 1)
+    b.map("({0} - {1}) * {2} + {3}", x.axes(channels_last), running_mean, scale, bias or 0, out=result)
 
 
 @lowers("native_layer_norm_backward")

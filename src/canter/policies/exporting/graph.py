@@ -182,17 +182,18 @@ def example_feed(graph: PolicyGraph, recorded: Mapping[str, Array]) -> Feed:
     return {name: column(port).astype(port.dtype) for name, port in graph.inputs.items()}
 
 
-def check_agreement(graph: PolicyGraph, run_file: Callable[[Feed], list[Array]], examples: Feed) -> int:
-    """Plays the examples as one episode, and then all those steps again as one batch. Gives their number."""
-    count = len(next(iter(examples.values())))
+def check_agreement(
+    graph: PolicyGraph, run_file: Callable[[Feed], list[Array]], examples: Feed, batches: bool = True
+) -> None:
+    """Plays the examples as one episode, and then, if the file takes `batches`, all those steps again as one."""
     steps: list[Feed] = []
     memory: Feed = {}
-    for row in range(count):
+    for row in range(len(next(iter(examples.values())))):
         steps.append(_row(examples, row) | memory)
         outputs = zip(graph.outputs.values(), _compare(graph, run_file, steps[-1]), strict=True)
         memory = {f"memory.{port.key}": output for port, output in outputs if port.role == "memory"}
-    _compare(graph, run_file, {name: np.concatenate([step[name] for step in steps]) for name in examples})
-    return count
+    if batches:
+        _compare(graph, run_file, {name: np.concatenate([step[name] for step in steps]) for name in examples})
 
 
 def _compare(graph: PolicyGraph, run_file: Callable[[Feed], list[Array]], feed: Feed) -> list[Array]:
