@@ -5,6 +5,7 @@ import importlib
 import inspect
 import io
 import re
+import typing
 from pathlib import Path
 
 from generate_reference import exported, is_public, members
@@ -56,6 +57,13 @@ def attributes(thing: type) -> set[str]:
     return declared(thing) | set(filter(is_public, assigned))
 
 
+def _is_from(module: str, name: str, thing: object) -> bool:
+    """An alias of a type does not know its module in every version of Python."""
+    source = inspect.getsource(importlib.import_module(module))
+    is_alias = typing.get_origin(thing) is typing.Annotated and f"\n{name} = " in source
+    return is_alias or getattr(thing, "__module__", None) == module
+
+
 def documented() -> Names:
     """What is not exported, but the manual or an example spells out: hooks to override, and parts to import.
 
@@ -70,7 +78,7 @@ def documented() -> Names:
     names |= {name: declared(thing) for name, thing in exported(canter.offline).items() if inspect.isclass(thing)}
     for module in set(re.findall(r"canter\.(?:agents|envs|maths|nets)\.[a-z_]+", code)):
         defined = vars(importlib.import_module(module)).items()
-        names[module] = {name for name, thing in defined if getattr(thing, "__module__", None) == module}
+        names[module] = {name for name, thing in defined if _is_from(module, name, thing)}
     shown = set(re.findall(r"(?:[.:`]|def |class |import |^    (?=\w+ = ))(\w+)", code, re.MULTILINE))
     return {owner: each & shown for owner, each in names.items()}
 

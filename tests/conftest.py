@@ -7,17 +7,22 @@ from unittest import mock
 
 import pytest
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
+os.environ["WANDB_MODE"] = "offline"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with Ctrl-C ignored.
 gc.set_threshold(20_000, 10, 50)  # By default, a twentieth of the time goes on searching the libraries for garbage.
 
 
 def pytest_addoption(parser):
     parser.addoption("--everything", action="store_true", help="run the long tests, and all of conformance on everyone")
+    parser.addoption("--simulate-gpu", action="store_true", help="build a second device for the tests marked `gpu`")
+    parser.addoption("--emulate-arm", choices=["gcc", "clang"], help="build kernels for aarch64, and run them in QEMU")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
+    config.addinivalue_line("markers", "gpu: runs on the device that the fixture `gpu` names, if there is one")
+    config.addinivalue_line("markers", "cuda: needs CUDA itself, and is skipped without it")
+    config.addinivalue_line("markers", "cross: needs cross-compilers, so it runs only with `-m cross`")
     config.addinivalue_line("markers", "long: a quick test covers the same code, so it runs only with --everything")
     config.addinivalue_line("markers", "conformance: is in tests/conformance")
 
@@ -25,8 +30,48 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a GPU")
+    needs_gpu = item.get_closest_marker("gpu") and not item.config.getoption("simulate_gpu")
+    if needs_gpu and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("is left to `make test-gpu` and `make test-simulated-gpu`")
+    if item.get_closest_marker("cross") and item.config.getoption("markexpr") != "cross":
+        pytest.skip("is left to `make test-cross`")
     if item.get_closest_marker("long") and not item.config.getoption("everything"):
         pytest.skip("is left to `make conformance`")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """An extra that has no wheel on this platform is not installed, and Canter says so."""
+    try:
+        return (yield)
+    except Exception as error:
+        if "extra, which is left out here" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
+@pytest.fixture(autouse=True, scope="session")
+def gpu(request):
+    """The name of the second device. A simulated one stays for the life of the process."""
+    if not request.config.getoption("simulate_gpu"):
+        return "cuda"
+    from simulated_gpu import install
+
+    return install(request.config.cache.mkdir("simulated-gpu"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _emulated_arm(request, tmp_path_factory):
+    if not (compiler := request.config.getoption("emulate_arm")):
+        yield
+        return
+    from emulated import install
+
+    with pytest.MonkeyPatch.context() as patches:
+        emulator = install(patches, compiler, tmp_path_factory.mktemp("emulator"))
+        with emulator.process:
+            yield
+    assert emulator.calls, "Nothing ran in the emulator."
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -70,8 +70,7 @@ def large_ones_left_to_pytorch() -> Iterator[None]:
 
 
 def compiled(net: nn.Module, x: Tensor, by_pytorch: bool) -> Callable[[], None]:
-    passes, accelerator = Passes(net), Accelerator()
-    accelerator.compiler = find_compiler().with_flags("-mno-avx")
+    passes, accelerator = Passes(net), Accelerator(compiler=find_compiler().with_flags("-mno-avx"))
 
     def call() -> None:
         with accelerator:

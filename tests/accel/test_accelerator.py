@@ -217,8 +217,7 @@ def test_no_compiler_warns_once(model, monkeypatch, tmp_path):
 
 
 def test_a_compiler_that_fails_later_is_quoted(model):
-    engine = Accelerator()
-    engine.compiler = Compiler((sys.executable, "-c", "raise SystemExit('out of order')"))
+    engine = Accelerator(compiler=Compiler((sys.executable, "-c", "raise SystemExit('out of order')")))
     with pytest.warns(CanterWarning, match="failed: out of order"):
         assert_as_eager(engine, model.forward, torch.randn(3, 3))
 

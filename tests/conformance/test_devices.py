@@ -1,6 +1,7 @@
 """Acting and updates stay on their device, and graphs of them compute what eager code does."""
 
 import copy
+import shutil
 
 import numpy as np
 import pytest
@@ -113,11 +114,11 @@ def test_replaying_a_tape_gives_the_eager_run(subject, use_engine):
     assert len(graphs.programs) > 1
 
 
-@pytest.mark.cuda
-def test_cuda_graphs_agree_with_eager(subject):
+@pytest.mark.gpu
+def test_graphs_on_a_gpu_agree_with_eager(subject, gpu):
     witness = Witness()
-    eager = subject.train_with_everything(**SHORT, device="cuda")
-    replayed = subject.train_with_everything(**SHORT, device="cuda", compile="on", callbacks=[witness])
+    eager = subject.train_with_everything(**SHORT, device=gpu)
+    replayed = subject.train_with_everything(**SHORT, device=gpu, compile="on", callbacks=[witness])
     assert witness.graphs.fallbacks == []
     assert len(witness.graphs.programs) > 1
     np.testing.assert_allclose(replayed.episodes, eager.episodes, atol=1e-4)
@@ -126,10 +127,16 @@ def test_cuda_graphs_agree_with_eager(subject):
         np.testing.assert_allclose(found, expected[name], rtol=1e-3, atol=2e-4, err_msg=name)
 
 
-@pytest.mark.cuda
-def test_a_run_on_cuda_resumes_to_the_bit(subject):
+@pytest.mark.gpu
+def test_a_run_on_a_gpu_resumes_to_the_bit_is_exported_and_goes_on_on_the_cpu(subject, gpu):
     def train(**more):
-        return subject.train(subject.recall(), steps=160, device="cuda", compile="on", **more)
+        return subject.train(subject.recall(), **{"steps": 160, "device": gpu, "compile": "on"} | more)
 
     assert train(out="resumed", callbacks=[StopAt(80)]).steps == 80
-    assert_same_run(train(out="resumed").path, train().path)
+    shutil.copytree("resumed", "moved")
+    run = train(out="resumed")
+    assert {tensor.device.type for tensor in run.agent.state_dict().values()} == {gpu}
+    assert_same_run(run.path, train().path)
+    canter.export(run.policy, "policy.c")  # It checks itself against the policy.
+    with pytest.warns(canter.CanterWarning, match=f"is not exact, since the run was on {gpu} and is now on cpu"):
+        assert train(out="moved", device="cpu").finished

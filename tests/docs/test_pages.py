@@ -27,7 +27,6 @@ PAGES = {path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *so
 NOT_RUN = {
     "linear.": "tests/linear runs these, without PyTorch",
     "SLURMCluster": "needs a cluster",
-    "wandb.init": "needs the service; tests/training runs the callback against a stand-in",
     '"leaky_relu": ': "an excerpt of the source",
     "@lowers": "an excerpt of the source",
 }

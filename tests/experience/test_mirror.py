@@ -1,5 +1,7 @@
 """Batches for a GPU. The CPU stands in for it where values count, and the meta device where their place does."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -34,11 +36,11 @@ def test_a_rollout_is_gathered_from_the_mirror_to_which_each_row_is_sent_once(mo
     assert sum(len(feeder.check(batch)) for batch in rollout.minibatches(5)) == 12
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("sequence_steps", [None, 3])
 @pytest.mark.parametrize("mirrored", [False, True])
-def test_every_tensor_of_a_batch_is_on_the_device(device, sequence_steps, mirrored):
-    feeder = Feeder(2, 99)
+def test_every_tensor_of_a_batch_is_on_the_device(on_gpu, gpu, sequence_steps, mirrored):
+    feeder, device = Feeder(2, 99), gpu if on_gpu else "meta"
     feeder.wander(20, in_step=True)
     spec = {"device": device, "mirror": Mirror(feeder.storage, device) if mirrored else None}
     replay = feeder.replay(sequence_steps=sequence_steps, spec=spec)
@@ -52,6 +54,6 @@ def test_every_tensor_of_a_batch_is_on_the_device(device, sequence_steps, mirror
 
 @pytest.mark.parametrize(("free", "fits"), [(4800, True), (4799, False)])
 def test_a_mirror_may_take_half_of_the_free_memory(free, fits, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 10**9))
+    monkeypatch.setattr(torch, "get_device_module", lambda _: SimpleNamespace(mem_get_info=lambda _: (free, 10**9)))
     storage = Feeder(1, 100).storage  # Three leaves of 8 bytes.
     assert (mirror_if_it_fits(storage, "meta") is not None) == fits

@@ -7,6 +7,7 @@ extra=${2:-}
 checkout=$(realpath "$(dirname "$0")/../..")
 folder=$(mktemp --directory)
 trap 'rm -rf "$folder"' EXIT
+export MLFLOW_DISABLE_TELEMETRY=true WANDB_ERROR_REPORTING=false
 unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 cd "$folder"
 

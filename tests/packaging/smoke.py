@@ -2,17 +2,21 @@
 
 import importlib
 import importlib.util
+import platform
 import sys
 import sysconfig
 from pathlib import Path
 
 import canter
 from canter.cli import main
+from canter.core.errors import why_left_out
 
 MODULES_OF_EXTRAS = [
     *("Box2D", "mujoco", "ale_py", "minatar", "dm_control", "shimmy", "av", "pygame", "minigrid"),
     *("onnx", "onnxruntime", "pettingzoo", "mpe2", "optuna", "distributed", "minari", "h5py", "ziglang"),
+    *("onnxscript", "wandb", "mlflow"),
 ]
+EXTRA_OF = {"Box2D": "box2d", "dm_control": "dm-control", "shimmy": "dm-control"}  # Those that a marker may leave out.
 
 
 def files_in(package):
@@ -34,7 +38,8 @@ missing = files_in(Path(__file__).parents[2] / "src/canter") - files_in(installe
 assert not missing, f"The wheel lacks {missing}"
 
 for module in MODULES_OF_EXTRAS:
-    if sys.argv[1:] == ["all"]:
+    is_left_out = why_left_out(EXTRA_OF.get(module, ""), sys.version_info[:2], sys.platform, platform.machine())
+    if sys.argv[1:] == ["all"] and not is_left_out:
         importlib.import_module(module)
     else:
         assert importlib.util.find_spec(module) is None, f"{module} came with the core"

@@ -149,7 +149,7 @@ def test_a_setting_that_the_run_lacks_takes_its_old_value_and_not_the_default():
     with pytest.raises(canter.CanterError, match="seed_globals was False"):
         train(seed_globals=True)
     of_its_file = resolve_config("ppo", "CartPole-v1", {}, "run/config.toml").values()
-    with pytest.warns(canter.CanterWarning, match="The budget changes"):
+    with pytest.warns(canter.CanterWarning, match="The budget changes|may not be exact, since .* was"):  # Elsewhere.
         train(steps=130)
     for name in ("seed_globals", "clip_obs"):
         usual = resolve_config("ppo", "CartPole-v1", {}).values()[name]

@@ -232,3 +232,6 @@ def test_the_pool_is_told_what_the_runs_will_really_use(monkeypatch):
     envs = {"small": {"env": CART, "threads": 3}, "images": lambda: CueMatching(screen, gymnasium.spaces.Discrete(2))}
     demands = Launch(["dqn", "random"], envs, {"device": "auto"}).demands()
     assert sorted((each.device, each.threads) for each in demands) == [("cpu", 3), ("cuda", 1)]
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # A cluster's workers may have what this one lacks.
+    demands = Launch(["dqn"], envs, {"device": "auto", "scheduler": "tcp://127.0.0.1:1"}).demands()
+    assert sorted(each.device for each in demands) == ["auto", "cpu"]

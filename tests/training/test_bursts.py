@@ -92,9 +92,9 @@ def test_steps_that_are_kept_apart_as_on_a_gpu_give_the_same_result(monkeypatch)
     assert outcome(train()) == together
 
 
-@pytest.mark.cuda
-def test_on_a_gpu_too():
-    train = functools.partial(canter.train, "ppo", Corridor, steps=2_400, device="cuda", **QUIET | CASES["rollouts"][2])
+@pytest.mark.gpu
+def test_on_a_gpu_too(gpu):
+    train = functools.partial(canter.train, "ppo", Corridor, steps=2_400, device=gpu, **QUIET | CASES["rollouts"][2])
     assert outcome(train()) == outcome(train(callbacks=[EveryStep()]))
 
 

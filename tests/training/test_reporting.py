@@ -1,7 +1,6 @@
 """What a run tells besides its tables: histograms, the text log, and rows for other trackers."""
 
 import re
-import runpy
 import warnings
 from pathlib import Path
 
@@ -78,17 +77,3 @@ def test_the_text_log_keeps_a_failure():
     with pytest.raises(ZeroDivisionError):
         train(callbacks=[At(20, lambda _: 1 / 0)])
     assert re.match(r"(?s)Failed at step 20\..*test_reporting.py.*ZeroDivisionError", entries()[-1])
-
-
-def test_the_wandb_example_sends_every_row_of_the_metrics():
-    class ModuleCopy(list):
-        log = list.append
-
-        def define_metric(self, name, step_metric):
-            self.axis = step_metric
-
-    logger = runpy.run_path(str(Path(__file__).parents[2] / "examples/wandb_logging.py"))["WandbLogger"]
-    sent = ModuleCopy()
-    run = train(callbacks=[logger(sent)], eval_every_steps=100, eval_episodes=1)
-    assert sent == [row.dropna().to_dict() for _, row in run.metrics.iterrows()]
-    assert [row[sent.axis] for row in sent if "eval_return" in row] == [100, 200, 240]

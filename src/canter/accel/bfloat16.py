@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from canter.accel.devices import gpus
 from canter.accel.dispatch import DispatchMode
 from canter.core.marks import MethodRunner, active_engine
 
@@ -26,7 +27,7 @@ _library = torch.library.Library("canter", "FRAGMENT")  # type: ignore[no-untype
 def is_native(device: str) -> bool:
     """Whether the device has the instructions that make it quicker than float32."""
     if device != "cpu":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
+        return bool(gpus().get_device_capability(device) >= (8, 0))
     return torch.cpu._is_avx512_bf16_supported()
 
 

@@ -14,7 +14,7 @@ from canter.accel import Accelerator
 from canter.accel.cpu.compiler import find_compiler
 from canter.accel.cpu.program import TraceCache
 from canter.accel.cuda.graphs import Cuda, CudaGraphs
-from canter.core.errors import SettingError
+from canter.accel.devices import check_device, gpus, in_full_float32, own_gpu_generator
 from canter.core.marks import active_engine
 from canter.core.seeds import GlobalGenerators, derive_seed
 from canter.core.serialization import tag_as_text, untag
@@ -28,8 +28,10 @@ class RunGenerators:
         self._on_host = GlobalGenerators(seed)
         self._of_device, self._other_gpu_state = torch.default_generator, None
         if device != "cpu":
-            self._of_device = torch.cuda.default_generators[torch.device(device).index or 0]
-            self._other_gpu_state = torch.Generator(device).manual_seed(seed).get_state()
+            gpus().init()
+            self._of_device = gpus().default_generators[torch.device(device).index or 0]
+            with own_gpu_generator(torch.device(device), seed):
+                self._other_gpu_state = self._of_device.get_state()
 
     def swap(self, *exception: object) -> None:
         self._on_host.swap()
@@ -46,13 +48,15 @@ class RunGenerators:
             "global_generators": np.frombuffer(others.encode(), np.uint8).copy(),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], has_moved: bool = False) -> None:
+        """Each kind of device has its own kind of generator, so after a move this one's starts from the seed."""
         if "global_generators" in state:  # Format 1 lacks them.
             of_python, of_numpy, of_torch = untag(json.loads(state["global_generators"].tobytes()))
             random.setstate(of_python)
             np.random.set_state(of_numpy)
             torch.set_rng_state(torch.from_numpy(of_torch))
-        self._of_device.set_state(torch.from_numpy(state["torch_generator"]))
+        if not has_moved:
+            self._of_device.set_state(torch.from_numpy(state["torch_generator"]))
 
 
 @dataclass(frozen=True)
@@ -60,14 +64,6 @@ class EngineChoices:
     device: str
     threads: int
     compiled: bool
-
-
-def check_device(name: str) -> None:
-    kind, _, index = name.partition(":")
-    if name != "cpu" and not (kind == "cuda" and (index.isdigit() or name == "cuda")):
-        raise SettingError(f"device={name!r} is not valid: it must be cpu, cuda, cuda:N or auto.")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise SettingError(f'device={name!r} is not there: PyTorch sees {torch.cuda.device_count()} GPUs. Use "cpu".')
 
 
 @contextmanager
@@ -89,10 +85,7 @@ class Engine:
         self._accelerators: list[Accelerator | CudaGraphs] = []
         self.accelerator = self.add_accelerator()
         self._call = self.accelerator.call if self.accelerator else None
-        on_gpu = choices.device != "cpu"
-        self.is_compiling = choices.compiled and (on_gpu or find_compiler() is not None)
-        if on_gpu:
-            torch.cuda.init()  # type: ignore[no-untyped-call]
+        self.is_compiling = choices.compiled and (choices.device != "cpu" or find_compiler() is not None)
         self.generators = RunGenerators(seed, choices.device)
         self._entered: ExitStack | None = None
 
@@ -108,6 +101,8 @@ class Engine:
         self._entered = stack = ExitStack()
         stack.enter_context(using_threads(self.choices.threads))
         stack.enter_context(torch.enable_grad())
+        if self.choices.device != "cpu":
+            stack.enter_context(in_full_float32())
         stack.callback(active_engine.reset, active_engine.set(self._call))
         stack.enter_context(self.generators)
 

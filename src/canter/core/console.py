@@ -1,11 +1,13 @@
 """The console: its signals, and printing that cannot fail though it is absent, closed, narrow or short of letters."""
 
 import os
+import re
+import shlex
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NoReturn, TextIO, TypeAlias, cast
@@ -31,6 +33,13 @@ def say(text: object) -> None:
 def show(text: object) -> None:
     """Prints a result, on the output stream."""
     _Forgiving(sys.stdout).write(f"{text}\n")
+
+
+def command_line(words: Sequence[str], system: str = sys.platform) -> str:
+    """For the user to paste. cmd.exe keeps single quotes, and it and PowerShell both take double ones."""
+    if system != "win32":
+        return shlex.join(words)
+    return " ".join(word if re.fullmatch(r"[\w./:\\=-]+", word) else f'"{word}"' for word in words)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import itertools
 import sys
 import sysconfig
@@ -103,6 +104,11 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 def names_in(code: CodeType) -> set[str]:
     """The globals and attributes that some code refers to, in its inner functions too."""
     return {name for each in nested_code(code) for name in each.co_names}
+
+
+def is_function(value: Any) -> bool:
+    """A function or a method, in Python or compiled. From Python 3.14 on, `inspect` counts a partial as one too."""
+    return inspect.isroutine(value) and not isinstance(value, functools.partial)
 
 
 def instructions(code: CodeType) -> list[dis.Instruction]:

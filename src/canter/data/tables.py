@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from canter.core.arrays import Array
 from canter.core.errors import DataError, SettingError, suggestion
 from canter.data.cells import Cells
 from canter.data.files import CSV
@@ -118,11 +119,11 @@ def _below_title(table: pd.DataFrame, roles: Mapping[str, Any]) -> pd.DataFrame:
     return table
 
 
-def _is_filled(table: pd.DataFrame) -> "pd.Series[bool]":
+def _is_filled(table: pd.DataFrame) -> Array:
     """A line of spaces is read as a first cell, with no others."""
-    is_filled = table.notna().iloc[:, 1:].any(axis=1)
+    is_filled = table.notna().iloc[:, 1:].any(axis=1).to_numpy(bool, copy=True)
     first = table.iloc[:, :1][~is_filled].astype("string").fillna("")
-    is_filled[~is_filled] = first.map(str.strip).astype(bool).any(axis=1)
+    is_filled[~is_filled] = first.map(str.strip).astype(bool).any(axis=1).to_numpy(bool)
     return is_filled
 
 

@@ -290,7 +290,7 @@ class Mirror:
 def mirror_if_it_fits(storage: Storage, device: str) -> Mirror | None:
     if device == "cpu":
         return None
-    free, _ = torch.cuda.mem_get_info(device)
+    free, _ = torch.get_device_module(device).mem_get_info(device)
     needed = sum(column.nbytes for column in _observations(storage).values())
     return Mirror(storage, device) if needed <= _SHARE_OF_FREE_MEMORY * free else None
 

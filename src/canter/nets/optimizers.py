@@ -260,6 +260,7 @@ class TorchOptimizer(Optimizer):
         super().__init__((weight for group in inner.param_groups for weight in group["params"]), max_grad_norm)
         self.inner = inner
         self.entries: list[tuple[int, str, bool]] = []  # Which weight, which key, and whether it is a tensor.
+        self._match_device()
         self._hold_state(first=0)
 
     param_groups = property(attrgetter("inner.param_groups"))
@@ -290,7 +291,14 @@ class TorchOptimizer(Optimizer):
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._lend_state()  # A change of device replaces buffers.
+        self._match_device()
         return self
+
+    def _match_device(self) -> None:
+        """On a GPU, PyTorch's optimisers read their count of steps unless `capturable`, which a CPU refuses."""
+        for group in (self.defaults, *self.param_groups):
+            if "capturable" in group:
+                group["capturable"] = not all(weight.is_cpu for weight in self.weights)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)

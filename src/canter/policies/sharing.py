@@ -123,6 +123,17 @@ def describe_for_sharing(config: Config, stand_in: str) -> PolicyFile:
     )
 
 
+def describe_for_tracking(config: Config) -> dict[str, Any]:
+    """The settings by name, with a table's entries as `table.key`. Paths and secrets stay behind."""
+    values, (stored, code) = config.values(), config.split()
+    found = {"algorithm": unqualified(config.algorithm), "env": unqualified(config.env_name)}
+    for name, value in stored.items():
+        entries = value.items() if isinstance(value, dict) else [(name, value)]
+        prefix = f"{name}." * isinstance(value, dict)
+        found |= {f"{prefix}{key}": x for key, x in entries if _may_be_shared(key, x) and not _names_a_file(key, x)}
+    return found | {name: _name_of(values[name]) for name in code if name not in _ARGUMENTS}
+
+
 def with_private_settings(stored: PolicyFile, file: Path) -> PolicyFile | None:
     """The policy as its run's config.toml completes it; None unless the file lies in the folder of its own run."""
     config_path = RunFolder(file.parent).config_path

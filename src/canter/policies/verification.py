@@ -24,7 +24,7 @@ from canter.agents.settings import AgentSettings
 from canter.agents.stateful_policy import StatefulPolicy
 from canter.core.arrays import Array
 from canter.core.errors import CanterError, SettingError, warn
-from canter.core.inspection import is_library, names_in, package_of
+from canter.core.inspection import is_function, is_library, names_in, package_of
 from canter.core.marks import active_engine
 from canter.core.random import Random
 from canter.core.seeds import GlobalGenerators
@@ -143,7 +143,7 @@ def _outline(value: Any, with_numbers: bool = True) -> Any:
         return value if with_numbers or not isinstance(value, int | float) else float
     if isinstance(value, list | tuple):
         return [_outline(each, with_numbers) for each in value]
-    if inspect.isroutine(value):
+    if is_function(value):
         return name_of(getattr(value, "__func__", value))
     return len(value) if isinstance(value, dict) else None
 

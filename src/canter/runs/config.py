@@ -82,6 +82,7 @@ class Config:
     own_source: Callable[["Config"], Any] | None = None
     own_transforms: tuple[Callable[[Any], Any], ...] = ()
     is_offline: bool = False  # It learns from data alone, so its steps are updates.
+    tracked_as: tuple[str, str] | None = None  # A study gives the name of the run's record in a tracker, and its group.
 
     @property
     def algorithm(self) -> str:

@@ -45,6 +45,7 @@ VALUES_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "attention": False,
     "entity_size": "none",
     "entity_rounds": 2,
+    "track": "none",
     # Without data or a teacher, these have no effect.
     "columns": {},
     "data_share": 0.5,

@@ -38,6 +38,7 @@ class RunFolder:
         self.best_policy_path = self.path / "policy-best.safetensors"
         self.curve_path = self.path / "curve.png"
         self.findings_path = self.path / "findings.json"
+        self.tracking_path = self.path / "tracking.json"
         self.episodes_path = self.path / EPISODES_FILE
         self.metrics_path = self.path / METRICS_FILE
         self.log_path = self.path / "canter.log"
@@ -210,7 +211,7 @@ class RunFolder:
         return [*filter(Path.exists, named), *self.path.glob(EVENTS_PATTERN)]
 
     def run_files(self) -> list[Path]:
-        named = (self.curve_path, self.findings_path, self.checkpoints_path, self.recorded_path)
+        named = (self.curve_path, self.findings_path, self.tracking_path, self.checkpoints_path, self.recorded_path)
         return [*self._first_files(), *filter(Path.exists, named), *self.path.glob("policy*.safetensors")]
 
 

@@ -77,6 +77,7 @@ class RunSettings(Settings):
     asynchronous: bool = False  # Learn in a second thread while the environments step, on slightly older weights.
 
     progress: bool = True  # Show progress and a summary.
+    track: Literal["wandb", "mlflow"] | None = None  # Also send the settings, the metrics and the final policy there.
     log_every_steps: Count = 2_000  # Steps between two rows of metrics.csv.
     eval_every_steps: CountOrZero | None = None  # 0: never evaluate. None: a tenth of the run, and at least 5,000.
     eval_episodes: Count = 10  # Episodes in each evaluation.
@@ -194,6 +195,8 @@ CHANGEABLE = frozenset(
         *BUDGET,
         "preset",  # Only the values that it gave matter.
         "progress",
+        "track",
+        "device",
         "env_workers",
         "reward_workers",
         "log_every_steps",

@@ -54,9 +54,15 @@ def _name_of_class(cls: type) -> str:
 
 def name_of_code(code: CodeType) -> str:
     """Lambdas are told apart by what they mention."""
-    numbers = (each for each in code.co_consts if isinstance(each, int | float))
-    mentions = ", ".join(map(str, (*code.co_names, *code.co_freevars, *numbers)))
-    return f"<lambda of {mentions}>" if code.co_name == "<lambda>" else code.co_qualname.rpartition("<locals>.")[2]
+    if code.co_name != "<lambda>":
+        return code.co_qualname.rpartition("<locals>.")[2]
+    # From Python 3.14 on, `co_consts` lacks small integers, and has whole slices.
+    loaded = (step.argval for step in instructions(code) if step.opcode in dis.hasconst or "SMALL_INT" in step.opname)
+    parts = (
+        part for each in loaded for part in ((each.start, each.stop, each.step) if type(each) is slice else [each])
+    )
+    numbers = dict.fromkeys(str(each) for each in parts if isinstance(each, int | float))
+    return f"<lambda of {', '.join((*code.co_names, *code.co_freevars, *numbers))}>"
 
 
 @dataclass

@@ -2,9 +2,12 @@
 
 import copy
 import inspect
+import itertools
+import threading
 from collections import deque
-from collections.abc import Collection
-from types import CellType, FunctionType
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from types import BuiltinFunctionType, CellType, FunctionType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -18,6 +21,24 @@ from canter.state.parts import attributes_of, blank, fill, set_attribute
 Thing = TypeVar("Thing")
 
 
+_copying = threading.RLock()
+
+
+@contextmanager
+def _replacing_functions() -> Iterator[None]:
+    """From Python 3.14 on, `deepcopy` passes a function on without looking whether it has been given a copy of it."""
+    atomic, by_type = vars(copy).get("_atomic_types", set()), vars(copy)["_deepcopy_dispatch"]
+    with _copying:
+        kinds = atomic & {FunctionType, BuiltinFunctionType}
+        by_type.update(dict.fromkeys(kinds, lambda function, memo: function))
+        atomic -= kinds
+        try:
+            yield
+        finally:
+            atomic |= kinds
+
+
+@_replacing_functions()
 def independent_copy(original: Thing, shallow: Collection[Any] = ()) -> Thing:
     """It shares only files, locks and the like. A function whose closure has state gets its own, as `self` is.
 
@@ -30,6 +51,8 @@ def independent_copy(original: Thing, shallow: Collection[Any] = ()) -> Thing:
             copies[id(value)] = value if is_global(value) else copy.deepcopy(value)
         except Exception:
             copies[id(value)] = value
+    for place, count in outline.of_kind("count").items():  # Python 3.14 copies none.
+        copies[id(count)] = itertools.count(*outline.entries[place]["from"])
     for tensor in outline.of_kind("tensor").values():
         if isinstance(tensor, Tensor) and not tensor.is_leaf:
             copies[id(tensor)] = tensor.detach().clone()

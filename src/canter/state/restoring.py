@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import itertools
 import sys
 import threading
@@ -16,7 +15,7 @@ import torch
 import torch.nn.utils.prune  # So that its hooks are found, though the user's `learn` has yet to import it.
 from torch import Tensor, nn
 
-from canter.core.inspection import MISSING, is_users
+from canter.core.inspection import MISSING, is_function, is_users
 from canter.state.code import name_of
 from canter.state.kinds import CANTERS_RECORDS, decode, generator_with, is_plain
 from canter.state.outline import Entry, Outline, parts_of
@@ -206,7 +205,7 @@ class Restoration:
             function, args, keywords = (self.value_at(f"{place}.{name}") for name in ("func", "args", "keywords"))
             if own is not MISSING and own.func is function and own.args is args and own.keywords is keywords:
                 return own
-            if not inspect.isroutine(function):  # A file must not choose the arguments of a constructor.
+            if not is_function(function):  # A file must not choose the arguments of a constructor.
                 return MISSING
             return functools.partial(function, *args, **keywords)
         if self._lacks_a_part(place, entry, is_new=False):
@@ -239,7 +238,7 @@ class Restoration:
             return found if isinstance(found, type) and name_of(found) == name else MISSING
         found = vars(nn.functional).get(last) if module.startswith("torch.") else None
         found = vars(torch).get(last) if module == "torch" and hasattr(Tensor, f"{last}_") else found
-        return found if inspect.isroutine(found) and name_of(found) == name else MISSING
+        return found if is_function(found) and name_of(found) == name else MISSING
 
     @functools.cached_property
     def _held_definitions(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
-from canter.accel.engine import check_device
+from canter.accel.devices import check_device
 from canter.analysis.formatting import counted
 from canter.core.console import DrawBar, progress_bar, say, show
 from canter.core.errors import SettingError, warn
@@ -190,7 +190,7 @@ class Launch:
             raise
 
     def demands(self) -> list[RunSettings]:
-        """The settings of the waiting runs, by which a pool is sized. A device of "auto" is resolved."""
+        """The settings of the waiting runs, by which a pool is sized. A device of "auto" is resolved if it can be."""
         return [
             replace(cell.config.run, device=self._demands[kind_of(cell)].device)
             for cell in {run.cell for run in self._waiting}

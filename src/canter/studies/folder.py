@@ -99,6 +99,15 @@ def read_member(run: Path) -> Member | None:
     return _read(_beside(run, _MEMBER), Member)
 
 
+def tracked_as(run: Path) -> tuple[str, str] | None:
+    """A name for the run's record in a tracker, and a group for it and its other seeds."""
+    if (member := read_member(run)) is None:
+        return None
+    # A tuning's runs lie in TUNING/trials/NUMBER/.
+    depth = len(member.place.parts) if run.match(str(member.place)) else 3
+    return member.title, f"{run.parents[depth - 1].name}: {cell_title(member.method, member.grid, member.env)}"
+
+
 def read_score(run: Path) -> Score | None:
     """None until the run has finished. A damaged record is a `FormatError`."""
     score = _read(path := _beside(run, _SCORE), Score)

@@ -32,7 +32,7 @@ from canter.runs.log_tables import metric_columns
 from canter.runs.logs import read_findings
 from canter.runs.policy_file import PolicyFile
 from canter.runs.settings import RunSettings
-from canter.studies.folder import ESTIMATED, Member, Score, clear_outcome, write_member, write_score
+from canter.studies.folder import ESTIMATED, Member, Score, clear_outcome, tracked_as, write_member, write_score
 from canter.training.callbacks import Callback
 from canter.training.session import without_advice
 from canter.training.train import train_alone
@@ -107,7 +107,8 @@ class Job:
         stored = stored_settings(settings["out"], checked=False) | dict(self.stored)
         config = resolve_config(self.algorithm, self.env, settings, stored=stored)
         workers = (config.run.reward_workers or 0) if config.run.late_reward else None
-        return replace(config, run=replace(config.run, threads=config.run.threads or 1, reward_workers=workers))
+        run = replace(config.run, threads=config.run.threads or 1, reward_workers=workers)
+        return replace(config, run=run, tracked_as=tracked_as(self.folder) if run.track else None)
 
     def train(self, callbacks: Iterable[Callback], pause_step: float = math.inf, **changes: Any) -> None:
         with without_advice():

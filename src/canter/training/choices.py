@@ -2,9 +2,8 @@
 
 import sys
 
-import torch
-
 from canter.accel.bfloat16 import is_native
+from canter.accel.devices import usual_gpu
 from canter.accel.engine import EngineChoices
 from canter.agents.agent import Agent
 from canter.agents.footprint import has_room_to_compile
@@ -29,17 +28,30 @@ _EVALUATED_SHARE = 1.0
 _CPU_WORK, _GPU_ACT, _GPU_UPDATE = 2e-10, 2e-4, 1e-3
 
 
+def gpu_pays(config: Config, agent: Agent, streams: int) -> bool:
+    acts, updates = _calls(config, streams)
+    return _has_images(agent) or updates * _work(config, agent) * _CPU_WORK > acts * _GPU_ACT + updates * _GPU_UPDATE
+
+
+def _has_images(agent: Agent) -> bool:
+    return any(leaf.kind == "image" and leaf.size >= _THREADED_IMAGE for leaf in agent.spaces.leaves)
+
+
+def _work(config: Config, agent: Agent) -> int:
+    return config.needs().batch_size * sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
+
+
+def _calls(config: Config, streams: int) -> tuple[float, float]:
+    """How often the run acts, and how often it updates."""
+    return config.run.steps / streams, config.needs().updates_in(config.run.steps, streams)
+
+
 def choose(config: Config, agent: Agent, streams: int, in_tensors: bool = False) -> EngineChoices:
-    run = config.run
-    has_images = any(leaf.kind == "image" and leaf.size >= _THREADED_IMAGE for leaf in agent.spaces.leaves)
-    needs = config.needs()
-    work = needs.batch_size * sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
-    threads = run.threads or (usable_threads() if has_images or work >= _THREADED_WORK else 1)
-    acts, updates = run.steps / streams, needs.updates_in(run.steps, streams)
+    run, work, (acts, updates) = config.run, _work(config, agent), _calls(config, streams)
+    threads = run.threads or (usable_threads() if _has_images(agent) or work >= _THREADED_WORK else 1)
     device = run.device
     if device == "auto":
-        gpu_pays = has_images or updates * work * _CPU_WORK > acts * _GPU_ACT + updates * _GPU_UPDATE
-        device = "cuda" if gpu_pays and torch.cuda.is_available() else "cpu"
+        device = (gpu_pays(config, agent, streams) and usual_gpu()) or "cpu"
     if device == "cpu":
         eager_acts = (acts + run.steps * _EVALUATED_SHARE) * (3 if in_tensors else 1)
         compiling_pays = eager_acts * _EAGER_ACT + updates * _EAGER_UPDATE > _COMPILING

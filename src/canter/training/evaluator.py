@@ -11,6 +11,7 @@ from typing import Any
 from gymnasium import Env, Space
 
 from canter.accel import Accelerator
+from canter.accel.devices import own_gpu_generator
 from canter.accel.engine import Engine
 from canter.core.console import StopRequest
 from canter.core.errors import EnvError
@@ -35,7 +36,7 @@ from canter.policies.verification import undisturbed
 from canter.runs.config import Config
 from canter.runs.log_tables import Columns, agent_returns
 from canter.runs.settings import RunSettings
-from canter.state.tracked import tracked
+from canter.state.tracked import device_of, tracked
 from canter.training.examples.teacher import open_teacher
 from canter.workers.process import usable_cores
 
@@ -112,19 +113,20 @@ class Evaluator:
         own_limit = getattr(self.env.unwrapped, "max_episode_steps", 0)  # Some keep a limit of their own.
         time_limit = getattr(self.env.spec, "max_episode_steps", None) or own_limit or 0
         cap = max(_LEAST_CAP, 2 * longest_episode, time_limit)
-        played = play(
-            self.env,
-            policy,
-            episodes=self.settings.eval_episodes,
-            seed=self.seed,
-            max_steps=cap,
-            total_steps=self.settings.eval_max_steps and max(1, self.settings.eval_max_steps // plays),
-            stop_when_capped=not longest_episode,
-            give_way=self.request.give_way,
-            on_episode=self._count_steps,
-            options=self.settings.env_options,
-            during_training=True,
-        )
+        with own_gpu_generator(device_of(self.policy.networks[0]), self.seed):
+            played = play(
+                self.env,
+                policy,
+                episodes=self.settings.eval_episodes,
+                seed=self.seed,
+                max_steps=cap,
+                total_steps=self.settings.eval_max_steps and max(1, self.settings.eval_max_steps // plays),
+                stop_when_capped=not longest_episode,
+                give_way=self.request.give_way,
+                on_episode=self._count_steps,
+                options=self.settings.env_options,
+                during_training=True,
+            )
         evaluation = Evaluation.of(played, limits=self.settings.limits)
         evaluation.require_costs(self.settings.limits)
         return evaluation

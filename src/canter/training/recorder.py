@@ -12,6 +12,7 @@ from canter.explaining.diagnostics import is_due
 from canter.runs.log_tables import EXCESS
 from canter.runs.logs import RunLog, TextLog
 from canter.runs.policy_file import PolicyFile
+from canter.tracking.tracker import Tracker
 from canter.training.callbacks import Training
 from canter.training.checkpointer import Checkpointer, RunParts
 from canter.training.progress import Progress
@@ -23,7 +24,10 @@ _COLUMNS = {"step", "updates", "return", "length", "eval_return", "eval_length",
 
 
 class Recorder:
-    def __init__(self, parts: RunParts, checkpointer: Checkpointer, logs: RunLog, text_log: TextLog) -> None:
+    def __init__(
+        self, parts: RunParts, checkpointer: Checkpointer, logs: RunLog, text_log: TextLog, tracker: Tracker | None
+    ) -> None:
+        self._tracker = tracker
         self.parts, self.checkpointer, self.logs, self._text_log = parts, checkpointer, logs, text_log
         self._clock, self._means, self._callbacks = parts.clock, parts.means, parts.callbacks
         self._settings = settings = parts.config.run
@@ -96,6 +100,8 @@ class Recorder:
         self._next_timed_tasks = min(now + _TIMED_TASKS_EVERY_SECONDS, self._clock.deadline)
         self.show_progress()
         self.logs.flush()
+        if self._tracker:
+            self._tracker.poll()
         if now - self.checkpointer.saved_at >= (self._settings.checkpoint_every_seconds or math.inf):
             self._checkpoint()
 
@@ -143,6 +149,8 @@ class Recorder:
 
     def _write_row(self, step: int, values: dict[str, Any]) -> None:
         self.logs.metrics(step, values)
+        if self._tracker:
+            self._tracker.add(step, values)
         for hook in self._callbacks.on_metrics:
             hook(self.training, {"step": step} | {name: float(value) for name, value in values.items()})
 

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from canter.accel.cpu.compiler import find_compiler
+from canter.accel.devices import gpus, is_there
 from canter.accel.engine import EngineChoices
 from canter.agents.registry import registered_name
 from canter.core.errors import RunError, warn
-from canter.core.ranks import launched_ranks
+from canter.core.ranks import launched_ranks, own_device
 from canter.core.schedule import Schedule
 from canter.envs.teams.groups import describe_groups, float64_keys
 from canter.envs.wrappers import lacking_from
@@ -48,7 +49,7 @@ def versions(config: Config, choices: EngineChoices) -> dict[str, str]:
         simulators = {name: getattr(sys.modules.get(name), "__version__", None) for name in _SIMULATORS}
         found |= {name: str(version) for name, version in simulators.items() if version}
     if choices.device != "cpu":
-        return found | {"the GPU": torch.cuda.get_device_name(choices.device)}
+        return found | {"the GPU": gpus().get_device_name(choices.device)}
     found["the processor"] = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
     if choices.compiled:
         found[_COMPILER] = compiler.version if (compiler := find_compiler()) else _NO_COMPILER
@@ -66,8 +67,15 @@ def warn_not_exact(folder: str | Path | None, step: int, why: str, surely: bool 
     warn(f"The resume {'is not' if surely else 'may not be'} exact{why}. This is for {folder}, at step {step:,}.")
 
 
+def stays_on_device(record: RunRecord, wanted: str) -> bool:
+    """With "auto", a run keeps its device for as long as the machine has it."""
+    return is_there(record.device) if wanted == "auto" else own_device(wanted) == record.device
+
+
 def doubts(before: RunRecord, now: RunRecord, asynchronous: bool = False) -> Iterator[str]:
     """The reasons why the run may not go on as it would have without a break."""
+    if before.device != now.device:
+        return  # It has been told that it is not exact.
     known = {_COMPILER: "a working one"} if now.versions.get(_COMPILER) == _NO_COMPILER else {}
     known |= before.versions  # The first format did not record the compiler.
     changed = [name for name in known if name in now.versions and now.versions[name] != known[name]]

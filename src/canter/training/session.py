@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
-import shlex
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from canter.accel.cpu.program import TraceCache
+from canter.accel.devices import usual_gpu
 from canter.accel.engine import Engine, EngineChoices, using_threads
-from canter.core.console import AbandonedError, StopRequest, say, show
+from canter.agents.agent import Agent
+from canter.core.console import AbandonedError, StopRequest, command_line, say, show
 from canter.core.errors import CanterError, FormatError, RunError
 from canter.envs.codec.spaces import describe_leaf
 from canter.envs.contract import is_from_env
@@ -22,7 +23,7 @@ from canter.envs.watches import stacking_advice
 from canter.policies.fine_tuning import init_from
 from canter.policies.policy import policy_of
 from canter.policies.sensors import changes_for, with_columns
-from canter.policies.sharing import origin_of
+from canter.policies.sharing import describe_for_tracking, origin_of
 from canter.policies.weights import load_arrays
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.config import Config
@@ -32,12 +33,13 @@ from canter.runs.folder import RunFolder
 from canter.runs.log_tables import metric_columns, reaches_return
 from canter.runs.logs import RunLog, TextLog
 from canter.runs.policy_file import PolicyFile
+from canter.tracking.tracker import Tracker, require_tracker
 from canter.training import resuming
 from canter.training.agent_group import build_agents
 from canter.training.bursts import Bursts
 from canter.training.callbacks import Callback, Callbacks
 from canter.training.checkpointer import Checkpointer, RunParts, describe_policy
-from canter.training.choices import check_precision, choose
+from canter.training.choices import check_precision, choose, gpu_pays
 from canter.training.clock import Clock
 from canter.training.evaluator import Evaluations
 from canter.training.execution.inline import Execution, Setup
@@ -91,7 +93,9 @@ class Session:
         with ExitStack() as on_failure:
             if folder is not None:
                 on_failure.callback(folder.discard)
+            require_tracker(config.run.track)
             self._starts_trained = False
+            self._tracker: Tracker | None = None
             self.config, self._callbacks, self._resources = config, Callbacks(callbacks), ExitStack()
             self.clock = clock or Clock(config, StopRequest())
             self._code = CodeWatch(config, self._callbacks.named.values())
@@ -139,19 +143,17 @@ class Session:
             agents = build_agents(config, source.groups)
             callbacks.attend(agents)  # A callback may hold their parts.
             described = describe_policy(config, agents)
-        if self._before is None:
-            largest = max(agents, key=lambda agent: sum(weight.numel() for weight in agent.parameters()))
-            choices = choose(config, largest, len(source.time_step.first), source.is_in_tensors)
-            if config.run.init_from is not None:
-                path, names = self._follow_move(config.run.init_from), [group.name for group in source.groups]
-                for agent, group in zip(agents, source.groups, strict=True):
-                    codec = with_columns(group.codec, config.run.dataset)
-                    changed = changes_for(group.name, names, config.run.changed_sensors)
-                    self._starts_trained = init_from(agent, codec, path, changed, group.name)
-                resuming.warn_of_dropped_wrappers(config, path)
-        else:
-            record = self._before[1]
+        largest = max(agents, key=lambda agent: sum(weight.numel() for weight in agent.parameters()))
+        record, streams = self._before and self._before[1], len(source.time_step.first)
+        if record and resuming.stays_on_device(record, config.run.device):
             choices = EngineChoices(record.device, record.threads, record.compiled)
+        else:
+            choices = choose(config, largest, streams, source.is_in_tensors)
+        self._has_moved = record is not None and record.device != choices.device
+        is_default = choices.device == "cpu" and "device" not in config.given and not record
+        self._idle_gpu = is_default and gpu_pays(config, largest, streams) and usual_gpu()
+        if record is None and config.run.init_from is not None:
+            self._start_from(self._follow_move(config.run.init_from), agents, source)
         engine = Engine(choices, config.run.seed, traces)
         check_precision(config.run.precision, choices)
         agents = [agent.to(choices.device) for agent in agents]
@@ -171,6 +173,13 @@ class Session:
         parts = RunParts(config, callbacks, clock, engine, execution, evaluations, MetricMeans(), policy, limits)
         return parts, described
 
+    def _start_from(self, path: str, agents: Sequence[Agent], source: Source) -> None:
+        run, names = self.config.run, [group.name for group in source.groups]
+        for agent, group in zip(agents, source.groups, strict=True):
+            changed = changes_for(group.name, names, run.changed_sensors)
+            self._starts_trained = init_from(agent, with_columns(group.codec, run.dataset), path, changed, group.name)
+        resuming.warn_of_dropped_wrappers(self.config, path)
+
     def _follow_move(self, path: str) -> str:
         """Where a path into the folder leads, now that a restart may have moved the old run aside."""
         old, folder = Path(path).expanduser().resolve(), self.folder.path.resolve()
@@ -189,14 +198,19 @@ class Session:
                 f"{folder.path} is already finished, at {clock.step:,} {config.unit}. Give it {more} to extend it, "
                 f"or restart=True (--restart) to start again.{self._kept_note}"
             )
+            self._track()  # It may have finished while the tracker was out of reach.
             return None
         self._score_teacher()  # Before a resume puts back what the evaluations' environment had kept.
         if reason := parts.source.start(collector, source_state(state, parts.callbacks.reason_to_withhold_calls)):
             warn_not_exact(folder.path, clock.step, f", and starts new episodes: {reason}")
         if state is not None:
-            parts.engine.generators.load_state_dict(state)  # Only now, since replaying episodes may draw from them.
+            # Only now, since replaying episodes may draw from them.
+            parts.engine.generators.load_state_dict(state, self._has_moved)
         record = resuming.make_record(config, parts.source, parts.engine.choices, self._code, parts.groups[0].data)
         if self._before is not None:
+            if self._has_moved:
+                why = f", since the run was on {self._before[1].device} and is now on {record.device}"
+                warn_not_exact(folder.path, clock.step, why)
             for doubt in doubts(self._before[1], record, config.run.asynchronous):
                 warn_not_exact(folder.path, clock.step, f", since {doubt}", surely=False)
             resuming.warn_of_new_budget(self._before[0], clock.budget, parts.groups[0].agent.schedules, clock.step)
@@ -212,8 +226,11 @@ class Session:
         )
         checkpointer.policies.rewind(state)
         parts.execution.set_schedules()
-        recorder = Recorder(parts, checkpointer, logs, self.text_log)
-        self.text_log.open(banner := describe_start(parts, folder) + self._kept_note)
+        if state is None:  # Its code may have been mended, so an earlier attempt's record is another run's.
+            folder.tracking_path.unlink(missing_ok=True)
+        logs.flush()
+        recorder = Recorder(parts, checkpointer, logs, self.text_log, self._track())
+        self.text_log.open(banner := describe_start(parts, folder) + self._kept_note + self._gpu_note)
         recorder.progress.say(banner)
         if (
             state is None
@@ -222,6 +239,13 @@ class Session:
         ):
             recorder.evaluate()
         return Loop(clock, parts.source, collector, parts.execution, recorder, Bursts.if_possible(recorder))
+
+    def _track(self) -> Tracker | None:
+        if kind := self.config.run.track:
+            name, group = self.config.tracked_as or (self.folder.path.resolve().name, "")
+            self._tracker = tracker = Tracker(kind, self.folder, name, group, describe_for_tracking(self.config))
+            self._resources.callback(lambda: tracker.close(hurried=self.clock.request.signal is not None))
+        return self._tracker
 
     def _score_teacher(self) -> None:
         """The evaluations keep its score, so one that cannot play them fails before anything is trained."""
@@ -246,11 +270,17 @@ class Session:
         kept = self.config.describe_kept()
         return f"\n  as stored, since none were given: {kept}" if kept else ""
 
+    @property
+    def _gpu_note(self) -> str:
+        name = self._idle_gpu
+        return f'\n  this machine has a GPU, which should be faster: add device="{name}"' if name else ""
+
     def _restore(self, checkpoints: Checkpoints) -> dict[str, Any] | None:
         try:
             state: dict[str, Any] | None = checkpoints.load(*self.parts.storages)
             if state is not None:
-                self.parts.load_state_dict(state)
+                # What could not be compiled for one device may well be for another.
+                self.parts.load_state_dict(state | ({"compiling": []} if self._has_moved else {}))
         except CanterError:
             raise
         except (LookupError, TypeError, ValueError) as error:
@@ -322,6 +352,8 @@ class Session:
         recorder = self.loop.recorder if self.loop else None
         run = wrap_up(self.parts, self.folder, recorder, time.monotonic() - self._began_at)
         self.text_log.write(run.summary)
+        if self._tracker:
+            self._tracker.outcome, self._tracker.has_policy = "finished" if run.finished else "stopped", True
         if self.config.run.progress and self.loop is not None:
             show(run.summary)
         if self.clock.is_out_of_time and not run.finished:
@@ -331,6 +363,8 @@ class Session:
     def save(self) -> None:
         if self.loop is not None:
             self.loop.recorder.checkpointer.save()
+        if self._tracker and not self._tracker.has_policy:
+            self._tracker.outcome = "stopped"
 
     def pause(self) -> None:
         self.save()
@@ -365,7 +399,7 @@ class Session:
         ):
             return f"run the same code again with out={out!r}"
         flags = [word for name, each in code.items() for word in (f"--{name.replace('_', '-')}", each)]
-        return shlex.join(["canter", "resume", out, *flags])
+        return command_line(["canter", "resume", out, *flags])
 
 
 def describe_start(parts: RunParts, folder: RunFolder) -> str:
@@ -380,6 +414,7 @@ def describe_start(parts: RunParts, folder: RunFolder) -> str:
         *[f"{ranks} ranks, whose updates are eager"] * (ranks > 1),
         *["asynchronous"] * config.run.asynchronous,
         *["action masks"] * any(group.codec.masked for group in groups),
+        *[f"tracked with {config.run.track}"] * bool(config.run.track),
     ]
     verb = f"Continuing {config.title} from step {step:,}" if step else f"Training {config.title}"
     lines = [f"The old run is now in {folder.moved_to}."] if folder.moved_to else []

@@ -9,8 +9,9 @@ from outcomes import no_stray_warnings
 from tape import TapeCuda
 from torch import nn
 
+from canter.accel import engine
 from canter.accel.cuda.capture_check import check_capture
-from canter.accel.cuda.graphs import Cuda, CudaGraphs
+from canter.accel.cuda.graphs import CudaGraphs
 from canter.accel.graph import NotCompilableError
 from canter.accel.nesting import Nest
 from canter.core.errors import CanterWarning
@@ -66,14 +67,14 @@ FUNCTIONS = {
 }
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def device(request):
-    return request.param
+@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+def device(request, gpu):
+    return gpu if request.param else "cpu"
 
 
 @pytest.fixture
 def graphs(device):
-    return CudaGraphs(TapeCuda() if device == "cpu" else Cuda(device))
+    return CudaGraphs(TapeCuda() if device == "cpu" else engine.Cuda(device))
 
 
 def test_updates_equal_eager_ones_in_weights_noise_and_results(graphs, device):
@@ -127,6 +128,29 @@ def test_what_a_graph_cannot_repeat_runs_eagerly_with_one_warning(graphs, device
         found = thrice(Model().to(device))
     assert (len(warnings), graphs.programs) == (1, [])
     torch.testing.assert_close(found, expected)
+
+
+WAITING = {
+    "sample": lambda model, x: torch.distributions.Normal(x, x, validate_args=False).sample(),
+    "cholesky": lambda model, x: torch.linalg.cholesky(x.diag()),
+    "solve": lambda model, x: torch.linalg.solve(x.diag(), x),
+}
+
+
+@pytest.mark.parametrize("name", WAITING)
+def test_an_operation_that_waits_inside_runs_eagerly(graphs, device, monkeypatch, name):
+    monkeypatch.setitem(FUNCTIONS, name, WAITING[name])
+    with graphs, pytest.warns(CanterWarning, match="waits for the device"):
+        Model().to(device).run(name, torch.ones(3, device=device))
+
+
+@pytest.mark.cuda
+def test_cuda_itself_tells_of_a_wait_that_is_not_listed(monkeypatch):
+    monkeypatch.setattr("canter.accel.cuda.capture_check._CHECKS_VALUES", ())
+    monkeypatch.setitem(FUNCTIONS, "sample", WAITING["sample"])
+    with CudaGraphs(engine.Cuda("cuda")), pytest.warns(CanterWarning, match="waits for the device"):
+        Model().cuda().run("sample", torch.ones(3, device="cuda"))
+    assert torch.cuda.get_sync_debug_mode() == 0
 
 
 def test_a_global_that_changes_at_each_call_is_noticed(graphs, device, monkeypatch):

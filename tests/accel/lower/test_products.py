@@ -69,9 +69,7 @@ def test_products_of_every_layout_with_any_number_of_threads():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="The flags are for x86.")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
 def test_products_with_narrower_vectors(flag):
-    accelerator = Accelerator()
-    accelerator.compiler = find_compiler().with_flags(flag)
-    assert_as_pytorch(torch.bmm, PRODUCTS, accelerator)
+    assert_as_pytorch(torch.bmm, PRODUCTS, Accelerator(compiler=find_compiler().with_flags(flag)))
 
 
 def test_large_convolutions_and_their_gradients_with_any_number_of_threads():

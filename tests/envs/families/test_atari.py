@@ -1,4 +1,6 @@
 import dataclasses
+import subprocess
+import sys
 
 import gymnasium
 import numpy as np
@@ -118,3 +120,11 @@ def test_the_colour_screen_shows_the_game_that_is_observed(monkeypatch):
 def test_mistakes_are_refused(env_id, kwargs, message):
     with pytest.raises(SettingError, match=message):
         EnvFactory(env_id, kwargs).make()
+
+
+def test_a_command_leaves_no_console_for_the_emulator_to_report_as_leaked():
+    flags = (
+        "--steps 8 --num-envs 1 --hidden 8 --compile off --eval-episodes 1 --env-kwargs max_num_frames_per_episode=200"
+    )
+    command = [sys.executable, "-m", "canter", "train", "ppo", BREAKOUT, *flags.split()]
+    assert "leaked" not in subprocess.run(command, capture_output=True, text=True, check=True).stderr

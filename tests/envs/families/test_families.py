@@ -121,6 +121,7 @@ def test_control_from_pixels_resumes(advance):
 
 
 def test_control_leaves_the_process_as_it_was_and_says_when_it_cannot_draw():
+    pytest.importorskip("dm_control")
     script = f"""
 import logging, os, warnings
 from canter.envs.factory import EnvFactory

@@ -1,3 +1,4 @@
+import contextlib
 import random
 from functools import partial
 
@@ -17,7 +18,7 @@ from canter.envs.diagnosis import diagnose
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
 from canter.envs.stepping.envs import open_envs
-from canter.envs.stepping.generators import may_draw
+from canter.envs.stepping.generators import building, may_draw
 
 pytestmark = pytest.mark.filterwarnings("error::canter.core.errors.CanterWarning")
 
@@ -226,3 +227,23 @@ def test_a_recording_plays_the_episodes_of_an_evaluation_whatever_render_draws(t
 
     filmed = canter.record(lambda obs: 0, Flickering, tmp_path / "frames")
     assert filmed.mean == canter.evaluate(lambda obs: 0, Flickering, episodes=1).mean
+
+
+def test_slots_that_are_not_forked_draw_from_seeds_of_their_own_as_they_are_built():
+    def make():
+        import gymnasium
+        import numpy as np
+
+        env = gymnasium.make("CartPole-v1").unwrapped
+        env.drawn = np.random.random()
+        return env
+
+    def drawn():
+        with building(7):
+            envs = AsyncVectorEnv([make] * 2, context="spawn")
+        with contextlib.closing(envs):
+            return envs.get_attr("drawn")
+
+    first = drawn()
+    assert first == drawn()
+    assert first[0] != first[1]

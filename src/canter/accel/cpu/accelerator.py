@@ -1,7 +1,6 @@
 """The accelerator for a CPU: compiles each marked method to C on its first call."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass
@@ -45,14 +44,10 @@ class Compiled:
 class Accelerator(BaseAccelerator["_CompiledMethod", Compiled]):
     """Inside `with accelerator:`, every `@tensor_only` method runs compiled. Use it from one thread at a time."""
 
-    def __init__(self, traces: TraceCache | None = None) -> None:
+    def __init__(self, traces: TraceCache | None = None, compiler: Compiler | None = None) -> None:
+        """Without a `compiler`, it looks for one when there is something to build."""
         super().__init__()
-        self.traces = traces
-
-    @functools.cached_property
-    def compiler(self) -> Compiler | None:
-        """Looked for only when there is something to build, since that runs it."""
-        return find_compiler()
+        self.traces, self.compiler = traces, compiler
 
     def call(self, function: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Most calls pass the very objects of the last one, and go straight to its program. This runs at every step."""
@@ -103,7 +98,7 @@ class Accelerator(BaseAccelerator["_CompiledMethod", Compiled]):
         return _CompiledMethod(self, function, module)
 
     def _warn_of(self, fallback: Fallback) -> None:
-        if self.compiler or len(self.fallbacks) == 1:  # A missing compiler is reported only once.
+        if self.compiler or find_compiler() or len(self.fallbacks) == 1:  # A missing compiler is reported only once.
             super()._warn_of(fallback)
 
 
@@ -145,7 +140,7 @@ class _CompiledMethod(MarkedMethod[Program]):
         return program.run
 
     def _compile(self, signature: Hashable, arguments: Nest, varying: Collection[str]) -> Program:
-        compiler, traces = self._accelerator.compiler, self._accelerator.traces
+        compiler, traces = self._accelerator.compiler or find_compiler(), self._accelerator.traces
         if compiler is None:
             raise NotCompilableError(why_no_compiler())
         key = self.function, signature, frozenset(varying)

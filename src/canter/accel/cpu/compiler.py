@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from canter.core.console import DEAF_TO_CTRL_C, say
+from canter.core.console import DEAF_TO_CTRL_C, command_line, say
 from canter.core.errors import missing_extra, warn
 
 # No -ffast-math, and no fused multiply-add unless written: NaN survives, and a formula gives the same bits
@@ -49,7 +49,7 @@ class Compiler:
     version: str = ""
 
     def __str__(self) -> str:
-        return f"`{shlex.join(self.command)}`"
+        return f"`{command_line(self.command)}`"
 
     def with_flags(self, *flags: str) -> "Compiler":
         return replace(self, command=(*self.command, *flags))

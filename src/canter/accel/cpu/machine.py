@@ -104,10 +104,13 @@ class Machine:
             return None
         words, binaries = self._schedule(kernels, self._locate), self._plan.library.binaries
         self._threads.value = torch.get_num_threads()
+        return NativeCall(words, {word: binaries[word] for word in words if word in binaries}, self._memory())
+
+    def _memory(self) -> list[tuple[int, bytes]]:
+        """For each base pointer, its address and a copy of what lies there."""
         sizes = {_THREADS_BASE: ctypes.sizeof(self._threads), _ARENA_BASE: len(self._arena)}
         sizes |= {base: buffer.size * buffer.dtype.itemsize for buffer, base in self._base_of.items()}
-        memory = [(start or 0, ctypes.string_at(start, sizes[base])) for base, start in enumerate(self.bases)]
-        return NativeCall(words, {word: binaries[word] for word in words if word in binaries}, memory)
+        return [(start or 0, ctypes.string_at(start, sizes[base])) for base, start in enumerate(self.bases)]
 
     def _schedule(self, kernels: Sequence[Kernel], locate: Callable[[Buffer, int], tuple[int, int]]) -> list[int]:
         """See `run_schedule` in `prelude.h`."""

@@ -3,8 +3,10 @@
 A capture that fails can leave PyTorch's generator and allocator unusable, so problems are looked for here first.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from canter.accel.devices import own_gpu_generator
 from canter.accel.dispatch import (
     DOES_NOT_REPEAT,
     READS_A_VALUE,
@@ -38,6 +41,11 @@ _USES_THE_HOST = (
     "it uses a tensor on the CPU, or moves one between devices (in {}). "
     "Keep constants in buffers, and make new tensors with `device=` or `new_zeros`"
 )
+_WAITS = (
+    "{} waits for the device, to check its operands. Use `rsample()` for `sample()`, and the forms of "
+    "`torch.linalg` that end in `_ex`"
+)
+_CHECKS_VALUES = (aten.normal.Tensor_Tensor, aten.normal.float_Tensor, aten._linalg_check_errors.default)
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ def check_capture(
     """Calls `function` twice. Neither the module, the arguments nor any generator is left changed."""
     require_detached(arguments)
     backup, runs = Backup(), []
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    with torch.random.fork_rng(devices=[]), own_gpu_generator(device, 0):
         for _ in range(2):
             observer = Observer(function, module, arguments.numbers, varying, device)
             try:
@@ -119,7 +127,14 @@ class _Screen(DispatchMode):  # type: ignore[no-untyped-call]
             if self._observer.place_of(tensor) is not None:
                 self._backup.keep(tensor)
         self.operations.append(repr([op, *(x.shape if isinstance(x, Tensor) else x for x in tree_leaves(named))]))
-        result = op(*args, **kwargs)
+        try:
+            with _refusing_waits(self._device):
+                result = op(*args, **kwargs)
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            self.refusal = self.refusal or NotCompilableError(_WAITS.format(op))
+            raise self.refusal from None
         self._made.update({tensor.untyped_storage() for tensor in _tensors(result)} - inputs.keys())
         return result
 
@@ -140,6 +155,8 @@ class _Screen(DispatchMode):  # type: ignore[no-untyped-call]
             return _USES_THE_HOST.format(op)
         if torch.Tag.data_dependent_output in op.tags:
             return READS_A_VALUE
+        if op in _CHECKS_VALUES:
+            return _WAITS.format(op)
         if _depends_on_values(op, named):
             return f"the work of {op} depends on values. Use `torch.where` or a weight"
         if named.get("generator") is not None:
@@ -157,6 +174,21 @@ class _Screen(DispatchMode):  # type: ignore[no-untyped-call]
             if is_written and (storage in self._given or not observer.is_own(tensor)):
                 return WRITES_AN_ARGUMENT if storage in self._given else WRITES_OUTSIDE
         return None
+
+
+@contextlib.contextmanager
+def _refusing_waits(device: torch.device) -> Iterator[None]:
+    """An operation may wait inside, where no dispatch mode sees it. CUDA does."""
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 def _depends_on_values(op: Any, named: dict[str, Any]) -> bool:

@@ -127,6 +127,10 @@ class Consoles:
             self._presses_due[index] = self._presses
         return frames[:, 0], rewards, over, out_of_time, lost if self._rules.terminal_on_life_loss else []
 
+    def close(self) -> None:
+        """The engine has no such method: its threads end when it is collected. One that is left is reported at exit."""
+        vars(self).pop("_engine", None)
+
 
 class AtariGame(gymnasium.Env[Array, int]):
     """One copy as an ordinary environment, in which an episode is a whole game."""
@@ -172,6 +176,9 @@ class AtariGame(gymnasium.Env[Array, int]):
         lost, self._life_lost = self._life_lost, False
         return lost
 
+    def close(self) -> None:
+        self._consoles.close()
+
 
 class AtariStepper(Stepper):
     """Gives the same time steps as `AtariGame`s that are stepped one by one."""
@@ -212,5 +219,4 @@ class AtariStepper(Stepper):
         raise SettingError(f"An Atari game has no method {name!r}. Give it one with a wrapper, in `wrappers`.")
 
     def close(self) -> None:
-        """The engine has no such method: its threads end when it is collected."""
-        self.__dict__.pop("_consoles", None)
+        self._consoles.close()

@@ -1,5 +1,6 @@
 """Gives an environment that may draw from the global generators a seeded state of its own for them."""
 
+import functools
 import gc
 import os
 import random
@@ -10,8 +11,11 @@ from contextlib import contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
 
+import cloudpickle
 import gymnasium
 import numpy as np
+from gymnasium.vector import async_vector_env
+from gymnasium.vector.utils import CloudpickleWrapper
 
 from canter.core.inspection import names_in
 from canter.core.seeds import GlobalGenerators, derive_seed, is_global_generator, seed_global_generators
@@ -116,16 +120,32 @@ def may_draw(env: Any) -> bool:
 
 @contextmanager
 def building(seed: int | None) -> Iterator[None]:
-    """Seeds what a constructor draws, also in the processes that it forks. None leaves the generators alone."""
+    """Seeds what a constructor draws, also in the processes that it starts. None leaves the generators alone."""
     if seed is None:
         yield
         return
     _builds.append(seed)
+    usual, vars(async_vector_env)["CloudpickleWrapper"] = vars(async_vector_env)["CloudpickleWrapper"], _SeededMaker
     try:
         with GlobalGenerators(seed):
             yield
     finally:
         _builds.pop()
+        vars(async_vector_env)["CloudpickleWrapper"] = usual
+
+
+class _SeededMaker(CloudpickleWrapper):
+    """An AsyncVectorEnv pickles these where it does not fork: on macOS, on Windows, and from Python 3.14 on."""
+
+    def __getstate__(self) -> bytes:
+        _count_fork()
+        return bytes(cloudpickle.dumps(functools.partial(_make_seeded, self.fn, _builds[-1] if _builds else None)))
+
+
+def _make_seeded(make: Callable[[], Env], seed: int | None) -> Env:
+    if seed is not None:
+        seed_global_generators(seed)
+    return make()
 
 
 def _count_fork() -> None:

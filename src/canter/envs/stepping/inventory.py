@@ -4,8 +4,8 @@ import dis
 import functools
 import gc
 import hashlib
-import inspect
 import io
+import itertools
 import marshal
 import random
 import sys
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from canter.core.inspection import scope_of
+from canter.core.inspection import is_function, scope_of
 from canter.core.seeds import GlobalGenerators, is_global_generator
 from canter.envs.contract import to_array
 from canter.envs.wrappers import ONLY_WATCHING, VISITOR
@@ -171,6 +171,8 @@ class Inventory:
             if set(map(type, members)) <= _SCALARS:
                 return [marshal.dumps(list(members), 2)]
             return [self._hash(len(members)), *map(self._hash, members[:: -1 - len(members) // _MOST_MEMBERS])]
+        if isinstance(value, itertools.count):  # Python 3.14 pickles none.
+            return [repr(value).encode()]
         if isinstance(value, GeneratorType):
             return map(self._hash, _variables(value))
         if isinstance(value, io.IOBase) and (value.closed or not value.readable()):
@@ -236,7 +238,7 @@ def package_of(value: Any) -> str:
 
 def is_routine(value: Any) -> bool:
     """A class, a function or a method, in Python or compiled."""
-    return isinstance(value, type | np.ufunc) or inspect.isroutine(value)
+    return isinstance(value, type | np.ufunc) or is_function(value)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from canter.core.arrays import Array
 from canter.core.errors import SettingError
 from canter.envs.channels import Channels
 from canter.envs.codec.actions import ActionField
@@ -29,6 +30,26 @@ from canter.envs.stepping.time_step import EpisodeInfo, StepWriter, info_shapes,
 from canter.envs.wrappers import check_normalizers, in_each_slot, layers
 
 _in_this_subprocess: list[PersistentState] = []
+
+
+class _PartialReset(dict[str, Any]):
+    """The options that reset some slots. They still show the mask after the vector environment has popped it.
+
+    Gymnasium's RecordEpisodeStatistics looks only then, and would take this for a reset of every slot.
+    """
+
+    def __init__(self, mask: Array) -> None:
+        super().__init__(reset_mask=mask)
+        self._mask = mask
+
+    def __contains__(self, key: object) -> bool:
+        return key == "reset_mask" or super().__contains__(key)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return super().pop(key, *([self._mask] if key == "reset_mask" else default))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class VectorStepper(Stepper):
@@ -75,7 +96,7 @@ class VectorStepper(Stepper):
             seed = [seeds.get(index) for index in range(self.count)] if self.seeds_each_episode else None
             where = f"Environments {list(seeds)}, after step {steps}"
             with self._inside.seeded(seeds if self.seeds_each_episode else {}):
-                started = checked_reset(self._env, seed, where, options={"reset_mask": chosen})
+                started = checked_reset(self._env, seed, where, options=_PartialReset(chosen))
             self._put_starts(seeds, *started)
         elif self._mode is AutoresetMode.SAME_STEP:
             for index in seeds:
@@ -307,7 +328,7 @@ class FirstSlot(gymnasium.Env[Any, Any]):
         elif ended.any() and not ended[0]:
             restarted: list[Any] = [(None, {})] * len(ended)  # A slot that resets ignores its action.
             if self._mode is AutoresetMode.DISABLED:
-                restarted = self._slots(*self._vector.reset(options={"reset_mask": ended}))
+                restarted = self._slots(*self._vector.reset(options=_PartialReset(ended)))
             for index in np.flatnonzero(ended):
                 self._latest[index] = restarted[index]
         return obs, by_position(rewards)[0], terminated[0], truncated[0], info

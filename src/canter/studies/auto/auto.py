@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from canter.accel.engine import check_device
+from canter.accel.devices import check_device
 from canter.agents.registry import AUTO
 from canter.core.code import unqualified
 from canter.core.console import say, show
@@ -33,6 +33,7 @@ from canter.studies.auto.race import (
 from canter.studies.auto.rounds import Rounds
 from canter.studies.auto.settings import Given
 from canter.studies.job import Job, Scoring
+from canter.tracking.tracker import require_tracker
 from canter.training import resuming
 from canter.training.callbacks import Callback, Callbacks
 from canter.training.session import without_advice
@@ -49,6 +50,7 @@ def train_auto(
     shared = given.shared_config(env)
     if shared.run.device != "auto":
         check_device(shared.run.device)
+    require_tracker(shared.run.track)
     name = f"{AUTO}-{unqualified(shared.env_name)}"
     with RunFolder.claim(shared.run.out, name, shared.run.restart, for_race=True) as claimed:
         folder = RaceFolder(claimed)
@@ -241,7 +243,7 @@ class _Auto:
         return {"threads": 1, "eval_episodes": MOST_FINAL_EPISODES} | self.given.settings_for(candidate)
 
     def _job(self, candidate: Candidate) -> Job:
-        in_race = {"steps": self.race.planned_steps, "eval_every_steps": 0, "stop_at_return": None}
+        in_race = {"steps": self.race.planned_steps, "eval_every_steps": 0, "stop_at_return": None, "track": None}
         in_race |= {"eval_every_steps": self.race.planned_steps} if self.shared.is_offline else {}
         config = resolve_config(candidate.algorithm, self.env, self._settings(candidate) | in_race, stored={})
         return Job.of(self.folder.of(candidate.name).path, config, Scoring())

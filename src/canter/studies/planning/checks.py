@@ -34,10 +34,11 @@ from canter.studies.folder import (
 )
 from canter.studies.job import BaselineJob, Job, scoring_env
 from canter.studies.planning.plan import GridCell, PlannedRun
+from canter.tracking.tracker import require_tracker
 from canter.training import resuming
 from canter.training.callbacks import Callback, Training
 from canter.training.checkpointer import RunParts
-from canter.training.choices import choose
+from canter.training.choices import choose, gpu_pays
 
 State = Literal["new", "started", "failed", "trained", "finished"]
 """A trained run lacks only the score that is now asked for."""
@@ -185,6 +186,7 @@ def _dry_run(run: PlannedRun, elsewhere: bool) -> Demand:
     config, job, record = run.config, run.job, _record_of(run)
     assert config is not None
     assert isinstance(job, Job)
+    require_tracker(config.run.track)
     needs = config.agent.needs()
     changes: dict[str, Any] = {"init_from": None} if record else {}
     changes |= {"cloning_updates": 0} if config.is_taught else {}
@@ -208,7 +210,9 @@ def _dry_run(run: PlannedRun, elsewhere: bool) -> Demand:
         resuming.check_same_spaces(folder, record, parts.source)
         resuming.check_same_logs(folder, record, parts.groups[0].data)
         resuming.check_same_data(folder, record, parts.source, lambda: _take_one_step(job, changes).source.fingerprint)
-    device = choose(config, next(iter(parts.agents.values())), len(parts.source.time_step.first)).device
+    agent, streams = next(iter(parts.agents.values())), len(parts.source.time_step.first)
+    is_left_open = elsewhere and config.run.device == "auto" and gpu_pays(config, agent, streams)
+    device = "auto" if is_left_open else choose(config, agent, streams).device  # Its workers may have GPUs.
     capacity = needs.replay.capacity if needs.replay else None
     replays = (each.row_bytes * min(capacity or each.capacity, config.run.steps) for each in parts.storages)
     logged = (each.data.storage.row_bytes * each.data.storage.stop for each in parts.groups if each.data)
@@ -237,5 +241,5 @@ class _StopAtFirstStep(Callback):
 def _take_one_step(job: Job, changes: dict[str, Any]) -> RunParts:
     stopper = _StopAtFirstStep()
     with tempfile.TemporaryDirectory() as out, suppress(_Stopped):
-        job.train([stopper], **changes, out=out, device="cpu", compile="off")
+        job.train([stopper], **changes, out=out, device="cpu", compile="off", track=None)
     return stopper.parts

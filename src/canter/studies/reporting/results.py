@@ -31,7 +31,7 @@ RETURN, EVAL_RETURN = "return", "eval_return"
 _RECENT_EPISODES = 100
 
 # These change at most the last bits of what a run learns.
-_INCIDENTAL = INCIDENTAL | {"seed", "eval_episodes", "device", "compile"}
+_INCIDENTAL = INCIDENTAL | {"seed", "eval_episodes", "compile"}
 _CODE = "code"
 _MOST_NAMED, _LONGEST_VALUE = 3, 40
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from canter.accel.engine import check_device
+from canter.accel.devices import check_device
 from canter.agents.agent import Agent
 from canter.agents.registry import find_algorithm
 from canter.analysis.formatting import counted

@@ -297,7 +297,7 @@ class RanksSource(Source):
         self._own.attend(evaluations)
 
 
-_OWN = (CHANGEABLE - {"steps"}) | {"out", "device"}  # Settings in which ranks may differ.
+_OWN = (CHANGEABLE - {"steps"}) | {"out"}  # Settings in which ranks may differ.
 
 
 def shared_facts(setup: Setup) -> dict[str, Any]:

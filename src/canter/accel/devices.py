@@ -1,0 +1,63 @@
+"""Which devices there are, and what a run must ask of a GPU so that it computes as it says."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from canter.core.errors import SettingError
+
+GPU = "cuda"  # The tests put a simulated kind in its place.
+
+
+def gpus() -> Any:
+    """PyTorch's module for them."""
+    return torch.get_device_module(GPU)
+
+
+def usual_gpu() -> str | None:
+    return GPU if gpus().is_available() else None
+
+
+def is_there(device: str) -> bool:
+    return device == "cpu" or int(device.partition(":")[2] or 0) < gpus().device_count()
+
+
+def check_device(name: str) -> None:
+    kind, _, index = name.partition(":")
+    if name != "cpu" and not (kind == GPU and (index.isdigit() or name == GPU)):
+        raise SettingError(f"device={name!r} is not valid: it must be cpu, cuda, cuda:N or auto.")
+    if not is_there(name):
+        raise SettingError(
+            f"device={name!r} is not there: PyTorch sees {gpus().device_count()} GPUs. "
+            'Use device="cpu" (--device cpu), on which a run that began on a GPU can also go on.'
+        )
+
+
+@contextmanager
+def in_full_float32() -> Iterator[None]:
+    """From Ampere on, cuDNN rounds the factors of convolutions and recurrent layers to 10 bits unless told not to."""
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = False  # It sets both, and PyTorch refuses to read it while it disagrees with them.
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = "tf32" in before
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
+
+
+@contextmanager
+def own_gpu_generator(device: torch.device, seed: int) -> Iterator[None]:
+    """Draws on the device start from the seed, and leave its generator as it was."""
+    if device.type != GPU:
+        yield
+        return
+    generator = gpus().default_generators[device.index or 0]
+    before = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(before)

@@ -1,0 +1,202 @@
+"""A run's record in each tracker. This is in a worker, since both libraries import slowly and start threads."""
+
+import json
+import os
+import re
+import secrets
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol, TypeAlias
+
+import filelock
+
+from canter.runs.files import FORMAT_VERSION, write_atomically
+from canter.workers.service import Service
+
+Row: TypeAlias = tuple[int, dict[str, float]]  # A step, and the metrics there.
+Outcome: TypeAlias = Literal["finished", "stopped", "failed"]
+
+_PROJECT = "canter"
+_MLFLOW_PARAMS, _MLFLOW_METRICS = 100, 1000  # In one request.
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a record is opened with."""
+
+    tracker: str
+    path: Path  # Of the file that says which record is the run's, and how far it has got.
+    name: str
+    group: str  # Shared by the seeds of one method in a study; else empty.
+    settings: dict[str, Any]
+
+
+@dataclass
+class _Position:
+    id: str = ""
+    step: int = -1  # Of the last row that was sent.
+    names: list[str] = field(default_factory=list)  # Those sent at that step, which may have several rows.
+
+    def unsent(self, rows: Sequence[Row]) -> list[Row]:
+        """Moves past them. A run that was killed writes its last rows again, as they were."""
+        fresh = []
+        for step, values in rows:
+            if step > self.step:
+                self.step, self.names = step, []
+            if step == self.step and (new := {name: x for name, x in values.items() if name not in self.names}):
+                self.names += new
+                fresh.append((step, new))
+        return fresh
+
+
+class _Record(Protocol):
+    id: str  # Another than was asked for, if the tracker no longer has that one.
+
+    def log(self, rows: Sequence[Row]) -> None: ...
+
+    def end(self, outcome: Outcome, policy: Path | None) -> None: ...
+
+
+class _WandbRecord:
+    def __init__(self, described: Description, id: str) -> None:
+        import wandb
+
+        self.id = id or secrets.token_hex(8)
+        # By default it also sends the console, the git remote, the packages and a description of the machine.
+        settings = wandb.Settings(
+            silent=True,
+            console="off",
+            save_code=False,
+            disable_git=True,
+            x_disable_meta=True,
+            x_disable_machine_info=True,
+            x_disable_stats=True,
+            x_save_requirements=False,
+        )
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", _PROJECT),
+            id=self.id,
+            name=described.name,
+            group=described.group or None,
+            resume="allow",
+            reinit="create_new",
+            settings=settings,
+        )
+        self._run.config.update(described.settings, allow_val_change=True)  # type: ignore[no-untyped-call]
+        self._run.define_metric("*", step_metric="step")  # Its own clock allows only one row at a step.
+
+    def log(self, rows: Sequence[Row]) -> None:
+        for step, values in rows:
+            self._run.log(values | {"step": step})
+
+    def end(self, outcome: Outcome, policy: Path | None) -> None:
+        if policy:
+            self._run.log_artifact(policy, name=f"policy-{self.id}", type="model")
+        self._run.finish(exit_code=int(outcome == "failed"))
+
+
+class _MlflowRecord:
+    def __init__(self, described: Description, id: str) -> None:
+        import mlflow
+        from mlflow.entities import Param, RunTag
+
+        # The runs of a study would each make the database, or the experiment.
+        with filelock.FileLock(Path(tempfile.gettempdir(), f"canter-mlflow-{Path.home().name}.lock")):
+            self._client = mlflow.MlflowClient()
+            run = self._stored(id) or self._client.create_run(self._experiment(), run_name=described.name)
+        self.id: str = run.info.run_id
+        self._client.update_run(self.id, status="RUNNING")
+        given = {_mlflow_name(name): str(value) for name, value in described.settings.items()}
+        params = [Param(name, value) for name, value in given.items() if name not in run.data.params]
+        # A parameter cannot change, as `steps` does when a run is extended.
+        tags = {name: value for name, value in given.items() if run.data.params.get(name, value) != value}
+        tags |= {"group": described.group} if described.group else {}
+        for start in range(0, len(params), _MLFLOW_PARAMS):
+            self._client.log_batch(self.id, params=params[start : start + _MLFLOW_PARAMS])
+        self._client.log_batch(self.id, tags=[RunTag(*each) for each in tags.items()])
+
+    def _stored(self, id: str) -> Any:
+        from mlflow import MlflowException
+
+        try:
+            run = self._client.get_run(id) if id else None
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return run if run and run.info.lifecycle_stage == "active" else None
+
+    def _experiment(self) -> str:
+        if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            return chosen
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
+        found = self._client.get_experiment_by_name(name)
+        return str(found.experiment_id if found else self._client.create_experiment(name))
+
+    def log(self, rows: Sequence[Row]) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        metrics = [Metric(_mlflow_name(name), x, now, step) for step, values in rows for name, x in values.items()]
+        for start in range(0, len(metrics), _MLFLOW_METRICS):
+            self._client.log_batch(self.id, metrics[start : start + _MLFLOW_METRICS], synchronous=True)
+
+    def end(self, outcome: Outcome, policy: Path | None) -> None:
+        if policy:
+            self._client.log_artifact(self.id, str(policy))
+        self._client.set_terminated(self.id, {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[outcome])
+
+
+def _mlflow_name(name: str) -> str:
+    """It takes few signs, and only what would be a plain relative path."""
+    parts = re.sub(r"[^\w./ -]", "_", name[:240]).split("/")
+    return "/".join(re.sub(r"^(\.|$)", r"_\1", part) for part in parts)
+
+
+RECORDS: dict[str, type[_WandbRecord | _MlflowRecord]] = {"wandb": _WandbRecord, "mlflow": _MlflowRecord}
+
+
+class TrackingService(Service):
+    """A record is opened by the first call that needs it, so a worker that was replaced goes on as it would have."""
+
+    grace_seconds = 10.0
+
+    def __init__(self) -> None:
+        self._open: dict[Path, _Record] = {}
+
+    def send(self, described: Description, rows: Sequence[Row]) -> None:
+        positions = _read_positions(described.path)
+        position = positions.setdefault(described.tracker, _Position())
+        if described.path not in self._open:
+            self._open[described.path] = record = RECORDS[described.tracker](described, position.id)
+            if record.id != position.id:
+                position = positions[described.tracker] = _Position(record.id)
+                _write_positions(described.path, positions)
+        self._open[described.path].log(position.unsent(rows))
+        _write_positions(described.path, positions)
+
+    def end(self, described: Description, rows: Sequence[Row], outcome: Outcome, policy: Path | None) -> None:
+        self.send(described, rows)
+        self._open.pop(described.path).end(outcome, policy)
+
+    def close(self) -> None:
+        """Whatever is still open belongs to a run that was killed."""
+        for record in self._open.values():
+            with suppress(Exception):
+                record.end("stopped", None)
+
+
+def _read_positions(path: Path) -> dict[str, _Position]:
+    """By tracker. Without a whole file, the run gets a new record."""
+    with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
+        return {name: _Position(**fields) for name, fields in json.loads(path.read_bytes())["records"].items()}
+    return {}
+
+
+def _write_positions(path: Path, positions: Mapping[str, _Position]) -> None:
+    records = {name: asdict(position) for name, position in positions.items()}
+    write_atomically(path, json.dumps({"format": FORMAT_VERSION, "records": records}).encode())
