@@ -48,6 +48,8 @@ def in_wandb():
             if kind not in (1, 4):  # It is not the last part.
                 continue
             entry, whole = Record.FromString(whole), b""
+            if entry.HasField("header"):
+                continue
             if entry.HasField("run"):
                 new = {"name": entry.run.display_name, "group": entry.run.run_group, "settings": {}, "metrics": []}
                 record = records.setdefault(entry.run.run_id, new)
@@ -108,6 +110,7 @@ def test_a_run_that_fails_and_is_resumed_and_extended_has_one_record_with_each_v
         run = quick.train(steps=260, **EVALUATED | settings)  # The run remembers its tracker.
     (record,) = READERS[kind]().values()
     assert len(record["metrics"]) == len(logged(run)) > 50
+    # The row at 150 was sent under the old budget's schedules.
     assert [each for each in sorted(record["metrics"]) if each[0] != 150] == [x for x in logged(run) if x[0] != 150]
     assert (record["name"], record["failed"]) == ("run", False)
     assert record["policy"] == Path("run/policy.safetensors").read_bytes()
@@ -129,8 +132,8 @@ def test_a_finished_run_is_sent_afterwards_and_tracking_changes_no_result(kind):
 @both
 @pytest.mark.parametrize("how", [{"jobs": 2}, {"jobs": 1, "vectorize": True}], ids=["processes", "seed batch"])
 def test_a_studys_runs_are_named_and_their_seeds_grouped(kind, how):
-    settings = quick.SETTINGS | {"lr": canter.grid(1e-3, 1e-2), "track": kind}
-    canter.compare("ppo", "CartPole-v1", seeds=2, episodes=2, out="rates", **settings | how)
+    settings = quick.SETTINGS | {"grid": {"lr": [1e-3, 1e-2]}, "track": kind}
+    canter.compare("ppo", "CartPole-v1", seeds=2, score_episodes=2, out="rates", **settings | how)
     found = sorted((record["group"], record["name"], "policy" in record) for record in READERS[kind]().values())
     titles = [f"ppo (lr={lr}) on CartPole-v1" for lr in (0.001, 0.01)]
     assert found == [(f"rates: {title}", f"{title}, seed {seed}", True) for title in titles for seed in (0, 1)]

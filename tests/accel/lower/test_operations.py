@@ -171,6 +171,11 @@ def writes_to_parts(x, y):
     return x
 
 
+def castable(y, like):
+    """What NaN and infinity become as integers depends on the processor."""
+    return y.nan_to_num(0, 0, 0) if y.is_floating_point() and not like.is_floating_point() else y
+
+
 def made_from_nothing(x):
     return (
         (torch.zeros(3), torch.zeros_like(x), x.new_zeros(2), x.clone().zero_()),
@@ -251,7 +256,7 @@ GROUPS = {
     "convolutions": [convolved, convolved],
     "moves": [
         pointwise(made_from_nothing, dtypes=ANY),
-        pointwise(lambda x, y: (x.clone().copy_(y), x.repeat(2, 1, 3, 2)), 2, ANY),
+        pointwise(lambda x, y: (x.clone().copy_(castable(y, x)), x.repeat(2, 1, 3, 2)), 2, ANY),
         along(lambda x, dim: torch.cat([x, x.narrow(dim, 0, 0), x.flip(dim).float()], dim)),
         along(lambda x, dim: torch.stack([part * k for k, part in enumerate(x.unbind(dim))], dim)),
         along(lambda x, dim: x.exp().select(dim, -1) + x.chunk(2, dim)[0].sum(dim)),

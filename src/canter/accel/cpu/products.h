@@ -48,6 +48,9 @@ typedef int32_t lanes_t __attribute__((vector_size(4 * WIDTH)));
 #define shuffle(x, y, f, b) __builtin_shufflevector(x, y, LANES(f, b))
 #else
 #pragma GCC optimize("fp-contract=fast", "no-tree-vectorize", "no-tree-loop-distribute-patterns")
+#ifdef __aarch64__ /* Or it loads all the rows' terms first, for which there are too few registers. */
+#pragma GCC optimize("no-schedule-insns")
+#endif
 #define shuffle(x, y, f, b) __builtin_shuffle(x, y, (lanes_t){LANES(f, b)})
 #endif
 

@@ -177,7 +177,8 @@ class AtariGame(gymnasium.Env[Array, int]):
         return lost
 
     def close(self) -> None:
-        self._consoles.close()
+        for console in filter(None, (self._console, self._colour_console)):
+            console.close()
 
 
 class AtariStepper(Stepper):
