@@ -1,4 +1,4 @@
-"""Stopping a study and a run's workers, with nothing that Windows lacks: no fork, no shell and no signal from outside."""
+"""Stopping a study and a run's workers, with nothing that Windows lacks: no fork, shell or signal from outside."""
 
 import subprocess
 import sys
