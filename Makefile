@@ -37,9 +37,9 @@ test-extras: $(VENV)/.installed-dev
 test-pythons: test-python-3.12 test-python-3.13 test-python-3.14
 
 test-python-%:
-	command -v python$* || test -x .venv-conda-$*/bin/python$* || \
+	python$* --version || test -x .venv-conda-$*/bin/python$* || \
 		micromamba create --yes --quiet --prefix ./.venv-conda-$* --channel conda-forge python=$*
-	PATH="$$PATH:$(CURDIR)/.venv-conda-$*/bin" $(MAKE) train PYTHON=python$* VENV=.venv-$* ARGS="--out .venv-$*/run --restart"
+	PATH="$(CURDIR)/.venv-conda-$*/bin:$$PATH" $(MAKE) train PYTHON=python$* VENV=.venv-$* ARGS="--out .venv-$*/run --restart"
 	$(MAKE) test VENV=.venv-$*
 
 # Every lower bound in pyproject.toml, on Python 3.11: first the core's, and then the extras', which raise some of those.
