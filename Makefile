@@ -51,7 +51,8 @@ ON_OLDEST_CORE := tests/core tests/maths tests/nets tests/experience tests/data 
 	tests/studies/test_report.py tests/cli/test_train.py tests/conformance/test_compiled.py
 ON_OLDEST_EXTRAS := tests/envs/families tests/evaluation/test_recording.py tests/teams/test_training.py \
 	tests/offline/test_datasets.py tests/studies/test_tune.py tests/workers/test_cluster.py tests/tracking \
-	tests/policies/test_export.py tests/policies/test_export_c.py tests/accel/cpu/test_compiler.py
+	tests/policies/test_export.py tests/policies/test_export_c.py tests/accel/cpu/test_compiler.py \
+	-k "not taxi and not loopback"  # Those tests need a later Gymnasium's id, and a later psutil.
 test-oldest:
 	$(PYTHON) -m venv --clear .venv-oldest
 	$(PYTHON) tests/packaging/lower_bounds.py core > .venv-oldest/core.txt

@@ -35,7 +35,7 @@ def test_many_labels_look_different():
     assert len(set(pens_for(map(str, range(28))).values())) == 28
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")  # Matplotlib 3.8 gets some from pyparsing.
 @pytest.mark.parametrize("format", FORMATS)
 def test_any_name_is_drawn_and_the_bytes_repeat(format):
     name = r"$\nonsense{$ <b>&" + "long" * 50

@@ -119,7 +119,7 @@ def test_names_shapes_and_dtypes(runs, serve, tmp_path):
     assert {name: types[name] for name in expected} == {name: f"tensor({kind})" for name, kind in expected.items()}
 
 
-@pytest.mark.parametrize("opset", [15, *(pytest.param(each, marks=pytest.mark.long) for each in range(16, 24))])
+@pytest.mark.parametrize("opset", [15, *(pytest.param(each, marks=pytest.mark.long) for each in range(16, 23))])
 def test_the_opset_can_be_chosen(train_briefly, opset):
     import onnx
 
@@ -131,7 +131,7 @@ def test_the_opset_can_be_chosen(train_briefly, opset):
     assert model.ir_version == 8 or opset > 18
 
 
-@pytest.mark.parametrize(("path", "opset"), [("p.onnx", 14), ("p.onnx", 99), ("p.onnx", "20"), ("p.c", 20)])
+@pytest.mark.parametrize(("path", "opset"), [("p.onnx", 14), ("p.onnx", 99), ("p.onnx", 20.0), ("p.c", 20)])
 def test_an_opset_that_cannot_be_had_is_refused(runs, path, opset):
     with pytest.raises(canter.CanterError, match=f"opset={opset!r} is"):
         canter.export(runs["sac"].policy, path, opset=opset)

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -130,6 +131,26 @@ def test_a_sampling_policy_takes_its_noise_after_the_observation(train_briefly):
     in_c.assert_acts([(a, b | {"noise.normal": normal(2, np.float32)}, c) for a, b, c in steps], actions)
 
 
+def test_the_header_names_the_columns_and_labels_of_logged_data():
+    logs = {"zeta": np.arange(20.0), "a": np.arange(20.0) % 3, "kind": ["u", "v"] * 10, "action": ["go", "stop"] * 10}
+    for obs, expected in ((["zeta", "a"], 'the columns "zeta", "a"'), (["a", "kind"], 'among "u", "v"')):
+        columns = {"obs": obs, "episode": "a"}
+        run = canter.train(
+            "bc", data=pd.DataFrame(logs).sort_values("a"), columns=columns, updates=2, eval_every_steps=0
+        )
+        header = canter.export(run.policy, "policy.c").header.read_text()
+        assert expected in header
+        assert 'among "go", "stop"' in header
+
+
+def test_a_padded_transformer_acts_as_it_learns(train_briefly):
+    policy = train_briefly("ppo", spaces.Box(-1, 1, (6, 4)), encoder=ENCODERS["padded"]).policy
+    encoder = next(each for each in policy.agent.modules() if isinstance(each, ENCODERS["padded"]))
+    learning = encoder.train()(leaves := {"obs": torch.rand(2, 6, 4)})
+    with torch.no_grad():
+        torch.testing.assert_close(encoder.eval()(leaves), learning)
+
+
 def test_users_names_stay_text(train_briefly):
     keys = ["*/ int x = ; /*", "a b", "a-b", "size", "??/", "ends\\", "line\n#error no", "温度", "9"]
     obs_space = spaces.Dict({key: spaces.Box(0, 1, (1,)) for key in keys})
@@ -176,8 +197,19 @@ def usual_cnn():
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
+def rarer_layers():
+    layers = nn.Conv2d(1, 4, 3, padding=1, padding_mode="reflect"), nn.GroupNorm(2, 4), nn.PReLU(), nn.Hardswish()
+    pools = nn.AdaptiveAvgPool2d(4), nn.AdaptiveMaxPool2d(2)
+    return nn.Sequential(*layers, *pools, nn.CELU(), nn.Flatten(), nn.GLU(), nn.Hardsigmoid())
+
+
+PADDING = torch.arange(6) >= 3
 ENCODERS = {
     "transformer": encoder_of(transformer, lambda layer, x: layer(x).mean(1)),
+    "padded": encoder_of(
+        transformer, lambda layer, x: layer(x, src_key_padding_mask=PADDING.expand(x.shape[0], 6)).mean(1)
+    ),
+    "rarer": encoder_of(rarer_layers, lambda layer, x: layer(x[:, None])),
     "causal": encoder_of(nn.Identity, lambda _, x: F.scaled_dot_product_attention(x, x, x, is_causal=True)[:, -1]),
     "cnn": encoder_of(usual_cnn, lambda layer, x: layer(x[:, None])),
     "conv1d": encoder_of(lambda: nn.Conv1d(6, 3, 2), lambda layer, x: layer(x).flatten(1)),
@@ -190,7 +222,7 @@ ENCODERS = {
 
 @pytest.mark.parametrize("suffix", [".c", ".onnx"])
 @pytest.mark.parametrize(
-    "name", [name if name == "transformer" else pytest.param(name, marks=pytest.mark.long) for name in ENCODERS]
+    "name", [name if name == "padded" else pytest.param(name, marks=pytest.mark.long) for name in ENCODERS]
 )
 def test_stock_layers_are_exported(train_briefly, name, suffix):
     obs_space = spaces.Box(-1, 1, (6, 4))

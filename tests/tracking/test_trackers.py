@@ -2,17 +2,20 @@
 
 import json
 import os
+import shutil
 import signal
 import struct
 import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 
 import gymnasium
 import psutil
 import pytest
 import quick
 from outcomes import assert_same_run, no_stray_warnings
-from waiting import wait_until
+from waiting import is_gone, wait_until
 
 import canter
 from canter.cli import main
@@ -94,13 +97,13 @@ def logged(run):
     return sorted((row["step"], name, value) for row in rows for name, value in row.items() if name != "step")
 
 
-def pole(api_key, data, gravity):
+def pole(pwd, data, pin):
     return gymnasium.make("CartPole-v1")
 
 
 @both
 def test_a_run_that_fails_and_is_resumed_and_extended_has_one_record_with_each_value_once(kind):
-    settings = {"env": pole, "env_kwargs": {"api_key": "hunter2", "data": "/home/ada/pole.csv", "gravity": 9}}
+    settings = {"env": pole, "env_kwargs": {"pwd": "hunter2", "data": "/home/ada/pole.csv", "pin": 86421357}}
     with pytest.raises(ZeroDivisionError):  # Past its checkpoint at 140, and past a row that it will write again.
         quick.train(track=kind, callbacks=[quick.At(160, lambda _: 1 / 0)], **EVALUATED | settings)
     (first,) = READERS[kind]().values()
@@ -114,10 +117,12 @@ def test_a_run_that_fails_and_is_resumed_and_extended_has_one_record_with_each_v
     assert [each for each in sorted(record["metrics"]) if each[0] != 150] == [x for x in logged(run) if x[0] != 150]
     assert (record["name"], record["failed"]) == ("run", False)
     assert record["policy"] == Path("run/policy.safetensors").read_bytes()
-    sent = {name: str(record["settings"][name]) for name in ("algorithm", "steps", "batch_size", "env_kwargs.gravity")}
-    assert sent == {"algorithm": "ppo", "steps": "260", "batch_size": "32", "env_kwargs.gravity": "9"}
+    sent = {name: str(record["settings"][name]) for name in ("algorithm", "steps", "batch_size", "env_kwargs.pin")}
+    assert sent == {"algorithm": "ppo", "steps": "260", "batch_size": "32", "env_kwargs.pin": "withheld"}
     files = [*Path().glob("wandb/**/*.wandb"), *Path().glob("mlflow.db")]
-    assert not [word for word in (b"hunter2", b"/home/ada") if any(word in path.read_bytes() for path in files)]
+    assert not [
+        word for word in (b"hunter2", b"/home/ada", b"86421357") if any(word in path.read_bytes() for path in files)
+    ]
 
 
 @either
@@ -133,10 +138,39 @@ def test_a_finished_run_is_sent_afterwards_and_tracking_changes_no_result(kind):
 @pytest.mark.parametrize("how", [{"jobs": 2}, {"jobs": 1, "vectorize": True}], ids=["processes", "seed batch"])
 def test_a_studys_runs_are_named_and_their_seeds_grouped(kind, how):
     settings = quick.SETTINGS | {"grid": {"lr": [1e-3, 1e-2]}, "track": kind}
-    canter.compare("ppo", "CartPole-v1", seeds=2, score_episodes=2, out="rates", **settings | how)
+    canter.compare("ppo", "CartPole-v1", seeds=2, score_episodes=2, out="runs/rates", **settings | how)
     found = sorted((record["group"], record["name"], "policy" in record) for record in READERS[kind]().values())
     titles = [f"ppo (lr={lr}) on CartPole-v1" for lr in (0.001, 0.01)]
-    assert found == [(f"rates: {title}", f"{title}, seed {seed}", True) for title in titles for seed in (0, 1)]
+    assert found == [(f"runs/rates: {title}", f"{title}, seed {seed}", True) for title in titles for seed in (0, 1)]
+
+
+@pytest.mark.long
+def test_rows_that_died_with_the_librarys_process_are_sent_again(monkeypatch):
+    monkeypatch.setattr(tracker, "_SEND_EVERY_SECONDS", 0)
+    before = set(psutil.Process().children(recursive=True))
+
+    def kill_once_rows_are_taken(training):
+        own = training.recorder._tracker
+        wait_until(lambda: own.poll() or own._sent == len(own._rows) > 0)
+        for process in set(psutil.Process().children(recursive=True)) - before:
+            process.kill()
+        wait_until(lambda: all(is_gone(each.pid) for each in set(psutil.Process().children()) - before))
+
+    run = quick.train(track="wandb", callbacks=[quick.At(120, kill_once_rows_are_taken)])
+    assert [sorted(set(record["metrics"])) for record in in_wandb().values()] == [logged(run)]
+
+
+@pytest.mark.long
+def test_what_was_sent_while_switched_off_does_not_count_and_a_copy_gets_its_own_record(monkeypatch):
+    with monkeypatch.context() as patches:
+        patches.setenv("WANDB_MODE", "disabled")
+        run = quick.train(track="wandb")
+    quick.train()
+    shutil.copytree("run", "copy")
+    quick.train("copy")
+    Path("run").rename("moved")
+    quick.train("moved")
+    assert [sorted(record["metrics"]) for record in in_wandb().values()] == [logged(run)] * 2
 
 
 @pytest.mark.long
@@ -147,7 +181,9 @@ def test_of_auto_only_the_winner_is_tracked_from_its_first_step():
 
 @both
 def test_a_missing_tracker_is_refused_before_anything_is_made(kind, monkeypatch):
-    monkeypatch.setitem(sys.modules, kind, None)
+    folder_of_records = ModuleType(kind)  # What `import wandb` finds beside a folder of that name.
+    folder_of_records.__spec__ = ModuleSpec(kind, None, is_package=True)
+    monkeypatch.setitem(sys.modules, kind, folder_of_records if kind == "wandb" else None)
     for start in (
         lambda: quick.train(track=kind),
         lambda: canter.train("auto", "CartPole-v1", track=kind),

@@ -39,6 +39,9 @@ def build_agent(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         agent = agent_class(spaces, settings)
+    for layer in agent.modules():
+        if isinstance(layer, nn.TransformerEncoder):  # Or it zeroes padded rows when it acts, and not when it learns.
+            layer.use_nested_tensor = False
     bodies = list(bodies_of(agent))
     if spaces.policy_leaves != spaces.leaves and not any(body.critic for body in bodies):
         raise SettingError(

@@ -124,14 +124,14 @@ def describe_for_sharing(config: Config, stand_in: str) -> PolicyFile:
 
 
 def describe_for_tracking(config: Config) -> dict[str, Any]:
-    """The settings by name, with a table's entries as `table.key`. Paths and secrets stay behind."""
-    values, (stored, code) = config.values(), config.split()
-    found = {"algorithm": unqualified(config.algorithm), "env": unqualified(config.env_name)}
-    for name, value in stored.items():
-        entries = value.items() if isinstance(value, dict) else [(name, value)]
-        prefix = f"{name}." * isinstance(value, dict)
-        found |= {f"{prefix}{key}": x for key, x in entries if _may_be_shared(key, x) and not _names_a_file(key, x)}
-    return found | {name: _name_of(values[name]) for name in code if name not in _ARGUMENTS}
+    """The settings by name, with a table's entries as `table.key`. What a policy file withholds stays behind."""
+    shared, stored = describe_for_sharing(config, stand_in=""), config.split().stored
+    of_the_run = {name: stored[name] for name in settings_of(RunSettings) if name in stored and name not in _ARGUMENTS}
+    plain = {name: x for name, x in of_the_run.items() if _may_be_shared(name, x) and not _names_a_file(name, x)}
+    found = {"algorithm": shared.algorithm, "env": shared.env} | shared.code
+    for name, value in (plain | shared.settings).items():
+        found |= {f"{name}.{key}": x for key, x in value.items()} if isinstance(value, dict) else {name: value}
+    return found | {f"{name}.{key}": "withheld" for name, keys in shared.withheld.items() for key in keys}
 
 
 def with_private_settings(stored: PolicyFile, file: Path) -> PolicyFile | None:

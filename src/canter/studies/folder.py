@@ -105,7 +105,8 @@ def tracked_as(run: Path) -> tuple[str, str] | None:
         return None
     # A tuning's runs lie in TUNING/trials/NUMBER/.
     depth = len(member.place.parts) if run.match(str(member.place)) else 3
-    return member.title, f"{run.parents[depth - 1].name}: {cell_title(member.method, member.grid, member.env)}"
+    study = "/".join(run.parents[depth - 1].parts[-2:])
+    return member.title, f"{study}: {cell_title(member.method, member.grid, member.env)}"
 
 
 def read_score(run: Path) -> Score | None:

@@ -1,14 +1,15 @@
 """A run's record in each tracker. This is in a worker, since both libraries import slowly and start threads."""
 
+import copy
 import json
 import os
 import re
 import secrets
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -40,6 +41,7 @@ class _Position:
     id: str = ""
     step: int = -1  # Of the last row that was sent.
     names: list[str] = field(default_factory=list)  # Those sent at that step, which may have several rows.
+    file: str = ""  # Where this was written, which tells a copy of the folder from one that was moved.
 
     def unsent(self, rows: Sequence[Row]) -> list[Row]:
         """Moves past them. A run that was killed writes its last rows again, as they were."""
@@ -55,6 +57,8 @@ class _Position:
 
 class _Record(Protocol):
     id: str  # Another than was asked for, if the tracker no longer has that one.
+    keeps_at_once: bool  # Otherwise rows wait in the library's memory, and are safe only once the record is ended.
+    is_real: bool  # False where the user has switched the tracker off.
 
     def log(self, rows: Sequence[Row]) -> None: ...
 
@@ -62,6 +66,8 @@ class _Record(Protocol):
 
 
 class _WandbRecord:
+    keeps_at_once = False
+
     def __init__(self, described: Description, id: str) -> None:
         import wandb
 
@@ -86,6 +92,7 @@ class _WandbRecord:
             reinit="create_new",
             settings=settings,
         )
+        self.is_real = not self._run.disabled
         self._run.config.update(described.settings, allow_val_change=True)  # type: ignore[no-untyped-call]
         self._run.define_metric("*", step_metric="step")  # Its own clock allows only one row at a step.
 
@@ -100,6 +107,8 @@ class _WandbRecord:
 
 
 class _MlflowRecord:
+    keeps_at_once = is_real = True
+
     def __init__(self, described: Description, id: str) -> None:
         import mlflow
         from mlflow.entities import Param, RunTag
@@ -161,33 +170,63 @@ RECORDS: dict[str, type[_WandbRecord | _MlflowRecord]] = {"wandb": _WandbRecord,
 
 
 class TrackingService(Service):
-    """A record is opened by the first call that needs it, so a worker that was replaced goes on as it would have."""
-
     grace_seconds = 10.0
 
     def __init__(self) -> None:
-        self._open: dict[Path, _Record] = {}
+        self._open: dict[Path, tuple[Description, _Record, _Position]] = {}
 
-    def send(self, described: Description, rows: Sequence[Row]) -> None:
-        positions = _read_positions(described.path)
-        position = positions.setdefault(described.tracker, _Position())
+    def send(self, described: Description, rows: Sequence[Row], first: int) -> int:
+        """Takes a run's rows from the `first` on, and gives the one to go on from. A new worker must see them all."""
         if described.path not in self._open:
-            self._open[described.path] = record = RECORDS[described.tracker](described, position.id)
-            if record.id != position.id:
-                position = positions[described.tracker] = _Position(record.id)
-                _write_positions(described.path, positions)
-        self._open[described.path].log(position.unsent(rows))
-        _write_positions(described.path, positions)
+            if first:
+                return 0
+            position = _own_position(described)
+            record: _Record = RECORDS[described.tracker](described, position.id)
+            self._open[described.path] = (
+                described,
+                record,
+                position if record.id == position.id else _Position(record.id),
+            )
+            self._keep(described.path)
+        _, record, position = self._open[described.path]
+        record.log((moved := copy.deepcopy(position)).unsent(rows))
+        self._open[described.path] = described, record, moved
+        if record.keeps_at_once:
+            self._keep(described.path)
+        return first + len(rows)
 
     def end(self, described: Description, rows: Sequence[Row], outcome: Outcome, policy: Path | None) -> None:
-        self.send(described, rows)
-        self._open.pop(described.path).end(outcome, policy)
+        """Takes all the run's rows."""
+        self.send(described, rows, 0)
+        self._end(described.path, outcome, policy)
 
     def close(self) -> None:
         """Whatever is still open belongs to a run that was killed."""
-        for record in self._open.values():
+        for path in list(self._open):
             with suppress(Exception):
-                record.end("stopped", None)
+                self._end(path, "stopped", None)
+
+    def _end(self, path: Path, outcome: Outcome, policy: Path | None) -> None:
+        try:
+            self._open[path][1].end(outcome, policy)
+            self._keep(path)
+        finally:
+            del self._open[path]
+
+    def _keep(self, path: Path) -> None:
+        described, record, position = self._open[path]
+        if record.is_real:
+            positions = _read_positions(path) | {described.tracker: replace(position, file=str(path))}
+            records = {name: asdict(each) for name, each in positions.items()}
+            write_atomically(path, json.dumps({"format": FORMAT_VERSION, "records": records}).encode())
+
+
+def _own_position(described: Description) -> _Position:
+    """A copy of a run goes its own way, so it gets a record of its own while the original is there."""
+    position = _read_positions(described.path).get(described.tracker, _Position())
+    original = _read_positions(file := Path(position.file)).get(described.tracker)
+    is_copy = original and original.id == position.id and not file.samefile(described.path)
+    return _Position() if is_copy else position
 
 
 def _read_positions(path: Path) -> dict[str, _Position]:
@@ -195,8 +234,3 @@ def _read_positions(path: Path) -> dict[str, _Position]:
     with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
         return {name: _Position(**fields) for name, fields in json.loads(path.read_bytes())["records"].items()}
     return {}
-
-
-def _write_positions(path: Path, positions: Mapping[str, _Position]) -> None:
-    records = {name: asdict(position) for name, position in positions.items()}
-    write_atomically(path, json.dumps({"format": FORMAT_VERSION, "records": records}).encode())

@@ -31,7 +31,8 @@ _VARIABLES = {
 
 
 def require_tracker(name: str | None) -> None:
-    if name is not None and importlib.util.find_spec(name) is None:
+    spec = importlib.util.find_spec(name) if name else None
+    if name and not (spec and spec.origin):  # A folder of its records would pass for a package of that name.
         raise missing_extra(name, f"track={name!r}")
 
 
@@ -66,34 +67,32 @@ class Tracker:
     def __init__(self, kind: str, folder: RunFolder, name: str, group: str, settings: Mapping[str, Any]) -> None:
         self._folder, self._policy = folder, folder.policy_path.absolute()
         self._described = Description(kind, folder.tracking_path.absolute(), name, group, dict(settings))
-        self._rows = _logged_rows(folder.metrics_path)  # A row stays until the tracker has it.
-        self._sending: tuple[Future[Any], int] | None = None  # With how many of them it took.
+        self._rows, self._sent = _logged_rows(folder.metrics_path), 0  # All are kept, in case the worker is lost.
         self._next_at, self._has_warned = 0.0, False
         self.outcome: Outcome = "failed"
         self.has_policy = False
         self._resources = ExitStack()
         self._queue = self._resources.enter_context(_worker.borrowed())
-        self._sending = self._call("send"), len(self._rows)
+        self._sending: Future[int] | None = self._call("send", list(self._rows), 0)
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         self._rows.append((int(step), {name: float(value) for name, value in values.items()}))
 
     def poll(self) -> None:
         now = time.monotonic()
-        if self._sending and self._sending[0].done():
-            (future, count), self._sending = self._sending, None
-            if error := future.exception():
+        if self._sending and self._sending.done():
+            if error := self._sending.exception():
                 self._report(error, "Training goes on, and Canter keeps trying.")
             else:
-                del self._rows[:count]
-            self._next_at = now + (_RETRY_SECONDS if error else _SEND_EVERY_SECONDS)
-        if self._rows and not self._sending and now >= self._next_at:
-            self._sending = self._call("send"), len(self._rows)
+                self._sent = self._sending.result()
+            self._sending, self._next_at = None, now + (_RETRY_SECONDS if error else _SEND_EVERY_SECONDS)
+        if self._sent < len(self._rows) and not self._sending and now >= self._next_at:
+            self._sending = self._call("send", self._rows[self._sent :], self._sent)
 
     def close(self, hurried: bool = False) -> None:
         """In a hurry, as after Ctrl-C, it waits only briefly."""
         with self._resources:
-            last = self._call("end", self.outcome, self._policy if self.has_policy else None)
+            last = self._call("end", self._rows, self.outcome, self._policy if self.has_policy else None)
             if not (wait([last], _QUIET_SECONDS).done or hurried):
                 say(f"Waiting for {self._described.tracker} to take the rest of the run.")
                 wait([last], _PATIENCE_SECONDS)
@@ -103,7 +102,7 @@ class Tracker:
             self._report(error, f"The run is whole in {self._folder.path}, and the same command sends what is missing.")
 
     def _call(self, method: str, *arguments: Any) -> Future[Any]:
-        call = method, self._described, list(self._rows), *arguments
+        call = method, self._described, *arguments
         return self._queue.submit(lambda ask: ask(*call))
 
     def _report(self, error: BaseException, consequence: str) -> None:

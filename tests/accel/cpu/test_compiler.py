@@ -48,10 +48,14 @@ def test_the_extra_is_tried_after_the_stubs(install, monkeypatch):
     monkeypatch.delitem(sys.modules, "ziglang")
     run = quick.train(compile="on")
     assert "ziglang" in find_compiler().command
-    assert "compiled" in (run.path / "log.txt").read_text()
+    assert ", compiled, " in (run.path / "canter.log").read_text()
 
 
-@pytest.mark.parametrize("script", [STUB, REAL + " -lno-such-library", "exit 0"], ids=["stub", "no linker", "silent"])
+@pytest.mark.parametrize(
+    "script",
+    [STUB, REAL + " -lno-such-library", "exit 0", REAL + " -fvisibility=hidden"],
+    ids=["stub", "no linker", "silent", "hiding"],
+)
 def test_the_banner_does_not_say_compiled_when_no_compiler_works(install, capsys, script):
     install("cc", script)
     with pytest.warns(CanterWarning, match=r"(?s)no C compiler works.*canter\[compiler\]") as caught:

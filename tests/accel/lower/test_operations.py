@@ -278,6 +278,7 @@ GROUPS = {
         pooled,
         pooled,
         batch_normalized,
+        lambda s: (lambda x: F.adaptive_max_pool2d(x, (2, 1), return_indices=True), [s.tensor([2, 3, 6, 5])]),
         lambda s: (
             lambda *args: F.conv1d(*args, 2, 1),
             [s.tensor(x, values=range(-3, 4)) for x in ([2, 3, 9], [5, 3, 4], [5])],

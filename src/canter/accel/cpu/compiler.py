@@ -150,6 +150,7 @@ def _probed(compiler: Compiler) -> Compiler:
             except subprocess.TimeoutExpired:  # Zig builds the system's libraries on first use.
                 say(f"Waiting for the C compiler {compiler}. Its first build can take a few minutes.")
             compiler.finish(process)
-        version = ctypes.CDLL(str(library)).version
+        if (version := getattr(ctypes.CDLL(str(library)), "version", None)) is None:
+            raise CompilerError(f"the C compiler {compiler} hides or renames its functions, as one for C++ does")
     version.restype = ctypes.c_char_p
     return replace(compiler, version=version().decode(errors="replace").strip()[:100])

@@ -1,15 +1,22 @@
 """Traces a function once, with all that it reads besides its arguments as constants."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import core_aten_decompositions, get_decompositions
 
-from canter.accel.dispatch import flat
+from canter.accel.dispatch import DispatchMode, flat
 from canter.accel.graph import Buffer, Graph, Node, View, convert, find
+from canter.accel.lower.operations import RULES
 from canter.accel.trace.recorder import GraphRecorder
 from canter.accel.trace.tracer import Rewrites
+
+aten = torch.ops.aten
+_BEYOND_THE_CORE = (aten.native_group_norm, aten._adaptive_avg_pool2d, aten.reflection_pad1d, aten.reflection_pad2d)
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ def freeze(function: Callable[..., Sequence[Tensor]], examples: dict[str, Tensor
         return ""
 
     recorder, names = GraphRecorder(admit), {each.untyped_storage(): name for name, each in examples.items()}
-    with torch.no_grad(), recorder, Rewrites(recorder):
+    with torch.no_grad(), recorder, _Decomposing(), Rewrites(recorder):
         results = function(*examples.values())
     graph, arguments, known = recorder.finish(list(results)), {}, dict(recorder.constants)
     for tensor, contents in met:
@@ -39,6 +46,26 @@ def freeze(function: Callable[..., Sequence[Tensor]], examples: dict[str, Tensor
     nodes, constants = _compacted(_folded(graph, known), known)
     inputs = [View.contiguous(buffer, [buffer.size]) for buffer in (*arguments, *constants)]
     return FrozenGraph(replace(graph, inputs=inputs, nodes=nodes, writes=[]), arguments, constants)
+
+
+class _Decomposing(DispatchMode):  # type: ignore[no-untyped-call]
+    """An operation that has no C is written in PyTorch's simpler ones, if it knows how. No PyTorch will be there."""
+
+    @functools.cached_property
+    def _decompositions(self) -> Any:
+        return core_aten_decompositions() | get_decompositions(_BEYOND_THE_CORE)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "prims":  # Decompositions are written in these too.
+            with self:
+                return op.impl_aten(*args, **kwargs)
+        is_kept = op.overloadpacket.__name__.removesuffix("_") in RULES or torch.Tag.nondeterministic_seeded in op.tags
+        if not is_kept and not op.is_view and op in self._decompositions:
+            with self:
+                if (result := self._decompositions[op](*args, **kwargs)) is not NotImplemented:
+                    return result
+        return op(*args, **kwargs)
 
 
 def _folded(graph: Graph, known: dict[Buffer, Tensor]) -> list[Node]:

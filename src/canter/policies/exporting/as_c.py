@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.accel.cpu.compiler import CompilerError, find_compiler, why_no_compiler
+from canter.accel.cpu.compiler import CompilerError, find_compiler
 from canter.accel.graph import NotCompilableError
 from canter.accel.standalone.c99 import Standalone, write_standalone
 from canter.accel.standalone.freezing import freeze
@@ -21,7 +21,7 @@ from canter.core.arrays import Array
 from canter.core.errors import CanterError
 from canter.core.spaces import Leaf
 from canter.policies.exporting.c_header import MARK, Status, arrays_of, identifier, write_header
-from canter.policies.exporting.graph import Feed, PolicyGraph, Port, check_agreement, is_rounded
+from canter.policies.exporting.graph import Feed, PolicyGraph, Port, check_agreement, is_rounded, plain_attention
 from canter.policies.policy import Policy
 
 _EXACT = 2**24  # A float holds every whole number up to this.
@@ -86,7 +86,8 @@ def write(graph: PolicyGraph, policy: Policy, examples: Feed, stem: str) -> list
     _require_floats_to_suffice(graph)
     name, arguments = identifier(stem), _flat_arguments(graph, examples)
     try:
-        frozen = freeze(functools.partial(_act, graph), {key: torch.tensor(each) for key, each in arguments.items()})
+        with plain_attention():
+            frozen = freeze(functools.partial(_act, graph), {key: torch.tensor(x) for key, x in arguments.items()})
         code = write_standalone(frozen, f"{name}_")
     except NotCompilableError as error:
         raise CanterError(
@@ -109,7 +110,7 @@ def _require_floats_to_suffice(graph: PolicyGraph) -> None:
     if large := large + [leaf.name for leaf in graph.stateful.leaves if leaf.dtype == "float64"]:
         raise CanterError(
             f"The policy cannot be written as C, which takes floats: {large[0]!r} has values too large for a float to "
-            "tell apart. Subtract an offset in the environment and train again, or export an .onnx file."
+            "tell apart, as timestamps are. Subtract an offset from those and train again, or export an .onnx file."
         )
 
 
@@ -192,8 +193,8 @@ def _body(code: Standalone, macro: str, arguments: Mapping[str, Array], is_stati
 
 def _check(text: str, graph: PolicyGraph, examples: Feed) -> None:
     """Builds the file, and runs it against the policy."""
-    if (compiler := find_compiler()) is None:
-        raise CanterError(f"An export is checked by running it, and {why_no_compiler()}")
+    compiler = find_compiler()
+    assert compiler is not None
     with tempfile.TemporaryDirectory(prefix="canter-", ignore_cleanup_errors=True) as folder:
         try:
             with compiler.start(text, library := Path(folder, "policy.so")) as process:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from canter.core.errors import CanterError, SettingError, missing_extra
-from canter.policies.exporting.graph import Feed, PolicyGraph, check_agreement
+from canter.policies.exporting.graph import Feed, PolicyGraph, check_agreement, plain_attention
 from canter.policies.policy import Policy, TeamPolicy
 from canter.runs.files import format_stamp
 
@@ -24,15 +24,16 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 BATCH = "batch"
-OPSET, _OPSETS = 20, range(15, 24)
+OPSET, _OPSETS = 20, range(15, 23)
 _EXPORTERS_OLDEST, _HAS_LAYER_NORM = 18, 17  # Opsets.
 _ROWS = 2  # The tracer would take a batch of one for a constant.
+_EQUALITIES = (Tensor.eq, Tensor.ne, Tensor.__eq__, Tensor.__ne__)
 _INNER = "canter/"  # Keeps the graph's own names apart from the user's keys.
 _TELEMETRY_SWITCH = "ORT_DISABLE_TELEMETRY"
 
 
 def write(graph: PolicyGraph, policy: Policy, examples: Feed, opset: int) -> bytes:
-    if opset not in _OPSETS:
+    if not isinstance(opset, int) or opset not in _OPSETS:
         raise SettingError(f"opset={opset!r} is not valid: give one from {_OPSETS[0]} to {_OPSETS[-1]}.")
     with _onnx_extra():
         model = _with_ports(_trace(graph, examples, opset), graph)
@@ -70,7 +71,7 @@ def _trace(graph: PolicyGraph, examples: Feed, opset: int) -> "ModelProto":
     names, batch = _inner_names(graph), torch.export.Dim(BATCH)
     arguments = tuple(torch.tensor(np.resize(each, (_ROWS, *each.shape[1:]))) for each in examples.values())
     try:
-        with _Respelling(opset):
+        with plain_attention(), _Respelling(opset):
             traced = torch.export.export(graph, arguments, dynamic_shapes=(tuple({0: batch} for _ in arguments),))
         program = torch.onnx.export(
             traced,
@@ -97,6 +98,8 @@ class _Respelling(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is F.scaled_dot_product_attention and len(args) >= 3 and args[0].dim() == 3:  # It needs heads.
             return function(*(each[None] for each in args[:3]), *args[3:], **kwargs)[0]
+        if function in _EQUALITIES and args[0].dtype == torch.uint8:  # Older runtimes compare no bytes.
+            return function(*(each.int() if isinstance(each, Tensor) else each for each in args), **kwargs)
         if function is F.layer_norm and self._opset < _HAS_LAYER_NORM:
             return _layer_norm(*args, **kwargs)
         return function(*args, **kwargs)

@@ -114,12 +114,20 @@ def _places(prefix: str, values: Iterable[tuple[str, tuple[int, ...], str]]) -> 
 
 def _observed(graph: PolicyGraph, policy: Policy, ports: Iterable[Port]) -> Iterator[tuple[str, tuple[int, ...], str]]:
     leaves = {leaf.name: leaf for leaf in graph.stateful.leaves}
+    logged = {field.leaf.name: field for field in policy.codec.fields if field.labels or field.columns}
     for port in ports:
         if port.role == "noise":
             source = "the standard normal distribution" if port.key == "normal" else "[0, 1), uniformly"
             yield f"noise.{port.key}", port.shape, f"fresh draws at each call, from {source}"
         elif port.key == "identity" and isinstance(policy, TeamPolicy):
             yield port.key, port.shape, f"the agent's place, from 0, among {', '.join(_quoted(str(x)) for x in policy)}"
+        elif field := logged.get(port.key):
+            labels = f"a place, from 0, among {', '.join(map(_quoted, field.labels))}"
+            yield (
+                port.key,
+                port.shape,
+                labels if field.labels else f"the columns {', '.join(map(_quoted, field.columns))}",
+            )
         else:
             yield port.key, port.shape, _meaning(leaves[port.key])
 

@@ -1,15 +1,13 @@
 """Writes a policy in the format that a path names, and only if the file acts as the policy does."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-
+from canter.accel.cpu.compiler import find_compiler, why_no_compiler
 from canter.core.errors import CanterError, SettingError
 from canter.policies.exporting import as_c, as_onnx
 from canter.policies.exporting.graph import PolicyGraph, Port, example_feed
@@ -45,12 +43,14 @@ def export(
     is_c = _is_c(path, opset)
     paths = as_c.paths_for(path) if is_c else [path]
     with ExitStack() as stack:
-        temporaries = [stack.enter_context(replacing(each)) for each in paths]
+        temporaries = [stack.enter_context(replacing(each)) for each in paths[::-1]][::-1]  # An error names `path`.
         temporaries[0].touch()  # A path that cannot be written fails before the work.
         policy = load(policy) if isinstance(policy, str | os.PathLike) else policy
         if not isinstance(policy, Policy):
             raise CanterError(f"Cannot export a {type(policy).__name__}. Give a policy, such as run.policy, or a path.")
-        with undisturbed(), _plain_attention():
+        if is_c and find_compiler() is None:
+            raise CanterError(f"An export is checked by running it, and {why_no_compiler()}")
+        with undisturbed():
             samples = policy.sample if sample is None else sample
             graph = PolicyGraph(policy.agent.clone().cpu(), policy.codec, samples, policy.fixed).eval()
             with own_variables(graph.stateful.agent):
@@ -80,18 +80,6 @@ def _is_c(path: Path, opset: int | None) -> bool:
         fate = "exists and is not an .onnx file, so it is not replaced" if path.exists() else "ends in neither"
         raise CanterError(f"Canter exports .onnx and .c, and {path} {fate}. {remedy}")
     return False
-
-
-@contextmanager
-def _plain_attention() -> Iterator[None]:
-    """PyTorch's fused transformer layers are single operations, which no other runtime has."""
-    was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def _shapes(ports: Mapping[str, Port], batch: Shape) -> dict[str, Shape]:

@@ -1,13 +1,15 @@
 """A policy as a pure function between named tensors, and the check that an exported file computes the same."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from canter.agents.agent import Agent
@@ -88,6 +90,18 @@ class PolicyGraph(nn.Module):
             _round(output, self.fields[port.key]) if port.role == "action" else output
             for port, output in zip(self.outputs.values(), self.step(tensors), strict=True)
         )
+
+
+@contextmanager
+def plain_attention() -> Iterator[None]:
+    """For tracing. PyTorch's fused transformer layers are single operations, which no other runtime has."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def is_rounded(field: ActionField) -> bool:

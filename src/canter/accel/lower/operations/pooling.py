@@ -47,6 +47,14 @@ def max_pool(
     b.map("{0} < 0 ? -1 - {0} : {0}", b.reduce("min", ranks, _WINDOW).axes(range(4)), out=out[1])
 
 
+@lowers("adaptive_max_pool2d")
+def adaptive_max_pool(b: Builder, out: tuple[View, View], x: View, output_size: list[int]) -> None:
+    if any(size % count for size, count in zip(x.shape[-2:], output_size, strict=True)):
+        raise UnsupportedError
+    window = [size // count for size, count in zip(x.shape[-2:], output_size, strict=True)]
+    max_pool(b, out, x, window, window, [0], [1], ceil_mode=False)
+
+
 @lowers("avg_pool2d")
 def average_pool(
     b: Builder,

@@ -70,9 +70,17 @@ def _moments(b: Builder, x: View, axes: list[int], correction: float | None) -> 
     return b.map("{0} / {1}", squares, freedom), centre
 
 
-def _variance(template: str, b: Builder, out: View | tuple[View, View], x: View, dim: Dim, correction: float) -> None:
+def _variance(
+    template: str,
+    b: Builder,
+    out: View | tuple[View, View],
+    x: View,
+    dim: Dim = None,
+    correction: float | None = None,
+    unbiased: bool = True,
+) -> None:
     axes = _axes(x, dim)
-    variance, centre = _moments(b, x, axes, correction)
+    variance, centre = _moments(b, x, axes, correction if unbiased else 0)
     b.map(template, variance, out=with_reduced_axes(out if isinstance(out, View) else out[0], x, axes))
     if not isinstance(out, View):
         b.copy(with_reduced_axes(out[1], x, axes), centre)
@@ -173,12 +181,12 @@ def batch_norm(
     x: View,
     weight: View | None,
     bias: View | None,
-    running_mean: View,
-    running_var: View,
+    running_mean: View | None,
+    running_var: View | None,
     training: bool,
     eps: float,
 ) -> None:
-    if training:
+    if training or running_mean is None or running_var is None:
         raise UnsupportedError
     channels_last = [0, *range(2, x.ndim), 1]
     result = next(view for view in out if view and view.ndim == x.ndim).axes(channels_last)
