@@ -269,8 +269,7 @@ def test_a_member_is_exported_without_the_others_weights(trained):
 
 @pytest.mark.parametrize("settings", [{}, {"exploration": "random"}, {"member": 0}], ids=str)
 def test_each_way_of_exploring_is_exported_with_memory(settings):
-    pytest.importorskip("onnxruntime")
     run = SUNRISE.train(SUNRISE.recall(), steps=56, memory="gru")
-    exported = canter.export(canter.load(run.path, sample=True, **settings), "policy.onnx")
+    exported = canter.export(canter.load(run.path, sample=True, **settings), "policy.c")
     assert ("memory.member" in exported.inputs) == ("exploration" in settings)
     assert ("memory.state1" in exported.inputs) == (not settings)  # The critics'.

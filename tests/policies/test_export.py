@@ -54,7 +54,7 @@ def runs(train_briefly):
     return {name: train_briefly(name, *case[:3], **case[3]) for name, case in CASES.items()}
 
 
-@pytest.mark.parametrize("sample", [False, True])
+@pytest.mark.parametrize("sample", [pytest.param(False, marks=pytest.mark.long), True])
 @pytest.mark.parametrize("name", CASES)
 def test_the_served_file_acts_as_the_policy_on_new_observations(runs, serve, tmp_path, name, sample):
     obs_space, action_space, flags, _ = CASES[name]
@@ -227,7 +227,7 @@ def test_choices_may_differ_only_at_near_ties(train_briefly, gap, passes):
 
 def test_a_policy_without_recorded_observations_is_checked_on_made_up_ones(runs, tmp_path):
     policy = canter.Policy(runs["ppo"].agent, runs["ppo"].policy.codec)
-    assert canter.export(policy, tmp_path / "p.onnx").checked == 16
+    assert canter.export(policy, tmp_path / "p.c").checked == 16
 
 
 def test_bad_paths_are_refused_before_the_policy_is_read(tmp_path):
@@ -251,6 +251,7 @@ def python(script, *arguments):
     return done.stdout
 
 
+@pytest.mark.long
 def test_a_first_export_is_silent_and_leaves_all_state_as_it_was(runs, tmp_path):
     script = """
 import logging, os, random, sys, warnings, numpy, torch, canter

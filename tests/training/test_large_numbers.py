@@ -44,6 +44,8 @@ def test_a_policy_learns_from_the_last_digit_and_keeps_it_when_loaded_exported_a
     run = quick.train(tmp_path / "run", Clock, steps=600, lr=0.01, compile="on")
     assert choices(run.policy) == choices(canter.load(run.path)) == [0, 1]
     assert canter.export(run.policy, tmp_path / "policy.onnx").dtypes["obs"] == "float64"
+    with pytest.raises(canter.CanterError, match="too large for a float"):
+        canter.export(run.policy, tmp_path / "policy.c")
     tuned = quick.train(tmp_path / "tuned", functools.partial(Clock, 0), init_from=run.path, steps=4)
     assert choices(tuned.policy) == [0, 1]
 

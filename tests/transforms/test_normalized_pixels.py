@@ -56,7 +56,7 @@ def test_a_faint_cue_is_learned_compiled_and_exported():
     brief = {"steps": 400, "warmup_steps": 40, "batch_size": 16, "update_every_steps": 1, "gamma": 0, "frame_stack": 2}
     run = canter.train("dqn", Blink, normalize_pixels=True, compile="on", eval_every_steps=0, progress=False, **brief)
     assert canter.evaluate(run.policy, Blink, episodes=1).mean == 9
-    assert canter.export(run.path, "policy.onnx").checked
+    assert canter.export(run.path, "policy.c").checked
 
 
 def test_a_curious_run_with_it_resumes_to_the_bit():

@@ -279,6 +279,8 @@ GROUPS = {
         pooled,
         batch_normalized,
         lambda s: (lambda x: F.adaptive_max_pool2d(x, (2, 1), return_indices=True), [s.tensor([2, 3, 6, 5])]),
+        lambda s: (lambda x, i: torch.ops.aten._unsafe_index(x, [i]), [s.tensor([4, 5]), s.index([3], 4)]),
+        lambda s: (lambda x: torch.ops.aten.var_mean.dim(x.tanh(), [1], False), [s.tensor([4, 5])]),
         lambda s: (
             lambda *args: F.conv1d(*args, 2, 1),
             [s.tensor(x, values=range(-3, 4)) for x in ([2, 3, 9], [5, 3, 4], [5])],

@@ -1,22 +1,18 @@
 """Traces a function once, with all that it reads besides its arguments as constants."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import decomposition_table
 
 from canter.accel.dispatch import DispatchMode, flat
 from canter.accel.graph import Buffer, Graph, Node, View, convert, find
 from canter.accel.lower.operations import RULES
 from canter.accel.trace.recorder import GraphRecorder
 from canter.accel.trace.tracer import Rewrites
-
-aten = torch.ops.aten
-_BEYOND_THE_CORE = (aten.native_group_norm, aten._adaptive_avg_pool2d, aten.reflection_pad1d, aten.reflection_pad2d)
 
 
 @dataclass(frozen=True)
@@ -51,21 +47,21 @@ def freeze(function: Callable[..., Sequence[Tensor]], examples: dict[str, Tensor
 class _Decomposing(DispatchMode):  # type: ignore[no-untyped-call]
     """An operation that has no C is written in PyTorch's simpler ones, if it knows how. No PyTorch will be there."""
 
-    @functools.cached_property
-    def _decompositions(self) -> Any:
-        return core_aten_decompositions() | get_decompositions(_BEYOND_THE_CORE)
+    def __init__(self) -> None:
+        super().__init__()
+        self._under_way: list[Any] = []  # A decomposition may lead back to its own operation.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if op.namespace == "prims":  # Decompositions are written in these too.
+        simpler = op.impl_aten if op.namespace == "prims" else decomposition_table.get(op)
+        has_rule = op.namespace == "aten" and op.overloadpacket.__name__.removesuffix("_") in RULES
+        is_kept = has_rule or op.is_view or torch.Tag.nondeterministic_seeded in op.tags or op in self._under_way
+        result = NotImplemented
+        if simpler and not is_kept:
+            self._under_way.append(op)
             with self:
-                return op.impl_aten(*args, **kwargs)
-        is_kept = op.overloadpacket.__name__.removesuffix("_") in RULES or torch.Tag.nondeterministic_seeded in op.tags
-        if not is_kept and not op.is_view and op in self._decompositions:
-            with self:
-                if (result := self._decompositions[op](*args, **kwargs)) is not NotImplemented:
-                    return result
-        return op(*args, **kwargs)
+                result = simpler(*args, **kwargs or {})
+            self._under_way.pop()
+        return op(*args, **kwargs or {}) if result is NotImplemented else result
 
 
 def _folded(graph: Graph, known: dict[Buffer, Tensor]) -> list[Node]:

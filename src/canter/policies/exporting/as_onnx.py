@@ -66,6 +66,7 @@ def _onnx_extra() -> Iterator[None]:
 
 
 def _trace(graph: PolicyGraph, examples: Feed, opset: int) -> "ModelProto":
+    from onnxscript import optimizer
     from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
     names, batch = _inner_names(graph), torch.export.Dim(BATCH)
@@ -83,6 +84,9 @@ def _trace(graph: PolicyGraph, examples: Feed, opset: int) -> "ModelProto":
     except Exception as error:
         raise _unsupported(error) from error
     assert program is not None
+    # The exporter leaves large weights whole, so one member of an ensemble would bring all the others along.
+    optimizer.fold_constants(program.model, should_fold=lambda node: node.op_type in ("Slice", "Gather") or None)
+    optimizer.remove_unused_nodes(program.model)
     ClearMetadataAndDocStringPass()(program.model)  # Each node would name the user's files.
     return _in_opset(program.model_proto, opset)
 

@@ -232,7 +232,7 @@ def sort(b: Builder, out: tuple[View, View], x: View, dim: int, descending: bool
         _put(b, _along(b, result.axes(order), -1, rank), source, accumulate=False)
 
 
-@lowers("index")
+@lowers("index", "_unsafe_index")
 def index(b: Builder, out: View, x: View, indices: list[View | None]) -> None:
     b.assign(Element(out), _indexed(b, x, indices, wraps=True))
 
