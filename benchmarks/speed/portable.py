@@ -1,6 +1,6 @@
 """Times the kernel for products and convolutions without AVX, against leaving the large ones to PyTorch without AVX.
 
-python benchmarks/speed/portable.py [--seconds 2] [--repeats 5]
+python benchmarks/speed/portable.py [--seconds 0.6] [--repeats 5]
 
 That is the kernel as ARM builds it, with vectors of four, but it lacks ARM's fused multiply-add and half its registers.
 """
@@ -93,7 +93,7 @@ def milliseconds(call: Callable[[], None], seconds: float) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=1)
+    parser.add_argument("--seconds", type=float, default=0.6)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     print(f"Milliseconds for a forward and a backward pass, the median of {options.repeats} in turn.\n")
