@@ -38,9 +38,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - name: Install PyTorch without CUDA
-        run: pip install --constraint constraints.txt --no-deps torch --index-url https://download.pytorch.org/whl/cpu
-      - run: pip install --constraint constraints.txt --editable ".[dev]"
+      - run: pip install uv
+      - run: uv pip install --system --torch-backend cpu --constraint constraints.txt --editable ".[dev]"
       - run: canter train ppo CartPole-v1 --compile on --threads 2
       - name: Test
         if: runner.os != 'Windows'

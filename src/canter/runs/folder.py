@@ -207,11 +207,11 @@ class RunFolder:
 
     def _first_files(self) -> list[Path]:
         """Those that a start writes."""
-        named = (self.config_path, self.episodes_path, self.metrics_path, self.log_path)
+        named = (self.config_path, self.episodes_path, self.metrics_path, self.log_path, self.tracking_path)
         return [*filter(Path.exists, named), *self.path.glob(EVENTS_PATTERN)]
 
     def run_files(self) -> list[Path]:
-        named = (self.curve_path, self.findings_path, self.tracking_path, self.checkpoints_path, self.recorded_path)
+        named = (self.curve_path, self.findings_path, self.checkpoints_path, self.recorded_path)
         return [*self._first_files(), *filter(Path.exists, named), *self.path.glob("policy*.safetensors")]
 
 

@@ -166,59 +166,62 @@ def _mlflow_name(name: str) -> str:
     return "/".join(re.sub(r"^(\.|$)", r"_\1", part) for part in parts)
 
 
-RECORDS: dict[str, type[_WandbRecord | _MlflowRecord]] = {"wandb": _WandbRecord, "mlflow": _MlflowRecord}
+_RECORDS: dict[str, type[_WandbRecord | _MlflowRecord]] = {"wandb": _WandbRecord, "mlflow": _MlflowRecord}
+
+
+class _Following:
+    """A run's record, and how far it has got."""
+
+    def __init__(self, described: Description) -> None:
+        self._described, stored = described, _own_position(described)
+        self._record: _Record = _RECORDS[described.tracker](described, stored.id)
+        self._position = stored if self._record.id == stored.id else _Position(self._record.id)
+        self._store()
+
+    def send(self, rows: Sequence[Row]) -> None:
+        moved = copy.deepcopy(self._position)
+        self._record.log(moved.unsent(rows))
+        self._position = moved
+        if self._record.keeps_at_once:
+            self._store()
+
+    def end(self, outcome: Outcome, policy: Path | None) -> None:
+        self._record.end(outcome, policy)
+        self._store()
+
+    def _store(self) -> None:
+        if self._record.is_real:
+            path = self._described.path
+            positions = _read_positions(path) | {self._described.tracker: replace(self._position, file=str(path))}
+            records = {name: asdict(each) for name, each in positions.items()}
+            write_atomically(path, json.dumps({"format": FORMAT_VERSION, "records": records}).encode())
 
 
 class TrackingService(Service):
     grace_seconds = 10.0
 
     def __init__(self) -> None:
-        self._open: dict[Path, tuple[Description, _Record, _Position]] = {}
+        self._runs: dict[Path, _Following] = {}
 
     def send(self, described: Description, rows: Sequence[Row], first: int) -> int:
         """Takes a run's rows from the `first` on, and gives the one to go on from. A new worker must see them all."""
-        if described.path not in self._open:
+        if described.path not in self._runs:
             if first:
                 return 0
-            position = _own_position(described)
-            record: _Record = RECORDS[described.tracker](described, position.id)
-            self._open[described.path] = (
-                described,
-                record,
-                position if record.id == position.id else _Position(record.id),
-            )
-            self._keep(described.path)
-        _, record, position = self._open[described.path]
-        record.log((moved := copy.deepcopy(position)).unsent(rows))
-        self._open[described.path] = described, record, moved
-        if record.keeps_at_once:
-            self._keep(described.path)
+            self._runs[described.path] = _Following(described)
+        self._runs[described.path].send(rows)
         return first + len(rows)
 
     def end(self, described: Description, rows: Sequence[Row], outcome: Outcome, policy: Path | None) -> None:
         """Takes all the run's rows."""
         self.send(described, rows, 0)
-        self._end(described.path, outcome, policy)
+        self._runs.pop(described.path).end(outcome, policy)
 
     def close(self) -> None:
         """Whatever is still open belongs to a run that was killed."""
-        for path in list(self._open):
+        for run in self._runs.values():
             with suppress(Exception):
-                self._end(path, "stopped", None)
-
-    def _end(self, path: Path, outcome: Outcome, policy: Path | None) -> None:
-        try:
-            self._open[path][1].end(outcome, policy)
-            self._keep(path)
-        finally:
-            del self._open[path]
-
-    def _keep(self, path: Path) -> None:
-        described, record, position = self._open[path]
-        if record.is_real:
-            positions = _read_positions(path) | {described.tracker: replace(position, file=str(path))}
-            records = {name: asdict(each) for name, each in positions.items()}
-            write_atomically(path, json.dumps({"format": FORMAT_VERSION, "records": records}).encode())
+                run.end("stopped", None)
 
 
 def _own_position(described: Description) -> _Position:
