@@ -93,32 +93,34 @@ def test_with_both_compiled_agrees_with_eager(viewer):
         np.testing.assert_allclose(found, expected[name], rtol=2e-3, atol=5e-4, err_msg=name)
 
 
-def test_order_and_garbage_change_no_action_live_or_exported(viewer):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    run, env, generator = train_in_yard(viewer), Yard(viewer.continuous), np.random.default_rng(0)
-    canter.export(run.path, "policy.onnx")
-    session = onnxruntime.InferenceSession("policy.onnx")
-    ports = json.loads(session.get_modelmeta().custom_metadata_map["canter"])["inputs"]
-    steps, expected = [], []
-
+def shuffled_with_garbage(run, env):
+    """The leaves of some observations in another order, with NaN for padding; and the live policy's actions for them."""
+    generator, all_leaves, actions = np.random.default_rng(0), [], []
     for seed in range(6):
         obs, _ = env.reset(seed=seed)
         other, places = shuffled(obs, generator)
-        leaves = {name: np.array(leaf) for name, leaf in run.policy.codec.encode(other).items()}
+        all_leaves.append(leaves := {name: np.array(leaf) for name, leaf in run.policy.codec.encode(other).items()})
         leaves["jobs.size"][len(places) :] = leaves["roads.nodes"][len(obs["roads"].nodes) :] = np.nan
-        feed = {
-            name: np.zeros((1, *port["shape"]), port["dtype"])
-            if port["role"] == "memory"
-            else leaves[port["key"]][None]
-            for name, port in ports.items()
-        }
-        actions = [session.run(None, feed)[0][0]]
-        for each in (other, obs):
-            run.policy.reset()
-            actions.append(run.policy(each))
-        steps.append((True, leaves, None))
-        expected.append(actions[1])
-        if not viewer.continuous and len(places):
-            actions[:2] = places[actions[:2]]
-        np.testing.assert_allclose(actions[:2], [actions[2]] * 2, atol=1e-4)
-    InC(canter.export(run.path, "policy.c")).assert_acts(steps, expected, "gcc", *SANITISED)
+        in_order, action = (run.policy.reset() or run.policy(each) for each in (obs, other))
+        points = isinstance(action, int) and len(places)
+        np.testing.assert_allclose(places[action] if points else action, in_order, atol=1e-4)
+        actions.append(action)
+    return all_leaves, actions
+
+
+def test_order_and_garbage_change_no_action_live_or_in_c(viewer):
+    all_leaves, actions = shuffled_with_garbage(run := train_in_yard(viewer), Yard(viewer.continuous))
+    steps = [(True, leaves, None) for leaves in all_leaves]
+    InC(canter.export(run.path, "policy.c")).assert_acts(steps, actions, "gcc", *SANITISED)
+
+
+@pytest.mark.long
+def test_nor_in_onnx(viewer):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    run = train_in_yard(viewer)
+    session = onnxruntime.InferenceSession(canter.export(run.path, "policy.onnx").path)
+    ports = json.loads(session.get_modelmeta().custom_metadata_map["canter"])["inputs"]
+    blank = {name: np.zeros((1, *port["shape"]), port["dtype"]) for name, port in ports.items()}
+    for leaves, action in zip(*shuffled_with_garbage(run, Yard(viewer.continuous)), strict=True):
+        feed = {name: leaves[port["key"]][None] for name, port in ports.items() if port["role"] != "memory"}
+        np.testing.assert_allclose(session.run(None, blank | feed)[0][0], action, atol=1e-4)

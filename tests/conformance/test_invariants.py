@@ -165,11 +165,13 @@ def test_exported_c_acts_like_the_live_agent(anyone, unbroken):
     in_c.assert_acts(*episodes)
 
 
+@pytest.mark.long
 def test_exported_c_is_strict_clean_and_fit_for_a_microcontroller(subject, unbroken):
     in_c, *episodes = exported_as_c(subject, unbroken(subject))
     in_c.assert_portable(*episodes)
 
 
+@pytest.mark.long
 def test_exported_onnx_acts_like_the_live_agent(subject, unbroken):
     onnxruntime = pytest.importorskip("onnxruntime")
     run = unbroken(subject)

@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import os
 import subprocess
@@ -16,6 +17,8 @@ import canter
 from canter.agents import DQN
 from canter.core.seeds import derive_generator
 from canter.policies.exporting.graph import PolicyGraph, check_agreement, example_feed
+
+pytestmark = pytest.mark.xdist_group("onnx")
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "serve_onnx.py"
 NESTED = spaces.Dict(
@@ -54,12 +57,21 @@ def runs(train_briefly):
     return {name: train_briefly(name, *case[:3], **case[3]) for name, case in CASES.items()}
 
 
+@pytest.fixture(scope="module")
+def exported(runs, tmp_path_factory):
+    """An export takes seconds, so tests share them."""
+    folder = tmp_path_factory.mktemp("exports")
+    return functools.cache(
+        lambda name, sample: canter.export(runs[name].path, folder / f"{name}{sample}.onnx", sample=sample)
+    )
+
+
 @pytest.mark.parametrize("sample", [pytest.param(False, marks=pytest.mark.long), True])
 @pytest.mark.parametrize("name", CASES)
-def test_the_served_file_acts_as_the_policy_on_new_observations(runs, serve, tmp_path, name, sample):
+def test_the_served_file_acts_as_the_policy_on_new_observations(runs, exported, serve, name, sample):
     obs_space, action_space, flags, _ = CASES[name]
     policy, memory = canter.load(runs[name].path, sample=sample, seed=5), None
-    served = serve(canter.export(policy, tmp_path / "p.onnx").path)
+    served = serve(exported(name, sample).path)
 
     class SameNoise:
         random = derive_generator(5, "policy", "uniform").random
@@ -72,22 +84,23 @@ def test_the_served_file_acts_as_the_policy_on_new_observations(runs, serve, tmp
         action, memory = served.act(obs, mask, memory)
         assert action in action_space
         assert data_equivalence(action, policy(obs, mask))
-    assert [path.name for path in tmp_path.iterdir()] == ["p.onnx"]
+    assert {path.suffix for path in exported(name, sample).path.parent.iterdir()} == {".onnx"}
 
 
+@pytest.mark.long
 def test_the_served_file_takes_a_mask_that_is_nested_like_the_action(runs, serve, tmp_path):
     served = serve(canter.export(runs["dqn"].path, tmp_path / "p.onnx").path)
     action, _ = served.act(CASES["dqn"][0].sample(), (np.int8([0, 1]), np.int8([1, 0, 0])))
     assert action.tolist() == [2, -1]
 
 
-def test_no_mask_is_passed_over_or_taken_to_allow_everything(runs, train_briefly, serve, tmp_path):
+def test_no_mask_is_passed_over_or_taken_to_allow_everything(runs, exported, train_briefly, serve, tmp_path):
     masked, obs = runs["ppo"].policy, NESTED.sample()
     for call in (masked, masked.inspect, lambda obs, mask: masked.batch([obs, obs], [[1] * 5, mask])):
         for absent in (None, {}):
             with pytest.raises(canter.CanterError, match="trained with action masks"):
                 call(obs, absent)
-    served = serve(canter.export(masked, tmp_path / "p.onnx").path)
+    served = serve(exported("ppo", True).path)
     for arguments, finding in [
         ((obs,), "needs a mask"),
         ((obs, [1, 1, 0, 0, 0]), "a legal value"),
@@ -99,10 +112,10 @@ def test_no_mask_is_passed_over_or_taken_to_allow_everything(runs, train_briefly
         serve(canter.export(train_briefly("dqn").policy, tmp_path / "p.onnx").path).act([0, 0, 0], [1, 0, 0, 0])
 
 
-def test_names_shapes_and_dtypes(runs, serve, tmp_path):
+def test_names_shapes_and_dtypes(runs, exported, serve):
     import onnx
 
-    result = canter.export(runs["ppo"].path, tmp_path / "p.onnx", sample=True)
+    result = exported("ppo", True)
     leaves = {"camera": (8, 8, 3), "lamps": (2,), "pair.0": (), "pair.1": (2,), "speed": ()}
     memory = {"state0": (128,), "started": ()} | {f"frames.{name}": (1, *shape) for name, shape in leaves.items()}
     inputs = leaves | {f"memory.{name}": shape for name, shape in memory.items()}
@@ -138,6 +151,7 @@ def test_an_opset_that_cannot_be_had_is_refused(runs, path, opset):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.long
 def test_an_export_names_none_of_the_users_files(train_briefly):
     data = canter.export(train_briefly(Wanderer).policy, "p.onnx").path.read_bytes()
     assert not [word for word in (b".py", b"test_export", b"Wanderer") if word in data]
@@ -269,6 +283,7 @@ assert state() == before
     assert python(script, runs["dqn"].path, tmp_path / "p.onnx") == ""
 
 
+@pytest.mark.long
 def test_the_example_plays_without_pytorch(train_briefly, tmp_path):
     policy = train_briefly("ppo", env="CartPole-v1", memory="gru").policy
     path = canter.export(policy, tmp_path / "p.onnx").path

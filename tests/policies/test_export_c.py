@@ -287,6 +287,7 @@ def test_a_small_policy_fits_a_microcontroller_and_needs_only_the_maths_library(
 
 
 @pytest.mark.skipif(os.name != "posix", reason="It starts POSIX threads.")
+@pytest.mark.long
 def test_threads_do_not_share_a_large_policys_working_memory(everything):
     assert "static memory" in canter.export(everything, "policy.c").header.read_text()
     Path("main.c").write_text("""

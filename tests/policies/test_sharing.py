@@ -148,7 +148,7 @@ def test_a_path_that_is_the_default_is_neither_stored_nor_asked_for():
 def test_without_its_observations_an_export_is_checked_on_likely_ones():
     run = train("run", Payroll)
     (run.path / "recorded.safetensors").write_bytes(b"damaged")
-    assert canter.export(run.path, "policy.onnx").checked == 16
+    assert canter.export(run.path, "policy.c").checked == 16
     seen = recorded_or_made_up(run.agent, {})
     assert 7e4 < seen["obs/obs"].mean() < 15e4
     assert seen["mask"].any(1).all()

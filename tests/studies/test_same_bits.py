@@ -61,6 +61,7 @@ def test_in_local_processes_with_a_ctrl_c_midway(serial, tmp_path):
     assert_same_study(out, serial)
 
 
+@pytest.mark.long
 def test_on_a_cluster_that_loses_a_worker_midway(serial, tmp_path):
     def kill_own_worker():
         if not (sign := tmp_path / "killed").exists():

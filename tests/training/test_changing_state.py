@@ -79,7 +79,7 @@ def assert_exact(changes, stop):
     ("inside", "outside", "steps", "stop"),
     [
         ("learn", "learn", (14, 30), 21),
-        ("callback", "callback", tuple(range(11, STEPS)), 24),
+        pytest.param("callback", "callback", tuple(range(11, STEPS)), 24, marks=pytest.mark.long),
         ("callback", "environment", (26,), 31),
     ],
     ids=["twice", "at every step", "once"],

@@ -129,7 +129,8 @@ def importing() -> Iterator[None]:
     try:
         yield
     finally:
-        if gc.get_count()[0] > young + 10_000 and not gc.get_freeze_count():
+        is_users_frozen = gc.get_freeze_count() > 1_000  # Python 3.12 keeps a few hundred objects there itself.
+        if gc.get_count()[0] > young + 10_000 and not is_users_frozen:
             # This moves the new objects straight to the oldest generation, which saves two collections of them.
             gc.freeze()
             gc.unfreeze()

@@ -282,7 +282,7 @@ def test_a_teacher_gets_room_for_more_entities():
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
-        (Yard, {"capacity": Yard.CAPACITY, "points_to": "jobs"}),
+        pytest.param(Yard, {"capacity": Yard.CAPACITY, "points_to": "jobs"}, marks=pytest.mark.long),
         (functools.partial(Padded, np.nan), {"layouts": {"rows": "set:there"}, "points_to": "rows"}),
     ],
 )

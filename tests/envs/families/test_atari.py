@@ -122,6 +122,7 @@ def test_mistakes_are_refused(env_id, kwargs, message):
         EnvFactory(env_id, kwargs).make()
 
 
+@pytest.mark.long
 def test_a_command_leaves_no_console_for_the_emulator_to_report_as_leaked():
     flags = (
         "--steps 8 --num-envs 1 --hidden 8 --compile off --eval-episodes 1 --env-kwargs max_num_frames_per_episode=200"

@@ -77,8 +77,8 @@ def _is_c(path: Path, opset: int | None) -> bool:
             raise SettingError(f"opset={opset!r} is for ONNX, and {path} is C. Leave it out, or name an .onnx file.")
         return True
     if path.suffix.lower() != ".onnx" and (path.suffix or path.exists()):
-        fate = "exists and is not an .onnx file, so it is not replaced" if path.exists() else "ends in neither"
-        raise CanterError(f"Canter exports .onnx and .c, and {path} {fate}. {remedy}")
+        fate = "exists and is not an .onnx file, so it is not replaced" if path.exists() else ""
+        raise CanterError(f"{path} {fate or 'does not end in .onnx or .c'}. {remedy}")
     return False
 
 
