@@ -94,7 +94,7 @@ def test_with_both_compiled_agrees_with_eager(viewer):
 
 
 def shuffled_with_garbage(run, env):
-    """The leaves of some observations in another order, with NaN for padding; and the live policy's actions for them."""
+    """The leaves of some observations in another order, with NaN for padding; and the live policy's actions."""
     generator, all_leaves, actions = np.random.default_rng(0), [], []
     for seed in range(6):
         obs, _ = env.reset(seed=seed)
