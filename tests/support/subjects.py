@@ -88,7 +88,7 @@ class WhollyCompiled(canter.Callback):
     def on_end(self, training):
         accelerator = training.engine.accelerator
         assert accelerator.fallbacks == []
-        assert [str(program) for program in accelerator.programs if program.left_to_pytorch] == []
+        assert [str(program) for program in accelerator.programs if getattr(program, "left_to_pytorch", [])] == []
 
 
 class Recaller:

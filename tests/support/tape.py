@@ -6,6 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from canter.accel.devices import own_gpu_generator
+
 
 def tensors_in(value):
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
@@ -48,7 +50,7 @@ class TapeCuda:
         self.device = torch.device(device)
 
     def capture(self, work):
-        with torch.random.fork_rng(devices=[]), Tape() as tape:
+        with torch.random.fork_rng(devices=[]), own_gpu_generator(self.device, 0), Tape() as tape:
             work()
         for storage, contents in tape.before.items():
             storage.copy_(contents)

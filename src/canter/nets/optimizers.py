@@ -260,7 +260,6 @@ class TorchOptimizer(Optimizer):
         super().__init__((weight for group in inner.param_groups for weight in group["params"]), max_grad_norm)
         self.inner = inner
         self.entries: list[tuple[int, str, bool]] = []  # Which weight, which key, and whether it is a tensor.
-        self._match_device()
         self._hold_state(first=0)
 
     param_groups = property(attrgetter("inner.param_groups"))
@@ -291,14 +290,7 @@ class TorchOptimizer(Optimizer):
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._lend_state()  # A change of device replaces buffers.
-        self._match_device()
         return self
-
-    def _match_device(self) -> None:
-        """On a GPU, PyTorch's optimisers read their count of steps unless `capturable`, which a CPU refuses."""
-        for group in (self.defaults, *self.param_groups):
-            if "capturable" in group:
-                group["capturable"] = not all(weight.is_cpu for weight in self.weights)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
@@ -330,7 +322,7 @@ class TorchOptimizer(Optimizer):
         self._lend_state()  # Loading changes the buffers, which plain numbers do not follow.
         for weight, part in self.per_weight(gradient):
             weight.grad = part
-        self.inner.step()
+        _step(self.inner)
         self.zero_grad()
         self._take_state([self.inner.state[weight] for weight in self.weights])
 
@@ -340,8 +332,21 @@ class TorchOptimizer(Optimizer):
         twin.state = defaultdict(_FirstValues, {weight: _FirstValues(state) for weight, state in twin.state.items()})
         for weight in weights:
             weight.grad = torch.zeros_like(weight)
-        twin.step()
+        _step(twin)
         return [twin.state[weight].first for weight in weights]
+
+
+def _step(optimizer: torch.optim.Optimizer) -> None:
+    """On a GPU it reads its count of steps unless `capturable`. A CPU refuses that flag, so it must not be stored."""
+    on_gpu = not all(weight.is_cpu for group in optimizer.param_groups for weight in group["params"])
+    unfit = [group for group in optimizer.param_groups if group.get("capturable", on_gpu) != on_gpu]
+    try:
+        for group in unfit:
+            group["capturable"] = on_gpu
+        optimizer.step()
+    finally:
+        for group in unfit:
+            group["capturable"] = not on_gpu
 
 
 class _FirstValues(dict[str, Any]):
