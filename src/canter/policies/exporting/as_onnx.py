@@ -104,9 +104,17 @@ class _Respelling(TorchFunctionMode):
             return function(*(each[None] for each in args[:3]), *args[3:], **kwargs)[0]
         if function in _EQUALITIES and args[0].dtype == torch.uint8:  # Older runtimes compare no bytes.
             return function(*(each.int() if isinstance(each, Tensor) else each for each in args), **kwargs)
+        if function is F.adaptive_max_pool2d and (window := _even_window(*args)):  # PyTorch 2.11 has no rule for it.
+            return F.max_pool2d(args[0], window)
         if function is F.layer_norm and self._opset < _HAS_LAYER_NORM:
             return _layer_norm(*args, **kwargs)
         return function(*args, **kwargs)
+
+
+def _even_window(x: Tensor, counts: int | Sequence[int | None]) -> list[int] | None:
+    """The window of an adaptive pool, if it divides the image."""
+    pairs = list(zip(x.shape[-2:], (counts, counts) if isinstance(counts, int) else counts, strict=True))
+    return None if any(size % (n or size) for size, n in pairs) else [size // (n or size) for size, n in pairs]
 
 
 def _layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
