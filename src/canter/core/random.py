@@ -10,9 +10,12 @@ from torch import Tensor
 
 from canter.core.arrays import Array, send
 from canter.core.capturing import spoil_capture
+from canter.core.errors import CanterError
 from canter.core.seeds import derive_generator
 
 _BLOCK = 1024  # Draws made at a time. Each is a float32, so four bytes.
+_UNIFORM_STEP = 2.0**-24  # Between neighbouring uniform draws.
+_BOOST = 8  # A gamma is drawn with this much more concentration, where it is nearly normal, and then thinned.
 
 
 class Random:
@@ -34,12 +37,45 @@ class Random:
             stream.restore(derive_generator(seed, purpose, kind).bit_generator.state)
 
     def normal(self, shape: Sequence[int]) -> Tensor:
-        """Standard normal draws."""
+        """Standard normal draws. `mean + std * random.normal(mean.shape)` passes gradients to both."""
         return send(self.on_host("normal", shape), self.device)
 
     def uniform(self, shape: Sequence[int]) -> Tensor:
-        """Draws from [0, 1)."""
+        """Draws from [0, 1). `random.uniform(p.shape) < p` is true with probability `p`."""
         return send(self.on_host("uniform", shape), self.device)
+
+    def integers(self, count: int | Tensor, shape: Sequence[int]) -> Tensor:
+        """Whole numbers from 0 to `count - 1`, all equally likely. A tensor of counts broadcasts to `shape`."""
+        if not isinstance(count, Tensor) and count < 1:
+            raise CanterError(f"random.integers({count}, ...) has nothing to draw from. Give a count of at least 1.")
+        coarse, fine = self.uniform((2, *shape)).double().unbind()  # One alone would skip values of a large count.
+        return ((coarse + fine * _UNIFORM_STEP) * count).long()
+
+    def permutation(self, count: int, shape: Sequence[int] = ()) -> Tensor:
+        """The numbers from 0 to `count - 1` in a random order, [*shape, count]. The first `k` are a random subset."""
+        return self.uniform((*shape, count)).argsort(dim=-1, stable=True)
+
+    def categorical(self, logits: Tensor) -> Tensor:
+        """An index with the probabilities `logits.softmax(-1)`. [..., A] -> [...]."""
+        gumbel = -(-self.uniform(logits.shape).clamp(min=_UNIFORM_STEP / 2).log()).log()
+        return (logits + gumbel).argmax(-1)
+
+    def gamma(self, concentration: Tensor) -> Tensor:
+        """A draw from Gamma(concentration, 1) for each element, with gradients. NaN where that is not positive."""
+        return self._log_gamma(concentration).exp().clamp(min=torch.finfo(torch.float32).tiny)
+
+    def beta(self, alpha: Tensor, beta: Tensor) -> Tensor:
+        """A draw from Beta(alpha, beta) for each element, never exactly 0 or 1. Gradients reach both."""
+        alpha, beta = torch.broadcast_tensors(alpha, beta)  # type: ignore[no-untyped-call]
+        share = (self._log_gamma(alpha) - self._log_gamma(beta)).sigmoid()
+        return share.clamp(torch.finfo(torch.float32).tiny, 1 - _UNIFORM_STEP)
+
+    def _log_gamma(self, concentration: Tensor) -> Tensor:
+        """Rejection would take a varying number of draws. Gamma(a) is Gamma(a + 1) * U ** (1 / a), used repeatedly."""
+        boosted = _gamma_quantile(concentration + _BOOST, self.normal(concentration.shape))
+        boosts = torch.arange(_BOOST, device=concentration.device).view(-1, *[1] * concentration.dim())
+        thinning = (1 - self.uniform((_BOOST, *concentration.shape))).log() / (concentration + boosts)
+        return torch.where(concentration > 0, boosted.log() + thinning.sum(0), torch.nan)
 
     def on_host(self, kind: str, shape: Sequence[int]) -> Tensor:
         """Draws are made on the CPU whatever the device, so that a seed means the same everywhere."""
@@ -62,6 +98,17 @@ class Random:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for kind, stream in self._streams.items():
             stream.restore(state[kind])
+
+
+def _gamma_quantile(concentration: Tensor, z: Tensor) -> Tensor:
+    """The value that is as far into a gamma's tail as `z` is into a normal's, by the Cornish-Fisher expansion."""
+    z, root = z.clamp(-5.5, 5.5), concentration.sqrt()  # Beyond that the series fails.
+    square = z * z
+    series = (((12 * square - 243) * square - 923) * square + 1472) / 204120
+    series = series / root + ((9 * square + 256) * square - 433) * z / 38880
+    series = series / root - ((3 * square + 7) * square - 16) / 810
+    series = series / root + (square - 7) * z / 36
+    return concentration + z * root + (square - 1) / 3 + series / root
 
 
 class ProxyRandom(Random):
