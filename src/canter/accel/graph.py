@@ -10,6 +10,8 @@ from torch import Tensor
 
 Shape = tuple[int, ...]
 LARGE_TABLE = 2**18  # Bytes.
+_FILLS = ("bernoulli_", "exponential_", "normal_", "random_", "uniform_")
+_DRAWS = ("normal", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm")
 
 
 class NotCompilableError(Exception):
@@ -84,6 +86,12 @@ class View(NamedTuple):
         shape[axis], strides[axis] = length, strides[axis] * step
         return View(self.buffer, tuple(shape), tuple(strides), self.offset + start * self.strides[axis])
 
+    def split(self, axis: int, count: int) -> "View":
+        """The axis becomes two: which of `count` equal parts, and where in it."""
+        length, stride = self.shape[axis] // count, self.strides[axis]
+        shape = (*self.shape[:axis], count, length, *self.shape[axis + 1 :])
+        return self._replace(shape=shape, strides=(*self.strides[:axis], stride * length, *self.strides[axis:]))
+
     def unsqueeze(self, axis: int) -> "View":
         axis %= self.ndim + 1
         shape, strides = self.shape, self.strides
@@ -122,6 +130,14 @@ class Node:
     @property
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.op.tags
+
+    @property
+    def is_noise(self) -> bool:
+        """Whether it is a draw that reads no tensor's values, only its shape."""
+        if self.mutated:
+            is_filled = self.name in _FILLS and self.operands == [self.args["self"]]
+            return is_filled and self.args["self"].is_whole
+        return self.name in _DRAWS and self.operands in ([], [self.args.get("self")])
 
     @property
     def is_uninitialised(self) -> bool:

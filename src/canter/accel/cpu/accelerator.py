@@ -33,11 +33,13 @@ class Compiled:
     left_to_pytorch: list[str]
     trace_seconds: float
     build_seconds: float  # Lowering, the C compiler and the checks.
+    global_draws: list[str]  # Of noise from PyTorch's generator, before each run.
 
     def __str__(self) -> str:
+        draws = f"noise from its generator ({', '.join(self.global_draws)}), " if self.global_draws else ""
         return (
             f"{self.name}: {self.operations} operations, {', '.join(self.left_to_pytorch) or 'none'} left to PyTorch, "
-            f"traced in {self.trace_seconds:.2f} s, built in {self.build_seconds:.2f} s"
+            f"{draws}traced in {self.trace_seconds:.2f} s, built in {self.build_seconds:.2f} s"
         )
 
 
@@ -150,8 +152,9 @@ class _CompiledMethod(MarkedMethod[Program]):
             start, tracer = time.perf_counter(), Tracer(self.function, self.module, arguments, varying)
             trace, traced = tracer.trace(), time.perf_counter()
             program = Program(trace, plan_for(trace, tracer, compiler))
-        left, seconds = program.plan.lowered.left_to_pytorch, (traced - start, time.perf_counter() - traced)
-        self._accelerator.programs.append(Compiled(self.name, len(trace.graph.nodes), left, *seconds))
+        lowered, seconds = program.plan.lowered, (traced - start, time.perf_counter() - traced)
+        summary = Compiled(self.name, len(trace.graph.nodes), lowered.left_to_pytorch, *seconds, lowered.global_draws)
+        self._accelerator.programs.append(summary)
         if traces:
             traces.add(key, program)
         return program

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from canter.accel.cpu.build import Library
-from canter.accel.graph import LARGE_TABLE, Buffer, Graph, Node, NotCompilableError, View
+from canter.accel.graph import LARGE_TABLE, Buffer, Graph, Node, NotCompilableError, View, convert, find
 from canter.accel.lower.emit import RUN_BRANCHES, Kernel, emit_in_pieces
 from canter.accel.lower.loops import THREADS, TorchCall
 from canter.accel.lower.lowering import Lowered
+from canter.accel.trace.draws import BAD_PARAMETERS
 from canter.core.native import NativeCall
 
-_BAD_INDEX = 1  # As in `prelude.h`.
+_BAD_INDEX, _BAD_PARAMETER = 1, 4  # As in `prelude.h`.
 _THREADS_BASE, _ARENA_BASE, _FIRST_INPUT_BASE = range(3)
 TOLERANCE = 1e-4  # Of the largest number that went into the value.
 OUTLIERS = 0.05  # The share of elements that may differ, as when one fused loop rounds and then branches.
@@ -81,15 +82,15 @@ class Machine:
         start = self._layout.offsets[home]
         return view.on(self._arena[start : start + home.size * home.dtype.itemsize].view(home.dtype))
 
-    def runner(self, actions: Sequence[Kernel | Node]) -> Callable[[], None]:
+    def runner(self, actions: Sequence[Kernel | Node]) -> Callable[[], object]:
         """A function that does these actions. Each stretch of kernels is one call into C."""
-        calls: list[Callable[[], None]] = []
+        calls: list[Callable[[], object]] = []
         for is_kernel, group in itertools.groupby(actions, key=lambda action: isinstance(action, Kernel)):
             stretch: list[Any] = list(group)
             if is_kernel:
                 calls.append(self._call_c(stretch))
             else:
-                calls += [functools.partial(self._call_torch, node) for node in stretch]
+                calls += map(self._torch_caller, stretch)
 
         def run_all() -> None:
             for call in calls:
@@ -157,14 +158,31 @@ class Machine:
             return self._base_of[buffer], offset * buffer.dtype.itemsize
         return _ARENA_BASE, self._layout.offsets[buffer] + offset * buffer.dtype.itemsize
 
+    def _torch_caller(self, node: Node) -> Callable[[], object]:
+        """Noise is small and frequent, so its arguments are made ready once."""
+        (result, *_), layout = find(View, node.results) or [None], self._layout
+        if not (node.is_noise and result and layout.home(result.buffer) in layout.offsets):  # State may move.
+            return functools.partial(self._call_torch, node)
+        out = self.tensor(result)
+        if node.mutated:
+            return functools.partial(node.op, **node.args | {"self": out})
+        args = {name: convert(View, _laid_out_like, value) for name, value in node.args.items()}
+        return lambda: out.copy_(node.op(**args))
+
     def _call_torch(self, node: Node) -> None:
         for view, value in node.run(self.tensor):
             self.tensor(view).copy_(value)
 
 
+def _laid_out_like(view: View) -> Tensor:
+    return torch.empty_strided(view.shape, view.strides, dtype=view.dtype)
+
+
 def error_of(fault: int) -> Exception:
     if fault & _BAD_INDEX:
         return IndexError('An index is out of range in compiled code. Run with compile="off" to see where.')
+    if fault & _BAD_PARAMETER:
+        return RuntimeError(f'{BAD_PARAMETERS} Run with compile="off" to see where.')
     return ZeroDivisionError('Integer division by zero in compiled code. Run with compile="off" to see where.')
 
 

@@ -144,7 +144,7 @@ INLINE double real_floor_quotient(double a, double b) {
 }
 
 /* Each reports a bad value and returns a harmless one. The program stops when the kernel ends. */
-enum { BAD_INDEX = 1, ZERO_DIVISOR = 2 };
+enum { BAD_INDEX = 1, ZERO_DIVISOR = 2, BAD_PARAMETER = 4 };
 INLINE int64_t in_range(int64_t index, int64_t size, int *fault) {
     int is_bad = (index < 0) | (index >= size);
     *fault |= is_bad * BAD_INDEX;
@@ -153,6 +153,10 @@ INLINE int64_t in_range(int64_t index, int64_t size, int *fault) {
 INLINE int64_t nonzero(int64_t divisor, int *fault) {
     *fault |= (divisor == 0) * ZERO_DIVISOR;
     return divisor == 0 ? 1 : divisor;
+}
+INLINE int valid(int is_valid, int *fault) {
+    *fault |= !is_valid * BAD_PARAMETER;
+    return is_valid;
 }
 
 /* For each step, a schedule lists its kernel, the counts of its operands and of its numbers, a base and an offset

@@ -124,9 +124,9 @@ class Program:
 
     @functools.cached_property
     def schedule(self) -> Any:
-        """All its work as one call into C. None if PyTorch does some, or Python works out an input."""
+        """All its work as one call into C. None if PyTorch does some or draws noise, or Python works out an input."""
         kernels = [action for action in self.plan.forked if isinstance(action, Kernel)]
-        is_plain = not self.plan.lowered.left_to_pytorch and not (
+        is_plain = len(kernels) == len(self.plan.forked) and not (
             self.trace.sources.numbers or self.trace.returned_numbers
         )
         return self.machine.schedule_of(kernels) if is_plain else None

@@ -247,6 +247,14 @@ class TorchCall:
         return [view.buffer for view in self.node.results if view]
 
 
+class Draw(TorchCall):
+    """Noise from PyTorch's generator. It reads nothing, so it is drawn before all other steps."""
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return set()
+
+
 class Cursor(NamedTuple):
     """Where a pointer starts, and how far it moves at each repetition, in elements."""
 

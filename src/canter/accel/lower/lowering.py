@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,11 +10,13 @@ import torch
 
 from canter.accel.graph import Buffer, Graph, Node, Scan, View, find
 from canter.accel.lower.branches import stages_of
+from canter.accel.lower.decompositions import DECOMPOSED, decompose
 from canter.accel.lower.emit import C_TYPES, emit
 from canter.accel.lower.fusion import fuse, merge, write_in_place
 from canter.accel.lower.loops import (
     Builder,
     Cursor,
+    Draw,
     Element,
     LoopNest,
     Repeat,
@@ -26,7 +29,8 @@ from canter.accel.lower.loops import (
 from canter.accel.lower.operations import RULES
 
 ALIGNMENT = 64  # Bytes: a cache line.
-_ACCEPT_EMPTY = ("cat", "slice_backward")  # Other operations on a tensor with no elements are left to PyTorch.
+# Other operations on a tensor with no elements are left to PyTorch.
+_ACCEPT_EMPTY = ("cat", "slice_backward", "native_batch_norm_backward")
 _SCRATCH = Buffer(0, 1, torch.uint8)  # Stands for the arena of a scan's body.
 _RENAMED = {"self": "x", "input": "x"}
 
@@ -59,13 +63,19 @@ class Lowered:
 
     @property
     def left_to_pytorch(self) -> list[str]:
-        return sorted({step.node.name for step in self.steps if isinstance(step, TorchCall)})
+        return sorted({step.node.name for step in self.steps if type(step) is TorchCall})
+
+    @property
+    def global_draws(self) -> list[str]:
+        return sorted({step.node.name for step in self.steps if isinstance(step, Draw)})
 
 
 def lower(graph: Graph) -> Lowered:
     builder = Builder()
     needed: set[Buffer] = {view.buffer for view in graph.outputs} | {value.buffer for _, value in graph.writes}
-    for node in graph.nodes:
+    # Draws keep their order, so none moves ahead of one that has to wait for a value.
+    draws = list(itertools.takewhile(lambda node: node.is_noise, (node for node in graph.nodes if node.is_random)))
+    for node in (node for node in graph.nodes if node not in draws):
         start = len(builder.steps)
         try:
             if isinstance(node, Scan):
@@ -77,7 +87,7 @@ def lower(graph: Graph) -> Lowered:
             builder.steps[start:] = [TorchCall(node)]
     scattered = {node.args["self"].buffer for node in graph.nodes if node.name == "index_put_"}
     fused = write_in_place(fuse(builder.steps, needed, scattered), needed)
-    steps, forks = list[Step](), list[Fork]()
+    steps, forks = list[Step](map(Draw, draws)), list[Fork]()
     for stage in stages_of(fused):
         bounds = [len(steps)]
         for part in stage:
@@ -126,9 +136,13 @@ def _repeat(builder: Builder, scan: Scan) -> Repeat:
     )
 
 
-def _apply_rule(builder: Builder, node: Node) -> None:
+def _apply_rule(builder: Builder, node: Node, may_decompose: bool = True) -> None:
     results = [view for view in node.results if view]
     if not any(view.numel for view in results) and not node.is_random:
+        return
+    if node.name in DECOMPOSED and may_decompose:
+        for simpler in decompose(builder, node):
+            _apply_rule(builder, simpler, may_decompose=False)
         return
     rule = RULES.get(node.name.removesuffix("_"))
     has_empty_operand = node.name not in _ACCEPT_EMPTY and not all(view.numel for view in node.operands)

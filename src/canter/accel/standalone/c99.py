@@ -16,7 +16,7 @@ from canter.accel.standalone.freezing import FrozenGraph
 
 _TYPES = {"int64_t": "long long", "int32_t": "long", "int16_t": "short", "int8_t": "signed char"}
 _TYPES |= {"uint8_t": "unsigned char"}
-# What the formulas call, as `cpu/prelude.h` has it. Each comes after those that it uses. @ is the file's prefix.
+# What the formulas call, as `cpu/prelude.h` has it. @ is the file's prefix.
 _HELPERS = {
     "max_": "#define @max_(a, b) ((a) > (b) || isnan((float)(a)) ? (a) : (b))",
     "min_": "#define @min_(a, b) ((a) < (b) || isnan((float)(a)) ? (a) : (b))",
@@ -57,6 +57,8 @@ class Standalone:
 def write_standalone(frozen: FrozenGraph, prefix: str) -> Standalone:
     """Every name outside a function begins with `prefix`, so that several policies can share a translation unit."""
     lowered = lower(frozen.graph)
+    if draws := sorted({node.name for node in frozen.graph.nodes if node.is_random}):
+        raise NotCompilableError(f"it draws from PyTorch's generator ({', '.join(draws)}), and not from `random`")
     if missing := lowered.left_to_pytorch:
         raise NotCompilableError(f"Canter has no C for {', '.join(missing)}, as it is used here")
     kernels = [kernel for step in lowered.steps if (kernel := _kernel(step, lowered.layout.home)).source]

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 
-from canter.accel.dispatch import DispatchMode, flat
+from canter.accel.dispatch import flat
 from canter.accel.graph import Buffer, Graph, Node, View, convert, find
-from canter.accel.lower.operations import RULES
+from canter.accel.lower.decompositions import Decomposing
 from canter.accel.trace.recorder import GraphRecorder
 from canter.accel.trace.tracer import Rewrites
 
@@ -23,7 +21,10 @@ class FrozenGraph:
 
 
 def freeze(function: Callable[..., Sequence[Tensor]], examples: dict[str, Tensor]) -> FrozenGraph:
-    """What depends on no argument, such as a normaliser's scale, is worked out now."""
+    """What depends on no argument, such as a normaliser's scale, is worked out now.
+
+    No PyTorch will be there, so every operation that has no rule is decomposed.
+    """
     met: list[tuple[Tensor, Tensor]] = []
 
     def admit(tensor: Tensor) -> str:
@@ -31,7 +32,7 @@ def freeze(function: Callable[..., Sequence[Tensor]], examples: dict[str, Tensor
         return ""
 
     recorder, names = GraphRecorder(admit), {each.untyped_storage(): name for name, each in examples.items()}
-    with torch.no_grad(), recorder, _Decomposing(), Rewrites(recorder):
+    with torch.no_grad(), recorder, Decomposing(), Rewrites(recorder):
         results = function(*examples.values())
     graph, arguments, known = recorder.finish(list(results)), {}, dict(recorder.constants)
     for tensor, contents in met:
@@ -42,26 +43,6 @@ def freeze(function: Callable[..., Sequence[Tensor]], examples: dict[str, Tensor
     nodes, constants = _compacted(_folded(graph, known), known)
     inputs = [View.contiguous(buffer, [buffer.size]) for buffer in (*arguments, *constants)]
     return FrozenGraph(replace(graph, inputs=inputs, nodes=nodes, writes=[]), arguments, constants)
-
-
-class _Decomposing(DispatchMode):  # type: ignore[no-untyped-call]
-    """An operation that has no C is written in PyTorch's simpler ones, if it knows how. No PyTorch will be there."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._under_way: list[Any] = []  # A decomposition may lead back to its own operation.
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        simpler = op.impl_aten if op.namespace == "prims" else decomposition_table.get(op)
-        has_rule = op.namespace == "aten" and op.overloadpacket.__name__.removesuffix("_") in RULES
-        is_kept = has_rule or op.is_view or torch.Tag.nondeterministic_seeded in op.tags or op in self._under_way
-        result = NotImplemented
-        if simpler and not is_kept:
-            self._under_way.append(op)
-            with self:
-                result = simpler(*args, **kwargs or {})
-            self._under_way.pop()
-        return op(*args, **kwargs or {}) if result is NotImplemented else result
 
 
 def _folded(graph: Graph, known: dict[Buffer, Tensor]) -> list[Node]:

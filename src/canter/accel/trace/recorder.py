@@ -21,6 +21,7 @@ from canter.accel.dispatch import (
     named_arguments,
 )
 from canter.accel.graph import Buffer, Graph, Node, NotCompilableError, View, convert, find, results_of
+from canter.accel.trace.draws import split_of
 from canter.core.marks import is_table
 
 aten = torch.ops.aten
@@ -86,6 +87,10 @@ class GraphRecorder(DispatchMode):  # type: ignore[no-untyped-call]
         with torch._C.DisableTorchFunction():
             if op is aten.lift_fresh.default:
                 return self._literal(args[0])
+            if split := split_of(op, args, kwargs):
+                with self:
+                    if (drawn := split(*args)) is not NotImplemented:
+                        return drawn
             named = named_arguments(op, args, kwargs)
             self._require_static(op, named)
             for tensor in find(Tensor, named.values()):

@@ -6,6 +6,7 @@ import math
 import traceback
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -188,9 +189,11 @@ class Rewrites(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         name = getattr(function, "__name__", "")
+        if name == "__bool__" and _caller().f_code.co_name == "_detect_is_causal_mask":
+            return False  # A transformer asks only in order to choose a quicker kernel. It then applies the mask.
         if name in _ESCAPES or (name in _CONSTRUCTORS and _lists_tensors([*args, *kwargs.values()])):
             raise self._recorder.refuse(READS_A_VALUE)
-        if name == "item" and _is_called_by("torch.optim.optimizer"):
+        if name == "item" and _caller().f_globals.get("__name__") == "torch.optim.optimizer":
             return args[0].double()  # The stock optimisers do the same arithmetic on a step that stays a tensor.
         args, kwargs = fold_scale(name, args, kwargs)
         if name.rstrip("_") in ("clamp", "clip") and args:
@@ -202,9 +205,9 @@ class Rewrites(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _is_called_by(module: str) -> bool:
-    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next(name for name in callers if not name.startswith("canter.accel.")) == module
+def _caller() -> FrameType:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next(frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith("canter.accel."))
 
 
 def _lists_tensors(args: Sequence[Any]) -> bool:

@@ -77,6 +77,11 @@ def copy(b: Builder, out: View, src: Operand) -> None:
     b.copy(out, src)
 
 
+@lowers("checked_parameters")
+def checked_parameters(b: Builder, out: View, x: View, is_valid: View) -> None:
+    b.map("valid({1} != 0, &fault) ? {0} : 0", x, is_valid, out=out)
+
+
 @lowers("cat")
 def cat(b: Builder, out: View, tensors: list[View], dim: int) -> None:
     start = 0
@@ -98,14 +103,22 @@ def flip(b: Builder, out: View, x: View, dims: list[int]) -> None:
     b.copy(out, x)
 
 
+@lowers("roll")
+def roll(b: Builder, out: View, x: View, shifts: list[int], dims: list[int]) -> None:
+    if not dims or not x.ndim:
+        raise UnsupportedError
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        parts = [x.slice(dim, size - shift % size, shift % size), x.slice(dim, 0, size - shift % size)]
+        cat(b, x := b.empty(x.shape, x.dtype), parts, dim)
+    b.copy(out, x)
+
+
 @lowers("repeat")
 def repeat(b: Builder, out: View, x: View, repeats: list[int]) -> None:
     x = x.expand((1,) * (out.ndim - x.ndim) + x.shape)
     for axis in reversed(range(out.ndim)):  # Split each axis of the result in two: which copy, and where in it.
-        size = x.shape[axis]
-        strides = (*out.strides[:axis], out.strides[axis] * size, *out.strides[axis:])
-        out = out._replace(shape=(*out.shape[:axis], repeats[axis], size, *out.shape[axis + 1 :]), strides=strides)
-        x = x.unsqueeze(axis)
+        out, x = out.split(axis, repeats[axis]), x.unsqueeze(axis)
     b.copy(out, x)
 
 
@@ -143,7 +156,7 @@ def as_strided_scatter(
     b.copy(View(out.buffer, tuple(size), tuple(stride), storage_offset or 0), src)
 
 
-def _checked_offsets(b: Builder, index: View, x: View, axis: int, wraps: bool = False) -> View:
+def checked_offsets(b: Builder, index: View, x: View, axis: int, wraps: bool = False) -> View:
     """Each index as an offset in `x`. They are stored, so no other process can change one after its check."""
     if index.dtype not in (torch.int64, torch.int32) or not x.ndim:
         raise UnsupportedError
@@ -157,13 +170,13 @@ def _along(b: Builder, x: View, dim: int, index: View) -> Element:
     """The elements of `x` that `gather` reads and `scatter` writes."""
     if x.ndim != index.ndim:
         raise UnsupportedError
-    shift = _checked_offsets(b, index, x, dim)
+    shift = checked_offsets(b, index, x, dim)
     return Element(x.slice(dim, 0, 1, step=0)._replace(shape=index.shape), Element(shift))
 
 
 def _indexed(b: Builder, x: View, indices: list[View | None], wraps: bool) -> Element:
     """The elements of `x[indices]`, where None stands for `:`."""
-    shifts = {axis: _checked_offsets(b, index, x, axis, wraps) for axis, index in enumerate(indices) if index}
+    shifts = {axis: checked_offsets(b, index, x, axis, wraps) for axis, index in enumerate(indices) if index}
     axes = list(shifts)
     picked: Shape = np.broadcast_shapes(*(shift.shape for shift in shifts.values()))
     first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0  # Index axes that lie apart move to the front.
@@ -178,7 +191,7 @@ def _indexed(b: Builder, x: View, indices: list[View | None], wraps: bool) -> El
     return Element(view, Element(total.expand(shape)))
 
 
-def _put(b: Builder, target: Element, values: Operand, accumulate: bool) -> None:
+def put(b: Builder, target: Element, values: Operand, accumulate: bool) -> None:
     value = operand(values, target.view.shape, target.dtype)
     b.assign(target, Formula("{0} + {1}", (target, value), target.dtype) if accumulate else value)
 
@@ -201,7 +214,7 @@ def scatter(
     if reduce not in ("", "add") or (src and src.ndim != index.ndim):
         raise UnsupportedError
     values = src._replace(shape=index.shape) if src else value
-    _put(b, _along(b, b.copy(out, x), dim, index), values, accumulate=reduce == "add")
+    put(b, _along(b, b.copy(out, x), dim, index), values, accumulate=reduce == "add")
 
 
 @lowers("scatter_add")
@@ -229,7 +242,7 @@ def sort(b: Builder, out: tuple[View, View], x: View, dim: int, descending: bool
     rank = b.empty(x.shape, torch.int32)
     b.reduce("sum", precedes, [x.ndim - 1], rank)
     for result, source in zip(out, (x, positions(x.shape, [x.ndim - 1])), strict=True):
-        _put(b, _along(b, result.axes(order), -1, rank), source, accumulate=False)
+        put(b, _along(b, result.axes(order), -1, rank), source, accumulate=False)
 
 
 @lowers("index", "_unsafe_index")
@@ -239,7 +252,7 @@ def index(b: Builder, out: View, x: View, indices: list[View | None]) -> None:
 
 @lowers("index_put")
 def index_put(b: Builder, out: View, x: View, indices: list[View | None], values: View, accumulate: bool) -> None:
-    _put(b, _indexed(b, b.copy(out, x), indices, wraps=True), values, accumulate)
+    put(b, _indexed(b, b.copy(out, x), indices, wraps=True), values, accumulate)
 
 
 @lowers("index_select")
@@ -250,7 +263,7 @@ def index_select(b: Builder, out: View, x: View, dim: int, index: View) -> None:
 @lowers("index_add")
 def index_add(b: Builder, out: View, x: View, dim: int, index: View, source: View, alpha: float) -> None:
     target = _indexed(b, b.copy(out, x), _on_axis(x, dim, index), wraps=False)
-    _put(b, target, b.map("{0} * {1}", source, alpha), accumulate=True)
+    put(b, target, b.map("{0} * {1}", source, alpha), accumulate=True)
 
 
 @lowers("embedding")
@@ -264,6 +277,6 @@ def embedding_backward(
 ) -> None:
     if scale_grad_by_freq:
         raise UnsupportedError
-    _put(b, _indexed(b, b.copy(out, 0), [indices], wraps=False), grad_output, accumulate=True)
+    put(b, _indexed(b, b.copy(out, 0), [indices], wraps=False), grad_output, accumulate=True)
     if padding_idx >= 0:
         b.copy(out.slice(0, padding_idx, 1), 0)

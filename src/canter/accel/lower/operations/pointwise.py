@@ -1,6 +1,7 @@
 """Operations that work element by element. The functions that the formulas call are in `prelude.h`."""
 
 import functools
+import math
 import re
 from typing import Any
 
@@ -34,6 +35,7 @@ ARITHMETIC = {
     "leaky_relu": "{x} > 0 ? {x} : {x} * {negative_slope}",
     "leaky_relu_backward": "{x} > 0 ? {grad_output} : {grad_output} * {negative_slope}",
     "lerp": "abs_({weight}) < ({T})0.5 ? {x} + {weight} * ({end} - {x}) : {end} - ({end} - {x}) * (1 - {weight})",
+    "lgamma": "libm(lgamma, {x})",
     "log": "log_({x})",
     "log1p": "log1p_({x})",
     "log_sigmoid_backward": "{grad_output} * sigmoid_(-{x})",
@@ -215,6 +217,42 @@ def gelu_backward(b: Builder, out: View, grad_output: View, x: View, approximate
     else:
         slope = b.map("normal_cdf({0}) + {0} * ({T})0.3989422804014327 * exp_(-{0} * {0} / 2)", x)
     b.map("{0} * {1}", grad_output, slope, out=out)
+
+
+_SHIFT = 10  # From here on, the asymptotic series of the next two are exact in double precision.
+
+
+def _shifted_sum(term: str) -> str:
+    return " + ".join(term.replace("@", f"({{0}} + {step})") for step in range(_SHIFT))
+
+
+def _mirrored(b: Builder, x: View) -> tuple[View, View, View, View]:
+    """In double precision: x, that or 1 - x so that it is not negative, the same shifted, and its inverse square."""
+    x = b.map("{0}", x, dtype=torch.float64)
+    mirrored = b.map("{0} < 0 ? 1 - {0} : {0}", x)
+    shifted = b.map("{0} + {1}", mirrored, _SHIFT)
+    return x, mirrored, shifted, b.map("1 / ({0} * {0})", shifted)
+
+
+@lowers("digamma")
+def digamma(b: Builder, out: View, x: View) -> None:
+    x, *parts = _mirrored(b, x)
+    series = "{2} * (1 / 12. - {2} * (1 / 120. - {2} * (1 / 252. - {2} * (1 / 240. - {2} / 132))))"
+    value = b.map("log_({1}) - 0.5 / {1} - " + series + f" - ({_shifted_sum('1 / @')})", *parts)
+    fraction = b.map("{0} - rounded(floor, {0})", x)
+    b.map("{0} < 0 ? {2} > 0 ? {1} - {3} / libm(tan, {3} * {2}) : NAN : {1}", x, value, fraction, math.pi, out=out)
+
+
+@lowers("polygamma")
+def trigamma(b: Builder, out: View, x: View, n: int) -> None:
+    """The slope of digamma."""
+    if n != 1:
+        raise UnsupportedError
+    x, *parts = _mirrored(b, x)
+    series = "{2} * (1 / 6. - {2} * (1 / 30. - {2} * (1 / 42. - {2} * (1 / 30. - {2} * 5 / 66))))"
+    value = b.map("{2} / 2 + (1 + " + series + ") / {1} + " + _shifted_sum("1 / (@ * @)"), *parts)
+    wave = b.map("{0} < 0 ? {1} / libm(sin, {1} * {0}) : 0", x, math.pi)
+    b.map("{0} < 0 ? {2} * {2} - {1} : {1}", x, value, wave, out=out)
 
 
 # Each loss and its slope, from the error {0} and the width {1} of the quadratic part.

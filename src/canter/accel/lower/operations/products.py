@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from canter.accel.graph import View
-from canter.accel.lower.loops import VECTOR, Builder, Operand, Product, UnsupportedError, lowers
+from canter.accel.lower.loops import VECTOR, Builder, Product, UnsupportedError, lowers
 
 # Sizes in multiplications. Small and thin products are plain loops, which fuse with their neighbours.
 SMALL_PRODUCT = 2048
@@ -46,7 +46,7 @@ def _empty_like(b: Builder, x: View) -> View:
     return b.empty(x.axes(order).shape, x.dtype).axes([order.index(axis) for axis in range(x.ndim)])
 
 
-def _multiply(b: Builder, left: View, right: View, out: View | None = None) -> View:
+def multiply(b: Builder, left: View, right: View, out: View | None = None) -> View:
     """[..., M, K] times [..., K, N], with at most one leading axis."""
     (m, k), n = left.shape[-2:], right.shape[-1]
     out = out or b.empty((*left.shape[:-1], n), left.dtype)
@@ -94,7 +94,7 @@ def _cycles(out: View, left: View, right: View) -> float:
 
 @lowers("mm", "bmm")
 def mm(b: Builder, out: View, x: View, mat2: View) -> None:
-    _multiply(b, x, mat2, out)
+    multiply(b, x, mat2, out)
 
 
 @lowers("bfloat16_product")
@@ -105,7 +105,7 @@ def bfloat16_product(b: Builder, out: View, left: View, right: View) -> None:
 @lowers("addmm")
 def addmm(b: Builder, out: View, x: View, mat1: View, mat2: View, beta: float, alpha: float) -> None:
     # The bias is added afterwards, in the same loop as whatever activation follows.
-    b.map("{1} * {0} + {3} * {2}" if beta else "{1} * {0}", _multiply(b, mat1, mat2), alpha, x, beta, out=out)
+    b.map("{1} * {0} + {3} * {2}" if beta else "{1} * {0}", multiply(b, mat1, mat2), alpha, x, beta, out=out)
 
 
 @lowers("baddbmm")
@@ -123,6 +123,11 @@ def dot(b: Builder, out: View, x: View, tensor: View) -> None:
     b.reduce("sum", b.map("{0} * {1}", x, tensor), [0], out)
 
 
+@lowers("vdot")
+def vdot(b: Builder, out: View, x: View, other: View) -> None:
+    dot(b, out, x, other)
+
+
 @lowers("convolution")
 def convolution(
     b: Builder,
@@ -137,13 +142,8 @@ def convolution(
     groups: int,
 ) -> None:
     if x.ndim == 3:  # A line is an image one pixel high.
-        out, x, weight, stride, padding = (
-            out.unsqueeze(2),
-            x.unsqueeze(2),
-            weight.unsqueeze(2),
-            [1, *stride],
-            [0, *padding],
-        )
+        out, x, weight = (each.unsqueeze(2) for each in (out, x, weight))
+        stride, padding = [1, *stride], [0, *padding]
     _require_plain(x, dilation, transposed, groups)
     _convolve(b, out, Factors(x, weight), bias, stride, padding)
 
@@ -161,8 +161,12 @@ def convolution_backward(
     transposed: bool,
     groups: int,
 ) -> None:
-    _require_plain(x, dilation, transposed, groups)
     of_x, of_weight, of_bias = out
+    if x.ndim == 3:
+        grad_output, x, weight = (each.unsqueeze(2) for each in (grad_output, x, weight))
+        of_x, of_weight = (each and each.unsqueeze(2) for each in (of_x, of_weight))
+        stride, padding = [1, *stride], [0, *padding]
+    _require_plain(x, dilation, transposed, groups)
     if of_bias:
         b.reduce("sum", grad_output, [0, 2, 3], of_bias)
     if of_weight:
@@ -193,7 +197,7 @@ def _convolve(
     b: Builder, out: View, factors: Factors, bias: View | None, stride: list[int], padding: list[int]
 ) -> None:
     x, weight, paired = factors
-    windows, filters = windows_of(with_margins(b, x, padding), weight.shape, stride), weight.axes([1, 2, 3, 0])
+    windows, filters = _windows_of(_with_margins(b, x, padding), weight.shape, stride), weight.axes([1, 2, 3, 0])
     result = b.empty(out.axes(CHANNELS_LAST).shape, out.dtype)
     if result.numel >= MANY_PIXELS * weight.shape[0]:
         terms = _widest_first(windows, 3, 4, 5)
@@ -209,7 +213,7 @@ def _convolve(
 def _weight_gradient(b: Builder, out: View, factors: Factors, stride: list[int], padding: list[int]) -> None:
     """The sum of all windows, each weighted by its pixel of the gradient."""
     x, gradient, paired = factors
-    windows, gradient = windows_of(with_margins(b, x, padding), out.shape, stride), gradient.axes(CHANNELS_LAST)
+    windows, gradient = _windows_of(_with_margins(b, x, padding), out.shape, stride), gradient.axes(CHANNELS_LAST)
     gradient = gradient if gradient.strides[-1] == 1 else _contiguous(b, gradient)
     rows = _widest_first(windows, 3, 4, 5)
     windows, target = windows.axes([*rows, 0, 1, 2]), out.axes([*(axis - 2 for axis in rows), 0])
@@ -221,8 +225,8 @@ def _weight_gradient(b: Builder, out: View, factors: Factors, stride: list[int],
 def _image_gradient(b: Builder, out: View, factors: Factors, stride: list[int], padding: list[int]) -> None:
     """Each pixel of the result's gradient adds to its window, one line of the filter at a time."""
     gradient, weight, paired = factors
-    image, gradient = _filled(b, out, padding, 0), gradient.axes(CHANNELS_LAST)
-    lines = _lines(windows_of(image, weight.shape, stride).axes([4, 0, 1, 2, 5, 3]))  # [KY, B, Y, X, KX * C]
+    image, gradient = _blank(b, out, padding), gradient.axes(CHANNELS_LAST)
+    lines = _lines(_windows_of(image, weight.shape, stride).axes([4, 0, 1, 2, 5, 3]))  # [KY, B, Y, X, KX * C]
     filters = _lines(_contiguous(b, weight.axes([2, 0, 3, 1])))  # [KY, O, KX * C]
     gradient = gradient.expand((weight.shape[2], *gradient.shape))
     b.steps.append(Product(lines, gradient, filters, adds=True, paired=paired))
@@ -243,11 +247,11 @@ def _pair(numbers: Sequence[int]) -> tuple[int, int]:
     return numbers[0], numbers[-1]
 
 
-def _filled(b: Builder, like: View, padding: list[int], fill: Operand) -> View:
+def _blank(b: Builder, like: View, padding: list[int]) -> View:
     """Room for an image and its margins, with each pixel's channels side by side. [B, C, H, W]."""
     (count, channels, height, width), (above, beside) = like.shape, _pair(padding)
     image = b.empty((count, height + 2 * above, width + 2 * beside, channels), like.dtype)
-    return b.copy(image, fill).axes(CHANNELS_FIRST)
+    return b.copy(image, 0).axes(CHANNELS_FIRST)
 
 
 def _inside(image: View, padding: list[int]) -> View:
@@ -256,15 +260,15 @@ def _inside(image: View, padding: list[int]) -> View:
     return image
 
 
-def with_margins(b: Builder, x: View, padding: list[int], fill: Operand = 0) -> View:
+def _with_margins(b: Builder, x: View, padding: list[int]) -> View:
     if not any(padding):
         return x
-    image = _filled(b, x, padding, fill)
+    image = _blank(b, x, padding)
     b.copy(_inside(image, padding), x)
     return image
 
 
-def windows_of(image: View, size: Sequence[int], stride: list[int]) -> View:
+def _windows_of(image: View, size: Sequence[int], stride: list[int]) -> View:
     """[B, C, H, W] -> [B, Y, X, C, KY, KX], without a copy."""
     (count, channels, height, width), (*_, tall, wide), (down, across) = image.shape, size, _pair(stride)
     of_image, of_channel, of_line, of_pixel = image.strides
