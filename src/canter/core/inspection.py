@@ -12,6 +12,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 MISSING: Any = object()  # The value of a name that is not there.
 WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -141,3 +143,8 @@ def use_of(steps: list[dis.Instruction], index: int) -> str:
         if above < 0 or (above == 0 and step.opname != "BINARY_SUBSCR" and step.argrepr != "[]"):
             return step.argrepr if step.opname == "BINARY_OP" else ""
     return ""
+
+
+def is_routine(value: Any) -> bool:
+    """A class, a function or a method, in Python or compiled."""
+    return isinstance(value, type | np.ufunc) or is_function(value)

@@ -31,7 +31,7 @@ import numpy as np
 from canter.core import inspection
 from canter.core.code import seen_to_vary
 from canter.core.errors import warn
-from canter.core.inspection import cached, is_function, is_users, nested_code
+from canter.core.inspection import cached, is_routine, is_users, nested_code
 from canter.core.schedule import Schedule
 from canter.core.settings import Settings, default_of
 
@@ -250,7 +250,7 @@ class _DefinitionWalk:
             return str(sorted(map(self._describe, value)))
         if (contents := _immutable_contents(value)) is not None:
             return f"{self._describe(type(value))}{[self._describe(item) for item in contents]}"
-        if isinstance(value, type | np.ufunc) or is_function(value):
+        if is_routine(value):
             return str(getattr(value, "__name__", ""))  # Without its module, which libraries move between releases.
         return f"a {self._describe(type(value))}"
 

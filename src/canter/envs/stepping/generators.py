@@ -17,10 +17,10 @@ import numpy as np
 from gymnasium.vector import async_vector_env
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from canter.core.inspection import names_in
+from canter.core.inspection import is_routine, names_in
 from canter.core.seeds import GlobalGenerators, derive_seed, is_global_generator, seed_global_generators
 from canter.envs.contract import Env
-from canter.envs.stepping.inventory import SIMULATORS, class_members, is_library, is_routine, package_of, referred_to
+from canter.envs.stepping.inventory import SIMULATORS, class_members, is_library, package_of, referred_to
 from canter.envs.wrappers import in_each_slot, layers
 
 _NEVER_DRAW = {"canter", "numpy", "gymnasium", "pettingzoo", "minatar", "pygame"}

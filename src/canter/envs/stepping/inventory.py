@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from canter.core.inspection import is_function, scope_of
+from canter.core.inspection import is_routine, scope_of
 from canter.core.seeds import GlobalGenerators, is_global_generator
 from canter.envs.contract import to_array
 from canter.envs.wrappers import ONLY_WATCHING, VISITOR
@@ -234,11 +234,6 @@ def package_of(value: Any) -> str:
         return value.__name__.partition(".")[0]
     module = getattr(value, "__module__", None) if is_routine(value) else None
     return str(module or getattr(type(value), "__module__", "builtins")).partition(".")[0]
-
-
-def is_routine(value: Any) -> bool:
-    """A class, a function or a method, in Python or compiled."""
-    return isinstance(value, type | np.ufunc) or is_function(value)
 
 
 @functools.cache
