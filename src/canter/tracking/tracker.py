@@ -69,8 +69,8 @@ class Tracker:
         self._described = Description(kind, folder.tracking_path.absolute(), name, group, dict(settings))
         self._rows, self._sent = _logged_rows(folder.metrics_path), 0  # All are kept, in case the worker is lost.
         self._next_at, self._has_warned = 0.0, False
-        self.outcome: Outcome = "failed"
-        self.has_policy = False
+        self._outcome: Outcome = "failed"  # Until it hears otherwise.
+        self._has_policy = False
         self._resources = ExitStack()
         self._queue = self._resources.enter_context(_worker.borrowed())
         self._sending: Future[int] | None = self._call("send", list(self._rows), 0)
@@ -89,10 +89,18 @@ class Tracker:
         if self._sent < len(self._rows) and not self._sending and now >= self._next_at:
             self._sending = self._call("send", self._rows[self._sent :], self._sent)
 
+    def note_checkpoint(self) -> None:
+        """The run was saved, so it can go on."""
+        if not self._has_policy:
+            self._outcome = "stopped"
+
+    def note_policy(self, is_finished: bool) -> None:
+        self._outcome, self._has_policy = "finished" if is_finished else "stopped", True
+
     def close(self, hurried: bool = False) -> None:
         """In a hurry, as after Ctrl-C, it waits only briefly."""
         with self._resources:
-            last = self._call("end", self._rows, self.outcome, self._policy if self.has_policy else None)
+            last = self._call("end", self._rows, self._outcome, self._policy if self._has_policy else None)
             if not (wait([last], _QUIET_SECONDS).done or hurried):
                 say(f"Waiting for {self._described.tracker} to take the rest of the run.")
                 wait([last], _PATIENCE_SECONDS)

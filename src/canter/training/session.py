@@ -353,7 +353,7 @@ class Session:
         run = wrap_up(self.parts, self.folder, recorder, time.monotonic() - self._began_at)
         self.text_log.write(run.summary)
         if self._tracker:
-            self._tracker.outcome, self._tracker.has_policy = "finished" if run.finished else "stopped", True
+            self._tracker.note_policy(run.finished)
         if self.config.run.progress and self.loop is not None:
             show(run.summary)
         if self.clock.is_out_of_time and not run.finished:
@@ -363,8 +363,8 @@ class Session:
     def save(self) -> None:
         if self.loop is not None:
             self.loop.recorder.checkpointer.save()
-        if self._tracker and not self._tracker.has_policy:
-            self._tracker.outcome = "stopped"
+        if self._tracker:
+            self._tracker.note_checkpoint()
 
     def pause(self) -> None:
         self.save()
