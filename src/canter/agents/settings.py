@@ -187,7 +187,7 @@ class ReplaySettings(AgentSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.n_step, Schedule) and (self.n_step.start % 1 or self.n_step.end % 1):
+        if isinstance(self.n_step, Schedule) and any(each % 1 for each in self.n_step.values):
             raise SettingError(f'n_step={self.n_step} is not valid: give a whole number, or two as in "5:1".')
         samples = max(1, self.batch_size // self.sequence_steps) if self.memory else self.batch_size
         if self.replay_newest > samples:
@@ -213,8 +213,7 @@ class ReplaySettings(AgentSettings):
 
     @property
     def longest_n_step(self) -> int:
-        n_step = Schedule(str(self.n_step))
-        return int(max(n_step.start, n_step.end))
+        return int(max(Schedule(str(self.n_step)).values))
 
     def needs(self) -> Needs:
         replay = ReplayNeeds(

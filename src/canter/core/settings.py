@@ -205,7 +205,7 @@ def _parts_of(kind: Any) -> list[Any]:
 
 def _numbers_in(value: Any) -> list[float]:
     if isinstance(value, Schedule):
-        return [value.start, value.end]
+        return value.values
     if isinstance(value, tuple | list | dict):
         items = value.values() if isinstance(value, dict) else value
         return [number for item in items for number in _numbers_in(item)]

@@ -328,7 +328,7 @@ def _collapsed(run: Evidence) -> Finding | None:
             evidence = _fall("its return in training", best.mean(), run.since + end * (run.step - run.since), now)
     if not evidence:
         return None
-    lower = f', as in lr="{lr.start / 3:.1g}:0"' if isinstance(lr := run.settings["lr"], Schedule) else ""
+    lower = f', as in lr="{lr.level / 3:.1g}:0"' if isinstance(lr := run.settings["lr"], Schedule) else ""
     return Finding("collapsed from its best", evidence, f"{remedy}Try a lower lr that falls{lower}.")
 
 

@@ -51,7 +51,7 @@ class Range:
     high: float
     log: bool
     whole: bool
-    shape: Schedule | None  # A schedule to be scaled, so that it starts at the number drawn.
+    shape: Schedule | None  # A schedule to be scaled, so that its level is the number drawn.
 
     @property
     def size(self) -> float:
@@ -67,11 +67,7 @@ class Range:
             return drawn
         scale = min(self.high - self.low, drawn if self.log else math.inf)
         number = min(max(round(drawn, 2 - math.floor(math.log10(scale))), self.low), self.high)
-        if self.shape is None:
-            return number
-        return _changed_schedule(
-            self.shape, start=number, end=float(f"{self.shape.end * number / self.shape.start:.12g}")
-        )
+        return number if self.shape is None else str(self.shape.with_level(number))
 
     def __str__(self) -> str:
         scale = " on a logarithmic scale" * self.log
@@ -225,7 +221,7 @@ def _range(setting: Setting, form: Mapping[Any, Any], usual: Any) -> Range:
         raise SettingError(f"{name} goes from {low} to {high}. Give it a low that is below its high.")
     if log and low <= 0:
         raise SettingError(f"{name} starts at {low}, which a logarithmic scale cannot. Start above 0, or drop log.")
-    shape = usual if isinstance(usual, Schedule) and usual.start and not (usual.constant or whole) else None
+    shape = usual if isinstance(usual, Schedule) and usual.level and not (usual.constant or whole) else None
     return Range(low, high, log, whole, shape)
 
 
@@ -261,7 +257,7 @@ def _default_dimension(setting: Setting, base: AgentSettings) -> Choices | Range
     """Around the value that the setting has, and without what a subclass's own rules forbid."""
     name, usual = setting.name, getattr(base, setting.name)
     kind = "lr" if name.endswith("_lr") else name
-    centre = usual.start if isinstance(usual, Schedule) else usual
+    centre = usual.level if isinstance(usual, Schedule) else usual
     if kind in _ALTERNATIVES and (isinstance(centre, int | float) or centre == "auto"):
         return _allowed(setting, base, _ALTERNATIVES[kind])
     if not isinstance(centre, int | float):

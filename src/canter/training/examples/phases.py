@@ -30,9 +30,7 @@ class Phases:
     def cloning_ends(self) -> int:
         share = self._settings["teacher_share"]
         return (
-            self._first_round + (0 if share.constant else share.steps or round(share.share * self.span))
-            if self._has_teacher
-            else 0
+            self._first_round + (0 if share.constant else round(share.arrival(self.span))) if self._has_teacher else 0
         )
 
     def cloned_share(self, step: int) -> float:
