@@ -3,20 +3,21 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from canter.core.errors import SettingError
+from canter.core.errors import SettingError, suggestion
 from canter.core.ranks import mean_over_ranks
 from canter.state.copying import independent_copy
 
 OptimizerName = Literal["adam", "radam", "rmsprop", "centered-rmsprop", "sgd"]
 # The moments of a dead unit's weights would decay into subnormal numbers, on which processors are slow.
 _FLOOR = 1e-28
+Parameters = Iterable[Tensor] | Iterable[Mapping[str, Any]]  # Weights, or groups of them as `torch.optim` takes.
 
 
 class Optimizer(nn.Module, torch.optim.Optimizer):  # type: ignore[misc]
@@ -26,6 +27,8 @@ class Optimizer(nn.Module, torch.optim.Optimizer):  # type: ignore[misc]
     """
 
     _opt_called = True  # A scheduler would warn that it steps first, since compiled steps leave no mark.
+    # While they are logged: the sum of each weight's squared gradients, and then the number of steps.
+    gradient_sums: Tensor | None = None
 
     def __init__(self, parameters: Iterable[Tensor], max_grad_norm: float | None = None) -> None:
         super().__init__()
@@ -64,6 +67,9 @@ class Optimizer(nn.Module, torch.optim.Optimizer):  # type: ignore[misc]
                 "optimiser again with self.make_optimizer, or make the first one before you freeze the weight."
             )
         gradient = mean_over_ranks(torch.cat([grad.flatten() for grad in grads]))
+        if self.gradient_sums is not None:
+            squares = [part.square().sum() for part in self._split(gradient)]
+            self.gradient_sums += torch.stack([*squares, gradient.new_ones(())])
         if when is None:
             self.move(self.clipped(gradient))
             return
@@ -71,6 +77,19 @@ class Optimizer(nn.Module, torch.optim.Optimizer):  # type: ignore[misc]
         self.move(self.clipped(gradient))
         for tensor, old in before.items():
             tensor.copy_(torch.where(when, tensor, old))
+
+    @torch.no_grad()
+    def reset(self, weights: Iterable[Tensor] | None = None) -> None:
+        """Forgets its moments and its count of steps: all, or those of these weights. The weights stay as they are.
+
+        Its next steps are those of a new optimiser. It is done in place, so compiled code goes on.
+        """
+        chosen = set(self.weights if weights is None else weights)
+        if places := [place for place, weight in enumerate(self.weights) if weight in chosen]:
+            self._forget(places)
+
+    def _forget(self, places: list[int]) -> None:
+        raise NotImplementedError
 
     def clipped(self, gradient: Tensor) -> Tensor:
         if self.max_grad_norm is None:
@@ -85,9 +104,11 @@ class Optimizer(nn.Module, torch.optim.Optimizer):  # type: ignore[misc]
 
     def per_weight(self, flat: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each weight with its part of a flat vector, but for those that are frozen for now."""
-        parts = flat.split_with_sizes([weight.numel() for weight in self.weights])
-        pairs = zip(self.weights, parts, strict=True)
+        pairs = zip(self.weights, self._split(flat), strict=True)
         return [(weight, part.view(weight.shape)) for weight, part in pairs if weight.requires_grad]
+
+    def _split(self, flat: Tensor) -> Sequence[Tensor]:
+        return flat.split_with_sizes([weight.numel() for weight in self.weights])
 
 
 def _gradients(loss: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
@@ -124,18 +145,58 @@ class ParamGroup(dict[str, Any]):
         super().__setitem__(key, value)
 
 
+class _Rule(NamedTuple):
+    """What a group says of its weights."""
+
+    lr: Tensor | float | None = None
+    lr_scale: float = 1.0
+    weight_decay: Tensor | float | None = None
+
+
+def _read_groups(groups: Iterable[Any]) -> dict[Tensor, _Rule]:
+    rules: dict[Tensor, _Rule] = {}
+    for group in groups:
+        if not isinstance(group, Mapping) or "params" not in group:
+            raise SettingError(
+                f'An optimiser takes weights, or groups such as {{"params": weights, "lr_scale": 0.1}}, and not '
+                f"{group!r:.60}. Of self.with_names(parameters), give it the values."
+            )
+        given = dict(group)
+        weights = given.pop("params")
+        for key, value in given.items():
+            if key not in _Rule._fields:
+                raise SettingError(
+                    f"A group of this optimiser has no {key!r}.{suggestion(key, _Rule._fields)} It takes "
+                    f"{', '.join(_Rule._fields)}. For others, return one of torch.optim from make_optimizer."
+                )
+            if not (isinstance(value, Tensor) or (isinstance(value, int | float) and 0 <= value < math.inf)):
+                raise SettingError(f"A group's {key} is {value!r:.60}. Give a number from 0 up, or a setting's tensor.")
+        for weight in [weights] if isinstance(weights, Tensor) else dict.fromkeys(weights):
+            if not isinstance(weight, Tensor):
+                raise SettingError(f'A group\'s "params" has {weight!r:.60}, which is no weight. Give it the tensors.')
+            if weight in rules:
+                raise SettingError(f"A weight of shape {tuple(weight.shape)} is in two groups. Put it in only one.")
+            rules[weight] = _Rule(**given)
+    return rules
+
+
 class SGD(Optimizer):
     """Plain gradient descent. The others differ from it only in `direction`."""
 
     lr: Tensor | float
     grad_norm: Tensor  # Of the latest gradient that was measured.
     group: ParamGroup | None = None  # Made when it is asked for.
+    rules: Sequence[tuple[Any, ...]] = ()  # If it was given groups: a `_Rule` for each weight, as a plain tuple.
     defaults = property(lambda self: {"lr": self.lr})
 
     def __init__(
-        self, parameters: Iterable[Tensor], lr: Tensor | float, *, eps: float = 1e-8, max_grad_norm: float | None = None
+        self, parameters: Parameters, lr: Tensor | float, *, eps: float = 1e-8, max_grad_norm: float | None = None
     ) -> None:
-        super().__init__(parameters, max_grad_norm)
+        given: list[Any] = list(parameters)
+        rules = {} if all(isinstance(each, Tensor) for each in given) else _read_groups(given)
+        super().__init__(rules or (each for each in given if isinstance(each, Tensor)), max_grad_norm)
+        if rules:
+            self.rules = [tuple(rules[weight]) for weight in self.weights]
         vars(self)["lr"] = lr  # Not registered: a schedule's value belongs to the agent.
         self.eps = eps
         self.register_buffer("grad_norm", torch.zeros(()))
@@ -148,10 +209,16 @@ class SGD(Optimizer):
         return [self.group]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise SettingError("This optimiser has one group. Return one of torch.optim from make_optimizer.")
+        raise SettingError("No group can be added to this optimiser. Return one of torch.optim from make_optimizer.")
 
     def make_state(self, size: int) -> None:
         pass
+
+    def _forget(self, places: list[int]) -> None:
+        for moment in (self.get_buffer(name) for name in ("mean", "square") if hasattr(self, name)):
+            parts = self._split(moment)
+            for place in places:
+                parts[place].zero_()
 
     def direction(self, gradient: Tensor) -> Tensor:
         if self.max_grad_norm is None:
@@ -166,13 +233,21 @@ class SGD(Optimizer):
         """Before clipping. Without clipping, the running squares give it, and spare every update a pass."""
         if self.max_grad_norm is not None or not hasattr(self, "square"):
             return float(self.grad_norm)
+        if isinstance(self, Adam) and self.reset_at is not None:
+            return math.sqrt((self.square * self.spread(1 / (1 - self.betas[1] ** self.age.clamp(min=1)))).sum())
         seen = 1 - self.betas[1] ** float(self.count) if isinstance(self, Adam) else 1.0
         return math.sqrt(float(self.get_buffer("square").sum()) / seen) if seen else 0.0
 
     def move(self, gradient: Tensor) -> None:
         lr = self.group.get("lr", self.lr) if self.group else self.lr
-        for weight, change in self.per_weight(lr * self.direction(gradient)):
-            weight.sub_(change)
+        if not self.rules:
+            for weight, change in self.per_weight(lr * self.direction(gradient)):
+                weight.sub_(change)
+            return
+        rules = (rule for weight, rule in zip(self.weights, self.rules, strict=True) if weight.requires_grad)
+        for (weight, part), (own, scale, decay) in zip(self.per_weight(self.direction(gradient)), rules, strict=True):
+            # The decay is apart from the moments, as in AdamW (Loshchilov and Hutter 2019).
+            weight.sub_(scale * (lr if own is None else own) * (part if decay is None else part + decay * weight))
 
 
 class RMSprop(SGD):
@@ -212,18 +287,45 @@ class Adam(SGD):
     mean: Tensor
     square: Tensor
     betas = (0.9, 0.999)
+    reset_at: Tensor | None = None  # Once only some weights have been reset: the count at each one's last reset.
 
     def make_state(self, size: int) -> None:
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("square", torch.zeros(size))
 
+    def _forget(self, places: list[int]) -> None:
+        super()._forget(places)
+        if self.reset_at is None and len(places) == len(self.weights):
+            self.count.zero_()
+            return
+        if self.reset_at is None:
+            self.reset_at = self.count.new_zeros(len(self.weights))
+        self.reset_at[places] = self.count
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        if self.reset_at is not None:
+            self.reset_at = fn(self.reset_at)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
+
+    @property
+    def age(self) -> Tensor:
+        """The steps that are in the moments: one number, or one for each weight."""
+        return self.count if self.reset_at is None else self.count - self.reset_at
+
+    def spread(self, values: Tensor) -> Tensor:
+        """What follows from `age`, fit to meet a flat vector."""
+        if not values.dim():
+            return values
+        return torch.cat([each.expand(weight.numel()) for each, weight in zip(values, self.weights, strict=True)])
+
     def moments(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """The running mean and root mean square, corrected for having started at zero."""
         self.count.add_(1)
         self.mean.lerp_(gradient + _FLOOR, 1 - self.betas[0])
         self.square.lerp_(gradient.square() + _FLOOR, 1 - self.betas[1])
-        mean_correction, square_correction = ((1 / (1 - beta**self.count)).to(gradient.dtype) for beta in self.betas)
+        corrections = ((1 / (1 - beta**self.age)).to(gradient.dtype) for beta in self.betas)
+        mean_correction, square_correction = map(self.spread, corrections)
         return mean_correction * self.mean, (square_correction * self.square).sqrt()
 
     def direction(self, gradient: Tensor) -> Tensor:
@@ -236,12 +338,13 @@ class RAdam(Adam):
 
     def direction(self, gradient: Tensor) -> Tensor:
         mean, size = self.moments(gradient)
-        decayed, longest = self.betas[1] ** self.count, 2 / (1 - self.betas[1]) - 1
-        length = longest - 2 * self.count * decayed / (1 - decayed)
+        decayed, longest = self.betas[1] ** self.age, 2 / (1 - self.betas[1]) - 1
+        length = longest - 2 * self.age * decayed / (1 - decayed)
         rectification = (
             ((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)).clamp(min=0).sqrt()
         )
-        return torch.where(length > 5, rectification.to(mean.dtype) * mean / (size + self.eps), mean)
+        is_rectified = self.spread(length > 5)
+        return torch.where(is_rectified, self.spread(rectification.to(mean.dtype)) * mean / (size + self.eps), mean)
 
 
 OPTIMIZERS: dict[OptimizerName, type[SGD]] = {
@@ -272,6 +375,12 @@ class TorchOptimizer(Optimizer):
         for weight in self.param_groups[-1]["params"]:
             (self.weights if weight.requires_grad else self.left_out).append(weight)
         self._hold_state(first)
+        self.gradient_sums = None
+
+    def _forget(self, places: list[int]) -> None:
+        for place in places:
+            forget_state(self.inner, self.weights[place])
+        self._take_state(self._starting_state())
 
     def _hold_state(self, first: int) -> None:
         """Makes buffers for the weights from the `first` on."""
@@ -336,17 +445,30 @@ class TorchOptimizer(Optimizer):
         return [twin.state[weight].first for weight in weights]
 
 
+def forget_state(optimizer: torch.optim.Optimizer, weight: Tensor) -> None:
+    """The others make a weight's state again in their next step, but an older Adagrad only when it is built."""
+    optimizer.state.pop(weight, None)
+    if isinstance(optimizer, torch.optim.Adagrad):
+        first = optimizer.defaults["initial_accumulator_value"]
+        optimizer.state[weight] = {"step": torch.zeros(()), "sum": torch.full_like(weight, first)}
+
+
 def _step(optimizer: torch.optim.Optimizer) -> None:
     """On a GPU it reads its count of steps unless `capturable`. A CPU refuses that flag, so it must not be stored."""
     on_gpu = not all(weight.is_cpu for group in optimizer.param_groups for weight in group["params"])
     unfit = [group for group in optimizer.param_groups if group.get("capturable", on_gpu) != on_gpu]
+    scaled = [(group, group["lr"]) for group in optimizer.param_groups if "lr_scale" in group]
     try:
         for group in unfit:
             group["capturable"] = on_gpu
+        for group, lr in scaled:
+            group["lr"] = lr * group["lr_scale"]
         optimizer.step()
     finally:
         for group in unfit:
             group["capturable"] = not on_gpu
+        for group, lr in scaled:
+            group["lr"] = lr
 
 
 class _FirstValues(dict[str, Any]):

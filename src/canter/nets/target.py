@@ -1,10 +1,12 @@
 """Slow copies of networks."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from canter.state.outline import Outline
 from canter.state.unregistered import Follower, frozen_copy
 
 
@@ -36,3 +38,9 @@ class Target(nn.Module):
             my_buffer.copy_(online_buffer)
         if self._attributes is not None:
             self._attributes.follow(self.network, self.online, tau)
+
+
+def copies_in(target: Target) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each of its tensors, with the online one that it follows."""
+    mine, online = (Outline({"self": each}).of_kind("tensor") for each in (target.network, target.online))
+    return ((tensor, online[place]) for place, tensor in mine.items() if place in online)
