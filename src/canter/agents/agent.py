@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.imitation import usual_imitation_loss
+from canter.agents.resetting import reset_parts
 from canter.agents.settings import AgentSettings
+from canter.core.errors import SettingError
 from canter.core.marks import is_tensor_only, tensor_only
 from canter.core.random import Random
 from canter.core.records import Batch, Decision, Metrics, Obs
@@ -17,7 +19,7 @@ from canter.experience.experience import Experience
 from canter.nets.actions import Takes
 from canter.nets.body import Body
 from canter.nets.layers import Linear
-from canter.nets.optimizers import OPTIMIZERS, Optimizer, TorchOptimizer
+from canter.nets.optimizers import OPTIMIZERS, Optimizer, Parameters, TorchOptimizer
 from canter.nets.statistics import ObsStatistics, RewardScale
 from canter.state.copying import independent_copy
 from canter.state.tracked import tracked
@@ -135,12 +137,35 @@ class Agent(nn.Module):
         """The next batch from the replay."""
         return experience.replay.sample(self.settings.batch_size)
 
-    def make_optimizer(self, parameters: Iterable[Tensor], lr: Tensor) -> Optimizer:
-        """An override may also return a `torch.optim` optimiser: it is adapted when stored on the agent."""
+    def make_optimizer(self, parameters: Parameters, lr: Tensor) -> Optimizer:
+        """The optimiser that the settings describe, for these weights.
+
+        An override may return a `torch.optim` optimiser: it is adapted when stored on the agent. Or it may hand this
+        method groups, as dicts of `params` and any of `lr`, `lr_scale` (a factor on the rate) and `weight_decay`.
+        """
         settings = self.settings
         return OPTIMIZERS[settings.optimizer](
             parameters, lr, eps=settings.optimizer_eps, max_grad_norm=settings.max_grad_norm
         )
+
+    def with_names(self, parameters: Iterable[Tensor]) -> dict[str, Tensor]:
+        """These weights by their names in the agent, such as `q.head.bias`, for `make_optimizer` to group."""
+        names: dict[Tensor, str] = {weight: name for name, weight in self.named_parameters()}
+        try:
+            return {names[weight]: weight for weight in parameters}
+        except KeyError:
+            raise SettingError(
+                "A weight has no name, since the agent does not hold it. Assign its network to an attribute before "
+                "you make its optimiser, and keep layers in an nn.ModuleList instead of a plain list."
+            ) from None
+
+    def reset_weights(self, *parts: nn.Module | Tensor, random: Random, keep: float = 0.0) -> None:
+        """Gives these networks, layers or parameters new initial weights; without any, all that are trained.
+
+        Targets get the same weights, and optimisers forget them. Normalisers and frozen weights stay. With `keep`, that
+        share of the old weights is mixed in. Call it in `learn`. It works in place, so compiled code goes on.
+        """
+        reset_parts(self, lambda: type(self)(self.spaces, self.given_settings), parts or (self,), random, keep)
 
     def clone(self) -> Self:
         """An equal and independent agent, whose optimisers train its own weights."""

@@ -14,7 +14,7 @@ from canter.core.inspection import names_in
 from canter.core.seeds import GlobalGenerators, derive_seed
 from canter.core.spaces import Spaces
 from canter.nets.body import Body
-from canter.nets.optimizers import Optimizer, TorchOptimizer
+from canter.nets.optimizers import SGD, Optimizer, TorchOptimizer
 from canter.nets.pointers import ChoosingNetwork
 from canter.nets.target import Target
 from canter.state.outline import Outline
@@ -113,6 +113,16 @@ def _check_optimizers(agent: Agent, name: str) -> None:
     is_fixed = groups and not any(isinstance(group.get("lr"), Tensor) or "initial_lr" in group for group in groups)
     if lr and not lr.constant and is_fixed and not has_canters:
         warn(f"{name}'s optimiser has a fixed rate, so lr={lr} is ignored. Hand it the `lr` tensor itself.")
+    rates = [group.get("lr") for group in groups if "initial_lr" not in group]
+    rates += [rule[0] for each in optimizers if isinstance(each, SGD) for rule in (*each.rules, [each.lr])]
+    # The user's own tensor may be kept up to date by the user's code.
+    kept = {each for place, each in outline.values.items() if _is_held(outline, place, each)}
+    kept |= {*agent.parameters(), *agent.buffers()}
+    if lr and not lr.constant and any(isinstance(rate, Tensor) and rate not in kept for rate in rates):
+        warn(
+            f"{name} has a rate that was computed once, as `lr * 0.1` is, and so does not follow lr={lr}. "
+            'Give its group "lr_scale": 0.1 instead.'
+        )
 
 
 def _is_copy(weight: Tensor, others: set[Tensor]) -> bool:

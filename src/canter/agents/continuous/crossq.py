@@ -1,7 +1,7 @@
 """CrossQ (Bhatt et al. 2024): batch renormalisation takes the place of SAC's target networks."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated
 
 import torch
@@ -17,7 +17,7 @@ from canter.maths.losses import td_error
 from canter.nets.ensembles import EnsembleLinear, ensemble_mlp
 from canter.nets.heads import SquashedPolicyNetwork
 from canter.nets.norms import BatchRenorm, using_batch_statistics
-from canter.nets.optimizers import Adam, Optimizer
+from canter.nets.optimizers import Adam, Optimizer, Parameters
 from canter.nets.values import Critics
 
 
@@ -61,7 +61,7 @@ class CrossQ(SAC):
         linear = functools.partial(self.make_layer, members=2)
         return Critics(body, ensemble_mlp(2, widths, settings.activation, settings.layer_norm, linear=linear))
 
-    def make_optimizer(self, parameters: Iterable[Tensor], lr: Tensor) -> Optimizer:
+    def make_optimizer(self, parameters: Parameters, lr: Tensor) -> Optimizer:
         optimizer = super().make_optimizer(parameters, lr)
         if isinstance(optimizer, Adam):
             optimizer.betas = (self.settings.adam_beta1, optimizer.betas[1])
