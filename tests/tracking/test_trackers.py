@@ -223,6 +223,19 @@ def test_a_tracker_that_hangs_holds_up_neither_training_nor_the_end(monkeypatch)
 
 
 @pytest.mark.long
+@pytest.mark.long
+@both
+def test_gradients_vectors_and_the_quantiles_of_histograms_are_sent(kind):
+    class Watched(canter.agents.PPO):
+        def update(self, batch, random):
+            return super().update(batch, random) | {"v": batch.reward[:2], "histogram/reward": batch.reward}
+
+    run = quick.train(algorithm=Watched, track=kind, log_gradients=True)
+    (record,) = READERS[kind]().values()
+    assert sorted(record["metrics"]) == logged(run)
+    assert {"v/1", "histogram/reward/median", "grad_norm/actor.head"} <= {name for _, name, _ in record["metrics"]}
+
+
 def test_any_metrics_name_is_made_fit_for_mlflow():
     names = ["a*b", "../up", "/root", "x//y", "温度"]
     quick.train(track="mlflow", callbacks=[quick.At(20, lambda training: [training.log(name, 1) for name in names])])

@@ -4,6 +4,7 @@ The CSV tables and TensorBoard's events can be cut back to a checkpoint.
 """
 
 import csv
+import itertools
 import json
 import os
 import shutil
@@ -312,6 +313,34 @@ class _Events:
         from tensorboard.compat.proto.event_pb2 import Event
 
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def histogram_columns(folder: Path, last_step: int) -> Columns:
+    """A row for each bin of each histogram in a run's events, up to a step."""
+    rows = []
+    for event in (event for path in sorted(folder.glob(EVENTS_PATTERN)) for event in _events_in(path)):
+        for value in event.summary.value if event.step <= last_step else ():
+            edges = itertools.pairwise([value.histo.min, *value.histo.bucket_limit])
+            rows += [(value.tag, event.step, *each, n) for each, n in zip(edges, value.histo.bucket, strict=False)]
+    kinds = {"name": object, "step": np.int64, "low": float, "high": float, "count": np.int64}
+    rows.sort(key=lambda row: row[1])
+    return {name: np.array([row[place] for row in rows], kind) for place, (name, kind) in enumerate(kinds.items())}
+
+
+def _events_in(path: Path) -> Iterator[Any]:
+    """Up to the first that a kill has cut short."""
+    with importing(), warnings.catch_warnings():
+        from tensorboard.compat.proto.event_pb2 import Event
+
+    records = memoryview(path.read_bytes())
+    # A record is its length, a checksum, the event and another checksum.
+    while len(records) >= (end := 16 + int.from_bytes(records[:8], "little")):
+        try:
+            event = Event.FromString(records[12 : end - 4].tobytes())
+        except Exception:
+            raise FormatError(f"{path} is damaged. Move it away to read the other histograms.") from None
+        yield event
+        records = records[end:]
 
 
 def _starts_from(path: Path, step: int) -> bool:

@@ -79,6 +79,7 @@ class RunSettings(Settings):
     progress: bool = True  # Show progress and a summary.
     track: Literal["wandb", "mlflow"] | None = None  # Also send the settings, the metrics and the final policy there.
     log_every_steps: Count = 2_000  # Steps between two rows of metrics.csv.
+    log_gradients: bool = False  # Also log the length of each layer's gradient, as grad_norm/LAYER.
     eval_every_steps: CountOrZero | None = None  # 0: never evaluate. None: a tenth of the run, and at least 5,000.
     eval_episodes: Count = 10  # Episodes in each evaluation.
     eval_max_steps: Count | None = None  # An evaluation plays only as many of them as fit in this many steps.
@@ -200,6 +201,7 @@ CHANGEABLE = frozenset(
         "env_workers",
         "reward_workers",
         "log_every_steps",
+        "log_gradients",
         "eval_every_steps",
         "eval_max_steps",
         "checkpoint_every_steps",

@@ -6,15 +6,18 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from canter.core.arrays import Array
 from canter.core.records import Episode
 from canter.evaluation.evaluate import Evaluation
 from canter.explaining.diagnostics import is_due
+from canter.explaining.gradients import take_gradient_norms
 from canter.runs.log_tables import EXCESS
 from canter.runs.logs import RunLog, TextLog
 from canter.runs.policy_file import PolicyFile
 from canter.tracking.tracker import Tracker
 from canter.training.callbacks import Training
 from canter.training.checkpointer import Checkpointer, RunParts
+from canter.training.execution.metrics import quantiles_of
 from canter.training.progress import Progress
 
 _TIMED_TASKS_EVERY_SECONDS = 0.25
@@ -129,8 +132,7 @@ class Recorder:
         parts, clock = self.parts, self._clock
         if not clock.done_at["log"]:
             self._callbacks.state_dict()  # Warns of what cannot be stored, long before the first checkpoint would.
-        if means := self._means.take_means():
-            parts.execution.settle()
+        if means := self._means.take_means() | self._look_inside():
             row: dict[str, float] = {"updates": parts.updates}
             if parts.seats:
                 row["decisions"] = parts.execution.count_decisions()
@@ -143,6 +145,22 @@ class Recorder:
                     measured = group.named(group.diagnostics.of_networks())
                     means |= {name: value for name, value in measured.items() if name not in means}
             self.write_row(row | means)
+
+    def _look_inside(self) -> dict[str, float]:
+        """What the updates since the last row have left apart from their metrics. Histograms are written at once."""
+        self.parts.execution.settle()
+        row: dict[str, float] = {}
+        for group in self.parts.groups:
+            row |= group.named(take_gradient_norms(group.agent)) if self._settings.log_gradients else {}
+            if found := {group.prefix + name: values for name, values in group.updater.histograms.take().items()}:
+                self.parts.evaluations.in_turn(functools.partial(self._write_histograms, self._clock.step, found))
+                row |= quantiles_of(found)
+        self.own_columns.update(row)
+        return row
+
+    def _write_histograms(self, step: int, histograms: dict[str, Array]) -> None:
+        for name, values in histograms.items():
+            self.logs.histogram(step, name, values)
 
     def write_row(self, values: dict[str, Any]) -> None:
         self.parts.evaluations.in_turn(functools.partial(self._write_row, self._clock.step, values))

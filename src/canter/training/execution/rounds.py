@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from canter.accel.cpu.sequence import Calls, CallSequence, can_capture, capturing
 from canter.core.capturing import copied, spoil_capture
 from canter.core.records import Metrics
 from canter.experience.experience import Experience
+from canter.training.execution.metrics import MOST_NUMBERS, column_names
 
 _LONGEST_WAIT = 4096
 
@@ -111,17 +113,23 @@ class RoundCapturer:
         watched, updates = _Watched(experience), []
         with capturing() as calls:
             for metrics in learn(watched):
-                updates.append({name: _noted(value, calls) for name, value in metrics.items() if name != "priority"})
+                noted = (_noted(name, value, calls) for name, value in metrics.items() if name != "priority")
+                updates.append({name: value for columns in noted for name, value in columns.items()})
         if calls.is_whole and updates and all(updates):
             self.round = CapturedRound(calls, [list(each) for each in updates], watched)
         self._retries.note(self.round is not None)
         return updates
 
 
-def _noted(value: Any, calls: Calls) -> Any:
-    if not isinstance(value, Tensor) or value.numel() != 1 or value.element_size() == 2:  # NumPy has no bfloat16.
-        calls.spoil()
+def _noted(name: str, value: Any, calls: Calls) -> Metrics:
+    """A copy of a metric: by its columns, if later rounds can give them."""
+    if not isinstance(value, Tensor) or not 0 < value.numel() <= MOST_NUMBERS or value.element_size() == 2:
+        calls.spoil()  # NumPy has no bfloat16.
     elif calls.is_whole:
-        calls.add_number(value := copied(value))
-        return value
-    return value.detach().clone() if isinstance(value, Tensor) else value
+        copy = copied(value)
+        with torch._C._DisableTorchDispatch():
+            numbers = copy.flatten().unbind()
+        for number in numbers:
+            calls.add_number(number)
+        return dict(zip(column_names(name, value.shape), numbers, strict=True))
+    return {name: value.detach().clone() if isinstance(value, Tensor) else value}

@@ -21,10 +21,12 @@ from canter.experience.experience import Experience
 from canter.experience.rollout import Rollout
 from canter.experience.sampler import NothingToSampleError
 from canter.experience.storage import Storage
+from canter.explaining.gradients import measure_gradients, optimizers_of, stop_measuring_gradients
 from canter.runs.config import Config
 from canter.training.examples.logged import LoggedData
 from canter.training.examples.phases import Phases
 from canter.training.examples.warm_start import WarmStart, make_warm_start
+from canter.training.execution.metrics import Histograms, as_numbers
 from canter.training.execution.prioritizer import Prioritizer
 from canter.training.execution.rounds import CapturedRound, Numbers, RoundCapturer
 from canter.training.execution.schedule import UpdateSchedule, choose_schedule
@@ -83,6 +85,12 @@ class Updater:
         self.experience.held_out = stores.held_out(generator)
         self._uses_bfloat16 = config.run.precision == "bfloat16"
         self.capturer: RoundCapturer | None = None
+        self.histograms, self._logs_gradients = Histograms(), config.run.log_gradients
+        if self._logs_gradients and not optimizers_of(agent):
+            raise SettingError(
+                f"log_gradients cannot apply to {algorithm_name(type(agent))}: none of its attributes is an optimiser "
+                "that gradients pass through. Leave it out."
+            )
 
     @property
     def updates(self) -> int:
@@ -190,6 +198,8 @@ class Updater:
             self.replay.take_in_rows()
         if self.warm_start and not self.warm_start.before_round(experience):
             return
+        if self._logs_gradients:  # In each round, since `learn` may make new optimisers.
+            measure_gradients(agent)
         updates = agent.learn(experience)
         if not isinstance(updates, Iterator):
             raise SettingError(f"{type(agent).__name__}.learn must `yield` the metrics of each update.")
@@ -208,7 +218,7 @@ class Updater:
                 prioritizer.assign(metrics["priority"])
             for after_update in self._after_update:
                 metrics = {**metrics, **after_update()}
-            yield metrics
+            yield self.histograms.remove_from(metrics)
 
     @staticmethod
     def copy(metrics: dict[str, Any]) -> dict[str, Any]:
@@ -218,21 +228,7 @@ class Updater:
     @staticmethod
     def read(metrics: dict[str, Any], update: int, step: int) -> dict[str, float]:
         """An update's metrics as numbers. One that is not finite stops the run."""
-        try:
-            numbers = (
-                metrics
-                if type(metrics) is Numbers
-                else {
-                    name: value if isinstance(value, (int, float)) else value.item()
-                    for name, value in metrics.items()
-                    if name != "priority"
-                }
-            )
-        except (RuntimeError, ValueError):
-            shapes = {name: tuple(getattr(value, "shape", ())) for name, value in metrics.items() if name != "priority"}
-            raise SettingError(
-                f"Each metric must be one number, but their shapes are {shapes}. Use batch.mean."
-            ) from None
+        numbers = metrics if type(metrics) is Numbers else as_numbers(metrics)
         if not math.isfinite(sum(numbers.values())):
             faults = " and ".join(f"{name} became {x}" for name, x in numbers.items() if not math.isfinite(x))
             raise DivergedError(
@@ -249,6 +245,7 @@ class Updater:
             | self.transforms.state_dict()
             | ({"warm_start": self.warm_start.state_dict()} if self.warm_start else {})
             | ({"prices": {name: price.item() for name, price in self.prices.items()}} if self.prices else {})
+            | ({"histograms": waiting} if (waiting := self.histograms.state_dict()) else {})
             | {
                 "updates": self.updates,
                 "learned_at": self.experience.step,
@@ -265,6 +262,9 @@ class Updater:
         self.schedule.load_state_dict(state)
         self.transforms.load_state_dict(state)
         self.set_prices(state.get("prices", {}))
+        self.histograms.load_state_dict(state.get("histograms", {}))
+        if not self._logs_gradients:
+            stop_measuring_gradients(self.agent)
         if self.warm_start:
             self.warm_start.load_state_dict(state["warm_start"])
         self.due, self.experience.updates = self.schedule.due, state["updates"]
