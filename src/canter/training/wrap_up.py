@@ -24,7 +24,7 @@ from canter.runs.config_file import are_equal, comparable
 from canter.runs.files import replacing
 from canter.runs.folder import RunFolder
 from canter.runs.log_tables import Columns, as_table, episode_columns, metric_columns
-from canter.runs.logs import Finding, read_findings, write_findings
+from canter.runs.logs import Finding, histogram_columns, read_findings, write_findings
 from canter.training.agent_group import AgentGroup, only_agent
 from canter.training.checkpointer import RunParts
 from canter.training.recorder import Recorder
@@ -59,6 +59,11 @@ class Run:
     def metrics(self) -> "pd.DataFrame":
         """The rows of metrics.csv: losses, schedules and evaluations, by step."""
         return as_table(self._metrics)
+
+    @cached_property
+    def histograms(self) -> "pd.DataFrame":
+        """A row for each bin of the histograms that TensorBoard gets: name, step, low, high and count."""
+        return as_table(histogram_columns(self.path, self.steps))
 
 
 def gather(parts: RunParts, folder: RunFolder, random: Evaluation | None) -> Evidence:
