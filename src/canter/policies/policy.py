@@ -27,6 +27,7 @@ from canter.envs.teams.team import AgentId, name_some
 from canter.maths.masks import is_legal
 from canter.nets.layers import evaluating
 from canter.policies.call_arrays import CallArrays
+from canter.policies.features import Features, features_of
 from canter.policies.frozen import FrozenPolicy
 from canter.policies.sharing import PolicyOrigin
 from canter.policies.steps import CompileMode, PolicySteps, inputs_of
@@ -131,6 +132,43 @@ class Policy:
 
         Each row has a memory of its own. The result is an array, or a list if actions are nested.
         """
+        actions = self._act(*self._rows_of(observations, masks), sample)
+        return actions if isinstance(actions[0], dict | tuple) else np.array(actions)
+
+    def inspect(self, obs: Any, mask: Any = None, *, features: Features = False) -> dict[str, Any]:
+        """What lies behind the next action, such as `probabilities`, `q` and `value`. The memory stays as it is.
+
+        Values are in the environment's units of reward, and an illegal action's is minus infinity. `features=True`
+        adds `features`, the output of the acting network's body. Layers' names, as `["q.head"]`, add their outputs.
+        """
+        try:
+            found = self._inspect([obs], [mask], features)
+        except EnvError as error:
+            error.add_note("For several observations at once, call inspect_batch.")
+            raise
+        return {name: float(x[0]) if name == "value" and x.ndim == 1 else x[0, ...] for name, x in found.items()}
+
+    def inspect_batch(self, observations: Any, masks: Any = None, *, features: Features = False) -> dict[str, Array]:
+        """As `inspect`, for the observations that `batch` takes. Each array has a row for each of them.
+
+        With memory, the rows are the streams that `batch` has been following, or after `reset()` as many new episodes.
+        """
+        return self._inspect(*self._rows_of(observations, masks), features)
+
+    def _inspect(self, rows: Sequence[Any], masks: Sequence[Any], features: Features) -> dict[str, Array]:
+        arrays = self._steps.new_arrays(len(rows), self._takes_masks(masks))
+        self._write(arrays, rows, masks)
+        with own_variables(self.agent), evaluating(self.agent):
+            seen = self.pilot.observe(*inputs_of(arrays, self._device))
+            found, value = self.agent.inspect(seen), self.agent.value(seen) if self._sees_all else None
+            outputs = features_of(self.agent, seen, features, self._sees_all) if features else {}
+        divisor = float(self.agent.reward_scale.divisor)
+        if "q" in found:
+            found["q"] = torch.where(is_legal(found["q"]), found["q"] * divisor, -torch.inf)
+        found = outputs | found | ({} if value is None else {"value": value.double().reshape(len(rows)) * divisor})
+        return {name: tensor.numpy(force=True).copy() for name, tensor in found.items()}
+
+    def _rows_of(self, observations: Any, masks: Any) -> tuple[list[Any], list[Any]]:
         observations, masks = _table_as_rows(observations), _table_as_rows(masks)
         is_columns = _is_columns(observations, self.observed)
         rows = _split_observations(observations, self.observed) if is_columns else list(observations)
@@ -141,24 +179,7 @@ class Policy:
         masks = _split_masks(masks) if isinstance(masks, Mapping) else list(masks)
         if not rows or len(masks) != len(rows):
             raise CanterError(f"A batch needs observations, and a mask for each: got {len(rows)} and {len(masks)}.")
-        actions = self._act(rows, masks, sample)
-        return actions if isinstance(actions[0], dict | tuple) else np.array(actions)
-
-    def inspect(self, obs: Any, mask: Any = None) -> dict[str, Any]:
-        """What lies behind the next action, such as `probabilities`, `q` and `value`. The memory stays as it is.
-
-        Values are in the environment's units of reward, and an illegal action's is minus infinity.
-        """
-        arrays = self._steps.new_arrays(1, self._takes_masks([mask]))
-        self._write(arrays, [obs], [mask])
-        with own_variables(self.agent), evaluating(self.agent):
-            seen = self.pilot.observe(*inputs_of(arrays, self._device))
-            found, value = self.agent.inspect(seen), self.agent.value(seen) if self._sees_all else None
-        divisor = float(self.agent.reward_scale.divisor)
-        if "q" in found:
-            found["q"] = torch.where(is_legal(found["q"]), found["q"] * divisor, -torch.inf)
-        result: dict[str, Any] = {name: tensor[0].detach().cpu().numpy().copy() for name, tensor in found.items()}
-        return result if value is None else result | {"value": float(value[0]) * divisor}
+        return rows, masks
 
     @property
     def memory(self) -> dict[str, Array]:
