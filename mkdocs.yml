@@ -32,6 +32,7 @@ nav:
       - Algorithms: algorithms.md
       - Research algorithms: research.md
       - Your own algorithm: extending.md
+      - Inside an agent: inside.md
       - Off-policy evaluation: offline.md
       - Linear methods: linear.md
   - Experiments:
