@@ -56,6 +56,19 @@ class Obs:
     history: History | None = None  # With one, memory is recomputed instead of taken from `carry`.
     position: Tensor | None = None  # [T, B] or [B]: each one's index in the history. None: they are the whole of it.
 
+    def at(self, time: int) -> "Obs":
+        """Those of one step of sequences. [T, B] -> [B]."""
+        history, position = self.history, self.position
+        if history is not None and position is None:
+            position = torch.ones_like(history.linked, dtype=torch.int64).cumsum(0) - 1
+        return Obs(
+            leaves={name: leaf[time] for name, leaf in self.leaves.items()},
+            mask=None if self.mask is None else self.mask[time],
+            carry={name: value[time] for name, value in self.carry.items()},
+            history=history,
+            position=None if position is None else position[time],
+        )
+
 
 def checked_mask(mask: Tensor | None, is_needed: bool) -> Tensor | None:
     """Where the environment has masks, the lack of one does not mean that every action is legal."""

@@ -18,6 +18,7 @@ from canter.experience.windows import Goals, Window
 from canter.nets.pointers import legal_entities
 
 CHANNELS = "channels/"  # Starts the names of the columns that are folded as rewards are.
+ROW = "replay_row"  # The extra that says which row was drawn for each sample of a replay. -1 where none was.
 _LONGEST_WINDOW = 256
 
 

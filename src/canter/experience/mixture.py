@@ -18,7 +18,7 @@ class Mixture(Replay):
     def __init__(self, *own: Any, data: Replay, share: float, **options: Any) -> None:
         """The other arguments are those of the replay of the run's own steps."""
         super().__init__(*own, **options)
-        self.data, self._share, data.has_rows = data, share, self.has_rows
+        self.data, self._share, data.is_numbered = data, share, False
         self._joined: dict[int, Lender] = {}  # By size.
         self._rows: Tensor | None = None
 

@@ -8,65 +8,32 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from canter.core.arrays import Array
 from canter.core.capturing import holds, is_capturing, note_input, spoil_capture
 from canter.core.errors import SettingError
-from canter.core.marks import tensor_only
 from canter.core.nests import leaves_of, with_leaves
 from canter.core.records import Batch, Lender
-from canter.experience.batches import BatchBuffer, BatchSpec, SequenceBuffer, TransitionBuffer, padding_weights
+from canter.experience.batches import (
+    CHANNELS,
+    BatchBuffer,
+    BatchSpec,
+    SequenceBuffer,
+    TransitionBuffer,
+    padding_weights,
+)
+from canter.experience.batches import ROW as ROW
+from canter.experience.draws import BatchDraw
 from canter.experience.priorities import Priorities
-from canter.experience.sampler import MOST_TRIES, Choice, NothingToSampleError, Sampler
+from canter.experience.sampler import MOST_TRIES, NothingToSampleError, Sampler
+from canter.experience.sequences import SequenceDraw
 from canter.experience.storage import Storage
 from canter.experience.transform import Pipeline
 from canter.experience.windows import Episodes, Window, Windows
 
 PREFETCH_BYTES = 2**18  # A smaller batch is gathered sooner than another thread is woken.
-ROW = "replay_row"  # With priorities, the extra that says whose priority each transition counts toward. -1 on padding.
-
-
-class BatchDraw(nn.Module):
-    """Draws batches of one size into one buffer, by the random numbers in `shares`."""
-
-    def __init__(self, sampler: Sampler, buffer: BatchBuffer, burn_in: int) -> None:
-        super().__init__()
-        self.sampler, self.buffer = sampler, buffer
-        *self._steps, self.count = buffer.steps.weight.shape
-        self.length = burn_in + self._steps[0] + 1 if self._steps else 2
-        self._shares = torch.zeros(sampler.shares_for(self.count), dtype=torch.float64)
-        self._has_any, self._has_plenty = torch.zeros((), dtype=torch.bool), torch.zeros((), dtype=torch.bool)
-        self.shares, self.has_any, self.has_plenty = (
-            each.numpy() for each in (self._shares, self._has_any, self._has_plenty)
-        )
-
-    @tensor_only
-    def gather(self) -> None:
-        self.buffer.gather(*self.choose())
-
-    @tensor_only
-    def choose(self) -> tuple[Any, ...]:
-        """The arguments of the buffer's `gather`."""
-        return self.arguments_for(self.sampler.choose(self._shares, self.count, self.length))
-
-    def choose_in_python(self, newest: int, generator: np.random.Generator) -> tuple[Any, ...]:
-        sampler, size = self.sampler, (self.count, self.length)
-        if newest:
-            return self.arguments_for(sampler.choose_newest(newest, *size, generator))
-        return self.arguments_for(sampler.choose_in_rounds(self._shares, *size, generator))
-
-    def arguments_for(self, choice: Choice) -> tuple[Any, ...]:
-        (chain, found, window, weights), steps, sampler = choice, self._steps, self.sampler
-        rows, sources = (chain[-steps[0] :], chain[: -steps[0]]) if steps else (chain[1], chain[0])
-        if sampler.windows and (steps or window is None):
-            window = sampler.windows.after(rows)
-        if sampler.priorities:
-            owners = torch.where(sampler.ring.take("first", rows), -1, chain[-1]) if steps else rows
-            self.buffer.steps.added[ROW].copy_(owners)
-        self._has_any.copy_(found > 0)
-        self._has_plenty.copy_(4 * found >= 3 * self.count)
-        return rows, sources, window, weights
+_MOST_SHAPED = 4096
 
 
 class Replay:
@@ -90,7 +57,8 @@ class Replay:
         """
         self.storage, self.spec, self.generator = storage, spec, generator
         self.n_step, self.burn_in, self.priorities = n_step, burn_in, priorities
-        self.has_rows = priorities is not None  # Its batches have `ROW`.
+        self.is_numbered = True  # Its batches' `ROW` says what was drawn.
+        self._sequences: dict[tuple[int, int], SequenceDraw] = {}  # By shape.
         self._row_bytes = storage.row_bytes
         self._draws: dict[tuple[int, bool], BatchDraw] = {}  # By size, and whether it is the second of a pair.
         self._last: BatchDraw | None = None
@@ -133,16 +101,20 @@ class Replay:
         self._last = draw = self._draw_of(batch_size, is_spare)
         if gathered:
             gathered.result()
-        elif self._stays_in_tensors and not self.sampler.draws_again:
-            self._try(draw, draw.gather)
         else:
-            draw.buffer.fill(*self._choose(draw))
+            self._fill(draw)
         is_large = batch_size * self.spec.frames * self._row_bytes >= PREFETCH_BYTES
         if self._gatherer and is_large and not self._newest:  # The newest rows may be yet to come.
             following = self._draw_of(batch_size, not is_spare)
             filling = self._gatherer.submit(following.buffer.fill, *self._choose(following))
             self._ahead[batch_size] = not is_spare, filling
         return draw.buffer.lender
+
+    def _fill(self, draw: BatchDraw) -> None:
+        if self._stays_in_tensors and not self.sampler.draws_again:
+            self._try(draw, draw.gather)
+        else:
+            draw.buffer.fill(*self._choose(draw))
 
     def _try(self, draw: BatchDraw, attempt: Callable[[], Any]) -> Any:
         """What the first attempt gives that finds a transition."""
@@ -170,6 +142,41 @@ class Replay:
         arrays = {place: tensor.numpy() for place, tensor in leaves_of(chosen).items()}
         rows, sources, window, weights = with_leaves(chosen, arrays)
         return rows, sources, self._revised(rows, window), weights
+
+    def sample_sequences(self, count: int, steps: int) -> Batch:
+        """Sequences [steps, count] of single steps, which any agent may ask for: it needs no `memory`.
+
+        Each begins at a transition that is drawn as `sample` draws, and never leaves its episode. One that reaches
+        the episode's end, or the newest step, is padded from there on with a `weight` of 0. `n_step` does not apply.
+        """
+        return self._pipeline.finish(self.gather_sequences(count, steps).lend())
+
+    def gather_sequences(self, count: int, steps: int) -> Lender:
+        if self.sampler.catch_up():
+            self.sampler.take_in_recent()
+        if (draw := self._sequences.get(shape := (steps, count))) is None:
+            draw = self._sequences[shape] = SequenceDraw(self.sampler, self.storage, self.spec, shape, self.is_numbered)
+            draw.buffer.lender.on_first_look = self.on_first_look
+        spoil_capture()  # A later round would not link its new rows.
+        draw.catch_up()
+        self._last = draw
+        self._fill(draw)
+        return draw.buffer.lender
+
+    def rewards(self) -> Tensor:
+        """The reward of each stored step [N], in a batch's units. If they are shaped, of 4,096 evenly spaced ones."""
+        spoil_capture()
+        storage, spec = self.storage, self.spec
+        rows = storage.arrivals(0)
+        if self._pipeline.shapes_rewards:
+            rows = rows[:: len(rows) // _MOST_SHAPED + 1]
+            rows = rows[storage.frames(storage.previous(rows), spec.frames)[:, 0] >= storage.start]
+            rewards = self._pipeline.rewards(rows)
+        else:
+            rewards = spec.clip_in_place(storage.take("reward", rows))
+        for name, price in spec.prices.items():
+            rewards -= price.item() * storage.take(CHANNELS + name, rows)
+        return (torch.from_numpy(rewards) / spec.divisor).to(spec.device)
 
     def sample_episodes(self, count: int) -> Batch:
         """Finished episodes [T, count], all equally likely, as single steps from the first on. The rest is padding."""
@@ -218,20 +225,18 @@ class Replay:
     def _draw_of(self, batch_size: int, is_spare: bool) -> BatchDraw:
         if (draw := self._draws.get((batch_size, is_spare))) is None:
             draw = self._draws[batch_size, is_spare] = BatchDraw(
-                self.sampler, self._new_buffer(batch_size), self.burn_in
+                self.sampler, self._new_buffer(batch_size), self.is_numbered, self.burn_in
             )
         return draw
 
     def _new_buffer(self, batch_size: int) -> BatchBuffer:
         storage, spec, steps = self.storage, self.spec, self.spec.sequence_steps
-        added = {ROW: torch.zeros(1, dtype=torch.int64)} if self.has_rows else {}
+        added = {ROW: torch.full((1,), -1)}
         buffer = (
             TransitionBuffer(storage, (batch_size,), spec, added=added)
             if steps is None
             else SequenceBuffer(storage, (steps, max(1, batch_size // steps)), spec, self.burn_in, self.n_step, added)
         )
-        for rows in buffer.steps.added.values():
-            rows.fill_(-1)
         buffer.lender.on_first_look = self.on_first_look
         return buffer
 
