@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from canter.core.errors import SettingError
 
-Vision = Literal["auto", "nature", "fine", "small", "gamma", "hadamax"]
+Vision = Literal["auto", "nature", "fine", "small", "strided", "gamma", "hadamax"]
 
 # For each layer: channels, kernel, stride, padding.
 _PLANS = {
     "nature": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),  # Mnih et al. 2015.
     "fine": ((16, 3, 1, 1),),
     "small": ((32, 3, 2, 0), (32, 3, 1, 0)),
+    "strided": ((32, 3, 2, 0), (32, 3, 2, 0), (32, 3, 2, 0), (32, 3, 1, 0)),  # Fujimoto et al. 2025.
     "gamma": ((32, 3, 2, 1), (48, 3, 2, 1), (64, 3, 1, 0), (64, 3, 2, 0), (64, 3, 1, 0)),
 }
 _HALVING = (32, 3, 2, 1)
@@ -72,9 +73,18 @@ def convolutions(shape: tuple[int, ...], vision: Vision = "auto", layer_norm: bo
         layers.append((nn.Conv2d if layers else ChannelsLastConv2d)(channels, outputs, kernel, stride, padding))
         if layer_norm or vision == "gamma":
             layers.append(ChannelNorm(outputs))
-        layers.append(nn.ELU() if vision == "small" else nn.ReLU())
+        layers.append(nn.ELU() if vision in ("small", "strided") else nn.ReLU())
         channels = outputs
+    if vision == "strided":
+        layers.insert(0, Centre())
     return layers.append(nn.Flatten())
+
+
+class Centre(nn.Module):
+    """Moves pixels from [0, 1] to either side of zero."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x - 0.5
 
 
 def _hadamax(channels: int, large: bool) -> nn.Sequential:
