@@ -16,6 +16,7 @@ __all__ = [
     "DQN",
     "IQL",
     "IQN",
+    "MRQ",
     "MVPI",
     "PPO",
     "PPOFHTD",
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from canter.agents.continuous.ddpg import DDPG
     from canter.agents.continuous.droq import DroQ
     from canter.agents.continuous.flash_sac import FlashSAC
+    from canter.agents.continuous.mrq import MRQ
     from canter.agents.continuous.quota import QUOTAContinuous
     from canter.agents.continuous.sac import SAC
     from canter.agents.continuous.sunrise import Sunrise

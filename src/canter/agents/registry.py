@@ -58,6 +58,7 @@ ALGORITHMS = {
     "ace": Algorithm("continuous.ace", "ACE", "continuous", "An ensemble of actors, with tree search"),
     "bi-res-ddpg": Algorithm("continuous.bi_res_ddpg", "BiResDDPG", "continuous", "DDPG with a residual critic"),
     "mvpi": Algorithm("continuous.td3", "MVPI", "continuous", "Risk-averse TD3"),
+    "mrq": Algorithm("continuous.mrq", "MRQ", "any", "TD3 on the features of a latent model"),
     "off-pac": Algorithm("research.off_pac", "OffPAC", "any", "Actor-critic on random behaviour"),
     "emphatic-ac": Algorithm("research.emphatic_ac", "EmphaticAC", "any", "Off-PAC with an emphatic trace"),
     "geoff-pac": Algorithm("research.geoff_pac", "GeoffPAC", "any", "Emphatic-AC on the policy's own states"),
