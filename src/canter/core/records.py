@@ -1,10 +1,11 @@
 """The records that agents and callbacks are given, and the lending of batches."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -107,6 +108,18 @@ class Batch:
                 f"{tuple(per_sample.shape)}. Look for a [B, 1] that met a [B], or an axis left to sum."
             )
         return mean_over_ranks((self.weight * per_sample).mean())
+
+    def at(self, time: int) -> "Batch":
+        """One step of sequences, with its weights as they are. [T, B] -> [B]."""
+        if self.weight.dim() != 2:
+            raise SettingError("batch.at picks a step of sequences [T, B], and this batch has lone transitions [B].")
+        rest = dataclasses.replace(self, obs=Obs(leaves={}), next_obs=Obs(leaves={}))
+        step = _rebuilt(rest, {key: tensor[time] for key, tensor in _tensors_in(rest).items()})
+        return cast(Batch, dataclasses.replace(step, obs=self.obs.at(time), next_obs=self.next_obs.at(time)))
+
+    def join(self, *others: "Batch") -> "Batch":
+        """Its samples and then those of the others, along B. Each keeps its weight, its memory and its row."""
+        return cast(Batch, _joined((self, *others), self.weight.dim() - 1, "batch"))
 
 
 @dataclass(frozen=True)
@@ -211,6 +224,25 @@ def _rebuilt(value: Any, copies: dict[int, Any]) -> Any:
         parts = {name: _rebuilt(part, copies) for name, part in _parts(value).items()}
         copies[id(value)] = type(value)(parts) if isinstance(value, dict) else type(value)(**parts) if parts else value
     return copies[id(value)]
+
+
+def _joined(values: Sequence[Any], axis: int, path: str) -> Any:
+    def outline(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return f"{value.dtype} {['B' if place == axis else size for place, size in enumerate(value.shape)]}"
+        return sorted(_parts(value)) if isinstance(value, Batch | Obs | History | dict) else value
+
+    first = values[0]
+    for other in (each for each in values if outline(each) != outline(first)):
+        raise SettingError(
+            f"Batches cannot be joined, since {path} is {outline(first)!s:.200} in one and {outline(other)!s:.200} in "
+            "another. Draw them alike, and give the same extras to all."
+        )
+    if isinstance(first, Tensor):
+        return torch.cat(list(values), axis)
+    axis, parts = 1 if isinstance(first, History) else axis, [_parts(each) for each in values]
+    joined = {name: _joined([each[name] for each in parts], axis, f"{path}.{name}") for name in parts[0]}
+    return type(first)(joined) if isinstance(first, dict) else type(first)(**joined) if joined else first
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,14 @@ from canter.core.arrays import Array, send, send_into
 from canter.core.marks import tensor_only
 from canter.core.nests import leaves_of, with_leaves
 from canter.core.records import Batch, History, Info, Lender, Obs
-from canter.core.spaces import EntitySet
+from canter.core.spaces import EntitySet, Spaces
 from canter.experience.storage import Mirror, Storage
 from canter.experience.windows import Goals, Window
 from canter.nets.pointers import legal_entities
 
 CHANNELS = "channels/"  # Starts the names of the columns that are folded as rewards are.
 ROW = "replay_row"  # The extra that says which row was drawn for each sample of a replay. -1 where none was.
+TEACHER_ACTION = "teacher_action"  # The extra that holds what a teacher would have done, whoever acted.
 _LONGEST_WINDOW = 256
 
 
@@ -28,11 +29,13 @@ class BatchSpec:
 
     gamma: float
     frames: int = 1
-    sequence_steps: int | None = None  # None for an agent without memory.
+    sequence_steps: int | None = None  # None for an agent without memory, whose `sample` gives lone transitions.
     clip_reward: bool = False
     device: str = "cpu"
     mirror: Mirror | None = None  # Where observations are gathered from. Their goals then cannot be changed.
     pointed_set: EntitySet | None = None  # Only its entities are legal actions.
+    spaces: Spaces | None = None  # What made-up transitions are checked against.
+    squashes_actions: bool = False  # Their numbers then lie in [-1, 1].
     divisor: Tensor = dataclasses.field(default_factory=lambda: torch.ones(()))  # Of rewards.
     prices: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # By cost: the reward that a unit of it takes.
 

@@ -18,7 +18,7 @@ class BatchDraw(nn.Module):
         """Unless `numbered`, its batches' `ROW` stays -1."""
         super().__init__()
         self.sampler, self.buffer, self._numbered = sampler, buffer, numbered
-        buffer.steps.added[ROW].fill_(-1)
+        self.rows = buffer.steps.added[ROW].fill_(-1)
         *self._steps, self.count = buffer.steps.weight.shape
         self.length = burn_in + self._steps[0] + 1 if self._steps else 2
         self._shares = torch.zeros(sampler.shares_for(self.count), dtype=torch.float64)
@@ -53,6 +53,6 @@ class BatchDraw(nn.Module):
     def note(self, choice: Choice, drawn: Tensor) -> None:
         """`drawn` is the batch's `ROW`."""
         if self._numbered:
-            self.buffer.steps.added[ROW].copy_(drawn)
+            self.rows.copy_(drawn)
         self._has_any.copy_(choice.found > 0)
         self._has_plenty.copy_(4 * choice.found >= 3 * self.count)

@@ -111,30 +111,41 @@ def make_storage(columns: dict[str, Array], needs: Needs, uneven: bool = False) 
 
 
 class Experience:
-    """The agent's stores, the noise for its updates, and the clock."""
+    """What `learn` is given: the agent's stores, the noise for its updates, and the clock."""
+
+    random: Random  # The source of noise to hand to an update.
+    step: int  # Steps of the environments so far.
+    previous_step: int  # The same at the last call of `learn`.
+    updates: int  # Yielded so far in the run.
+    is_last: bool  # The budget is used up, so no further round will come.
+    held_out: Replay | None  # Logged episodes that it is not to learn from.
+    kept: dict[str, Tensor]  # What `learn` keeps from round to round. It is saved with the run.
+    return_range: tuple[float, float]  # The extremes of the running discounted sum, in a batch's units of reward.
 
     def __init__(self, rollout: Rollout | None, replay: Replay | None, random: Random) -> None:
         self._rollout, self._replay = rollout, replay
-        self.random = random
-        self.step = 0
-        self.previous_step = 0  # At the last call of `learn`.
-        self.is_last = False  # The budget is used up, so no further round will come.
-        self.held_out: Replay | None = None  # Logged episodes that it is not to learn from.
-        self.updates = 0  # Yielded so far in the run.
-        self.kept: dict[str, Tensor] = {}  # What `learn` keeps from round to round. It is saved with the run.
-        self.return_range = (0.0, 0.0)  # The extremes of the running discounted sum, in a batch's units of reward.
+        self.random, self.held_out, self.kept = random, None, {}
+        self.step = self.previous_step = self.updates = 0
+        self.is_last, self.return_range = False, (0.0, 0.0)
 
     @property
     def rollout(self) -> Rollout:
+        """The steps since the last round, for an agent with `RolloutSettings`."""
         if self._rollout is None:
             raise SettingError("This agent has no rollout. Derive its Settings from canter.RolloutSettings.")
         return self._rollout
 
     @property
     def replay(self) -> Replay:
+        """The past steps, for an agent with `ReplaySettings`."""
         if self._replay is None:
             raise SettingError("This agent has no replay. Derive its Settings from canter.ReplaySettings.")
         return self._replay
+
+    @property
+    def _has_made_up(self) -> bool:
+        """A round that was captured before the first of them would not mix them in."""
+        return self._replay is not None and self._replay.made_up > 0
 
     def crossed(self, period: int) -> bool:
         """Whether the clock passed a multiple of `period` steps since the last call of `learn`."""

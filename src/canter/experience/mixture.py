@@ -5,6 +5,7 @@ Preloading one replay would not do, since the data's share would fall as the run
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from canter.core.records import Batch, Lender
@@ -20,17 +21,19 @@ class Mixture(Replay):
         super().__init__(*own, **options)
         self.data, self._share, data.is_numbered = data, share, False
         self._joined: dict[int, Lender] = {}  # By size.
-        self._rows: Tensor | None = None
 
-    def sample(self, batch_size: int) -> Batch:
+    def _logged(self, count: int) -> int:
+        """How many of so many samples come from the data."""
+        logged = round(self._share * count)
+        return min(max(logged, 1), count - 1) if count > 1 and self._share < 1 else logged
+
+    def gather(self, batch_size: int) -> Lender:
         """The run's own samples come first. With memory, the share is of the sequences."""
         steps = self.spec.sequence_steps or 1
         count = max(1, batch_size // steps)
-        logged = round(self._share * count)
-        logged = min(max(logged, 1), count - 1) if count > 1 and self._share < 1 else logged
-        if not logged:
-            return super().sample(batch_size)
-        parts = [self.gather((count - logged) * steps)] if logged < count else []
+        if not (logged := self._logged(count)):
+            return super().gather(batch_size)
+        parts = [super().gather((count - logged) * steps)] if logged < count else []
         parts.append(self.data.gather(logged * steps))
         if batch_size not in self._joined:
             self._joined[batch_size] = self._new_buffer(batch_size).lender
@@ -41,8 +44,19 @@ class Mixture(Replay):
             for whole, piece in zip(joined.tensors, part.tensors, strict=True):
                 whole.narrow(axis, start, width).copy_(piece)
             start += width
-        self._rows = joined.buffers.extras.get(ROW)
-        return self._pipeline.finish(joined.lend())
+        self._last_rows = joined.buffers.extras[ROW]
+        return joined
+
+    def gather_sequences(self, count: int, steps: int) -> Lender:
+        logged = self._logged(count)
+        parts = [super().gather_sequences(count - logged, steps)] if logged < count or not logged else []
+        parts += [self.data.gather_sequences(logged, steps)] if logged else []
+        joined = Batch.join(*(part.buffers for part in parts))
+        self._last_rows = joined.extras[ROW]
+        return Lender(joined)
+
+    def rewards(self) -> Tensor:
+        return torch.cat([super().rewards(), self.data.rewards()])
 
     def sample_episodes(self, count: int) -> Batch:
         """Episodes differ in length, so all of one call come from one store."""
@@ -52,9 +66,6 @@ class Mixture(Replay):
             except NothingToSampleError:
                 pass
         return self.data.sample_episodes(count)
-
-    def prioritize(self, errors: Tensor, of: Tensor | None = None) -> None:
-        super().prioritize(errors, self._rows if of is None else of)
 
     def follow(self, n_step: Tensor | None, importance_exponent: Tensor | None) -> None:
         super().follow(n_step, importance_exponent)

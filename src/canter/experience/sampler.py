@@ -135,7 +135,7 @@ class Sampler(nn.Module):
 
     def choose_newest(self, newest: int, count: int, length: int, generator: np.random.Generator) -> Choice:
         """The first chains end at the newest transitions, and have weight 1. It is not tensor-only."""
-        forced, weights = self._newest(min(newest, count), length), torch.ones(count, dtype=torch.float64)
+        forced, weights = self.newest(min(newest, count), length), torch.ones(count, dtype=torch.float64)
         if (rest := count - forced.shape[1]) == 0:
             return Choice(forced, torch.tensor(count), None, weights)
         drawn = self.choose_in_rounds(
@@ -144,7 +144,7 @@ class Sampler(nn.Module):
         weights[-rest:] = 1 if drawn.weights is None else drawn.weights
         return Choice(torch.hstack([forced, drawn.chain]), drawn.found, None, weights)
 
-    def _newest(self, count: int, length: int) -> Tensor:
+    def newest(self, count: int, length: int) -> Tensor:
         """[length, count], or fewer if there are not yet as many."""
         storage, reach = self._storage, 4 * count
         while True:
@@ -154,6 +154,12 @@ class Sampler(nn.Module):
             if usable.shape[1] >= count or len(rows) < reach:
                 return usable[:, -count:]
             reach *= 8
+
+    def chains_to(self, rows: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """The chains that end at any numbers, and which of those are rows that could be drawn."""
+        start, stop = self.ring.span.unbind()
+        chain, held = self._look_back(inside := rows.clamp(start, stop - 1), length)
+        return chain, held & (inside == rows) & self._are_whole(inside)[0]
 
     def _look_back(self, rows: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """The rows that lead up to each, and whether they are all still held, with their stacked frames."""
