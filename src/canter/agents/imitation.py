@@ -7,6 +7,7 @@ from torch import Tensor
 from canter.core.errors import SettingError
 from canter.core.random import Random
 from canter.core.records import Obs
+from canter.experience.batches import TEACHER_ACTION as TEACHER_ACTION
 from canter.maths.cloning import cloning_loss, margin_loss
 from canter.maths.distributions import Categorical, SquashedGaussian
 from canter.maths.masks import mask_scores
@@ -14,9 +15,6 @@ from canter.nets.heads import PolicyNetwork, SquashedPolicyNetwork
 
 if TYPE_CHECKING:
     from canter.agents.agent import Agent
-
-TEACHER_ACTION = "teacher_action"
-"""The extra that holds what a teacher would have done, whoever acted."""
 
 MARGIN = 0.05  # In a batch's units of reward, where returns have a deviation of about 1.
 

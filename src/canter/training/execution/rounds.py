@@ -46,7 +46,7 @@ class _Watched:
     """Stands for an `Experience`, and notes what `learn` asks of it."""
 
     def __init__(self, experience: Experience) -> None:
-        vars(self).update(_experience=experience, periods=set(), answers={})
+        vars(self).update(_experience=experience, periods=set(), answers={"_has_made_up": experience._has_made_up})
 
     _experience: Experience
     periods: set[int]

@@ -52,6 +52,7 @@ class Updater:
         needs, seed = config.needs(), config.run.seed
         spec = BatchSpec(needs.gamma, needs.frames, needs.sequence_steps, clip_reward=needs.clip_reward, device=device)
         spec.pointed_set = agent.spaces.pointed_set
+        spec.spaces, spec.squashes_actions = agent.spaces, agent.takes == "continuous"
         self.prices = spec.prices = {name: torch.zeros(()) for name in config.run.limits}
         if needs.rollout and config.run.late_reward is not None:
             raise SettingError(
@@ -253,7 +254,7 @@ class Updater:
                 "updates": self.updates,
                 "learned_at": self.experience.step,
                 "rollout_used": self._rollout.used if self._rollout else 0,
-                "replay": self.replay.sampler.get_state() if self.replay else {},
+                "replay": self.replay.get_state() if self.replay else {},
                 "kept": {name: tensor.numpy(force=True) for name, tensor in self.experience.kept.items()},
                 "return_range": self.experience.return_range,
                 "sampling": self._generator.bit_generator.state,
@@ -270,7 +271,7 @@ class Updater:
         self.due, self.experience.updates = self.schedule.due, state["updates"]
         self.experience.step, self.experience.return_range = state["learned_at"], tuple(state["return_range"])
         if self.replay is not None:
-            self.replay.sampler.set_state(state["replay"])
+            self.replay.set_state(state["replay"])
         self.experience.kept = {name: torch.tensor(each, device=self._device) for name, each in state["kept"].items()}
         if self._rollout is not None:
             self._rollout.used = state["rollout_used"]
