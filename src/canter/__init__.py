@@ -17,9 +17,11 @@ __all__ = [
     "Dataset",
     "Decision",
     "Evaluation",
+    "Experience",
     "Learner",
     "Obs",
     "Policy",
+    "Random",
     "ReplaySettings",
     "RolloutSettings",
     "Run",
@@ -50,9 +52,11 @@ _MODULES = {
     "Dataset": "experience.dataset",
     "Decision": "core.records",
     "Evaluation": "evaluation.evaluate",
+    "Experience": "experience.experience",
     "Learner": "training.learner",
     "Obs": "core.records",
     "Policy": "policies.policy",
+    "Random": "core.random",
     "ReplaySettings": "agents.settings",
     "RolloutSettings": "agents.settings",
     "Run": "training.wrap_up",
@@ -74,12 +78,14 @@ if TYPE_CHECKING:
     from canter import agents, linear, offline
     from canter.agents.agent import Agent
     from canter.agents.settings import ReplaySettings, RolloutSettings
+    from canter.core.random import Random
     from canter.core.records import Batch, Decision, Obs
     from canter.core.scan import scan
     from canter.envs.tensors.env import TensorEnv
     from canter.evaluation.evaluate import Evaluation, evaluate
     from canter.evaluation.recording import record
     from canter.experience.dataset import Dataset
+    from canter.experience.experience import Experience
     from canter.nets.target import Target
     from canter.policies.exporting.export import export
     from canter.policies.loading import load
