@@ -1,14 +1,15 @@
-"""A run's replay as a log."""
+"""A run's replay as a log, or as a table."""
 
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 import torch
 
 from canter.core.arrays import Array
 from canter.core.errors import DataError
 from canter.data.files import check_room
-from canter.data.log import Log
+from canter.data.log import Log, role_of
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.observations import ObsField
 from canter.experience.batches import CHANNELS
@@ -17,6 +18,8 @@ from canter.runs.checkpoints import Checkpoints
 from canter.runs.config_file import read_config
 from canter.runs.folder import RunFolder
 from canter.runs.policy_file import PolicyFile
+
+_MOST_COLUMNS = 1024  # Of one array. A larger one stays whole, in a cell.
 
 
 class _SavedRows:
@@ -42,6 +45,34 @@ class _SavedRows:
 
 
 def read_replay(folder: RunFolder) -> Log:
+    remedy = f"Log its policy instead, with `canter eval {folder.path} --dataset FOLDER`, or give it as the teacher."
+    transitions, _, codec = _transitions(folder, remedy)
+    return Log(transitions, codec=codec)
+
+
+def replay_table(folder: RunFolder) -> pd.DataFrame:
+    """A row for each transition, oldest first, under the names that `data=` reads."""
+    remedy = "For the steps of its final policy, use canter.evaluate(run.policy, env, table=True).table."
+    transitions, more, _ = _transitions(folder, remedy)
+    first = transitions.pop("first")
+    episode = more["row"][first].argsort().argsort()[first.cumsum() - 1]  # Numbered as they began.
+    roles = ("row", "stream", "episode", "obs", "action", "reward", "next_obs", "terminated", "truncated")
+    columns, order = transitions | more | {"episode": episode}, more["row"].argsort()
+    names = sorted(columns, key=lambda name: (*roles, role_of(name)).index(role_of(name)))
+    return pd.DataFrame({label: cells for name in names for label, cells in _flat(name, columns[name][order])})
+
+
+def _flat(name: str, column: Array) -> Iterator[tuple[str, Array]]:
+    if column.ndim == 1:
+        yield name, column
+    elif column.ndim == 2 and column.shape[1] <= _MOST_COLUMNS:
+        yield from ((f"{name}.{place}", each) for place, each in enumerate(column.T))
+    else:
+        yield name, np.fromiter(column, object, len(column))
+
+
+def _transitions(folder: RunFolder, remedy: str) -> tuple[dict[str, Array], dict[str, Array], Codec]:
+    """Stream by stream: the columns of a log, and those that only a replay has."""
     settings, stored, saved = read_config(folder.config_path)[0], PolicyFile.read(folder.policy_path), _SavedRows()
     if "replay_capacity" in settings and not stored.team:
         check_room(
@@ -49,10 +80,7 @@ def read_replay(folder: RunFolder) -> Log:
         )
         Checkpoints(folder.checkpoints_path).load(saved)
     if not (columns := saved.read()) or columns["first"].all():
-        raise DataError(
-            f"The run in {folder.path} has no replay of one agent in its checkpoints. Log its policy instead, with "
-            f"`canter eval {folder.path} --dataset FOLDER`, or give it as the teacher."
-        )
+        raise DataError(f"The run in {folder.path} has no replay of one agent in its checkpoints. {remedy}")
     wanted = columns["number"] - columns["back"]
     sources = columns["number"].searchsorted(wanted)
     rows = np.flatnonzero(~columns["first"] & (columns["number"][sources] == wanted))
@@ -70,7 +98,9 @@ def read_replay(folder: RunFolder) -> Log:
     action = torch.from_numpy(columns["action"][rows])
     parts = ActionMap(codec.spaces, "discrete" if action.dim() == 1 else "any")(action)
     taken = {f"action/action/{name}": part.numpy() for name, part in parts.items()}
-    return Log(found | dict(_leaves(codec.action_leaves, "action", taken)), codec=codec)
+    more = {name.replace("/", ".", 1): column[rows] for name, column in columns.items() if name.startswith("extras/")}
+    more |= {"row": columns["number"][rows], "stream": columns["stream"][rows]}
+    return found | dict(_leaves(codec.action_leaves, "action", taken)), more, codec
 
 
 def _leaves(fields: tuple[ObsField, ...], role: str, columns: dict[str, Array]) -> Iterator[tuple[str, Array]]:
