@@ -60,6 +60,13 @@ class Run:
         """The rows of metrics.csv: losses, schedules and evaluations, by step."""
         return as_table(self._metrics)
 
+    @cached_property
+    def replay(self) -> "pd.DataFrame":
+        """The transitions in its last checkpoint's replay, oldest first and in the environment's own units."""
+        from canter.data.replays import replay_table  # pandas is slow to import.
+
+        return replay_table(RunFolder(self.path))
+
 
 def gather(parts: RunParts, folder: RunFolder, random: Evaluation | None) -> Evidence:
     """`random` is the score of random play, if this process has evaluated the run."""
