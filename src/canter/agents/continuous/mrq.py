@@ -21,12 +21,12 @@ from canter.core.schedule import Schedule
 from canter.core.settings import Count, CountOrZero, NonNegative, Positive, Share, Within
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
+from canter.maths.augmentation import random_shift
 from canter.maths.cloning import cloning_loss
 from canter.maths.losses import huber, td_error
 from canter.maths.returns import cross_entropy
 from canter.maths.two_hot import two_hot
 from canter.nets.actions import ActionInput
-from canter.nets.augmentation import random_shift
 from canter.nets.latent import LatentModel, RelaxedActor, latent_critics
 from canter.nets.layers import Activation
 from canter.nets.optimizers import Optimizer
