@@ -142,4 +142,4 @@ def test_each_deep_online_algorithm_has_presets_for_the_families_that_its_action
     suited = {"discrete": {"atari", "minatar"}, "continuous": {"mujoco", "dm-control", "dm-control-pixels"}}
     takes, presets = ALGORITHMS[name].takes, presets_of(name)
     assert suited.get(takes, suited["discrete"] | suited["continuous"]) <= presets.keys()
-    assert takes == "discrete" or presets["dm-control-pixels"]["vision"] == "small"
+    assert takes == "discrete" or presets["dm-control-pixels"]["vision"] in ("small", "strided")

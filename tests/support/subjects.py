@@ -55,6 +55,7 @@ OVERRIDES = {
     "quota": OFTEN | {"quantiles": 4, "options": 2, "option_ending": 0.3},
     "quota-continuous": {"quantiles": 4, "options": 2},
     "ace": {"hidden": (32, 32), "actors": 2},  # The first is the latent state.
+    "mrq": {"target_every_updates": 8, "model_updates": 8, "model_steps": 2, "model_lr": "1e-2:0"},
     "ppo-fhtd": {"horizon": 8},
     **{name: {"activation": "tanh"} for name in OFF_POLICY},
 }
