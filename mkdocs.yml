@@ -32,6 +32,7 @@ nav:
       - Algorithms: algorithms.md
       - Research algorithms: research.md
       - Your own algorithm: extending.md
+      - Working with the replay: experience.md
       - Off-policy evaluation: offline.md
       - Linear methods: linear.md
   - Experiments:
