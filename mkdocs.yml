@@ -33,6 +33,7 @@ nav:
       - Research algorithms: research.md
       - Your own algorithm: extending.md
       - Inside an agent: inside.md
+      - Working with the replay: experience.md
       - Off-policy evaluation: offline.md
       - Linear methods: linear.md
   - Experiments:

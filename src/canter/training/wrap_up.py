@@ -65,6 +65,13 @@ class Run:
         """A row for each bin of the histograms that TensorBoard gets: name, step, low, high and count."""
         return as_table(histogram_columns(self.path, self.steps))
 
+    @cached_property
+    def replay(self) -> "pd.DataFrame":
+        """The transitions in its last checkpoint's replay, oldest first and in the environment's own units."""
+        from canter.data.replays import replay_table  # pandas is slow to import.
+
+        return replay_table(RunFolder(self.path))
+
 
 def gather(parts: RunParts, folder: RunFolder, random: Evaluation | None) -> Evidence:
     """`random` is the score of random play, if this process has evaluated the run."""
