@@ -21,7 +21,7 @@ Rate = Annotated[Schedule, Within(0)]  # Any schedule that is never negative: a 
 Width = Annotated[int, Within(1, 65_536)]
 SmallCount = Annotated[int, Within(1, 256)]
 NStep = Annotated[int | Schedule, Within(1, 256)]
-CuriosityKind = Literal["icm", "inverse"]
+CuriosityKind = Literal["icm", "inverse", "rnd"]
 Strategy = Literal["future", "final"]
 _MOST_LAYERS = 64
 _MEMORY_SETTINGS = ("memory_size", "sequence_steps", "burn_in_steps")
@@ -114,6 +114,8 @@ class AgentSettings(Settings):
             reasons["risk_window"] = "variance is not charged for; add risk_aversion=1"
         if self.curiosity is None:
             reasons |= dict.fromkeys(_CURIOSITY_SETTINGS, 'the agent has no curiosity; add curiosity="icm"')
+        elif self.curiosity == "rnd":
+            reasons["normalize_curiosity"] = "rnd's error is always divided by its running deviation"
         return reasons
 
     def needs(self) -> Needs:

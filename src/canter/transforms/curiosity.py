@@ -30,6 +30,7 @@ from canter.policies.weights import load_whole, whole_state
 from canter.state.tracked import tracked
 from canter.state.unregistered import convert_unregistered
 from canter.transforms.context import Context
+from canter.transforms.rnd import RNDModule
 
 WIDTH = 64
 _FORWARD_SHARE = 0.2  # The forward model's share of the loss: the paper's beta.
@@ -139,9 +140,22 @@ class Curiosity(Transform):
         self._replay.generator.bit_generator.state = state["sampling"]
 
 
-def build_curiosity(agent: Agent) -> CuriosityModule:
+def build_curiosity(agent: Agent) -> CuriosityModule | RNDModule:
     settings = agent.given_settings
     assert settings.curiosity is not None
+    if settings.curiosity == "rnd":
+        return RNDModule(lambda: _make_body(agent), settings.curiosity_weight, settings.curiosity_lr)
+    body = _make_body(agent)
+    # Left free, the features grow for as long as the inverse model trains, and their size drowns what is new.
+    body.hidden.append(nn.LayerNorm(WIDTH, elementwise_affine=False))
+    actions, normalize = ActionMap(agent.spaces, agent.takes), settings.normalize_curiosity
+    return CuriosityModule(
+        settings.curiosity, body, actions, settings.curiosity_weight, settings.curiosity_lr, normalize
+    )
+
+
+def _make_body(agent: Agent) -> Body:
+    settings = agent.given_settings
     body = Body(
         agent.input_spaces.policy_leaves,
         hidden=(WIDTH, WIDTH),
@@ -154,14 +168,9 @@ def build_curiosity(agent: Agent) -> CuriosityModule:
         sets=settings.set_options,
         points_to=agent.spaces.points_to,
     )
-    # Left free, the features grow for as long as the inverse model trains, and their size drowns what is new.
-    body.hidden.append(nn.LayerNorm(WIDTH, elementwise_affine=False))
     # An agent that starts from a stored policy already has statistics.
     known = {layer.leaf_name: layer for layer in agent.modules() if isinstance(layer, Standardize)}
     for layer in body.modules():
         if isinstance(layer, Standardize) and layer.leaf_name in known:
             layer.load_state_dict(known[layer.leaf_name].state_dict())
-    actions, normalize = ActionMap(agent.spaces, agent.takes), settings.normalize_curiosity
-    return CuriosityModule(
-        settings.curiosity, body, actions, settings.curiosity_weight, settings.curiosity_lr, normalize
-    )
+    return body

@@ -1,0 +1,98 @@
+"""Random network distillation (Burda et al. 2019): a reward for observations unlike those seen so far.
+
+Unlike the paper's, the bonus has no value head of its own, and is divided by its own running deviation, where the paper
+takes that of its discounted sum. The default weight, 1 - gamma at the usual gamma, makes up for that.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from canter.core.marks import tensor_only
+from canter.core.records import Batch, Metrics, Obs
+from canter.nets.body import Body
+from canter.nets.encoders import DefaultEncoder
+from canter.nets.layers import evaluating, orthogonal, overriding_attributes
+from canter.nets.optimizers import Adam
+
+_MOST_DEVIATIONS = 5.0
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of each element, over all the batches so far, which count alike. At first 0 and 1."""
+
+    batches: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.register_buffer("batches", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+
+    def absorb(self, batch: Tensor) -> None:
+        """[B, *shape]. It is tensor-only."""
+        self.batches += 1
+        share, mean = 1 / self.batches, batch.mean(0)
+        self.variance.lerp_((batch - mean).square().mean(0) + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+
+
+class Whiten(nn.Module):
+    """Standardises every input, pixels and one-hot codes too. A random network hardly notices a rare one otherwise."""
+
+    measures = False
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        super().__init__()
+        self.names, self.moments = list(shapes), nn.ModuleList(map(RunningMoments, shapes.values()))
+
+    def forward(self, leaves: dict[str, Tensor]) -> dict[str, Tensor]:
+        whitened = {}
+        for name, moments in zip(self.names, self.moments, strict=True):
+            assert isinstance(moments, RunningMoments)
+            if self.measures:
+                moments.absorb(leaves[name])
+            standard = (leaves[name] - moments.mean) * (moments.variance + 1e-8).rsqrt()
+            whitened[name] = standard.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        return whitened
+
+
+class RNDModule(nn.Module):
+    """A predictor learns the outputs of a frozen random network, and errs most where it has had least practice."""
+
+    def __init__(self, make_body: Callable[[], Body], weight: float, lr: float) -> None:
+        super().__init__()
+        self.weight, self.moments = weight, RunningMoments()
+        self.target, self.predictor = _network(make_body()).requires_grad_(False).eval(), _network(make_body())
+        self.optimizer = Adam(self.predictor.parameters(), lr)
+
+    def error(self, obs: Obs) -> Tensor:
+        """[B]."""
+        error: Tensor = (self.predictor(obs) - self.target(obs)).square().mean(-1)
+        return error
+
+    @tensor_only
+    def reward_with_bonus(self, batch: Batch) -> Tensor:
+        with evaluating(self):
+            return batch.reward + self._bonus(self.error(batch.next_obs))
+
+    @tensor_only
+    def update(self, batch: Batch) -> Metrics:
+        with overriding_attributes(self, Whiten, measures=True):
+            error = self.error(batch.next_obs)
+        self.optimizer.step(loss := batch.mean(error))
+        self.moments.absorb(error.detach())
+        return {"curiosity/loss": loss, "curiosity/bonus": self._bonus(error.detach()).mean()}
+
+    def _bonus(self, error: Tensor) -> Tensor:
+        variance = self.moments.variance
+        return self.weight * error * torch.where(variance > 1e-20, variance.rsqrt(), 1.0)
+
+
+def _network(body: Body) -> nn.Sequential:
+    if isinstance(body.encoder, DefaultEncoder):  # The others rely on their inputs' form, such as zeros for padding.
+        body.encoder = nn.Sequential(Whiten(body.inputs.shapes), body.encoder)
+    return nn.Sequential(body.init_orthogonal(), orthogonal(nn.Linear(body.features, body.features)))
