@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.errors import SettingError
+from canter.nets.norms import SpectralConv2d
 
-Vision = Literal["auto", "nature", "fine", "small", "gamma", "hadamax"]
+Vision = Literal["auto", "nature", "fine", "small", "gamma", "hadamax", "impala"]
 
 # For each layer: channels, kernel, stride, padding.
 _PLANS = {
@@ -24,6 +25,9 @@ _LARGE_SIDE = 36  # The least that the Nature network takes.
 # For each block: channels, kernel, pool window, pool stride, and the pool's padding before and after.
 _HADAMAX = ((32, 8, 4, 4, (0, 0)), (64, 4, 2, 2, (0, 1)), (64, 3, 3, 1, (1, 1)))
 _HADAMAX_FINE = ((16, 3, 3, 1, (1, 1)),)
+
+_IMPALA_CHANNELS = (32, 64, 64)
+_IMPALA_SIDE = 6  # Its last feature map is no larger.
 
 
 class DefaultEncoder(nn.Module):
@@ -62,6 +66,8 @@ def convolutions(shape: tuple[int, ...], vision: Vision = "auto", layer_norm: bo
     large = min(height, width) >= _LARGE_SIDE
     if vision == "hadamax":
         return _hadamax(channels, large)
+    if vision == "impala":
+        return _impala(channels, max(height, width), layer_norm)
     layers = nn.Sequential()
     plan = list(_PLANS[vision if vision != "auto" else "nature" if large else "fine"])
     while plan or (vision == "auto" and height * width > _MOST_CELLS):
@@ -83,6 +89,34 @@ def _hadamax(channels: int, large: bool) -> nn.Sequential:
         layers.append(HadamaxBlock(channels, outputs, kernel, window, stride, pool_padding))
         channels = outputs
     return layers.append(nn.Flatten())
+
+
+def _impala(channels: int, side: int, layer_norm: bool) -> nn.Sequential:
+    """The residual network of Espeholt et al. 2018, as BTR has it (Clark et al. 2025): twice as wide, and pooled.
+
+    On Atari's 84 x 84, the last halving has the very windows of BTR's adaptive pool, which not every export can write.
+    """
+    layers = nn.Sequential()
+    for outputs in _IMPALA_CHANNELS:
+        layers.extend([ChannelsLastConv2d(channels, outputs, 3, padding=1), nn.MaxPool2d(3, 2, 1)])
+        layers.extend([ChannelNorm(outputs)] if layer_norm else [])
+        layers.extend([ImpalaBlock(outputs), ImpalaBlock(outputs)])
+        channels, side = outputs, (side + 1) // 2
+    while side > _IMPALA_SIDE:
+        layers.append(nn.MaxPool2d(3, 2, 1))
+        side = (side + 1) // 2
+    return layers.extend([nn.ReLU(), nn.Flatten()])
+
+
+class ImpalaBlock(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        first, second = (SpectralConv2d(channels, channels, 3, padding=1) for _ in range(2))
+        self.change = nn.Sequential(nn.ReLU(), first, nn.ReLU(), second)
+
+    def forward(self, x: Tensor) -> Tensor:
+        change: Tensor = self.change(x)
+        return x + change
 
 
 class ChannelNorm(nn.LayerNorm):

@@ -1,6 +1,6 @@
 """Normalisations, and FlashSAC's residual networks (Kim et al. 2026), whose weights are held at a fixed length.
 
-Each is one network on [..., width], or with `members` that many, on [K, B, width].
+Each of those is one network on [..., width], or with `members` that many, on [K, B, width].
 """
 
 from contextlib import AbstractContextManager
@@ -13,6 +13,7 @@ from canter.nets.layers import ACTIVATIONS, Activation, overriding_attributes
 _MOMENTUM = 0.01
 
 _EXPANSION = 4
+_FIRST_ITERATIONS = 15
 
 
 def feature_shape(width: int, members: int | None) -> tuple[int, ...]:
@@ -89,6 +90,43 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * self.scale
+
+
+class SpectralConv2d(nn.Conv2d):
+    """Divides its weights, as a matrix with a row for each output, by their largest singular value (Miyato et al. 2018).
+
+    A pass that trains them takes one step of power iteration. Any other changes nothing.
+    """
+
+    direction: Tensor  # The estimate of the first left singular vector.
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, padding: int = 0) -> None:
+        super().__init__(inputs, outputs, kernel, padding=padding)
+        self.register_buffer("direction", torch.randn(outputs))
+        for _ in range(_FIRST_ITERATIONS):
+            self._iterate()
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and self.weight.requires_grad:
+            self._iterate()
+        result: Tensor = self._conv_forward(input, self.normalized_weight(), self.bias)
+        return result
+
+    def normalized_weight(self) -> Tensor:
+        # A copy, since a second pass may move the direction before the first one's gradient is taken.
+        return self.weight * _inverse_length(self._pulled_back(self.direction.clone()))
+
+    @torch.no_grad()
+    def _iterate(self) -> None:
+        pushed = (self.weight.flatten(1) * self._pulled_back(self.direction)).sum(1)
+        self.direction.copy_(pushed * _inverse_length(pushed))
+
+    def _pulled_back(self, direction: Tensor) -> Tensor:
+        return (direction[:, None] * self.weight.flatten(1)).sum(0)
+
+
+def _inverse_length(vector: Tensor) -> Tensor:
+    return vector.square().sum().clamp(min=1e-24).rsqrt()
 
 
 class UnitLinear(nn.Module):
