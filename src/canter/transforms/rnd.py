@@ -1,6 +1,7 @@
 """Random network distillation (Burda et al. 2019): a reward for observations unlike those seen so far.
 
-Unlike the paper's, the bonus has no value head of its own, and is divided by its own running deviation, where the paper
+The paper gives the bonus a value head of its own, whose returns go on past an episode's end. Here it joins the reward,
+less its recent mean, so that an ending likewise costs no bonus. Its unit is its own running deviation, where the paper
 takes that of its discounted sum. The default weight, 1 - gamma at the usual gamma, makes up for that.
 """
 
@@ -17,6 +18,7 @@ from canter.nets.layers import evaluating, orthogonal, overriding_attributes
 from canter.nets.optimizers import Adam
 
 _MOST_DEVIATIONS = 5.0
+_RECENT_UPDATES = 20
 
 
 class RunningMoments(nn.Module):
@@ -63,11 +65,14 @@ class Whiten(nn.Module):
 class RNDModule(nn.Module):
     """A predictor learns the outputs of a frozen random network, and errs most where it has had least practice."""
 
+    recent_error: Tensor
+
     def __init__(self, make_body: Callable[[], Body], weight: float, lr: float) -> None:
         super().__init__()
         self.weight, self.moments = weight, RunningMoments()
         self.target, self.predictor = _network(make_body()).requires_grad_(False).eval(), _network(make_body())
         self.optimizer = Adam(self.predictor.parameters(), lr)
+        self.register_buffer("recent_error", torch.zeros(()))
 
     def error(self, obs: Obs) -> Tensor:
         """[B]."""
@@ -77,7 +82,7 @@ class RNDModule(nn.Module):
     @tensor_only
     def reward_with_bonus(self, batch: Batch) -> Tensor:
         with evaluating(self):
-            return batch.reward + self._bonus(self.error(batch.next_obs))
+            return batch.reward + self._bonus(self.error(batch.next_obs) - self.recent_error)
 
     @tensor_only
     def update(self, batch: Batch) -> Metrics:
@@ -85,6 +90,7 @@ class RNDModule(nn.Module):
             error = self.error(batch.next_obs)
         self.optimizer.step(loss := batch.mean(error))
         self.moments.absorb(error.detach())
+        self.recent_error.lerp_(loss.detach(), 1 / self.moments.batches.clamp(max=_RECENT_UPDATES))
         return {"curiosity/loss": loss, "curiosity/bonus": self._bonus(error.detach()).mean()}
 
     def _bonus(self, error: Tensor) -> Tensor:
