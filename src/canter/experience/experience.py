@@ -64,6 +64,7 @@ class Needs:
     replay: ReplayNeeds | None = None
     channels: tuple[str, ...] = ()  # Entries of `info` that are rewards of their own, given as `batch.channels`.
     trials: str | None = None  # The setting that asks for steps in copies of the environment, if one does.
+    joint: str | None = None  # The setting that asks for the steps of whole teams, if one does.
     any_actions: bool = False  # It can learn from actions that it did not draw itself.
     cloning: CloningNeeds | None = None  # It learns from examples and not from rewards, so nothing has to teach it.
     examples: int = 0  # The storage is to hold this many of the latest rows, with a teacher's actions.

@@ -70,6 +70,8 @@ class BatchDraw(nn.Module):
 
 
 class Replay:
+    sampler_class = Sampler
+
     def __init__(
         self,
         storage: Storage,
@@ -101,7 +103,7 @@ class Replay:
         self._newest, self._most_episodes, self._pipeline = newest, episodes, pipeline or Pipeline(storage, spec)
         self.windows = Windows(storage.ring, n_step) if n_step > 1 else None
         only_from = self._episodes if episodes else None
-        self.sampler = Sampler(storage, spec.frames, self.windows, priorities, only_from, recent)
+        self.sampler = self.sampler_class(storage, spec.frames, self.windows, priorities, only_from, recent)
         self._stays_in_tensors = not (newest or episodes or self._pipeline.revises)
 
     @functools.cached_property
