@@ -31,7 +31,7 @@ from canter.training.execution.updater import Updater
 from canter.training.sources.collector import Collector
 from canter.training.sources.late_rewards import LateCollector
 from canter.training.sources.source import Source
-from canter.training.sources.teams import GroupCollector
+from canter.training.sources.teams import GroupCollector, JointCollector
 from canter.training.sources.trials import TrialCollector
 
 
@@ -63,6 +63,8 @@ def build_agents(config: Config, groups: Sequence[GroupSpec]) -> list[Agent]:
         raise SettingError("late_reward cannot apply to several agents: it scores the steps of one. Leave it out.")
     else:
         refuse_for_teams(config)
+    if setting := config.agent.needs().joint:
+        _check_is_one_team(setting, groups)
     agents = []
     for number, group in enumerate(groups):
         try:
@@ -75,6 +77,17 @@ def build_agents(config: Config, groups: Sequence[GroupSpec]) -> list[Agent]:
     if launched_ranks() > 1:
         _check_gradients_are_shared(agents[0])
     return agents
+
+
+def _check_is_one_team(setting: str, groups: Sequence[GroupSpec]) -> None:
+    if not groups[0].agents:
+        raise SettingError(f"{setting} cannot apply: it is for PettingZoo environments, and this has one agent.")
+    if len(groups) > 1:
+        raise SettingError(
+            f"{setting} needs all agents to share one policy, and these form the groups "
+            f"{[each.name for each in groups]}. Leave out groups and share_policy, and wrap the environment so that "
+            "all have the same spaces. With identity=True they can still act differently."
+        )
 
 
 def _seeds_draws(config: Config) -> bool:
@@ -112,7 +125,8 @@ def _make_collector(agent: Agent, source: Source, number: int, config: Config, d
     if config.agent.needs().trials:
         return TrialCollector(agent, source, config, device)
     if time_step.groups:
-        return GroupCollector(agent, time_step.groups[number], time_step, config, device)
+        kind = JointCollector if config.agent.needs().joint else GroupCollector
+        return kind(agent, time_step.groups[number], time_step, config, device)
     return (Collector if config.run.late_reward is None else LateCollector)(agent, time_step, config, device)
 
 
@@ -149,6 +163,7 @@ class AgentGroup:
             self.updater = Updater(agent, self.storage, streams, config, device, uneven, self.data, phases)
         self.schedules = Schedules(acting, config.run.steps)
         learns_stored_rewards = not (self.updater.transforms.pipeline.shapes_rewards or self.updater.prices)
+        learns_stored_rewards &= not config.agent.needs().joint  # A member's value is only a share of its team's.
         self.diagnostics = Diagnostics(agent, self.storage, learns_stored_rewards, device)
 
     def check_storable(self) -> None:

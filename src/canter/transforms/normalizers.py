@@ -12,6 +12,7 @@ from canter.core.ranks import on_any_rank
 from canter.experience.batches import CHANNELS
 from canter.experience.experience import Experience
 from canter.experience.storage import Storage, by_stream
+from canter.experience.teams import without_absent
 from canter.experience.transform import Pipeline, Transform
 from canter.transforms.context import Context
 from canter.transforms.hindsight import ACHIEVED, DESIRED
@@ -74,6 +75,7 @@ class Normalizers:
 
     def _measure_observations(self, rows: Array) -> None:
         agent, statistics = self._agent, self._agent.obs_statistics
+        rows = without_absent(self._storage, rows)
         if statistics.names and on_any_rank(len(rows) > 0):
             leaves = {name: self._storage.take(f"obs/{name}", rows) for name in statistics.reads}
             if DESIRED in leaves and self._goals_change:

@@ -8,11 +8,13 @@ import numpy as np
 
 from canter.agents.agent import Agent
 from canter.core.arrays import Array
+from canter.core.errors import SettingError
 from canter.core.records import Episode
 from canter.envs.stepping.stepper import in_group
 from canter.envs.stepping.time_step import TimeStep
 from canter.envs.teams.groups import GroupSpec
 from canter.experience.batches import CHANNELS
+from canter.experience.teams import PRESENT_COLUMN
 from canter.runs.config import Config
 from canter.training.clock import Clock
 from canter.training.sources.collector import Collected, Collector, Ended
@@ -57,21 +59,24 @@ class GroupCollector(Collector):
         self.time_step.truncated[streams] = False
         self._append([stream for stream in streams if self._asked[stream]])
 
-    def record_agents(self) -> None:
-        steps, joint, closed = self._steps, self._joint, self.time_step
+    def record_agents(self, step: int) -> None:
+        steps = self._steps
         self.returns += steps.reward
         self.ticks += 1
         for name, total in self.totals.items():
             total += steps.channels[name]
+        self._store_step(step)
+        for memory in self._memory.values():  # An agent that comes back starts a new life.
+            memory[steps.terminated | steps.truncated] = 0
+
+    def _store_step(self, step: int) -> None:
+        steps, joint, closed = self._steps, self._joint, self.time_step
         for total, own, teams in self._sums:
             total += self._gamma**self._elapsed * (teams.repeat(self._size) if self._team_reward else own)
         self._elapsed += 1
         # A curriculum cuts episodes short without the environment knowing.
         closed.truncated[...] = steps.truncated | (joint.truncated.repeat(self._size) & self._asked & ~steps.first)
-        ended = steps.terminated | steps.truncated
-        self._append(np.flatnonzero(self._asked | ended).tolist())
-        for memory in self._memory.values():  # An agent that comes back starts a new life.
-            memory[ended] = 0
+        self._append(np.flatnonzero(self._asked | steps.terminated | steps.truncated).tolist())
 
     def _append(self, streams: list[int]) -> None:
         if not streams:
@@ -96,6 +101,48 @@ class GroupCollector(Collector):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.storage.newest = list(state["newest"])
+
+
+class JointCollector(GroupCollector):
+    """Stores a row for every member at every step, with the team's reward and endings, and with who is present."""
+
+    def _more_columns(self, columns: dict[str, Array]) -> dict[str, Array]:
+        of_team = {name: getattr(self._joint, name) for name in ("first", "reward", "terminated", "truncated")}
+        of_team |= {CHANNELS + name: each for name, each in self._joint.channels.items() if CHANNELS + name in columns}
+        # Each member gets a copy of its team's.
+        self._of_team = {name: (np.zeros_like(columns[name]), source) for name, source in of_team.items()}
+        self._present, self._acted = np.zeros((self.count, self._size), bool), np.zeros(self.count, bool)
+        return {name: copies for name, (copies, _) in self._of_team.items()} | {PRESENT_COLUMN: self._present}
+
+    def act(self, step: int) -> dict[str, Array]:
+        self._acted[...] = self._asked
+        if not self._asked.reshape(-1, self._size).any(1).all():
+            raise SettingError(
+                f"mixer cannot apply: at step {step:,} all the agents wait, so there are no values to mix. "
+                "Ask one to act at every step, or use team_reward=True in the mixer's place."
+            )
+        return super().act(step)
+
+    def begin_agents(self, streams: Sequence[int]) -> None:
+        self._forget(streams)
+        self._describe_teams(self._asked)
+        self.inbox.append(streams)
+
+    def _store_step(self, step: int) -> None:
+        if self._memory and (self._asked & ~self._acted).any():
+            raise SettingError(
+                f"mixer cannot combine with memory or frame_stack here: after step {step:,} an agent acts that did not "
+                "at that step, and they would take in the steps that it missed. Drop them, or use team_reward=True in "
+                "the mixer's place."
+            )
+        # A member that is cut short has a value to bootstrap from only if the whole team is.
+        self._describe_teams(self._asked | (self._steps.truncated & self._joint.truncated.repeat(self._size)))
+        self.inbox.append_all()
+
+    def _describe_teams(self, present: Array) -> None:
+        self._present[...] = present.reshape(-1, self._size).repeat(self._size, 0)
+        for copies, source in self._of_team.values():
+            copies[...] = source.repeat(self._size)
 
 
 class TeamCollector:
@@ -128,7 +175,7 @@ class TeamCollector:
     def record(self, time_step: TimeStep, step: int, ended: Ended, taken: int | None = None) -> Collected:
         self.time_step.fill_from(time_step)
         for _, collector in self._groups:
-            collector.record_agents()
+            collector.record_agents(step)
         taken = self.count if taken is None else taken
         return taken, [self._episode(stream, step + taken, info) for stream, info in ended.items()]
 

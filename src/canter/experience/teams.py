@@ -1,0 +1,57 @@
+"""Replay of whole teams' steps, from a storage that gets a row for every member at every step."""
+
+import torch
+from torch import Tensor
+
+from canter.core.arrays import Array
+from canter.core.errors import SettingError
+from canter.core.records import Batch, Lender
+from canter.experience.replay import Replay
+from canter.experience.sampler import Choice, Sampler
+from canter.experience.storage import Storage
+from canter.nets.mixers import PRESENT
+
+PRESENT_COLUMN = f"carry/{PRESENT}"
+
+
+def without_absent(storage: Storage, rows: Array) -> Array:
+    """Leaves out the rows of members who are away, which only keep their team's rows in step."""
+    if PRESENT_COLUMN not in storage.columns:
+        return rows
+    column = storage.columns[PRESENT_COLUMN]
+    kept: Array = rows[column[storage.slots(rows), storage.take("stream", rows) % column.shape[1]]]
+    return kept
+
+
+class TeamSampler(Sampler):
+    """Draws a row, and gives those of its whole team, which lie side by side."""
+
+    @property
+    def size(self) -> int:
+        return self.ring.columns[PRESENT_COLUMN].shape[1]
+
+    def shares_for(self, count: int) -> int:
+        return super().shares_for(count // self.size)
+
+    def choose(self, shares: Tensor, count: int, length: int) -> Choice:
+        chain, found, _, weights = super().choose(shares, count // self.size, length)
+        weights = None if weights is None else weights[:, None].expand(-1, self.size).flatten()
+        return Choice((chain[..., None] + torch.arange(self.size)).flatten(1), found * self.size, None, weights)
+
+    def _look_back(self, rows: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """From the first member's rows, which are the first to be overwritten."""
+        return super()._look_back(rows - self.ring.take("stream", rows) % self.size, length)
+
+
+class TeamReplay(Replay):
+    """A batch's size counts the steps of teams. Along its last axis, each has a sample for every member."""
+
+    sampler_class = TeamSampler
+    sampler: TeamSampler
+
+    def gather(self, batch_size: int) -> Lender:
+        steps = self.spec.sequence_steps or 1
+        return super().gather(max(1, batch_size // steps) * steps * self.sampler.size)
+
+    def sample_episodes(self, count: int) -> Batch:
+        raise SettingError("sample_episodes gives the episodes of single agents, and a mixer needs teams. Use sample.")
