@@ -6,6 +6,7 @@ discount and weight.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -21,10 +22,11 @@ from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.schedule import Schedule
 from canter.core.settings import Positive, Share
 from canter.core.spaces import Spaces
-from canter.experience.experience import Experience
+from canter.experience.experience import Experience, Needs
 from canter.maths.losses import double_q_value, huber, select, td_error
 from canter.maths.returns import munchausen_bonus, soft_value
 from canter.nets.layers import Linear, NoisyLinear, using_weight_noise
+from canter.nets.mixers import MixerKind, make_mixer, team_mean
 from canter.nets.target import Target
 
 
@@ -46,6 +48,7 @@ class DQN(QAgent):
         munchausen: bool = False  # Add the action's log-probability to its reward, and entropy to the next value.
         munchausen_bonus: Share = 0.9  # The weight of that log-probability.
         munchausen_temperature: Positive = 0.03  # Of the softmax policy over the target's values.
+        mixer: MixerKind | None = None  # With several agents: learn the team's value, as a mix of theirs.
 
         def __post_init__(self) -> None:
             super().__post_init__()
@@ -53,6 +56,12 @@ class DQN(QAgent):
                 vars(self)["double"] = not self.munchausen
             if self.double and self.munchausen:
                 raise SettingError("double cannot combine with munchausen, which picks no action. Set double=False.")
+            for name in ("munchausen", "hindsight", "replay_newest") if self.mixer else ():
+                if getattr(self, name):
+                    raise SettingError(f"mixer cannot combine with {name}, which is for one agent's steps. Drop one.")
+
+        def needs(self) -> Needs:
+            return replace(super().needs(), joint="mixer" if self.mixer else None)
 
         def inapplicable(self) -> dict[str, str]:
             idle = () if self.munchausen else ("munchausen_bonus", "munchausen_temperature")
@@ -63,6 +72,13 @@ class DQN(QAgent):
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
+        if settings.mixer:  # As a part of `q`, it is trained and copied with it.
+            if (type(self).target, type(self).critic_loss) != (DQN.target, DQN.critic_loss):
+                raise SettingError(
+                    f"mixer cannot apply to {type(self).__name__}, which has its own target or critic_loss. Use dqn."
+                )
+            self.q.add_module("mixer", make_mixer(settings.mixer, self.make_body))
+            self.optimizer = self.make_optimizer(self.q.parameters(), self.settings.lr)
         self.q_target = Target(self.q)
 
     @property
@@ -87,6 +103,9 @@ class DQN(QAgent):
             next_value = soft_value(next_q, self.settings.munchausen_temperature)
             return self.munchausen_reward(batch) + batch.discount * next_value
         next_value = double_q_value(self.q(batch.next_obs), next_q) if self.settings.double else next_q.amax(-1)
+        if self.settings.mixer:  # Shaping may have given each member its own version of the team's reward.
+            next_value = self.q_target.network.mixer(next_value, batch.next_obs)
+            return team_mean(batch.reward, batch.obs) + batch.discount * next_value
         return batch.reward + batch.discount * next_value
 
     def munchausen_reward(self, batch: Batch) -> Tensor:
@@ -98,7 +117,8 @@ class DQN(QAgent):
         """Each sample's loss, and the size of its error, which becomes its priority."""
         with torch.no_grad():
             target = self.target(batch)
-        error = td_error(select(self.q(batch.obs), batch.action), target)
+        q = select(self.q(batch.obs), batch.action)
+        error = td_error(self.q.get_submodule("mixer")(q, batch.obs) if self.settings.mixer else q, target)
         return huber(error) if self.settings.loss == "huber" else error.square() / 2, error.abs()
 
     @tensor_only

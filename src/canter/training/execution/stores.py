@@ -11,6 +11,7 @@ from canter.experience.mixture import Mixture
 from canter.experience.priorities import Priorities
 from canter.experience.replay import Replay
 from canter.experience.storage import Storage
+from canter.experience.teams import PRESENT_COLUMN, TeamReplay
 from canter.experience.transform import Pipeline
 from canter.training.examples.logged import LoggedData
 
@@ -31,7 +32,7 @@ class Stores:
         own["recent"] = 2 * streams * -(-needs.every_steps // streams)  # A step may end an episode, and add two rows.
         own["priorities"] = Priorities(storage.ring, exponent, needs.priority_offset) if exponent else None
         if self.data is None or self.data.storage is storage:
-            return Replay(storage, self.spec, generator, **own)
+            return (TeamReplay if PRESENT_COLUMN in storage.columns else Replay)(storage, self.spec, generator, **own)
         spec = replace(self.spec, mirror=None)
         data = Replay(self.data.storage, spec, generator, pipeline=pipeline.over(self.data.storage, spec), **shared)
         return Mixture(storage, self.spec, generator, data=data, share=self.data_share, **own)
