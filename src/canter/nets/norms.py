@@ -93,7 +93,7 @@ class RMSNorm(nn.Module):
 
 
 class SpectralConv2d(nn.Conv2d):
-    """Divides its weights, as a matrix with a row for each output, by their largest singular value (Miyato et al. 2018).
+    """Divides its weights, with a row for each output, by their largest singular value (Miyato et al. 2018).
 
     A pass that trains them takes one step of power iteration. Any other changes nothing.
     """
