@@ -1,10 +1,10 @@
-"""Do several agents learn? Trains the presets of three PettingZoo tasks on three seeds, into results/teams.csv.
+"""Do several agents learn? Trains three PettingZoo presets and both mixers on three seeds, into results/teams.csv.
 
     python benchmarks/learning/teams.py [--only PATTERN] [--seeds N] [--out FOLDER]
 
 A cooperative task passes if the 95% interval of its difference from a random policy, over the seeds, lies above zero.
-Tic-tac-toe passes if every seed loses under 5% of its games to a random opponent from either seat. Otherwise the exit
-status is 1.
+Tic-tac-toe passes if every seed loses under 5% of its games to a random opponent from either seat. In the two-step game,
+every seed of QMIX must earn 8 and of VDN 7. Otherwise the exit status is 1.
 """
 
 import argparse
@@ -17,8 +17,12 @@ import pandas as pd
 import canter
 from canter.analysis.intervals import mean_interval
 
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
+from two_step import UNIFORM_PLAY, TwoStepGame
+
 RESULTS = Path(__file__).resolve().parent / "results" / "teams.csv"
 EPISODES, GAMES, MOST_LOST = 200, 2_000, 0.05
+GAME, EARNINGS = "two-step", {"vdn": 7, "qmix": 8}
 
 
 def against_chance(policy, env):
@@ -49,7 +53,18 @@ def score(env, seed, out):
     return row | measure(run.policy, env)
 
 
+def score_mixer(mixer, seed, out):
+    run = canter.train(
+        "dqn", TwoStepGame, mixer=mixer, seed=seed, out=Path(out, GAME, f"{mixer}-{seed}"), **UNIFORM_PLAY
+    )
+    row = {"env": GAME, "algorithm": mixer, "policies": 1, "seed": seed, "steps": run.steps}
+    return row | {"return": canter.evaluate(run.policy, TwoStepGame, episodes=1).mean}
+
+
 def verdict(rows):
+    if rows["env"].iloc[0] == GAME:
+        earned = rows.groupby("algorithm")["return"].agg(list).to_dict()
+        return f"the seeds earn {earned}", (rows["return"] == rows["algorithm"].map(EARNINGS)).all()
     if TASKS[rows["env"].iloc[0]][1] is from_each_seat:
         first, second = rows["lost_first"].max(), rows["lost_second"].max()
         return f"the worst seed loses {first:.1%} first and {second:.1%} second", max(first, second) < MOST_LOST
@@ -66,10 +81,14 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", default="runs/teams", help="finished runs in this folder are not trained again")
     arguments = parser.parse_args()
-    envs = [env for env in TASKS if re.search(arguments.only, env)]
-    table = pd.DataFrame([score(env, seed, arguments.out) for env in envs for seed in range(arguments.seeds)])
+    envs, seeds = [env for env in (*TASKS, GAME) if re.search(arguments.only, env)], range(arguments.seeds)
+    scores = [score(env, seed, arguments.out) for env in envs if env in TASKS for seed in seeds]
+    scores += [score_mixer(mixer, seed, arguments.out) for mixer in EARNINGS if GAME in envs for seed in seeds]
+    table = pd.DataFrame(scores)
     kept = [pd.read_csv(RESULTS).query("env not in @envs")] if RESULTS.exists() else []
-    pd.concat([*kept, table]).sort_values(["env", "seed"]).round(4).to_csv(RESULTS, index=False, lineterminator="\n")
+    pd.concat([*kept, table]).sort_values(["env", "algorithm", "seed"]).round(4).to_csv(
+        RESULTS, index=False, lineterminator="\n"
+    )
     verdicts = {env: verdict(rows) for env, rows in table.groupby("env")}
     for env, (text, passed) in verdicts.items():
         print(f"{'pass' if passed else 'FAIL'}  {env}: {text}")

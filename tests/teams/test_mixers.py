@@ -8,7 +8,7 @@ import torch
 from games import Crowd, Scripted, Together, train
 from outcomes import StopAt, assert_same_run, final_state, no_stray_warnings
 from subjects import WhollyCompiled
-from two_step import TwoStepGame
+from two_step import RISKY, UNIFORM_PLAY, TwoStepGame
 
 import canter
 from canter.core.errors import SettingError
@@ -162,11 +162,10 @@ def test_a_team_learns_to_remember(mixer):
 @pytest.mark.long
 @pytest.mark.parametrize(("mixer", "earned"), [("vdn", 7), ("qmix", 8)])
 def test_only_qmix_finds_the_best_joint_action(mixer, earned):
-    settings = {"identity": True, "epsilon": 1, "n_step": 1, "steps": 6_000, "eval_every_steps": 0, "threads": 1}
-    run = canter.train("dqn", TwoStepGame, mixer=mixer, progress=False, **settings)
+    run = canter.train("dqn", TwoStepGame, mixer=mixer, progress=False, **UNIFORM_PLAY)
     assert canter.evaluate(run.policy, TwoStepGame, episodes=1).mean == earned
     if mixer == "vdn":  # The best sum under uniform play: 4.5 for the row, and as much for the column, less the mean.
-        assert sum(run.policy[agent].inspect(2)["q"][1] for agent in run.policy) == pytest.approx(6.5, abs=0.3)
+        assert sum(run.policy[agent].inspect(RISKY)["q"][1] for agent in run.policy) == pytest.approx(6.5, abs=0.3)
 
 
 @pytest.mark.parametrize(
