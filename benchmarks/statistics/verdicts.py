@@ -11,13 +11,13 @@ import numpy as np
 from scipy import stats
 from shapes import SEEDS, SHAPES, print_table
 
-from canter.analysis.comparisons import LEVEL, holm, judge, welch_test
+from canter.analysis.comparisons import LEVEL, holm, judge, judge_by_env, welch_test
 
 ENVS, METHODS = 3, 4
 SLOWER = 4  # Permutation tests get so many times fewer trials.
 
 
-def declared(name, seeds, envs, trials, advantage=0.0):
+def declared(name, seeds, envs, trials, advantage=0.0, test=judge, against=None):
     """The share of studies with a conclusive pair. `seeds` has a count for each method."""
     random, count = np.random.default_rng([zlib.crc32(name.encode()), *seeds, envs]), 0
     for _ in range(trials):
@@ -28,8 +28,12 @@ def declared(name, seeds, envs, trials, advantage=0.0):
             least, most = min(map(np.min, scores)), max(map(np.max, scores))
             for method, each in zip(raw, scores, strict=True):
                 raw[method][env], normalized[method][env] = each, (each - least) / (most - least)
-        count += any(pair.is_conclusive for pair in judge(raw, normalized))
+        count += any(pair.is_conclusive for pair in test(raw, normalized, against=against))
     return count / trials
+
+
+def judge_both_ways(*scores, against):
+    return judge(*scores, against=against) + judge_by_env(*scores, against=against)
 
 
 def declared_by_welch_alone(name, seeds, trials):
@@ -49,6 +53,19 @@ def main():
         rows = {name: [declared(name, [seeds] * methods, envs, count) for seeds in SEEDS] for name in SHAPES}
         print_table(f"Winners among {methods} identical methods on {envs} environments, {count:,} trials", rows)
         cells += [(share, count) for row in rows.values() for share in row]
+
+    for title, envs, how in (
+        ("against one of them, on 1 environment", 1, {"against": ["0"]}),
+        (f"against one of them, on {ENVS} environments", ENVS, {"against": ["0"]}),
+        (f"on any one of {ENVS} environments", ENVS, {"test": judge_by_env}),
+        ("the same, against one of them", ENVS, {"test": judge_by_env, "against": ["0"]}),
+        ("overall or on any one environment", ENVS, {"test": judge_both_ways}),
+    ):
+        count = trials if envs == 1 else trials // SLOWER
+        rows = {name: [declared(name, [seeds] * METHODS, envs, count, **how) for seeds in SEEDS] for name in SHAPES}
+        print_table(f"Winners among {METHODS} identical methods, {title}, {count:,} trials", rows)
+        if how.get("test") is not judge_both_ways:  # Those are two families, each at the level.
+            cells += [(share, count) for row in rows.values() for share in row]
 
     rows = {name: [declared_by_welch_alone(name, seeds, trials) for seeds in SEEDS] for name in SHAPES}
     print_table(f"The same for {METHODS} methods on 1 environment, by Welch's test alone", rows)
