@@ -44,6 +44,10 @@ class Curve:
         means = (totals[stops] - totals[starts]) / (counts[stops] - counts[starts])
         return np.where(steps <= self.end, np.interp(steps, self.steps, means, left=np.nan), np.nan)
 
+    def last(self, window: float = 0) -> float:
+        """The last value, or the mean of those in the `window` steps up to it."""
+        return float(self.at(self.steps[-1:], window)[0])
+
     def area(self) -> float:
         """The mean over steps, which rewards learning early."""
         return float(self.at(np.linspace(self.steps[0], self.end, _BINS)).mean())

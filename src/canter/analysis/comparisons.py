@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -26,8 +26,8 @@ from canter.analysis.scores import (
 LEVEL = 0.05
 PERMUTATIONS = 9_999
 
-MOST_FOR_ALL_PAIRS = 10  # With more methods, only the leader is compared with each of the others.
-BETTER, INCONCLUSIVE = "better", "inconclusive"
+MOST_FOR_ALL_PAIRS = 10  # With more methods, or more references, only the leader is compared with the others.
+BETTER, WORSE, INCONCLUSIVE = "better", "worse", "inconclusive"
 
 _COLUMNS = (
     *("method", "against", "envs", "difference", "difference_low", "difference_high"),
@@ -117,8 +117,9 @@ class Baselines(NamedTuple):
 class Pair:
     """Two methods on the environments that they share: the raw scores if that is one, or else the normalised."""
 
-    method: str  # The one that is ahead.
+    method: str  # The one that is ahead, unless the other is a reference.
     against: str
+    envs: list[str]
     first: Strata
     second: Strata
     p: float  # NaN if there are too few seeds for a test.
@@ -130,9 +131,32 @@ class Pair:
         return self.p_holm <= LEVEL
 
     @property
+    def verdict(self) -> str:
+        if not self.is_conclusive:
+            return INCONCLUSIVE
+        return WORSE if mean_difference(self.first, self.second) < 0 else BETTER
+
+    @property
     def dominates(self) -> bool:
-        """Whether its worst run beats the other's best, on every environment."""
-        return all(a.min() > b.max() for a, b in zip(self.first, self.second, strict=True))
+        """Whether one method's worst run beats the other's best, on every environment."""
+        sides = ((self.first, self.second), (self.second, self.first))
+        return any(all(a.min() > b.max() for a, b in zip(*side, strict=True)) for side in sides)
+
+
+class Family(NamedTuple):
+    """How many tests a correction counts, whether or not all are made."""
+
+    overall: int = 0
+    by_env: int = 0
+
+    @classmethod
+    def of(cls, scores: Samples, against: Collection[str] | None) -> "Family":
+        def count(methods: Collection[str]) -> int:
+            references = sum(name in (against or ()) for name in methods)
+            return math.comb(len(methods), 2) if against is None else references * (len(methods) - references)
+
+        envs = {env for by_env in scores.values() for env in by_env}
+        return cls(count(scores), sum(count([name for name in scores if env in scores[name]]) for env in envs))
 
 
 def ranking(normalized: Samples) -> list[str]:
@@ -140,35 +164,74 @@ def ranking(normalized: Samples) -> list[str]:
     return sorted(normalized, key=lambda name: (-len(normalized[name]), -mean(list(normalized[name].values()))))
 
 
-def judge(raw: Samples, normalized: Samples, baselines: Baselines | None = None, chosen_from: int = 0) -> list[Pair]:
-    """Tests the pairs of methods that share an environment.
+def judge(
+    raw: Samples,
+    normalized: Samples,
+    baselines: Baselines | None = None,
+    against: Collection[str] | None = None,
+    picked_from: Family | None = None,
+) -> list[Pair]:
+    """Tests the pairs of methods that share an environment: all, or each other method with each of `against`.
 
-    If the methods were picked by their results, `chosen_from` says among how many.
+    If the methods were picked by their results, `picked_from` is the family before that.
     The correction also counts the pairs that were passed over because of their results, or the pick would bias it.
     """
-    ranked, fixed = ranking(normalized), baselines or Baselines({}, {})
-    methods = max(len(ranked), chosen_from)
-    if len(ranked) <= MOST_FOR_ALL_PAIRS:
-        names = list(itertools.combinations(ranked, 2))
-    else:
-        names = [(ranked[0], other) for other in ranked[1:]]
-    pairs = []
+    fixed, pairs = baselines or Baselines({}, {}), []
+    names, family = _chosen_pairs(raw, normalized, against, picked_from)
     for one, other in names:
         if shared := [env for env in raw[one] if env in raw[other]]:
             scores, episodes = (raw, fixed.raw) if len(shared) == 1 else (normalized, fixed.normalized)
-            pairs.append(_test_pair([one, other], shared, scores, episodes))
-    family = math.comb(methods, 2) if len(names) < math.comb(methods, 2) else 0
-    corrected = holm([pair.p for pair in pairs], family)
-    return [replace(pair, p_holm=float(p)) for pair, p in zip(pairs, corrected, strict=True)]
+            pairs.append(_test_pair([one, other], shared, scores, episodes, keep_order=against is not None))
+    return _corrected(pairs, family.overall)
+
+
+def judge_by_env(
+    raw: Samples,
+    normalized: Samples,
+    baselines: Baselines | None = None,
+    against: Collection[str] | None = None,
+    picked_from: Family | None = None,
+) -> list[Pair]:
+    """The same pairs on each environment alone. One correction covers them all, so more environments add no errors."""
+    names, family = _chosen_pairs(raw, normalized, against, picked_from)
+    pairs = [
+        _test_pair([one, other], [env], raw, baselines.raw if baselines else {}, keep_order=against is not None)
+        for env in dict.fromkeys(env for by_env in raw.values() for env in by_env)
+        for one, other in names
+        if env in raw[one] and env in raw[other]
+    ]
+    return _corrected(pairs, family.by_env)
 
 
 def table_of_pairs(pairs: list[Pair]) -> pd.DataFrame:
     return pd.DataFrame(map(_row, pairs), columns=_COLUMNS)
 
 
-def _test_pair(names: list[str], envs: list[str], scores: Samples, of_baselines: Samples) -> Pair:
+def _chosen_pairs(
+    raw: Samples, normalized: Samples, against: Collection[str] | None, picked_from: Family | None
+) -> tuple[list[tuple[str, str]], Family]:
+    """The pairs to test; and their family, if it also has some that are passed over."""
+    ranked = ranking(normalized)
+    if against is not None:
+        references = [name for name in ranked if name in against]
+        references = references if len(references) <= MOST_FOR_ALL_PAIRS else references[:1]
+        names = [(name, reference) for reference in references for name in ranked if name not in against]
+    elif len(ranked) <= MOST_FOR_ALL_PAIRS:
+        names = list(itertools.combinations(ranked, 2))
+    else:
+        names = [(ranked[0], other) for other in ranked[1:]]
+    family = picked_from or Family.of(raw, against)
+    return names, family if len(names) < family.overall or picked_from else Family()
+
+
+def _corrected(pairs: list[Pair], tests: int) -> list[Pair]:
+    corrected = holm([pair.p for pair in pairs], tests)
+    return [replace(pair, p_holm=float(p)) for pair, p in zip(pairs, corrected, strict=True)]
+
+
+def _test_pair(names: list[str], envs: list[str], scores: Samples, of_baselines: Samples, keep_order: bool) -> Pair:
     strata = {name: [scores[name][env] for env in envs] for name in names}
-    if mean_difference(*strata.values()) < 0:
+    if not keep_order and mean_difference(*strata.values()) < 0:
         names = names[::-1]
     first, second = (strata[name] for name in names)
     episodes = [elementwise_mean([of_baselines[name][env] for env in envs]) for name in names if name in of_baselines]
@@ -177,9 +240,10 @@ def _test_pair(names: list[str], envs: list[str], scores: Samples, of_baselines:
     else:
         p = (welch_test if episodes else seed_test)(first[0], second[0])
     if len(episodes) < 2:
-        return Pair(names[0], names[1], first, second, p, [])
+        return Pair(names[0], names[1], envs, first, second, p, [])
     # A fixed policy may repeat itself on every seed. Then seeds show nothing of the luck in its episodes.
-    return Pair(names[0], names[1], first, second, float(np.maximum(welch_test(*episodes), np.nan_to_num(p))), episodes)
+    p = float(np.maximum(welch_test(*episodes), np.nan_to_num(p)))
+    return Pair(names[0], names[1], envs, first, second, p, episodes)
 
 
 def _row(pair: Pair) -> tuple[object, ...]:
@@ -193,4 +257,4 @@ def _row(pair: Pair) -> tuple[object, ...]:
         low, high = difference_interval(pair.episodes[0], pair.episodes[1])
         difference[1:] = np.fmin(difference[1], low), np.fmax(difference[2], high)
     numbers = np.array([*difference, *bootstrap(probability_of_improvement, first, second), pair.p, pair.p_holm])
-    return pair.method, pair.against, len(first), *numbers, BETTER if pair.is_conclusive else INCONCLUSIVE
+    return pair.method, pair.against, len(first), *numbers, pair.verdict

@@ -2,9 +2,30 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+_MOST_PRINTED = 30
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table whose cells are already text."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def __str__(self) -> str:
+        from rich.cells import cell_len, set_cell_size
+
+        rows = [self.header, *self.rows[:_MOST_PRINTED]]
+        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(["", *map(set_cell_size, row, widths)]).rstrip() for row in rows]
+        more = [f"  and {len(self.rows) - _MOST_PRINTED:,} more"] * (len(self.rows) > _MOST_PRINTED)
+        return "\n".join([self.title, *lines, *more])
 
 
 def show_number(value: float, among: ArrayLike = ()) -> str:

@@ -22,7 +22,15 @@ from canter.core.settings import settings_of
 from canter.evaluation.evaluate import show_return
 from canter.runs.folder import RunFolder
 from canter.runs.settings import RunSettings
-from canter.studies.folder import Score, check_out, make_default_out, make_folder, record_failure
+from canter.studies.folder import (
+    Question,
+    Score,
+    check_out,
+    make_default_out,
+    make_folder,
+    record_failure,
+    write_question,
+)
 from canter.studies.job import BaselineJob, Job
 from canter.studies.planning.checks import State, dry_run_each, kind_of, move_restarted_aside, register, state_of
 from canter.studies.planning.outline import outline
@@ -54,7 +62,9 @@ def compare(algorithms: Any, envs: Any = None, **settings: Any) -> "Study | None
     labels to those, or to dicts with settings of their own: `{"Double": {"algorithm": "dqn", "double": True}}`.
 
     The keywords are those of `train`, with `seeds`, `grid={"lr": [1e-3, 3e-4]}`, `jobs`, `scheduler` and the rest that
-    `canter study --help` lists. The same call with the same `out` skips what is finished and resumes the rest.
+    `canter study --help` lists. `against="ppo"` tests the other methods only against that one, and `score` judges by
+    the "area" under the learning curve or by a logged number. The same call with the same `out` skips what is
+    finished and resumes the rest.
     """
     callbacks = settings.pop("callbacks", ())
     launch = Launch(algorithms, envs, settings, callbacks=callbacks)
@@ -102,6 +112,8 @@ class Launch:
         check_out(self.out, "study")
         pairings = outline(algorithms, envs, shared, overrides)
         runs = plan(pairings, self.out, tuple(Callbacks(callbacks).named.values()), stored)
+        self.question = self._ask(runs)
+        self._unchecked = {run.member.method for run in runs if not run.member.baseline}
         self.runs = runs if settings.index is None else [self._pick(runs, settings.index)]
         self.states: dict[PlannedRun, State] = {
             run: "new" if settings.out is None else state_of(run) for run in self.runs
@@ -109,6 +121,20 @@ class Launch:
         if settings.vectorize:
             check_vectorizable(self.runs)
         self._demands = dry_run_each(self.runs, elsewhere=settings.dry_run or settings.scheduler is not None)
+
+    def _ask(self, runs: Sequence[PlannedRun]) -> Question:
+        if self.settings.against is None and self.settings.score is None:
+            return Question()
+        from canter.studies.reporting.question import asked, names_of  # pandas is slow to import.
+
+        names = [names_of(cell.member) for cell in dict.fromkeys(run.cell for run in runs)]
+        question = asked(self.settings, Question(), dict.fromkeys(name for each in names for name in each))
+        if all(set(each) & set(question.against) for each in names):
+            raise SettingError(
+                f"against={self.settings.against!r} leaves no other method to test. Add one, or name one point of a "
+                'grid, as in "dqn (lr=0.001)".'
+            )
+        return question
 
     def _pick(self, runs: Sequence[PlannedRun], index: int) -> PlannedRun:
         if index >= len(runs):
@@ -141,6 +167,7 @@ class Launch:
             aside = move_restarted_aside(self.out, self.runs)
             for run in self.runs:
                 register(run, self.states[run])
+            write_question(self.out, self.question)
             progress = StudyProgress(self.runs, waiting, self.settings.progress)
             if aside:
                 progress.say(f"The earlier runs are now in {aside}.")
@@ -244,6 +271,19 @@ class Launch:
                 warn(f"{run.member.title} failed: {outcome}")
             else:
                 progress.say(f"{run.member.title}: {show_return(outcome.mean)}")
+                self._check_logs_score(run)
+
+    def _check_logs_score(self, run: PlannedRun) -> None:
+        """Only a finished run shows what a method logs, and the study's end would be late for a misspelt score."""
+        if self.settings.score is None or run.member.method not in self._unchecked:
+            return
+        from canter.studies.reporting.question import Yardstick, advice_on
+        from canter.studies.reporting.results import read_result
+
+        self._unchecked.remove(run.member.method)
+        score, result = self.settings.score, read_result(run.folder)
+        if not Yardstick.of(score).scored(result).has_score:
+            warn(f"{run.member.title} has logged nothing for score={score!r}.{advice_on(score, [result])}")
 
 
 class StudyProgress:

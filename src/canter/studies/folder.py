@@ -5,8 +5,9 @@
         seed-0.member.json   which run of the study this is; written before it starts
         seed-0.score.json    its score; written last, and removed when the run is extended
         seed-0.failure.txt   why its last attempt failed; removed when the next one starts
+    STUDY/canter-question.json   what its verdicts are about, if it was given `against` or `score`
 
-No file describes the whole study, so any number of processes may add to one folder at once. The functions on a run's
+No file lists a study's runs, so any number of processes may add to one folder at once. The functions on a run's
 records take the path of its folder, whether or not that exists.
 """
 
@@ -28,6 +29,7 @@ FORMAT_VERSION = 1
 MAX_BYTES = 50_000_000  # Over a million episodes.
 
 _MEMBER, _SCORE, _FAILURE = ".member.json", ".score.json", ".failure.txt"
+_QUESTION = "canter-question.json"
 _OF_COSTS = ("totals", "limits", "sampled_costs")  # Left out where there are none.
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9-]{0,39}")  # Windows reserves those.
 
@@ -81,6 +83,28 @@ class Score:
         return sum(self.returns) / len(self.returns)
 
 
+@dataclass(frozen=True)
+class Question:
+    """What a study's verdicts are about."""
+
+    against: list[str] = dataclasses.field(default_factory=list)  # Empty for all pairs.
+    score: str = "return"
+
+
+def read_question(study: Path) -> Question:
+    question = _read(path := study / _QUESTION, Question) or Question()
+    if not all(isinstance(name, str) for name in question.against):
+        raise DamagedFileError(f"{path} is damaged: its `against` is not a list of names.")
+    return question
+
+
+def write_question(study: Path, question: Question) -> None:
+    if question == Question():
+        (study / _QUESTION).unlink(missing_ok=True)
+    else:
+        _write(study / _QUESTION, _as_json(question))
+
+
 def cell_title(method: str, grid: Mapping[str, Any], env: str) -> str:
     return f"{method}{f' ({show_grid(grid):.200})' if grid else ''} on {env}"
 
@@ -99,14 +123,15 @@ def read_member(run: Path) -> Member | None:
     return _read(_beside(run, _MEMBER), Member)
 
 
-def tracked_as(run: Path) -> tuple[str, str] | None:
-    """A name for the run's record in a tracker, and a group for it and its other seeds."""
+def tracked_as(run: Path, study: Path | None = None) -> tuple[str, str] | None:
+    """A name for the run's record in a tracker, and a group for it and its other seeds.
+
+    `study` is the folder that names the group, if the run does not lie at its member's place in it.
+    """
     if (member := read_member(run)) is None:
         return None
-    # A tuning's runs lie in TUNING/trials/NUMBER/.
-    depth = len(member.place.parts) if run.match(str(member.place)) else 3
-    study = "/".join(run.parents[depth - 1].parts[-2:])
-    return member.title, f"{study}: {cell_title(member.method, member.grid, member.env)}"
+    group = "/".join((study or run.parents[len(member.place.parts) - 1]).parts[-2:])
+    return member.title, f"{group}: {cell_title(member.method, member.grid, member.env)}"
 
 
 def read_score(run: Path) -> Score | None:
@@ -174,7 +199,7 @@ def _beside(run: Path, suffix: str) -> Path:
     return run.parent / f"{run.name}{suffix}"
 
 
-def _as_json(record: Member | Score) -> str:
+def _as_json(record: Member | Score | Question) -> str:
     values = {name: value for name, value in dataclasses.asdict(record).items() if value or name not in _OF_COSTS}
     return json.dumps({"format": FORMAT_VERSION, **values}) + "\n"
 
@@ -184,8 +209,8 @@ def _write(path: Path, text: str) -> None:
     write_atomically(path, text.encode(errors="backslashreplace"))
 
 
-_Record = TypeVar("_Record", Member, Score)
-_JSON_TYPES: dict[str, Any] = {"grid": dict, "returns": list, "success_rate": int | float | None}
+_Record = TypeVar("_Record", Member, Score, Question)
+_JSON_TYPES: dict[str, Any] = {"grid": dict, "returns": list, "against": list, "success_rate": int | float | None}
 _JSON_TYPES |= dict.fromkeys(_OF_COSTS, dict)
 
 

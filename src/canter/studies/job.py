@@ -91,6 +91,7 @@ class Job:
     callbacks: tuple[Callback, ...] = ()  # Each run gets copies.
     trained: bool = False  # The folder is known to hold this run, finished, so only the scoring is left.
     stored: Mapping[str, Any] = field(default_factory=dict)  # What its method's earlier runs had, for all not given.
+    tuning: Path | None = None  # Of a trial's run: the tuning's folder.
 
     @classmethod
     def of(cls, folder: Path, config: Config, scoring: Scoring) -> Self:
@@ -108,7 +109,7 @@ class Job:
         config = resolve_config(self.algorithm, self.env, settings, stored=stored)
         workers = (config.run.reward_workers or 0) if config.run.late_reward else None
         run = replace(config.run, threads=config.run.threads or 1, reward_workers=workers)
-        return replace(config, run=run, tracked_as=tracked_as(self.folder) if run.track else None)
+        return replace(config, run=run, tracked_as=tracked_as(self.folder, self.tuning) if run.track else None)
 
     def train(self, callbacks: Iterable[Callback], pause_step: float = math.inf, **changes: Any) -> None:
         with without_advice():

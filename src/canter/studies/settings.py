@@ -18,7 +18,14 @@ FreshSeeds = Annotated[int, Within(3, FIRST_TRIAL_SEED)]  # With fewer, no test 
 SCORING = ("best", "score_episodes", "score_seed", "score_sampled")
 
 
-class StudySettings(Settings):
+class VerdictSettings(Settings):
+    """What the verdicts are about. They change no run."""
+
+    against: str | tuple[str, ...] | None = None  # Test the other methods against this one or these, and no other pair.
+    score: str | None = None  # What to judge by: return, area, a logged number, or area:NUMBER. With a -, less is more.
+
+
+class StudySettings(VerdictSettings):
     out: str | None = None  # The study's folder; what is there is continued.
     jobs: Jobs | None = None  # Runs at once. None: all that the cores or the GPUs hold.
     vectorize: bool = False  # Train runs that differ only in seed or schedules side by side, in one process.

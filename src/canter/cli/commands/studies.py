@@ -13,6 +13,7 @@ from canter.studies.settings import (
     MethodSettings,
     StudySettings,
     TuningSettings,
+    VerdictSettings,
     launch_from_file,
     locating_errors,
     read_tuning_file,
@@ -76,7 +77,7 @@ def run_tune(words: Sequence[str]) -> int:
     return 0
 
 
-class ReportOptions(Settings):
+class ReportOptions(VerdictSettings):
     out: str | None = None  # The page to write. None: report.html in the folder.
     select: dict[str, Any] = field(default_factory=dict)  # Only runs with these settings, as in lr=1e-3 method=dqn,ppo.
     without: dict[str, Any] = field(default_factory=dict)  # Not the runs with these.
@@ -90,6 +91,7 @@ class ReportOptions(Settings):
 def run_report(words: Sequence[str]) -> int:
     """Prints the verdict on any folder of runs, finished or not, and writes one HTML page of tables and figures."""
     parser = Parser("report", run_report.__doc__, folder="a study's folder, or any that holds runs")
+    parser.epilog = "--against and --score default to what the study was run with. --against '' tests all pairs."
     parser.offer("Flags", ReportOptions)
     arguments, typed = parser.read(words)
     options = ReportOptions(**typed)
@@ -97,8 +99,8 @@ def run_report(words: Sequence[str]) -> int:
         if flag in typed and needed not in typed:
             parser.error(f"--{flag} needs --{needed}")
 
-    study = canter.Study(arguments.folder, normalize=options.normalize).select(**options.select)
-    study = study.without(**options.without)
+    study = canter.Study(arguments.folder, normalize=options.normalize, against=options.against, score=options.score)
+    study = study.select(**options.select).without(**options.without)
     study = study.best(options.best, by=options.by) if options.best else study
     written = [canter.report(study, options.out)]
     if options.save:

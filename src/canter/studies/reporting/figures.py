@@ -1,7 +1,8 @@
 """A study's figures, each with a caption that says how it was made."""
 
+import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
@@ -24,6 +25,7 @@ _AVERAGES = {"mean": "Mean", "median": "Median", "iqm": "Interquartile mean"}
 _BOOTSTRAP = f"95% stratified bootstrap intervals ({RESAMPLES:,} resamples)"
 _BANDS = {"interval": "its 95% t-interval", "error": "one standard error", "deviation": "one standard deviation"}
 _Y_LABELS = {RETURN: "Return in training", EVAL_RETURN: "Return in evaluation"}
+_NAMES = {RETURN: "training", EVAL_RETURN: "evaluation"}
 _WINDOWS_IN_A_RUN = 20
 
 
@@ -51,14 +53,20 @@ def draw(findings: Findings, kind: str | None, options: Mapping[str, Any]) -> "F
     return _OF_SCORES[kind](findings)
 
 
-def draw_all(findings: Findings) -> Iterator[tuple[str, "Figure"]]:
-    """Each figure that has something to show, with a name for it."""
-    for name, metric in (("training", RETURN), ("evaluation", EVAL_RETURN)):
-        if any(run.curve(metric) for run in findings.results):
-            yield name, _curves_figure(findings, CurveOptions(metric=metric))
-    if findings.ranking:
-        for kind in _OF_SCORES if findings.spans_envs else ["scores"]:
-            yield kind, _OF_SCORES[kind](findings)
+def drawable(findings: Findings) -> dict[str, Callable[[], "Figure"]]:
+    """What draws each figure that has something to show, by the figure's name."""
+    metrics = {findings.yardstick.column: "logged"} | _NAMES
+    curves = {name: metric for metric, name in metrics.items() if any(run.curve(metric) for run in findings.results)}
+    kinds = [] if not findings.ranking else _OF_SCORES if findings.spans_envs else ["scores"]
+    return {
+        **{name: functools.partial(draw, findings, "curves", {"metric": metric}) for name, metric in curves.items()},
+        **{kind: functools.partial(_OF_SCORES[kind], findings) for kind in kinds},
+    }
+
+
+def behind_verdict(findings: Findings) -> list[str]:
+    """The names of the figures that show it: the curves of what was scored, and the scores that were tested."""
+    return [_NAMES.get(findings.yardstick.column, "logged"), "overall" if findings.spans_envs else "scores"]
 
 
 def _curves_figure(findings: Findings, options: CurveOptions) -> "Figure":
@@ -73,12 +81,12 @@ def _curves_figure(findings: Findings, options: CurveOptions) -> "Figure":
         for runs in grouped(curves, lambda run: run.env)
     }
     is_return = options.metric in _Y_LABELS
-    levels = [run for run in findings.results if is_return and run.baseline and run.has_score and run.env in windows]
+    levels = [run for run in findings.results if is_return and not math.isnan(run.level) and run.env in windows]
 
     parts, drawn = [], []
     for runs in _by_panel([*curves, *levels]):
         if runs[0].baseline:
-            values = pd.DataFrame([[run.score for run in runs]], index=[math.nan])
+            values = pd.DataFrame([[run.level for run in runs]], index=[math.nan])
         else:
             drawn.append([curves[run] for run in _top(runs, options.top_seeds)])
             values = aligned(drawn[-1], windows[runs[0].env], options.cut)
@@ -104,8 +112,9 @@ def _scores_figure(findings: Findings) -> "Figure":
         f"Dots are the scores of {count_range(table['seeds'], 'seed')} for each method. Lines are means, and bars "
         f"their 95% bootstrap intervals ({RESAMPLES:,} resamples), which are too narrow at a few seeds."
     )
+    label = "Score" if findings.yardstick.is_usual else f"Score: {findings.yardstick.label}"
     rows = _as_bars(table, "mean").assign(panel=table["env"], dots=pd.Series(dots, dtype=object))
-    return dots_figure(rows, x_label="Score", caption=caption, pens=findings.pens)
+    return dots_figure(rows, x_label=label, caption=caption, pens=findings.pens)
 
 
 def _overall_figure(findings: Findings) -> "Figure":

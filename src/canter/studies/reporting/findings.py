@@ -10,10 +10,11 @@ from typing import Any, Self, TypeAlias
 
 import pandas as pd
 
-from canter.analysis.comparisons import Baselines, Pair, judge, ranking, table_of_pairs
+from canter.analysis.comparisons import Baselines, Family, Pair, judge, judge_by_env, ranking, table_of_pairs
 from canter.analysis.scores import (
     AVERAGES,
     Ranges,
+    Samples,
     elementwise_mean,
     mean,
     normalized,
@@ -29,6 +30,9 @@ from canter.core.limits import PART
 from canter.core.schedule import Schedule, parse_real, parse_whole
 from canter.runs.folder import RunFolder
 from canter.runs.log_tables import read_episodes
+from canter.studies.folder import Question, read_question
+from canter.studies.reporting.identical import Twins, find_twins
+from canter.studies.reporting.question import Yardstick, asked, rescored
 from canter.studies.reporting.results import (
     RETURN,
     Cost,
@@ -42,6 +46,7 @@ from canter.studies.reporting.results import (
     read_results,
     show_value,
 )
+from canter.studies.settings import VerdictSettings
 
 _RUN_COLUMNS = ("method", "algorithm", "env", "seed", "status", "step", "score", "latest", "problem", "path")
 
@@ -60,20 +65,41 @@ class Findings:
     # These two cover every run that was read, so that a selection keeps a method's normalised scores and its colour.
     ranges: Ranges
     all_pens: dict[str, Pen]
+    question: Question
     chosen_from: int = 0  # Among how many methods these were picked by their results.
+    family: Family | None = None  # The tests that there were before that.
 
     @classmethod
-    def read(cls, folder: Path, runs: Iterable[Path] | None, references: Mapping[str, Any]) -> Self:
+    def read(
+        cls, folder: Path, runs: Iterable[Path] | None, references: Mapping[str, Any], given: VerdictSettings
+    ) -> Self:
         found, skipped = read_results(folder, runs)
         results, repeats = assign_methods(found)
+        question = Question()
+        if results:
+            names = dict.fromkeys(name for run in results for name in (run.algorithm, run.method))
+            is_complete = given.against is not None and given.score is not None
+            question = asked(given, question if is_complete else read_question(folder), names)
+            results = rescored(results, question.score)
         references = _parse_references(references, {run.env for run in results}) if results else {}
         ranges = score_ranges(_final_scores(results)) | references
         pens = pens_for(run.method for run in results)
-        return cls(folder, results, dict(sorted((skipped | repeats).items())), references, ranges, pens)
+        return cls(folder, results, dict(sorted((skipped | repeats).items())), references, ranges, pens, question)
 
     def picked(self, results: list[RunResult]) -> Self:
         """A part that was chosen by its results, which the verdicts have to allow for."""
-        return replace(self, results=results, chosen_from=max(self.chosen_from, len(self.ranking)))
+        family = self.family or Family.of(samples_of(self.scores), self.against)
+        return replace(self, results=results, chosen_from=self.chosen_from or len(self.ranking), family=family)
+
+    @property
+    def yardstick(self) -> Yardstick:
+        return Yardstick.of(self.question.score)
+
+    @cached_property
+    def against(self) -> set[str] | None:
+        """The methods that the others are tested against. A label stands for every point of its grid."""
+        names = set(self.question.against)
+        return {run.method for run in self.results if names & {run.method, run.algorithm}} if names else None
 
     @cached_property
     def scores(self) -> pd.DataFrame:
@@ -89,12 +115,24 @@ class Findings:
 
     @cached_property
     def pairs(self) -> list[Pair]:
+        return judge(*self._evidence, self.against, self.family)
+
+    @cached_property
+    def pairs_by_env(self) -> list[Pair]:
+        return judge_by_env(*self._evidence, self.against, self.family)
+
+    @cached_property
+    def twins(self) -> list[Twins]:
+        return find_twins(self.results)
+
+    @cached_property
+    def _evidence(self) -> tuple[Samples, Samples, Baselines]:
         seeds = grouped((run for run in self.results if run.returns), lambda run: (run.method, run.env))
         episodes = score_table(
             (runs[0], each) for runs in seeds for each in elementwise_mean([r.returns for r in runs])
         )
         baselines = Baselines(samples_of(episodes), samples_of(normalized(episodes, self.ranges)))
-        return judge(samples_of(self.scores), samples_of(self.normalized), baselines, self.chosen_from)
+        return samples_of(self.scores), samples_of(self.normalized), baselines
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -111,6 +149,11 @@ class Findings:
     @cached_property
     def comparisons(self) -> pd.DataFrame:
         return table_of_pairs(self.pairs)
+
+    @cached_property
+    def comparisons_by_env(self) -> pd.DataFrame:
+        table = table_of_pairs(self.pairs_by_env).rename(columns={"envs": "env"})
+        return table.assign(env=[pair.envs[0] for pair in self.pairs_by_env])
 
     @cached_property
     def costs(self) -> pd.DataFrame:
@@ -144,6 +187,11 @@ class Findings:
             for run, *_ in grouped(started, lambda run: (run.method, run.env))
         ]
         return pd.DataFrame(rows, columns=["method", "env", *map(_as_column, names)])
+
+    @property
+    def envs(self) -> list[str]:
+        """Those on which some run has a score."""
+        return list(self.scores["env"].unique())
 
     @property
     def spans_envs(self) -> bool:
@@ -214,7 +262,10 @@ def matching_runs(results: Sequence[RunResult], wanted: Mapping[str, Any], *, ke
 
 
 def best_runs(findings: Findings, count: int, by: Criterion, per_env: bool) -> list[RunResult]:
-    """The runs of each algorithm's best settings, of which those within their limits come first. Baselines stay."""
+    """The runs of each algorithm's best settings, of which those within their limits come first.
+
+    Baselines stay, and so does a method that `against` names with its settings.
+    """
     if not (callable(by) or by in (*AVERAGES, "area")):
         raise SettingError(f"by={by!r} is not a score. Choose {', '.join(AVERAGES)} or area, or give a function.")
     if not isinstance(count, int) or count < 1:
@@ -224,8 +275,9 @@ def best_runs(findings: Findings, count: int, by: Criterion, per_env: bool) -> l
     scores = {run: score for run, score in measured.items() if math.isfinite(score)}
     if not scores:
         raise SettingError("No trained run has finished with a score yet, so no setting is best. Try again later.")
-    # A function's numbers are not returns, so the user's ranges do not apply to them.
-    ranges = score_ranges(score_table(scores.items())) | ({} if callable(by) else dict(findings.references))
+    # The user's ranges apply only to numbers in the units of the score.
+    has_its_units = by in AVERAGES or (by == "area" and findings.yardstick.column == RETURN)
+    ranges = score_ranges(score_table(scores.items())) | (dict(findings.references) if has_its_units else {})
     average = AVERAGES.get(by, mean) if isinstance(by, str) else mean
 
     def contest(run: RunResult) -> tuple[str, str]:
@@ -242,6 +294,7 @@ def best_runs(findings: Findings, count: int, by: Criterion, per_env: bool) -> l
         winners |= {
             (contest(rivals[0]), method) for method in sorted(merit, key=merit.__getitem__, reverse=True)[:count]
         }
+    winners |= {(contest(run), run.method) for run in trained if run.method in findings.question.against}
     return [run for run in findings.results if run.baseline or (contest(run), run.method) in winners]
 
 

@@ -61,6 +61,8 @@ class RunResult:
     step: int = 0
     score: float = math.nan  # Only a finished run has one.
     scoring: str = ""  # How it came about, in words.
+    level: float = math.nan  # A baseline's mean return, whatever the score is.
+    success_rate: float | None = None  # In the episodes that a study scored it on.
     capped: bool = False
     returns: Sequence[float] = ()  # Of the episodes behind a baseline's score.
     latest: float = math.nan  # The last evaluation, or else the last episodes of training.
@@ -70,7 +72,7 @@ class RunResult:
 
     @property
     def has_score(self) -> bool:
-        """A finished run has none if it was never evaluated and none of its episodes ended."""
+        """A finished run has none if it was never evaluated and no episode ended, or lacks the number asked for."""
         return not math.isnan(self.score)
 
     @property
@@ -86,6 +88,11 @@ class RunResult:
         table = read_metrics(folder.metrics_path)
         table = table if metric in table else read_episodes(folder.episodes_path)
         return Curve.of(table["step"], table[metric]) if metric in table else None
+
+
+def logged_columns(run: RunResult) -> list[str]:
+    folder = RunFolder(run.path)
+    return [*read_metrics(folder.metrics_path), *read_episodes(folder.episodes_path)] if run.has_config else []
 
 
 def read_result(path: Path) -> RunResult:
@@ -204,7 +211,8 @@ def _as_member(result: RunResult, member: Member, score: Score | None, failure: 
         printable(name): Cost(mean, score.sampled_costs.get(name, math.nan), score.limits.get(name, math.nan))
         for name, mean in score.costs.items()
     }
-    result = replace(result, returns=score.returns if member.baseline else (), costs=costs)
+    result = replace(result, costs=costs, success_rate=score.success_rate)
+    result = replace(result, returns=score.returns, level=score.mean) if member.baseline else result
     return replace(
         result, status="finished", step=score.step, score=score.mean, scoring=scoring, capped=score.capped > 0
     )

@@ -1,33 +1,28 @@
 """The results of many runs: tables, a verdict and figures, and one HTML page that holds them all."""
 
-import base64
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from importlib import metadata, resources
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-from canter.analysis.formatting import show_number
-from canter.analysis.style import COLOURS, format_of, render, save_figure
+from canter.analysis.html import ShownPath
+from canter.analysis.style import format_of, save_figure
 from canter.core.errors import SettingError
 from canter.core.serialization import write_csv
 from canter.runs.files import replacing
 from canter.studies.folder import make_folder
-from canter.studies.reporting import figures, text
-from canter.studies.reporting.figures import draw_all
+from canter.studies.reporting import figures, page, text
 from canter.studies.reporting.findings import Criterion, Findings, best_runs, matching_runs
 from canter.studies.reporting.results import printable
-from canter.studies.reporting.text import Sheet
+from canter.studies.settings import VerdictSettings
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+_SIGNATURE = b'<meta name="generator" content="Canter'
 
 
 class Study:
@@ -35,6 +30,10 @@ class Study:
 
     `runs` limits it to those run folders. `normalize` gives environments the two scores that count as 0 and 1,
     such as a random policy's and a human's; by default they are the worst and the best run's.
+
+    `against` names the methods that the others are tested against, or is `[]` for all pairs. `score` is "return", the
+    "area" under the learning curve, a logged number, or "area:NUMBER"; with a "-" before it, less is better. Both
+    default to what the study was run with.
 
     A *method* is an algorithm with one choice of settings. Only finished runs have a score.
     """
@@ -45,6 +44,8 @@ class Study:
         runs: Iterable[str | Path] | None = None,
         *,
         normalize: Mapping[str, tuple[float, float]] | None = None,
+        against: str | Sequence[str] | None = None,
+        score: str | None = None,
     ) -> None:
         self.path = Path(folder).expanduser()
         if not os.path.isdir(self.path):
@@ -52,7 +53,7 @@ class Study:
         if isinstance(runs, str | Path):
             raise SettingError(f"runs={runs!r} is one path. Give a list of run folders.")
         paths = None if runs is None else [Path(run).expanduser() for run in runs]
-        self._findings = Findings.read(self.path, paths, normalize or {})
+        self._findings = Findings.read(self.path, paths, normalize or {}, VerdictSettings(against=against, score=score))
         if not self._findings.results:
             reasons = f"\n{text.skipped_sheet(self._findings)}" if self._findings.skipped else ""
             raise SettingError(f"{self.path} holds no run that can be read. Name a run's or a study's `out`.{reasons}")
@@ -83,6 +84,11 @@ class Study:
         return self._findings.comparisons.copy()
 
     @property
+    def comparisons_by_env(self) -> pd.DataFrame:
+        """The same on each environment alone, with one correction for them all."""
+        return self._findings.comparisons_by_env.copy()
+
+    @property
     def costs(self) -> pd.DataFrame:
         """Each method's mean cost for an episode, greedy and sampled, beside its limit; and a reward's parts."""
         return self._findings.costs.copy()
@@ -99,8 +105,13 @@ class Study:
 
     @property
     def verdict(self) -> str:
-        """In words: which method is best, or that the results are inconclusive."""
+        """In words: which method is best, or that the results are inconclusive; and which have identical scores."""
         return text.verdict(self._findings)
+
+    @property
+    def verdicts(self) -> dict[str, str]:
+        """The same for each environment."""
+        return text.verdicts(self._findings)
 
     def select(self, /, **wanted: Any) -> Self:
         """The runs with all of these settings, or this `method`, `env`, `seed` or `status`.
@@ -123,7 +134,7 @@ class Study:
         """
         return self._with(self._findings.picked(best_runs(self._findings, count, by, per_env)))
 
-    def plot(self, path: str | Path | None = None, kind: str | None = None, **options: Any) -> "Figure":
+    def plot(self, path: str | Path | None = None, kind: str | None = None, **options: Any) -> Figure:
         """Draws the learning "curves", the final "scores", their "overall" averages or their performance "profiles".
 
         By default it is the curves, if there are any. With `path`, the figure is saved as .png, .svg or .pdf. Curves
@@ -138,14 +149,15 @@ class Study:
     def save(self, folder: str | Path, format: str = "pdf") -> None:
         """Writes the report's figures, and the tables as CSV files in which names stay text in a spreadsheet."""
         format = format_of(f"figure.{format}")  # A wrong one is refused even if there is no figure.
-        for name, figure in figures.draw_all(self._findings):
-            save_figure(figure, Path(folder, f"{name}.{format}"))
+        for name, draw in figures.drawable(self._findings).items():
+            save_figure(draw(), Path(folder, f"{name}.{format}"))
         for name in (
             "runs",
             "table",
             "overall",
             "profiles",
             "comparisons",
+            "comparisons_by_env",
             "settings",
             "skipped",
             *["costs"] * (not self.costs.empty),
@@ -158,6 +170,9 @@ class Study:
         return text.summary(self._findings)
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return page.content(self._findings, whole=False)
 
     def _with(self, findings: Findings) -> Self:
         part = copy.copy(self)
@@ -174,81 +189,21 @@ def writing(path: str | Path) -> Iterator[Path]:
         yield temporary
 
 
-_MOST_DRAWN = 2 * len(COLOURS)
-_SIGNATURE = b'<meta name="generator" content="Canter'
-
-
-@dataclass(frozen=True)
-class _Picture:
-    address: str  # A data URL. As an image, an SVG can run nothing, and its ids cannot meet another's.
-    inches: float
-
-
 def report(study: Study | str | Path, out: str | Path | None = None) -> Path:
-    """Writes a page on a study, or on any folder of runs, and gives its path: `out`, or report.html in the folder."""
+    """Writes a page on a study, or on any folder of runs, and gives its path: `out`, or report.html in the folder.
+
+    In a notebook, that path shows as the page.
+    """
     if out is not None and Path(out).suffix.lower() not in (".html", ".htm"):
         raise SettingError(f"{out} does not name a page. End it in .html.")
     study = study if isinstance(study, Study) else Study(study)
     path = study.path / "report.html" if out is None else Path(out).expanduser()
     if out is None and _is_someone_elses(path):
         raise SettingError(f"{path} exists, and Canter did not write it. Move it, or name another file as `out`.")
-    page = _page(study._findings)
+    content = page.content(study._findings, whole=True)
     with writing(path) as temporary:
-        temporary.write_text(page, encoding="utf-8")
-    return path
-
-
-def _page(findings: Findings) -> str:
-    drawn = _leaders(findings)
-    template = resources.files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
-    jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    return jinja.from_string(template).render(
-        version=metadata.version("canter"),
-        title=printable(findings.folder.resolve().name),
-        overview=text.overview(findings),
-        verdict=text.verdict(findings),
-        is_decided=any(pair.is_conclusive for pair in findings.pairs),
-        cautions=text.cautions(findings),
-        explanation=text.explanation(findings),
-        pairs=text.pairs_sheet(findings),
-        scores=text.score_sheets(findings),
-        pictures={name: _picture(figure) for name, figure in draw_all(drawn)},
-        most_drawn=None if drawn is findings else _MOST_DRAWN,
-        settings=_settings_sheet(findings),
-        failed=text.failed_sheet(findings),
-        skipped=text.skipped_sheet(findings),
-        runs=_runs_sheet(findings),
-    )
-
-
-def _leaders(findings: Findings) -> Findings:
-    """No more methods than a figure can show."""
-    methods = list(dict.fromkeys([*findings.ranking, *(run.method for run in findings.results)]))
-    if len(methods) <= _MOST_DRAWN:
-        return findings
-    return replace(findings, results=[run for run in findings.results if run.method in methods[:_MOST_DRAWN]])
-
-
-def _picture(figure: Figure) -> _Picture:
-    svg = base64.b64encode(render(figure, "svg")).decode()
-    return _Picture(f"data:image/svg+xml;base64,{svg}", figure.get_figwidth())
-
-
-def _settings_sheet(findings: Findings) -> Sheet:
-    table = findings.settings
-    rows = table.to_numpy().tolist() if len(table.columns) > 2 else []
-    return Sheet("Settings that differ", ["method", "environment", *table.columns[2:]], rows)
-
-
-def _runs_sheet(findings: Findings) -> Sheet:
-    rows = [
-        [
-            *(run.method, run.env, str(run.seed), run.status, "" if run.baseline else f"{run.step:,}"),
-            *(show_number(run.score), show_number(run.latest), findings.relative(run.path)),
-        ]
-        for run in findings.results
-    ]
-    return Sheet("Runs", ["method", "environment", "seed", "status", "step", "score", "latest return", "folder"], rows)
+        temporary.write_text(page.document(study._findings, content), encoding="utf-8")
+    return ShownPath.of(path, content)
 
 
 def _is_someone_elses(path: Path) -> bool:

@@ -3,42 +3,26 @@
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
-from rich.cells import cell_len, set_cell_size
 
-from canter.analysis.comparisons import LEVEL, MOST_FOR_ALL_PAIRS
-from canter.analysis.formatting import counted, show_number, show_p
-from canter.analysis.scores import AVERAGES
+from canter.analysis.comparisons import BETTER, INCONCLUSIVE, LEVEL, MOST_FOR_ALL_PAIRS, WORSE, Pair, ranking
+from canter.analysis.formatting import Sheet, counted, show_number, show_p
+from canter.analysis.scores import AVERAGES, samples_of
 from canter.studies.reporting.findings import Findings
+from canter.studies.reporting.identical import Twins
 from canter.studies.reporting.results import Cost, RunResult, differing_or_absent, grouped, printable
 
-_MOST_NAMED, _MOST_PRINTED, _WIDTH = 3, 30, 100
+_MOST_NAMED, _WIDTH = 3, 100
 _ENDS = ("", "_low", "_high")
 _OF_THE_TASK = ("steps", "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "cost_limit", "reward_weights")
 
 
-@dataclass(frozen=True)
-class Sheet:
-    """A table whose cells are already text."""
-
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-
-    def __str__(self) -> str:
-        rows = [self.header, *self.rows[:_MOST_PRINTED]]
-        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(["", *map(set_cell_size, row, widths)]).rstrip() for row in rows]
-        more = [f"  and {len(self.rows) - _MOST_PRINTED:,} more"] * (len(self.rows) > _MOST_PRINTED)
-        return "\n".join([self.title, *lines, *more])
-
-
 def summary(findings: Findings) -> str:
     """The verdict comes last, where it stays on the screen."""
-    sheets = [*score_sheets(findings), pairs_sheet(findings), failed_sheet(findings), skipped_sheet(findings)]
+    sheets = [*score_sheets(findings), pairs_sheet(findings), verdicts_sheet(findings)]
+    sheets += [failed_sheet(findings), skipped_sheet(findings)]
     parts = [
         f"{printable(str(findings.folder))}: {overview(findings)}",
         *(str(sheet) for sheet in sheets if sheet.rows),
@@ -70,20 +54,31 @@ def _costs_sheet(findings: Findings) -> Sheet:
 
 
 def pairs_sheet(findings: Findings) -> Sheet:
+    return _pairs_sheet("Comparisons", findings.comparisons, ["envs"] * (len(findings.ranges) > 1))
+
+
+def pairs_by_env_sheet(findings: Findings) -> Sheet:
+    table = findings.comparisons_by_env if len(findings.envs) > 1 else pd.DataFrame()
+    return _pairs_sheet("Comparisons on each environment", table, ["env"])
+
+
+def _pairs_sheet(title: str, table: pd.DataFrame, place: list[str]) -> Sheet:
     rows = [
         [
-            row["method"],
-            row["against"],
-            *[str(row["envs"])] * (len(findings.ranges) > 1),
+            *(str(row[name]) for name in ("method", "against", *place)),
             _with_interval(row, "difference", [row[f"difference{end}"] for end in _ENDS]),
             _with_interval(row, "probability", [0, 1]),
             show_p(row["p_holm"]),
             row["verdict"],
         ]
-        for row in findings.comparisons.to_dict("records")
+        for row in table.to_dict("records")
     ]
-    envs = ["envs"] * (len(findings.ranges) > 1)
-    return Sheet("Comparisons", ["method", "against", *envs, "difference", "P(better run)", "p", "verdict"], rows)
+    return Sheet(title, ["method", "against", *place, "difference", "P(better run)", "p", "verdict"], rows)
+
+
+def verdicts_sheet(findings: Findings) -> Sheet:
+    rows = list(map(list, verdicts(findings).items())) if len(findings.envs) > 1 and findings.pairs else []
+    return Sheet("On each environment", ["environment", "result"], rows)
 
 
 def failed_sheet(findings: Findings) -> Sheet:
@@ -107,20 +102,76 @@ def overview(findings: Findings) -> str:
 
 
 def verdict(findings: Findings) -> str:
-    methods, pairs = findings.ranking, findings.pairs
+    sentences = [_verdict(findings, findings.ranking, findings.pairs), *_on_twins(findings.twins, findings.envs)]
+    return " ".join(sentences)
+
+
+def verdicts(findings: Findings) -> dict[str, str]:
+    """By environment."""
+    found = {}
+    for env, scores in findings.scores.groupby("env", sort=False):
+        methods = ranking(samples_of(scores))
+        pairs = [pair for pair in findings.pairs_by_env if pair.envs == [env]]
+        twins = _on_twins([each for each in findings.twins if each.env == env], [str(env)])
+        found[str(env)] = " ".join([_verdict(findings, methods, pairs), *twins])
+    return found
+
+
+def _verdict(findings: Findings, methods: list[str], pairs: list[Pair]) -> str:
+    against, yardstick = findings.against, findings.yardstick
     if not methods:
         return "There is no verdict, since no run has finished with a score."
     if len(methods) == 1:
         return f"There is no verdict, since only {methods[0]} has a score."
+    if against is not None and against.isdisjoint(methods):
+        return f"There is no verdict, since {' or '.join(findings.question.against)} has no score to test against."
+    if against is not None and against.issuperset(methods):
+        return "There is no verdict, since `against` names every method that has a score."
     if not pairs:
-        return "There is no verdict, since no two methods have finished on the same environment."
-    wins = [pair for pair in pairs if pair.is_conclusive]
-    if not wins:
+        return "There is no verdict, since no two methods that are compared have finished on the same environment."
+    basis = "" if yardstick.is_usual else f" The score is {'the ' * (yardstick.label[:4] == 'area')}{yardstick.label}."
+    if not any(pair.is_conclusive for pair in pairs):
         subject = f"{pairs[0].method} and {pairs[0].against}" if len(pairs) == 1 else "the methods"
-        return f"The comparison is inconclusive: these seeds do not tell {subject} apart."
+        return f"The comparison is inconclusive: these seeds do not tell {subject} apart.{basis}"
     if len(pairs) == 1:
-        p = f"p = {show_p(wins[0].p_holm)}".replace("= <", "< ")
-        return f"{wins[0].method} is better than {wins[0].against} ({p})."
+        p = f"p = {show_p(pairs[0].p_holm)}".replace("= <", "< ")
+        return f"{pairs[0].method} is {pairs[0].verdict} than {pairs[0].against} ({p}).{basis}"
+    return (_among_all(methods, pairs) if against is None else _against_references(pairs)) + basis
+
+
+def _against_references(pairs: list[Pair]) -> str:
+    sentences = []
+    references = list(dict.fromkeys(pair.against for pair in pairs))
+    for reference in references[:_MOST_NAMED]:
+        for outcome in (BETTER, WORSE, INCONCLUSIVE):
+            if names := [pair.method for pair in pairs if (pair.against, pair.verdict) == (reference, outcome)]:
+                decided = f"{_join_names(names)} {'are' if names[1:] else 'is'} {outcome} than {reference}."
+                undecided = f"For {_join_names(names)} against {reference} it is inconclusive."
+                sentences.append(undecided if outcome == INCONCLUSIVE else decided)
+    rest = references[_MOST_NAMED:]
+    return " ".join(sentences) + (f" The table has the tests against {_join_names(rest)}." if rest else "")
+
+
+def _on_twins(twins: list[Twins], envs: list[str]) -> list[str]:
+    places: dict[tuple[tuple[str, ...], bool], list[str]] = {}
+    for each in sorted(twins, key=lambda each: not each.played_alike):
+        places.setdefault((each.methods, each.played_alike), []).append(each.env)
+    sentences = [
+        f"{_join_names(methods)} have identical scores on every seed"
+        + (f" of {_join_names(where)}" if len(where) < len(envs) else "")
+        + (
+            ", and played the same episodes: what differs between them did nothing."
+            if played_alike
+            else ", though they played differently: this score cannot tell them apart."
+        )
+        for (methods, played_alike), where in places.items()
+    ]
+    more = len(sentences) - _MOST_NAMED
+    return sentences[:_MOST_NAMED] + [f"Scores are identical in {counted(more, 'more group')}."] * (more > 0)
+
+
+def _among_all(methods: list[str], pairs: list[Pair]) -> str:
+    wins = [pair for pair in pairs if pair.is_conclusive]
     counts = Counter(pair.method for pair in wins)
     leader = max(methods, key=counts.__getitem__)
     beaten = [pair.against for pair in wins if pair.method == leader]
@@ -140,7 +191,12 @@ def cautions(findings: Findings) -> list[str]:
     if pending := [run for run in results if run.status in ("unfinished", "waiting")]:
         found.append(f"The scores leave out {counted(len(pending), 'unfinished run')} of {_methods(pending)}.")
     if over := findings.over_limit:
-        found.append(f"Verdicts go by returns alone, and {_join_names(over)} ended over a limit on costs.")
+        basis = "returns" if findings.yardstick.is_usual else "the score"
+        found.append(f"Verdicts go by {basis} alone, and {_join_names(over)} ended over a limit on costs.")
+    unscored = [run for run in results if run.status == "finished" and not run.has_score]
+    if unscored and not findings.yardstick.is_usual:
+        column = printable(findings.yardstick.column)
+        found.append(f"The scores leave out {counted(len(unscored), 'run')} of {_methods(unscored)} with no {column}.")
     by_env = grouped((run for run in results if run.has_score), lambda run: run.env)
     if mixed := [runs[0].env for runs in by_env if len({run.scoring for run in runs}) > 1]:
         found.append(f"The runs on {_join_names(mixed)} were not all scored in the same way.")
@@ -148,7 +204,7 @@ def cautions(findings: Findings) -> list[str]:
     for setting in _OF_THE_TASK:
         if envs := [env for env, names in differing.items() if any(name.split(".")[0] == setting for name in names)]:
             found.append(f"The runs on {_join_names(envs)} differ in {setting}, which may account for a difference.")
-    if any(pair.dominates and not pair.is_conclusive for pair in findings.pairs):
+    if any(pair.dominates and not pair.is_conclusive for pair in (*findings.pairs, *findings.pairs_by_env)):
         found.append("Some methods beat others in every run, but with this few seeds that can be luck.")
     if capped := [run for run in results if run.capped]:
         found.append(f"Episodes of {_methods(capped)} were stopped before they had ended.")
@@ -161,16 +217,25 @@ def explanation(findings: Findings) -> list[str]:
         return []
     pairs, methods = findings.pairs, len(findings.ranking)
     lines = [f"A run's score is {'; or '.join(scorings)}."]
+    if not findings.yardstick.is_usual:
+        lines.append("A higher score counts as better.")
+        if any(run.baseline and run.has_score for run in findings.results):
+            lines.append("A baseline's is its mean on the episodes that it was scored on.")
     if findings.spans_envs or any(len(pair.first) > 1 for pair in pairs):
         lines.append(normalization(findings))
     lines.append("Brackets hold 95% intervals; those of the averages are a bootstrap's, and too narrow at a few seeds.")
     if tests := dict.fromkeys("Welch's test" if len(pair.first) == 1 else "a permutation test" for pair in pairs):
-        corrected = ", with Holm's correction" if max(methods, findings.chosen_from) > 2 else ""
+        corrected = ", with Holm's correction" if len(pairs) > 1 or pairs[0].p_holm > pairs[0].p else ""
         lines.append(f"Verdicts come from {' or '.join(tests)} at the {LEVEL:.0%} level{corrected}.")
+        every = "every pair" if findings.against is None else "every such pair"
+        if findings.against is not None:
+            lines.append(f"Methods are tested only against {_join_names(findings.question.against)}.")
         if findings.chosen_from > methods:
-            lines.append(f"That counts every pair of the {findings.chosen_from:,} methods that these were picked from.")
-        elif methods > MOST_FOR_ALL_PAIRS:
-            lines.append("That counts every pair of methods, though only the leader's are tested.")
+            lines.append(f"That counts {every} of the {findings.chosen_from:,} methods that these were picked from.")
+        elif (methods if findings.against is None else len(findings.against)) > MOST_FOR_ALL_PAIRS:
+            lines.append(f"That counts {every} of methods, though only the leader's are tested.")
+        if len(findings.envs) > 1:
+            lines.append("Those on each environment come from Welch's test, with one correction for them all.")
     if any(pair.episodes for pair in pairs):
         lines.append("Two baselines must also differ by more than their episodes do.")
     return lines

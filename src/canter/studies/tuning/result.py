@@ -10,11 +10,10 @@ from typing import Any
 import pandas as pd
 
 from canter.analysis.comparisons import BETTER
-from canter.analysis.formatting import counted, show_number, show_p
+from canter.analysis.formatting import Sheet, counted, show_number, show_p
 from canter.runs.files import replacing
 from canter.runs.settings_file import write_settings_file
 from canter.studies.reporting.study import Study
-from canter.studies.reporting.text import Sheet
 from canter.studies.tuning.journal import Trial
 from canter.studies.tuning.search_space import SearchSpace, label_of
 

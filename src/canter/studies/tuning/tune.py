@@ -151,7 +151,8 @@ class Tuner:
 
     def _search(self, folder: TuningFolder, journal: TrialJournal) -> list[Trial]:
         scoring = replace(self._job.scoring, episode_seed=derive_seed(self.settings.score_seed, "trials"))
-        template = TrialJob(replace(self._job, scoring=scoring), self._member, self._member.steps)
+        job = replace(self._job, scoring=scoring, tuning=folder.path.absolute())
+        template = TrialJob(job, self._member, self._member.steps)
         search = Search(folder, journal, self.space, self.settings, template)
         if left := search.total - search.done:
             jobs, scheduler = self.settings.jobs, self.settings.scheduler

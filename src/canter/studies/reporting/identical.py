@@ -1,0 +1,55 @@
+"""Finds methods whose scores are the same on every seed, which no real change would leave so."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from canter.studies.reporting.results import RETURN, RunResult, grouped
+
+_BySeed = dict[int, RunResult]
+
+
+class Twins(NamedTuple):
+    methods: tuple[str, ...]
+    env: str
+    played_alike: bool  # Otherwise only the scores are the same, as where all reach a task's highest.
+
+
+def find_twins(results: Iterable[RunResult]) -> list[Twins]:
+    """On each environment. Where one method has more seeds than another, those that they share count."""
+    found = []
+    for on_env in grouped((run for run in results if run.has_score), lambda run: run.env):
+        methods = {runs[0].method: {run.seed: run for run in runs} for runs in grouped(on_env, lambda run: run.method)}
+        # Only methods that tie on some seed are compared, so a large grid takes no quadratic time.
+        ties = (runs for runs in grouped(on_env, lambda run: (run.seed, run.score)) if len(runs) > 1)
+        tied = {run.method for runs in ties for run in runs}
+        for same_score in _groups({name: runs for name, runs in methods.items() if name in tied}, by_play=False):
+            same_play = _groups({name: methods[name] for name in same_score}, by_play=True)
+            found += [Twins(names, on_env[0].env, True) for names in same_play]
+            found += [] if same_score in same_play else [Twins(same_score, on_env[0].env, False)]
+    return found
+
+
+def _groups(methods: dict[str, _BySeed], by_play: bool) -> list[tuple[str, ...]]:
+    """Those with more than one member."""
+
+    def are_alike(one: _BySeed, other: _BySeed) -> bool:
+        pairs = [(one[seed], other[seed]) for seed in one.keys() & other.keys()]
+        return bool(pairs) and all(
+            np.array_equal(_play(a), _play(b)) if by_play else a.score == b.score for a, b in pairs
+        )
+
+    groups: list[list[str]] = []
+    for name, runs in methods.items():
+        group = next((each for each in groups if all(are_alike(methods[other], runs) for other in each)), None)
+        if group is None:
+            groups.append(group := [])
+        group.append(name)
+    return [tuple(group) for group in groups if len(group) > 1]
+
+
+def _play(run: RunResult) -> np.ndarray:
+    """The episodes of its training, or those of a baseline."""
+    curve = run.curve(RETURN)
+    return np.array(run.returns if curve is None else [curve.steps, curve.totals])
