@@ -20,14 +20,18 @@ _OFFLINE_PANELS = {
 _LABEL_WIDTH, _WIDTH = 13, 110
 
 
-def summarize(heading: str, run: Evidence, findings: Sequence[Finding], files: Mapping[str, object]) -> str:
-    rows = [
+def summary_rows(run: Evidence, files: Mapping[str, object]) -> list[tuple[str, str]]:
+    return [
         *_returns(run),
         *_starts(run),
         *_assessment(run),
         *_measures(run),
         *((name, str(path)) for name, path in files.items()),
     ]
+
+
+def summarize(heading: str, run: Evidence, findings: Sequence[Finding], files: Mapping[str, object]) -> str:
+    rows = summary_rows(run, files)
     width = max(_LABEL_WIDTH, *(len(name) for name, _ in rows))
     lines = [heading, *(f"  {name:<{width}} {text}" for name, text in rows)]
     if findings:
