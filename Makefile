@@ -106,6 +106,7 @@ lint: $(VENV)/.installed-dev
 
 docs: $(VENV)/.installed
 	$(BIN)/python docs/generate_settings.py
+	$(BIN)/python docs/generate_keywords.py
 	$(BIN)/python docs/generate_reference.py
 	$(BIN)/python docs/generate_names.py
 
