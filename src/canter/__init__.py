@@ -80,16 +80,14 @@ if TYPE_CHECKING:
     from canter.evaluation.evaluate import Evaluation, evaluate
     from canter.evaluation.recording import record
     from canter.experience.dataset import Dataset
+    from canter.keywords import Learner, compare, train
     from canter.nets.target import Target
     from canter.policies.exporting.export import export
     from canter.policies.loading import load
     from canter.policies.policy import Policy
-    from canter.studies.compare import compare
     from canter.studies.reporting.study import Study, report
-    from canter.studies.train import train
     from canter.studies.tuning.tune import tune
     from canter.training.callbacks import Callback
-    from canter.training.learner import Learner
     from canter.training.wrap_up import Run
 else:
 

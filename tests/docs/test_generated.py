@@ -21,6 +21,12 @@ def test_a_generated_page_is_up_to_date(name, generator):
     assert page == settings.refreshed(page, sections()), "Run `make docs`."
 
 
+def test_the_keywords_that_editors_see_are_up_to_date(generator):
+    keywords = generator("keywords")
+    is_current = keywords.STUB.read_text("utf-8") == keywords.stub()  # Apart, since pytest's diff would take minutes.
+    assert is_current, "Run `make docs`."
+
+
 def test_no_public_name_flag_or_setting_has_disappeared_or_is_unlisted(generator):
     promised, present = generator("names").promised(), generator("names").present()
     assert "--steps" in promised["canter train"]

@@ -11,7 +11,7 @@ from dataclasses import replace
 from datetime import timedelta
 from operator import methodcaller
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from canter.accel.devices import check_device
 from canter.analysis.formatting import counted
@@ -50,10 +50,6 @@ _BAR_EVERY_SECONDS, _LINE_EVERY_SECONDS = 1.0, 30.0
 _TAIL_BYTES = 8192
 
 
-@overload
-def compare(algorithms: Any, envs: Any = None, *, dry_run: Literal[True], **settings: Any) -> None: ...
-@overload
-def compare(algorithms: Any, envs: Any = None, *, dry_run: Literal[False] = False, **settings: Any) -> "Study": ...
 def compare(algorithms: Any, envs: Any = None, **settings: Any) -> "Study | None":
     """Trains each algorithm on each environment with several seeds, and scores the policies on the same episodes.
 
