@@ -11,6 +11,7 @@ from canter.analysis.comparisons import (
     Family,
     holm,
     judge,
+    judge_by_env,
     least_p,
     permutation_test,
     seed_test,
@@ -129,11 +130,11 @@ def solve_or_fail(random, seeds):
     return (random.random(seeds) < 0.5) + random.normal(0, 0.02, seeds)
 
 
-def share_with_a_winner(shape, methods, envs, seeds, trials, advantage=0.0):
+def share_with_a_winner(shape, methods, envs, seeds, trials, advantage=0.0, test=judge, against=None):
     random, count = np.random.default_rng(0), 0
     for _ in range(trials):
         raw = samples(**{f"m{m}": [shape(random, seeds) + advantage * m for _ in range(envs)] for m in range(methods)})
-        count += any(pair.is_conclusive for pair in judge(raw, raw))
+        count += any(pair.is_conclusive for pair in test(raw, raw, against=against))
     return count / trials
 
 
@@ -144,6 +145,13 @@ def share_with_a_winner(shape, methods, envs, seeds, trials, advantage=0.0):
 def test_identical_methods_seldom_get_a_winner(shape, methods, envs, seeds):
     trials = 600
     assert share_with_a_winner(shape, methods, envs, seeds, trials) <= stats.binom.ppf(0.995, trials, LEVEL) / trials
+
+
+@pytest.mark.parametrize(("test", "envs"), [(judge, 1), (judge_by_env, 3)])
+def test_neither_a_reference_nor_many_environments_make_winners_of_identical_methods(test, envs):
+    trials, normal = 200, lambda random, seeds: random.normal(size=seeds)
+    share = share_with_a_winner(normal, 4, envs, 8, trials, test=test, against=["m0"])
+    assert 0 < share <= stats.binom.ppf(0.995, trials, LEVEL) / trials
 
 
 @pytest.mark.parametrize("envs", [1, 3])

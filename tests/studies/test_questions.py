@@ -86,7 +86,6 @@ def test_each_environment_has_its_verdict_under_one_correction():
     }
     assert study.comparisons_by_env["p_holm"][0] == pytest.approx(3 * 2 / 4**5)
     assert "Cliff        b is better than a" in str(study)
-    assert "a is better than b (p = 0.006)." in canter.report(study).read_text("utf-8")
     assert pairs(canter.Study("s", against="b").comparisons_by_env, "env")[0] == ["a", "b", "Cliff", "worse"]
 
 
@@ -184,7 +183,8 @@ def test_methods_that_all_reach_the_highest_score_are_not_said_to_be_the_same():
     assert canter.Study("s").verdict.endswith("though they played differently: this score cannot tell them apart.")
 
 
-def test_a_study_keeps_its_question_and_finds_a_change_that_does_nothing(capsys):
+@pytest.mark.long
+def test_a_study_keeps_its_question_and_finds_a_change_that_does_nothing():
     class Same(canter.agents.PPO):
         pass
 

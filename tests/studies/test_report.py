@@ -70,6 +70,30 @@ def test_the_page_is_self_contained_and_names_stay_text(page, awkward):
     assert "@import" not in text
 
 
+def test_the_page_leads_with_the_verdict_and_its_figures_and_has_one_for_each_environment(page, awkward):
+    text = page.read_text(encoding="utf-8")
+    marks = ['id="verdict"', 'alt="In training"', 'alt="Averages over all environments"', "<table", 'alt="Every run"']
+    assert sorted(marks, key=text.index) == marks
+    assert set(awkward.verdicts.values()) <= set(Page(text).texts)
+
+
+def test_a_notebook_shows_the_report_with_styles_that_touch_nothing_else(page):
+    check_page(shown := page._repr_html_())
+    assert shown in page.read_text(encoding="utf-8")
+    rules = shown.partition("<style>")[2].partition("</style>")[0].strip().splitlines()
+    assert all(rule.startswith(("div.canter", "@media print { div.canter")) for rule in rules)
+    assert page.parent._repr_html_() is None
+
+
+@pytest.mark.long
+def test_a_notebook_shows_a_study_with_the_figure_of_what_was_scored(awkward):
+    shown = Page(text := canter.Study(awkward.path, score="-loss")._repr_html_())
+    assert shown.tags.count("img") == 2
+    assert 'alt="What was scored"' in text
+    assert not {"script", "b", "i"} & set(shown.tags)
+    assert f"{MARKUP} is better than {FORMULA} (p = 0.005). The score is minus loss." in shown.texts
+
+
 @pytest.mark.skipif(BROWSER is None, reason="No Chromium or Chrome is installed.")
 def test_a_browser_shows_the_page(page, tmp_path):
     # No name resolves, so the browser's own requests for updates go nowhere either.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from canter.analysis.style import COLOURS, GREY
+from canter.analysis.style import COLOURS, GREY, add_caption, panel_grid
 from canter.core.code import importing
 
 if TYPE_CHECKING:
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 _BLUE, _VERMILION = COLOURS[:2]
 _MAX_POINTS = 3000
-_MOST_ROWS = 12
+MOST_ROWS = 12
+_BINS = 21
 
 Series: TypeAlias = tuple[ArrayLike, ArrayLike]
 
@@ -59,11 +60,11 @@ def curve_figure(
     `apart` is the heading of a second column, for evaluations that are not on the same scale as training.
     """
     with importing():
-        from matplotlib.figure import Figure
+        from canter.analysis.figure import ShownFigure
 
     rows = [
         Measure("Episode return", (steps, returns), evaluations, random_return, True, sampled),
-        *measures[:_MOST_ROWS],
+        *measures[:MOST_ROWS],
     ]
     is_blank = unit != "Steps" and not np.size(evaluations[0]) and len(rows) > 1  # Offline, and never evaluated.
     rows = rows[is_blank:]
@@ -71,7 +72,7 @@ def curve_figure(
     # Fixed margins in inches, since a layout engine draws everything twice. They have room for eight characters.
     heights, gap, top, bottom = [3.05, *[1.15] * (len(rows) - 1)], 0.2, 0.35 + 0.25 * (columns - 1), 0.8
     width, height = 7 + 3.5 * (columns - 1), sum(heights) + gap * (len(rows) - 1) + top + bottom
-    figure = Figure(figsize=(width, round(height, 2)))
+    figure = ShownFigure(figsize=(width, round(height, 2)))
     figure.set_layout_engine("none")
     margins = {"left": 1.05 / width, "right": 1 - 0.2 / width, "top": 1 - top / height, "bottom": bottom / height}
     spaces = {"hspace": gap * len(rows) / sum(heights), "wspace": 0.2}
@@ -93,6 +94,28 @@ def curve_figure(
     if not is_blank and (lines := [line for axes in grid[0] for line in axes.lines]):
         lines += [line for axes in grid[1:, 0] for line in axes.lines if line.get_label() == "Limit"][:1]
         figure.legend(handles=lines, loc="lower center", ncols=6, frameon=False, fontsize="small")
+    return figure
+
+
+def returns_figure(returns: ArrayLike, interval: tuple[float, float]) -> "Figure":
+    """How the returns of an evaluation's episodes are spread, with their mean and its `interval`."""
+    from matplotlib.ticker import MaxNLocator
+
+    values = np.asarray(returns, dtype=np.float64)
+    values = values[np.isfinite(values)]
+    figure, (axes,) = panel_grid([""], height=1.9)
+    if len(values):
+        # Equal returns would get a bin of width 1, which is too narrow for large ones.
+        margin = 0 if np.ptp(values) > 1e-9 * np.abs(values).max() else max(0.5, 0.05 * abs(values[0]))
+        axes.hist(values, _BINS, range=(values.min() - margin, values.max() + margin), color=_BLUE, alpha=0.7)
+        axes.axvline(values.mean(), color=_VERMILION)
+    if np.isfinite(interval).all():
+        axes.axvspan(*interval, color=_VERMILION, alpha=0.18, linewidth=0)
+    axes.set_xlabel("Episode return", fontsize="small")
+    axes.set_ylabel("Episodes", fontsize="small")
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.ticklabel_format(axis="x", useOffset=False)
+    add_caption(figure, "The line is the mean, and the band its 95% interval.")
     return figure
 
 

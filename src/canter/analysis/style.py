@@ -48,12 +48,12 @@ def panel_grid(
     titles: Sequence[str], *, columns: int = 3, height: float | None = None, **sharing: Any
 ) -> tuple["Figure", list["Axes"]]:
     """A figure that fits a paper's page, with a panel of `height` inches for each title."""
-    from matplotlib.figure import Figure
+    from canter.analysis.figure import ShownFigure
 
     rows = math.ceil(len(titles) / columns)
     columns = math.ceil(len(titles) / rows)
     width = 5.0 if columns == 1 else _PAGE_WIDTH * max(1, columns / 3)
-    figure = Figure(figsize=(width, rows * (height or {1: 3.0, 2: 2.6}.get(columns, 2.1))), layout="constrained")
+    figure = ShownFigure(figsize=(width, rows * (height or {1: 3.0, 2: 2.6}.get(columns, 2.1))), layout="constrained")
     panels = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
     for spare in panels[len(titles) :]:
         spare.remove()

@@ -1,16 +1,29 @@
 """Errors that the user can mend, and the helpers that word them."""
 
 import difflib
+import os
 import platform
 import sys
+import sysconfig
+import traceback
 import warnings
 from collections.abc import Iterable
 
 from canter.core.console import say
 
+_MOST_LINES_SHOWN = 3  # Of the user's code, for each error.
+
 
 class CanterError(Exception):
     """Something the user can mend. The message names the cause and the remedy."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: the user's own lines and the message, without the way through the libraries."""
+        cause = self.__cause__
+        of_cause = _users_lines(cause) if cause else []
+        lines = [*_users_lines(self), *of_cause, *traceback.format_exception_only(cause) * bool(of_cause)]
+        notes = getattr(self, "__notes__", ())
+        return [*(line.rstrip() for line in lines), f"{type(self).__name__}: {self}", *notes]
 
 
 class SettingError(CanterError, ValueError):
@@ -43,6 +56,21 @@ class FormatError(CanterError):
 
 class CanterWarning(UserWarning):
     """Canter goes on, but not quite as the user might expect."""
+
+
+def _users_lines(error: BaseException) -> list[str]:
+    folders = [os.path.dirname(os.path.dirname(__file__)), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+    libraries = (*(folder + os.sep for folder in folders), "<frozen", "<string>")
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(libraries) and f"{os.sep}site-packages{os.sep}" not in frame.filename
+    ]
+    # A cell's name is that of a file which does not exist.
+    return [
+        f"{frame.filename if os.path.exists(frame.filename) else 'Cell'}, line {frame.lineno}: {frame.line}"
+        for frame in frames[-_MOST_LINES_SHOWN:]
+    ]
 
 
 def warn(message: str) -> None:

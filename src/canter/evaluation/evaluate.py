@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -44,6 +45,7 @@ class Evaluation:
     totals: dict[str, Array] = field(default_factory=dict)
     limits: dict[str, float] = field(default_factory=dict)  # On the mean totals of those that are costs.
     sampled: "Evaluation | None" = field(default=None, repr=False)  # During a run with limits: with actions drawn.
+    recording: Path | None = field(default=None, repr=False)  # From `record`: the file, or the frames' pattern.
 
     @classmethod
     def of(
@@ -130,6 +132,11 @@ class Evaluation:
     def __str__(self) -> str:
         costs = (f"{name} {text}" for name, text in self.rows_by_total() if name in self.limits)
         return "; ".join([self.describe_return(), *costs])
+
+    def _repr_html_(self) -> str:
+        from canter.evaluation.view import as_html
+
+        return as_html(self)
 
 
 def show_return(value: float) -> str:

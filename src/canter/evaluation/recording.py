@@ -1,10 +1,12 @@
 """Plays a policy for people to watch: in an MP4, a GIF, numbered PNG files or a window."""
 
+import functools
 import re
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
@@ -57,14 +59,14 @@ def record(
     """Films the episodes that `evaluate` would play, and returns their scores. It needs no display.
 
     `path` ends in .mp4 or .gif; for PNG frames it is a folder, or a pattern such as "frames/%04d.png".
-    `fps` is by default the environment's own rate.
+    `fps` is by default the environment's own rate. In a notebook, the result shows the film.
     """
     if fps is not None and not (isinstance(fps, int | float) and 0.1 <= fps <= 1_000):
         raise SettingError(f"fps={fps!r} is not a frame rate: give a number from 0.1 to 1,000.")
     given: dict[str, Any] = {"episodes": episodes, "seed": seed, "max_steps": max_steps, "fps": fps}
-    return play_on(
-        _file_screen(Path(path).expanduser()), policy, env, env_kwargs=env_kwargs, wrappers=wrappers, **given
-    )
+    target = _target(Path(path).expanduser())
+    result = play_on(_file_screen(target), policy, env, env_kwargs=env_kwargs, wrappers=wrappers, **given)
+    return replace(result, recording=target.absolute())
 
 
 def play_on(
@@ -174,11 +176,18 @@ class _Camera:
         return np.broadcast_to(frame, (*frame.shape[:2], 3))
 
 
+def frame_name(pattern: str, number: int) -> str:
+    return _NUMBER.sub(lambda field: field[0] % number, pattern, count=1)
+
+
+def _target(path: Path) -> Path:
+    """A folder stands for numbered frames in it."""
+    return path / "%06d.png" if path.is_dir() or not (path.suffix or _NUMBER.search(path.name)) else path
+
+
 def _file_screen(path: Path) -> Screen:
     """Chosen by the path's ending. Nothing appears under that path unless every frame was written."""
     suffix = path.suffix.lower()
-    if path.is_dir() or not (suffix or _NUMBER.search(path.name)):
-        return lambda fps: _pngs(path, "%06d.png")
     if suffix == ".png" and _NUMBER.search(path.name):
         return lambda fps: _pngs(path.parent, path.name)
     if suffix in (".mp4", ".gif"):
@@ -236,9 +245,7 @@ def _gif(path: Path, fps: float) -> Iterator[Show]:
 
 @contextmanager
 def _pngs(folder: Path, pattern: str) -> Iterator[Show]:
-    def name(number: int) -> str:
-        return _NUMBER.sub(lambda field: field[0] % number, pattern, count=1)
-
+    name = functools.partial(frame_name, pattern)
     if (folder / name(0)).exists():
         raise SettingError(f"{folder} already holds frames, which would be mixed with these. Choose another folder.")
     _make_folder(folder)

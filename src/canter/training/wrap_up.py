@@ -1,6 +1,7 @@
 """How a run ends: the last evaluation and checkpoint, the findings, the curve, the policy and the summary."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +13,8 @@ from canter.core.console import AbandonedError
 from canter.core.errors import warn
 from canter.evaluation.evaluate import Evaluation
 from canter.explaining.diagnostics import NEWEST_ROWS
-from canter.explaining.findings import Evidence, Learned, filled, find, warn_of_no_update
-from canter.explaining.summary import measures_of, summarize
+from canter.explaining.findings import Evidence, Learned, find, warn_of_no_update
+from canter.explaining.summary import summarize, summary_rows
 from canter.policies.policy import Policy, policy_of
 from canter.policies.recorded import recent_observations
 from canter.policies.sharing import origin_of
@@ -28,9 +29,11 @@ from canter.runs.logs import Finding, read_findings, write_findings
 from canter.training.agent_group import AgentGroup, only_agent
 from canter.training.checkpointer import RunParts
 from canter.training.recorder import Recorder
+from canter.training.view import RunView, curve_of
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,7 @@ class Run:
     _metrics: Columns = field(repr=False)
     summary: str = field(repr=False)  # The lines that are printed at its end.
     findings: list[Finding] = field(repr=False)  # What it noticed about its own learning. A healthy run has none.
+    _view: RunView = field(repr=False)
 
     @property
     def agent(self) -> Agent:
@@ -59,6 +63,13 @@ class Run:
     def metrics(self) -> "pd.DataFrame":
         """The rows of metrics.csv: losses, schedules and evaluations, by step."""
         return as_table(self._metrics)
+
+    def plot(self, path: str | Path | None = None, metrics: str | Sequence[str] | None = None) -> "Figure":
+        """Draws the learning curve, with these columns of `metrics` below it. `path` saves it as .png, .svg or .pdf."""
+        return self._view.plot(path, metrics, self._metrics)
+
+    def _repr_html_(self) -> str:
+        return self._view.html(self.findings)
 
 
 def gather(parts: RunParts, folder: RunFolder, random: Evaluation | None) -> Evidence:
@@ -140,9 +151,10 @@ def wrap_up(parts: RunParts, folder: RunFolder, recorder: Recorder | None, secon
     agents = parts.agents
     policy = policy_of(parts.source.groups, list(map(copy_for_acting, agents.values())), seen, origin=origin_of(config))
     files = {"curve": folder.curve_path, "policy": folder.policy_path}
-    summary = summarize(_heading(parts, seconds), evidence, findings, files)
+    view = RunView(_heading(parts, seconds), summary_rows(evidence, files), curve_of(config.title, evidence))
+    summary = summarize(view.heading, evidence, findings, files)
     logs = evidence.episodes, evidence.metrics
-    return Run(folder.path, clock.step, clock.is_complete, policy, agents, *logs, summary, findings)
+    return Run(folder.path, clock.step, clock.is_complete, policy, agents, *logs, summary, findings, view)
 
 
 def _find(evidence: Evidence) -> list[Finding]:
@@ -157,19 +169,7 @@ def _find(evidence: Evidence) -> list[Finding]:
 
 def _draw(path: Path, title: str, run: Evidence) -> None:
     with replacing(path) as temporary:
-        draw_curve(
-            temporary,
-            run.episodes["step"],
-            run.episodes["return"],
-            title=title,
-            evaluations=filled(run.metrics, "eval_return"),
-            sampled=filled(run.metrics, "eval_sampled_return"),
-            random_return=run.random.mean if run.random else None,
-            teacher_return=run.teacher.mean if run.teacher else None,
-            measures=measures_of(run),
-            unit="Updates" if run.is_offline else "Steps",
-            apart="Held out" if run.is_held_out else "Against random opponents" * run.against_random,
-        )
+        draw_curve(temporary, **curve_of(title, run))
 
 
 def _assess(recorder: Recorder) -> list[Finding]:

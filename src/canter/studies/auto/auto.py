@@ -161,8 +161,9 @@ class _Auto:
         with without_advice():
             run = train_alone(self._job(candidate).config(), self.callbacks, False, pause_step=0)
         self.folder.show(candidate.name)
+        view = replace(run._view, heading=self.title, rows=[])
         heading = f"{self.title} is undecided. Until it is continued, its policy is that of {candidate.name}."
-        run = self._report(replace(run, path=self.folder.path, summary=""), heading)
+        run = self._report(replace(run, path=self.folder.path, summary="", _view=view), heading)
         self.folder.say_how_to_continue()
         return run
 
@@ -236,7 +237,8 @@ class _Auto:
             lines += [f"  {'settings':<13} {folder.winner_path}, for {race.named(race.winner).algorithm}"]
         if self.shared.run.progress:
             show("\n".join(lines))
-        return replace(run, summary="\n".join(filter(None, [run.summary, *lines])))
+        view = replace(run._view, log="\n".join(lines))
+        return replace(run, summary="\n".join(filter(None, [run.summary, *lines])), _view=view)
 
     def _settings(self, candidate: Candidate) -> dict[str, Any]:
         """One thread, since their number changes the bits."""

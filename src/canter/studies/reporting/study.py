@@ -53,7 +53,8 @@ class Study:
         if isinstance(runs, str | Path):
             raise SettingError(f"runs={runs!r} is one path. Give a list of run folders.")
         paths = None if runs is None else [Path(run).expanduser() for run in runs]
-        self._findings = Findings.read(self.path, paths, normalize or {}, VerdictSettings(against=against, score=score))
+        asked: dict[str, Any] = {"against": against, "score": score}
+        self._findings = Findings.read(self.path, paths, normalize or {}, VerdictSettings(**asked))
         if not self._findings.results:
             reasons = f"\n{text.skipped_sheet(self._findings)}" if self._findings.skipped else ""
             raise SettingError(f"{self.path} holds no run that can be read. Name a run's or a study's `out`.{reasons}")
