@@ -111,6 +111,11 @@ def test_pairs_are_compared_on_the_environments_that_they_share():
     assert table["verdict"].tolist() == ["better", "inconclusive", "inconclusive"]
 
 
+def test_eight_solved_against_two_is_no_rarer_than_by_shuffling():
+    """Of the 184,756 ways to deal ten solved seeds, 2 (1 + 100 + 2,025) are as uneven. Welch's test says 0.005."""
+    assert seed_test([1] * 8 + [0] * 2, [1] * 2 + [0] * 8) == pytest.approx(4_252 / 184_756, abs=0.004)
+
+
 def test_a_baseline_has_no_luck_in_training():
     raw = samples(trained=[[499, 500]], fixed=[[20, 21]])
     assert not judge(raw, raw)[0].is_conclusive

@@ -47,11 +47,18 @@ def seed_test(first: ArrayLike, second: ArrayLike) -> float:
     """Welch's test for two trained methods, with a guard against each way in which it finds too many winners.
 
     The p-value is never below `least_p`. With unequal numbers of seeds it is not below the permutation test's
-    either, since a few seeds that happen to agree look to Welch's test like a method that never varies.
+    either, since a few seeds that happen to agree look to Welch's test like a method that never varies. Where the
+    methods' scores overlap, the same holds below the level: a correction for many tests relies on small p-values, and
+    Welch's are too small for seeds that either solve a task or fail.
     """
     a, b = np.asarray(first, dtype=np.float64), np.asarray(second, dtype=np.float64)
-    guards = [least_p(len(a), len(b)), 0 if len(a) == len(b) else permutation_test([a], [b])]
-    return float(np.max([welch_test(a, b), *guards]))
+    p = float(np.max([welch_test(a, b), least_p(len(a), len(b))]))
+    if len(a) != len(b):
+        return float(np.max([p, permutation_test([a], [b])]))
+    if p < LEVEL and a.min() <= b.max() and b.min() <= a.max():
+        # Less the least that drawn permutations can show, which would be too much for a very large family.
+        return max(p, min(LEVEL, permutation_test([a], [b]) - 1 / (1 + PERMUTATIONS)))
+    return p
 
 
 def least_p(first_seeds: int, second_seeds: int) -> float:
