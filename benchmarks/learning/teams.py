@@ -3,8 +3,8 @@
     python benchmarks/learning/teams.py [--only PATTERN] [--seeds N] [--out FOLDER]
 
 A cooperative task passes if the 95% interval of its difference from a random policy, over the seeds, lies above zero.
-Tic-tac-toe passes if every seed loses under 5% of its games to a random opponent from either seat. In the two-step game,
-every seed of QMIX must earn 8 and of VDN 7. Otherwise the exit status is 1.
+Tic-tac-toe passes if every seed loses under 5% of its games to a random opponent from either seat. In the two-step
+game, every seed of QMIX must earn 8 and of VDN 7. Otherwise the exit status is 1.
 """
 
 import argparse
