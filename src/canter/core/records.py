@@ -5,7 +5,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
@@ -94,6 +94,10 @@ class Batch:
                 f"{tuple(per_sample.shape)}. Look for a [B, 1] that met a [B], or an axis left to sum."
             )
         return mean_over_ranks((self.weight * per_sample).mean())
+
+    def with_extras(self, **extras: Tensor) -> "Batch":
+        """The same batch with further `extras`: the way to hand more to a loss whose signature is fixed."""
+        return replace(self, extras=self.extras | extras)
 
 
 @dataclass(frozen=True)
