@@ -53,7 +53,7 @@ INTERNAL = {
 def support_of(algorithm: str) -> dict[str, bool]:
     entry = ALGORITHMS[algorithm]
     spaces = {kind: Spaces(leaves=(CATEGORY,), parts=parts) for kind, parts in ACTIONS.items()}
-    found = {kind: why_unfit(entry.takes, each, entry.sees) is None for kind, each in spaces.items()}
+    found = {kind: why_unfit(entry, each) is None for kind, each in spaces.items()}
     usual = next(each for kind, each in spaces.items() if found[kind])
 
     def accepts(leaves: tuple[Leaf, ...] = (), **settings: Any) -> bool:
@@ -67,7 +67,7 @@ def support_of(algorithm: str) -> dict[str, bool]:
             return False
         return True
 
-    found["Images"] = why_unfit(entry.takes, replace(usual, leaves=(IMAGE,)), entry.sees) is None
+    found["Images"] = why_unfit(entry, replace(usual, leaves=(IMAGE,))) is None
     found["`critic_only`"] = accepts((CATEGORY, replace(CATEGORY, name="hidden", critic_only=True)))
     return found | {f"`{name}`": accepts(**{name: value}) for name, value in OPTIONS.items()}
 

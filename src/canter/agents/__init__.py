@@ -27,6 +27,7 @@ __all__ = [
     "TD3",
     "TD3BC",
     "TQC",
+    "TRPO",
     "AuxPPO",
     "BiResDDPG",
     "CrossQ",
@@ -65,6 +66,7 @@ if TYPE_CHECKING:
     from canter.agents.policy.dac import DAC
     from canter.agents.policy.option_critic import OptionCritic
     from canter.agents.policy.ppo import PPO
+    from canter.agents.policy.trpo import TRPO
     from canter.agents.research.cof_pac import COFPAC
     from canter.agents.research.discounting import PPOFHTD, PPOTD, AuxPPO, DisPPO
     from canter.agents.research.emphatic_ac import EmphaticAC

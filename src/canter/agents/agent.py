@@ -30,6 +30,7 @@ class Agent(nn.Module):
     Settings: TypeAlias = AgentSettings  # The class of its settings. A subclass derives its own from its parent's.
     sees: ClassVar[Literal["discrete", "any"]] = "any"  # The observations that it takes.
     takes: ClassVar[Takes] = "any"  # The actions that it takes: "discrete", "continuous" or "any".
+    values_actions: ClassVar[bool] = False  # Even of "any", numbers need bounds and choices must be few enough to list.
     counts_time: ClassVar[bool] = False  # In training, `obs.carry["time"]` then counts an episode's decisions from 0.
     settings: AgentSettings  # Their values. Each schedule is a tensor that holds its current one.
 

@@ -33,7 +33,7 @@ def build_agent(
 ) -> Agent:
     """Without `advise`, nothing is said of mistakes that only matter to training."""
     name = algorithm_name(agent_class)
-    if reason := why_unfit(agent_class.takes, spaces, agent_class.sees):
+    if reason := why_unfit(agent_class, spaces):
         fitting = ", ".join(algorithms_that_fit(spaces))
         raise SettingError(f"{name} does not fit this environment: {reason}. These do: {fitting}.")
     with torch.random.fork_rng(devices=[]):

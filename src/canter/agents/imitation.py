@@ -10,7 +10,7 @@ from canter.core.records import Obs
 from canter.maths.cloning import cloning_loss, margin_loss
 from canter.maths.distributions import Categorical, SquashedGaussian
 from canter.maths.masks import mask_scores
-from canter.nets.heads import PolicyNetwork, SquashedPolicyNetwork
+from canter.nets.heads import PolicyNetwork, SoftChoiceNetwork, SquashedPolicyNetwork
 
 if TYPE_CHECKING:
     from canter.agents.agent import Agent
@@ -27,7 +27,7 @@ def usual_imitation_loss(agent: "Agent", obs: Obs, action: Tensor, noise: float,
     Where it has an actor for each of several members or options, all are taught.
     """
     actor, spaces = getattr(agent, "actor", None), agent.spaces
-    if isinstance(actor, PolicyNetwork | SquashedPolicyNetwork):
+    if isinstance(actor, PolicyNetwork | SquashedPolicyNetwork | SoftChoiceNetwork):
         policy = actor(obs)
         if isinstance(policy, SquashedGaussian) and policy.mean.dim() > action.dim():
             return cloning_loss(policy, action[..., None, :], noise).mean(-1)

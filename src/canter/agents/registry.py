@@ -23,6 +23,7 @@ class Algorithm:
     takes: Literal["discrete", "continuous", "any"]
     summary: str
     sees: Literal["discrete", "any"] = "any"
+    values_actions: bool = False  # As `Agent.values_actions`.
 
     def load(self) -> "type[Agent]":
         agent: type[Agent] = getattr(importlib.import_module(f"canter.agents.{self.module}"), self.class_name)
@@ -42,11 +43,12 @@ ALGORITHMS = {
     "quota": Algorithm("value.quota", "QUOTA", "discrete", "Options over the quantiles of the return"),
     "a2c": Algorithm("policy.a2c", "A2C", "any", "Advantage actor-critic"),
     "ppo": Algorithm("policy.ppo", "PPO", "any", "Proximal policy optimisation"),
+    "trpo": Algorithm("policy.trpo", "TRPO", "any", "Trust region policy optimisation"),
     "option-critic": Algorithm("policy.option_critic", "OptionCritic", "discrete", "Learned options and their endings"),
     "dac": Algorithm("policy.dac", "DAC", "any", "Options, learned by PPO or A2C"),
     "ddpg": Algorithm("continuous.ddpg", "DDPG", "continuous", "Deep deterministic policy gradients"),
     "td3": Algorithm("continuous.td3", "TD3", "continuous", "Twin delayed DDPG"),
-    "sac": Algorithm("continuous.sac", "SAC", "continuous", "Soft actor-critic"),
+    "sac": Algorithm("continuous.sac", "SAC", "any", "Soft actor-critic", values_actions=True),
     "tqc": Algorithm("continuous.tqc", "TQC", "continuous", "SAC with truncated quantile critics"),
     "crossq": Algorithm("continuous.crossq", "CrossQ", "continuous", "SAC with batch renormalisation and no targets"),
     "droq": Algorithm("continuous.droq", "DroQ", "continuous", "SAC with dropout, and many updates a step"),
@@ -116,20 +118,22 @@ def algorithm_name(agent_class: type) -> str:
     return registered_name(agent_class) or describe(agent_class)
 
 
-def why_unfit(takes: str, spaces: Spaces, sees: str = "any") -> str | None:
-    """Why an agent cannot take these spaces, or None if it can."""
+def why_unfit(algorithm: "Algorithm | type[Agent]", spaces: Spaces) -> str | None:
+    """Why it cannot take these spaces, or None if it can."""
+    takes, sees = algorithm.takes, algorithm.sees
+    is_limited = takes != "any" or algorithm.values_actions
     if sees == "discrete" and any(leaf.kind not in ("category", "binary") for leaf in spaces.leaves):
         return "its table needs discrete observations, and these are continuous"
     if takes == "discrete" and spaces.numbers:
         return "it takes only discrete actions, and these have continuous parts"
-    if takes == "discrete" and len(spaces.choices) > 1 and spaces.combinations > MOST_COMBINATIONS:
+    if is_limited and takes != "continuous" and len(spaces.choices) > 1 and spaces.combinations > MOST_COMBINATIONS:
         return (
             f"it scores every combination of choices, and these have about 10^{math.log10(spaces.combinations):.0f}, "
             f"past the limit of {MOST_COMBINATIONS:,}"
         )
     if takes == "continuous" and spaces.choices:
         return "it takes only continuous actions, and these have discrete parts"
-    if takes == "continuous" and not spaces.bounded:
+    if is_limited and not spaces.bounded:
         return (
             "it squashes actions into their bounds, and these have none (give the action space a finite low and high)"
         )
@@ -137,4 +141,4 @@ def why_unfit(takes: str, spaces: Spaces, sees: str = "any") -> str | None:
 
 
 def algorithms_that_fit(spaces: Spaces) -> list[str]:
-    return [name for name, entry in ALGORITHMS.items() if why_unfit(entry.takes, spaces, entry.sees) is None]
+    return [name for name, entry in ALGORITHMS.items() if why_unfit(entry, spaces) is None]

@@ -5,17 +5,27 @@ import math
 import torch
 from torch import Tensor
 
-from canter.maths.distributions import Categorical, Distribution, Gaussian, Hybrid, MultiCategorical, SquashedGaussian
+from canter.maths.distributions import (
+    Categorical,
+    Distribution,
+    Gaussian,
+    Hybrid,
+    MultiCategorical,
+    SoftChoices,
+    SquashedGaussian,
+)
 from canter.maths.losses import one_hot, select
 from canter.maths.masks import ILLEGAL
 
 
-def cloning_loss(policy: Distribution | SquashedGaussian, action: Tensor, noise: float = 0.0) -> Tensor:
+def cloning_loss(policy: Distribution | SquashedGaussian | SoftChoices, action: Tensor, noise: float = 0.0) -> Tensor:
     """Minus the log-probability of the action. With `noise`, of a teacher that errs, so that a clone still explores.
 
     Such a teacher's numbers have that deviation, and the square of it is the share of its choices made at random.
     """
-    if isinstance(policy, Hybrid):
+    if isinstance(policy, Hybrid | SoftChoices):
+        if policy.numbers is None:
+            return cloning_loss(policy.choices, action, noise)
         count = policy.choices.log_probs.shape[-2]
         of_choices = cloning_loss(policy.choices, action[..., :count].long(), noise)
         return of_choices + cloning_loss(policy.numbers, action[..., count:], noise)

@@ -4,6 +4,7 @@ They take their randomness as an argument. A distribution gives one log-probabil
 """
 
 import math
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -12,7 +13,8 @@ from torch.nn.functional import softplus
 
 from canter.core.random import Random
 from canter.core.spaces import Spaces
-from canter.maths.losses import select
+from canter.maths.losses import approximate_kl, select
+from canter.maths.masks import ILLEGAL
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -132,6 +134,21 @@ class Hybrid:
         return self.choices.describe() | self.numbers.describe()
 
 
+def kl_divergence(old: Distribution, new: Distribution, action: Tensor) -> Tensor:
+    """KL(old || new): exact for Canter's distributions, and for any other estimated at `action`, drawn from `old`."""
+    if type(old) is Hybrid and type(new) is Hybrid:
+        count = old.choices.log_probs.shape[-2]
+        of_choices = kl_divergence(old.choices, new.choices, action[..., :count].long())
+        return of_choices + kl_divergence(old.numbers, new.numbers, action[..., count:])
+    if isinstance(old, Categorical) and isinstance(new, Categorical):
+        each = (old.log_probs.exp() * (old.log_probs - new.log_probs)).sum(-1)
+        return each.sum(-1) if isinstance(old, MultiCategorical) else each
+    if isinstance(old, Gaussian) and isinstance(new, Gaussian):  # A subclass that squashes its samples has the same.
+        widening, shift = new.log_std - old.log_std, (new.mean - old.mean) * (-new.log_std).exp()
+        return (widening + ((-2 * widening).expm1() + shift.square()) / 2).sum(-1)
+    return approximate_kl(new.log_prob(action) - old.log_prob(action))
+
+
 def overshoot(policy: Distribution) -> Tensor | None:
     """The squared distance by which Gaussian means lie more than a deviation outside [-1, 1]. -> [...].
 
@@ -166,6 +183,45 @@ class SquashedGaussian:
 
     def describe(self) -> dict[str, Tensor]:
         return {"mean": self.mean, "std": self.log_std.exp()}
+
+
+@dataclass(frozen=True)
+class EveryChoice:
+    """In the place of a sampled action: all combinations of choices at once. Critics give their expected value."""
+
+    chances: Tensor  # Of each combination, [..., A].
+    numbers: Tensor | None  # A sample of the action's numbers, if it has any, [..., D].
+    legal: Tensor  # How many of the combinations are legal, [...].
+
+
+class SoftChoices:
+    """SAC's policy where an action has choices, and perhaps numbers after them (Christodoulou 2019)."""
+
+    def __init__(self, choices: Categorical, sizes: tuple[int, ...], numbers: SquashedGaussian | None) -> None:
+        self.choices, self.sizes, self.numbers = choices, sizes, numbers
+
+    def sample(self, random: Random) -> tuple[EveryChoice, Tensor]:
+        """For a loss. No gradient passes through a drawn choice, so this gives all, and their mean log-probability."""
+        log_probs = self.choices.log_probs
+        if isinstance(self.choices, MultiCategorical):
+            log_probs, *others = (row[..., :size] for row, size in zip(log_probs.unbind(-2), self.sizes, strict=True))
+            for other in others:
+                log_probs = (log_probs[..., :, None] + other[..., None, :]).flatten(-2)
+        numbers, log_prob = (None, 0.0) if self.numbers is None else self.numbers.sample(random)
+        legal = (log_probs > ILLEGAL / 2).to(log_probs.dtype).sum(-1)
+        return EveryChoice(log_probs.exp(), numbers, legal), log_prob - self.choices.entropy()
+
+    def draw(self, random: Random) -> Tensor:
+        """An action to take."""
+        choices = self.choices.sample(random)
+        return choices if self.numbers is None else torch.cat([choices.float(), self.numbers.sample(random)[0]], -1)
+
+    def mode(self) -> Tensor:
+        choices = self.choices.mode()
+        return choices if self.numbers is None else torch.cat([choices.float(), self.numbers.mode()], -1)
+
+    def describe(self) -> dict[str, Tensor]:
+        return self.choices.describe() | ({} if self.numbers is None else self.numbers.describe())
 
 
 def uniform_log_prob(spaces: Spaces, mask: Tensor | None) -> Tensor | float:

@@ -12,6 +12,7 @@ from canter.maths.distributions import (
     Gaussian,
     Hybrid,
     MultiCategorical,
+    SoftChoices,
     SquashedGaussian,
 )
 from canter.maths.masks import ILLEGAL, mask_scores
@@ -19,6 +20,8 @@ from canter.nets.actions import ActionMap, ChoiceGrid
 from canter.nets.body import Body
 from canter.nets.layers import orthogonal
 from canter.nets.pointers import ChoosingNetwork, point
+
+_LOG_STD_RANGE = (-20, 2)
 
 
 class ValueNetwork(nn.Module):
@@ -116,7 +119,26 @@ class SquashedPolicyNetwork(nn.Module):
 
     def forward(self, obs: Obs) -> SquashedGaussian:
         mean, log_std = self.head(self.body(obs)).chunk(2, -1)
-        return SquashedGaussian(mean, log_std.clamp(-20, 2))
+        return SquashedGaussian(mean, log_std.clamp(*_LOG_STD_RANGE))
+
+
+class SoftChoiceNetwork(ChoosingNetwork):
+    """The same for actions that have choices. The head gives their logits, and then any means and log deviations."""
+
+    def __init__(self, body: Body, head: nn.Module, spaces: Spaces) -> None:
+        super().__init__(body)
+        self.head, self.sizes, self.numbers, self.needs_mask = head, spaces.choices, spaces.numbers, spaces.masked
+        self.grid = ChoiceGrid(spaces.choices) if len(spaces.choices) > 1 or spaces.numbers else None
+
+    def forward(self, obs: Obs) -> SoftChoices:
+        features, keys = self.encode(obs)
+        logits, numbers = point(self.head(features), keys), None
+        if self.numbers:
+            logits, mean, log_std = logits.split_with_sizes([sum(self.sizes), self.numbers, self.numbers], -1)
+            numbers = SquashedGaussian(mean, log_std.clamp(*_LOG_STD_RANGE))
+        logits = mask_scores(logits, checked_mask(obs.mask, self.needs_mask))
+        choices = Categorical(logits) if self.grid is None else MultiCategorical(self.grid(logits, ILLEGAL))
+        return SoftChoices(choices, self.sizes, numbers)
 
 
 def linear_gaussians(module: nn.Module) -> list[tuple[Tensor, Tensor, Tensor]]:

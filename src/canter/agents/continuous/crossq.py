@@ -24,6 +24,8 @@ from canter.nets.values import Critics
 class CrossQ(SAC):
     """SAC with batch renormalisation and no target networks, for bounded continuous actions."""
 
+    takes = "continuous"
+
     class Settings(SAC.Settings):
         batch_size: Annotated[int, Within(2)] = 128
         actor_every_updates: Count = 3  # Updates of the critics for each of the actor and the temperature.

@@ -19,6 +19,8 @@ from canter.nets.values import Critics
 class DroQ(SAC):
     """SAC with dropout in its critics, which learn many times from each step. For bounded continuous actions."""
 
+    takes = "continuous"
+
     class Settings(SAC.Settings):
         updates_per_round: int = 20  # Updates of the critics in each round. The actor gets one.
         tau: Tau = 0.005

@@ -59,6 +59,8 @@ class FlashActor(SquashedPolicyNetwork):
 class FlashSAC(SAC):
     """SAC with normalised residual networks and categorical critics, for bounded continuous actions."""
 
+    takes = "continuous"
+
     class Settings(SAC.Settings, SupportSettings):
         lr: Rate = Schedule("3e-4:1.5e-4")
         batch_size: Annotated[int, Within(2)] = 256

@@ -29,6 +29,8 @@ Evaluation = Literal["mean", "random"]
 class Sunrise(SAC):
     """An ensemble of SAC learners, for bounded continuous actions."""
 
+    takes = "continuous"
+
     class Settings(SAC.Settings):
         members: SmallCount = 3  # Each has an actor, two critics and a temperature.
         mask_probability: Share = 0.5  # The chance that a member learns from a transition. One always does.

@@ -19,6 +19,8 @@ from canter.nets.values import QuantileCritics
 class TQC(SAC):
     """SAC with truncated quantile critics, for bounded continuous actions."""
 
+    takes = "continuous"
+
     class Settings(SAC.Settings):
         critics: Annotated[int, Within(1, 64)] = 2  # How many there are.
         quantiles: Annotated[int, Within(1, 1024)] = 25  # How many each critic learns.
