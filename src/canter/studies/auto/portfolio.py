@@ -92,7 +92,8 @@ def portfolio(task: TaskTraits, steps: int) -> list[Candidate]:
     candidates = []
     for name in order.replace("replay", "sac" if task.has_continuous_actions else "dqn").split():
         algorithm, _, variant = name.partition("-")
-        if not any(why_unfit(ALGORITHMS[algorithm].takes, spaces) for spaces in task.spaces):
+        is_mixed = algorithm == "sac" and any(spaces.choices for spaces in task.spaces)  # It is not measured there.
+        if not is_mixed and not any(why_unfit(ALGORITHMS[algorithm], spaces) for spaces in task.spaces):
             candidates.append(Candidate(name, algorithm, _settings(algorithm, variant, task, steps)))
     return candidates
 
@@ -106,7 +107,7 @@ def offline_portfolio(task: TaskTraits) -> list[Candidate]:
             Candidate("iql-bold", "iql", {"expectile": 0.9, "advantage_weight": 3}),
         ]
         candidates += [Candidate(name, name, {}) for name in ("td3-bc", "cql")]
-    return [each for each in candidates if not why_unfit(ALGORITHMS[each.algorithm].takes, task.spaces[0])]
+    return [each for each in candidates if not why_unfit(ALGORITHMS[each.algorithm], task.spaces[0])]
 
 
 def _settings(algorithm: str, variant: str, task: TaskTraits, steps: int) -> Values:
