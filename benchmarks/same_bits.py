@@ -127,7 +127,8 @@ def cases():
 
     for name in sorted(canter.agents.__all__):
         agent = getattr(canter.agents, name)
-        env = LAKE if agent.sees == "discrete" else PENDULUM if agent.takes == "continuous" else POLE
+        is_continuous = agent.takes == "continuous" or name == "SAC"
+        env = LAKE if agent.sees == "discrete" else PENDULUM if is_continuous else POLE
         add(name.lower(), name, env)
     priorities = {"n_step": 3, "priority_exponent": 0.5}
     late = {"late_reward": score_late, "pending_episodes": 2}
@@ -135,6 +136,7 @@ def cases():
     breakout = {"env_kwargs": {"max_episode_steps": 60}, "num_envs": 2, "eval_every_steps": 0, "batch_size": 4}
 
     add("ppo-continuous", "PPO", PENDULUM)
+    add("sac-discrete", "SAC", POLE)
     add("ppo-td-trials", "PPOTD", POLE, extra_transitions=2)
     add("teams-parallel", "PPO", "simple_spread_v4", identity=True, critic_only=("state",), **spread)
     add("teams-groups", "DQN", "simple_speaker_listener_v4", team_reward=True, n_step=2, **spread)
