@@ -47,6 +47,7 @@ VALUES_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "entity_rounds": 2,
     "track": "none",
     "entropy_share": 0.5,
+    "noise": "gaussian",
     # Without data or a teacher, these have no effect.
     "columns": {},
     "data_share": 0.5,
