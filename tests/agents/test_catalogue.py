@@ -26,6 +26,7 @@ def test_an_entry_agrees_with_its_class(name):
     entry = ALGORITHMS[name]
     agent_class = entry.load()
     assert (entry.takes, entry.sees) == (agent_class.takes, agent_class.sees)
+    assert entry.takes != "any" or entry.values_actions == agent_class.values_actions
     assert entry.class_name in canter.agents.__all__
     assert entry.class_name in dir(canter.agents)
     assert getattr(canter.agents, entry.class_name) is agent_class
@@ -96,6 +97,12 @@ def test_rainbow_has_its_published_rate_and_steps_on_atari():
         ("flash-sac", "Pendulum-v1", {"critic_hidden": ()}, "one width for each residual block"),
         ("sunrise", "Pendulum-v1", {"member": 3}, "no member=3: they count from 0 to 2"),
         ("sunrise", "Pendulum-v1", {"exploration": "random", "optimism": 5}, "cannot apply.*ucb"),
+        ("trpo", "CartPole-v1", {"shared": True}, "cannot apply.*use ppo"),
+        ("sac", "Pendulum-v1", {"entropy_share": 0.9}, "no action is discrete. Set target_entropy"),
+        ("sac", "CartPole-v1", {"entropy_share": 0.9, "target_entropy": 0.1}, "target_entropy takes its place"),
+        ("tqc", "CartPole-v1", {}, "only continuous actions.*sac"),
+        ("ppo", "CartPole-v1", {"noise": "pink"}, "no action is continuous"),
+        ("flash-sac", "Pendulum-v1", {"noise": "pink"}, "cannot apply.*longest_noise_steps"),
         ("td3", "CartPole-v1", {}, "only continuous actions.*dqn"),
         ("option-critic", "Pendulum-v1", {}, "only discrete actions.*td3"),
         ("q-learning", "CartPole-v1", {}, "needs discrete observations.*dqn"),

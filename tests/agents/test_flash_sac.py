@@ -21,7 +21,7 @@ def test_the_target_by_hand_shifts_the_whole_distribution_of_the_lower_critic():
     head.weight.zero_()
     head.bias.copy_(torch.tensor([[[0.2, 0.5, 0.3]], [[0.1, 0.2, 0.7]]]).log())
     batch = batch_for(agent, (2,), reward=torch.full((2,), 0.5), discount=torch.full((2,), 0.5))
-    target = agent.target(batch, batch.action, torch.full((2,), 4.0))
+    target = agent.target(batch.with_extras(next_action=batch.action, next_log_prob=torch.full((2,), 4.0)), Random(0))
     assert_close(target, torch.tensor([[0.04, 0.57, 0.39]] * 2))
     assert_close(target @ agent.critics.atoms, torch.full((2,), 0.5 + 0.5 * (0.1 - 0.4)))  # As SAC's.
 
@@ -33,7 +33,8 @@ def test_the_target_critics_use_the_batchs_statistics_and_each_sample_has_its_ow
         next_q = critics.value_of(critics.jointly(batch, batch.action))[1]
     assert next_q.argmin(0).unique().tolist() == [0, 1]
     agent.critics_target.network.head[0].mean += 9
-    assert_close(agent.target(batch, batch.action, torch.zeros(40)) @ critics.atoms, next_q.amin(0), **EXACT)
+    batch = batch.with_extras(next_action=batch.action, next_log_prob=torch.zeros(40))
+    assert_close(agent.target(batch, Random(0)) @ critics.atoms, next_q.amin(0), **EXACT)
 
 
 @pytest.mark.parametrize(("peak", "divisor"), [(5, 2), (20, 4)])

@@ -80,9 +80,11 @@ def test_where_the_policy_is_the_behaviour_off_pac_is_one_step_actor_critic():
     )
     ascent = gradient((error.detach() * agent.actor(batch.obs).log_prob(batch.action)).mean(), agent.actor)
     descent = gradient(error.square().mean() / 2, agent.critics)
-    agent.actor_optimizer.step(agent.actor_loss(batch, agent.actor(batch.obs).log_prob(batch.action), 1.0, {}))
+    log_prob = agent.actor(batch.obs).log_prob(batch.action)
+    batch = batch.with_extras(rho=agent.rho(batch, log_prob), emphasis=torch.ones(6))
+    agent.actor_optimizer.step(agent.actor_loss(batch, log_prob))
     assert_close(weights(agent.actor), actor + ascent, **EXACT)
-    agent.critic_optimizer.step(agent.critic_loss(batch, torch.ones(6)))
+    agent.critic_optimizer.step(agent.critic_loss(batch, agent.value(batch.obs)))
     assert_close(weights(agent.critics), critic - descent, **EXACT)
 
 
@@ -164,7 +166,8 @@ def test_a_first_state_is_trained_and_a_last_one_hands_nothing_to_its_successor(
     endings = {"terminated": torch.zeros(3).bool(), "truncated": torch.tensor([False, False, True])}
     batch = carrying(batch_for(agent, (3,), discount=torch.full((3,), 0.9), **endings), time=torch.tensor([0.0, 1, 2]))
     rho, at_start = torch.full((3,), 3.0), 1 if kind is COFPAC else 1 + 0.05 * 0.6
-    own = agent.critic_loss(batch, rho) - OffPAC.critic_loss(agent, batch, rho)
+    batch, value = batch.with_extras(rho=rho), agent.value(batch.obs)
+    own = agent.critic_loss(batch, value) - OffPAC.critic_loss(agent, batch, value)
     assert own.item() == pytest.approx((2 * (onward - 4) ** 2 + (at_start - 4) ** 2) / 6)
 
 
@@ -176,7 +179,8 @@ def test_the_normalising_loss_pushes_the_ratio_toward_one_from_both_sides(ratio)
         torch.manual_seed(0)
         agent = make(GeoffPAC, normalization_weight=weight)
         pin(agent.critics["ratio"], ratio)
-        losses.append(agent.critic_loss(carrying(batch_for(agent), time=torch.ones(6)), torch.ones(6)).item())
+        batch = carrying(batch_for(agent), time=torch.ones(6)).with_extras(rho=torch.ones(6))
+        losses.append(agent.critic_loss(batch, agent.value(batch.obs)).item())
     assert losses[1] - losses[0] == pytest.approx((ratio - 1) * ratio)
 
 

@@ -57,7 +57,9 @@ def test_tqc_drops_from_the_pool_and_not_from_each_critic_and_its_actor_drops_no
 
 def test_the_tqc_loss_by_hand_is_averaged_over_critics_and_quantiles():
     agent, batch = with_quantiles([[0.0, 1.0], [0.0, 1.0]], dropped_quantiles=2)
-    assert agent.critic_loss(batch, torch.tensor([[0.5, 3.0]])).tolist() == [0.90625 / 2]
+    agent.target = lambda batch, random: torch.tensor([[0.5, 3.0]])
+    metrics = agent.update_critics(batch, Random(0))
+    assert [metrics["critic_loss"].item()] == metrics["priority"].tolist() == [0.90625 / 2]
 
 
 def test_crossq_without_renormalisation_is_sac_with_targets_that_keep_up():

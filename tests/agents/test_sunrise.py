@@ -124,8 +124,9 @@ def test_disagreement_is_measured_at_each_members_own_action_or_at_each_action_i
     actions, _ = own.actor(batch.next_obs).sample(Random(0))
     q = torch.stack([own.critics_target(batch.next_obs, action) for action in actions.unbind(1)])  # [N, 2N, B]
     at_own = torch.stack([q[critic % 3, critic] for critic in range(6)])
-    assert_close(own.target(batch, Random(0))[1][:, 0], 0.5 + (-at_own.std(0, correction=0)).sigmoid(), **EXACT)
-    assert_close(each.target(batch, Random(0))[1].T, 0.5 + (-q.std(1, correction=0)).sigmoid(), **EXACT)
+    of_own, of_each = (agent.with_next_values(batch, Random(0)).extras["backup_weight"] for agent in (own, each))
+    assert_close(of_own[:, 0], 0.5 + (-at_own.std(0, correction=0)).sigmoid(), **EXACT)
+    assert_close(of_each.T, 0.5 + (-q.std(1, correction=0)).sigmoid(), **EXACT)
 
 
 @exact

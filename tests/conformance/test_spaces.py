@@ -66,6 +66,10 @@ def test_mixed_actions_are_taken_or_refused_with_an_algorithm_that_fits(subject)
         with pytest.raises(canter.CanterError, match="no density on actions without bounds"):
             subject.train(lambda: CueMatching(Discrete(2), MIXED))
         assert_trains_and_acts(subject, Discrete(2), Dict(gear=Discrete(3), pedals=LOPSIDED))
+    elif subject.name == "sac":
+        with pytest.raises(canter.CanterError, match=r"(?s)squashes actions into their bounds.*ppo"):
+            subject.train(lambda: CueMatching(Discrete(2), MIXED))
+        assert_trains_and_acts(subject, Discrete(2), Dict(gear=Discrete(3), pedals=LOPSIDED))
     elif subject.takes == "any":
         assert_trains_and_acts(subject, Discrete(2), MIXED)
     else:

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch import nn
 
-from canter.agents import C51, DQN, PPO
+from canter.agents import C51, DQN, PPO, SAC
 from canter.agents.building import build_agent
 from canter.agents.continuous.ddpg import DeterministicAgent
 from canter.agents.targets import SoftTargetSettings
@@ -20,9 +20,10 @@ NUMBERS = ActionPart(name="action", kind="number", shape=(2,), low=(-1, -1), hig
 EXACT = {"atol": 1e-8, "rtol": 0}
 
 
-def make(cls, leaf=VECTOR, **settings):
+def make(cls, leaf=VECTOR, parts=None, masked=False, **settings):
     """With plain SGD at rate 1 and no clipping, a change of weights is a gradient."""
-    spaces = Spaces(leaves=(leaf,), parts=(NUMBERS if cls.takes == "continuous" else CHOICE,))
+    usual = NUMBERS if cls.takes == "continuous" or issubclass(cls, SAC) else CHOICE
+    spaces = Spaces(leaves=(leaf,), parts=parts or (usual,), masked=masked)
     plain = {"hidden": (8,), "activation": "tanh", "optimizer": "sgd", "lr": 1.0, "max_grad_norm": None}
     if issubclass(cls, PPO) and cls.Settings().gae_lambda == "auto":
         plain["gae_lambda"] = 0.98

@@ -63,6 +63,10 @@ OVERRIDES = {
 VARIANTS = {
     "sac-priorities": ("sac", {"n_step": 3, "priority_exponent": 0.5}),
     "td3-priorities": ("td3", {"n_step": 3, "priority_exponent": 0.5}),
+    "td3-pink": ("td3", {"noise": "pink"}),
+    "sac-pink": ("sac", {"noise": "pink"}),
+    "sunrise-pink": ("sunrise", {"noise": "pink"}),
+    "ppo-pink": ("ppo", {"noise": "pink"}),
     "ddpg-ou": ("ddpg", {"noise": "ou", "noise_std": "0.5:0.1"}),
     "tqc-priorities": ("tqc", {"n_step": 3, "priority_exponent": 0.5}),
     "sac-hard-targets": ("sac", {"target_every_steps": 32, "layer_norm": True}),
@@ -72,6 +76,7 @@ VARIANTS = {
     "sunrise-random": ("sunrise", {"exploration": "random", "evaluation": "random", "disagreement": "each-action"}),
     "ppo-risk-averse": ("ppo", {"risk_aversion": 0.5, "risk_window": 20}),
     "td3-random": ("td3", {"random_steps": "all"}),
+    "sac-discrete-priorities": ("sac", {"n_step": 3, "priority_exponent": 0.5}),
     "dac-a2c": ("dac", {"base": "a2c"}),
     "ace-alt-latent": ("ace", {"train_actors": "chosen", "train_model": "latent", "depth": 2, "noise": "ou"}),
     "res-ddpg": ("bi-res-ddpg", {"residual_form": "target-online"}),
@@ -185,7 +190,11 @@ def subjects(names, both_kinds):
 
 
 def variants():
-    return [Subject(name, ALGORITHMS[name].takes == "continuous", variant) for variant, (name, _) in VARIANTS.items()]
+    def is_continuous(variant, name, settings):
+        of_sac = name == "sac" and "discrete" not in variant
+        return of_sac or "noise" in settings or ALGORITHMS[name].takes == "continuous"
+
+    return [Subject(name, is_continuous(variant, name, own), variant) for variant, (name, own) in VARIANTS.items()]
 
 
 def rounded(probe, *args, **kwargs):

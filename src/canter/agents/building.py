@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
+from canter.agents.noise import has_pink_noise
+from canter.agents.overrides import check_signatures
 from canter.agents.registry import algorithm_name, algorithms_that_fit, registered_name, why_unfit
 from canter.agents.settings import SET_SETTINGS, AgentSettings
 from canter.core.errors import SettingError, warn
@@ -36,6 +38,10 @@ def build_agent(
     if reason := why_unfit(agent_class, spaces):
         fitting = ", ".join(algorithms_that_fit(spaces))
         raise SettingError(f"{name} does not fit this environment: {reason}. These do: {fitting}.")
+    if has_pink_noise(settings) and not spaces.numbers:
+        raise SettingError('noise="pink" cannot apply: no action is continuous. Drop it.')
+    if advise:
+        check_signatures(agent_class)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         agent = agent_class(spaces, settings)

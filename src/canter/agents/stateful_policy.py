@@ -7,9 +7,14 @@ from torch import Tensor, nn
 
 from canter.agents.agent import Agent
 from canter.agents.building import bodies_of
+from canter.agents.noise import PinkRandom, has_pink_noise
+from canter.agents.overrides import described, place_of
+from canter.agents.registry import parent_name
+from canter.core.errors import SettingError
 from canter.core.marks import tensor_only
 from canter.core.random import Random
 from canter.core.records import Decision, Obs
+from canter.maths.distributions import PINK_WALKS
 from canter.nets.actions import ActionMap
 from canter.nets.body import Body, shown_to_bodies
 from canter.nets.layers import evaluating
@@ -36,6 +41,10 @@ class StatefulPolicy(nn.Module):
         self.carry_shapes = states | agent.carry_shapes()
         self.counts_time = critics and agent.counts_time
         self.carry_shapes |= {"time": ()} if self.counts_time else {}
+        self.is_pink = has_pink_noise(agent.settings)
+        self.carry_shapes |= {"pink_noise": (agent.spaces.numbers, PINK_WALKS)} if self.is_pink else {}
+        self.takes_column = parent_name(type(agent)) is None  # One from scratch may keep a choice as [N, 1] throughout.
+        self.action_shape = () if self.actions.as_index else (len(agent.spaces.choices) + agent.spaces.numbers,)
 
     def initial_memory(self, count: int) -> Memory:
         memory = {name: torch.zeros(count, *shape) for name, shape in self.carry_shapes.items()}
@@ -72,18 +81,25 @@ class StatefulPolicy(nn.Module):
         obs = Obs(
             leaves=_cloned(observed.leaves), mask=None if mask is None else mask.clone(), carry=_cloned(observed.carry)
         )
+        pink = PinkRandom(random, memory["pink_noise"]) if self.is_pink and not greedy else None
         token = shown_to_bodies.set(shown)
         try:
-            decision = self.agent.act(obs, random, greedy)
+            decision = self.agent.act(obs, pink or random, greedy)
         finally:
             shown_to_bodies.reset(token)
-        if isinstance(decision, Tensor):
-            decision = Decision(decision)
+        decision = self._checked(decision, streams=len(leaves[self.leaves[0].name]))
         states = {
             body.key: body.next_state(obs if body.remembers_raw else _as_shown(obs, shown, body.key))
             for body in self.recurrent
         }
         remembered = obs.carry | _cloned(decision.carry) | states
+        if pink is not None:
+            if not pink.is_used:
+                raise SettingError(
+                    f'noise="pink" cannot apply to {type(self.agent).__name__}: its `act` draws no normal noise in '
+                    'the shape of its actions. Set noise="gaussian".'
+                )
+            remembered["pink_noise"] = pink.state
         if self.counts_time:
             remembered["time"] = memory["time"] + 1
         if self.frames > 1:
@@ -93,6 +109,18 @@ class StatefulPolicy(nn.Module):
         if (own_mask := _as_shown(obs, shown).mask) is not None:
             mask = own_mask if mask is None else mask & own_mask
         return decision, remembered, mask
+
+    def _checked(self, result: Decision | Tensor, streams: int) -> Decision:
+        decision = result if isinstance(result, Decision) else Decision(result)
+        action, shape = decision.action, (streams, *self.action_shape)
+        if isinstance(action, Tensor) and (
+            action.shape == shape or (self.takes_column and action.shape == (*shape, 1))
+        ):
+            return decision
+        raise SettingError(
+            f"{place_of(type(self.agent).act)} gave {described(action)} as its action, but must give a tensor with "
+            f"one for each stream, of shape {shape}, in a canter.Decision."
+        )
 
     @tensor_only
     def step(

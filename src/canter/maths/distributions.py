@@ -16,6 +16,7 @@ from canter.core.spaces import Spaces
 from canter.maths.losses import approximate_kl, select
 from canter.maths.masks import ILLEGAL
 
+PINK_WALKS = 5  # The slowest forgets in 180 steps, which gives the power law for periods up to about a thousand.
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -235,6 +236,18 @@ def uniform_log_prob(spaces: Spaces, mask: Tensor | None) -> Tensor | float:
 def ornstein_uhlenbeck(previous: Tensor, shock: Tensor, theta: float = 0.15, dt: float = 0.01) -> Tensor:
     """One step of a random walk that is pulled toward zero. `shock` is Gaussian noise, already times its sigma."""
     return previous - theta * dt * previous + shock * dt**0.5  # type: ignore[no-any-return]
+
+
+def pink_noise(walks: Tensor, shocks: Tensor) -> tuple[Tensor, Tensor]:
+    """One step of standard normal noise whose power falls as 1 / f (Eberhard et al. 2023), and the next `walks`.
+
+    It is a sum of equal walks, each of which forgets four times more slowly than the last. So it needs no episode's
+    length beforehand. Walks of zero start afresh. [..., PINK_WALKS] twice -> [...], [..., PINK_WALKS].
+    """
+    steps = 4 ** (torch.arange(PINK_WALKS, device=walks.device).to(walks.dtype) - 0.25)
+    kept = torch.where(walks == 0, 0, (-1 / steps).exp())
+    walks = kept * walks + (1 - kept.square()).sqrt() * shocks
+    return walks.sum(-1) / math.sqrt(PINK_WALKS), walks
 
 
 def zeta_steps(draws: Tensor, longest: int) -> Tensor:

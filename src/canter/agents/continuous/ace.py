@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.continuous.ddpg import DeterministicAgent
+from canter.agents.overrides import PerSample, Scalar
 from canter.agents.settings import NStep
 from canter.agents.targets import copy_targets, mix_targets
 from canter.core.errors import SettingError
@@ -134,6 +135,7 @@ class ACE(DeterministicAgent):
         self.actor_optimizer = self.make_optimizer(network.actors.parameters(), self.settings.lr)
 
     def make_network(self) -> SearchNetwork:
+        """The actors and the model, on one body."""
         settings, numbers = self.settings, self.spaces.numbers
         body, hidden = self.make_body(settings.hidden[:1]), settings.hidden[1:]
         widths, activation, layer_norm = [body.features, *hidden, numbers], settings.activation, settings.layer_norm
@@ -161,11 +163,13 @@ class ACE(DeterministicAgent):
             batch = self.sample(experience)
             yield self.update_critics(batch, experience.random) | self.update_actor(batch)
 
-    def target(self, batch: Batch, random: Random) -> Tensor:
+    def target(self, batch: Batch, random: Random) -> PerSample:
+        """By the best proposal of the target's actors."""
         _, next_q = self.proposals(self.network_target.network, batch.next_obs, self.learned_depth)
         return batch.reward + batch.discount * next_q.amax(-1)
 
-    def model_loss(self, batch: Batch, latent: Tensor) -> Tensor:
+    def model_loss(self, batch: Batch, latent: Tensor) -> Scalar:
+        """Of the predicted reward, and with train_model="latent" of the successor too."""
         model = self.network.model
         loss = td_error(model.reward(latent, batch.action), batch.reward).square()
         if self.settings.train_model == "latent":
@@ -175,11 +179,12 @@ class ACE(DeterministicAgent):
 
     @tensor_only
     def update_critics(self, batch: Batch, random: Random) -> Metrics:
+        """Fits the value and the model."""
         with torch.no_grad():
             target = self.target(batch, random)
         latent = self.network(batch.obs)
         error = td_error(self.network.search(latent, batch.action, self.learned_depth), target)
-        losses = {"critic_loss": batch.mean(error.square() / 2)}
+        losses = {"critic_loss": self.critic_loss(batch, error[None])}
         if self.settings.depth:
             losses["model_loss"] = self.model_loss(batch, latent)
         loss = self.settings.value_weight * torch.stack([*losses.values()]).sum()

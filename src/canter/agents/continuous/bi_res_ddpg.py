@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from canter.agents.continuous.ddpg import DDPG
+from canter.agents.overrides import Scalar
 from canter.agents.settings import NStep
 from canter.core.records import Batch
 from canter.core.settings import NonNegative
@@ -27,7 +28,7 @@ class BiResDDPG(DDPG):
 
     settings: Settings
 
-    def critic_loss(self, batch: Batch, error: Tensor) -> Tensor:
+    def critic_loss(self, batch: Batch, error: Tensor) -> Scalar:
         """`error` is the forward one: the target's value of the successor, against the online value."""
         with torch.no_grad():
             next_action = self.actor(batch.next_obs)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.continuous.sac import SAC
+from canter.agents.overrides import PerSample
 from canter.core.random import Random
 from canter.core.records import Batch, Metrics
 from canter.core.settings import Count, CountOrZero, Within
@@ -77,9 +78,10 @@ class CrossQ(SAC):
                 metrics = metrics | self.update_actor(batch, experience.random)
             yield metrics
 
-    def target(self, batch: Batch, next_q: Tensor, log_prob: Tensor) -> Tensor:  # type: ignore[override]
-        """The soft Bellman target, from the critics' own values [K, ...] of the next action."""
-        return batch.reward + batch.discount * (next_q.amin(0) - self.alpha * log_prob)
+    def target(self, batch: Batch, random: Random) -> PerSample:
+        """The soft Bellman target, from the critics' own values of the next action, which `batch.extras` has."""
+        next_value = batch.extras["next_q"].amin(0) - self.alpha * batch.extras["next_log_prob"]
+        return batch.reward + batch.discount * next_value
 
     def update_critics(self, batch: Batch, random: Random) -> Metrics:
         with torch.no_grad():
@@ -87,7 +89,7 @@ class CrossQ(SAC):
         # Old actions and the actor's differ in distribution. In one pass, the statistics are those of the mixture.
         with using_batch_statistics(self.critics):
             q, next_q = self.critics.value_of(self.critics.jointly(batch, next_action))
-        error = td_error(q, self.target(batch, next_q, log_prob))
+        error = td_error(q, self.target(batch.with_extras(next_q=next_q, next_log_prob=log_prob), random))
         loss = self.critic_loss(batch, error)
         self.critic_optimizer.step(loss)
         return {"critic_loss": loss, "priority": error.abs().mean(0)}

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
+from canter.agents.noise import NoiseSettings
+from canter.agents.overrides import PerSample, Scalar
 from canter.agents.settings import NStep, Rate, ReplaySettings
 from canter.agents.targets import SoftTargetSettings, Tau, copy_targets, mix_targets
 from canter.core.marks import tensor_only
@@ -28,14 +30,14 @@ class DeterministicAgent(Agent):
 
     takes = "continuous"
 
-    class Settings(ReplaySettings, SoftTargetSettings):
+    class Settings(ReplaySettings, SoftTargetSettings, NoiseSettings):
         lr: Rate = Schedule("1e-3:1e-4")
         critic_lr: Rate | None = None  # The critic's own learning rate. None: as lr.
         hidden: tuple[int, ...] = (128, 128)
         batch_size: int = 128
         n_step: NStep = Schedule("5:1")
         tau: Tau = 0.02
-        noise: Literal["gaussian", "ou"] = "gaussian"  # Exploration: fresh each step, or Ornstein-Uhlenbeck.
+        noise: Literal["gaussian", "pink", "ou"] = "gaussian"  # type: ignore[assignment]  # Fresh, or correlated in time.
         noise_std: Rate = Schedule("0.3:0.1")  # Its size, where the bounds of an action count as -1 and 1.
         saturation_weight: NonNegative = 0.01  # Keeps the actor off the flat ends of its tanh, where it would stick.
 
@@ -50,6 +52,10 @@ class DeterministicAgent(Agent):
         weight = self.settings.saturation_weight
         return weight * saturation(action) if weight else 0.0
 
+    def critic_loss(self, batch: Batch, error: Tensor) -> Scalar:
+        """`error` [K, ...] is the target less each critic's value."""
+        return batch.mean(error.square().sum(0) / 2)
+
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"noise": (self.spaces.numbers,)} if self.settings.noise == "ou" else {}
 
@@ -57,7 +63,7 @@ class DeterministicAgent(Agent):
         if greedy:
             return Decision(action)
         noise = self.settings.noise_std * random.normal(action.shape)
-        if self.settings.noise == "gaussian":
+        if self.settings.noise != "ou":
             return Decision((action + noise).clamp(-1, 1))
         noise = ornstein_uhlenbeck(obs.carry["noise"], noise)
         return Decision((action + noise).clamp(-1, 1), carry={"noise": noise})
@@ -95,19 +101,19 @@ class DDPG(DeterministicAgent):
             batch = self.sample(experience)
             yield self.update_critics(batch, experience.random) | self.update_actor(batch)
 
-    def target(self, batch: Batch, random: Random) -> Tensor:
+    def target(self, batch: Batch, random: Random) -> PerSample:
+        """The reward, plus the discounted value of the target actor's action."""
         next_value: Tensor = self.critics_target(batch.next_obs, self.actor_target(batch.next_obs))[0]
         return batch.reward + batch.discount * next_value
 
-    def critic_loss(self, batch: Batch, error: Tensor) -> Tensor:
-        return batch.mean(error.square().sum(0) / 2)
-
-    def actor_loss(self, batch: Batch) -> Tensor:
+    def actor_loss(self, batch: Batch) -> Scalar:
+        """Minus the first critic's value of the actor's action."""
         action = self.actor(batch.obs)
         return batch.mean(self.saturation_cost(action) - self.critics(batch.obs, action)[0])
 
     @tensor_only
     def update_critics(self, batch: Batch, random: Random) -> Metrics:
+        """Fits the critics to the target."""
         with torch.no_grad():
             target = self.target(batch, random)
         error = td_error(self.critics(batch.obs, batch.action), target)  # [K, B]

@@ -6,6 +6,7 @@ from typing import Annotated
 from torch import Tensor
 
 from canter.agents.continuous.sac import SAC
+from canter.agents.overrides import Scalar
 from canter.agents.targets import Tau, copy_targets
 from canter.core.random import Random
 from canter.core.records import Batch, Metrics
@@ -42,7 +43,7 @@ class DroQ(SAC):
         batch = self.sample(experience)
         yield self.update_critics(batch, experience.random) | self.update_actor(batch, experience.random)
 
-    def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Tensor:
+    def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Scalar:
         """The mean of the critics, where the target has their minimum."""
         return batch.mean(self.alpha * log_prob - self.critics(batch.obs, action).mean(0))
 

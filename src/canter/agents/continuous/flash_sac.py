@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.continuous.sac import SAC
+from canter.agents.overrides import RowPerSample, Scalar
 from canter.agents.settings import NStep, Rate, SmallCount, Width
 from canter.agents.targets import Tau, copy_targets, mix_targets
 from canter.agents.value.c51 import SupportSettings, warn_if_returns_leave_support
@@ -86,7 +87,10 @@ class FlashSAC(SAC):
                     )
 
         def inapplicable(self) -> dict[str, str]:
-            return super().inapplicable() | {"layer_norm": "its layers are batch-normalised"}
+            return super().inapplicable() | {
+                "layer_norm": "its layers are batch-normalised",
+                "noise": "it holds its noise for up to longest_noise_steps",
+            }
 
     settings: Settings
     critics: CategoricalCritics
@@ -133,8 +137,9 @@ class FlashSAC(SAC):
             yield metrics | self.update_critics(batch, experience.random)
         self._has_warned = self._has_warned or warn_if_returns_leave_support(self.settings, experience)
 
-    def target(self, batch: Batch, next_action: Tensor, log_prob: Tensor) -> Tensor:  # type: ignore[override]
+    def target(self, batch: Batch, random: Random) -> RowPerSample:
         """The soft return's distribution on the atoms, by the target critic with the lower mean. [..., N]."""
+        next_action, log_prob = batch.extras["next_action"], batch.extras["next_log_prob"]
         with using_batch_statistics(self.critics_target):
             _, logits = self.critics_target.network.jointly(batch, next_action)
         lower = select_row(logits.movedim(0, -2), self.critics.value_of(logits).argmin(0))
@@ -142,8 +147,8 @@ class FlashSAC(SAC):
         returns = batch.reward[..., None] + batch.discount[..., None] * next_returns
         return project(returns, lower.softmax(-1), *self.settings.support)
 
-    def critic_loss(self, batch: Batch, error: Tensor) -> Tensor:
-        """The error is each critic's cross-entropy."""
+    def critic_loss(self, batch: Batch, error: Tensor) -> Scalar:
+        """`error` [K, ...] is each critic's cross-entropy."""
         return batch.mean(error.mean(0))
 
     def alpha_loss(self, entropy: Tensor) -> Tensor:
@@ -160,7 +165,7 @@ class FlashSAC(SAC):
     def update_critics(self, batch: Batch, random: Random) -> Metrics:
         with torch.no_grad():
             next_action, log_prob = self.actor(batch.next_obs).sample(random)
-            target = self.target(batch, next_action, log_prob)
+            target = self.target(batch.with_extras(next_action=next_action, next_log_prob=log_prob), random)
         with using_batch_statistics(self.critics):
             error, divergence = cross_entropy(self.critics.jointly(batch, next_action)[0], target)
         loss = self.critic_loss(batch, error)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.continuous.ddpg import DDPG
+from canter.agents.overrides import RowPerSample, Scalar
 from canter.agents.targets import copy_targets, mix_targets
 from canter.agents.value.quota import QuotaSettings
 from canter.core.marks import tensor_only
@@ -73,19 +74,24 @@ class QUOTAContinuous(DDPG):
         copy_targets(self.settings, experience, self.option_q_target)
         yield from super().learn(experience)
 
-    def target(self, batch: Batch, random: Random) -> Tensor:
+    def target(self, batch: Batch, random: Random) -> RowPerSample:
         """Samples of the return, with the next action taken by the actor that climbs the mean. [..., N]."""
         next_action = self.actor_target(batch.next_obs)[..., 0, :]
         next_quantiles: Tensor = self.critics_target.network.outputs(batch.next_obs, next_action)[0]
         return batch.reward[..., None] + batch.discount[..., None] * next_quantiles
 
-    def option_loss(self, batch: Batch) -> Tensor:
+    def critic_loss(self, batch: Batch, error: Tensor) -> Scalar:
+        """`error` [1, ...] is the critic's quantile loss, summed over its quantiles."""
+        return batch.mean(error[0])
+
+    def option_loss(self, batch: Batch) -> Scalar:
+        """Half the squared error of each step's option's value."""
         option = batch.extras["option"]
         on_arrival = value_on_arrival(self.option_q_target(batch.next_obs), self.settings.option_ending, option)
         error = td_error(select(self.option_q(batch.obs), option), batch.reward + batch.discount * on_arrival)
         return batch.mean(error.square() / 2)
 
-    def actor_loss(self, batch: Batch) -> Tensor:
+    def actor_loss(self, batch: Batch) -> Scalar:
         """Every actor, on every sample, climbs its own window."""
         actions = self.actor(batch.obs)
         quantiles = self.critics.outputs(batch.obs, actions)[0]  # [..., actors, N]
@@ -99,7 +105,7 @@ class QUOTAContinuous(DDPG):
             target = self.target(batch, random)
         quantiles = self.critics.outputs(batch.obs, batch.action)[0]
         losses = quantile_loss(quantiles, midpoints(self.settings.quantiles, quantiles.device), target)
-        metrics = {"critic_loss": batch.mean(losses), "option_loss": self.option_loss(batch)}
+        metrics = {"critic_loss": self.critic_loss(batch, losses[None]), "option_loss": self.option_loss(batch)}
         self.critic_optimizer.step(metrics["critic_loss"])
         self.option_optimizer.step(metrics["option_loss"])
         mix_targets(self.settings, self.option_q_target)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
+from canter.agents.noise import NoiseSettings
+from canter.agents.overrides import PerSample, Scalar
 from canter.agents.settings import NStep, Rate, ReplaySettings, Width
 from canter.agents.targets import SoftTargetSettings, Tau, copy_targets, mix_targets
 from canter.core.errors import SettingError
@@ -36,7 +38,7 @@ class SAC(Agent):
     values_actions = True
     critic_count: ClassVar[int] = 2
 
-    class Settings(ReplaySettings, SoftTargetSettings):
+    class Settings(ReplaySettings, SoftTargetSettings, NoiseSettings):
         lr: Rate = Schedule("1e-3:1e-4")
         hidden: tuple[int, ...] = (128, 128)
         batch_size: int = 128
@@ -102,16 +104,18 @@ class SAC(Agent):
         for _ in range(self.settings.updates_per_round):
             yield self.update(self.sample(experience), experience.random)
 
-    def target(self, batch: Batch, random: Random) -> Tensor:
+    def target(self, batch: Batch, random: Random) -> PerSample:
         """The soft Bellman target."""
         action, log_prob = self.actor(batch.next_obs).sample(random)
         next_value: Tensor = lowest_value(self.critics_target, batch.next_obs, action) - self.alpha * log_prob
         return batch.reward + batch.discount * next_value
 
-    def critic_loss(self, batch: Batch, error: Tensor) -> Tensor:
+    def critic_loss(self, batch: Batch, error: Tensor) -> Scalar:
+        """`error` [K, ...] is the target less each critic's value."""
         return batch.mean(error.square().sum(0) / 2)
 
-    def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Tensor:
+    def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Scalar:
+        """`action` and `log_prob` are a fresh sample of the actor's, through which gradients pass."""
         return batch.mean(self.alpha * log_prob - lowest_value(self.critics, batch.obs, action))
 
     def alpha_loss(self, entropy: Tensor) -> Tensor:
@@ -120,6 +124,7 @@ class SAC(Agent):
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
+        """The critics' step, and then the actor's."""
         return self.update_critics(batch, random) | self.update_actor(batch, random)
 
     @tensor_only

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from canter.agents.acting import ActingOnly
 from canter.agents.continuous.sac import SAC
+from canter.agents.overrides import RowPerSample, Scalar
 from canter.agents.settings import SmallCount
 from canter.agents.targets import mix_targets
 from canter.core.errors import SettingError
@@ -114,8 +115,8 @@ class Sunrise(SAC):
         draws = random.uniform(proposals.shape[:-1])
         return draws + 2 * obs.carry["member"] if "member" in obs.carry and not greedy else draws
 
-    def target(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        """Each member's own soft target [..., N], and its weight, which falls as the target critics disagree."""
+    def with_next_values(self, batch: Batch, random: Random) -> Batch:
+        """Adds the values of each member's next action, and a weight that falls as the target critics disagree."""
         action, log_prob = self.actor(batch.next_obs).sample(random)
         if self.settings.disagreement == "own-action":
             next_q = self.critics_target.network.paired(batch.next_obs, action)  # [2, ..., N]
@@ -123,22 +124,31 @@ class Sunrise(SAC):
         else:
             every_q = self.critics_target(batch.next_obs, action)  # [2N, ..., N]
             next_q, deviation = every_q.unflatten(0, (2, -1)).diagonal(0, 1, -1), every_q.std(0, correction=0)
-        target = batch.reward[..., None] + batch.discount[..., None] * (next_q.amin(0) - self.alpha * log_prob)
-        return target, backup_weight(deviation, self.settings.backup_temperature)
+        weight = backup_weight(deviation, self.settings.backup_temperature)
+        return batch.with_extras(next_q=next_q, next_log_prob=log_prob, backup_weight=weight)
 
-    def critic_loss(self, batch: Batch, error: Tensor, weight: Tensor) -> Tensor:  # type: ignore[override]
-        return bootstrap_means(weight * error.square().sum(0) / 2, batch.extras["mask"], batch.weight).sum()
+    def target(self, batch: Batch, random: Random) -> RowPerSample:
+        """Each member's own soft target. [..., N]."""
+        next_value = batch.extras["next_q"].amin(0) - self.alpha * batch.extras["next_log_prob"]
+        return batch.reward[..., None] + batch.discount[..., None] * next_value
 
-    def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Tensor:
+    def critic_loss(self, batch: Batch, error: Tensor) -> Scalar:
+        """`error` is [2, ..., N]. Each member learns from its own samples."""
+        losses = batch.extras["backup_weight"] * error.square().sum(0) / 2
+        return bootstrap_means(losses, batch.extras["mask"], batch.weight).sum()
+
+    def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Scalar:
+        """`action` is [..., N, D], and `log_prob` [..., N]."""
         losses = self.alpha * log_prob - self.critics.paired(batch.obs, action).amin(0)
         return bootstrap_means(losses, batch.extras["mask"], batch.weight).sum()
 
     def update_critics(self, batch: Batch, random: Random) -> Metrics:
         with torch.no_grad():
-            target, weight = self.target(batch, random)
+            batch = self.with_next_values(batch, random)
+            target, weight = self.target(batch, random), batch.extras["backup_weight"]
         q = self.critics(batch.obs, batch.action).unflatten(0, (2, -1)).movedim(1, -1)
         error = td_error(q, target)  # [2, B, N]
-        loss = self.critic_loss(batch, error, weight)
+        loss = self.critic_loss(batch, error)
         self.critic_optimizer.step(loss)
         mix_targets(self.settings, self.critics_target)
         return {"critic_loss": loss, "backup_weight": weight.mean(), "priority": error.abs().mean((0, -1))}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from canter.agents.continuous.ddpg import DDPG
+from canter.agents.overrides import PerSample
 from canter.agents.targets import Tau, copy_targets
 from canter.core.random import Random
 from canter.core.records import Batch, Metrics
@@ -34,7 +35,8 @@ class TD3(DDPG):
                 metrics = metrics | self.update_actor(batch)
             yield metrics
 
-    def target(self, batch: Batch, random: Random) -> Tensor:
+    def target(self, batch: Batch, random: Random) -> PerSample:
+        """By the lower of the target critics, at an action with noise."""
         action, clip = self.actor_target(batch.next_obs), self.settings.smoothing_clip
         noise = (self.settings.smoothing_std * random.normal(action.shape)).clamp(-clip, clip)
         next_value: Tensor = self.critics_target(batch.next_obs, (action + noise).clamp(-1, 1)).amin(0)

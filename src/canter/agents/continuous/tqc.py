@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from canter.agents.continuous.sac import SAC
+from canter.agents.overrides import RowPerSample, Scalar
 from canter.agents.targets import mix_targets
 from canter.core.errors import SettingError
 from canter.core.random import Random
@@ -46,7 +47,7 @@ class TQC(SAC):
         widths = [body.features + self.spaces.numbers, *settings.critic_widths, settings.quantiles]
         return QuantileCritics(body, ensemble_mlp(settings.critics, widths, settings.activation, settings.layer_norm))
 
-    def target(self, batch: Batch, random: Random) -> Tensor:
+    def target(self, batch: Batch, random: Random) -> RowPerSample:
         """Samples of the soft return: all critics' quantiles pooled, without the highest. [..., kept]."""
         action, log_prob = self.actor(batch.next_obs).sample(random)
         pooled = self.critics_target.network.outputs(batch.next_obs, action).movedim(0, -2).flatten(-2)
@@ -54,23 +55,23 @@ class TQC(SAC):
         next_returns: Tensor = kept - self.alpha * log_prob[..., None]
         return batch.reward[..., None] + batch.discount[..., None] * next_returns
 
-    def critic_loss(self, batch: Batch, target: Tensor) -> Tensor:
-        """Each sample's quantile loss, averaged over critics, quantiles and the target's samples."""
-        quantiles, count = self.critics.outputs(batch.obs, batch.action), self.settings.quantiles
-        return quantile_loss(quantiles, midpoints(count, quantiles.device), target).mean(0) / count
+    def critic_loss(self, batch: Batch, error: Tensor) -> Scalar:
+        """`error` [K, ...] is each critic's quantile loss, summed over its quantiles."""
+        return batch.mean(error.mean(0) / self.settings.quantiles)
 
-    def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Tensor:
+    def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Scalar:
         """The target is pessimistic already, so the actor sees the mean of all quantiles."""
         return batch.mean(self.alpha * log_prob - self.critics(batch.obs, action).mean(0))
 
     def update_critics(self, batch: Batch, random: Random) -> Metrics:
         with torch.no_grad():
             target = self.target(batch, random)
-        losses = self.critic_loss(batch, target)
-        loss = batch.mean(losses)
+        quantiles, count = self.critics.outputs(batch.obs, batch.action), self.settings.quantiles
+        error = quantile_loss(quantiles, midpoints(count, quantiles.device), target)
+        loss = self.critic_loss(batch, error)
         self.critic_optimizer.step(loss)
         mix_targets(self.settings, self.critics_target)
-        return {"critic_loss": loss, "priority": losses}
+        return {"critic_loss": loss, "priority": error.mean(0) / count}
 
     def value(self, obs: Obs) -> Tensor:
         q: Tensor = self.critics(obs, self.actor(obs).mode())

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from canter.agents.agent import Agent
 from canter.agents.imitation import TEACHER_ACTION
+from canter.agents.overrides import Scalar
 from canter.agents.settings import Rate, ReplaySettings
 from canter.core.marks import tensor_only
 from canter.core.random import Random
@@ -74,12 +75,14 @@ class BC(Agent):
                 metrics = metrics | {"held_out_log_prob": now}
             yield metrics
 
-    def actor_loss(self, batch: Batch) -> Tensor:
+    def actor_loss(self, batch: Batch) -> Scalar:
+        """Minus the log-probability of the logged action, or of the teacher's."""
         action = batch.extras.get(TEACHER_ACTION, batch.action)
         return batch.mean(cloning_loss(self.actor(batch.obs), action, self.settings.least_std))
 
     @tensor_only
     def update(self, batch: Batch) -> Metrics:
+        """One step on that loss."""
         loss = self.actor_loss(batch)
         self.optimizer.step(loss)
         return {"actor_loss": loss}

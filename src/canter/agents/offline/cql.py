@@ -1,7 +1,6 @@
 """Conservative Q-learning (Kumar et al. 2020): double DQN, with a penalty on actions that the data do not take."""
 
-from torch import Tensor
-
+from canter.agents.overrides import PerSample
 from canter.agents.settings import NStep
 from canter.agents.value.dqn import DQN
 from canter.core.random import Random
@@ -22,6 +21,7 @@ class CQL(DQN):
 
     settings: Settings
 
-    def critic_loss(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:
+    def critic_loss(self, batch: Batch, random: Random) -> tuple[PerSample, PerSample]:
+        """DQN's, with the penalty added to each sample's loss."""
         losses, errors = super().critic_loss(batch, random)
         return losses + self.settings.penalty_weight * conservative_penalty(self.q(batch.obs), batch.action), errors

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
+from canter.agents.noise import NoiseSettings
+from canter.agents.overrides import PerSample, Scalar
 from canter.agents.settings import Rate, ReplaySettings
 from canter.agents.targets import SoftTargetSettings, Tau, copy_targets, mix_targets
 from canter.core.marks import tensor_only
@@ -36,7 +38,7 @@ _LARGEST_WEIGHT = 100
 class IQL(Agent):
     """Clones the better of the logged actions, for any actions."""
 
-    class Settings(ReplaySettings, SoftTargetSettings):
+    class Settings(ReplaySettings, SoftTargetSettings, NoiseSettings):
         lr: Rate = Schedule("1e-3:0")
         hidden: tuple[int, ...] = (128, 128)
         tau: Tau = 0.02
@@ -62,6 +64,7 @@ class IQL(Agent):
         self.value_optimizer = self.make_optimizer(self.state_value.parameters(), self.settings.lr)
 
     def make_actor(self) -> PolicyNetwork:
+        """obs -> a distribution."""
         body = self.make_body()
         return PolicyNetwork(body, self.make_head(body.features, self.spaces.policy_outputs), self.spaces, log_std=-1.0)
 
@@ -80,7 +83,8 @@ class IQL(Agent):
         for _ in range(self.settings.updates_per_round):
             yield self.update(self.sample(experience))
 
-    def target(self, batch: Batch) -> Tensor:
+    def target(self, batch: Batch) -> PerSample:
+        """The reward, plus the discounted value of the successor."""
         next_value: Tensor = self.state_value(batch.next_obs)
         return batch.reward + batch.discount * next_value
 
@@ -89,17 +93,23 @@ class IQL(Agent):
             advantage = advantage / (batch.mean(advantage.square()).sqrt() + 1e-8)
         return (self.settings.advantage_weight * advantage).clamp(max=math.log(_LARGEST_WEIGHT)).exp()
 
-    def actor_loss(self, batch: Batch, advantage: Tensor) -> Tensor:
+    def critic_loss(self, batch: Batch, error: Tensor) -> Scalar:
+        """`error` [K, ...] is the target less each critic's value."""
+        return batch.mean(error.square().mean(0))
+
+    def actor_loss(self, batch: Batch) -> Scalar:
+        """Cloning, weighted by each action's advantage."""
         policy, degrees = self.actor(batch.obs), self.settings.degrees_of_freedom
         loss = (
             cloning_loss(policy, batch.action)
             if degrees is None
             else robust_cloning_loss(policy, batch.action, degrees)
         )
-        return batch.mean(self.cloning_weight(batch, advantage) * loss)
+        return batch.mean(self.cloning_weight(batch, batch.extras["advantage"]) * loss)
 
     @tensor_only
     def update(self, batch: Batch) -> Metrics:
+        """A step of the value, of the critics and of the actor."""
         action = self.action_input(batch.action)
         with torch.no_grad():
             logged_q, target = self.critics_target(batch.obs, action).amin(0), self.target(batch)
@@ -109,11 +119,11 @@ class IQL(Agent):
         self.value_optimizer.step(value_loss)
         # 2. The critics bootstrap from that value, and so from no action at all.
         error = td_error(self.critics(batch.obs, action), target)  # [K, B]
-        critic_loss = batch.mean(error.square().mean(0))
+        critic_loss = self.critic_loss(batch, error)
         self.critic_optimizer.step(critic_loss)
         mix_targets(self.settings, self.critics_target)
         # 3. The actor clones, the more so where an action was better than the value.
-        actor_loss = self.actor_loss(batch, advantage.detach())
+        actor_loss = self.actor_loss(batch.with_extras(advantage=advantage.detach()))
         self.actor_optimizer.step(actor_loss)
         self.keep_exploring()
         losses = {"value_loss": value_loss, "critic_loss": critic_loss, "actor_loss": actor_loss}

@@ -1,8 +1,7 @@
 """TD3+BC (Fujimoto and Gu 2021): TD3, whose actor is also held near the logged actions."""
 
-from torch import Tensor
-
 from canter.agents.continuous.td3 import TD3
+from canter.agents.overrides import Scalar
 from canter.agents.settings import NStep
 from canter.core.records import Batch
 from canter.core.settings import NonNegative
@@ -20,7 +19,8 @@ class TD3BC(TD3):
 
     settings: Settings
 
-    def actor_loss(self, batch: Batch) -> Tensor:
+    def actor_loss(self, batch: Batch) -> Scalar:
+        """TD3's, plus the squared distance from the logged action."""
         action = self.actor(batch.obs)
         q = self.critics(batch.obs, action)[0]
         weight = self.settings.q_weight / (batch.mean(q.abs()).detach() + 1e-8)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from canter.agents.overrides import Scalar
 from canter.agents.policy.base import ActorCritic
 from canter.agents.settings import Rate, WholeRolloutSettings
 from canter.core.marks import tensor_only
@@ -36,14 +37,17 @@ class A2C(ActorCritic):
         rollout = experience.rollout
         yield self.update(rollout.as_one_batch(**self.target(rollout.batch)), experience.random)
 
-    def actor_loss(self, batch: Batch, log_prob: Tensor) -> Tensor:
+    def actor_loss(self, batch: Batch, log_prob: Tensor) -> Scalar:
+        """`log_prob` is of each action."""
         return -batch.mean(log_prob * batch.extras["advantage"])
 
-    def critic_loss(self, batch: Batch, value: Tensor) -> Tensor:
+    def critic_loss(self, batch: Batch, value: Tensor) -> Scalar:
+        """Half the squared error of the critic's `value`."""
         return batch.mean(td_error(value, batch.extras["return_"]).square() / 2)
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
+        """One step on both losses and the entropy bonus."""
         settings, (policy, value) = self.settings, self.policy_and_value(batch.obs)
         actor_loss, critic_loss = self.actor_loss(batch, policy.log_prob(batch.action)), self.critic_loss(batch, value)
         entropy = batch.mean(policy.entropy())

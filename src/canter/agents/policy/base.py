@@ -5,6 +5,8 @@ from typing import Literal
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
+from canter.agents.noise import NoiseSettings
+from canter.agents.overrides import PerSample
 from canter.agents.settings import GaussianSettings, Rate, RolloutSettings
 from canter.core.errors import SettingError
 from canter.core.marks import tensor_only
@@ -21,7 +23,7 @@ from canter.nets.layers import Activation, evaluating, orthogonal
 
 
 class ActorCritic(Agent):
-    class Settings(RolloutSettings, GaussianSettings):
+    class Settings(RolloutSettings, GaussianSettings, NoiseSettings):
         num_envs: int = 8
         activation: Literal[Activation, "auto"] = "auto"  # type: ignore[assignment]  # auto: relu with images, or tanh.
         max_grad_norm: Positive | None = 0.5
@@ -47,6 +49,7 @@ class ActorCritic(Agent):
         self.critic = self.make_critic(body if settings.shared else self.make_body(critic=True).init_orthogonal())
 
     def make_actor(self, body: Body) -> PolicyNetwork:
+        """obs -> a distribution. With `shared` it must be a PolicyNetwork."""
         settings, head = self.settings, self.make_head(body.features, self.spaces.policy_outputs)
         return PolicyNetwork(body, head, self.spaces, settings.initial_log_std, settings.greedy_allows_for_clipping)
 
@@ -55,6 +58,7 @@ class ActorCritic(Agent):
         return orthogonal(nn.Linear(features, outputs), gain=0.01)
 
     def make_critic(self, body: Body) -> ValueNetwork:
+        """obs -> [...]."""
         return ValueNetwork(body)
 
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
@@ -71,7 +75,7 @@ class ActorCritic(Agent):
         return self.actor.read(features, obs.mask, keys), self.critic.read(features)
 
     @tensor_only
-    def target(self, batch: Batch) -> dict[str, Tensor]:
+    def target(self, batch: Batch) -> dict[str, PerSample]:
         """For a whole rollout: values, advantages, and the returns that the critic is to predict. All [T, N]."""
         settings, steps = self.settings, (batch.reward, batch.discount, batch.continues)
         with evaluating(self):

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
+from canter.agents.noise import NoiseSettings
+from canter.agents.overrides import PerSample, Scalar
 from canter.agents.settings import GaussianSettings, Rate, RolloutSettings
 from canter.core.marks import tensor_only
 from canter.core.random import Random
@@ -70,7 +72,7 @@ class OptionActor(ChoosingNetwork):
 class DAC(Agent):
     """Learns options with PPO or A2C, for any actions."""
 
-    class Settings(RolloutSettings, GaussianSettings):
+    class Settings(RolloutSettings, GaussianSettings, NoiseSettings):
         num_envs: int = 8
         lr: Rate = Schedule("1e-3:0")
         activation: Activation = "tanh"
@@ -127,7 +129,7 @@ class DAC(Agent):
                     yield self.update(batch, high=high, low=not high)
 
     @tensor_only
-    def target(self, batch: Batch) -> dict[str, Tensor]:
+    def target(self, batch: Batch) -> dict[str, PerSample]:
         """For a whole rollout: each level's advantages, and the return, which is the same for both. All [T, N]."""
         steps, trace = (batch.reward, batch.discount, batch.continues), self.settings.gae_lambda
         with evaluating(self):
@@ -143,12 +145,15 @@ class DAC(Agent):
             advantages = {name: standardize(each, batch.weight) for name, each in advantages.items()}
         return advantages | {"return_": lambda_return(*steps, next_high, trace=1.0)}
 
-    def actor_loss(self, batch: Batch, log_ratio: Tensor, advantage: Tensor) -> Tensor:
+    def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Scalar:
+        """Of either level. `log_ratio` is of the new probability of its choice to the old."""
+        advantage = batch.extras["advantage"]
         if self.settings.base == "a2c":
             return -batch.mean(log_ratio * advantage)
         return -batch.mean(clipped_surrogate(log_ratio, advantage, self.settings.clip))
 
-    def critic_loss(self, batch: Batch, value: Tensor) -> Tensor:
+    def critic_loss(self, batch: Batch, value: Tensor) -> Scalar:
+        """Half the squared error of the critic's `value`."""
         return batch.mean(td_error(value, batch.extras["return_"]).square() / 2)
 
     @tensor_only
@@ -159,14 +164,14 @@ class DAC(Agent):
         if high:
             master = self.actor.high(batch.obs)
             log_ratio = master.log_prob(option) - select(stored["high_log_probs"], option)
-            metrics["option_loss"] = self.actor_loss(batch, log_ratio, stored["high_advantage"])
+            metrics["option_loss"] = self.actor_loss(batch.with_extras(advantage=stored["high_advantage"]), log_ratio)
             metrics["option_entropy"] = batch.mean(master.entropy())
             loss += metrics["option_loss"] - settings.option_entropy_weight * metrics["option_entropy"]
             loss += self.critic_loss(batch, (stored["high_log_probs"].exp() * q).sum(-1))
         if low:
             policy = self.actor.low(batch.obs, option)
             log_ratio = policy.log_prob(batch.action) - stored["log_prob"]
-            metrics["actor_loss"] = self.actor_loss(batch, log_ratio, stored["low_advantage"])
+            metrics["actor_loss"] = self.actor_loss(batch.with_extras(advantage=stored["low_advantage"]), log_ratio)
             metrics["critic_loss"] = self.critic_loss(batch, select(q, option))
             metrics["entropy"] = batch.mean(policy.entropy())
             if settings.base == "ppo":

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
+from canter.agents.overrides import PerSample, Scalar
 from canter.agents.settings import Rate, WholeRolloutSettings
 from canter.agents.targets import HardTargetSettings, copy_targets, mix_targets
 from canter.agents.value.base import Epsilon
@@ -92,13 +93,21 @@ class OptionCritic(Agent):
         yield self.update(rollout.as_one_batch(return_=self.target(rollout.batch)), experience.random)
 
     @tensor_only
-    def target(self, batch: Batch) -> Tensor:
+    def target(self, batch: Batch) -> PerSample:
         """Bootstraps from the value of arriving in the option: going on with it, or ending it for the best. [T, N]."""
         q, ending, _ = self.network_target(batch.next_obs)
         on_arrival = value_on_arrival(q, ending, batch.extras["option"])
         return lambda_return(batch.reward, batch.discount, batch.continues, on_arrival, trace=1.0)
 
-    def ending_loss(self, batch: Batch, q: Tensor, ending: Tensor) -> Tensor:
+    def actor_loss(self, batch: Batch, log_prob: Tensor) -> Scalar:
+        """`log_prob` is of each action, within its option."""
+        return -batch.mean(log_prob * batch.extras["advantage"])
+
+    def critic_loss(self, batch: Batch, value: Tensor) -> Scalar:
+        """`value` is that of each step's option."""
+        return batch.mean(td_error(value, batch.extras["return_"]).square() / 2)
+
+    def ending_loss(self, batch: Batch, q: Tensor, ending: Tensor) -> Scalar:
         """The termination gradient: the better the previous option is than a fresh choice, the less it should end."""
         value = torch.lerp(q.amax(-1), q.mean(-1), self.settings.epsilon)
         advantage = (q - value[..., None] + self.settings.switching_cost).detach()
@@ -106,11 +115,13 @@ class OptionCritic(Agent):
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
+        """One step on the three losses and the entropy bonus."""
         (q, ending, logits), option = self.network(batch.obs), batch.extras["option"]
-        policy, error = Categorical(select_row(logits, option)), td_error(select(q, option), batch.extras["return_"])
+        policy, value = Categorical(select_row(logits, option)), select(q, option)
+        batch = batch.with_extras(advantage=td_error(value, batch.extras["return_"]).detach())
         losses = {
-            "critic_loss": batch.mean(error.square() / 2),
-            "actor_loss": -batch.mean(policy.log_prob(batch.action) * error.detach()),
+            "critic_loss": self.critic_loss(batch, value),
+            "actor_loss": self.actor_loss(batch, policy.log_prob(batch.action)),
             "ending_loss": self.ending_loss(batch, q, ending),
         }
         entropy = batch.mean(policy.entropy())

@@ -6,6 +6,7 @@ from typing import Literal, cast
 import torch
 from torch import Tensor
 
+from canter.agents.overrides import PerSample, Scalar
 from canter.agents.policy.adaptive_lambda import AdaptiveLambda
 from canter.agents.policy.base import ActorCritic
 from canter.agents.settings import Rate
@@ -74,7 +75,7 @@ class PPO(ActorCritic):
                 if settings.target_kl and settings.kl_mode == "stop" and not self.is_within_kl_limit(metrics["kl"]):
                     return
 
-    def target(self, batch: Batch) -> dict[str, Tensor]:
+    def target(self, batch: Batch) -> dict[str, PerSample]:
         """With gae_lambda="auto", it also sets the trace of the next rollout."""
         targets = super().target(batch)
         if self.adapts_lambda:
@@ -95,13 +96,15 @@ class PPO(ActorCritic):
         """None if there is no limit."""
         return None if self.settings.target_kl is None else kl <= 1.5 * self.settings.target_kl
 
-    def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Tensor:
+    def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Scalar:
+        """Minus the clipped surrogate. `log_ratio` is the logarithm of each action's new probability over its old."""
         advantage = batch.extras["advantage"]
         if self.settings.normalize_advantage == "batch":
             advantage = standardize(advantage, batch.weight)
         return -batch.mean(clipped_surrogate(log_ratio, advantage, self.settings.clip))
 
-    def critic_loss(self, batch: Batch, value: Tensor) -> Tensor:
+    def critic_loss(self, batch: Batch, value: Tensor) -> Scalar:
+        """Half the squared error of the critic's `value`."""
         loss = td_error(value, batch.extras["return_"]).square()
         if self.settings.clip_value:
             old, clip = batch.extras["value"], self.settings.clip
@@ -110,6 +113,7 @@ class PPO(ActorCritic):
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
+        """One step on both losses and the entropy bonus."""
         settings, (policy, value) = self.settings, self.policy_and_value(batch.obs)
         log_ratio = policy.log_prob(batch.action) - batch.extras["log_prob"]
         actor_loss, critic_loss = self.actor_loss(batch, log_ratio), self.critic_loss(batch, value)

@@ -9,6 +9,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
+from canter.agents.overrides import Scalar
 from canter.agents.policy.base import ActorCritic
 from canter.agents.settings import Rate, SmallCount
 from canter.core.marks import tensor_only
@@ -70,12 +71,12 @@ class TRPO(ActorCritic):
                 yield metrics | self.update_critic(batch, random)
                 metrics = {}
 
-    def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Tensor:
-        """Minus the surrogate. `log_ratio` is of the new probability of each action to the old. -> []."""
+    def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Scalar:
+        """Minus the surrogate. `log_ratio` is the logarithm of each action's new probability over its old."""
         return -batch.mean(log_ratio.exp() * standardize(batch.extras["advantage"], batch.weight))
 
-    def critic_loss(self, batch: Batch, value: Tensor) -> Tensor:
-        """Half the squared error of the critic's `value`. -> []."""
+    def critic_loss(self, batch: Batch, value: Tensor) -> Scalar:
+        """Half the squared error of the critic's `value`."""
         return batch.mean(td_error(value, batch.extras["return_"]).square() / 2)
 
     def measure(self, batch: Batch, old: Distribution) -> Metrics:
@@ -88,6 +89,7 @@ class TRPO(ActorCritic):
 
     @tensor_only
     def update_actor(self, batch: Batch, random: Random) -> Metrics:
+        """The natural step and its line search, on the whole rollout."""
         settings, weights = self.settings, self.actor_optimizer.weights
         self.old_actor.follow()
         with evaluating(self):  # Every pass must meet the same function, so nothing is dropped out.
@@ -116,6 +118,7 @@ class TRPO(ActorCritic):
 
     @tensor_only
     def update_critic(self, batch: Batch, random: Random) -> Metrics:
+        """One step on a minibatch."""
         loss = self.critic_loss(batch, self.critic(batch.obs))
         self.critic_optimizer.step(loss)
         return {"critic_loss": loss}

@@ -5,6 +5,7 @@ The proof of convergence is for linear critics, as in `canter.linear`. This deep
 
 from torch import Tensor, nn
 
+from canter.agents.overrides import Scalar
 from canter.agents.research.off_pac import OffPAC, Traces, forward_td_loss
 from canter.agents.settings import Rate
 from canter.core.records import Batch
@@ -26,10 +27,10 @@ class COFPAC(OffPAC):
     def make_critics(self) -> dict[str, nn.Module]:
         return super().make_critics() | {"emphasis": self.make_positive_critic()}
 
-    def critic_loss(self, batch: Batch, rho: Tensor) -> Tensor:
+    def critic_loss(self, batch: Batch, value: Tensor) -> Scalar:
         """Emphasis flows forward in time: a state has 1, and a discounted share of its predecessor's."""
-        next_target = 1 + batch.discount * rho * self.critics_target.network["emphasis"](batch.obs)
-        return super().critic_loss(batch, rho) + forward_td_loss(batch, self.critics["emphasis"], next_target, 1.0)
+        next_target = 1 + batch.discount * batch.extras["rho"] * self.critics_target.network["emphasis"](batch.obs)
+        return super().critic_loss(batch, value) + forward_td_loss(batch, self.critics["emphasis"], next_target, 1.0)
 
     def emphasis(self, batch: Batch, rho: Tensor, traces: Traces) -> Tensor:
         emphasis: Tensor = self.critics["emphasis"](batch.obs)

@@ -12,6 +12,7 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor, nn
 
+from canter.agents.overrides import PerSample, Scalar
 from canter.agents.policy.ppo import PPO
 from canter.core.errors import SettingError
 from canter.core.marks import tensor_only
@@ -77,13 +78,13 @@ class PPOTD(PPO):
         return Decision(decision.action, decision.extras | {TRIAL_ACTION: tried})
 
     @tensor_only
-    def target(self, batch: Batch) -> dict[str, Tensor]:
+    def target(self, batch: Batch) -> dict[str, PerSample]:
         gamma = self.settings.advantage_gamma
         if gamma is not None:
             batch = dataclasses.replace(batch, discount=gamma * ~batch.terminated)
         return super().target(batch)
 
-    def critic_loss(self, batch: Batch, value: Tensor) -> Tensor:
+    def critic_loss(self, batch: Batch, value: Tensor) -> Scalar:
         """The target is made anew for each minibatch, from the critic as it is."""
         with torch.no_grad():
             targets = (batch.reward + batch.discount * self.critic(batch.next_obs))[..., None]
@@ -120,7 +121,7 @@ class PPOFHTD(PPO):
     def make_critic(self, body: Body) -> HorizonValues:
         return HorizonValues(body, self.settings.horizons or self.settings.horizon, self.settings.horizon)
 
-    def critic_loss(self, batch: Batch, value: Tensor) -> Tensor:
+    def critic_loss(self, batch: Batch, value: Tensor) -> Scalar:
         with torch.no_grad():
             next_values = self.critic.all_horizons(batch.next_obs)
         shorter = torch.cat([torch.zeros_like(next_values[..., :1]), next_values[..., :-1]], -1)
@@ -142,7 +143,7 @@ class DisPPO(PPO):
         weight: Tensor = self.settings.gamma ** batch.obs.carry["time"]
         return weight
 
-    def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Tensor:
+    def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Scalar:
         objective = clipped_surrogate(log_ratio, batch.extras["advantage"], self.settings.clip)
         return -batch.mean(self.time_weight(batch) * objective)
 
@@ -172,7 +173,7 @@ class AuxPPO(DisPPO):
         main = self.actor.state_dict()
         self.auxiliary.load_state_dict({name: main[name] for name in self.auxiliary.state_dict()})
 
-    def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Tensor:
+    def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Scalar:
         auxiliary_log_ratio = self.auxiliary(batch.obs).log_prob(batch.action) - batch.extras["log_prob"]
         objective = clipped_surrogate(auxiliary_log_ratio, batch.extras["advantage"], self.settings.clip)
         return super().actor_loss(batch, log_ratio) - batch.mean((1 - self.time_weight(batch)) * objective)

@@ -10,6 +10,7 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
+from canter.agents.overrides import Scalar
 from canter.agents.research.emphatic_ac import EmphaticAC
 from canter.agents.research.off_pac import Traces, at_most, forward_td_loss
 from canter.core.records import Batch, Obs
@@ -58,7 +59,9 @@ class GeoffPAC(EmphaticAC):
     def interest(self, obs: Obs) -> Tensor:
         return at_most(self.critics["ratio"](obs), self.settings.ratio_clip)
 
-    def critic_loss(self, batch: Batch, rho: Tensor) -> Tensor:
+    def critic_loss(self, batch: Batch, value: Tensor) -> Scalar:
+        """Also fits the ratio of states."""
+        rho = batch.extras["rho"]
         settings, ratio, count = self.settings, self.critics["ratio"](batch.obs), batch.weight.numel()
         inherited = at_most(rho, settings.trace_rho_clip) * self.critics_target.network["ratio"](batch.obs)
         next_target = 1 + settings.gamma_hat * (inherited - 1)
@@ -68,7 +71,7 @@ class GeoffPAC(EmphaticAC):
         # This holds the ratio's mean at 1. Each sample is left out of its own estimate of that mean, to avoid bias.
         others = (count * batch.mean(ratio - 1) - batch.weight * (ratio - 1)) / max(count - 1, 1)
         mean_loss = settings.normalization_weight * batch.mean(others.detach() * ratio)
-        value_loss = super().critic_loss(batch, rho)
+        value_loss = super().critic_loss(batch, value)
         return value_loss + forward_td_loss(batch, self.critics["ratio"], next_target, self.restart) + mean_loss
 
     def centered_value(self, batch: Batch) -> Tensor:
@@ -82,7 +85,7 @@ class GeoffPAC(EmphaticAC):
             self.mean_value += _RUNNING_MEAN_RATE * batch.mean(value)
         return value
 
-    def actor_loss(self, batch: Batch, log_prob: Tensor, emphasis: Tensor, traces: Traces) -> Tensor:
+    def with_traced_gradient(self, loss: Tensor, batch: Batch, log_prob: Tensor, traces: Traces) -> Tensor:
         """The traces hold how earlier actions shift the weight of this state: a gradient for each stream, [P, N]."""
         settings, weights = self.settings, self.actor_optimizer.weights
         gradients = per_sample_gradients(log_prob, weights).T
@@ -95,4 +98,4 @@ class GeoffPAC(EmphaticAC):
             traces["shift"] = traces["last_shift"] + settings.gamma_hat * rho * traces["shift"]
         # The last term is zero, and its gradient is `ascent`.
         flat = nn.utils.parameters_to_vector(weights)
-        return super().actor_loss(batch, log_prob, emphasis, traces) - (ascent * (flat - flat.detach())).sum()
+        return loss - (ascent * (flat - flat.detach())).sum()

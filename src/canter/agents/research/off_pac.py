@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
+from canter.agents.overrides import PerSample, Scalar
 from canter.agents.settings import Rate, ReplaySettings, RolloutSettings
 from canter.agents.targets import HardTargetSettings, copy_targets, mix_targets
 from canter.core.errors import SettingError
@@ -89,6 +90,7 @@ class OffPAC(Agent):
         return BoundedMeans(orthogonal(nn.Linear(features, outputs), gain=0.01), sum(self.spaces.choices))
 
     def make_critics(self) -> dict[str, nn.Module]:
+        """By name, each obs -> [...]."""
         return {"value": ValueNetwork(self.make_body(critic=True).init_orthogonal())}
 
     def make_positive_critic(self) -> nn.Module:
@@ -117,25 +119,34 @@ class OffPAC(Agent):
         """The policy's probability of each action, over the behaviour's."""
         return (log_prob.detach() - uniform_log_prob(self.spaces, batch.obs.mask)).exp()
 
-    def target(self, batch: Batch) -> Tensor:
+    def target(self, batch: Batch) -> PerSample:
+        """The reward, plus the discounted value of the successor."""
         next_value: Tensor = self.critics_target.network["value"](batch.next_obs)
         return batch.reward + batch.discount * next_value
 
-    def critic_loss(self, batch: Batch, rho: Tensor) -> Tensor:
-        error = td_error(self.value(batch.obs), self.target(batch))
+    def critic_loss(self, batch: Batch, value: Tensor) -> Scalar:
+        """Half the squared error of the critic's `value`, weighted by the importance ratio."""
+        error, rho = td_error(value, self.target(batch)), batch.extras["rho"]
         return batch.mean(at_most(rho, self.settings.value_rho_clip) * error.square() / 2)
 
     def emphasis(self, batch: Batch, rho: Tensor, traces: Traces) -> Tensor:
         """The weight of each state in the policy gradient. It may replace entries of `traces`."""
         return torch.ones_like(rho)
 
-    def actor_loss(self, batch: Batch, log_prob: Tensor, emphasis: Tensor, traces: Traces) -> Tensor:
-        error = td_error(self.value(batch.obs), self.target(batch)).detach()
-        return -batch.mean(emphasis * at_most(self.rho(batch, log_prob), self.settings.rho_clip) * error * log_prob)
+    def actor_loss(self, batch: Batch, log_prob: Tensor) -> Scalar:
+        """`log_prob` is of each action. Its weights are the state's emphasis and the importance ratio."""
+        error, emphasis = td_error(self.value(batch.obs), self.target(batch)).detach(), batch.extras["emphasis"]
+        return -batch.mean(emphasis * at_most(batch.extras["rho"], self.settings.rho_clip) * error * log_prob)
+
+    def with_traced_gradient(self, loss: Tensor, batch: Batch, log_prob: Tensor, traces: Traces) -> Tensor:
+        """The actor's loss, with any term that earlier steps add to its gradient. It may change `traces`."""
+        return loss
 
     @tensor_only
     def update_critics(self, batch: Batch) -> Metrics:
-        loss = self.critic_loss(batch, self.rho(batch, self.actor(batch.obs).log_prob(batch.action)))
+        """One step of all critics."""
+        rho = self.rho(batch, self.actor(batch.obs).log_prob(batch.action))
+        loss = self.critic_loss(batch.with_extras(rho=rho), self.value(batch.obs))
         self.critic_optimizer.step(loss)
         return {"critic_loss": loss}
 
@@ -147,7 +158,8 @@ class OffPAC(Agent):
         with torch.no_grad():
             rho = self.rho(batch, log_prob)
             emphasis = self.emphasis(batch, rho, traces)
-        loss = self.actor_loss(batch, log_prob, emphasis, traces)
+        loss = self.actor_loss(batch.with_extras(rho=rho, emphasis=emphasis), log_prob)
+        loss = self.with_traced_gradient(loss, batch, log_prob, traces)
         self.actor_optimizer.step(loss - self.settings.entropy_weight * entropy)
         mix_targets(self.settings, self.critics_target)
         metrics = {"actor_loss": loss, "entropy": entropy, "rho": batch.mean(rho), "emphasis": batch.mean(emphasis)}

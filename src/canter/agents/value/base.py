@@ -44,6 +44,7 @@ class QAgent(Agent):
         return nn.Linear
 
     def make_network(self) -> QNetwork:
+        """obs -> [..., A], with illegal actions masked."""
         body = self.make_body(linear=self.linear)
         return QNetwork(body, self.make_head(body.features, self.spaces.scores), self.spaces)
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import torch
-from torch import Tensor
 
+from canter.agents.overrides import PerSample, RowPerSample
 from canter.agents.settings import AgentSettings, NStep
 from canter.agents.value.dqn import DQN
 from canter.core.errors import SettingError, warn
@@ -68,14 +68,14 @@ class C51(DQN):
         yield from super().learn(experience)
         self._has_warned = self._has_warned or warn_if_returns_leave_support(self.settings, experience)
 
-    def target(self, batch: Batch) -> Tensor:
+    def target(self, batch: Batch) -> RowPerSample:
         """The best next action's distribution, shifted, shrunk and put back on the grid. [..., N]."""
         best = (self.q if self.settings.double else self.q_target)(batch.next_obs).argmax(-1)
         probabilities = select_row(self.q_target.network.logits(batch.next_obs), best).softmax(-1)
         returns = batch.reward[..., None] + batch.discount[..., None] * self.q.atoms
         return project(returns, probabilities, *self.settings.support)
 
-    def critic_loss(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:
+    def critic_loss(self, batch: Batch, random: Random) -> tuple[PerSample, PerSample]:
         """The cross-entropy, and as the priority the KL divergence."""
         with torch.no_grad():
             target = self.target(batch)

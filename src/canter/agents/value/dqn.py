@@ -11,6 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from canter.agents.overrides import PerSample
 from canter.agents.settings import NStep, Rate, ReplaySettings
 from canter.agents.targets import HardTargetSettings, copy_targets, mix_targets
 from canter.agents.value.base import Epsilon, QAgent
@@ -80,7 +81,7 @@ class DQN(QAgent):
         for _ in range(self.settings.updates_per_round):
             yield self.update(self.sample(experience), experience.random)
 
-    def target(self, batch: Batch) -> Tensor:
+    def target(self, batch: Batch) -> PerSample:
         """The reward, plus the discounted value of the best next action."""
         next_q = self.q_target(batch.next_obs)
         if self.settings.munchausen:
@@ -94,7 +95,7 @@ class DQN(QAgent):
         bonus = munchausen_bonus(self.q_target(batch.obs), batch.action, self.settings.munchausen_temperature)
         return batch.reward + self.settings.munchausen_bonus * bonus
 
-    def critic_loss(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:
+    def critic_loss(self, batch: Batch, random: Random) -> tuple[PerSample, PerSample]:
         """Each sample's loss, and the size of its error, which becomes its priority."""
         with torch.no_grad():
             target = self.target(batch)
@@ -103,6 +104,7 @@ class DQN(QAgent):
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
+        """One step on the loss, after which a soft target follows."""
         with using_weight_noise(self, random):
             losses, priority = self.critic_loss(batch, random)
         loss = batch.mean(losses)

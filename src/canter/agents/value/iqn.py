@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from canter.agents.acting import ActingOnly
+from canter.agents.overrides import PerSample, RowPerSample
 from canter.agents.value.qr_dqn import QuantileAgent
 from canter.core.errors import SettingError
 from canter.core.random import Random
@@ -57,14 +58,15 @@ class IQN(QuantileAgent):
     def fractions(self, batch: Batch, count: int, random: Random) -> Tensor:
         return random.uniform((*batch.reward.shape, count))
 
-    def target(self, batch: Batch, random: Random) -> Tensor:  # type: ignore[override]
+    def target(self, batch: Batch, random: Random) -> RowPerSample:  # type: ignore[override]
         """Samples of the return, from the best next action. [..., N]."""
         chooser = self.q if self.settings.double else self.q_target
         next_q = chooser(batch.next_obs, self.fractions(batch, self.settings.acting_quantiles, random))
         fractions = self.fractions(batch, self.settings.quantiles, random)
         return self.quantile_target(batch, next_q, self.q_target.network.quantiles(batch.next_obs, fractions))
 
-    def critic_loss(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:
+    def critic_loss(self, batch: Batch, random: Random) -> tuple[PerSample, PerSample]:
+        """Each sample's quantile loss at drawn fractions, which is also its priority."""
         with torch.no_grad():
             target = self.target(batch, random)
         fractions = self.fractions(batch, self.settings.quantiles, random)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from canter.agents.overrides import PerSample
 from canter.agents.settings import Rate, WholeRolloutSettings
 from canter.agents.value.base import Epsilon, QAgent
 from canter.core.marks import tensor_only
@@ -28,12 +29,14 @@ class NaiveQ(QAgent):
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         yield self.update(experience.rollout.as_one_batch(), experience.random)
 
-    def target(self, batch: Batch) -> Tensor:
+    def target(self, batch: Batch) -> PerSample:
+        """The reward, plus the discounted value of the best next action."""
         next_value: Tensor = self.q(batch.next_obs).amax(-1)
         return batch.reward + batch.discount * next_value
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
+        """Fits the target."""
         with torch.no_grad():
             target = self.target(batch)
         return self.fit(batch, target)

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from torch import Tensor
-
+from canter.agents.overrides import PerSample
 from canter.agents.settings import Rate, WholeRolloutSettings
 from canter.agents.targets import HardTargetSettings, copy_targets, mix_targets
 from canter.agents.value.base import QAgent
@@ -39,13 +38,14 @@ class NStepDQN(QAgent):
         yield self.update(rollout.as_one_batch(return_=self.target(rollout.batch)), experience.random)
 
     @tensor_only
-    def target(self, batch: Batch) -> Tensor:
+    def target(self, batch: Batch) -> PerSample:
         """The rewards to the end of the rollout or the episode, and the best value from there. [T, N]."""
         next_value = self.q_target(batch.next_obs).amax(-1)
         return lambda_return(batch.reward, batch.discount, batch.continues, next_value, trace=1.0)
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
+        """Fits the returns, after which a soft target follows."""
         metrics = self.fit(batch, batch.extras["return_"])
         mix_targets(self.settings, self.q_target)
         return metrics

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from torch import Tensor
-
+from canter.agents.overrides import PerSample
 from canter.agents.settings import Rate, RolloutSettings
 from canter.agents.value.base import QAgent
 from canter.core.marks import tensor_only
@@ -42,7 +41,7 @@ class PQN(QAgent):
                 yield self.update(batch, experience.random)
 
     @tensor_only
-    def target(self, batch: Batch) -> Tensor:
+    def target(self, batch: Batch) -> PerSample:
         """From the network as it was during the rollout. Exploratory actions do not cut the trace. [T, N]."""
         with evaluating(self):
             next_value = self.q(batch.next_obs).amax(-1)
@@ -50,4 +49,5 @@ class PQN(QAgent):
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
+        """Fits the returns of one minibatch."""
         return self.fit(batch, batch.extras["return_"])

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from canter.agents.agent import Agent
+from canter.agents.overrides import PerSample
 from canter.agents.settings import NETWORK_SETTINGS, Rate, WholeRolloutSettings
 from canter.agents.value.base import Epsilon
 from canter.core.marks import tensor_only
@@ -52,12 +53,14 @@ class QLearning(Agent):
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         yield self.update(experience.rollout.batch, experience.random)
 
-    def target(self, batch: Batch) -> Tensor:
+    def target(self, batch: Batch) -> PerSample:
+        """The reward, plus the discounted value of the best next action."""
         next_value: Tensor = self.q(batch.next_obs).amax(-1)
         return batch.reward + batch.discount * next_value
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
+        """Moves the table's entries toward the target."""
         error = td_error(select(self.q(batch.obs), batch.action), self.target(batch))
         self.q.add(batch.obs, batch.action, self.settings.lr * error)
         return {"error": batch.mean(error.abs())}

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor
 
+from canter.agents.overrides import PerSample, RowPerSample
 from canter.agents.value.dqn import DQN
 from canter.core.random import Random
 from canter.core.records import Batch
@@ -46,12 +47,13 @@ class QRDQN(QuantileAgent):
         head = self.make_head(body.features, self.spaces.scores * self.settings.quantiles)
         return QuantileNetwork(body, head, self.spaces)
 
-    def target(self, batch: Batch) -> Tensor:
+    def target(self, batch: Batch) -> RowPerSample:
         """Samples of the return: one for each quantile of the best next action. [..., N]."""
         next_q = (self.q if self.settings.double else self.q_target)(batch.next_obs)
         return self.quantile_target(batch, next_q, self.q_target.network.quantiles(batch.next_obs))
 
-    def critic_loss(self, batch: Batch, random: Random) -> tuple[Tensor, Tensor]:
+    def critic_loss(self, batch: Batch, random: Random) -> tuple[PerSample, PerSample]:
+        """Each sample's quantile loss, which is also its priority."""
         with torch.no_grad():
             target = self.target(batch)
         quantiles = select_row(self.q.quantiles(batch.obs), batch.action)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.imitation import MARGIN
+from canter.agents.overrides import RowPerSample
 from canter.agents.targets import mix_targets
 from canter.agents.value.base import Epsilon
 from canter.agents.value.nstep_dqn import NStepDQN
@@ -97,7 +98,7 @@ class QUOTA(NStepDQN):
         )
 
     @tensor_only
-    def target(self, batch: Batch) -> Tensor:
+    def target(self, batch: Batch) -> RowPerSample:
         """n-step returns: one for each quantile, and last the option's own. [T, N, quantiles + 1].
 
         The quantiles bootstrap from the action with the best mean, whichever option is active.

@@ -1,0 +1,145 @@
+"""Signatures are alike, and an override that does not fit is named with its file and line."""
+
+import inspect
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from subjects import without_curve
+
+import canter
+from canter.agents import C51, DQN, PPO, SAC, TD3, TQC
+from canter.agents.overrides import called_by_canter
+from canter.agents.registry import ALGORITHMS
+from canter.core.settings import settings_of
+
+TINY = {"steps": 24, "hidden": (4,), "batch_size": 8, "warmup_steps": 16, "num_envs": 2, "rollout_steps": 4}
+QUIET = {"compile": "off", "progress": False, "eval_every_steps": 0, "preset": "none"}
+FORMS = {
+    "target": {"batch", "batch random"},
+    "critic_loss": {"batch random", "batch value", "batch error"},
+    "actor_loss": {"batch", "batch log_prob", "batch log_ratio", "batch action log_prob"},
+}
+
+
+def train(cls, **settings):
+    tiny = {name: value for name, value in TINY.items() if name in {"steps", *settings_of(cls.Settings)}}
+    with without_curve():
+        return canter.train(
+            cls, "Pendulum-v1" if issubclass(cls, SAC | TD3) else "CartPole-v1", **QUIET | tiny | settings
+        )
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    return f"{__file__}, line {first + next(k for k, line in enumerate(lines) if text in line)}: "
+
+
+@pytest.mark.parametrize("hook", FORMS)
+def test_relatives_have_one_signature_and_every_hook_is_called(hook):
+    for cls in (cls for entry in ALGORITHMS.values() if hasattr(cls := entry.load(), hook)):
+        forms = {" ".join(inspect.signature(vars(each)[hook]).parameters) for each in cls.__mro__ if hook in vars(each)}
+        assert len(forms) == 1 or (hook, cls.__name__) == ("target", "IQN")  # It alone among DQN's draws fractions.
+        assert {form.removeprefix("self ") for form in forms} <= FORMS[hook]
+        assert hook in called_by_canter(cls)
+
+
+class Forgetful(SAC):
+    def target(self, batch):
+        return batch.reward
+
+
+class Greedy(PPO):
+    def update(self, batch, random, epoch):
+        return {}
+
+
+class Mixin:
+    def make_head(self, features):
+        raise NotImplementedError
+
+
+class Mixed(Mixin, DQN):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("cls", "name", "remedy"),
+    [
+        (Forgetful, "target", "def target(self, batch, random)"),
+        (Greedy, "update", "def update(self, batch, random)"),
+        (Mixed, "make_head", "def make_head(self, features, outputs)"),
+    ],
+)
+def test_a_wrong_signature_is_named_before_the_run_begins(cls, name, remedy):
+    with pytest.raises(canter.CanterError, match=re.escape(line_of(getattr(cls, name), "def "))) as caught:
+        train(cls)
+    assert remedy in str(caught.value)
+    assert list(Path().iterdir()) == []
+
+
+def changing(parent, name, change):
+    def override(self, *arguments):
+        return change(getattr(parent, name)(self, *arguments), arguments[0])
+
+    override.__code__ = override.__code__.replace(co_name=name)
+    return type("Mine", (parent,), {name: override}), override
+
+
+MISTAKES = {
+    "column": (DQN, "target", lambda x, _: x[..., None], r"\(8, 1\), but must give one value for each sample"),
+    "square": (SAC, "target", lambda x, batch: x[..., None] + batch.reward, r"shape \(8, 8\)"),
+    "mean": (DQN, "target", lambda x, _: x.mean(), r"shape \(\), but must give one value for each sample"),
+    "no row": (TQC, "target", lambda x, _: x.mean(-1), r"a row for each sample, of shape \(8, N\)"),
+    "nothing": (C51, "target", lambda x, _: None, "returned None"),
+    "no dict": (PPO, "target", lambda x, _: x["advantage"], "must give a dict"),
+    "entry": (PPO, "target", lambda x, _: x | {"advantage": x["advantage"][..., None]}, r"1\) as 'advantage'"),
+    "no pair": (DQN, "critic_loss", lambda x, batch: batch.mean(x[0]), "must give a pair"),
+    "unaveraged": (PPO, "actor_loss", lambda x, batch: x * batch.weight, "a loss is one number.*batch.mean"),
+    "delayed": (TD3, "actor_loss", lambda x, _: 1.0, "type float, but a loss is one number, as a tensor"),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.parametrize("compile_", ["off", pytest.param("on", marks=pytest.mark.long)])
+def test_a_wrong_shape_is_named_with_the_line_that_returned_it(mistake, compile_):
+    *change, message = MISTAKES[mistake]
+    cls, override = changing(*change)
+    with pytest.raises(canter.CanterError, match=f"^{re.escape(line_of(override, 'return '))}.*{message}"):
+        train(cls, compile=compile_)
+    assert sys.getprofile() is None
+
+
+def test_an_action_of_the_wrong_shape_is_named():
+    class Column(DQN):
+        def act(self, obs, random, greedy):
+            return canter.Decision(self.q(obs).argmax(-1, keepdim=True))
+
+    with pytest.raises(canter.CanterError, match=re.escape(line_of(Column.act, "def ")) + r".*of shape \(2,\)"):
+        train(Column)
+
+
+def test_an_error_in_an_override_stays_as_it_is():
+    cls, _ = changing(DQN, "target", lambda x, _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(cls)
+    assert sys.getprofile() is None
+
+
+def test_a_class_may_change_a_method_together_with_its_caller_and_give_each_critic_its_target():
+    class Paired(DQN):
+        def target(self, batch, random):
+            return batch.reward[..., None] + random.normal((*batch.reward.shape, 2))
+
+        def critic_loss(self, batch, random):
+            losses = (self.q(batch.obs) - self.target(batch, random)).square().sum(-1)
+            return losses, losses
+
+    class Apart(SAC):
+        def target(self, batch, random):
+            action, _ = self.actor(batch.next_obs).sample(random)
+            return batch.reward + batch.discount * self.critics_target(batch.next_obs, action)
+
+    for cls in (Paired, Apart):
+        assert train(cls).metrics["updates"].max() > 0
