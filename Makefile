@@ -107,6 +107,7 @@ lint: $(VENV)/.installed-dev
 docs: $(VENV)/.installed
 	$(BIN)/python docs/generate_settings.py
 	$(BIN)/python docs/generate_reference.py
+	$(BIN)/python docs/generate_building_blocks.py
 	$(BIN)/python docs/generate_names.py
 
 site: $(VENV)/.installed-dev

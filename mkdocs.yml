@@ -48,6 +48,7 @@ nav:
       - Installing and compatibility: installing.md
       - Settings: settings.md
       - API: api.md
+      - For writing algorithms: building-blocks.md
       - Compilation: compilation.md
       - On a GPU: gpu.md
       - Formats: formats.md

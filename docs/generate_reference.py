@@ -38,6 +38,7 @@ INTERNAL = {
     "call",
     "check_fit",
     "gaussian_heads",
+    "values_actions",
     "position",
     "history",
     "depends_on_budget",
@@ -102,8 +103,11 @@ def is_public(member: str) -> bool:
 def members(owner: type) -> Iterator[tuple[str, str, str]]:
     """The name, the spelling and the meaning of each public field and method that the class itself declares."""
     lines = textwrap.dedent(inspect.getsource(owner)).splitlines()
-    for node in definition(owner).body:
-        if isinstance(node, ast.AnnAssign) and is_public(name := ast.unparse(node.target)):
+    for statement in definition(owner).body:
+        node = statement.body[0] if isinstance(statement, ast.If) else statement  # Declared only for type checkers.
+        if node is not statement and isinstance(node, ast.Assign):
+            yield (name := ast.unparse(node.targets[0])), name, lines[node.lineno - 1].partition("  # ")[2]
+        elif isinstance(node, ast.AnnAssign) and is_public(name := ast.unparse(node.target)):
             yield name, name, lines[node.end_lineno - 1].partition("  # ")[2]
         elif isinstance(node, ast.FunctionDef) and is_public(node.name):
             marks = " ".join(map(ast.unparse, node.decorator_list))

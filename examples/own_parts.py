@@ -17,7 +17,7 @@ class BottleneckDQN(canter.agents.DQN):
         bottleneck: int = 16  # The width of the layer before the action values.
         weight_decay: float = 1e-2  # AdamW's.
 
-    def make_head(self, features, actions):
+    def make_head(self, features, outputs):
         width = self.settings.bottleneck
         return nn.Sequential(nn.Linear(features, width), nn.GELU(), nn.Linear(width, actions))
 

@@ -120,6 +120,12 @@ def test_an_action_of_the_wrong_shape_is_named():
         train(Column)
 
 
+def test_an_override_that_a_relative_goes_round_is_warned_of():
+    cls, _ = changing(canter.agents.DroQ, "update", lambda x, _: x)
+    with pytest.warns(canter.CanterWarning, match="Mine.update is never called.*update_critics or update_actor"):
+        train(cls, updates_per_round=1)
+
+
 def test_an_error_in_an_override_stays_as_it_is():
     cls, _ = changing(DQN, "target", lambda x, _: 1 / 0)
     with pytest.raises(ZeroDivisionError):

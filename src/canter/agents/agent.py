@@ -2,13 +2,13 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from canter.agents.imitation import usual_imitation_loss
-from canter.agents.settings import AgentSettings
+from canter.agents.settings import AgentSettings, OwnSettings
 from canter.core.marks import is_tensor_only, tensor_only
 from canter.core.random import Random
 from canter.core.records import Batch, Decision, Metrics, Obs
@@ -32,7 +32,8 @@ class Agent(nn.Module):
     takes: ClassVar[Takes] = "any"  # The actions that it takes: "discrete", "continuous" or "any".
     values_actions: ClassVar[bool] = False  # Even of "any", numbers need bounds and choices must be few enough to list.
     counts_time: ClassVar[bool] = False  # In training, `obs.carry["time"]` then counts an episode's decisions from 0.
-    settings: AgentSettings  # Their values. Each schedule is a tensor that holds its current one.
+    if TYPE_CHECKING:
+        settings = OwnSettings()  # Their values. Each schedule is a tensor that holds its current one.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from canter.agents.agent import Agent
 from canter.agents.noise import has_pink_noise
-from canter.agents.overrides import check_signatures
+from canter.agents.overrides import called_by_canter, check_signatures
 from canter.agents.registry import algorithm_name, algorithms_that_fit, registered_name, why_unfit
 from canter.agents.settings import SET_SETTINGS, AgentSettings
 from canter.core.errors import SettingError, warn
-from canter.core.inspection import names_in
+from canter.core.inspection import functions_in, is_library, names_in
 from canter.core.seeds import GlobalGenerators, derive_seed
 from canter.core.spaces import Spaces
 from canter.nets.body import Body
@@ -23,6 +23,7 @@ from canter.state.outline import Outline
 from canter.state.tracked import tracked, weight_places
 
 _HOOKS = ("critic_loss", "actor_loss", "make_network", "make_actor", "make_critic", "make_critics")
+_STEPS = ("fit", "update", "update_critics", "update_actor")  # A relative may inherit one, and go another way.
 
 
 def draws_for_building(seed: int, purpose: str = "agent") -> GlobalGenerators:
@@ -86,6 +87,16 @@ def _check_hooks(agent_class: type[Agent]) -> None:
     for hook in _HOOKS:
         if hasattr(agent_class, hook) and hook not in called | inherited:
             warn(f"{agent_class.__name__}.{hook} is never called: its parent has no such method to override.")
+    own = [each for owner in agent_class.__mro__ if not is_library(owner) for each in vars(owner).items()]
+    for step in sorted(
+        {name for name, _ in own} & inherited & set(_STEPS) - set(used := called_by_canter(agent_class))
+    ):
+        others = (function for name, member in own if name != step for function in functions_in(member))
+        if not any(step in names_in(function.__code__) for function in others):
+            instead = " or ".join(each for each in (*_STEPS, "learn") if each in used)
+            warn(
+                f"{agent_class.__name__}.{step} is never called: its parent's learn goes round it. Override {instead}."
+            )
 
 
 def _check_optimizers(agent: Agent, name: str) -> None:

@@ -182,7 +182,7 @@ def called_by_canter(agent_class: type) -> list[str]:
         for method in _definitions(agent_class, name):
             if not isinstance(function := inspect.unwrap(getattr(method, "fget", method)), FunctionType):
                 break
-            used = dict.fromkeys(_taken_of_self(function))
+            used = dict.fromkeys(taken_of_self(function))
             called |= used if package_of(function) == "canter" else {}
             reached += [each for each in used if each not in reached]
             if name not in names_in(function.__code__):  # It does not call the one that it overrides.
@@ -190,7 +190,8 @@ def called_by_canter(agent_class: type) -> list[str]:
     return list(called)
 
 
-def _taken_of_self(function: FunctionType) -> Iterator[str]:
+def taken_of_self(function: FunctionType) -> Iterator[str]:
+    """The attributes of `self` that a method names."""
     for code in nested_code(function.__code__):
         for step, following in itertools.pairwise(instructions(code)):
             loaded = step.argval[-1] if isinstance(step.argval, tuple) and step.argval else step.argval

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol, TypeVar
 
 from torch import Tensor, nn
 
@@ -233,6 +233,23 @@ class ReplaySettings(AgentSettings):
         steps = self.warmup_steps if self.random_steps is None else self.random_steps
         random_steps, any_actions = math.inf if steps == "all" else steps, not isinstance(self, RolloutSettings)
         return replace(super().needs(), replay=replay, random_steps=random_steps, any_actions=any_actions)
+
+
+Kind_co = TypeVar("Kind_co", covariant=True)
+
+
+class _HasSettings(Protocol[Kind_co]):
+    @property
+    def Settings(self) -> type[Kind_co]: ...
+
+
+class OwnSettings:
+    """Only for type checkers and editors: `agent.settings` is of that agent's own `Settings`, with no annotation."""
+
+    def __get__(self, agent: _HasSettings[Kind_co], owner: type) -> Kind_co:
+        return agent.Settings()  # Jedi cannot solve the annotation, and reads this.
+
+    def __set__(self, agent: object, value: AgentSettings) -> None: ...
 
 
 def follow_schedules(settings: Any, replay: Replay) -> None:

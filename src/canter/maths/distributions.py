@@ -21,11 +21,46 @@ _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Distribution(Protocol):
-    def sample(self, random: Random) -> Tensor: ...
-    def mode(self) -> Tensor: ...
-    def log_prob(self, action: Tensor) -> Tensor: ...
-    def entropy(self) -> Tensor: ...
-    def describe(self) -> dict[str, Tensor]: ...
+    """What the actor of `a2c`, `ppo` or `trpo` gives: any object with these methods. It need derive from nothing.
+
+    Its parameters have the observation's leading axes, whichever those are. Numbers' bounds count as -1 and 1.
+    """
+
+    def sample(self, random: Random) -> Tensor:
+        """An action for each observation, drawn only from `random`. It needs no gradient."""
+        ...
+
+    def mode(self) -> Tensor:
+        """The greedy action, which evaluation and exports take."""
+        ...
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        """Summed over the action's elements, and finite for all that `sample` gives. -> [...]."""
+        ...
+
+    def entropy(self) -> Tensor:
+        """Summed over the action's elements. -> [...]."""
+        ...
+
+    def describe(self) -> dict[str, Tensor]:
+        """What `policy.inspect` shows. It may be empty."""
+        ...
+
+
+class Reparameterized(Protocol):
+    """What the actor of `sac` or of a relative gives: any object with these methods."""
+
+    def sample(self, random: Random) -> tuple[Tensor, Tensor]:
+        """An action in [-1, 1], [..., D], and its log-probability, [...]. Gradients must pass through both."""
+        ...
+
+    def mode(self) -> Tensor:
+        """The greedy action."""
+        ...
+
+    def describe(self) -> dict[str, Tensor]:
+        """What `policy.inspect` shows. It may be empty."""
+        ...
 
 
 class Categorical:

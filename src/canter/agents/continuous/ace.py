@@ -121,8 +121,6 @@ class ACE(DeterministicAgent):
         def inapplicable(self) -> dict[str, str]:
             return super().inapplicable() | ({} if self.depth else {"train_model": "depth=0 has no model"})
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         self.network = network = self.make_network()

@@ -26,8 +26,6 @@ class BiResDDPG(DDPG):
             "bidirectional", "online-online", "target-online", "online-target", "target-target"
         ] = "bidirectional"
 
-    settings: Settings
-
     def critic_loss(self, batch: Batch, error: Tensor) -> Scalar:
         """`error` is the forward one: the target's value of the successor, against the online value."""
         with torch.no_grad():

@@ -39,7 +39,6 @@ class CrossQ(SAC):
                 reasons["adam_beta1"] = f"the optimiser is {self.optimizer}"
             return super().inapplicable() | reasons
 
-    settings: Settings
     critics: Critics
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:

@@ -41,8 +41,6 @@ class DeterministicAgent(Agent):
         noise_std: Rate = Schedule("0.3:0.1")  # Its size, where the bounds of an action count as -1 and 1.
         saturation_weight: NonNegative = 0.01  # Keeps the actor off the flat ends of its tanh, where it would stick.
 
-    settings: Settings
-
     @property
     def critic_lr(self) -> Tensor:
         return self.settings.lr if self.settings.critic_lr is None else self.settings.critic_lr
@@ -72,7 +70,7 @@ class DeterministicAgent(Agent):
 class DDPG(DeterministicAgent):
     """A deterministic actor that climbs its critic, for bounded continuous actions."""
 
-    critic_count: ClassVar[int] = 1
+    critic_count: ClassVar[int] = 1  # K, the number of critics that `make_critics` builds.
 
     def __init__(self, spaces: Spaces, settings: DeterministicAgent.Settings) -> None:
         super().__init__(spaces, settings)

@@ -28,8 +28,6 @@ class DroQ(SAC):
         dropout: Annotated[float, Within(0, 0.9)] = 0.01  # The share of the critics' hidden units that a pass drops.
         critic_layer_norm: bool = True  # As layer_norm, for the critics alone.
 
-    settings: Settings
-
     def make_critics(self) -> Critics:
         settings, body = self.settings, self.make_body(hidden=(), critic=True)
         widths = [body.features + self.spaces.numbers, *settings.critic_widths, 1]

@@ -92,7 +92,6 @@ class FlashSAC(SAC):
                 "noise": "it holds its noise for up to longest_noise_steps",
             }
 
-    settings: Settings
     critics: CategoricalCritics
     _has_warned = False
 

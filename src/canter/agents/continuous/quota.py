@@ -38,7 +38,6 @@ class QUOTAContinuous(DDPG):
             """A single window is the mean, and needs no second actor."""
             return self.options + (self.options > 1)
 
-    settings: Settings
     critics: QuantileCritics
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:

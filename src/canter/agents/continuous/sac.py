@@ -36,7 +36,7 @@ class SAC(Agent):
     """Soft actor-critic, for discrete actions, bounded continuous ones, and both together."""
 
     values_actions = True
-    critic_count: ClassVar[int] = 2
+    critic_count: ClassVar[int] = 2  # K, the number of critics that `make_critics` builds.
 
     class Settings(ReplaySettings, SoftTargetSettings, NoiseSettings):
         lr: Rate = Schedule("1e-3:1e-4")
@@ -61,8 +61,6 @@ class SAC(Agent):
                 reasons = dict.fromkeys(("target_entropy", "entropy_share"), fixed)
             return super().inapplicable() | reasons
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         if not spaces.choices and settings.entropy_share != type(settings).entropy_share:
@@ -77,7 +75,7 @@ class SAC(Agent):
         self.alpha_optimizer = self.make_optimizer([self.log_alpha], self.settings.lr)
 
     def make_actor(self) -> nn.Module:
-        """obs -> a SquashedGaussian, or where actions have choices SoftChoices."""
+        """obs -> a Reparameterized distribution, or where actions have choices SoftChoices."""
         body, spaces = self.make_body(), self.spaces
         head = self.make_head(body.features, spaces.policy_outputs + spaces.numbers)
         return SoftChoiceNetwork(body, head, spaces) if spaces.choices else SquashedPolicyNetwork(body, head)
@@ -91,6 +89,7 @@ class SAC(Agent):
 
     @property
     def alpha(self) -> Tensor:
+        """The temperature, without a gradient."""
         return self.log_alpha.detach().exp()
 
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
@@ -105,7 +104,7 @@ class SAC(Agent):
             yield self.update(self.sample(experience), experience.random)
 
     def target(self, batch: Batch, random: Random) -> PerSample:
-        """The soft Bellman target."""
+        """The soft Bellman target, by the lowest of the target critics."""
         action, log_prob = self.actor(batch.next_obs).sample(random)
         next_value: Tensor = lowest_value(self.critics_target, batch.next_obs, action) - self.alpha * log_prob
         return batch.reward + batch.discount * next_value

@@ -63,7 +63,6 @@ class Sunrise(SAC):
                 reasons["disagreement"] = "backup_temperature=0 ignores it"
             return super().inapplicable() | reasons
 
-    settings: Settings
     critics: Critics
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:

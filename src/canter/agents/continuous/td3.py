@@ -24,8 +24,6 @@ class TD3(DDPG):
         smoothing_std: NonNegative = 0.2  # The noise on the target's action.
         smoothing_clip: NonNegative = 0.5  # Its largest size.
 
-    settings: Settings
-
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         copy_targets(self.settings, experience, self.actor_target, self.critics_target)
         for _ in range(self.settings.updates_per_round):
@@ -52,5 +50,3 @@ class MVPI(TD3):
 
     class Settings(TD3.Settings):
         risk_aversion: float = 1.0
-
-    settings: Settings

@@ -39,7 +39,6 @@ class TQC(SAC):
             pooled = self.critics * self.quantiles
             return PAIRWISE_TENSORS * pooled * (pooled - self.dropped_quantiles)
 
-    settings: Settings
     critics: QuantileCritics
 
     def make_critics(self) -> QuantileCritics:

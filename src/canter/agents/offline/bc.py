@@ -49,8 +49,6 @@ class BC(Agent):
             cloning = CloningNeeds(held_out_share=self.held_out_share, best_share=self.best_share)
             return replace(super().needs(), cloning=cloning)
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         body = self.make_body()

@@ -19,8 +19,6 @@ class CQL(DQN):
         layer_norm: bool = True
         penalty_weight: NonNegative = 0.3  # The paper's alpha, in a batch's units of reward. 0 is DQN.
 
-    settings: Settings
-
     def critic_loss(self, batch: Batch, random: Random) -> tuple[PerSample, PerSample]:
         """DQN's, with the penalty added to each sample's loss."""
         losses, errors = super().critic_loss(batch, random)

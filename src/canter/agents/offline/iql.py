@@ -52,8 +52,6 @@ class IQL(Agent):
         def offline_defaults(cls) -> dict[str, Any]:
             return super().offline_defaults() | {"least_std": 0.05}
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         self.actor, self.critics = self.make_actor(), self.make_critics()

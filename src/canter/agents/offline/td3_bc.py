@@ -17,8 +17,6 @@ class TD3BC(TD3):
         saturation_weight: NonNegative = 0.0
         q_weight: NonNegative = 2.5  # The paper's alpha: what value counts for beside cloning. 0 is plain cloning.
 
-    settings: Settings
-
     def actor_loss(self, batch: Batch) -> Scalar:
         """TD3's, plus the squared distance from the logged action."""
         action = self.actor(batch.obs)

@@ -27,8 +27,6 @@ class A2C(ActorCritic):
         gae_lambda: float = 1.0
         value_weight: float = 1.0
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         self.optimizer = self.make_optimizer(self.parameters(), self.settings.lr)

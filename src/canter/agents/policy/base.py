@@ -1,6 +1,6 @@
 """What A2C and PPO share: an actor, a critic, and advantages from a rollout."""
 
-from typing import Literal
+from typing import Literal, cast
 
 from torch import Tensor, nn
 
@@ -35,8 +35,6 @@ class ActorCritic(Agent):
         value_weight: NonNegative = 0.5  # The weight of half the critic's squared error.
         initial_log_std: float = 0.0  # Of continuous actions, whose bounds count as -1 and 1.
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         if settings.activation == "auto":  # After convolutions, tanh learns several times more slowly.
@@ -47,9 +45,14 @@ class ActorCritic(Agent):
         body = self.make_body().init_orthogonal()
         self.actor = self.make_actor(body)
         self.critic = self.make_critic(body if settings.shared else self.make_body(critic=True).init_orthogonal())
+        if settings.shared and not (hasattr(self.actor, "read") and hasattr(self.critic, "read")):
+            raise SettingError(
+                "shared cannot apply: it needs a PolicyNetwork and a ValueNetwork of canter.nets.heads, which read the "
+                "features of one pass. Derive your network from one of them, or set shared=False."
+            )
 
-    def make_actor(self, body: Body) -> PolicyNetwork:
-        """obs -> a distribution. With `shared` it must be a PolicyNetwork."""
+    def make_actor(self, body: Body) -> nn.Module:
+        """obs -> a Distribution. With `shared` it must be a PolicyNetwork."""
         settings, head = self.settings, self.make_head(body.features, self.spaces.policy_outputs)
         return PolicyNetwork(body, head, self.spaces, settings.initial_log_std, settings.greedy_allows_for_clipping)
 
@@ -57,8 +60,8 @@ class ActorCritic(Agent):
         """Small weights, so that the first policy is nearly uniform."""
         return orthogonal(nn.Linear(features, outputs), gain=0.01)
 
-    def make_critic(self, body: Body) -> ValueNetwork:
-        """obs -> [...]."""
+    def make_critic(self, body: Body) -> nn.Module:
+        """obs -> [...]. With `shared` it must be a ValueNetwork."""
         return ValueNetwork(body)
 
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
@@ -71,8 +74,9 @@ class ActorCritic(Agent):
     def policy_and_value(self, obs: Obs) -> tuple[Distribution, Tensor]:
         if not self.settings.shared:
             return self.actor(obs), self.critic(obs)
-        features, keys = self.actor.encode(obs)
-        return self.actor.read(features, obs.mask, keys), self.critic.read(features)
+        actor, critic = cast(PolicyNetwork, self.actor), cast(ValueNetwork, self.critic)
+        features, keys = actor.encode(obs)
+        return actor.read(features, obs.mask, keys), critic.read(features)
 
     @tensor_only
     def target(self, batch: Batch) -> dict[str, PerSample]:
@@ -86,7 +90,7 @@ class ActorCritic(Agent):
         return {"value": value, "advantage": advantage, "return_": return_}
 
     def gaussian_heads(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        if type(self).act is not ActorCritic.act or type(self.actor.head) is not nn.Linear:
+        if type(self).act is not ActorCritic.act or type(getattr(self.actor, "head", None)) is not nn.Linear:
             return []
         return linear_gaussians(self.actor)
 

@@ -90,8 +90,6 @@ class DAC(Agent):
             idle = ("epochs", "clip", "batch_size") if self.base == "a2c" else ()
             return super().inapplicable() | dict.fromkeys(idle, 'base="a2c" takes one step on each whole rollout')
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         self.options = OptionTracker(settings.options)

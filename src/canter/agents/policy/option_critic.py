@@ -63,8 +63,6 @@ class OptionCritic(Agent):
         switching_cost: float = 0.01  # What ending an option is charged; more makes options longer.
         entropy_weight: Rate = Schedule(0.01)  # The weight of the entropy bonus within options.
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         body = self.make_body().init_orthogonal()

@@ -48,8 +48,6 @@ class PPO(ActorCritic):
             if self.kl_mode == "skip-actor" and (self.critic_lr is None or self.target_kl is None):
                 raise SettingError('kl_mode="skip-actor" needs target_kl, and critic_lr for the critic to train apart.')
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         lr, critic_lr = self.settings.lr, self.settings.critic_lr

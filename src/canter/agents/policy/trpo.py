@@ -55,8 +55,6 @@ class TRPO(ActorCritic):
             apart = "actor and critic take steps of different kinds, so they share nothing; use ppo"
             return super().inapplicable() | dict.fromkeys(("shared", "value_weight"), apart)
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         self.old_actor, self.actor_optimizer = Target(self.actor), Placer(self.actor.parameters())
@@ -68,7 +66,7 @@ class TRPO(ActorCritic):
         metrics = self.update_actor(rollout.as_one_batch(**targets), random)
         for _ in range(self.settings.epochs):
             for batch in rollout.minibatches(self.settings.batch_size, **targets):
-                yield metrics | self.update_critic(batch, random)
+                yield metrics | self.update_critics(batch, random)
                 metrics = {}
 
     def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Scalar:
@@ -117,7 +115,7 @@ class TRPO(ActorCritic):
         return {name: each for name, each in kept.items() if name != "loss"}
 
     @tensor_only
-    def update_critic(self, batch: Batch, random: Random) -> Metrics:
+    def update_critics(self, batch: Batch, random: Random) -> Metrics:
         """One step on a minibatch."""
         loss = self.critic_loss(batch, self.critic(batch.obs))
         self.critic_optimizer.step(loss)

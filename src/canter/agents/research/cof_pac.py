@@ -22,8 +22,6 @@ class COFPAC(OffPAC):
         entropy_weight: Rate = Schedule(0.01)
         max_grad_norm: Positive | None = 0.5
 
-    settings: Settings
-
     def make_critics(self) -> dict[str, nn.Module]:
         return super().make_critics() | {"emphasis": self.make_positive_critic()}
 

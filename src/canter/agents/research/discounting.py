@@ -22,7 +22,7 @@ from canter.core.settings import Share, Within
 from canter.experience.experience import TRIAL_ACTION, TRIAL_OBS, TRIAL_REWARD, TRIAL_TERMINATED, Experience, Needs
 from canter.maths.losses import clipped_surrogate, td_error
 from canter.nets.body import Body
-from canter.nets.heads import HorizonValues, PolicyNetwork
+from canter.nets.heads import HorizonValues
 
 Horizon = Annotated[int, Within(1, 4096)]
 
@@ -66,8 +66,6 @@ class PPOTD(PPO):
                     "extra_transitions have raw rewards, so they cannot combine with clipping or shaping."
                 )
             return replace(super().needs(), trials="extra_transitions" if self.extra_transitions else None)
-
-    settings: Settings
 
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
         decision = super().act(obs, random, greedy)
@@ -115,7 +113,6 @@ class PPOFHTD(PPO):
         def inapplicable(self) -> dict[str, str]:
             return super().inapplicable() | dict.fromkeys(("return_lambda", "clip_value"), "the target is one step")
 
-    settings: Settings
     critic: HorizonValues
 
     def make_critic(self, body: Body) -> HorizonValues:
@@ -137,8 +134,6 @@ class DisPPO(PPO):
     class Settings(PPO.Settings):
         normalize_advantage: Literal["rollout", "off"] = "rollout"
 
-    settings: Settings
-
     def time_weight(self, batch: Batch) -> Tensor:
         weight: Tensor = self.settings.gamma ** batch.obs.carry["time"]
         return weight
@@ -155,7 +150,7 @@ class AuxPPO(DisPPO):
     from every step, as PPO's do, while the head that acts has the discounted objective.
     """
 
-    def make_actor(self, body: Body) -> PolicyNetwork:
+    def make_actor(self, body: Body) -> nn.Module:
         actor = super().make_actor(body)
         actor.add_module("auxiliary", super().make_actor(body))  # Within the actor, so that its optimiser has both.
         return actor

@@ -18,8 +18,6 @@ class EmphaticAC(OffPAC):
         emphasis_lambda: Share = 1.0  # From Off-PAC's weights at 0 to the whole trace at 1.
         trace_rho_clip: Positive | None = 2.0  # The largest importance ratio within traces.
 
-    settings: Settings
-
     def initial_traces(self, streams: int) -> Traces:
         return {"followon": self.actor_optimizer.weights[0].new_zeros(streams)}
 

@@ -38,7 +38,6 @@ class GeoffPAC(EmphaticAC):
             """Each stream's gradient passes back through the steps of all streams."""
             return self.num_envs**2 * max(self.hidden, default=0) // self.batch_size
 
-    settings: Settings
     restart: Tensor
     mean_value: Tensor
 

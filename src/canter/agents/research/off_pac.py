@@ -68,8 +68,6 @@ class OffPAC(Agent):
                 "priority_exponent": "the states must come as often as the behaviour meets them",
             }
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         if not spaces.bounded:

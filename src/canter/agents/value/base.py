@@ -31,8 +31,6 @@ class QAgent(Agent):
         def needs(self) -> Needs:
             return replace(super().needs(), any_actions=True)
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         self.q = self.make_network()
@@ -43,7 +41,7 @@ class QAgent(Agent):
         """What builds the fully connected layers."""
         return nn.Linear
 
-    def make_network(self) -> QNetwork:
+    def make_network(self) -> nn.Module:
         """obs -> [..., A], with illegal actions masked."""
         body = self.make_body(linear=self.linear)
         return QNetwork(body, self.make_head(body.features, self.spaces.scores), self.spaces)

@@ -55,7 +55,6 @@ class C51(DQN):
                 raise SettingError("munchausen cannot apply to a categorical target. Use dqn, qr-dqn or iqn.")
             super().__post_init__()
 
-    settings: Settings
     q: CategoricalNetwork
     _has_warned = False
 

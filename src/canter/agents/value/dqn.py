@@ -60,8 +60,6 @@ class DQN(QAgent):
             reasons = super().inapplicable() | dict.fromkeys(idle, "add munchausen=True")
             return reasons | ({"epsilon": "noisy layers explore without it"} if self.noisy else {})
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         self.q_target = Target(self.q)

@@ -45,7 +45,6 @@ class IQN(QuantileAgent):
             fractions = max(self.quantiles, self.acting_quantiles)
             return 2 * fractions * self.hidden[-1] + PAIRWISE_TENSORS * self.quantiles**2
 
-    settings: Settings
     q: ImplicitQuantileNetwork
 
     def make_network(self) -> ImplicitQuantileNetwork:

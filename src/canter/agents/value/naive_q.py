@@ -24,8 +24,6 @@ class NaiveQ(QAgent):
         lr: Rate = Schedule(1e-3)
         epsilon: Epsilon = Schedule("1:0.01@50%")
 
-    settings: Settings
-
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         yield self.update(experience.rollout.as_one_batch(), experience.random)
 

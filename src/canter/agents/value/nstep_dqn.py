@@ -26,8 +26,6 @@ class NStepDQN(QAgent):
         lr: Rate = Schedule("2e-3:0")
         max_grad_norm: Positive | None = 5.0
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         self.q_target = Target(self.q)

@@ -31,8 +31,6 @@ class PQN(QAgent):
         epochs: Count = 4  # Passes over each rollout.
         q_lambda: Share = 0.65  # From one-step targets at 0 to whole returns at 1.
 
-    settings: Settings
-
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         rollout = experience.rollout
         return_ = self.target(rollout.batch)

@@ -40,8 +40,6 @@ class QLearning(Agent):
         def needs(self) -> Needs:
             return replace(super().needs(), any_actions=True)
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         self.q = QTable(spaces, settings.frame_stack, settings.initial_q)

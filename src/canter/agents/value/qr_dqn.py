@@ -39,7 +39,6 @@ class QRDQN(QuantileAgent):
         def numbers_in_loss(self) -> int:
             return PAIRWISE_TENSORS * self.quantiles**2
 
-    settings: Settings
     q: QuantileNetwork
 
     def make_network(self) -> QuantileNetwork:

@@ -73,7 +73,6 @@ class QUOTA(NStepDQN):
     class Settings(QuotaSettings, NStepDQN.Settings):
         pass
 
-    settings: Settings
     q: QuotaNetwork
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
