@@ -108,6 +108,7 @@ docs: $(VENV)/.installed
 	$(BIN)/python docs/generate_settings.py
 	$(BIN)/python docs/generate_keywords.py
 	$(BIN)/python docs/generate_reference.py
+	$(BIN)/python docs/generate_building_blocks.py
 	$(BIN)/python docs/generate_names.py
 
 site: $(VENV)/.installed-dev

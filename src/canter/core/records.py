@@ -121,6 +121,10 @@ class Batch:
         """Its samples and then those of the others, along B. Each keeps its weight, its memory and its row."""
         return cast(Batch, _joined((self, *others), self.weight.dim() - 1, "batch"))
 
+    def with_extras(self, **extras: Tensor) -> "Batch":
+        """The same batch with further `extras`: the way to hand more to a loss whose signature is fixed."""
+        return dataclasses.replace(self, extras=self.extras | extras)
+
 
 @dataclass(frozen=True)
 class Decision:

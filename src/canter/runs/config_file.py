@@ -48,6 +48,8 @@ VALUES_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "track": "none",
     "log_gradients": False,
     "mixer": "none",
+    "entropy_share": 0.5,
+    "noise": "gaussian",
     # Without data or a teacher, these have no effect.
     "columns": {},
     "data_share": 0.5,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from canter.agents.continuous.ddpg import DDPG
+from canter.agents.overrides import PerSample
 from canter.agents.targets import Tau, copy_targets
 from canter.core.random import Random
 from canter.core.records import Batch, Metrics
@@ -23,8 +24,6 @@ class TD3(DDPG):
         smoothing_std: NonNegative = 0.2  # The noise on the target's action.
         smoothing_clip: NonNegative = 0.5  # Its largest size.
 
-    settings: Settings
-
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         copy_targets(self.settings, experience, self.actor_target, self.critics_target)
         for _ in range(self.settings.updates_per_round):
@@ -34,7 +33,8 @@ class TD3(DDPG):
                 metrics = metrics | self.update_actor(batch)
             yield metrics
 
-    def target(self, batch: Batch, random: Random) -> Tensor:
+    def target(self, batch: Batch, random: Random) -> PerSample:
+        """By the lower of the target critics, at an action with noise."""
         action, clip = self.actor_target(batch.next_obs), self.settings.smoothing_clip
         noise = (self.settings.smoothing_std * random.normal(action.shape)).clamp(-clip, clip)
         next_value: Tensor = self.critics_target(batch.next_obs, (action + noise).clamp(-1, 1)).amin(0)
@@ -50,5 +50,3 @@ class MVPI(TD3):
 
     class Settings(TD3.Settings):
         risk_aversion: float = 1.0
-
-    settings: Settings

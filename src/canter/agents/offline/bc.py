@@ -13,6 +13,7 @@ from torch import Tensor
 
 from canter.agents.agent import Agent
 from canter.agents.imitation import TEACHER_ACTION
+from canter.agents.overrides import Scalar
 from canter.agents.settings import Rate, ReplaySettings
 from canter.core.marks import tensor_only
 from canter.core.random import Random
@@ -48,8 +49,6 @@ class BC(Agent):
             cloning = CloningNeeds(held_out_share=self.held_out_share, best_share=self.best_share)
             return replace(super().needs(), cloning=cloning)
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         body = self.make_body()
@@ -74,12 +73,14 @@ class BC(Agent):
                 metrics = metrics | {"held_out_log_prob": now}
             yield metrics
 
-    def actor_loss(self, batch: Batch) -> Tensor:
+    def actor_loss(self, batch: Batch) -> Scalar:
+        """Minus the log-probability of the logged action, or of the teacher's."""
         action = batch.extras.get(TEACHER_ACTION, batch.action)
         return batch.mean(cloning_loss(self.actor(batch.obs), action, self.settings.least_std))
 
     @tensor_only
     def update(self, batch: Batch) -> Metrics:
+        """One step on that loss."""
         loss = self.actor_loss(batch)
         self.optimizer.step(loss)
         return {"actor_loss": loss}

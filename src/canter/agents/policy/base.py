@@ -1,10 +1,12 @@
 """What A2C and PPO share: an actor, a critic, and advantages from a rollout."""
 
-from typing import Literal
+from typing import Literal, cast
 
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
+from canter.agents.noise import NoiseSettings
+from canter.agents.overrides import PerSample
 from canter.agents.settings import GaussianSettings, Rate, RolloutSettings
 from canter.core.errors import SettingError
 from canter.core.marks import tensor_only
@@ -21,7 +23,7 @@ from canter.nets.layers import Activation, evaluating, orthogonal
 
 
 class ActorCritic(Agent):
-    class Settings(RolloutSettings, GaussianSettings):
+    class Settings(RolloutSettings, GaussianSettings, NoiseSettings):
         num_envs: int = 8
         activation: Literal[Activation, "auto"] = "auto"  # type: ignore[assignment]  # auto: relu with images, or tanh.
         max_grad_norm: Positive | None = 0.5
@@ -33,8 +35,6 @@ class ActorCritic(Agent):
         value_weight: NonNegative = 0.5  # The weight of half the critic's squared error.
         initial_log_std: float = 0.0  # Of continuous actions, whose bounds count as -1 and 1.
 
-    settings: Settings
-
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
         if settings.activation == "auto":  # After convolutions, tanh learns several times more slowly.
@@ -45,8 +45,14 @@ class ActorCritic(Agent):
         body = self.make_body().init_orthogonal()
         self.actor = self.make_actor(body)
         self.critic = self.make_critic(body if settings.shared else self.make_body(critic=True).init_orthogonal())
+        if settings.shared and not (hasattr(self.actor, "read") and hasattr(self.critic, "read")):
+            raise SettingError(
+                "shared cannot apply: it needs a PolicyNetwork and a ValueNetwork of canter.nets.heads, which read the "
+                "features of one pass. Derive your network from one of them, or set shared=False."
+            )
 
-    def make_actor(self, body: Body) -> PolicyNetwork:
+    def make_actor(self, body: Body) -> nn.Module:
+        """obs -> a Distribution. With `shared` it must be a PolicyNetwork."""
         settings, head = self.settings, self.make_head(body.features, self.spaces.policy_outputs)
         return PolicyNetwork(body, head, self.spaces, settings.initial_log_std, settings.greedy_allows_for_clipping)
 
@@ -54,7 +60,8 @@ class ActorCritic(Agent):
         """Small weights, so that the first policy is nearly uniform."""
         return orthogonal(nn.Linear(features, outputs), gain=0.01)
 
-    def make_critic(self, body: Body) -> ValueNetwork:
+    def make_critic(self, body: Body) -> nn.Module:
+        """obs -> [...]. With `shared` it must be a ValueNetwork."""
         return ValueNetwork(body)
 
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
@@ -67,11 +74,12 @@ class ActorCritic(Agent):
     def policy_and_value(self, obs: Obs) -> tuple[Distribution, Tensor]:
         if not self.settings.shared:
             return self.actor(obs), self.critic(obs)
-        features, keys = self.actor.encode(obs)
-        return self.actor.read(features, obs.mask, keys), self.critic.read(features)
+        actor, critic = cast(PolicyNetwork, self.actor), cast(ValueNetwork, self.critic)
+        features, keys = actor.encode(obs)
+        return actor.read(features, obs.mask, keys), critic.read(features)
 
     @tensor_only
-    def target(self, batch: Batch) -> dict[str, Tensor]:
+    def target(self, batch: Batch) -> dict[str, PerSample]:
         """For a whole rollout: values, advantages, and the returns that the critic is to predict. All [T, N]."""
         settings, steps = self.settings, (batch.reward, batch.discount, batch.continues)
         with evaluating(self):
@@ -82,7 +90,7 @@ class ActorCritic(Agent):
         return {"value": value, "advantage": advantage, "return_": return_}
 
     def gaussian_heads(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        if type(self).act is not ActorCritic.act or type(self.actor.head) is not nn.Linear:
+        if type(self).act is not ActorCritic.act or type(getattr(self.actor, "head", None)) is not nn.Linear:
             return []
         return linear_gaussians(self.actor)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.imitation import MARGIN
+from canter.agents.overrides import RowPerSample
 from canter.agents.targets import mix_targets
 from canter.agents.value.base import Epsilon
 from canter.agents.value.nstep_dqn import NStepDQN
@@ -72,7 +73,6 @@ class QUOTA(NStepDQN):
     class Settings(QuotaSettings, NStepDQN.Settings):
         pass
 
-    settings: Settings
     q: QuotaNetwork
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
@@ -97,7 +97,7 @@ class QUOTA(NStepDQN):
         )
 
     @tensor_only
-    def target(self, batch: Batch) -> Tensor:
+    def target(self, batch: Batch) -> RowPerSample:
         """n-step returns: one for each quantile, and last the option's own. [T, N, quantiles + 1].
 
         The quantiles bootstrap from the action with the best mean, whichever option is active.
