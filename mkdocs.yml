@@ -32,6 +32,8 @@ nav:
       - Algorithms: algorithms.md
       - Research algorithms: research.md
       - Your own algorithm: extending.md
+      - Inside an agent: inside.md
+      - Working with the replay: experience.md
       - Off-policy evaluation: offline.md
       - Linear methods: linear.md
   - Experiments:
@@ -48,6 +50,7 @@ nav:
       - Installing and compatibility: installing.md
       - Settings: settings.md
       - API: api.md
+      - For writing algorithms: building-blocks.md
       - Compilation: compilation.md
       - On a GPU: gpu.md
       - Formats: formats.md

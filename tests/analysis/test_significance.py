@@ -8,8 +8,10 @@ from scipy import stats
 from canter.analysis.comparisons import (
     LEVEL,
     Baselines,
+    Family,
     holm,
     judge,
+    judge_by_env,
     least_p,
     permutation_test,
     seed_test,
@@ -109,6 +111,11 @@ def test_pairs_are_compared_on_the_environments_that_they_share():
     assert table["verdict"].tolist() == ["better", "inconclusive", "inconclusive"]
 
 
+def test_eight_solved_against_two_is_no_rarer_than_by_shuffling():
+    """Of the 184,756 ways to deal ten solved seeds, 2 (1 + 100 + 2,025) are as uneven. Welch's test says 0.005."""
+    assert seed_test([1] * 8 + [0] * 2, [1] * 2 + [0] * 8) == pytest.approx(4_252 / 184_756, abs=0.004)
+
+
 def test_a_baseline_has_no_luck_in_training():
     raw = samples(trained=[[499, 500]], fixed=[[20, 21]])
     assert not judge(raw, raw)[0].is_conclusive
@@ -121,18 +128,18 @@ def test_a_pick_by_results_is_corrected_for_every_pair():
     assert [(pair.method, pair.against) for pair in pairs] == [("m11", f"m{level}") for level in range(10, -1, -1)]
     assert pairs[0].p_holm == pytest.approx(66 * least_p(8, 8))
     two = {name: raw[name] for name in ("m0", "m1")}
-    assert judge(two, two, chosen_from=5)[0].p_holm == pytest.approx(10 * least_p(8, 8))
+    assert judge(two, two, picked_from=Family(10, 10))[0].p_holm == pytest.approx(10 * least_p(8, 8))
 
 
 def solve_or_fail(random, seeds):
     return (random.random(seeds) < 0.5) + random.normal(0, 0.02, seeds)
 
 
-def share_with_a_winner(shape, methods, envs, seeds, trials, advantage=0.0):
+def share_with_a_winner(shape, methods, envs, seeds, trials, advantage=0.0, test=judge, against=None):
     random, count = np.random.default_rng(0), 0
     for _ in range(trials):
         raw = samples(**{f"m{m}": [shape(random, seeds) + advantage * m for _ in range(envs)] for m in range(methods)})
-        count += any(pair.is_conclusive for pair in judge(raw, raw))
+        count += any(pair.is_conclusive for pair in test(raw, raw, against=against))
     return count / trials
 
 
@@ -143,6 +150,13 @@ def share_with_a_winner(shape, methods, envs, seeds, trials, advantage=0.0):
 def test_identical_methods_seldom_get_a_winner(shape, methods, envs, seeds):
     trials = 600
     assert share_with_a_winner(shape, methods, envs, seeds, trials) <= stats.binom.ppf(0.995, trials, LEVEL) / trials
+
+
+@pytest.mark.parametrize(("test", "envs"), [(judge, 1), (judge_by_env, 3)])
+def test_neither_a_reference_nor_many_environments_make_winners_of_identical_methods(test, envs):
+    trials, normal = 200, lambda random, seeds: random.normal(size=seeds)
+    share = share_with_a_winner(normal, 4, envs, 8, trials, test=test, against=["m0"])
+    assert 0 < share <= stats.binom.ppf(0.995, trials, LEVEL) / trials
 
 
 @pytest.mark.parametrize("envs", [1, 3])

@@ -16,6 +16,7 @@ __all__ = [
     "DQN",
     "IQL",
     "IQN",
+    "MRQ",
     "MVPI",
     "PPO",
     "PPOFHTD",
@@ -27,6 +28,7 @@ __all__ = [
     "TD3",
     "TD3BC",
     "TQC",
+    "TRPO",
     "AuxPPO",
     "BiResDDPG",
     "CrossQ",
@@ -52,6 +54,7 @@ if TYPE_CHECKING:
     from canter.agents.continuous.ddpg import DDPG
     from canter.agents.continuous.droq import DroQ
     from canter.agents.continuous.flash_sac import FlashSAC
+    from canter.agents.continuous.mrq import MRQ
     from canter.agents.continuous.quota import QUOTAContinuous
     from canter.agents.continuous.sac import SAC
     from canter.agents.continuous.sunrise import Sunrise
@@ -65,6 +68,7 @@ if TYPE_CHECKING:
     from canter.agents.policy.dac import DAC
     from canter.agents.policy.option_critic import OptionCritic
     from canter.agents.policy.ppo import PPO
+    from canter.agents.policy.trpo import TRPO
     from canter.agents.research.cof_pac import COFPAC
     from canter.agents.research.discounting import PPOFHTD, PPOTD, AuxPPO, DisPPO
     from canter.agents.research.emphatic_ac import EmphaticAC

@@ -7,20 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
+from canter.agents.noise import has_pink_noise
+from canter.agents.overrides import called_by_canter, check_signatures
 from canter.agents.registry import algorithm_name, algorithms_that_fit, registered_name, why_unfit
 from canter.agents.settings import SET_SETTINGS, AgentSettings
 from canter.core.errors import SettingError, warn
-from canter.core.inspection import names_in
+from canter.core.inspection import functions_in, is_library, names_in
 from canter.core.seeds import GlobalGenerators, derive_seed
 from canter.core.spaces import Spaces
 from canter.nets.body import Body
-from canter.nets.optimizers import Optimizer, TorchOptimizer
+from canter.nets.optimizers import SGD, Optimizer, TorchOptimizer
 from canter.nets.pointers import ChoosingNetwork
 from canter.nets.target import Target
 from canter.state.outline import Outline
 from canter.state.tracked import tracked, weight_places
 
 _HOOKS = ("critic_loss", "actor_loss", "make_network", "make_actor", "make_critic", "make_critics")
+_STEPS = ("fit", "update", "update_critics", "update_actor")  # A relative may inherit one, and go another way.
 
 
 def draws_for_building(seed: int, purpose: str = "agent") -> GlobalGenerators:
@@ -33,9 +36,13 @@ def build_agent(
 ) -> Agent:
     """Without `advise`, nothing is said of mistakes that only matter to training."""
     name = algorithm_name(agent_class)
-    if reason := why_unfit(agent_class.takes, spaces, agent_class.sees):
+    if reason := why_unfit(agent_class, spaces):
         fitting = ", ".join(algorithms_that_fit(spaces))
         raise SettingError(f"{name} does not fit this environment: {reason}. These do: {fitting}.")
+    if has_pink_noise(settings) and not spaces.numbers:
+        raise SettingError('noise="pink" cannot apply: no action is continuous. Drop it.')
+    if advise:
+        check_signatures(agent_class)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         agent = agent_class(spaces, settings)
@@ -80,6 +87,16 @@ def _check_hooks(agent_class: type[Agent]) -> None:
     for hook in _HOOKS:
         if hasattr(agent_class, hook) and hook not in called | inherited:
             warn(f"{agent_class.__name__}.{hook} is never called: its parent has no such method to override.")
+    own = [each for owner in agent_class.__mro__ if not is_library(owner) for each in vars(owner).items()]
+    for step in sorted(
+        {name for name, _ in own} & inherited & set(_STEPS) - set(used := called_by_canter(agent_class))
+    ):
+        others = (function for name, member in own if name != step for function in functions_in(member))
+        if not any(step in names_in(function.__code__) for function in others):
+            instead = " or ".join(each for each in (*_STEPS, "learn") if each in used)
+            warn(
+                f"{agent_class.__name__}.{step} is never called: its parent's learn goes round it. Override {instead}."
+            )
 
 
 def _check_optimizers(agent: Agent, name: str) -> None:
@@ -113,6 +130,16 @@ def _check_optimizers(agent: Agent, name: str) -> None:
     is_fixed = groups and not any(isinstance(group.get("lr"), Tensor) or "initial_lr" in group for group in groups)
     if lr and not lr.constant and is_fixed and not has_canters:
         warn(f"{name}'s optimiser has a fixed rate, so lr={lr} is ignored. Hand it the `lr` tensor itself.")
+    rates = [group.get("lr") for group in groups if "initial_lr" not in group]
+    rates += [rule[0] for each in optimizers if isinstance(each, SGD) for rule in (*each.rules, [each.lr])]
+    # The user's own tensor may be kept up to date by the user's code.
+    kept = {each for place, each in outline.values.items() if _is_held(outline, place, each)}
+    kept |= {*agent.parameters(), *agent.buffers()}
+    if lr and not lr.constant and any(isinstance(rate, Tensor) and rate not in kept for rate in rates):
+        warn(
+            f"{name} has a rate that was computed once, as `lr * 0.1` is, and so does not follow lr={lr}. "
+            'Give its group "lr_scale": 0.1 instead.'
+        )
 
 
 def _is_copy(weight: Tensor, others: set[Tensor]) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol, TypeVar
 
 from torch import Tensor, nn
 
@@ -21,7 +21,7 @@ Rate = Annotated[Schedule, Within(0)]  # Any schedule that is never negative: a 
 Width = Annotated[int, Within(1, 65_536)]
 SmallCount = Annotated[int, Within(1, 256)]
 NStep = Annotated[int | Schedule, Within(1, 256)]
-CuriosityKind = Literal["icm", "inverse"]
+CuriosityKind = Literal["icm", "inverse", "rnd"]
 Strategy = Literal["future", "final"]
 _MOST_LAYERS = 64
 _MEMORY_SETTINGS = ("memory_size", "sequence_steps", "burn_in_steps")
@@ -114,6 +114,8 @@ class AgentSettings(Settings):
             reasons["risk_window"] = "variance is not charged for; add risk_aversion=1"
         if self.curiosity is None:
             reasons |= dict.fromkeys(_CURIOSITY_SETTINGS, 'the agent has no curiosity; add curiosity="icm"')
+        elif self.curiosity == "rnd":
+            reasons["normalize_curiosity"] = "rnd's error is always divided by its running deviation"
         return reasons
 
     def needs(self) -> Needs:
@@ -187,7 +189,7 @@ class ReplaySettings(AgentSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.n_step, Schedule) and (self.n_step.start % 1 or self.n_step.end % 1):
+        if isinstance(self.n_step, Schedule) and any(each % 1 for each in self.n_step.values):
             raise SettingError(f'n_step={self.n_step} is not valid: give a whole number, or two as in "5:1".')
         samples = max(1, self.batch_size // self.sequence_steps) if self.memory else self.batch_size
         if self.replay_newest > samples:
@@ -213,8 +215,7 @@ class ReplaySettings(AgentSettings):
 
     @property
     def longest_n_step(self) -> int:
-        n_step = Schedule(str(self.n_step))
-        return int(max(n_step.start, n_step.end))
+        return int(max(Schedule(str(self.n_step)).values))
 
     def needs(self) -> Needs:
         replay = ReplayNeeds(
@@ -233,6 +234,23 @@ class ReplaySettings(AgentSettings):
         steps = self.warmup_steps if self.random_steps is None else self.random_steps
         random_steps, any_actions = math.inf if steps == "all" else steps, not isinstance(self, RolloutSettings)
         return replace(super().needs(), replay=replay, random_steps=random_steps, any_actions=any_actions)
+
+
+Kind_co = TypeVar("Kind_co", covariant=True)
+
+
+class _HasSettings(Protocol[Kind_co]):
+    @property
+    def Settings(self) -> type[Kind_co]: ...
+
+
+class OwnSettings:
+    """Only for type checkers and editors: `agent.settings` is of that agent's own `Settings`, with no annotation."""
+
+    def __get__(self, agent: _HasSettings[Kind_co], owner: type) -> Kind_co:
+        return agent.Settings()  # Jedi cannot solve the annotation, and reads this.
+
+    def __set__(self, agent: object, value: AgentSettings) -> None: ...
 
 
 def follow_schedules(settings: Any, replay: Replay) -> None:

@@ -46,6 +46,10 @@ VALUES_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "entity_size": "none",
     "entity_rounds": 2,
     "track": "none",
+    "log_gradients": False,
+    "mixer": "none",
+    "entropy_share": 0.5,
+    "noise": "gaussian",
     # Without data or a teacher, these have no effect.
     "columns": {},
     "data_share": 0.5,

@@ -6,6 +6,7 @@ from typing import Annotated
 from torch import Tensor
 
 from canter.agents.continuous.sac import SAC
+from canter.agents.overrides import Scalar
 from canter.agents.targets import Tau, copy_targets
 from canter.core.random import Random
 from canter.core.records import Batch, Metrics
@@ -19,13 +20,13 @@ from canter.nets.values import Critics
 class DroQ(SAC):
     """SAC with dropout in its critics, which learn many times from each step. For bounded continuous actions."""
 
+    takes = "continuous"
+
     class Settings(SAC.Settings):
         updates_per_round: int = 20  # Updates of the critics in each round. The actor gets one.
         tau: Tau = 0.005
         dropout: Annotated[float, Within(0, 0.9)] = 0.01  # The share of the critics' hidden units that a pass drops.
         critic_layer_norm: bool = True  # As layer_norm, for the critics alone.
-
-    settings: Settings
 
     def make_critics(self) -> Critics:
         settings, body = self.settings, self.make_body(hidden=(), critic=True)
@@ -40,7 +41,7 @@ class DroQ(SAC):
         batch = self.sample(experience)
         yield self.update_critics(batch, experience.random) | self.update_actor(batch, experience.random)
 
-    def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Tensor:
+    def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Scalar:
         """The mean of the critics, where the target has their minimum."""
         return batch.mean(self.alpha * log_prob - self.critics(batch.obs, action).mean(0))
 

@@ -12,6 +12,7 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor, nn
 
+from canter.agents.overrides import PerSample, Scalar
 from canter.agents.policy.ppo import PPO
 from canter.core.errors import SettingError
 from canter.core.marks import tensor_only
@@ -21,7 +22,7 @@ from canter.core.settings import Share, Within
 from canter.experience.experience import TRIAL_ACTION, TRIAL_OBS, TRIAL_REWARD, TRIAL_TERMINATED, Experience, Needs
 from canter.maths.losses import clipped_surrogate, td_error
 from canter.nets.body import Body
-from canter.nets.heads import HorizonValues, PolicyNetwork
+from canter.nets.heads import HorizonValues
 
 Horizon = Annotated[int, Within(1, 4096)]
 
@@ -66,8 +67,6 @@ class PPOTD(PPO):
                 )
             return replace(super().needs(), trials="extra_transitions" if self.extra_transitions else None)
 
-    settings: Settings
-
     def act(self, obs: Obs, random: Random, greedy: bool) -> Decision:
         decision = super().act(obs, random, greedy)
         if greedy or not self.settings.extra_transitions:
@@ -77,13 +76,13 @@ class PPOTD(PPO):
         return Decision(decision.action, decision.extras | {TRIAL_ACTION: tried})
 
     @tensor_only
-    def target(self, batch: Batch) -> dict[str, Tensor]:
+    def target(self, batch: Batch) -> dict[str, PerSample]:
         gamma = self.settings.advantage_gamma
         if gamma is not None:
             batch = dataclasses.replace(batch, discount=gamma * ~batch.terminated)
         return super().target(batch)
 
-    def critic_loss(self, batch: Batch, value: Tensor) -> Tensor:
+    def critic_loss(self, batch: Batch, value: Tensor) -> Scalar:
         """The target is made anew for each minibatch, from the critic as it is."""
         with torch.no_grad():
             targets = (batch.reward + batch.discount * self.critic(batch.next_obs))[..., None]
@@ -114,13 +113,12 @@ class PPOFHTD(PPO):
         def inapplicable(self) -> dict[str, str]:
             return super().inapplicable() | dict.fromkeys(("return_lambda", "clip_value"), "the target is one step")
 
-    settings: Settings
     critic: HorizonValues
 
     def make_critic(self, body: Body) -> HorizonValues:
         return HorizonValues(body, self.settings.horizons or self.settings.horizon, self.settings.horizon)
 
-    def critic_loss(self, batch: Batch, value: Tensor) -> Tensor:
+    def critic_loss(self, batch: Batch, value: Tensor) -> Scalar:
         with torch.no_grad():
             next_values = self.critic.all_horizons(batch.next_obs)
         shorter = torch.cat([torch.zeros_like(next_values[..., :1]), next_values[..., :-1]], -1)
@@ -136,13 +134,11 @@ class DisPPO(PPO):
     class Settings(PPO.Settings):
         normalize_advantage: Literal["rollout", "off"] = "rollout"
 
-    settings: Settings
-
     def time_weight(self, batch: Batch) -> Tensor:
         weight: Tensor = self.settings.gamma ** batch.obs.carry["time"]
         return weight
 
-    def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Tensor:
+    def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Scalar:
         objective = clipped_surrogate(log_ratio, batch.extras["advantage"], self.settings.clip)
         return -batch.mean(self.time_weight(batch) * objective)
 
@@ -154,7 +150,7 @@ class AuxPPO(DisPPO):
     from every step, as PPO's do, while the head that acts has the discounted objective.
     """
 
-    def make_actor(self, body: Body) -> PolicyNetwork:
+    def make_actor(self, body: Body) -> nn.Module:
         actor = super().make_actor(body)
         actor.add_module("auxiliary", super().make_actor(body))  # Within the actor, so that its optimiser has both.
         return actor
@@ -172,7 +168,7 @@ class AuxPPO(DisPPO):
         main = self.actor.state_dict()
         self.auxiliary.load_state_dict({name: main[name] for name in self.auxiliary.state_dict()})
 
-    def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Tensor:
+    def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Scalar:
         auxiliary_log_ratio = self.auxiliary(batch.obs).log_prob(batch.action) - batch.extras["log_prob"]
         objective = clipped_surrogate(auxiliary_log_ratio, batch.extras["advantage"], self.settings.clip)
         return super().actor_loss(batch, log_ratio) - batch.mean((1 - self.time_weight(batch)) * objective)
