@@ -218,12 +218,11 @@ def replay_with(policy, change):
         action, *memory = (output.numpy() for output in graph(*map(torch.tensor, feed.values())))
         return [change(action), *memory]
 
-    check_agreement(graph, run_file, example_feed(graph, policy.recorded))
-    return True
+    return check_agreement(graph, run_file, example_feed(graph, policy.recorded))
 
 
 def test_continuous_actions_may_differ_by_a_hundred_thousandth_of_their_range(runs):
-    assert replay_with(runs["sac"].policy, lambda action: action + 5e-5)
+    assert replay_with(runs["sac"].policy, lambda action: action + 5e-5) > 16
     with pytest.raises(canter.CanterError, match="action is"):
         replay_with(runs["sac"].policy, lambda action: action + 7e-5)
 
@@ -233,7 +232,7 @@ def test_choices_may_differ_only_at_near_ties(train_briefly, gap, passes):
     policy = train_briefly("dqn", action=spaces.Discrete(2)).policy
     policy.agent.q.head.load_state_dict({"weight": torch.zeros(2, 8), "bias": torch.tensor([1, 1 + gap])})
     if passes:
-        assert replay_with(policy, lambda action: 1 - action)
+        assert replay_with(policy, lambda action: 1 - action) > 16
     else:
         with pytest.raises(canter.CanterError, match="action is 0 in the file, and 1 in the policy"):
             replay_with(policy, lambda action: 1 - action)

@@ -238,7 +238,7 @@ def test_stock_layers_are_exported(train_briefly, name, suffix):
     ("forward", "finding"),
     [
         (lambda _, x: torch.special.i0e(x), "no C for special_i0e"),
-        (lambda _, x: x + torch.randn_like(x), "no C for randn_like"),
+        (lambda _, x: x + torch.randn_like(x), r"PyTorch's generator \(randn_like\)"),
         (lambda _, x: x * x[0, 0].item(), "into a Python value"),
     ],
 )

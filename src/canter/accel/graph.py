@@ -10,7 +10,8 @@ from torch import Tensor
 
 Shape = tuple[int, ...]
 LARGE_TABLE = 2**18  # Bytes.
-_FILLS = ("bernoulli_", "exponential_", "normal_", "random_", "uniform_")
+FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_FILLS = ("bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_")
 _DRAWS = ("normal", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm")
 
 
@@ -129,7 +130,7 @@ class Node:
 
     @property
     def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in self.op.tags
+        return is_random(self.op)
 
     @property
     def is_noise(self) -> bool:
@@ -203,6 +204,11 @@ class Scan(Node):
         kept = [i for i, view in enumerate(self.results) if i < carried or (view and view.buffer in used)]
         body = replace(self.body, outputs=[self.body.outputs[i] for i in kept])
         return replace(self, results=tuple(self.results[i] for i in kept), body=body)
+
+
+def is_random(op: Any) -> bool:
+    """PyTorch tags its fused attention so too, though that one takes no dropout."""
+    return torch.Tag.nondeterministic_seeded in op.tags and op.overloadpacket.__name__ != FUSED_ATTENTION
 
 
 def results_of(returned: Any, overwritten: list[Tensor]) -> list[Any]:

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from canter.accel import Accelerator
+from canter.accel.lower.decompositions import DECOMPOSED
 from canter.accel.lower.operations import RULES
 from canter.accel.nesting import Nest
+from canter.accel.trace.draws import checked
 from canter.accel.trace.tracer import Tracer
 from canter.core.marks import tensor_only
 
@@ -125,16 +127,97 @@ def convolved(s):
     return convolve, [s.tensor(shape, values=range(-3, 4)) for shape in shapes]
 
 
-def pooled(s):
-    size = [s.rng.randint(2, 3) for _ in "yx"]
-    options = {"stride": [s.rng.randint(1, 3) for _ in "yx"], "padding": [s.rng.randint(0, 1) for _ in "yx"]}
-    x = s.tensor([2, s.rng.choice([1, 20]), 9, 7], FLOATS)
-    return lambda x: (F.max_pool2d(x, size, return_indices=True, **options), F.avg_pool2d(x, size, **options)), [x]
+def image(s, dtypes=FLOATS):
+    return s.tensor([*s.rng.choice([[2], [2], []]), s.rng.choice([1, 20]), 9, 7], dtypes)
 
 
-def batch_normalized(s):
-    x, statistics = s.tensor([3, 5, *s.shape()[:2]]), [s.tensor([5], values=[0.5, 1, 3]) for _ in range(4)]
-    return lambda x, *statistics: (F.batch_norm(x, *statistics), F.batch_norm(x, *statistics[:2])), [x, *statistics]
+def windows(s):
+    size, stride, padding = ([s.rng.randint(*bounds) for _ in "yx"] for bounds in [(2, 3), (1, 3), (0, 1)])
+    return {"kernel_size": size, "stride": stride, "padding": padding, "ceil_mode": s.rng.random() < 0.5}
+
+
+def with_indices(pool, **options):
+    return lambda x: (pool(x, return_indices=True, **options), with_gradients(lambda x: pool(x, **options))(x))
+
+
+def averaged(s):
+    options = windows(s) | s.rng.choice([{}, {"count_include_pad": False}, {"divisor_override": 5}])
+    return with_gradients(lambda x: F.avg_pool2d(x, **options)), [image(s)]
+
+
+def adapted(s):
+    """Windows of unequal sizes, and more windows than pixels."""
+    size = [s.rng.choice([2, 3, 4, 11]) for _ in "yx"]
+    largest, mean = with_indices(F.adaptive_max_pool2d, output_size=size), with_gradients(nn.AdaptiveAvgPool2d(size))
+    return lambda x: (largest(x), mean(x)), [image(s)]
+
+
+def spread(x):
+    """Equal values would leave a norm to divide their rounding by the root of `eps`."""
+    return x + torch.arange(x.numel(), dtype=x.dtype).view(x.shape) % 11
+
+
+def batch_normalized(training, affine=True, tracks=True):
+    def case(s):
+        def normalize(x, mean, variance, *weights):
+            moved = [mean.clone(), variance.clone()] if tracks else [None, None]
+            layer = with_gradients(lambda x, *weights: F.batch_norm(spread(x), *moved, *weights, training=training))
+            return layer(x, *weights), moved
+
+        dtypes = [s.rng.choice(FLOATS)]
+        vectors = [s.tensor([5], dtypes, values=[0.5, 1, 3]) for _ in range(4 if affine else 2)]
+        return normalize, [s.tensor([4, 5, *s.shape()[:2]], dtypes), *vectors]
+
+    return case
+
+
+def group_normalized(s):
+    groups, x = s.rng.choice([1, 2, 3]), s.tensor([3, 12, *s.shape()[:2]])
+    weights = [s.tensor([12], values=[-1, 0.5, 2]) for _ in range(s.rng.choice([0, 2]))]
+    return with_gradients(lambda x, *weights: F.group_norm(spread(x), groups, *weights)), [x, *weights]
+
+
+def attended(mask=None, shares_keys=False, **options):
+    """The values are finite: what a masked NaN spoils depends on the blocks of PyTorch's kernel."""
+
+    def case(s):
+        def attend(query, key, value, *mask):
+            def fused(*tensors):
+                return F.scaled_dot_product_attention(*map(torch.Tensor.contiguous, tensors), *mask, **options)
+
+            return with_gradients(fused)(query, key, value)
+
+        queries, keys, width = (s.rng.choice(sizes) for sizes in [(1, 5, 20), (3, 20), (4, 16)])
+        dtypes, levels = [s.rng.choice(FLOATS)], [-1.5, -0.5, 0, 0.25, 1]
+        shapes = [2, 4, queries, width], *[[2, 2 if shares_keys else 4, keys, width]] * 2
+        tensors = [s.tensor(shape, dtypes, levels) for shape in shapes]
+        masks = {
+            "padding": lambda: s.tensor([2, 1, 1, keys], [torch.bool]),
+            "pairs": lambda: s.tensor([queries, keys], [torch.bool], [False, False, True]),  # Some rows see nothing.
+            "bias": lambda: s.tensor([1, 4, queries, keys], dtypes, [-math.inf, -1.0, 0.0, 2.0]),
+        }
+        return attend, [*tensors, *([masks[mask]()] if mask else [])]
+
+    return case
+
+
+def padded(mode, axes):
+    def case(s):
+        margins = [s.rng.randint(0, 4) for _ in range(2 * axes)]
+        return with_gradients(lambda x: F.pad(x, margins, mode)), [s.tensor([2, 3, 6, 5][-2 - axes :], FLOATS)]
+
+    return case
+
+
+def sampled(**options):
+    """Points inside and outside the image, and none on a pixel's centre, where the slope jumps."""
+
+    def case(s):
+        grid = s.tensor([2, 4, 6, 2], values=[-1.7, -1.03, -0.93, -0.41, 0.07, 0.63, 0.97, 1.11])
+        x = s.tensor([2, 3, 9, 7], values=range(-3, 4))
+        return with_gradients(lambda x, grid: F.grid_sample(x, grid, **options)), [x, grid]
+
+    return case
 
 
 def loss(function, **options):
@@ -275,10 +358,6 @@ GROUPS = {
         advanced(lambda x, i, j: F.embedding(j % 4, x[0], padding_idx=1) * F.one_hot(j % 4, 4)),
     ],
     "layers": [
-        pooled,
-        pooled,
-        batch_normalized,
-        lambda s: (lambda x: F.adaptive_max_pool2d(x, (2, 1), return_indices=True), [s.tensor([2, 3, 6, 5])]),
         lambda s: (lambda x, i: torch.ops.aten._unsafe_index(x, [i]), [s.tensor([4, 5]), s.index([3], 4)]),
         lambda s: (lambda x: torch.ops.aten.var_mean.dim(x.tanh(), [1], False), [s.tensor([4, 5])]),
         lambda s: (
@@ -287,6 +366,48 @@ GROUPS = {
         ),
         along(lambda x, dim: torch._safe_softmax(x.masked_fill(x < 0, -math.inf), dim), [torch.float32]),
         lambda s: (lambda x: (x.tril(), x.triu(1), x.tril(-2)), [s.tensor([2, 5, 4], ANY)]),
+        shaped(torch.vdot, "K", "K"),
+        along(lambda x, dim: x.roll((2, -7), (dim, 0))),
+        pointwise(lambda x: checked(x, x.isnan() | (x == x))),
+        shaped(lambda x, w, b: F.conv1d(x, w[..., None].expand(-1, -1, 2) / 2, b, 2, 1), "bkK", "nk", "n"),
+    ],
+    "pooling": [
+        lambda s: (with_indices(F.max_pool2d, **windows(s)), [image(s)]),
+        averaged,
+        adapted,
+        shaped(lambda x: F.max_pool1d(x, 3, 2, 1) + F.avg_pool1d(x, 3, 2, 1), "bkK"),
+    ],
+    "norms": [
+        batch_normalized(training=True),
+        batch_normalized(training=True, affine=False, tracks=False),
+        batch_normalized(training=False),
+        batch_normalized(training=False, affine=False),
+        group_normalized,
+    ],
+    "attention": [
+        attended(is_causal=True),
+        attended("padding", scale=0.3),
+        attended("pairs"),
+        attended("bias", shares_keys=True, enable_gqa=True),
+    ],
+    "images": [
+        *(padded(mode, axes) for mode in ("replicate", "reflect") for axes in (1, 2)),
+        sampled(align_corners=False),
+        sampled(align_corners=True, padding_mode="border"),
+    ],
+    "gammas": [
+        smooth(torch.lgamma),
+        lambda s: (with_gradients(torch.digamma), [s.tensor([40], FLOATS, [1e-3, 0.3, 1.46, 7.5, 1e6, -0.4, -2.7])]),
+        lambda s: (torch.digamma, [s.tensor([40], FLOATS, [0.0, -0.0, -1, -3, math.inf, -math.inf, math.nan])]),
+    ],
+    "decomposed": [
+        *map(smooth, [lambda x: F.hardswish(x.nan_to_num(0, 0, 0)), lambda x: x.sigmoid().logit(1e-3)]),
+        smooth(lambda x, y: torch.xlogy(x, y), 2),
+        smooth(torch.logaddexp, 2),
+        shaped(lambda x: F.glu(torch.cat([x, x * 2], -1)), "bk"),
+        shaped(lambda x, slopes: F.prelu(x, slopes), "bkn", "k"),
+        loss(lambda x, y, **how: F.binary_cross_entropy_with_logits(x.nan_to_num(0, 0, 0), y.sigmoid(), **how)),
+        lambda s: (with_gradients(F.cross_entropy), [s.tensor([6, 4]), s.index([6], 4)]),
     ],
 }
 
@@ -327,7 +448,7 @@ def test_operations_equal_pytorch(group):
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_every_entry_of_the_table_has_a_case():
-    missing = {name for name in RULES if not name.startswith("bfloat16")}  # See test_bfloat16.py.
+    missing = {name for name in {*RULES, *DECOMPOSED} if not name.startswith("bfloat16")}  # See test_bfloat16.py.
     cases = [draw_cases(group)[:2] for group in GROUPS]
     for first in range(ROUNDS):  # One round of each case is usually enough.
         for every, arguments in cases if missing else ():
@@ -358,6 +479,7 @@ INDEXERS = {
     "index_add": lambda x, i: x.index_add(0, i, x[:2]),
     "embedding": lambda x, i: F.embedding(i, x[:, None]),
     "one_hot": lambda x, i: F.one_hot(i, 4),
+    "cross_entropy": lambda x, i: F.cross_entropy(x.expand(2, 4), i),
 }
 
 

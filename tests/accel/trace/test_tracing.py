@@ -195,21 +195,13 @@ COMPILES = {
     "distributions": (score, {}, []),
     "bfloat16": (lambda s, x, _: x.bfloat16() * 2, {}, ["_to_copy", "clone", "mul"]),
     "noise": (draw, {}, []),
-    "dropout": (through_layer, {"layer": lambda _: nn.Sequential(nn.Dropout(), nn.Dropout())}, ["bernoulli_"]),
-    "sample": (lambda s, x, _: distributions.Categorical(logits=x).sample(), {}, ["multinomial"]),
-    "unused sample": (lambda s, x, _: (torch.randn(3), torch.rand(2))[1], {}, ["rand", "randn"]),
+    "dropout": (through_layer, {"layer": lambda _: nn.Sequential(nn.Dropout(), nn.Dropout())}, []),
+    "sample": (lambda s, x, _: distributions.Categorical(logits=x).sample(), {}, []),
+    "unused sample": (lambda s, x, _: (torch.randn(3), torch.rand(2))[1], {}, []),
     "sort": (lambda s, x, _: s.descend(s.net(x).sort().values[:, 0].sum()), {}, ["sort"]),
     "long stable sort": (lambda s, x, _: x.repeat(1, 70).sort(stable=True).values, {}, ["sort"]),
-    "batch norm": (
-        through_layer,
-        {"layer": lambda _: nn.BatchNorm1d(4)},
-        ["native_batch_norm", "native_batch_norm_backward"],
-    ),
-    "convolution": (
-        convolve,
-        {"conv": lambda _: nn.Conv2d(2, 3, 2)},
-        ["max_pool2d_with_indices_backward"],
-    ),
+    "batch norm": (through_layer, {"layer": lambda _: nn.BatchNorm1d(4)}, []),
+    "convolution": (convolve, {"conv": lambda _: nn.Conv2d(2, 3, 2)}, []),
 }
 
 

@@ -81,6 +81,18 @@ class Compiler:
         if process.returncode:
             raise CompilerError(f"the C compiler {self} failed: {output.strip()[:500]}")
 
+    def load(self, text: str) -> ctypes.CDLL:
+        """Builds C in a private temporary folder, and loads it."""
+        with tempfile.TemporaryDirectory(prefix="canter-", ignore_cleanup_errors=True) as folder:
+            with self.start(text, library := Path(folder, "library.so")) as process:
+                try:
+                    if not self.version:  # It has built nothing yet, and Zig first builds the system's libraries.
+                        process.wait(_QUIET_SECONDS)
+                except subprocess.TimeoutExpired:
+                    say(f"Waiting for the C compiler {self}. Its first build can take a few minutes.")
+                self.finish(process)
+            return ctypes.CDLL(str(library))
+
 
 def find_compiler() -> Compiler | None:
     """The first that builds a library which loads: `$CC`, one on the path, or that of the `compiler` extra."""
@@ -143,14 +155,7 @@ def _tuned(compiler: Compiler) -> Compiler:
 
 
 def _probed(compiler: Compiler) -> Compiler:
-    with tempfile.TemporaryDirectory(prefix="canter-", ignore_cleanup_errors=True) as folder:
-        with compiler.start(_PROBE, library := Path(folder, "probe.so")) as process:
-            try:
-                process.wait(_QUIET_SECONDS)
-            except subprocess.TimeoutExpired:  # Zig builds the system's libraries on first use.
-                say(f"Waiting for the C compiler {compiler}. Its first build can take a few minutes.")
-            compiler.finish(process)
-        if (version := getattr(ctypes.CDLL(str(library)), "version", None)) is None:
-            raise CompilerError(f"the C compiler {compiler} hides or renames its functions, as one for C++ does")
+    if (version := getattr(compiler.load(_PROBE), "version", None)) is None:
+        raise CompilerError(f"the C compiler {compiler} hides or renames its functions, as one for C++ does")
     version.restype = ctypes.c_char_p
     return replace(compiler, version=version().decode(errors="replace").strip()[:100])

@@ -159,14 +159,16 @@ class Machine:
         return _ARENA_BASE, self._layout.offsets[buffer] + offset * buffer.dtype.itemsize
 
     def _torch_caller(self, node: Node) -> Callable[[], object]:
-        """Noise is small and frequent, so its arguments are made ready once."""
-        (result, *_), layout = find(View, node.results) or [None], self._layout
-        if not (node.is_noise and result and layout.home(result.buffer) in layout.offsets):  # State may move.
+        """Noise is small and frequent, so its arguments are made ready once. Their values may never be computed."""
+        if not node.is_noise:
             return functools.partial(self._call_torch, node)
+        (result,) = find(View, node.results)
+        args = {name: convert(View, _laid_out_like, value) for name, value in node.args.items()}
+        if self._layout.home(result.buffer) in self._base_of:  # State may move.
+            return lambda: self.tensor(result).copy_(node.op(**args))
         out = self.tensor(result)
         if node.mutated:
-            return functools.partial(node.op, **node.args | {"self": out})
-        args = {name: convert(View, _laid_out_like, value) for name, value in node.args.items()}
+            return functools.partial(node.op, **args | {"self": out})
         return lambda: out.copy_(node.op(**args))
 
     def _call_torch(self, node: Node) -> None:
@@ -246,14 +248,18 @@ class _Reference:
         self.producers = {view.buffer: (node, view) for node in graph.nodes for view in node.results if view}
         self.values: dict[Buffer, Tensor] = {}
         self._operands: list[Tensor] = []  # All that the value being compared was computed from.
+        self._by_products: dict[Buffer, list[Tensor]] = {}  # The same, for results made along with another one.
 
     def read(self, view: View) -> Tensor:
         if view.buffer not in self.values:
             node, _ = self.producers[view.buffer]
+            first = len(self._operands)
             for result, value in node.run(self.read):
                 value = torch.zeros_like(value) if node.is_uninitialised else value  # As the build makes them.
                 self.values.setdefault(result.buffer, result.in_memory(value))
-        self._operands.append(view.on(self.values[view.buffer]))
+                if result.buffer != view.buffer:
+                    self._by_products[result.buffer] = self._operands[first:]
+        self._operands += [*self._by_products.pop(view.buffer, ()), view.on(self.values[view.buffer])]
         return self._operands[-1]
 
     def compare(self, buffer: Buffer, built: Tensor) -> None:

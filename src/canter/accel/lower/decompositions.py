@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from canter.accel.dispatch import DispatchMode
-from canter.accel.graph import Buffer, Node, NotCompilableError, View, convert, results_of
+from canter.accel.graph import Buffer, Node, NotCompilableError, View, convert, is_random, results_of
 from canter.accel.lower.loops import Builder, UnsupportedError
 from canter.accel.lower.operations import RULES
 from canter.accel.trace.recorder import GraphRecorder
@@ -32,7 +32,7 @@ class Decomposing(DispatchMode):  # type: ignore[no-untyped-call]
         known = op.decompose if op.is_view else decomposition_table.get(op, op.decompose)
         simpler = op.impl_aten if op.namespace == "prims" else known
         has_rule = op.namespace == "aten" and op.overloadpacket.__name__.removesuffix("_") in RULES
-        is_kept = has_rule or torch.Tag.nondeterministic_seeded in op.tags or op in self._under_way
+        is_kept = has_rule or is_random(op) or op in self._under_way
         result = NotImplemented
         if not is_kept:
             self._under_way.append(op)

@@ -20,7 +20,7 @@ from canter.accel.dispatch import (
     mutated_arguments,
     named_arguments,
 )
-from canter.accel.graph import Buffer, Graph, Node, NotCompilableError, View, convert, find, results_of
+from canter.accel.graph import Buffer, Graph, Node, NotCompilableError, View, convert, find, is_random, results_of
 from canter.accel.trace.draws import split_of
 from canter.core.marks import is_table
 
@@ -143,7 +143,7 @@ class GraphRecorder(DispatchMode):  # type: ignore[no-untyped-call]
                 self._track(value, result.buffer)
 
     def _node(self, op: Any, args: dict[str, Any], mutated: tuple[str, ...], layouts: list[View | None]) -> Node:
-        draw = len(self._nodes) if torch.Tag.nondeterministic_seeded in op.tags else None  # No two draws are equal.
+        draw = len(self._nodes) if is_random(op) else None  # No two draws are equal.
         key = repr((op, args, layouts, draw))
         if key not in self._nodes:
             results = tuple(view and view._replace(buffer=self._numbered(view.buffer)) for view in layouts)

@@ -1,10 +1,8 @@
 """A policy as one C function, `NAME_act`, and its header."""
 
-import ctypes
 import functools
 import math
 import re
-import tempfile
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
@@ -81,8 +79,8 @@ def dtype_of(port: Port) -> str:
     return "uint8" if port.role == "mask" else "float32"
 
 
-def write(graph: PolicyGraph, policy: Policy, examples: Feed, stem: str) -> list[bytes]:
-    """The contents of the source and the header."""
+def write(graph: PolicyGraph, policy: Policy, examples: Feed, stem: str) -> tuple[list[bytes], int]:
+    """The contents of the source and the header, and on how many observations they were checked."""
     _require_floats_to_suffice(graph)
     name, arguments = identifier(stem), _flat_arguments(graph, examples)
     try:
@@ -99,8 +97,8 @@ def write(graph: PolicyGraph, policy: Policy, examples: Feed, stem: str) -> list
     storage = _STATIC_STORAGE.format(NAME=name.upper()) if is_static else ""
     body = textwrap.indent(_body(code, name.upper(), arguments, is_static), "    ")
     source = _SOURCE.format(mark=MARK, stem=stem, name=name, storage=storage, definitions=code.definitions, body=body)
-    _check(source.replace(f'#include "{stem}.h"', header) + _ENTRY.format(name=name), graph, examples)
-    return [source.encode(), header.encode()]
+    checked = _check(source.replace(f'#include "{stem}.h"', header) + _ENTRY.format(name=name), graph, examples)
+    return [source.encode(), header.encode()], checked
 
 
 def _require_floats_to_suffice(graph: PolicyGraph) -> None:
@@ -191,17 +189,14 @@ def _body(code: Standalone, macro: str, arguments: Mapping[str, Array], is_stati
     return "\n".join([*lines, f"return {macro}_{Status.OK.name};"])
 
 
-def _check(text: str, graph: PolicyGraph, examples: Feed) -> None:
+def _check(text: str, graph: PolicyGraph, examples: Feed) -> int:
     """Builds the file, and runs it against the policy."""
     compiler = find_compiler()
     assert compiler is not None
-    with tempfile.TemporaryDirectory(prefix="canter-", ignore_cleanup_errors=True) as folder:
-        try:
-            with compiler.start(text, library := Path(folder, "policy.so")) as process:
-                compiler.finish(process)
-        except CompilerError as error:
-            raise CanterError(f"The export was not written, because {error}") from None
-        entry = ctypes.CDLL(str(library)).entry
+    try:
+        entry = compiler.load(text).entry
+    except CompilerError as error:
+        raise CanterError(f"The export was not written, because {error}") from None
     arrays = arrays_of(graph)
 
     def run_file(feed: Feed) -> list[Array]:
@@ -212,4 +207,4 @@ def _check(text: str, graph: PolicyGraph, examples: Feed) -> None:
         found = _split(torch.from_numpy(np.concatenate([action, given["memory"]])), graph.outputs)
         return [found[name].numpy().astype(port.dtype) for name, port in graph.outputs.items()]
 
-    check_agreement(graph, run_file, examples, batches=False)
+    return check_agreement(graph, run_file, examples, batches=False)

@@ -32,15 +32,15 @@ _INNER = "canter/"  # Keeps the graph's own names apart from the user's keys.
 _TELEMETRY_SWITCH = "ORT_DISABLE_TELEMETRY"
 
 
-def write(graph: PolicyGraph, policy: Policy, examples: Feed, opset: int) -> bytes:
+def write(graph: PolicyGraph, policy: Policy, examples: Feed, opset: int) -> tuple[list[bytes], int]:
+    """The contents of the one file, and on how many observations it was checked."""
     if not isinstance(opset, int) or opset not in _OPSETS:
         raise SettingError(f"opset={opset!r} is not valid: give one from {_OPSETS[0]} to {_OPSETS[-1]}.")
     with _onnx_extra():
         model = _with_ports(_trace(graph, examples, opset), graph)
         model.metadata_props.add(key="canter", value=json.dumps(_describe(graph, policy)))
         data: bytes = model.SerializeToString()
-        _check(data, graph, examples)
-    return data
+        return [data], _check(data, graph, examples)
 
 
 @contextmanager
@@ -179,7 +179,7 @@ def _describe(graph: PolicyGraph, policy: Policy) -> dict[str, Any]:
     return format_stamp() | {"sample": graph.sample} | ports | team
 
 
-def _check(data: bytes, graph: PolicyGraph, examples: Feed) -> None:
+def _check(data: bytes, graph: PolicyGraph, examples: Feed) -> int:
     """Runs the file in onnxruntime against the policy."""
     import onnxruntime
     from onnxruntime.capi import onnxruntime_pybind11_state as failures
@@ -188,7 +188,7 @@ def _check(data: bytes, graph: PolicyGraph, examples: Feed) -> None:
     options.intra_op_num_threads, options.log_severity_level = 1, 4  # Its errors are raised, and need no printing.
     try:
         session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
-        check_agreement(graph, lambda feed: session.run(None, feed), examples)
+        return check_agreement(graph, lambda feed: session.run(None, feed), examples)
     except (
         failures.Fail,
         failures.InvalidArgument,

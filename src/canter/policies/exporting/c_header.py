@@ -4,7 +4,7 @@ import enum
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from canter.accel.standalone.c99 import Standalone
 from canter.core.spaces import Leaf
@@ -138,9 +138,7 @@ def _meaning(leaf: Leaf) -> str:
     if leaf.role == "text":
         return "each character's place in the sorted charset, from 1, and then zeros"
     kinds = {"number": "numbers", "binary": "flags, 0 or 1", "image": "an image" + ", 0 to 255" * (not leaf.is_float)}
-    kind = kinds.get(leaf.kind) or _ranges(
-        leaf.starts, (a + n - 1 for a, n in zip(leaf.starts, leaf.sizes, strict=True)), True
-    )
+    kind = kinds.get(leaf.kind) or _categories(leaf.starts, leaf.sizes)
     if leaf.links:
         kind = f"pairs of places in {_quoted(leaf.links)}"
     padding = f"; read only where {_quoted(leaf.present)} is 1" if leaf.present else "; rows of zeros are padding"
@@ -154,8 +152,12 @@ def _action(graph: PolicyGraph, name: str) -> str:
     if points_to := graph.stateful.agent.spaces.points_to:
         return f"the place of an entity in {_quoted(points_to)}"
     if part.kind == "choice":
-        return _ranges(part.starts, (a + n - 1 for a, n in zip(part.starts, part.sizes, strict=True)), True)
+        return _categories(part.starts, part.sizes)
     return _ranges(part.low, part.high, is_rounded(field))
+
+
+def _categories(starts: Sequence[int], sizes: Sequence[int]) -> str:
+    return _ranges(starts, (start + size - 1 for start, size in zip(starts, sizes, strict=True)), whole=True)
 
 
 def _ranges(lows: Iterable[float], highs: Iterable[float], whole: bool) -> str:

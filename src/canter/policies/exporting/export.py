@@ -56,16 +56,17 @@ def export(
             with own_variables(graph.stateful.agent):
                 examples = example_feed(graph, policy.recorded)
                 if is_c:
-                    contents = as_c.write(graph, policy, examples, path.stem)
+                    contents, checked = as_c.write(graph, policy, examples, path.stem)
                 else:
-                    contents = [as_onnx.write(graph, policy, examples, as_onnx.OPSET if opset is None else opset)]
+                    opset = as_onnx.OPSET if opset is None else opset
+                    contents, checked = as_onnx.write(graph, policy, examples, opset)
         for temporary, data in zip(temporaries, contents, strict=True):
             temporary.write_bytes(data)
     dtypes = {
         name: as_c.dtype_of(port) if is_c else port.dtype for name, port in (graph.inputs | graph.outputs).items()
     }
     inputs, outputs = (_shapes(ports, () if is_c else (as_onnx.BATCH,)) for ports in (graph.inputs, graph.outputs))
-    return Export(path, inputs, outputs, dtypes, len(next(iter(examples.values()))), paths[1] if is_c else None)
+    return Export(path, inputs, outputs, dtypes, checked, paths[1] if is_c else None)
 
 
 def _is_c(path: Path, opset: int | None) -> bool:

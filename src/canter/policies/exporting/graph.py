@@ -198,8 +198,11 @@ def example_feed(graph: PolicyGraph, recorded: Mapping[str, Array]) -> Feed:
 
 def check_agreement(
     graph: PolicyGraph, run_file: Callable[[Feed], list[Array]], examples: Feed, batches: bool = True
-) -> None:
-    """Plays the examples as one episode, and then, if the file takes `batches`, all those steps again as one."""
+) -> int:
+    """Plays the examples as one episode, and then, if the file takes `batches`, all those steps again as one.
+
+    Returns the number of steps.
+    """
     steps: list[Feed] = []
     memory: Feed = {}
     for row in range(len(next(iter(examples.values())))):
@@ -208,6 +211,7 @@ def check_agreement(
         memory = {f"memory.{port.key}": output for port, output in outputs if port.role == "memory"}
     if batches:
         _compare(graph, run_file, {name: np.concatenate([step[name] for step in steps]) for name in examples})
+    return len(steps)
 
 
 def _compare(graph: PolicyGraph, run_file: Callable[[Feed], list[Array]], feed: Feed) -> list[Array]:

@@ -3,12 +3,11 @@
 import math
 from typing import NamedTuple
 
-from canter.accel.graph import Shape, View
+from canter.accel.graph import FUSED_ATTENTION, Shape, View
 from canter.accel.lower.loops import Builder, UnsupportedError, lowers, positions
 from canter.accel.lower.operations.products import multiply
 
 MAX_SCORES = 2**22  # All are stored at once. For more, PyTorch's kernel is quicker, which works through them in blocks.
-_FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 class _Heads(NamedTuple):
@@ -51,7 +50,7 @@ def _scale(query: View, scale: float | None) -> float:
     return query.shape[-1] ** -0.5 if scale is None else scale
 
 
-@lowers(_FUSED)
+@lowers(FUSED_ATTENTION)
 def attention(
     b: Builder,
     out: tuple[View, View],
@@ -74,7 +73,7 @@ def attention(
     b.map("{0} + log_({1})", peak, total, out=out[1].unsqueeze(-1))
 
 
-@lowers(f"{_FUSED}_backward")
+@lowers(f"{FUSED_ATTENTION}_backward")
 def attention_backward(
     b: Builder,
     out: tuple[View, View, View],

@@ -223,7 +223,7 @@ _SHIFT = 10  # From here on, the asymptotic series of the next two are exact in 
 
 
 def _shifted_sum(term: str) -> str:
-    return " + ".join(term.replace("@", f"({{0}} + {step})") for step in range(_SHIFT))
+    return " + ".join(term.replace("@", f"({{0}} - {-step})") for step in range(_SHIFT))  # -0.0 keeps its sign.
 
 
 def _mirrored(b: Builder, x: View) -> tuple[View, View, View, View]:
