@@ -143,9 +143,10 @@ def test_the_header_names_the_columns_and_labels_of_logged_data():
         assert 'among "go", "stop"' in header
 
 
-def test_a_padded_transformer_acts_as_it_learns(train_briefly):
-    policy = train_briefly("ppo", spaces.Box(-1, 1, (6, 4)), encoder=ENCODERS["padded"]).policy
-    encoder = next(each for each in policy.agent.modules() if isinstance(each, ENCODERS["padded"]))
+@pytest.mark.parametrize("name", ["padded", "masked"])
+def test_a_transformer_acts_as_it_learns(train_briefly, name):
+    policy = train_briefly("ppo", spaces.Box(-1, 1, (6, 4)), encoder=ENCODERS[name]).policy
+    encoder = next(each for each in policy.agent.modules() if isinstance(each, ENCODERS[name]))
     learning = encoder.train()(leaves := {"obs": torch.rand(2, 6, 4)})
     with torch.no_grad():
         torch.testing.assert_close(encoder.eval()(leaves), learning)
@@ -203,12 +204,28 @@ def rarer_layers():
     return nn.Sequential(*layers, *pools, nn.CELU(), nn.Flatten(), nn.GLU(), nn.Hardsigmoid())
 
 
+def masked(layers, x):
+    """The first steps are padding, so under a causal mask they may see nothing."""
+    first, second = layers.layers
+    padding, ahead = ~PADDING.expand(x.shape[0], 6), torch.ones(6, 6, dtype=torch.bool).triu(1)
+    x = second(first(x, ahead, padding), torch.arange(36.0).view(6, 6) / 9)
+    return first.self_attn(x, x, x, padding, attn_mask=ahead, need_weights=False)[0].mean(1)
+
+
+def shifted(layer, x):
+    image = F.pad(layer(x[:, None]), (2, 2, 2, 2), "replicate")
+    grid = x[:, :, None, :2].expand(-1, -1, 3, -1) + torch.arange(3.0)[:, None] / 4
+    return F.max_pool2d(F.grid_sample(image, grid, align_corners=False), 2, ceil_mode=True).flatten(1)
+
+
 PADDING = torch.arange(6) >= 3
 ENCODERS = {
     "transformer": encoder_of(transformer, lambda layer, x: layer(x).mean(1)),
     "padded": encoder_of(
         transformer, lambda layer, x: layer(x, src_key_padding_mask=PADDING.expand(x.shape[0], 6)).mean(1)
     ),
+    "masked": encoder_of(transformer, masked),
+    "shifted": encoder_of(lambda: nn.Conv2d(1, 2, 1), shifted),
     "rarer": encoder_of(rarer_layers, lambda layer, x: layer(x[:, None])),
     "causal": encoder_of(nn.Identity, lambda _, x: F.scaled_dot_product_attention(x, x, x, is_causal=True)[:, -1]),
     "cnn": encoder_of(usual_cnn, lambda layer, x: layer(x[:, None])),
@@ -232,6 +249,22 @@ def test_stock_layers_are_exported(train_briefly, name, suffix):
     assert torch.backends.mha.get_fastpath_enabled()
     if suffix == ".c":
         InC(result).assert_acts(*episodes_of(policy, obs_space))
+
+
+class Gambler(canter.agents.SAC):
+    def act(self, obs, random, greedy):
+        x = obs.leaves["obs"].flatten(1)
+        alpha, beta = F.softplus(x[:, :1]) + 1, F.softplus(x[:, 1:2]) + 1
+        share, policy = random.beta(alpha, beta), torch.distributions.Beta(alpha, beta)
+        whole = random.integers(3, x.shape[:1]) + random.categorical(x) + random.permutation(3, x.shape[:1])[:, 0]
+        return canter.Decision((share - policy.mean + whole[:, None]) / 8, extras={"log_prob": policy.log_prob(share)})
+
+
+@pytest.mark.parametrize("suffix", [".c", pytest.param(".onnx", marks=pytest.mark.long)])
+def test_every_kind_of_draw_is_exported(train_briefly, suffix):
+    policy = train_briefly(Gambler, action=spaces.Box(-1, 1), warmup_steps=0, random_steps=0).policy
+    assert canter.export(policy, f"policy{suffix}", sample=True).checked > 16
+    assert torch.distributions.Distribution._validate_args
 
 
 @pytest.mark.parametrize(

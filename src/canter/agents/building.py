@@ -1,7 +1,9 @@
 """Builds an agent from its seed, and refuses what it cannot do."""
 
 import inspect
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +51,8 @@ def build_agent(
     for layer in agent.modules():
         if isinstance(layer, nn.TransformerEncoder):  # Or it zeroes padded rows when it acts, and not when it learns.
             layer.use_nested_tensor = False
+        if isinstance(layer, nn.MultiheadAttention):
+            layer.register_forward_pre_hook(_with_additive_masks, with_kwargs=True)
     bodies = list(bodies_of(agent))
     if spaces.policy_leaves != spaces.leaves and not any(body.critic for body in bodies):
         raise SettingError(
@@ -77,6 +81,20 @@ def build_agent(
         _check_hooks(agent_class)
         _check_optimizers(agent, name)
     return agent
+
+
+def _with_additive_masks(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Keeps attention, and a transformer layer around it, from the fused kernels that PyTorch uses only to act.
+
+    Unlike learning and compiled code, those give NaN for a step that may see nothing, and take a bias for a mask.
+    """
+
+    def additive(value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.dtype == torch.bool):
+            return value
+        return torch.zeros_like(value, dtype=(args[0] if args else kwargs["query"]).dtype).masked_fill(value, -math.inf)
+
+    return tuple(map(additive, args)), {name: additive(value) for name, value in kwargs.items()}
 
 
 def _check_hooks(agent_class: type[Agent]) -> None:

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import distributions, nn
 
 from canter.accel import Accelerator
+from canter.accel.graph import FUSED_ATTENTION
 from canter.core.errors import CanterWarning
 from canter.core.marks import tensor_only
 from canter.core.random import Random
@@ -151,6 +152,22 @@ def convolve(self, x, noise):
     return self.descend(F.max_pool2d(self.conv(image).relu(), 2).square().mean())
 
 
+def attend(self, x, noise):
+    """The mask is checked for being causal, and the first step may see nothing."""
+    ahead, padding = torch.ones(5, 5, dtype=torch.bool).triu(1), torch.arange(5)[None] < 1
+    return self.descend((self.layer(x[None], ahead, padding) * x).mean())
+
+
+def transformer(dropout):
+    return lambda _: nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, dropout, batch_first=True), 1)
+
+
+def fit_gaussian(self, x, noise):
+    mean, variance = self.net(x), self.net(x).square()
+    floored = F.gaussian_nll_loss(mean, x, variance[:, :1], full=True, eps=0.5, reduction="sum")
+    return self.descend(F.gaussian_nll_loss(mean, x, variance + 1) + floored / 20)
+
+
 def hook_on_bias(toy):
     toy.net.bias.register_hook(lambda grad: -2 * grad)
 
@@ -201,6 +218,14 @@ COMPILES = {
     "sort": (lambda s, x, _: s.descend(s.net(x).sort().values[:, 0].sum()), {}, ["sort"]),
     "long stable sort": (lambda s, x, _: x.repeat(1, 70).sort(stable=True).values, {}, ["sort"]),
     "batch norm": (through_layer, {"layer": lambda _: nn.BatchNorm1d(4)}, []),
+    "transformer": (attend, {"layer": transformer(0.0)}, []),
+    "transformer with dropout": (attend, {"layer": transformer(0.2)}, []),
+    "long attention": (
+        lambda s, x, _: F.scaled_dot_product_attention(*[x.repeat(1, 1, 103, 1)] * 3),
+        {},
+        [FUSED_ATTENTION],
+    ),
+    "gaussian loss": (fit_gaussian, {}, []),
     "convolution": (convolve, {"conv": lambda _: nn.Conv2d(2, 3, 2)}, []),
 }
 

@@ -94,9 +94,14 @@ class Compiler:
             return ctypes.CDLL(str(library))
 
 
+_found: dict[tuple[str | None, str | None], Compiler | None] = {}
+
+
 def find_compiler() -> Compiler | None:
     """The first that builds a library which loads: `$CC`, one on the path, or that of the `compiler` extra."""
-    return _first_that_works(*_candidates())[0]
+    where = os.environ.get("CC"), os.environ.get("PATH")
+    _found[where] = _found.get(where) or _first_that_works(*_candidates())[0]  # One may be installed meanwhile.
+    return _found[where]
 
 
 def why_no_compiler() -> str:

@@ -29,6 +29,7 @@ from canter.accel.graph import Buffer, Graph, NotCompilableError, View
 from canter.accel.guards.observer import Observer
 from canter.accel.guards.watch import Watch
 from canter.accel.nesting import Nest, Structure
+from canter.accel.trace.draws import checked
 from canter.accel.trace.recorder import GraphRecorder
 from canter.accel.trace.scans import ScanRecorder
 from canter.core.console import deferring_ctrl_c
@@ -200,6 +201,8 @@ class Rewrites(TorchFunctionMode):
             return _clamp(function, *args, **kwargs)
         if name == "one_hot":
             return _one_hot(function, *args, **kwargs)
+        if name == "gaussian_nll_loss":
+            return _gaussian_nll_loss(function, *args, **kwargs)
         if name == "lstm":
             return _without_onednn(function, *args, **kwargs)
         return function(*args, **kwargs)
@@ -225,6 +228,16 @@ def _one_hot(one_hot: Callable[..., Tensor], tensor: Tensor, num_classes: int = 
     if num_classes < 0 or tensor.dtype != torch.int64:
         return one_hot(tensor, num_classes)
     return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor[..., None], 1)
+
+
+def _gaussian_nll_loss(loss: Callable[..., Tensor], x: Tensor, target: Tensor, var: Any, **options: Any) -> Tensor:
+    """PyTorch's branches on whether a variance is negative."""
+    reduce = {"none": Tensor.clone, "mean": Tensor.mean, "sum": Tensor.sum}.get(options["reduction"])
+    if not (reduce and isinstance(var, Tensor) and var.shape in (x.shape, (*x.shape[:-1], 1))):
+        return loss(x, target, var, **options)
+    fixed = var.detach()
+    var = checked(fixed, ~(fixed < 0)).clamp(min=options["eps"]) + (var - fixed)  # The floor stops no gradient.
+    return reduce((var.log() + (x - target) ** 2 / var + options["full"] * math.log(2 * math.pi)) / 2)
 
 
 def _without_onednn(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

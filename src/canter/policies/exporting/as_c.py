@@ -19,7 +19,7 @@ from canter.core.arrays import Array
 from canter.core.errors import CanterError
 from canter.core.spaces import Leaf
 from canter.policies.exporting.c_header import MARK, Status, arrays_of, identifier, write_header
-from canter.policies.exporting.graph import Feed, PolicyGraph, Port, check_agreement, is_rounded, plain_attention
+from canter.policies.exporting.graph import Feed, PolicyGraph, Port, check_agreement, is_rounded, traceable
 from canter.policies.policy import Policy
 
 _EXACT = 2**24  # A float holds every whole number up to this.
@@ -84,7 +84,7 @@ def write(graph: PolicyGraph, policy: Policy, examples: Feed, stem: str) -> tupl
     _require_floats_to_suffice(graph)
     name, arguments = identifier(stem), _flat_arguments(graph, examples)
     try:
-        with plain_attention():
+        with traceable():
             frozen = freeze(functools.partial(_act, graph), {key: torch.tensor(x) for key, x in arguments.items()})
         code = write_standalone(frozen, f"{name}_")
     except NotCompilableError as error:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from canter.core.errors import CanterError, SettingError, missing_extra
-from canter.policies.exporting.graph import Feed, PolicyGraph, check_agreement, plain_attention
+from canter.policies.exporting.graph import Feed, PolicyGraph, check_agreement, traceable
 from canter.policies.policy import Policy, TeamPolicy
 from canter.runs.files import format_stamp
 
@@ -72,7 +72,7 @@ def _trace(graph: PolicyGraph, examples: Feed, opset: int) -> "ModelProto":
     names, batch = _inner_names(graph), torch.export.Dim(BATCH)
     arguments = tuple(torch.tensor(np.resize(each, (_ROWS, *each.shape[1:]))) for each in examples.values())
     try:
-        with plain_attention(), _Respelling(opset):
+        with traceable(), _Respelling(opset):
             traced = torch.export.export(graph, arguments, dynamic_shapes=(tuple({0: batch} for _ in arguments),))
         program = torch.onnx.export(
             traced,

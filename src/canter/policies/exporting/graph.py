@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
@@ -93,15 +94,17 @@ class PolicyGraph(nn.Module):
 
 
 @contextmanager
-def plain_attention() -> Iterator[None]:
-    """For tracing. PyTorch's fused transformer layers are single operations, which no other runtime has."""
-    was_enabled = torch.backends.mha.get_fastpath_enabled()
+def traceable() -> Iterator[None]:
+    """No other runtime has PyTorch's fused transformer layers, and a distribution's validation branches on values."""
+    was_enabled, validates = torch.backends.mha.get_fastpath_enabled(), Distribution._validate_args
     torch.backends.mha.set_fastpath_enabled(False)
+    Distribution.set_default_validate_args(False)
     try:
         with sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_enabled)
+        Distribution.set_default_validate_args(validates)
 
 
 def is_rounded(field: ActionField) -> bool:

@@ -7,7 +7,8 @@ from canter.accel.graph import FUSED_ATTENTION, Shape, View
 from canter.accel.lower.loops import Builder, UnsupportedError, lowers, positions
 from canter.accel.lower.operations.products import multiply
 
-MAX_SCORES = 2**22  # All are stored at once. For more, PyTorch's kernel is quicker, which works through them in blocks.
+# All scores are stored at once. For more, PyTorch's kernel is quicker, which works through them in blocks.
+MAX_KEYS, MAX_SCORES = 512, 2**22
 
 
 class _Heads(NamedTuple):
@@ -35,7 +36,7 @@ def _transposed(x: View) -> View:
 def _scores(
     heads: _Heads, queries: View, keys: View, shape: Shape, scale: float, mask: View | None, causal: bool
 ) -> View:
-    if math.prod(shape) > MAX_SCORES:
+    if shape[-1] > MAX_KEYS or math.prod(shape) > MAX_SCORES:
         raise UnsupportedError
     b = heads.b
     scores = b.map("{0} * {1} + {2}", heads.product(queries, _transposed(keys), shape), scale, mask or 0)

@@ -49,16 +49,13 @@ def _regular(
     return axes
 
 
-def adaptive_windows(size: int, count: int) -> list[range]:
-    return [range(i * size // count, math.ceil((i + 1) * size / count)) for i in range(count)]
-
-
 def _adaptive(b: Builder, x: View, pooled: View) -> list[_Axis]:
     axes = []
     for axis, (size, count) in enumerate(zip(x.shape[-2:], pooled.shape[-2:], strict=True)):
         bounds = "{0} * {1} / {2}", "(({0} + 1) * {1} - 1) / {2} + 1"
         first, stop = (b.map(each, _counting(1 + axis, count), size, count) for each in bounds)
-        axes.append(_axis(b, axis, size, first, stop, max(map(len, adaptive_windows(size, count)))))
+        widest = (size + count - math.gcd(size, count) - 1) // count + 1
+        axes.append(_axis(b, axis, size, first, stop, widest))
     return axes
 
 
@@ -124,13 +121,12 @@ def adaptive_max_pool(b: Builder, out: tuple[View, View], x: View) -> None:
 
 @lowers("max_pool2d_with_indices_backward", "adaptive_max_pool2d_backward")
 def max_pool_backward(b: Builder, out: View, grad_output: View, indices: View) -> None:
-    image, gradient = _spread(out), _spread(grad_output)
-    total = b.copy(b.empty(image.shape, image.dtype), 0)
-    pixels = total.slice(2, 0, math.prod(out.shape[-2:]))  # All lines, end to end.
-    shift = checked_offsets(b, _spread(indices), pixels, 2)
-    corner = total.slice(1, 0, 1).slice(2, 0, 1).expand(gradient.shape)
-    put(b, Element(corner, Element(shift)), gradient, accumulate=True)
-    b.copy(image, total)
+    if out.strides[-2] != out.shape[-1] * out.strides[-1]:  # An index counts along all lines, end to end.
+        raise UnsupportedError
+    pixels = b.copy(out, 0).slice(-1, 0, math.prod(out.shape[-2:]))
+    corner = out.slice(-2, 0, 1).slice(-1, 0, 1).expand(grad_output.shape)
+    target = Element(corner, Element(checked_offsets(b, indices, pixels, -1)))
+    put(b, target, grad_output, accumulate=True)
 
 
 def _divisor(b: Builder, axes: Sequence[_Axis], dtype: torch.dtype, override: int | None) -> Operand:
