@@ -146,7 +146,7 @@ def _compiling(
         _play_at_random(several, Diagnosis("", envs.codec.spaces), seconds=1, episodes=_TRIED_COPIES)
         _play_at_random(envs, Diagnosis("", envs.codec.spaces), seconds=0, episodes=0)  # Or compiling would be timed.
     diagnosis.compiles = not accelerator.fallbacks
-    if left := accelerator.programs and accelerator.programs[0].left_to_pytorch:
+    if left := [name for first in accelerator.programs[:1] for name in (*first.global_draws, *first.left_to_pytorch)]:
         diagnosis.warnings.append(
             f"It leaves {', '.join(left)} to PyTorch, so its steps cannot be joined into one call. For speed, draw "
             "from `random`, and write other operations in terms of simpler ones."
