@@ -18,6 +18,7 @@ nav:
       - A first run: first-run.md
       - A good policy with no choices: auto.md
       - Learning from logs and rules: data.md
+      - Notebooks and editors: notebooks.md
       - From Stable-Baselines3 or DeepRL: migrating.md
       - Why is it not learning?: not-learning.md
   - Environments:

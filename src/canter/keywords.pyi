@@ -22,7 +22,7 @@ _Own: TypeAlias = type[Agent] | Callable[..., Any] | Literal["random"]
 
 @overload
 def train(
-    algorithm: Literal['auto', 'q-learning', 'naive-q', 'dqn', 'c51', 'qr-dqn', 'iqn', 'rainbow', 'nstep-dqn', 'pqn', 'quota', 'a2c', 'ppo', 'option-critic', 'dac', 'ddpg', 'td3', 'sac', 'tqc', 'crossq', 'droq', 'flash-sac', 'sunrise', 'quota-continuous', 'ace', 'bi-res-ddpg', 'mvpi', 'off-pac', 'emphatic-ac', 'geoff-pac', 'cof-pac', 'ppo-td', 'ppo-fhtd', 'dis-ppo', 'aux-ppo', 'bc', 'iql', 'td3-bc', 'cql'] | str,
+    algorithm: Literal['auto', 'q-learning', 'naive-q', 'dqn', 'c51', 'qr-dqn', 'iqn', 'rainbow', 'nstep-dqn', 'pqn', 'quota', 'a2c', 'ppo', 'trpo', 'option-critic', 'dac', 'ddpg', 'td3', 'sac', 'tqc', 'crossq', 'droq', 'flash-sac', 'sunrise', 'quota-continuous', 'ace', 'bi-res-ddpg', 'mvpi', 'mrq', 'off-pac', 'emphatic-ac', 'geoff-pac', 'cof-pac', 'ppo-td', 'ppo-fhtd', 'dis-ppo', 'aux-ppo', 'bc', 'iql', 'td3-bc', 'cql'] | str,
     env: Any = None,
     *,
     steps: int | float | str = ...,
@@ -81,6 +81,7 @@ def train(
     progress: bool = ...,
     track: Literal['wandb', 'mlflow'] | None = ...,
     log_every_steps: int | float | str = ...,
+    log_gradients: bool = ...,
     eval_every_steps: int | float | str | None = ...,
     eval_episodes: int = ...,
     eval_max_steps: int | float | str | None = ...,
@@ -100,7 +101,7 @@ def train(
     hidden: Iterable[int] | int = ...,
     activation: Literal['relu', 'tanh', 'elu', 'gelu', 'silu', 'leaky_relu', 'auto'] = ...,
     layer_norm: bool = ...,
-    vision: Literal['auto', 'nature', 'fine', 'small', 'gamma', 'hadamax'] = ...,
+    vision: Literal['auto', 'nature', 'fine', 'small', 'strided', 'gamma', 'hadamax', 'impala'] = ...,
     attention: bool = ...,
     entity_size: int | None = ...,
     entity_rounds: int = ...,
@@ -115,7 +116,7 @@ def train(
     normalize_pixels: bool = ...,
     normalize_reward: bool = ...,
     clip_reward: bool = ...,
-    curiosity: Literal['icm', 'inverse'] | None = ...,
+    curiosity: Literal['icm', 'inverse', 'rnd'] | None = ...,
     curiosity_weight: float = ...,
     curiosity_lr: float = ...,
     normalize_curiosity: bool = ...,
@@ -149,6 +150,7 @@ def train(
     munchausen: bool = ...,
     munchausen_bonus: float = ...,
     munchausen_temperature: float = ...,
+    mixer: Literal['vdn', 'qmix'] | None = ...,
     atoms: int = ...,
     support: Iterable[float] | float = ...,
     quantiles: int = ...,
@@ -159,6 +161,7 @@ def train(
     options: int = ...,
     option_ending: float = ...,
     option_epsilon: float | str | Schedule = ...,
+    noise: Literal['gaussian', 'pink', 'ou'] = ...,
     greedy_allows_for_clipping: bool = ...,
     shared: bool = ...,
     gae_lambda: Literal['auto'] | float = ...,
@@ -174,10 +177,14 @@ def train(
     normalize_advantage: Literal['batch', 'rollout', 'off'] | bool = ...,
     target_kl: float | None = ...,
     kl_mode: Literal['stop', 'skip-actor'] = ...,
+    max_kl: float | str | Schedule = ...,
+    damping: float = ...,
+    cg_steps: int | float | str = ...,
+    search_steps: int | float | str = ...,
+    search_factor: float = ...,
     switching_cost: float = ...,
     base: Literal['ppo', 'a2c'] = ...,
     option_entropy_weight: float | str | Schedule = ...,
-    noise: Literal['gaussian', 'ou'] = ...,
     noise_std: float | str | Schedule = ...,
     actor_every_updates: int | float | str = ...,
     smoothing_std: float = ...,
@@ -186,6 +193,7 @@ def train(
     alpha: float = ...,
     learn_alpha: bool = ...,
     target_entropy: float | None = ...,
+    entropy_share: float = ...,
     critics: int = ...,
     dropped_quantiles: int = ...,
     adam_beta1: float = ...,
@@ -207,6 +215,15 @@ def train(
     train_model: Literal['value', 'latent'] = ...,
     residual_weight: float = ...,
     residual_form: Literal['bidirectional', 'online-online', 'target-online', 'online-target', 'target-target'] = ...,
+    model_lr: float | str | Schedule = ...,
+    weight_decay: float = ...,
+    critic_grad_norm: float = ...,
+    target_every_updates: int | float | str = ...,
+    model_updates: int | float | str = ...,
+    model_steps: int | float | str = ...,
+    reward_weight: float = ...,
+    ending_weight: float = ...,
+    shift_pixels: int = ...,
     rho_clip: float | None = ...,
     value_rho_clip: float | None = ...,
     emphasis_lambda: float = ...,
@@ -298,6 +315,7 @@ def train(
     :param progress: Show progress and a summary.
     :param track: Also send the settings, the metrics and the final policy there.
     :param log_every_steps: Steps between two rows of metrics.csv.
+    :param log_gradients: Also log the length of each layer's gradient, as grad_norm/LAYER.
     :param eval_every_steps: 0: never evaluate. None: a tenth of the run, and at least 5,000.
     :param eval_episodes: Episodes in each evaluation.
     :param eval_max_steps: An evaluation plays only as many of them as fit in this many steps.
@@ -309,13 +327,13 @@ def train(
     :param callbacks: Your own code, which is called during training.
     :param num_envs: Copies of the environment, stepped together.
     :param gamma: How much a reward one step later is worth.
-    :param lr: The learning rate.
-    :param batch_size: Transitions in one update.
+    :param lr: The learning rate. For trpo: The critic's learning rate.
+    :param batch_size: Transitions in one update. For trpo: Transitions in one update of the critic. The actor's has the whole rollout.
     :param optimizer: How gradients move the weights.
     :param optimizer_eps: Added to the optimiser's divisor.
     :param max_grad_norm: Longer gradients are shortened to this length.
-    :param hidden: The widths of the hidden layers. For iqn: The widths of the hidden layers. The last follows the fraction's entry. For flash-sac: The actor's residual blocks, which all have one width. For ace: The first is the latent state, which all the networks share.
-    :param activation: What follows each hidden layer. For a2c, ppo, ppo-td and others: auto: relu with images, or tanh.
+    :param hidden: The widths of the hidden layers. For iqn: The widths of the hidden layers. The last follows the fraction's entry. For flash-sac: The actor's residual blocks, which all have one width. For ace: The first is the latent state, which all the networks share. For mrq: Of each of its networks. The last is also the latent state's width.
+    :param activation: What follows each hidden layer. For a2c, ppo, trpo and others: auto: relu with images, or tanh. For mrq: What follows each hidden layer, but for the actor's, which have a ReLU.
     :param layer_norm: Normalise each hidden layer before its activation.
     :param vision: The convolutional network for images; auto picks one that fits.
     :param attention: The entities of a set attend to each other before they are pooled.
@@ -353,7 +371,7 @@ def train(
     :param burn_in_steps: With memory: steps that refresh it before a sequence.
     :param n_step: Sum this many rewards before bootstrapping. A schedule's values are rounded. For ace: Sum this many rewards before bootstrapping. The model takes them for one. For td3-bc, cql: More would value the logged actions that follow.
     :param priority_exponent: Above 0, transitions are drawn by their error to this power.
-    :param priority_offset: Added to each error, so that none is never drawn.
+    :param priority_offset: Added to each error, so that none is never drawn. For mrq: Added to each error, which counts as at least 1.
     :param importance_exponent: How far weights undo that bias.
     :param replay_newest: Each batch has this many of the newest transitions (combined replay).
     :param replay_episodes: Draw only from this many of the latest finished episodes.
@@ -366,43 +384,50 @@ def train(
     :param munchausen: For dqn, c51, qr-dqn and others: Add the action's log-probability to its reward, and entropy to the next value.
     :param munchausen_bonus: For dqn, c51, qr-dqn and others: The weight of that log-probability.
     :param munchausen_temperature: For dqn, c51, qr-dqn and others: Of the softmax policy over the target's values.
+    :param mixer: For dqn, c51, qr-dqn and others: With several agents: learn the team's value, as a mix of theirs.
     :param atoms: For c51, rainbow, flash-sac: How many returns the grid has.
     :param support: For c51, rainbow, flash-sac: Its ends. With normalize_reward, returns lie within these.
     :param quantiles: For qr-dqn, quota, quota-continuous: How many are learned for each action. For iqn: Fractions drawn for the prediction, and as many for the target. For tqc: How many each critic learns.
     :param acting_quantiles: For iqn: Fractions over which an action's value is averaged.
     :param risk: For iqn: Act on this lowest share of returns (CVaR).
-    :param epochs: For pqn, ppo, ppo-td and others: Passes over each rollout. For dac: Passes over each rollout, for each level.
+    :param epochs: For pqn, ppo, ppo-td and others: Passes over each rollout. For trpo: The critic's passes over each rollout. For dac: Passes over each rollout, for each level.
     :param q_lambda: For pqn: From one-step targets at 0 to whole returns at 1.
     :param options: For quota, quota-continuous: Windows of quantiles to choose among. For option-critic, dac: How many options are learned.
     :param option_ending: For quota, quota-continuous: The chance that an option ends at each step.
     :param option_epsilon: For quota, quota-continuous: The share of options that are chosen at random.
-    :param greedy_allows_for_clipping: For a2c, ppo, dac and others: A greedy number is the mean of the clipped ones, not the Gaussian's.
-    :param shared: For a2c, ppo, ppo-td and others: Actor and critic are two heads on one body.
-    :param gae_lambda: For a2c, dac: From one-step errors at 0 to whole returns at 1. For ppo, ppo-td, ppo-fhtd and others: auto adapts it, from 0.67 to 0.98.
-    :param return_lambda: For a2c, ppo, ppo-td and others: The same, for the critic's target alone. None: as gae_lambda.
-    :param entropy_weight: For a2c, ppo, off-pac and others: The weight of the entropy bonus. For option-critic, dac: The weight of the entropy bonus within options.
-    :param value_weight: For a2c, ppo, ppo-td and others: The weight of half the critic's squared error. For ace: Of the critic's gradient beside the actors', in the layer that they share.
-    :param initial_log_std: For a2c, ppo, ppo-td and others: Of continuous actions, whose bounds count as -1 and 1.
+    :param noise: For a2c, ppo, trpo and others: What `act` draws: fresh each step, or correlated in time. For ddpg, td3, quota-continuous and others: Fresh, or correlated in time.
+    :param greedy_allows_for_clipping: For a2c, ppo, trpo and others: A greedy number is the mean of the clipped ones, not the Gaussian's.
+    :param shared: For a2c, ppo, trpo and others: Actor and critic are two heads on one body.
+    :param gae_lambda: For a2c, trpo, dac: From one-step errors at 0 to whole returns at 1. For ppo, ppo-td, ppo-fhtd and others: auto adapts it, from 0.67 to 0.98.
+    :param return_lambda: For a2c, ppo, trpo and others: The same, for the critic's target alone. None: as gae_lambda.
+    :param entropy_weight: For a2c, ppo, trpo and others: The weight of the entropy bonus. For option-critic, dac: The weight of the entropy bonus within options.
+    :param value_weight: For a2c, ppo, trpo and others: The weight of half the critic's squared error. For ace: Of the critic's gradient beside the actors', in the layer that they share.
+    :param initial_log_std: For a2c, ppo, trpo and others: Of continuous actions, whose bounds count as -1 and 1.
     :param critic_lr: For ppo, ppo-td, ppo-fhtd and others: Gives the critic an optimiser of its own. None: one for both networks. For ddpg, td3, quota-continuous and others: The critic's own learning rate. None: as lr.
     :param log_std_drop: For ppo, ppo-td, ppo-fhtd and others: Holds bounded actions this far below initial_log_std, or more.
-    :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick.
+    :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: Of the squares of the actor's raw outputs in its loss.
     :param clip: For ppo, dac, ppo-td and others: How far from 1 the ratio of new to old probability is rewarded.
     :param clip_value: For ppo, ppo-td, ppo-fhtd and others: Nor is the critic rewarded for moving further than `clip`.
     :param normalize_advantage: For ppo, ppo-td, ppo-fhtd and others: Over what advantages are standardised. For iql: Without it, advantage_weight is the paper's beta, per unit of reward.
     :param target_kl: For ppo, ppo-td, ppo-fhtd and others: The policy takes no step once it is 1.5 times this far from the old.
     :param kl_mode: For ppo, ppo-td, ppo-fhtd and others: Then end the rollout's updates, or train the critic on.
+    :param max_kl: For trpo: The mean KL divergence from the old policy that a step may have.
+    :param damping: For trpo: Added to the diagonal of that divergence's Hessian.
+    :param cg_steps: For trpo: Of the conjugate gradients that find the step's direction.
+    :param search_steps: For trpo: How many lengths of the step are tried.
+    :param search_factor: For trpo: Each is this share of the one before.
     :param switching_cost: For option-critic: What ending an option is charged; more makes options longer.
     :param base: For dac: What trains both levels.
     :param option_entropy_weight: For dac: The same, for the choice of option.
-    :param noise: For ddpg, td3, quota-continuous and others: Exploration: fresh each step, or Ornstein-Uhlenbeck.
-    :param noise_std: For ddpg, td3, quota-continuous and others: Its size, where the bounds of an action count as -1 and 1.
+    :param noise_std: For ddpg, td3, quota-continuous and others: Its size, where the bounds of an action count as -1 and 1. For mrq: Of exploration, where the bounds of an action count as -1 and 1.
     :param actor_every_updates: For td3, mvpi, td3-bc: Updates of the critics for each of the actor and the targets. For crossq, flash-sac: Updates of the critics for each of the actor and the temperature.
-    :param smoothing_std: For td3, mvpi, td3-bc: The noise on the target's action.
-    :param smoothing_clip: For td3, mvpi, td3-bc: Its largest size.
+    :param smoothing_std: For td3, mvpi, mrq and others: The noise on the target's action.
+    :param smoothing_clip: For td3, mvpi, mrq and others: Its largest size.
     :param critic_hidden: For sac, tqc, crossq and others: The widths of the critics' hidden layers. None: as hidden. For flash-sac: Those of the critics. None: as hidden.
     :param alpha: For sac, tqc, crossq and others: The temperature at the start: what a unit of entropy is worth.
     :param learn_alpha: For sac, tqc, crossq and others: Adjust the temperature to keep the entropy at its target.
-    :param target_entropy: For sac, tqc, crossq and others: None: minus the number of dimensions of an action. For flash-sac: None: that of a Gaussian with a deviation of 0.15.
+    :param target_entropy: For sac, tqc, crossq and others: None: -1 for each continuous dimension, and see entropy_share. For flash-sac: None: that of a Gaussian with a deviation of 0.15.
+    :param entropy_share: For sac, tqc, crossq and others: The target of choices, as a share of the most.
     :param critics: For tqc: How many there are.
     :param dropped_quantiles: For tqc: How many of the highest, of all critics together, the target leaves out.
     :param adam_beta1: For crossq: The decay of Adam's mean gradient.
@@ -424,6 +449,15 @@ def train(
     :param train_model: For ace: "latent" predicts it, and searches only to act: TM-ACE.
     :param residual_weight: For bi-res-ddpg: The weight of the backward loss: 0 is DDPG, 1 the residual gradient.
     :param residual_form: For bi-res-ddpg: The ablations have one error: the networks that value s', and then s.
+    :param model_lr: For mrq: The model's learning rate.
+    :param weight_decay: For mrq: Each step shrinks the weights by this share of its rate.
+    :param critic_grad_norm: For mrq: The critics' own max_grad_norm.
+    :param target_every_updates: For mrq: Updates between two copies of all networks into their targets.
+    :param model_updates: For mrq: Steps of the model after each such copy. It is fixed in between.
+    :param model_steps: For mrq: How far the model is rolled out in its loss.
+    :param reward_weight: For mrq: Of the reward in the model's loss.
+    :param ending_weight: For mrq: Of the termination in the model's loss.
+    :param shift_pixels: For mrq: A batch's images, if at least 36 wide, are moved at random by up to this.
     :param rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The largest importance ratio in the actor's step.
     :param value_rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The same, in the critic's.
     :param emphasis_lambda: For emphatic-ac, geoff-pac: From Off-PAC's weights at 0 to the whole trace at 1.
@@ -510,6 +544,7 @@ def train(
     progress: bool = ...,
     track: Literal['wandb', 'mlflow'] | None = ...,
     log_every_steps: int | float | str = ...,
+    log_gradients: bool = ...,
     eval_every_steps: int | float | str | None = ...,
     eval_episodes: int = ...,
     eval_max_steps: int | float | str | None = ...,
@@ -587,6 +622,7 @@ def train(
     :param progress: Show progress and a summary.
     :param track: Also send the settings, the metrics and the final policy there.
     :param log_every_steps: Steps between two rows of metrics.csv.
+    :param log_gradients: Also log the length of each layer's gradient, as grad_norm/LAYER.
     :param eval_every_steps: 0: never evaluate. None: a tenth of the run, and at least 5,000.
     :param eval_episodes: Episodes in each evaluation.
     :param eval_max_steps: An evaluation plays only as many of them as fit in this many steps.
@@ -669,6 +705,7 @@ def compare(
     asynchronous: bool = ...,
     track: Literal['wandb', 'mlflow'] | None = ...,
     log_every_steps: int | float | str = ...,
+    log_gradients: bool = ...,
     eval_every_steps: int | float | str | None = ...,
     eval_episodes: int = ...,
     eval_max_steps: int | float | str | None = ...,
@@ -689,7 +726,7 @@ def compare(
     hidden: Iterable[int] | int = ...,
     activation: Literal['relu', 'tanh', 'elu', 'gelu', 'silu', 'leaky_relu', 'auto'] = ...,
     layer_norm: bool = ...,
-    vision: Literal['auto', 'nature', 'fine', 'small', 'gamma', 'hadamax'] = ...,
+    vision: Literal['auto', 'nature', 'fine', 'small', 'strided', 'gamma', 'hadamax', 'impala'] = ...,
     attention: bool = ...,
     entity_size: int | None = ...,
     entity_rounds: int = ...,
@@ -704,7 +741,7 @@ def compare(
     normalize_pixels: bool = ...,
     normalize_reward: bool = ...,
     clip_reward: bool = ...,
-    curiosity: Literal['icm', 'inverse'] | None = ...,
+    curiosity: Literal['icm', 'inverse', 'rnd'] | None = ...,
     curiosity_weight: float = ...,
     curiosity_lr: float = ...,
     normalize_curiosity: bool = ...,
@@ -738,6 +775,7 @@ def compare(
     munchausen: bool = ...,
     munchausen_bonus: float = ...,
     munchausen_temperature: float = ...,
+    mixer: Literal['vdn', 'qmix'] | None = ...,
     atoms: int = ...,
     support: Iterable[float] | float = ...,
     quantiles: int = ...,
@@ -748,6 +786,7 @@ def compare(
     options: int = ...,
     option_ending: float = ...,
     option_epsilon: float | str | Schedule = ...,
+    noise: Literal['gaussian', 'pink', 'ou'] = ...,
     greedy_allows_for_clipping: bool = ...,
     shared: bool = ...,
     gae_lambda: Literal['auto'] | float = ...,
@@ -763,10 +802,14 @@ def compare(
     normalize_advantage: Literal['batch', 'rollout', 'off'] | bool = ...,
     target_kl: float | None = ...,
     kl_mode: Literal['stop', 'skip-actor'] = ...,
+    max_kl: float | str | Schedule = ...,
+    damping: float = ...,
+    cg_steps: int | float | str = ...,
+    search_steps: int | float | str = ...,
+    search_factor: float = ...,
     switching_cost: float = ...,
     base: Literal['ppo', 'a2c'] = ...,
     option_entropy_weight: float | str | Schedule = ...,
-    noise: Literal['gaussian', 'ou'] = ...,
     noise_std: float | str | Schedule = ...,
     actor_every_updates: int | float | str = ...,
     smoothing_std: float = ...,
@@ -775,6 +818,7 @@ def compare(
     alpha: float = ...,
     learn_alpha: bool = ...,
     target_entropy: float | None = ...,
+    entropy_share: float = ...,
     critics: int = ...,
     dropped_quantiles: int = ...,
     adam_beta1: float = ...,
@@ -796,6 +840,15 @@ def compare(
     train_model: Literal['value', 'latent'] = ...,
     residual_weight: float = ...,
     residual_form: Literal['bidirectional', 'online-online', 'target-online', 'online-target', 'target-target'] = ...,
+    model_lr: float | str | Schedule = ...,
+    weight_decay: float = ...,
+    critic_grad_norm: float = ...,
+    target_every_updates: int | float | str = ...,
+    model_updates: int | float | str = ...,
+    model_steps: int | float | str = ...,
+    reward_weight: float = ...,
+    ending_weight: float = ...,
+    shift_pixels: int = ...,
     rho_clip: float | None = ...,
     value_rho_clip: float | None = ...,
     emphasis_lambda: float = ...,
@@ -896,6 +949,7 @@ def compare(
     :param asynchronous: Learn in a second thread while the environments step, on slightly older weights.
     :param track: Also send the settings, the metrics and the final policy there.
     :param log_every_steps: Steps between two rows of metrics.csv.
+    :param log_gradients: Also log the length of each layer's gradient, as grad_norm/LAYER.
     :param eval_every_steps: 0: never evaluate. None: a tenth of the run, and at least 5,000.
     :param eval_episodes: Episodes in each evaluation.
     :param eval_max_steps: An evaluation plays only as many of them as fit in this many steps.
@@ -908,13 +962,13 @@ def compare(
     :param callbacks: Your own code, which is called during training.
     :param num_envs: Copies of the environment, stepped together.
     :param gamma: How much a reward one step later is worth.
-    :param lr: The learning rate.
-    :param batch_size: Transitions in one update.
+    :param lr: The learning rate. For trpo: The critic's learning rate.
+    :param batch_size: Transitions in one update. For trpo: Transitions in one update of the critic. The actor's has the whole rollout.
     :param optimizer: How gradients move the weights.
     :param optimizer_eps: Added to the optimiser's divisor.
     :param max_grad_norm: Longer gradients are shortened to this length.
-    :param hidden: The widths of the hidden layers. For iqn: The widths of the hidden layers. The last follows the fraction's entry. For flash-sac: The actor's residual blocks, which all have one width. For ace: The first is the latent state, which all the networks share.
-    :param activation: What follows each hidden layer. For a2c, ppo, ppo-td and others: auto: relu with images, or tanh.
+    :param hidden: The widths of the hidden layers. For iqn: The widths of the hidden layers. The last follows the fraction's entry. For flash-sac: The actor's residual blocks, which all have one width. For ace: The first is the latent state, which all the networks share. For mrq: Of each of its networks. The last is also the latent state's width.
+    :param activation: What follows each hidden layer. For a2c, ppo, trpo and others: auto: relu with images, or tanh. For mrq: What follows each hidden layer, but for the actor's, which have a ReLU.
     :param layer_norm: Normalise each hidden layer before its activation.
     :param vision: The convolutional network for images; auto picks one that fits.
     :param attention: The entities of a set attend to each other before they are pooled.
@@ -952,7 +1006,7 @@ def compare(
     :param burn_in_steps: With memory: steps that refresh it before a sequence.
     :param n_step: Sum this many rewards before bootstrapping. A schedule's values are rounded. For ace: Sum this many rewards before bootstrapping. The model takes them for one. For td3-bc, cql: More would value the logged actions that follow.
     :param priority_exponent: Above 0, transitions are drawn by their error to this power.
-    :param priority_offset: Added to each error, so that none is never drawn.
+    :param priority_offset: Added to each error, so that none is never drawn. For mrq: Added to each error, which counts as at least 1.
     :param importance_exponent: How far weights undo that bias.
     :param replay_newest: Each batch has this many of the newest transitions (combined replay).
     :param replay_episodes: Draw only from this many of the latest finished episodes.
@@ -965,43 +1019,50 @@ def compare(
     :param munchausen: For dqn, c51, qr-dqn and others: Add the action's log-probability to its reward, and entropy to the next value.
     :param munchausen_bonus: For dqn, c51, qr-dqn and others: The weight of that log-probability.
     :param munchausen_temperature: For dqn, c51, qr-dqn and others: Of the softmax policy over the target's values.
+    :param mixer: For dqn, c51, qr-dqn and others: With several agents: learn the team's value, as a mix of theirs.
     :param atoms: For c51, rainbow, flash-sac: How many returns the grid has.
     :param support: For c51, rainbow, flash-sac: Its ends. With normalize_reward, returns lie within these.
     :param quantiles: For qr-dqn, quota, quota-continuous: How many are learned for each action. For iqn: Fractions drawn for the prediction, and as many for the target. For tqc: How many each critic learns.
     :param acting_quantiles: For iqn: Fractions over which an action's value is averaged.
     :param risk: For iqn: Act on this lowest share of returns (CVaR).
-    :param epochs: For pqn, ppo, ppo-td and others: Passes over each rollout. For dac: Passes over each rollout, for each level.
+    :param epochs: For pqn, ppo, ppo-td and others: Passes over each rollout. For trpo: The critic's passes over each rollout. For dac: Passes over each rollout, for each level.
     :param q_lambda: For pqn: From one-step targets at 0 to whole returns at 1.
     :param options: For quota, quota-continuous: Windows of quantiles to choose among. For option-critic, dac: How many options are learned.
     :param option_ending: For quota, quota-continuous: The chance that an option ends at each step.
     :param option_epsilon: For quota, quota-continuous: The share of options that are chosen at random.
-    :param greedy_allows_for_clipping: For a2c, ppo, dac and others: A greedy number is the mean of the clipped ones, not the Gaussian's.
-    :param shared: For a2c, ppo, ppo-td and others: Actor and critic are two heads on one body.
-    :param gae_lambda: For a2c, dac: From one-step errors at 0 to whole returns at 1. For ppo, ppo-td, ppo-fhtd and others: auto adapts it, from 0.67 to 0.98.
-    :param return_lambda: For a2c, ppo, ppo-td and others: The same, for the critic's target alone. None: as gae_lambda.
-    :param entropy_weight: For a2c, ppo, off-pac and others: The weight of the entropy bonus. For option-critic, dac: The weight of the entropy bonus within options.
-    :param value_weight: For a2c, ppo, ppo-td and others: The weight of half the critic's squared error. For ace: Of the critic's gradient beside the actors', in the layer that they share.
-    :param initial_log_std: For a2c, ppo, ppo-td and others: Of continuous actions, whose bounds count as -1 and 1.
+    :param noise: For a2c, ppo, trpo and others: What `act` draws: fresh each step, or correlated in time. For ddpg, td3, quota-continuous and others: Fresh, or correlated in time.
+    :param greedy_allows_for_clipping: For a2c, ppo, trpo and others: A greedy number is the mean of the clipped ones, not the Gaussian's.
+    :param shared: For a2c, ppo, trpo and others: Actor and critic are two heads on one body.
+    :param gae_lambda: For a2c, trpo, dac: From one-step errors at 0 to whole returns at 1. For ppo, ppo-td, ppo-fhtd and others: auto adapts it, from 0.67 to 0.98.
+    :param return_lambda: For a2c, ppo, trpo and others: The same, for the critic's target alone. None: as gae_lambda.
+    :param entropy_weight: For a2c, ppo, trpo and others: The weight of the entropy bonus. For option-critic, dac: The weight of the entropy bonus within options.
+    :param value_weight: For a2c, ppo, trpo and others: The weight of half the critic's squared error. For ace: Of the critic's gradient beside the actors', in the layer that they share.
+    :param initial_log_std: For a2c, ppo, trpo and others: Of continuous actions, whose bounds count as -1 and 1.
     :param critic_lr: For ppo, ppo-td, ppo-fhtd and others: Gives the critic an optimiser of its own. None: one for both networks. For ddpg, td3, quota-continuous and others: The critic's own learning rate. None: as lr.
     :param log_std_drop: For ppo, ppo-td, ppo-fhtd and others: Holds bounded actions this far below initial_log_std, or more.
-    :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick.
+    :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: Of the squares of the actor's raw outputs in its loss.
     :param clip: For ppo, dac, ppo-td and others: How far from 1 the ratio of new to old probability is rewarded.
     :param clip_value: For ppo, ppo-td, ppo-fhtd and others: Nor is the critic rewarded for moving further than `clip`.
     :param normalize_advantage: For ppo, ppo-td, ppo-fhtd and others: Over what advantages are standardised. For iql: Without it, advantage_weight is the paper's beta, per unit of reward.
     :param target_kl: For ppo, ppo-td, ppo-fhtd and others: The policy takes no step once it is 1.5 times this far from the old.
     :param kl_mode: For ppo, ppo-td, ppo-fhtd and others: Then end the rollout's updates, or train the critic on.
+    :param max_kl: For trpo: The mean KL divergence from the old policy that a step may have.
+    :param damping: For trpo: Added to the diagonal of that divergence's Hessian.
+    :param cg_steps: For trpo: Of the conjugate gradients that find the step's direction.
+    :param search_steps: For trpo: How many lengths of the step are tried.
+    :param search_factor: For trpo: Each is this share of the one before.
     :param switching_cost: For option-critic: What ending an option is charged; more makes options longer.
     :param base: For dac: What trains both levels.
     :param option_entropy_weight: For dac: The same, for the choice of option.
-    :param noise: For ddpg, td3, quota-continuous and others: Exploration: fresh each step, or Ornstein-Uhlenbeck.
-    :param noise_std: For ddpg, td3, quota-continuous and others: Its size, where the bounds of an action count as -1 and 1.
+    :param noise_std: For ddpg, td3, quota-continuous and others: Its size, where the bounds of an action count as -1 and 1. For mrq: Of exploration, where the bounds of an action count as -1 and 1.
     :param actor_every_updates: For td3, mvpi, td3-bc: Updates of the critics for each of the actor and the targets. For crossq, flash-sac: Updates of the critics for each of the actor and the temperature.
-    :param smoothing_std: For td3, mvpi, td3-bc: The noise on the target's action.
-    :param smoothing_clip: For td3, mvpi, td3-bc: Its largest size.
+    :param smoothing_std: For td3, mvpi, mrq and others: The noise on the target's action.
+    :param smoothing_clip: For td3, mvpi, mrq and others: Its largest size.
     :param critic_hidden: For sac, tqc, crossq and others: The widths of the critics' hidden layers. None: as hidden. For flash-sac: Those of the critics. None: as hidden.
     :param alpha: For sac, tqc, crossq and others: The temperature at the start: what a unit of entropy is worth.
     :param learn_alpha: For sac, tqc, crossq and others: Adjust the temperature to keep the entropy at its target.
-    :param target_entropy: For sac, tqc, crossq and others: None: minus the number of dimensions of an action. For flash-sac: None: that of a Gaussian with a deviation of 0.15.
+    :param target_entropy: For sac, tqc, crossq and others: None: -1 for each continuous dimension, and see entropy_share. For flash-sac: None: that of a Gaussian with a deviation of 0.15.
+    :param entropy_share: For sac, tqc, crossq and others: The target of choices, as a share of the most.
     :param critics: For tqc: How many there are.
     :param dropped_quantiles: For tqc: How many of the highest, of all critics together, the target leaves out.
     :param adam_beta1: For crossq: The decay of Adam's mean gradient.
@@ -1023,6 +1084,15 @@ def compare(
     :param train_model: For ace: "latent" predicts it, and searches only to act: TM-ACE.
     :param residual_weight: For bi-res-ddpg: The weight of the backward loss: 0 is DDPG, 1 the residual gradient.
     :param residual_form: For bi-res-ddpg: The ablations have one error: the networks that value s', and then s.
+    :param model_lr: For mrq: The model's learning rate.
+    :param weight_decay: For mrq: Each step shrinks the weights by this share of its rate.
+    :param critic_grad_norm: For mrq: The critics' own max_grad_norm.
+    :param target_every_updates: For mrq: Updates between two copies of all networks into their targets.
+    :param model_updates: For mrq: Steps of the model after each such copy. It is fixed in between.
+    :param model_steps: For mrq: How far the model is rolled out in its loss.
+    :param reward_weight: For mrq: Of the reward in the model's loss.
+    :param ending_weight: For mrq: Of the termination in the model's loss.
+    :param shift_pixels: For mrq: A batch's images, if at least 36 wide, are moved at random by up to this.
     :param rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The largest importance ratio in the actor's step.
     :param value_rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The same, in the critic's.
     :param emphasis_lambda: For emphatic-ac, geoff-pac: From Off-PAC's weights at 0 to the whole trace at 1.
@@ -1117,6 +1187,7 @@ def compare(
     asynchronous: bool = ...,
     track: Literal['wandb', 'mlflow'] | None = ...,
     log_every_steps: int | float | str = ...,
+    log_gradients: bool = ...,
     eval_every_steps: int | float | str | None = ...,
     eval_episodes: int = ...,
     eval_max_steps: int | float | str | None = ...,
@@ -1206,6 +1277,7 @@ def compare(
     :param asynchronous: Learn in a second thread while the environments step, on slightly older weights.
     :param track: Also send the settings, the metrics and the final policy there.
     :param log_every_steps: Steps between two rows of metrics.csv.
+    :param log_gradients: Also log the length of each layer's gradient, as grad_norm/LAYER.
     :param eval_every_steps: 0: never evaluate. None: a tenth of the run, and at least 5,000.
     :param eval_episodes: Episodes in each evaluation.
     :param eval_max_steps: An evaluation plays only as many of them as fit in this many steps.
@@ -1231,7 +1303,7 @@ class Learner(learner.Learner):
     @overload
     def __init__(
         self,
-        algorithm: Literal['q-learning', 'naive-q', 'dqn', 'c51', 'qr-dqn', 'iqn', 'rainbow', 'nstep-dqn', 'pqn', 'quota', 'a2c', 'ppo', 'option-critic', 'dac', 'ddpg', 'td3', 'sac', 'tqc', 'crossq', 'droq', 'flash-sac', 'sunrise', 'quota-continuous', 'ace', 'bi-res-ddpg', 'mvpi', 'off-pac', 'emphatic-ac', 'geoff-pac', 'cof-pac', 'ppo-td', 'ppo-fhtd', 'dis-ppo', 'aux-ppo', 'bc', 'iql', 'td3-bc', 'cql'] | str,
+        algorithm: Literal['q-learning', 'naive-q', 'dqn', 'c51', 'qr-dqn', 'iqn', 'rainbow', 'nstep-dqn', 'pqn', 'quota', 'a2c', 'ppo', 'trpo', 'option-critic', 'dac', 'ddpg', 'td3', 'sac', 'tqc', 'crossq', 'droq', 'flash-sac', 'sunrise', 'quota-continuous', 'ace', 'bi-res-ddpg', 'mvpi', 'mrq', 'off-pac', 'emphatic-ac', 'geoff-pac', 'cof-pac', 'ppo-td', 'ppo-fhtd', 'dis-ppo', 'aux-ppo', 'bc', 'iql', 'td3-bc', 'cql'] | str,
         observation_space: Space[Any],
         action_space: Space[Any],
         *,
@@ -1291,6 +1363,7 @@ class Learner(learner.Learner):
         progress: bool = ...,
         track: Literal['wandb', 'mlflow'] | None = ...,
         log_every_steps: int | float | str = ...,
+        log_gradients: bool = ...,
         eval_every_steps: int | float | str | None = ...,
         eval_episodes: int = ...,
         eval_max_steps: int | float | str | None = ...,
@@ -1310,7 +1383,7 @@ class Learner(learner.Learner):
         hidden: Iterable[int] | int = ...,
         activation: Literal['relu', 'tanh', 'elu', 'gelu', 'silu', 'leaky_relu', 'auto'] = ...,
         layer_norm: bool = ...,
-        vision: Literal['auto', 'nature', 'fine', 'small', 'gamma', 'hadamax'] = ...,
+        vision: Literal['auto', 'nature', 'fine', 'small', 'strided', 'gamma', 'hadamax', 'impala'] = ...,
         attention: bool = ...,
         entity_size: int | None = ...,
         entity_rounds: int = ...,
@@ -1325,7 +1398,7 @@ class Learner(learner.Learner):
         normalize_pixels: bool = ...,
         normalize_reward: bool = ...,
         clip_reward: bool = ...,
-        curiosity: Literal['icm', 'inverse'] | None = ...,
+        curiosity: Literal['icm', 'inverse', 'rnd'] | None = ...,
         curiosity_weight: float = ...,
         curiosity_lr: float = ...,
         normalize_curiosity: bool = ...,
@@ -1359,6 +1432,7 @@ class Learner(learner.Learner):
         munchausen: bool = ...,
         munchausen_bonus: float = ...,
         munchausen_temperature: float = ...,
+        mixer: Literal['vdn', 'qmix'] | None = ...,
         atoms: int = ...,
         support: Iterable[float] | float = ...,
         quantiles: int = ...,
@@ -1369,6 +1443,7 @@ class Learner(learner.Learner):
         options: int = ...,
         option_ending: float = ...,
         option_epsilon: float | str | Schedule = ...,
+        noise: Literal['gaussian', 'pink', 'ou'] = ...,
         greedy_allows_for_clipping: bool = ...,
         shared: bool = ...,
         gae_lambda: Literal['auto'] | float = ...,
@@ -1384,10 +1459,14 @@ class Learner(learner.Learner):
         normalize_advantage: Literal['batch', 'rollout', 'off'] | bool = ...,
         target_kl: float | None = ...,
         kl_mode: Literal['stop', 'skip-actor'] = ...,
+        max_kl: float | str | Schedule = ...,
+        damping: float = ...,
+        cg_steps: int | float | str = ...,
+        search_steps: int | float | str = ...,
+        search_factor: float = ...,
         switching_cost: float = ...,
         base: Literal['ppo', 'a2c'] = ...,
         option_entropy_weight: float | str | Schedule = ...,
-        noise: Literal['gaussian', 'ou'] = ...,
         noise_std: float | str | Schedule = ...,
         actor_every_updates: int | float | str = ...,
         smoothing_std: float = ...,
@@ -1396,6 +1475,7 @@ class Learner(learner.Learner):
         alpha: float = ...,
         learn_alpha: bool = ...,
         target_entropy: float | None = ...,
+        entropy_share: float = ...,
         critics: int = ...,
         dropped_quantiles: int = ...,
         adam_beta1: float = ...,
@@ -1417,6 +1497,15 @@ class Learner(learner.Learner):
         train_model: Literal['value', 'latent'] = ...,
         residual_weight: float = ...,
         residual_form: Literal['bidirectional', 'online-online', 'target-online', 'online-target', 'target-target'] = ...,
+        model_lr: float | str | Schedule = ...,
+        weight_decay: float = ...,
+        critic_grad_norm: float = ...,
+        target_every_updates: int | float | str = ...,
+        model_updates: int | float | str = ...,
+        model_steps: int | float | str = ...,
+        reward_weight: float = ...,
+        ending_weight: float = ...,
+        shift_pixels: int = ...,
         rho_clip: float | None = ...,
         value_rho_clip: float | None = ...,
         emphasis_lambda: float = ...,
@@ -1501,6 +1590,7 @@ class Learner(learner.Learner):
         :param progress: Show progress and a summary.
         :param track: Also send the settings, the metrics and the final policy there.
         :param log_every_steps: Steps between two rows of metrics.csv.
+        :param log_gradients: Also log the length of each layer's gradient, as grad_norm/LAYER.
         :param eval_every_steps: 0: never evaluate. None: a tenth of the run, and at least 5,000.
         :param eval_episodes: Episodes in each evaluation.
         :param eval_max_steps: An evaluation plays only as many of them as fit in this many steps.
@@ -1512,13 +1602,13 @@ class Learner(learner.Learner):
         :param callbacks: Your own code, which is called during training.
         :param num_envs: Copies of the environment, stepped together.
         :param gamma: How much a reward one step later is worth.
-        :param lr: The learning rate.
-        :param batch_size: Transitions in one update.
+        :param lr: The learning rate. For trpo: The critic's learning rate.
+        :param batch_size: Transitions in one update. For trpo: Transitions in one update of the critic. The actor's has the whole rollout.
         :param optimizer: How gradients move the weights.
         :param optimizer_eps: Added to the optimiser's divisor.
         :param max_grad_norm: Longer gradients are shortened to this length.
-        :param hidden: The widths of the hidden layers. For iqn: The widths of the hidden layers. The last follows the fraction's entry. For flash-sac: The actor's residual blocks, which all have one width. For ace: The first is the latent state, which all the networks share.
-        :param activation: What follows each hidden layer. For a2c, ppo, ppo-td and others: auto: relu with images, or tanh.
+        :param hidden: The widths of the hidden layers. For iqn: The widths of the hidden layers. The last follows the fraction's entry. For flash-sac: The actor's residual blocks, which all have one width. For ace: The first is the latent state, which all the networks share. For mrq: Of each of its networks. The last is also the latent state's width.
+        :param activation: What follows each hidden layer. For a2c, ppo, trpo and others: auto: relu with images, or tanh. For mrq: What follows each hidden layer, but for the actor's, which have a ReLU.
         :param layer_norm: Normalise each hidden layer before its activation.
         :param vision: The convolutional network for images; auto picks one that fits.
         :param attention: The entities of a set attend to each other before they are pooled.
@@ -1556,7 +1646,7 @@ class Learner(learner.Learner):
         :param burn_in_steps: With memory: steps that refresh it before a sequence.
         :param n_step: Sum this many rewards before bootstrapping. A schedule's values are rounded. For ace: Sum this many rewards before bootstrapping. The model takes them for one. For td3-bc, cql: More would value the logged actions that follow.
         :param priority_exponent: Above 0, transitions are drawn by their error to this power.
-        :param priority_offset: Added to each error, so that none is never drawn.
+        :param priority_offset: Added to each error, so that none is never drawn. For mrq: Added to each error, which counts as at least 1.
         :param importance_exponent: How far weights undo that bias.
         :param replay_newest: Each batch has this many of the newest transitions (combined replay).
         :param replay_episodes: Draw only from this many of the latest finished episodes.
@@ -1569,43 +1659,50 @@ class Learner(learner.Learner):
         :param munchausen: For dqn, c51, qr-dqn and others: Add the action's log-probability to its reward, and entropy to the next value.
         :param munchausen_bonus: For dqn, c51, qr-dqn and others: The weight of that log-probability.
         :param munchausen_temperature: For dqn, c51, qr-dqn and others: Of the softmax policy over the target's values.
+        :param mixer: For dqn, c51, qr-dqn and others: With several agents: learn the team's value, as a mix of theirs.
         :param atoms: For c51, rainbow, flash-sac: How many returns the grid has.
         :param support: For c51, rainbow, flash-sac: Its ends. With normalize_reward, returns lie within these.
         :param quantiles: For qr-dqn, quota, quota-continuous: How many are learned for each action. For iqn: Fractions drawn for the prediction, and as many for the target. For tqc: How many each critic learns.
         :param acting_quantiles: For iqn: Fractions over which an action's value is averaged.
         :param risk: For iqn: Act on this lowest share of returns (CVaR).
-        :param epochs: For pqn, ppo, ppo-td and others: Passes over each rollout. For dac: Passes over each rollout, for each level.
+        :param epochs: For pqn, ppo, ppo-td and others: Passes over each rollout. For trpo: The critic's passes over each rollout. For dac: Passes over each rollout, for each level.
         :param q_lambda: For pqn: From one-step targets at 0 to whole returns at 1.
         :param options: For quota, quota-continuous: Windows of quantiles to choose among. For option-critic, dac: How many options are learned.
         :param option_ending: For quota, quota-continuous: The chance that an option ends at each step.
         :param option_epsilon: For quota, quota-continuous: The share of options that are chosen at random.
-        :param greedy_allows_for_clipping: For a2c, ppo, dac and others: A greedy number is the mean of the clipped ones, not the Gaussian's.
-        :param shared: For a2c, ppo, ppo-td and others: Actor and critic are two heads on one body.
-        :param gae_lambda: For a2c, dac: From one-step errors at 0 to whole returns at 1. For ppo, ppo-td, ppo-fhtd and others: auto adapts it, from 0.67 to 0.98.
-        :param return_lambda: For a2c, ppo, ppo-td and others: The same, for the critic's target alone. None: as gae_lambda.
-        :param entropy_weight: For a2c, ppo, off-pac and others: The weight of the entropy bonus. For option-critic, dac: The weight of the entropy bonus within options.
-        :param value_weight: For a2c, ppo, ppo-td and others: The weight of half the critic's squared error. For ace: Of the critic's gradient beside the actors', in the layer that they share.
-        :param initial_log_std: For a2c, ppo, ppo-td and others: Of continuous actions, whose bounds count as -1 and 1.
+        :param noise: For a2c, ppo, trpo and others: What `act` draws: fresh each step, or correlated in time. For ddpg, td3, quota-continuous and others: Fresh, or correlated in time.
+        :param greedy_allows_for_clipping: For a2c, ppo, trpo and others: A greedy number is the mean of the clipped ones, not the Gaussian's.
+        :param shared: For a2c, ppo, trpo and others: Actor and critic are two heads on one body.
+        :param gae_lambda: For a2c, trpo, dac: From one-step errors at 0 to whole returns at 1. For ppo, ppo-td, ppo-fhtd and others: auto adapts it, from 0.67 to 0.98.
+        :param return_lambda: For a2c, ppo, trpo and others: The same, for the critic's target alone. None: as gae_lambda.
+        :param entropy_weight: For a2c, ppo, trpo and others: The weight of the entropy bonus. For option-critic, dac: The weight of the entropy bonus within options.
+        :param value_weight: For a2c, ppo, trpo and others: The weight of half the critic's squared error. For ace: Of the critic's gradient beside the actors', in the layer that they share.
+        :param initial_log_std: For a2c, ppo, trpo and others: Of continuous actions, whose bounds count as -1 and 1.
         :param critic_lr: For ppo, ppo-td, ppo-fhtd and others: Gives the critic an optimiser of its own. None: one for both networks. For ddpg, td3, quota-continuous and others: The critic's own learning rate. None: as lr.
         :param log_std_drop: For ppo, ppo-td, ppo-fhtd and others: Holds bounded actions this far below initial_log_std, or more.
-        :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick.
+        :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: Of the squares of the actor's raw outputs in its loss.
         :param clip: For ppo, dac, ppo-td and others: How far from 1 the ratio of new to old probability is rewarded.
         :param clip_value: For ppo, ppo-td, ppo-fhtd and others: Nor is the critic rewarded for moving further than `clip`.
         :param normalize_advantage: For ppo, ppo-td, ppo-fhtd and others: Over what advantages are standardised. For iql: Without it, advantage_weight is the paper's beta, per unit of reward.
         :param target_kl: For ppo, ppo-td, ppo-fhtd and others: The policy takes no step once it is 1.5 times this far from the old.
         :param kl_mode: For ppo, ppo-td, ppo-fhtd and others: Then end the rollout's updates, or train the critic on.
+        :param max_kl: For trpo: The mean KL divergence from the old policy that a step may have.
+        :param damping: For trpo: Added to the diagonal of that divergence's Hessian.
+        :param cg_steps: For trpo: Of the conjugate gradients that find the step's direction.
+        :param search_steps: For trpo: How many lengths of the step are tried.
+        :param search_factor: For trpo: Each is this share of the one before.
         :param switching_cost: For option-critic: What ending an option is charged; more makes options longer.
         :param base: For dac: What trains both levels.
         :param option_entropy_weight: For dac: The same, for the choice of option.
-        :param noise: For ddpg, td3, quota-continuous and others: Exploration: fresh each step, or Ornstein-Uhlenbeck.
-        :param noise_std: For ddpg, td3, quota-continuous and others: Its size, where the bounds of an action count as -1 and 1.
+        :param noise_std: For ddpg, td3, quota-continuous and others: Its size, where the bounds of an action count as -1 and 1. For mrq: Of exploration, where the bounds of an action count as -1 and 1.
         :param actor_every_updates: For td3, mvpi, td3-bc: Updates of the critics for each of the actor and the targets. For crossq, flash-sac: Updates of the critics for each of the actor and the temperature.
-        :param smoothing_std: For td3, mvpi, td3-bc: The noise on the target's action.
-        :param smoothing_clip: For td3, mvpi, td3-bc: Its largest size.
+        :param smoothing_std: For td3, mvpi, mrq and others: The noise on the target's action.
+        :param smoothing_clip: For td3, mvpi, mrq and others: Its largest size.
         :param critic_hidden: For sac, tqc, crossq and others: The widths of the critics' hidden layers. None: as hidden. For flash-sac: Those of the critics. None: as hidden.
         :param alpha: For sac, tqc, crossq and others: The temperature at the start: what a unit of entropy is worth.
         :param learn_alpha: For sac, tqc, crossq and others: Adjust the temperature to keep the entropy at its target.
-        :param target_entropy: For sac, tqc, crossq and others: None: minus the number of dimensions of an action. For flash-sac: None: that of a Gaussian with a deviation of 0.15.
+        :param target_entropy: For sac, tqc, crossq and others: None: -1 for each continuous dimension, and see entropy_share. For flash-sac: None: that of a Gaussian with a deviation of 0.15.
+        :param entropy_share: For sac, tqc, crossq and others: The target of choices, as a share of the most.
         :param critics: For tqc: How many there are.
         :param dropped_quantiles: For tqc: How many of the highest, of all critics together, the target leaves out.
         :param adam_beta1: For crossq: The decay of Adam's mean gradient.
@@ -1627,6 +1724,15 @@ class Learner(learner.Learner):
         :param train_model: For ace: "latent" predicts it, and searches only to act: TM-ACE.
         :param residual_weight: For bi-res-ddpg: The weight of the backward loss: 0 is DDPG, 1 the residual gradient.
         :param residual_form: For bi-res-ddpg: The ablations have one error: the networks that value s', and then s.
+        :param model_lr: For mrq: The model's learning rate.
+        :param weight_decay: For mrq: Each step shrinks the weights by this share of its rate.
+        :param critic_grad_norm: For mrq: The critics' own max_grad_norm.
+        :param target_every_updates: For mrq: Updates between two copies of all networks into their targets.
+        :param model_updates: For mrq: Steps of the model after each such copy. It is fixed in between.
+        :param model_steps: For mrq: How far the model is rolled out in its loss.
+        :param reward_weight: For mrq: Of the reward in the model's loss.
+        :param ending_weight: For mrq: Of the termination in the model's loss.
+        :param shift_pixels: For mrq: A batch's images, if at least 36 wide, are moved at random by up to this.
         :param rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The largest importance ratio in the actor's step.
         :param value_rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The same, in the critic's.
         :param emphasis_lambda: For emphatic-ac, geoff-pac: From Off-PAC's weights at 0 to the whole trace at 1.
@@ -1713,6 +1819,7 @@ class Learner(learner.Learner):
         progress: bool = ...,
         track: Literal['wandb', 'mlflow'] | None = ...,
         log_every_steps: int | float | str = ...,
+        log_gradients: bool = ...,
         eval_every_steps: int | float | str | None = ...,
         eval_episodes: int = ...,
         eval_max_steps: int | float | str | None = ...,
@@ -1785,6 +1892,7 @@ class Learner(learner.Learner):
         :param progress: Show progress and a summary.
         :param track: Also send the settings, the metrics and the final policy there.
         :param log_every_steps: Steps between two rows of metrics.csv.
+        :param log_gradients: Also log the length of each layer's gradient, as grad_norm/LAYER.
         :param eval_every_steps: 0: never evaluate. None: a tenth of the run, and at least 5,000.
         :param eval_episodes: Episodes in each evaluation.
         :param eval_max_steps: An evaluation plays only as many of them as fit in this many steps.
