@@ -23,6 +23,7 @@ INTEGERS = [torch.int64, torch.int32, torch.uint8, torch.int16, torch.int8]
 NUMBERS = FLOATS + INTEGERS[:3]
 ANY = [*NUMBERS, torch.bool]
 ROUNDS = 3  # Of each case, with other shapes, strides and dtypes.
+SLOW_TO_BUILD = ["pooling", "norms", "attention", "images", "decomposed"]
 
 
 class Source:
@@ -422,24 +423,30 @@ class Calls(nn.Module):
         return [function(*args) for function, args in zip(self.functions, arguments, strict=True)]
 
 
-def draw_cases(group):
+def draw_cases(group, rounds=ROUNDS):
     source = Source(seed=list(GROUPS).index(group))
-    functions, arguments = zip(*(case(source) for case in GROUPS[group] for _ in range(ROUNDS)), strict=True)
+    functions, arguments = zip(*(case(source) for case in GROUPS[group] for _ in range(rounds)), strict=True)
     source.fill("plain")
     return Calls(functions), arguments, source
 
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
-@pytest.mark.parametrize("group", GROUPS)
-def test_operations_equal_pytorch(group):
-    calls, arguments, source = draw_cases(group)
+@pytest.mark.parametrize(
+    ("group", "rounds"),
+    [
+        *((group, 1 if group in SLOW_TO_BUILD else ROUNDS) for group in GROUPS),
+        *(pytest.param(group, ROUNDS, marks=pytest.mark.long) for group in SLOW_TO_BUILD),
+    ],
+)
+def test_operations_equal_pytorch(group, rounds):
+    calls, arguments, source = draw_cases(group, rounds)
     accelerator = Accelerator()
     for style in ("plain", "ties", "odd", "odd"):
         source.fill(style)
         with accelerator:
             compiled = calls(arguments)
         for number, (actual, expected) in enumerate(zip(compiled, calls(arguments), strict=True)):
-            where = f"{group}[{number // ROUNDS}] on {style} values"
+            where = f"{group}[{number // rounds}] on {style} values"
             torch.testing.assert_close(
                 actual, expected, rtol=1e-4, atol=3e-5, equal_nan=True, msg=f"{where}: {{}}".format
             )
@@ -456,6 +463,15 @@ def test_every_entry_of_the_table_has_a_case():
             tracer = Tracer(Calls.forward, calls, Nest.of_call((arguments[first::ROUNDS],), {}))
             missing -= {node.name.removesuffix("_") for node in tracer.trace().graph.nodes}
     assert missing == set()
+
+
+def test_a_gradient_that_is_only_rounding_passes_the_check_of_the_build():
+    """With one key, attention does not depend on its query."""
+    attend = with_gradients(F.scaled_dot_product_attention)
+    calls, accelerator = Calls([lambda *args: attend(*args)[1][::-1]]), Accelerator()
+    with accelerator:
+        calls([[torch.randn(2, 4, length, 16) for length in (20, 1, 1)]])
+    assert not accelerator.fallbacks
 
 
 def test_own_functions_are_accurate_over_all_floats():

@@ -28,6 +28,7 @@ OPSET, _OPSETS = 20, range(15, 23)
 _EXPORTERS_OLDEST, _HAS_LAYER_NORM = 18, 17  # Opsets.
 _ROWS = 2  # The tracer would take a batch of one for a constant.
 _EQUALITIES = (Tensor.eq, Tensor.ne, Tensor.__eq__, Tensor.__ne__)
+_SORTS = (torch.sort, torch.argsort, Tensor.sort, Tensor.argsort)
 _INNER = "canter/"  # Keeps the graph's own names apart from the user's keys.
 _TELEMETRY_SWITCH = "ORT_DISABLE_TELEMETRY"
 
@@ -75,7 +76,7 @@ def _trace(graph: PolicyGraph, examples: Feed, opset: int) -> "ModelProto":
         with traceable(), _Respelling(opset):
             traced = torch.export.export(graph, arguments, dynamic_shapes=(tuple({0: batch} for _ in arguments),))
         program = torch.onnx.export(
-            traced,
+            _with_safe_attention(traced),
             input_names=[names[name] for name in graph.inputs],
             output_names=[names[name] for name in graph.outputs],
             opset_version=max(opset, _EXPORTERS_OLDEST),
@@ -89,6 +90,20 @@ def _trace(graph: PolicyGraph, examples: Feed, opset: int) -> "ModelProto":
     optimizer.remove_unused_nodes(program.model)
     ClearMetadataAndDocStringPass()(program.model)  # Each node would name the user's files.
     return _in_opset(program.model_proto, opset)
+
+
+def _with_safe_attention(traced: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Where every score is masked, PyTorch's attention gives zeros, and the exporter's would give NaN."""
+    aten = torch.ops.aten
+    for module in traced.graph_module.modules():  # A block under `no_grad` is a graph of its own.
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+                if node.args[3:] and node.args[3] is not None:  # Its mask.
+                    with module.graph.inserting_after(node):
+                        node.replace_all_uses_with(safe := module.graph.call_function(aten.nan_to_num.default))
+                    safe.args, safe.meta = (node,), dict(node.meta)
+            module.recompile()
+    return traced
 
 
 class _Respelling(TorchFunctionMode):
@@ -106,6 +121,8 @@ class _Respelling(TorchFunctionMode):
             return function(*(each.int() if isinstance(each, Tensor) else each for each in args), **kwargs)
         if function is F.adaptive_max_pool2d and (window := _even_window(*args)):  # PyTorch 2.11 has no rule for it.
             return F.max_pool2d(args[0], window)
+        if function in _SORTS:  # ONNX's is always stable, but the exporter has no rule for that keyword.
+            return function(*args, **{name: value for name, value in kwargs.items() if name != "stable"})
         if function is F.layer_norm and self._opset < _HAS_LAYER_NORM:
             return _layer_norm(*args, **kwargs)
         return function(*args, **kwargs)
