@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -296,8 +297,10 @@ def test_what_a_float_cannot_hold_is_refused(train_briefly):
         canter.export(policy, "policy.c")
 
 
-def test_without_a_compiler_nothing_unchecked_is_written(plain, monkeypatch):
-    monkeypatch.setattr("canter.accel.cpu.compiler._candidates", lambda: ("", ()))
+def test_without_a_compiler_nothing_unchecked_is_written(plain, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setitem(sys.modules, "ziglang", None)
     with pytest.raises(canter.CanterError, match=r"checked by running it.*canter\[compiler\]"):
         canter.export(plain, "policy.c")
     assert not list(Path().iterdir())

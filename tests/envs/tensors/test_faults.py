@@ -110,6 +110,11 @@ def test_check_says_whether_it_compiles_and_if_not_at_which_line():
     assert Path(file).read_text().splitlines()[int(line) - 1].endswith("# This line.")
 
 
+def test_check_names_noise_that_does_not_come_from_random():
+    noisy = returning(lambda state: (state, torch.rand(len(state)), False))
+    assert "It leaves rand to PyTorch" in " ".join(diagnose(EnvFactory(noisy), EnvOptions(), seconds=0.1).warnings)
+
+
 def test_check_finds_a_fault_that_one_copy_would_hide():
     summing = returning(lambda state: (state, state.sum(0)[:1], False))
     assert "reward has shape (1,)" in diagnose(EnvFactory(summing), EnvOptions(), seconds=0.1).faults[0]

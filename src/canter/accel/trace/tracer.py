@@ -48,6 +48,7 @@ _ESCAPES = {
     "__format__",
 }
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"none": torch.clone, "mean": torch.mean, "sum": torch.sum}
 
 
 class NoiseDraw(NamedTuple):
@@ -232,7 +233,7 @@ def _one_hot(one_hot: Callable[..., Tensor], tensor: Tensor, num_classes: int = 
 
 def _gaussian_nll_loss(loss: Callable[..., Tensor], x: Tensor, target: Tensor, var: Any, **options: Any) -> Tensor:
     """PyTorch's branches on whether a variance is negative."""
-    reduce = {"none": Tensor.clone, "mean": Tensor.mean, "sum": Tensor.sum}.get(options["reduction"])
+    reduce = _REDUCTIONS.get(options["reduction"])
     if not (reduce and isinstance(var, Tensor) and var.shape in (x.shape, (*x.shape[:-1], 1))):
         return loss(x, target, var, **options)
     fixed = var.detach()

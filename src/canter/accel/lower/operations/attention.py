@@ -15,11 +15,11 @@ class _Heads(NamedTuple):
     """Writes products of [B, H, L, E] tensors. Heads of queries that share their keys become one longer head."""
 
     b: Builder
-    count: int  # Of the keys' heads, in the whole batch.
+    key_heads: int  # In the whole batch.
 
     def stacked(self, x: View) -> View:
         copy = self.b.copy(self.b.empty(x.shape, x.dtype), x)
-        return _reshaped(copy, (self.count, x.numel // (self.count * x.shape[-1]), x.shape[-1]))
+        return _reshaped(copy, (self.key_heads, x.numel // (self.key_heads * x.shape[-1]), x.shape[-1]))
 
     def product(self, left: View, right: View, shape: Shape) -> View:
         return _reshaped(multiply(self.b, left, right), shape)
