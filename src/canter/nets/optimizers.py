@@ -89,7 +89,7 @@ class Optimizer(nn.Module, torch.optim.Optimizer):  # type: ignore[misc]
             self._forget(places)
 
     def _forget(self, places: list[int]) -> None:
-        raise NotImplementedError
+        """One that keeps no moments has nothing to forget."""
 
     def clipped(self, gradient: Tensor) -> Tensor:
         if self.max_grad_norm is None:
