@@ -1,6 +1,7 @@
 """Rewrites the support table of algorithms.md by trying each feature, and api.md from the source."""
 
 import ast
+import functools
 import inspect
 import re
 import textwrap
@@ -27,6 +28,7 @@ CHOICE = ActionPart(name="choice", kind="choice", shape=(), sizes=(2,), starts=(
 NUMBER = ActionPart(name="number", kind="number", shape=(1,), low=(-1,), high=(1,))
 ACTIONS = {"Discrete": (CHOICE,), "Continuous": (NUMBER,), "Mixed": (CHOICE, NUMBER)}
 OPTIONS = {"memory": "gru", "n_step": 3, "priority_exponent": 0.5, "hindsight": "future", "curiosity": "icm"}
+FOR_ALGORITHMS = ("Agent", "Batch", "Decision", "Experience", "Obs", "Random", "Target")  # In building-blocks.md.
 
 # Members that only Canter's other packages use, and that are therefore neither listed nor promised.
 INTERNAL = {
@@ -83,9 +85,15 @@ def support_table() -> Iterator[str]:
     yield table(["Algorithms", *support], *cells)
 
 
+@functools.cache
+def source(thing: Any) -> str:
+    return textwrap.dedent(inspect.getsource(thing))
+
+
+@functools.cache
 def definition(thing: Any) -> Any:
     """Its source as a tree, which has the annotations as they were written."""
-    return ast.parse(textwrap.dedent(inspect.getsource(thing))).body[0]
+    return ast.parse(source(thing)).body[0]
 
 
 def signature(name: str, function: ast.FunctionDef) -> str:
@@ -102,7 +110,7 @@ def is_public(member: str) -> bool:
 
 def members(owner: type) -> Iterator[tuple[str, str, str]]:
     """The name, the spelling and the meaning of each public field and method that the class itself declares."""
-    lines = textwrap.dedent(inspect.getsource(owner)).splitlines()
+    lines = source(owner).splitlines()
     for statement in definition(owner).body:
         node = statement.body[0] if isinstance(statement, ast.If) else statement  # Declared only for type checkers.
         if node is not statement and isinstance(node, ast.Assign):
@@ -133,6 +141,8 @@ def describe(name: str, thing: Any) -> Iterator[str]:
         return
     if issubclass(thing, Settings):
         yield "[Settings](settings.md) lists its fields."
+    elif (short := thing.__name__) in FOR_ALGORITHMS:
+        yield f"The [reference for writing algorithms](building-blocks.md#{short.lower()}) lists its members."
     elif rows := [[f"`{spelling}`", meaning] for _, spelling, meaning in members(thing)]:
         yield table(["Member", "Meaning"], *rows)
 

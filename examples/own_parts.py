@@ -19,7 +19,7 @@ class BottleneckDQN(canter.agents.DQN):
 
     def make_head(self, features, outputs):
         width = self.settings.bottleneck
-        return nn.Sequential(nn.Linear(features, width), nn.GELU(), nn.Linear(width, actions))
+        return nn.Sequential(nn.Linear(features, width), nn.GELU(), nn.Linear(width, outputs))
 
     def make_optimizer(self, parameters, lr):
         return torch.optim.AdamW(parameters, lr=lr, weight_decay=self.settings.weight_decay)

@@ -46,7 +46,7 @@ def test_ace_with_one_actor_and_no_search_is_ddpg():
     batch = batch_for(ace, extras={"actor": torch.zeros(6, dtype=torch.int64)})
     for agent in (ace, plain):
         agent.update_critics(batch, Random(0))
-        agent.update_actor(batch)
+        agent.update_actor(batch, Random(0))
     found, expected = (
         (ace.network, ace.network_target),
         (plain.actor, plain.critics, plain.actor_target, plain.critics_target),
@@ -92,7 +92,7 @@ def climbed(starts, **settings):
     batch = batch_for(agent, (1,), extras={"actor": torch.tensor([0])})
     batch.obs.leaves["obs"].zero_()
     for _ in range(60):
-        agent.update_actor(batch)
+        agent.update_actor(batch, Random(0))
     return agent.act(batch.obs, Random(0), greedy=True).action[0, 0].item(), agent.inspect(batch.obs)["proposals"]
 
 
@@ -110,7 +110,7 @@ def test_the_use_and_the_spread_of_the_actors_are_logged():
     agent.network.actors[0].bias.data[:, 0] = torch.tensor([[-0.2], [0.6]]).atanh()
     batch = batch_for(agent, (4,), extras={"actor": torch.tensor([0, 1, 1, 1])})
     batch.obs.leaves["obs"].zero_()
-    metrics = agent.update_actor(batch)
+    metrics = agent.update_actor(batch, Random(0))
     logged = [metrics[name].item() for name in ("actor_use/0", "actor_use/1", "actor_spread")]
     assert logged == pytest.approx([0.25, 0.75, 0.4])
 

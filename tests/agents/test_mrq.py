@@ -114,11 +114,10 @@ def test_the_ending_counts_from_the_first_termination_on():
 
 
 def test_the_actor_climbs_the_mean_of_the_critics_and_pays_for_its_raw_outputs():
-    agent = make(saturation_weight=0.1)
+    agent = make(saturation_weight=0.1, lr=0)
     giving(agent.critics[-1], [1.0, 4.0])
     giving(agent.actor.layers[-1], [3.0, -1.0])
-    batch = batch_for(agent)
-    assert agent.actor_loss(batch, *agent.model(batch.obs), Random(0)).item() == pytest.approx(0.1 * 5 - 2.5)
+    assert agent.update(batch_for(agent), Random(0))["actor_loss"].item() == pytest.approx(0.1 * 5 - 2.5)
 
 
 def test_weights_decay_apart_from_their_gradient():

@@ -99,7 +99,7 @@ def test_iql_without_advantages_is_cloning():
     iql, bc = make(IQL, advantage_weight=0), make(BC, least_std=1e-9)
     bc.actor.load_state_dict(iql.actor.state_dict())
     before, batch = weights(bc.actor), batch_for(iql)
-    iql.update(batch), bc.update(batch)
+    iql.update(batch, Random(0)), bc.update(batch, Random(0))
     torch.testing.assert_close(weights(iql.actor), weights(bc.actor))
     assert not torch.equal(before, weights(bc.actor))
 

@@ -352,7 +352,7 @@ def test_td3_with_one_critic_and_no_smoothing_is_ddpg():
         batch = batch_for(agents[0])
         for agent in agents:
             agent.update_critics(batch, Random(0))
-            agent.update_actor(batch)
+            agent.update_actor(batch, Random(0))
     assert_close(*map(weights, agents), **EXACT)
 
 
@@ -371,7 +371,7 @@ def test_an_actor_that_is_stuck_at_a_bound_is_drawn_back(name):
         actor = agent.network.actors if name == "ace" else agent.actor
         bias = [each for key, each in actor.named_parameters() if key.endswith("bias")][-1]
         bias.data.fill_(6)
-        agent.update_actor(batch_for(agent, extras={"actor": torch.zeros(6).long()}))
+        agent.update_actor(batch_for(agent, extras={"actor": torch.zeros(6).long()}), Random(0))
         return bias.data - 6
 
     assert move(0).abs().max() < 1e-3
@@ -414,7 +414,7 @@ def test_small_importance_weights_do_not_shift_the_entropy_that_alpha_aims_at():
 def test_an_actors_step_leaves_the_critics_alone():
     agent = make(TD3)
     actor, critics = weights(agent.actor), weights(agent.critics)
-    agent.update_actor(batch_for(agent))
+    agent.update_actor(batch_for(agent), Random(0))
     assert torch.equal(weights(agent.critics), critics)
     assert not torch.equal(weights(agent.actor), actor)
     assert_close(weights(agent.actor_target), actor.lerp(weights(agent.actor), 0.005), **EXACT)

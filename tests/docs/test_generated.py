@@ -21,6 +21,11 @@ def test_a_generated_page_is_up_to_date(name, generator):
     assert page == settings.refreshed(page, sections()), "Run `make docs`."
 
 
+def test_the_reference_for_writing_algorithms_is_up_to_date(generator):
+    page = (DOCS / "building-blocks.md").read_text("utf-8")
+    assert page == generator("settings").refreshed(page, generator("building_blocks").sections()), "Run `make docs`."
+
+
 def test_the_keywords_that_editors_see_are_up_to_date(generator):
     keywords = generator("keywords")
     is_current = keywords.STUB.read_text("utf-8") == keywords.stub()  # Apart, since pytest's diff would take minutes.

@@ -35,7 +35,9 @@ class Agent(nn.Module):
     values_actions: ClassVar[bool] = False  # Even of "any", numbers need bounds and choices must be few enough to list.
     counts_time: ClassVar[bool] = False  # In training, `obs.carry["time"]` then counts an episode's decisions from 0.
     if TYPE_CHECKING:
-        settings = OwnSettings()  # Their values. Each schedule is a tensor that holds its current one.
+        settings = OwnSettings()  # Their values. Each `canter.Schedule` is a 0-d tensor that holds its current one.
+    given_settings: AgentSettings  # As they were given, with their schedules.
+    spaces: Spaces  # What it sees and may do.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -12,7 +12,7 @@ from canter.maths.distributions import pink_noise
 
 
 class NoiseSettings(AgentSettings):
-    """For agents that explore continuous actions by normal noise."""
+    """Gives the setting `noise` to an agent whose `act` explores by `random.normal` of its actions' shape."""
 
     noise: Literal["gaussian", "pink"] = "gaussian"  # What `act` draws: fresh each step, or correlated in time.
 

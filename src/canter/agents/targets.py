@@ -14,7 +14,7 @@ Tau = Annotated[float, Within(0, 1, open_low=True)]
 
 
 class HardTargetSettings(AgentSettings):
-    """For agents whose targets are hard, unless `tau` is given."""
+    """A parent for `Settings`, with `target_every_steps` and `tau`. Targets are hard, unless `tau` is given."""
 
     target_every_steps: Count = 1_000  # Steps between two copies of the network into the target.
     tau: Tau | None = None  # Soft targets instead: the share of the network mixed in after each update.
@@ -29,7 +29,7 @@ class HardTargetSettings(AgentSettings):
 
 
 class SoftTargetSettings(AgentSettings):
-    """For agents whose targets are soft, unless `target_every_steps` is given."""
+    """The same for targets that are soft, unless `target_every_steps` is given."""
 
     tau: Tau = 0.005  # The share of each network mixed into its target after each update.
     target_every_steps: Count | None = None  # Hard targets instead: steps between two whole copies.

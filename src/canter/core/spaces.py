@@ -13,7 +13,7 @@ class Leaf:
     """One dense array of an observation. It holds raw values, in the environment's own layout."""
 
     name: str  # "obs" for a bare space; otherwise the keys and positions that lead to it, joined by dots.
-    kind: Literal["number", "binary", "category", "image"]
+    kind: Literal["number", "binary", "category", "image"]  # "number", "binary", "category" or "image".
     shape: tuple[int, ...]  # An image has two axes (grey) or three.
     dtype: Literal["float32", "float64", "int64", "uint8"]  # Numbers are floats, binaries uint8, categories int64.
     sizes: tuple[int, ...] = ()  # Of a category: how many values each element has, flattened.
@@ -29,6 +29,7 @@ class Leaf:
 
     @property
     def size(self) -> int:
+        """How many elements it has."""
         return math.prod(self.shape)
 
     @property
@@ -120,7 +121,7 @@ class ActionPart:
 class Spaces:
     """What an agent sees and may do."""
 
-    leaves: tuple[Leaf, ...]
+    leaves: tuple[Leaf, ...]  # The arrays of an observation, whose values `obs.leaves` has by name.
     parts: tuple[ActionPart, ...]
     masked: bool = False  # A mask has one flag for each value of each choice, in the order of `choices`.
     points_to: str = ""  # The set of which the one choice picks an entity.

@@ -21,10 +21,7 @@ _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Distribution(Protocol):
-    """What the actor of `a2c`, `ppo` or `trpo` gives: any object with these methods. It need derive from nothing.
-
-    Its parameters have the observation's leading axes, whichever those are. Numbers' bounds count as -1 and 1.
-    """
+    """What the actor of `a2c`, `ppo` or `trpo` gives: any object with these methods. Bounds count as -1 and 1."""
 
     def sample(self, random: Random) -> Tensor:
         """An action for each observation, drawn only from `random`. It needs no gradient."""

@@ -59,7 +59,10 @@ def munchausen_bonus(q: Tensor, action: Tensor, temperature: float) -> Tensor:
 
 
 def soft_value(q: Tensor, temperature: float) -> Tensor:
-    """That policy's expected value, plus its entropy times the temperature. [..., A] -> [...]."""
+    """The expected value of the policy `softmax(q / temperature)`, plus its entropy times the temperature.
+
+    [..., A] -> [...].
+    """
     return temperature * (q / temperature).logsumexp(-1)
 
 

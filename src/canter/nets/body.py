@@ -23,11 +23,13 @@ shown_to_bodies: ContextVar[list[tuple[str, Obs]] | None] = ContextVar("shown_to
 
 
 class Body(nn.Module):
-    """ObsInputs, an encoder, memory if asked for, then hidden layers. `Obs` [...] -> [..., features].
+    """Normalisation, an encoder, memory if asked for, then hidden layers. `Obs` [...] -> [..., features].
 
     A body with memory finds its state in `obs.carry[key]`. A copy of it, such as a target, has the same key,
     and so starts from the states that the original stored (Kapturowski et al. 2019).
     """
+
+    features: int  # The width of its output.
 
     def __init__(
         self,
@@ -86,7 +88,7 @@ class Body(nn.Module):
         self.cell = CELLS[memory](memory_size, memory_size) if memory else None
         width = 2 * memory_size if memory else width
         self.hidden = mlp([width, *hidden], activation, linear, layer_norm)
-        self.features: int = hidden[-1] if hidden else width
+        self.features = hidden[-1] if hidden else width
 
     def forward(self, obs: Obs) -> Tensor:
         return self._run(obs, with_entities=False)[0]

@@ -21,14 +21,15 @@ Parameters = Iterable[Tensor] | Iterable[Mapping[str, Any]]  # Weights, or group
 
 
 class Optimizer(nn.Module, torch.optim.Optimizer):  # type: ignore[misc]
-    """Every gradient passes through here. A subclass says how one flat gradient moves the weights.
+    """What `make_optimizer` gives, and what one of `torch.optim` becomes on an agent. It applies `max_grad_norm`.
 
-    It is one of PyTorch's only so far as a scheduler needs.
+    A subclass says how one flat gradient moves the weights. It is one of PyTorch's only so far as a scheduler needs.
     """
 
     _opt_called = True  # A scheduler would warn that it steps first, since compiled steps leave no mark.
     # While they are logged: the sum of each weight's squared gradients, and then the number of steps.
     gradient_sums: Tensor | None = None
+    weights: list[Tensor]  # Those that it trains.
 
     def __init__(self, parameters: Iterable[Tensor], max_grad_norm: float | None = None) -> None:
         super().__init__()

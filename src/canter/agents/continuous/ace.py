@@ -190,7 +190,7 @@ class ACE(DeterministicAgent):
         return losses | {"priority": error.abs()}
 
     @tensor_only
-    def update_actor(self, batch: Batch) -> Metrics:
+    def update_actor(self, batch: Batch, random: Random) -> Metrics:
         """The actors' step, after which the target follows."""
         latent, chosen = self.network(batch.obs), batch.extras["actor"]
         actions = self.network.propose(latent)

@@ -51,7 +51,7 @@ class DeterministicAgent(Agent):
         return weight * saturation(action) if weight else 0.0
 
     def critic_loss(self, batch: Batch, error: Tensor) -> Scalar:
-        """`error` [K, ...] is the target less each critic's value."""
+        """Half the square of `error` [K, ...], the target less each critic's value, summed over the critics."""
         return batch.mean(error.square().sum(0) / 2)
 
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -97,7 +97,7 @@ class DDPG(DeterministicAgent):
         copy_targets(self.settings, experience, self.actor_target, self.critics_target)
         for _ in range(self.settings.updates_per_round):
             batch = self.sample(experience)
-            yield self.update_critics(batch, experience.random) | self.update_actor(batch)
+            yield self.update_critics(batch, experience.random) | self.update_actor(batch, experience.random)
 
     def target(self, batch: Batch, random: Random) -> PerSample:
         """The reward, plus the discounted value of the target actor's action."""
@@ -120,7 +120,7 @@ class DDPG(DeterministicAgent):
         return {"critic_loss": loss, "priority": error.abs().mean(0)}
 
     @tensor_only
-    def update_actor(self, batch: Batch) -> Metrics:
+    def update_actor(self, batch: Batch, random: Random) -> Metrics:
         """The actor's step, after which both targets follow."""
         loss = self.actor_loss(batch)
         self.actor_optimizer.step(loss)

@@ -150,7 +150,7 @@ class FlashSAC(SAC):
         """`error` [K, ...] is each critic's cross-entropy."""
         return batch.mean(error.mean(0))
 
-    def alpha_loss(self, entropy: Tensor) -> Tensor:
+    def alpha_loss(self, entropy: Tensor) -> Scalar:
         return self.log_alpha.exp() * (entropy - self.target_entropy)
 
     def update_actor(self, batch: Batch, random: Random) -> Metrics:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from canter.agents.agent import Agent
+from canter.agents.overrides import PerSample, Scalar
 from canter.agents.settings import NStep, Rate, ReplaySettings, SmallCount
 from canter.core.errors import SettingError
 from canter.core.marks import tensor_only
@@ -69,9 +70,8 @@ class MRQ(Agent):
             reasons = {"layer_norm": "its layers are always normalised"}
             return super().inapplicable() | reasons | {"normalize_reward": "it divides values by the mean reward"}
 
-    settings: Settings
-    reward_size: Tensor  # The unit of the critics' values; and that of their targets.
-    reward_size_target: Tensor
+    reward_size: Tensor  # The unit of the critics' values.
+    reward_size_target: Tensor  # That of the target critics' values.
     has_terminated: Tensor
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
@@ -111,7 +111,7 @@ class MRQ(Agent):
                     metrics = self.update_model(sequences, experience.random)
             yield metrics | self.update(batch, experience.random)
 
-    def model_loss(self, batch: Batch, random: Random) -> Tensor:
+    def model_loss(self, batch: Batch, random: Random) -> Scalar:
         """On sequences [T, B], along which each predicted state is fed back with its gradient."""
         with torch.no_grad():
             next_state, next_keys = self.model_target(self.shifted(batch.next_obs, random))
@@ -125,8 +125,8 @@ class MRQ(Agent):
         loss = (state - next_state).square().mean(-1) + self.settings.reward_weight * reward_loss
         return batch.mean(loss + self.settings.ending_weight * ending_loss) * (batch.weight > 0).float().sum(0).mean()
 
-    def target(self, batch: Batch, random: Random) -> Tensor:
-        """In the critics' unit. Their targets were trained in the one before."""
+    def target(self, batch: Batch, random: Random) -> PerSample:
+        """TD3's, in the critics' unit. Their targets were trained in the one before."""
         model, actor, clip = self.model_target.network, self.actor_target.network, self.settings.smoothing_clip
         state, keys = model(self.shifted(batch.next_obs, random))
         outputs = actor(state, keys)
@@ -135,16 +135,18 @@ class MRQ(Agent):
         next_value: Tensor = self.critics_target(model.features(state, keys, action))[..., 0].amin(0)
         return (batch.reward + batch.discount * self.reward_size_target * next_value) / self.reward_size
 
-    def critic_loss(self, batch: Batch, error: Tensor) -> Tensor:
+    def critic_loss(self, batch: Batch, error: Tensor) -> Scalar:
+        """Huber's loss of `error` [K, ...], the target less each critic's value."""
         return batch.mean(huber(error).mean(0))
 
-    def actor_loss(self, batch: Batch, state: Tensor, keys: Tensor | None, random: Random) -> Tensor:
-        outputs = self.actor(state, keys)
-        q = self.critics(self.model.features(state, keys, self.actor.relaxed(outputs, batch.obs.mask, random)))
-        return batch.mean(self.settings.saturation_weight * outputs.square().mean(-1) - q[..., 0].mean(0))
+    def actor_loss(self, batch: Batch) -> Scalar:
+        """`batch.extras` has the actor's raw `outputs`, and the model's `features` of the action that they choose."""
+        q = self.critics(batch.extras["features"])[..., 0].mean(0)
+        return batch.mean(self.settings.saturation_weight * batch.extras["outputs"].square().mean(-1) - q)
 
     @tensor_only
     def update_model(self, batch: Batch, random: Random) -> Metrics:
+        """One step of the model, on sequences."""
         self.has_terminated.copy_(self.has_terminated | (batch.mean(batch.terminated.float()) > 0))
         loss = self.model_loss(batch, random)
         self.descend(self.model_optimizer, loss, self.settings.model_lr)
@@ -152,13 +154,16 @@ class MRQ(Agent):
 
     @tensor_only
     def update(self, batch: Batch, random: Random) -> Metrics:
+        """The critics' step, and then the actor's. The model stays as it is."""
         with torch.no_grad():
             target, (state, keys) = self.target(batch, random), self.model(self.shifted(batch.obs, random))
             features = self.model.features(state, keys, self.action_input(batch.action))
         error = td_error(self.critics(features)[..., 0], target)  # [K, B]
         critic_loss = self.critic_loss(batch, error)
         self.descend(self.critic_optimizer, critic_loss, self.settings.lr)
-        actor_loss = self.actor_loss(batch, state, keys, random)
+        outputs = self.actor(state, keys)
+        features = self.model.features(state, keys, self.actor.relaxed(outputs, batch.obs.mask, random))
+        actor_loss = self.actor_loss(batch.with_extras(outputs=outputs, features=features))
         self.descend(self.actor_optimizer, actor_loss, self.settings.lr)
         return {"critic_loss": critic_loss, "actor_loss": actor_loss, "priority": error.abs().amax(0).clamp(min=1)}
 

@@ -37,6 +37,7 @@ class SAC(Agent):
 
     values_actions = True
     critic_count: ClassVar[int] = 2  # K, the number of critics that `make_critics` builds.
+    target_entropy: float  # As the settings and the actions make it.
 
     class Settings(ReplaySettings, SoftTargetSettings, NoiseSettings):
         lr: Rate = Schedule("1e-3:1e-4")
@@ -104,20 +105,20 @@ class SAC(Agent):
             yield self.update(self.sample(experience), experience.random)
 
     def target(self, batch: Batch, random: Random) -> PerSample:
-        """The soft Bellman target, by the lowest of the target critics."""
+        """reward + discount * (the lowest target critic's value - alpha * log_prob), of a sample at `next_obs`."""
         action, log_prob = self.actor(batch.next_obs).sample(random)
         next_value: Tensor = lowest_value(self.critics_target, batch.next_obs, action) - self.alpha * log_prob
         return batch.reward + batch.discount * next_value
 
     def critic_loss(self, batch: Batch, error: Tensor) -> Scalar:
-        """`error` [K, ...] is the target less each critic's value."""
+        """Half the square of `error` [K, ...], the target less each critic's value, summed over the critics."""
         return batch.mean(error.square().sum(0) / 2)
 
     def actor_loss(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Scalar:
-        """`action` and `log_prob` are a fresh sample of the actor's, through which gradients pass."""
+        """alpha * log_prob, less the lowest critic's value. `action` is a fresh sample, with gradients."""
         return batch.mean(self.alpha * log_prob - lowest_value(self.critics, batch.obs, action))
 
-    def alpha_loss(self, entropy: Tensor) -> Tensor:
+    def alpha_loss(self, entropy: Tensor) -> Scalar:
         """Lowers the temperature when the entropy is above its target, and raises it when it is below."""
         return self.log_alpha * (entropy - self.target_entropy)
 

@@ -141,6 +141,10 @@ class Sunrise(SAC):
         losses = self.alpha * log_prob - self.critics.paired(batch.obs, action).amin(0)
         return bootstrap_means(losses, batch.extras["mask"], batch.weight).sum()
 
+    def alpha_loss(self, entropy: Tensor) -> RowPerSample:
+        """`entropy` is [..., N]. Each member's temperature learns from its own samples."""
+        return super().alpha_loss(entropy)
+
     def update_critics(self, batch: Batch, random: Random) -> Metrics:
         with torch.no_grad():
             batch = self.with_next_values(batch, random)

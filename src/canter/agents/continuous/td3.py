@@ -30,7 +30,7 @@ class TD3(DDPG):
             batch = self.sample(experience)
             metrics = self.update_critics(batch, experience.random)
             if (experience.updates + 1) % self.settings.actor_every_updates == 0:
-                metrics = metrics | self.update_actor(batch)
+                metrics = metrics | self.update_actor(batch, experience.random)
             yield metrics
 
     def target(self, batch: Batch, random: Random) -> PerSample:

@@ -62,7 +62,7 @@ class BC(Agent):
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         for _ in range(self.settings.updates_per_round):
-            metrics = self.update(self.sample(experience))
+            metrics = self.update(self.sample(experience), experience.random)
             if experience.held_out and (experience.crossed(_CHECK_EVERY_UPDATES) or experience.is_last):
                 batches = (experience.held_out.sample(self.settings.batch_size) for _ in range(_CHECKED_BATCHES))
                 now, best = torch.stack([self.log_probs(batch) for batch in batches]).mean(0)
@@ -79,7 +79,7 @@ class BC(Agent):
         return batch.mean(cloning_loss(self.actor(batch.obs), action, self.settings.least_std))
 
     @tensor_only
-    def update(self, batch: Batch) -> Metrics:
+    def update(self, batch: Batch, random: Random) -> Metrics:
         """One step on that loss."""
         loss = self.actor_loss(batch)
         self.optimizer.step(loss)

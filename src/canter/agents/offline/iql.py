@@ -79,7 +79,7 @@ class IQL(Agent):
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         copy_targets(self.settings, experience, self.critics_target)
         for _ in range(self.settings.updates_per_round):
-            yield self.update(self.sample(experience))
+            yield self.update(self.sample(experience), experience.random)
 
     def target(self, batch: Batch) -> PerSample:
         """The reward, plus the discounted value of the successor."""
@@ -106,7 +106,7 @@ class IQL(Agent):
         return batch.mean(self.cloning_weight(batch, batch.extras["advantage"]) * loss)
 
     @tensor_only
-    def update(self, batch: Batch) -> Metrics:
+    def update(self, batch: Batch, random: Random) -> Metrics:
         """A step of the value, of the critics and of the actor."""
         action = self.action_input(batch.action)
         with torch.no_grad():

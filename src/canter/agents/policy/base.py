@@ -80,7 +80,7 @@ class ActorCritic(Agent):
 
     @tensor_only
     def target(self, batch: Batch) -> dict[str, PerSample]:
-        """For a whole rollout: values, advantages, and the returns that the critic is to predict. All [T, N]."""
+        """For a whole rollout: `value`, `advantage`, and the `return_` that the critic is to predict, as extras."""
         settings, steps = self.settings, (batch.reward, batch.discount, batch.continues)
         with evaluating(self):
             value, next_value = self.critic(batch.obs), self.critic(batch.next_obs)

@@ -74,7 +74,7 @@ class PPO(ActorCritic):
                     return
 
     def target(self, batch: Batch) -> dict[str, PerSample]:
-        """With gae_lambda="auto", it also sets the trace of the next rollout."""
+        """The extras `value`, `advantage` and `return_`. With gae_lambda="auto", it also sets the next trace."""
         targets = super().target(batch)
         if self.adapts_lambda:
             trace = cast(AdaptiveLambda, self.scheduled.gae_lambda)
