@@ -6,15 +6,18 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from subjects import without_curve
 
 import canter
-from canter.agents import C51, DQN, PPO, SAC, TD3, TQC
+from canter.agents import C51, DQN, MRQ, PPO, SAC, TD3, TQC
 from canter.agents.overrides import called_by_canter
 from canter.agents.registry import ALGORITHMS
 from canter.core.settings import settings_of
+from canter.maths.distributions import Categorical
 
 TINY = {"steps": 24, "hidden": (4,), "batch_size": 8, "warmup_steps": 16, "num_envs": 2, "rollout_steps": 4}
+TINY |= {"model_updates": 1}
 QUIET = {"compile": "off", "progress": False, "eval_every_steps": 0, "preset": "none"}
 FORMS = {
     "target": {"batch", "batch random"},
@@ -27,7 +30,7 @@ def train(cls, **settings):
     tiny = {name: value for name, value in TINY.items() if name in {"steps", *settings_of(cls.Settings)}}
     with without_curve():
         return canter.train(
-            cls, "Pendulum-v1" if issubclass(cls, SAC | TD3) else "CartPole-v1", **QUIET | tiny | settings
+            cls, "Pendulum-v1" if issubclass(cls, SAC | TD3 | MRQ) else "CartPole-v1", **QUIET | tiny | settings
         )
 
 
@@ -43,6 +46,13 @@ def test_relatives_have_one_signature_and_every_hook_is_called(hook):
         assert len(forms) == 1 or (hook, cls.__name__) == ("target", "IQN")  # It alone among DQN's draws fractions.
         assert {form.removeprefix("self ") for form in forms} <= FORMS[hook]
         assert hook in called_by_canter(cls)
+
+
+@pytest.mark.parametrize("update", ["update", "update_critics", "update_actor"])
+def test_updates_take_a_batch_and_random(update):
+    having = {name: method for name, entry in ALGORITHMS.items() if (method := getattr(entry.load(), update, None))}
+    others = {name for name, each in having.items() if [*inspect.signature(each).parameters][1:] != ["batch", "random"]}
+    assert others <= {"dac", "off-pac", "emphatic-ac", "geoff-pac", "cof-pac"}  # Two levels, or traces to hand on.
 
 
 class Forgetful(SAC):
@@ -98,6 +108,11 @@ MISTAKES = {
     "no pair": (DQN, "critic_loss", lambda x, batch: batch.mean(x[0]), "must give a pair"),
     "unaveraged": (PPO, "actor_loss", lambda x, batch: x * batch.weight, "a loss is one number.*batch.mean"),
     "delayed": (TD3, "actor_loss", lambda x, _: 1.0, "type float, but a loss is one number, as a tensor"),
+    "temperature": (SAC, "alpha_loss", lambda x, _: x.expand(2), "a loss is one number"),
+    "latent": (MRQ, "target", lambda x, _: x[..., None], r"\(8, 1\), but must give one value for each sample"),
+    "no batch": (DQN, "sample", lambda x, _: x.reward, "must give a batch"),
+    "no metrics": (SAC, "update_critics", lambda x, _: x["critic_loss"], "must give a dict of metrics"),
+    "no network": (PPO, "make_critic", lambda x, _: None, "returned None, not a network"),
 }
 
 
@@ -109,6 +124,67 @@ def test_a_wrong_shape_is_named_with_the_line_that_returned_it(mistake, compile_
     with pytest.raises(canter.CanterError, match=f"^{re.escape(line_of(override, 'return '))}.*{message}"):
         train(cls, compile=compile_)
     assert sys.getprofile() is None
+
+
+def test_a_head_of_the_wrong_width_is_named_unless_the_class_reads_it_itself():
+    class Wide(DQN):
+        def make_head(self, features, outputs):
+            return torch.nn.Linear(features, 2 * outputs)
+
+    class Halved(Wide):
+        def act(self, obs, random, greedy):
+            return canter.Decision(self.q(obs)[..., :2].argmax(-1))
+
+    with pytest.raises(canter.CanterError, match=re.escape(line_of(Wide.make_head, "return ")) + ".*4 outputs.*for 2"):
+        train(Wide)
+    assert sys.getprofile() is None
+    train(Halved)
+
+
+class Changed(torch.nn.Module):
+    def __init__(self, network, change):
+        super().__init__()
+        self.network, self.change = network, change
+
+    def forward(self, *inputs):
+        return self.change(self.network(*inputs))
+
+
+class Unsummed(Categorical):
+    def log_prob(self, action):
+        return super().log_prob(action)[..., None]
+
+
+MISFITS = {
+    "column": (PPO, "make_critic", lambda x: x[..., None], r"shape \(4, 2, 1\), but must give shape \(4, 2\)"),
+    "turned": (TD3, "make_critics", lambda x: x.T, r"shape \(8, 2\), but must give shape \(K, 8\)"),
+    "lone": (SAC, "make_critics", lambda x: x[0], r"shape \(8,\), but must give shape \(K, 8\)"),
+    "unsummed": (PPO, "make_actor", lambda x: Unsummed(x.describe()["probabilities"].log()), "summed over the action"),
+}
+
+
+@pytest.mark.parametrize("misfit", MISFITS)
+@pytest.mark.parametrize("compile_", ["off", pytest.param("on", marks=pytest.mark.long)])
+def test_a_network_of_the_wrong_shape_is_named_by_the_method_that_made_it(misfit, compile_):
+    parent, name, change, message = MISFITS[misfit]
+
+    def make(self, *arguments):
+        return Changed(getattr(parent, name)(self, *arguments), change)
+
+    with pytest.raises(canter.CanterError, match=f"^{re.escape(line_of(make, 'def '))}.*{message}"):
+        train(type("Mine", (parent,), {name: make}), compile=compile_)
+
+
+def test_a_network_that_fits_is_not_blamed_for_another_error():
+    class Failing(SAC):
+        def make_critics(self):
+            return Changed(super().make_critics(), lambda x: x)
+
+        def target(self, batch, random):
+            return batch.reward + batch.reward[:3]
+
+    with pytest.raises(RuntimeError, match=r"^The size of tensor"):
+        train(Failing)
 
 
 def test_an_action_of_the_wrong_shape_is_named():

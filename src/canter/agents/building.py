@@ -1,5 +1,6 @@
 """Builds an agent from its seed, and refuses what it cannot do."""
 
+import contextlib
 import inspect
 from collections.abc import Iterator
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from canter.agents.agent import Agent
 from canter.agents.noise import has_pink_noise
 from canter.agents.overrides import called_by_canter, check_signatures
+from canter.agents.own_networks import checking_makers
 from canter.agents.registry import algorithm_name, algorithms_that_fit, registered_name, why_unfit
 from canter.agents.settings import SET_SETTINGS, AgentSettings
 from canter.core.errors import SettingError, warn
@@ -43,7 +45,7 @@ def build_agent(
         raise SettingError('noise="pink" cannot apply: no action is continuous. Drop it.')
     if advise:
         check_signatures(agent_class)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), checking_makers(agent_class) if advise else contextlib.nullcontext():
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         agent = agent_class(spaces, settings)
     for layer in agent.modules():

@@ -37,7 +37,7 @@ _WATCHED_UPDATES = 32
 
 
 def check_signatures(agent_class: type) -> None:
-    for name, override, original in _overrides(agent_class):
+    for name, override, original in overrides_of(agent_class):
         parameters = inspect.signature(original).parameters.values()
         given = [each for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
         try:
@@ -63,11 +63,11 @@ class ResultCheck:
     """
 
     def __init__(self, agent: torch.nn.Module) -> None:
-        overrides = list(_overrides(type(agent)))
+        overrides = list(overrides_of(type(agent)))
         self._unseen = {
             inspect.unwrap(override).__code__: (override, kind)
             for _, override, original in overrides
-            if _axes_in(kind := original.__annotations__.get("return"))
+            if _axes_in(kind := original.__annotations__.get("return")) or kind in (Batch, Metrics)
         }
         self._has_own_reader = any(_override_of(type(agent), name) for name in _READERS_OF_TARGETS)
         self._critics = getattr(getattr(getattr(agent, "critics", None), "head", None), "members", None)
@@ -94,7 +94,7 @@ class ResultCheck:
 
     def _note(self, frame: FrameType, event: str, result: Any) -> None:
         code = frame.f_code
-        if event != "return" or code not in self._unseen or "RETURN" not in dis.opname[code.co_code[frame.f_lasti]]:
+        if code not in self._unseen or not has_returned(frame, event):
             return
         override, kind = self._unseen.pop(code)
         held = (item for each in frame.f_locals.values() for item in (each if type(each) is tuple else [each]))
@@ -106,6 +106,11 @@ class ResultCheck:
 
     def _fault_of(self, result: Any, kind: Any, samples: tuple[int, ...] | None, is_target: bool) -> str | None:
         """The rest of the message, or None if all is well."""
+        if kind is Batch:
+            is_fine = isinstance(result, Batch) or self._has_own_reader
+            return None if is_fine else f"{described(result)}, but must give a batch, as `replay.sample` does."
+        if kind == Metrics:
+            return None if isinstance(result, dict) else f"{described(result)}, but must give a dict of metrics."
         container, parts, is_free = typing.get_origin(kind), {"": result}, is_target and self._has_own_reader
         if container is tuple:
             if not isinstance(result, tuple | list) or len(result) != 2:
@@ -138,6 +143,11 @@ class ResultCheck:
         return is_free and shape not in ((*samples, 1), (*samples, samples[-1]))
 
 
+def has_returned(frame: FrameType, event: str) -> bool:
+    """A profiler is also told of a "return" when an error leaves the frame."""
+    return event == "return" and "RETURN" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
 def described(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
@@ -167,7 +177,7 @@ def _override_of(agent_class: type, name: str) -> tuple[FunctionType, FunctionTy
     return None
 
 
-def _overrides(agent_class: type) -> Iterator[tuple[str, FunctionType, FunctionType]]:
+def overrides_of(agent_class: type) -> Iterator[tuple[str, FunctionType, FunctionType]]:
     """Those that Canter calls, by name."""
     for name in () if package_of(agent_class) == "canter" else called_by_canter(agent_class):
         if pair := _override_of(agent_class, name):

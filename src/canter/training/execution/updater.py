@@ -10,7 +10,8 @@ import torch
 from canter.accel.bfloat16 import in_bfloat16
 from canter.agents.agent import Agent
 from canter.agents.footprint import is_out_of_memory, remedy
-from canter.agents.overrides import ResultCheck
+from canter.agents.overrides import ResultCheck, place_of
+from canter.agents.own_networks import NetworkCheck
 from canter.agents.registry import algorithm_name
 from canter.agents.settings import follow_schedules
 from canter.core.errors import DivergedError, SettingError
@@ -86,7 +87,7 @@ class Updater:
         self.experience = Experience(self._rollout, self.replay, Random(seed, "learning", device))
         self.experience.held_out = stores.held_out(generator)
         self._uses_bfloat16 = config.run.precision == "bfloat16"
-        self._result_check = ResultCheck(agent)
+        self._checks = ResultCheck(agent), NetworkCheck(agent)
         self.capturer: RoundCapturer | None = None
         self.histograms, self._logs_gradients = Histograms(), config.run.log_gradients
         if self._logs_gradients and not optimizers_of(agent):
@@ -205,9 +206,10 @@ class Updater:
             measure_gradients(agent)
         updates = agent.learn(experience)
         if not isinstance(updates, Iterator):
-            raise SettingError(f"{type(agent).__name__}.learn must `yield` the metrics of each update.")
-        if self._result_check.is_due:
-            updates = self._result_check.watching(updates)
+            raise SettingError(f"{place_of(type(agent).learn)} must `yield` the metrics of each update.")
+        for check in self._checks:
+            if check.is_due:
+                updates = check.watching(updates)
         if prioritizer:
             updates = prioritizer.watching(updates)
         for metrics in in_bfloat16(updates) if self._uses_bfloat16 else updates:
