@@ -28,6 +28,7 @@ CHOICE = ActionPart(name="choice", kind="choice", shape=(), sizes=(2,), starts=(
 NUMBER = ActionPart(name="number", kind="number", shape=(1,), low=(-1,), high=(1,))
 ACTIONS = {"Discrete": (CHOICE,), "Continuous": (NUMBER,), "Mixed": (CHOICE, NUMBER)}
 OPTIONS = {"memory": "gru", "n_step": 3, "priority_exponent": 0.5, "hindsight": "future", "curiosity": "icm"}
+OPTIONS |= {"noise": "pink"}
 FOR_ALGORITHMS = ("Agent", "Batch", "Decision", "Experience", "Obs", "Random", "Target")  # In building-blocks.md.
 
 # Members that only Canter's other packages use, and that are therefore neither listed nor promised.

@@ -6,7 +6,7 @@ import torch
 from equations import NUMBERS, make
 
 import canter
-from canter.agents import DAC, IQL, PPO, PPOTD, SAC, TD3, TRPO, Sunrise
+from canter.agents import DAC, IQL, MRQ, PPO, PPOTD, SAC, TD3, TRPO, Sunrise
 from canter.agents.stateful_policy import StatefulPolicy
 from canter.core.random import Random
 from canter.maths.distributions import PINK_WALKS, pink_noise
@@ -39,7 +39,7 @@ def correlation(first, second):
     return np.corrcoef(first, second)[0, 1]
 
 
-@pytest.mark.parametrize("cls", [PPO, TRPO, DAC, SAC, TD3, IQL, Sunrise])
+@pytest.mark.parametrize("cls", [PPO, TRPO, DAC, SAC, TD3, MRQ, IQL, Sunrise])
 def test_successive_actions_are_correlated_and_keep_their_spread_and_their_greedy_choice(cls):
     own = {"exploration": "random", "members": 1} if cls is Sunrise else {}
     white, pink = (make(cls, parts=(NUMBERS,), noise=noise, **own) for noise in ("gaussian", "pink"))

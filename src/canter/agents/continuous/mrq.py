@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from canter.agents.agent import Agent
+from canter.agents.noise import NoiseSettings
 from canter.agents.overrides import PerSample, Scalar
 from canter.agents.settings import NStep, Rate, ReplaySettings, SmallCount
 from canter.core.errors import SettingError
@@ -37,7 +38,7 @@ from canter.nets.target import Target
 class MRQ(Agent):
     """One set of settings for vectors and pixels, and for discrete and bounded continuous actions."""
 
-    class Settings(ReplaySettings):
+    class Settings(ReplaySettings, NoiseSettings):
         hidden: tuple[int, ...] = (512, 512)  # Of each of its networks. The last is also the latent state's width.
         activation: Activation = "elu"  # What follows each hidden layer, but for the actor's, which have a ReLU.
         normalize_obs: bool = False
