@@ -19,9 +19,10 @@ from canter.nets.inputs import ObsInputs
 from canter.nets.layers import Dropout, NoisyLinear, evaluating, using_dropout, using_weight_noise
 from canter.nets.memory import GRU, LSTM
 from canter.nets.norms import BatchNorm, BatchRenorm, RMSNorm, UnitLinear, project_weights, using_batch_statistics
-from canter.nets.optimizers import OPTIMIZERS, Adam, TorchOptimizer
+from canter.nets.optimizers import OPTIMIZERS, Adam
 from canter.nets.statistics import Moments, ObsStatistics, RewardScale
 from canter.nets.target import Target
+from canter.nets.torch_optimizers import TorchOptimizer
 from canter.nets.values import Dueling
 
 VECTOR = Leaf(name="x", kind="number", shape=(2,), dtype="float32")

@@ -10,7 +10,8 @@ from torch.optim import lr_scheduler
 
 import canter
 from canter.core.errors import SettingError
-from canter.nets.optimizers import Adam, TorchOptimizer
+from canter.nets.optimizers import Adam
+from canter.nets.torch_optimizers import TorchOptimizer
 
 SCHEDULERS = {
     "step": lambda each: lr_scheduler.StepLR(each, 2, 0.5),

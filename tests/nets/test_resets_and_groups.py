@@ -17,7 +17,8 @@ from canter.agents.registry import ALGORITHMS
 from canter.core.errors import SettingError
 from canter.core.random import Random
 from canter.core.spaces import ActionPart, Leaf, Spaces
-from canter.nets.optimizers import OPTIMIZERS, Adam, TorchOptimizer
+from canter.nets.optimizers import OPTIMIZERS, Adam
+from canter.nets.torch_optimizers import TorchOptimizer
 
 MAKERS = {name: functools.partial(kind, lr=0.1) for name, kind in OPTIMIZERS.items()} | {
     kind.__name__: lambda weights, kind=kind: TorchOptimizer(kind(weights, lr=0.1))

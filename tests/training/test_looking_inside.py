@@ -15,7 +15,8 @@ from torch import nn
 import canter
 from canter.core.errors import DivergedError, SettingError
 from canter.explaining.gradients import measure_gradients, take_gradient_norms
-from canter.nets.optimizers import Adam, TorchOptimizer
+from canter.nets.optimizers import Adam
+from canter.nets.torch_optimizers import TorchOptimizer
 from canter.training.execution.rounds import CapturedRound
 
 TINY = {"steps": 256, "warmup_steps": 40, "hidden": (8,), "batch_size": 8, "log_every_steps": 64, "progress": False}

@@ -19,8 +19,9 @@ from canter.experience.experience import Experience
 from canter.nets.actions import Takes
 from canter.nets.body import Body
 from canter.nets.layers import Linear
-from canter.nets.optimizers import OPTIMIZERS, Optimizer, Parameters, TorchOptimizer
+from canter.nets.optimizers import OPTIMIZERS, Optimizer, Parameters
 from canter.nets.statistics import ObsStatistics, RewardScale
+from canter.nets.torch_optimizers import TorchOptimizer
 from canter.state.copying import independent_copy
 from canter.state.tracked import tracked
 from canter.state.unregistered import convert_unregistered, set_unregistered_modes

@@ -20,9 +20,10 @@ from canter.core.inspection import functions_in, is_library, names_in
 from canter.core.seeds import GlobalGenerators, derive_seed
 from canter.core.spaces import Spaces
 from canter.nets.body import Body
-from canter.nets.optimizers import SGD, Optimizer, TorchOptimizer
+from canter.nets.optimizers import SGD, Optimizer
 from canter.nets.pointers import ChoosingNetwork
 from canter.nets.target import Target
+from canter.nets.torch_optimizers import TorchOptimizer
 from canter.state.outline import Outline
 from canter.state.tracked import tracked, weight_places
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from canter.core.errors import SettingError
 from canter.core.random import Random
 from canter.core.seeds import GlobalGenerators
-from canter.nets.optimizers import Optimizer, TorchOptimizer, forget_state
+from canter.nets.optimizers import Optimizer
 from canter.nets.target import Target, copies_in
+from canter.nets.torch_optimizers import TorchOptimizer, forget_state
 from canter.state.outline import Outline
 from canter.state.unregistered import all_layers
 

@@ -16,7 +16,8 @@ from canter.core.seeds import derive_seed
 from canter.envs.teams.groups import GroupSpec
 from canter.experience.storage import Storage
 from canter.explaining.diagnostics import Diagnostics
-from canter.nets.optimizers import Optimizer, TorchOptimizer
+from canter.nets.optimizers import Optimizer
+from canter.nets.torch_optimizers import TorchOptimizer
 from canter.policies.verification import keep_as_built
 from canter.policies.weights import ATTRIBUTES, load_whole, whole_state
 from canter.runs.config import Config

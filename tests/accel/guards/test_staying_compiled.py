@@ -21,7 +21,7 @@ from torch import nn
 
 from canter.accel import Accelerator
 from canter.core.errors import CanterWarning
-from canter.nets.optimizers import TorchOptimizer
+from canter.nets.torch_optimizers import TorchOptimizer
 
 pytestmark = no_stray_warnings
 
