@@ -1,5 +1,6 @@
 """Builds an agent from its seed, and refuses what it cannot do."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from canter.agents.agent import Agent
 from canter.agents.noise import has_pink_noise
 from canter.agents.overrides import called_by_canter, check_signatures
+from canter.agents.own_networks import checking_makers
 from canter.agents.registry import algorithm_name, algorithms_that_fit, registered_name, why_unfit
 from canter.agents.settings import SET_SETTINGS, AgentSettings
 from canter.core.errors import SettingError, warn
@@ -18,9 +20,10 @@ from canter.core.inspection import functions_in, is_library, names_in
 from canter.core.seeds import GlobalGenerators, derive_seed
 from canter.core.spaces import Spaces
 from canter.nets.body import Body
-from canter.nets.optimizers import SGD, Optimizer, TorchOptimizer
+from canter.nets.optimizers import SGD, Optimizer
 from canter.nets.pointers import ChoosingNetwork
 from canter.nets.target import Target
+from canter.nets.torch_optimizers import TorchOptimizer
 from canter.state.outline import Outline
 from canter.state.tracked import tracked, weight_places
 
@@ -45,7 +48,7 @@ def build_agent(
         raise SettingError('noise="pink" cannot apply: no action is continuous. Drop it.')
     if advise:
         check_signatures(agent_class)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), checking_makers(agent_class) if advise else contextlib.nullcontext():
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         agent = agent_class(spaces, settings)
     for layer in agent.modules():
