@@ -51,6 +51,12 @@ INTERNAL = {
     "needs",
     "generator",
     "rest",
+    "reseed",
+    "on_host",
+    "filler",
+    "refill",
+    "previous_step",
+    "return_range",
 }
 
 
