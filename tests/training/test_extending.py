@@ -137,7 +137,7 @@ def test_a_subclass_may_retype_its_parents_settings_and_still_loads_without_its_
     [
         ({"gamma": 0.5}, "move it into `class Settings`"),
         ({"update": lambda self, batch, random: None}, "dict of metrics"),
-        ({"update": lambda self, batch, random: {"rewards": batch.reward.repeat(9)}}, r"'rewards': \(72,\)"),
+        ({"update": lambda self, batch, random: {"rewards": batch.reward.repeat(9)}}, r"'rewards'.*\(72,\)"),
         ({"act": lambda self, obs, random, greedy: (~obs.mask).long().argmax(-1)}, "illegal action"),
     ],
 )
