@@ -159,7 +159,7 @@ class ACE(DeterministicAgent):
         copy_targets(self.settings, experience, self.network_target)
         for _ in range(self.settings.updates_per_round):
             batch = self.sample(experience)
-            yield self.update_critics(batch, experience.random) | self.update_actor(batch)
+            yield self.update_critics(batch, experience.random) | self.update_actor(batch, experience.random)
 
     def target(self, batch: Batch, random: Random) -> PerSample:
         """By the best proposal of the target's actors."""
