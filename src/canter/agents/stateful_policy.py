@@ -87,7 +87,7 @@ class StatefulPolicy(nn.Module):
             decision = self.agent.act(obs, pink or random, greedy)
         finally:
             shown_to_bodies.reset(token)
-        decision = self._checked(decision, streams=len(leaves[self.leaves[0].name]))
+        decision = self._checked(decision, streams=leaves[self.leaves[0].name].shape[0])
         states = {
             body.key: body.next_state(obs if body.remembers_raw else _as_shown(obs, shown, body.key))
             for body in self.recurrent
