@@ -16,7 +16,7 @@ from canter.envs.probes import ConstantReward, Rescaled
 from canter.runs.config import resolve_config
 
 QUIET = {"compile": "off", "progress": False, "eval_every_steps": 0}
-IDLE_BUT_INHERITED = {"rainbow": {"epsilon"}, "crossq": {"tau"}} | {
+IDLE_BUT_INHERITED = {"rainbow": {"epsilon"}, "iqn": {"epsilon"}, "crossq": {"tau"}, "sac": {"tau"}} | {
     name: {"return_lambda", "clip_value"} for name in ("ppo-td", "ppo-fhtd")
 }
 

@@ -40,15 +40,22 @@ def check_signatures(agent_class: type) -> None:
     for name, override, original in overrides_of(agent_class):
         parameters = inspect.signature(original).parameters.values()
         given = [each for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
-        try:
-            inspect.signature(override, follow_wrapped=_is_marked(override)).bind(
-                *(each for each in given if each.default is each.empty)
-            )
-        except TypeError:
+        required = [each for each in given if each.default is each.empty]
+        own = inspect.signature(override, follow_wrapped=_is_marked(override))
+        if not (_takes(own, required) or _takes(own, given)):  # Its parent may always give an optional argument.
+            remedy = [each.name for each in required] + ["*args", "**kwargs"] * (len(required) < len(parameters))
             raise SettingError(
                 f"{place_of(override)} takes ({', '.join(inspect.signature(override).parameters)}), but it overrides "
-                f"{original.__qualname__}. Write `def {name}({', '.join(each.name for each in given)})`."
-            ) from None
+                f"{original.__qualname__}. Write `def {name}({', '.join(remedy)})`."
+            )
+
+
+def _takes(signature: inspect.Signature, arguments: list[inspect.Parameter]) -> bool:
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        return False
+    return True
 
 
 def place_of(function: Any, line: int | None = None) -> str:
