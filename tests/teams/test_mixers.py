@@ -66,13 +66,13 @@ def test_qmix_rises_with_each_members_value():
     assert (q.grad > 0).all()
 
 
-def steps_drawn(frames, **settings):
+def steps_drawn(frames, draw=None, **settings):
     """Of each team's step: the time, who acts, the reward, the discount, and who is bootstrapped from."""
     seen = set()
 
     class Spy(canter.agents.DQN):
         def sample(self, experience):
-            batch = super().sample(experience)
+            batch = draw(experience.replay) if draw else super().sample(experience)
             size = batch.obs.carry[PRESENT].shape[-1]
             columns = (batch.obs.leaves["obs"][..., -1, :], batch.obs.carry[PRESENT], batch.next_obs.carry[PRESENT])
             columns += (batch.reward, batch.discount, batch.weight)
@@ -96,6 +96,50 @@ def test_a_batch_holds_whole_teams_with_their_reward_and_ending(settings):
     run, seen = steps_drawn(LEAVING, **settings)
     assert seen == {(0, (0, 1, 2), 3, 0.5, (1, 2)), (1, (1, 2), 12, 0.5, (1,)), (2, (1,), 16, 0.5, (1,))}
     assert run.episodes.iloc[0][["return/a", "return/b", "return/c"]].tolist() == [1, 22, 8]
+
+
+def spread(rows, count):
+    return rows[torch.linspace(0, len(rows) - 1, count).long()]
+
+
+@pytest.mark.parametrize(
+    ("draw", "settings"),
+    [
+        (lambda replay: replay.sample_sequences(8, 2), {}),
+        (lambda replay: replay.sample_sequences(8, 2), {"priority_exponent": 0.5}),
+        (lambda replay: replay.take(spread(replay.rows(), 16)), {"priority_exponent": 0.5}),
+        (lambda replay: replay.take(spread(replay.rows(), 4)), MEMORY),
+        (lambda replay: replay.take(replay.rows(newest=8), steps=2), {}),
+        (lambda replay: replay.take(replay.sample(16).extras["replay_row"][2::3]), {}),  # The last member's.
+    ],
+)
+def test_sequences_and_chosen_rows_are_of_whole_teams_too(draw, settings):
+    seen = steps_drawn(LEAVING, draw, replay_capacity=100, **settings)[1]
+    assert seen == {(0, (0, 1, 2), 3, 0.5, (1, 2)), (1, (1, 2), 12, 0.5, (1,)), (2, (1,), 16, 0.5, (1,))}
+
+
+def add_a_batch(replay):
+    batch = replay.sample(4)
+    replay.add(batch.obs, batch.action, batch.reward, batch.next_obs)
+
+
+@pytest.mark.parametrize(
+    ("draw", "reason"),
+    [
+        (add_a_batch, r"replay.add, called at .*test_mixers.py:\d+, cannot combine with mixer"),
+        (lambda replay: replay.sample_episodes(2), "a mixer needs teams"),
+        (lambda replay: replay.rows(newest=-1), "newest=-1"),
+        (lambda replay: replay.take(torch.tensor([10**6])), "row 1000000, which is not among"),
+    ],
+)
+def test_a_replay_of_teams_refuses_what_would_split_them(draw, reason):
+    with pytest.raises(SettingError, match=reason):
+        steps_drawn(LEAVING, draw)
+
+
+def test_a_teams_replay_is_no_table():
+    with pytest.raises(canter.CanterError, match="no replay of one agent"):
+        _ = steps_drawn(LEAVING)[0].replay
 
 
 def test_n_step_returns_go_on_after_a_member_has_left():

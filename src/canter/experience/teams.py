@@ -1,11 +1,14 @@
 """Replay of whole teams' steps, from a storage that gets a row for every member at every step."""
 
+from numbers import Integral
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from canter.core.arrays import Array
-from canter.core.errors import SettingError
 from canter.core.records import Batch, Lender
+from canter.experience.misuse import misuse
 from canter.experience.replay import Replay
 from canter.experience.sampler import Choice, Sampler
 from canter.experience.storage import Storage
@@ -38,6 +41,11 @@ class TeamSampler(Sampler):
         weights = None if weights is None else weights[:, None].expand(-1, self.size).flatten()
         return Choice((chain[..., None] + torch.arange(self.size)).flatten(1), found * self.size, None, weights)
 
+    def chains_to(self, rows: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """`rows` names each team once for every member."""
+        chain, is_usable = super().chains_to(rows, length)
+        return chain + torch.arange(len(rows)) % self.size, is_usable
+
     def _look_back(self, rows: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """From the first member's rows, which are the first to be overwritten."""
         return super()._look_back(rows - self.ring.take("stream", rows) % self.size, length)
@@ -53,5 +61,20 @@ class TeamReplay(Replay):
         steps = self.spec.sequence_steps or 1
         return super().gather(max(1, batch_size // steps) * steps * self.sampler.size)
 
+    def gather_sequences(self, count: int, steps: int) -> Lender:
+        return super().gather_sequences(count * self.sampler.size, steps)
+
+    def rows(self, newest: int | None = None) -> Tensor:
+        """The first member's. To `take`, any member's row stands for its team's step."""
+        size = self.sampler.size
+        return super().rows(newest * size if isinstance(newest, Integral) and newest > 0 else newest)[::size]
+
+    def take(self, rows: Tensor, steps: int | None = None) -> Batch:
+        rows = torch.as_tensor(rows)
+        return super().take(rows.repeat_interleave(self.sampler.size) if rows.dim() == 1 else rows, steps)
+
+    def add(self, *transitions: Any, **more: Any) -> None:
+        raise misuse("add", "cannot combine with mixer: a made-up transition has no team. Use team_reward=True.")
+
     def sample_episodes(self, count: int) -> Batch:
-        raise SettingError("sample_episodes gives the episodes of single agents, and a mixer needs teams. Use sample.")
+        raise misuse("sample_episodes", "gives the episodes of single agents, and a mixer needs teams. Use sample.")
