@@ -79,7 +79,12 @@ def read_marks(path, runs):
 
 
 def verdict(mark, scores):
-    """`needed` seeds must reach the mark; without that key, the median must. `mean` is a mark for the mean."""
+    """`needed` seeds must reach the mark; without that key, the median must. `mean` is a mark for the mean.
+
+    Every seed of a control must stay `below`.
+    """
+    if "below" in mark:
+        return f"all below {mark['below']}", max(scores) < mark["below"]
     if "mean" in mark:
         return f"mean {statistics.mean(scores):.4g} against {mark['mean']}", statistics.mean(scores) >= mark["mean"]
     if "mark" not in mark:

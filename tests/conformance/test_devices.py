@@ -1,13 +1,16 @@
 """Acting and updates stay on their device, and graphs of them compute what eager code does."""
 
 import copy
+import functools
 import shutil
 
 import numpy as np
 import pytest
 import torch
 from outcomes import StopAt, assert_same_run, final_state, no_stray_warnings
+from subjects import Subject
 from tape import TapeCuda
+from two_step import TwoStepGame
 
 import canter
 from canter.accel import engine
@@ -105,6 +108,19 @@ def test_a_tensor_environment_steps_and_is_stored_on_the_device(name):
 
 def test_no_option_touches_the_host(variant, use_engine):
     assert_stays_on_device(variant, use_engine)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mixer", ["vdn", "qmix"])
+def test_a_mixer_stays_on_the_device_and_is_replayed(mixer, use_engine):
+    train = functools.partial(Subject("dqn", False).train, TwoStepGame, mixer=mixer, **SHORT)
+    eager = train()
+    use_engine(dry := OnMeta())
+    train()
+    assert "DQN.update" in dry.checked
+    use_engine(graphs := CudaGraphs(TapeCuda()))
+    assert_same_run(eager.path, train().path)
+    assert graphs.fallbacks == []
 
 
 def test_replaying_a_tape_gives_the_eager_run(subject, use_engine):

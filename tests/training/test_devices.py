@@ -64,13 +64,15 @@ def test_it_learns_and_its_policy_plays_on_the_cpu(gpu):
     [
         ("dqn", SCREEN, {"frame_stack": 2, "n_step": 3, "priority_exponent": 0.5}),
         ("ppo", SCREEN, {"curiosity": "icm"}),
+        ("dqn", SCREEN, {"curiosity": "rnd"}),
         ("ppo", Yard, {"capacity": Yard.CAPACITY, "points_to": "jobs", "cost_limit": 0.5}),
         ("ppo", "CartPole-v1", {"teacher": lambda obs: int(obs[2] > 0), "cloning_updates": 3}),
         ("ppo", "mpe/simple_spread_v4", {}),
+        ("dqn", "mpe/simple_spread_v4", {"mixer": "qmix"}),
         ("sac", "Pendulum-v1", {"asynchronous": True}),
         ("dqn", "tensor/CartPole-v1", {}),
     ],
-    ids=["images", "curiosity", "sets and costs", "teacher", "team", "asynchronous", "tensors"],
+    ids=["images", "curiosity", "rnd", "sets and costs", "teacher", "team", "mixer", "asynchronous", "tensors"],
 )
 def test_features_train_and_resume(gpu, name, env, settings):
     usual = {"steps": 160, "update_every_steps": 16, "eval_every_steps": 80, "eval_episodes": 1, "compile": "auto"}

@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from applied import Yard
 from feeder import GAMMA
 from gymnasium import spaces
 from outcomes import StopAt, assert_same_run, differing, final_state, no_stray_warnings, stored_policy
@@ -20,6 +21,7 @@ from canter.envs.options import EnvOptions
 from canter.envs.probes import ConstantReward, CueMatching
 from canter.envs.sparse import BitFlipping, Maze
 from canter.transforms.curiosity import build_curiosity
+from canter.transforms.rnd import Whiten
 
 pytestmark = no_stray_warnings
 
@@ -105,55 +107,142 @@ def test_a_normalised_bonus_is_in_units_of_the_running_deviation():
     assert curiosity.reward_with_bonus(batch).tolist() == pytest.approx(expected.tolist(), rel=1e-3)
 
 
+# Random network distillation.
+
+
+def rnd_for(observation_space, **settings):
+    return curiosity_for(observation_space, spaces.Discrete(2), curiosity="rnd", **settings)
+
+
+def test_a_predictor_with_the_targets_weights_finds_nothing_new():
+    rnd, batch = rnd_for(spaces.Discrete(12)), walks([1, 5, 9])
+    assert rnd.error(batch.next_obs).min() > 0
+    rnd.predictor.load_state_dict(rnd.target.state_dict())
+    assert rnd.reward_with_bonus(batch).tolist() == [2] * 6
+    assert rnd.update(batch) == {"curiosity/loss": 0, "curiosity/bonus": 0}
+    assert rnd.reward_with_bonus(batch).tolist() == [2] * 6  # The deviation is now 0.
+
+
+def test_inputs_are_standardised_over_all_batches_and_clipped():
+    whiten = Whiten({"x": (2,)})
+    whiten.measures = True
+    for batch in ([[0.0, 7], [2, 7]], [[6.0, 7], [8, 7]]):  # Together: means of 4 and 7, and variances of 10 and 0.
+        whiten({"x": torch.tensor(batch)})
+    whiten.measures = False
+    whitened = whiten({"x": torch.tensor([[9.0, 7], [-99, 7.5]]), "other": torch.tensor(99.0)})
+    assert whitened["x"].flatten().tolist() == pytest.approx([5 / 10**0.5, 0, -5, 5])
+    assert whitened["other"] == 99
+
+
+class Scaled(torch.nn.Module):
+    """Two outputs: the cell's number times these factors."""
+
+    def __init__(self, *factors):
+        super().__init__()
+        self.factors = torch.nn.Parameter(torch.tensor(factors))
+
+    def forward(self, obs):
+        return obs.leaves["obs"] * self.factors
+
+
+def test_the_bonus_is_the_error_less_its_recent_mean_in_running_deviations(monkeypatch):
+    rnd = rnd_for(spaces.Discrete(12), curiosity_weight=3)
+    rnd.target, rnd.predictor = Scaled(1.0, 1.0), Scaled(2.0, 0.0)  # The error is the square of the next cell.
+    monkeypatch.setattr(rnd.optimizer, "step", lambda loss: None)
+    first, second = steps_of([7, 7], [0, 0], [0, 2]), steps_of([7, 7], [0, 0], [2, 4])
+    assert rnd.update(first) == {"curiosity/loss": 2, "curiosity/bonus": pytest.approx(3 * 2 / 2)}
+    rnd.update(second)  # The errors 0, 4, 4 and 16 have a mean of 6, and a deviation of 6.
+    assert rnd.reward_with_bonus(second).tolist() == pytest.approx([2 + 3 * (4 - 6) / 6, 2 + 3 * (16 - 6) / 6])
+    for _ in range(198):
+        rnd.update(first)
+    assert rnd.recent_error.item() == pytest.approx(2, abs=1e-3)  # The mean of all would be 2.04.
+
+
+def test_only_the_predictor_learns_and_only_from_updates():
+    rnd = rnd_for(spaces.Discrete(12), curiosity_weight=1)
+    seen, unseen, target = walks([1, 2, 3, 4]), walks([8, 9]), [each.clone() for each in rnd.target.parameters()]
+    for _ in range(100):
+        rnd.update(seen)
+    assert all(map(torch.equal, target, rnd.target.parameters()))
+    before = {name: each.clone() for name, each in rnd.named_buffers()}
+    assert 100 * (rnd.reward_with_bonus(seen) - 2).abs().max() < (rnd.reward_with_bonus(unseen) - 2).min()
+    assert all(torch.equal(each, before[name]) for name, each in rnd.named_buffers())
+
+
+def test_a_grid_is_standardised_beside_a_text_which_is_not():
+    rnd = rnd_for(spaces.Dict(grid=spaces.MultiDiscrete(np.full((2, 2, 1), 3)), mission=spaces.Text(4)))
+    assert [each.names for each in rnd.modules() if isinstance(each, Whiten)] == [["grid"]] * 2
+
+
 # Curiosity in a run.
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "env", "settings"),
+    ("kind", "algorithm", "env", "settings"),
     [
-        ("ppo", "CartPole-v1", MEMORY),
-        ("dqn", "CartPole-v1", {"n_step": 3, "priority_exponent": 0.5, "frame_stack": 2}),
-        ("sac", "Pendulum-v1", {}),
-        ("q-learning", lambda: Maze(max_steps=9), {}),
+        ("icm", "ppo", "CartPole-v1", MEMORY),
+        ("icm", "dqn", "CartPole-v1", {"n_step": 3, "priority_exponent": 0.5, "frame_stack": 2}),
+        ("icm", "sac", "Pendulum-v1", {}),
+        ("icm", "q-learning", lambda: Maze(max_steps=9), {}),
+        ("rnd", "ppo", "CartPole-v1", {}),
+        ("rnd", "dqn", "CartPole-v1", {"n_step": 3, "frame_stack": 2}),
     ],
 )
-def test_curiosity_changes_what_is_learned_unless_its_weight_is_zero(algorithm, env, settings):
+def test_curiosity_changes_what_is_learned_unless_its_weight_is_zero(kind, algorithm, env, settings):
     train(algorithm, env, "plain", **settings)
-    train(algorithm, env, "idle", curiosity="icm", curiosity_weight=0, **settings)
+    train(algorithm, env, "idle", curiosity=kind, curiosity_weight=0, **settings)
     assert_same_run("plain", "idle", logs=["episodes.csv"])
-    run = train(algorithm, env, "curious", curiosity="icm", **settings)
+    run = train(algorithm, env, "curious", curiosity=kind, **settings)
     assert differing(final_state("plain"), final_state("curious"))
     assert stored_policy("curious").weights.keys() == stored_policy("plain").weights.keys()
     assert run.metrics["curiosity/bonus"].min() > 0
     assert (run.episodes["return"] == run.episodes["length"] * (env == "CartPole-v1")).all()
 
 
-def test_curiosity_is_compiled_whole_and_agrees_with_eager(monkeypatch):
+@pytest.mark.parametrize(
+    ("module", "settings"),
+    [
+        ("CuriosityModule", {"curiosity": "icm", "normalize_curiosity": True}),
+        pytest.param("RNDModule", {"curiosity": "rnd"}, marks=pytest.mark.long),
+    ],
+)
+def test_curiosity_is_compiled_whole_and_agrees_with_eager(monkeypatch, module, settings):
     used = Accelerator()
     monkeypatch.setattr(engine, "Accelerator", lambda traces: used)
 
     def env():
         return CueMatching(spaces.Box(0, 1, (3,)), spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (1,))]))
 
-    settings = {"curiosity": "icm", "normalize_curiosity": True, "steps": 32}
-    eager, compiled = (train("ppo", env, mode, compile=mode, **settings).metrics for mode in ("off", "on"))
-    programs = [program for program in used.programs if program.name.startswith("Curiosity")]
-    assert {program.name for program in programs} == {"CuriosityModule.reward_with_bonus", "CuriosityModule.update"}
+    eager, compiled = (train("ppo", env, mode, compile=mode, steps=32, **settings).metrics for mode in ("off", "on"))
+    programs = [program for program in used.programs if program.name.startswith(module)]
+    assert {program.name for program in programs} == {f"{module}.reward_with_bonus", f"{module}.update"}
     assert not any(program.left_to_pytorch for program in programs)
     np.testing.assert_allclose(compiled.filter(like="curiosity"), eager.filter(like="curiosity"), rtol=1e-2)
 
 
-def test_curiosity_takes_images():
+@pytest.mark.parametrize(("kind", "loss"), [("icm", "forward_loss"), ("rnd", "loss")])
+def test_curiosity_takes_images(kind, loss):
     def env():
         return CueMatching(spaces.Box(0, 255, (10, 10, 3), np.uint8), spaces.Discrete(2))
 
-    assert train("dqn", env, curiosity="icm", frame_stack=2, steps=32).metrics["curiosity/forward_loss"].min() > 0
+    assert train("dqn", env, curiosity=kind, frame_stack=2, steps=32).metrics[f"curiosity/{loss}"].min() > 0
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [("MiniGrid-Fetch-5x5-N2-v0", {}), (Yard, {"capacity": Yard.CAPACITY, "points_to": "jobs"})],
+    ids=["text", "sets"],
+)
+def test_rnd_takes_texts_and_sets(env, settings):
+    assert train("ppo", env, curiosity="rnd", steps=32, **settings).metrics["curiosity/loss"].min() > 0
 
 
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
         ("ppo", {"curiosity": "icm", "normalize_curiosity": True, "reward_shaping": lambda batch: batch.reward / 2}),
+        ("ppo", {"curiosity": "rnd"}),
+        ("dqn", {"curiosity": "rnd", "n_step": 2, "replay_capacity": 30}),
         ("dqn", {"hindsight": "future", "curiosity": "inverse", "n_step": 2, "replay_capacity": 30, **MEMORY}),
         (
             "dqn",
@@ -275,6 +364,7 @@ class Unrewarding(BitFlipping):
         ("dqn", BitFlipping, {"hindsight_share": 0.5}, "no goal is relabelled"),
         ("ppo", BitFlipping, {"hindsight": "future"}, "ppo has no setting 'hindsight'. It is a setting of dqn"),
         ("ppo", BitFlipping, {"curiosity_weight": 1}, "has no curiosity"),
+        ("ppo", BitFlipping, {"curiosity": "rnd", "normalize_curiosity": True}, "always divided"),
         ("dqn", BitFlipping, {"replay_newest": 17}, "more than the 16 transitions"),
         ("dqn", BitFlipping, {"replay_newest": 5, **MEMORY}, "more than the 4 sequences"),
         ("dqn", BitFlipping, {"update_every_episodes": 2}, "update_every_episodes takes its place"),

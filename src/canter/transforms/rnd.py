@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from canter.core.marks import tensor_only
 from canter.core.records import Batch, Metrics, Obs
 from canter.nets.body import Body
-from canter.nets.encoders import DefaultEncoder
 from canter.nets.layers import evaluating, orthogonal, overriding_attributes
 from canter.nets.optimizers import Adam
 
@@ -43,7 +42,7 @@ class RunningMoments(nn.Module):
 
 
 class Whiten(nn.Module):
-    """Standardises every input, pixels and one-hot codes too. A random network hardly notices a rare one otherwise."""
+    """Standardises these inputs, pixels and one-hot codes too. A random network hardly notices a rare one otherwise."""
 
     measures = False
 
@@ -52,7 +51,7 @@ class Whiten(nn.Module):
         self.names, self.moments = list(shapes), nn.ModuleList(map(RunningMoments, shapes.values()))
 
     def forward(self, leaves: dict[str, Tensor]) -> dict[str, Tensor]:
-        whitened = {}
+        whitened = dict(leaves)
         for name, moments in zip(self.names, self.moments, strict=True):
             assert isinstance(moments, RunningMoments)
             if self.measures:
@@ -99,6 +98,7 @@ class RNDModule(nn.Module):
 
 
 def _network(body: Body) -> nn.Sequential:
-    if isinstance(body.encoder, DefaultEncoder):  # The others rely on their inputs' form, such as zeros for padding.
-        body.encoder = nn.Sequential(Whiten(body.inputs.shapes), body.encoder)
+    if not body.has_custom_encoder:  # Which may rely on its inputs' form, as those of sets and texts do.
+        arrays = [x.leaf for x in body.inputs.leaves if not x.leaf.of_set and x.leaf.role != "text"]
+        body.encoder = nn.Sequential(Whiten({x.name: body.inputs.shapes[x.name] for x in arrays}), body.encoder)
     return nn.Sequential(body.init_orthogonal(), orthogonal(nn.Linear(body.features, body.features)))
