@@ -19,8 +19,9 @@ from canter.experience.experience import Experience
 from canter.nets.actions import Takes
 from canter.nets.body import Body
 from canter.nets.layers import Linear
-from canter.nets.optimizers import OPTIMIZERS, Optimizer, Parameters, TorchOptimizer
+from canter.nets.optimizers import OPTIMIZERS, Optimizer, Parameters
 from canter.nets.statistics import ObsStatistics, RewardScale
+from canter.nets.torch_optimizers import TorchOptimizer
 from canter.state.copying import independent_copy
 from canter.state.tracked import tracked
 from canter.state.unregistered import convert_unregistered, set_unregistered_modes
@@ -35,7 +36,9 @@ class Agent(nn.Module):
     values_actions: ClassVar[bool] = False  # Even of "any", numbers need bounds and choices must be few enough to list.
     counts_time: ClassVar[bool] = False  # In training, `obs.carry["time"]` then counts an episode's decisions from 0.
     if TYPE_CHECKING:
-        settings = OwnSettings()  # Their values. Each schedule is a tensor that holds its current one.
+        settings = OwnSettings()  # Their values. Each `canter.Schedule` is a 0-d tensor that holds its current one.
+    given_settings: AgentSettings  # As they were given, with their schedules.
+    spaces: Spaces  # What it sees and may do.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

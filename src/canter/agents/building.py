@@ -1,7 +1,10 @@
 """Builds an agent from its seed, and refuses what it cannot do."""
 
+import contextlib
 import inspect
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +12,7 @@ from torch import Tensor, nn
 from canter.agents.agent import Agent
 from canter.agents.noise import has_pink_noise
 from canter.agents.overrides import called_by_canter, check_signatures
+from canter.agents.own_networks import checking_makers
 from canter.agents.registry import algorithm_name, algorithms_that_fit, registered_name, why_unfit
 from canter.agents.settings import SET_SETTINGS, AgentSettings
 from canter.core.errors import SettingError, warn
@@ -16,9 +20,10 @@ from canter.core.inspection import functions_in, is_library, names_in
 from canter.core.seeds import GlobalGenerators, derive_seed
 from canter.core.spaces import Spaces
 from canter.nets.body import Body
-from canter.nets.optimizers import SGD, Optimizer, TorchOptimizer
+from canter.nets.optimizers import SGD, Optimizer
 from canter.nets.pointers import ChoosingNetwork
 from canter.nets.target import Target
+from canter.nets.torch_optimizers import TorchOptimizer
 from canter.state.outline import Outline
 from canter.state.tracked import tracked, weight_places
 
@@ -43,12 +48,14 @@ def build_agent(
         raise SettingError('noise="pink" cannot apply: no action is continuous. Drop it.')
     if advise:
         check_signatures(agent_class)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), checking_makers(agent_class) if advise else contextlib.nullcontext():
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         agent = agent_class(spaces, settings)
     for layer in agent.modules():
         if isinstance(layer, nn.TransformerEncoder):  # Or it zeroes padded rows when it acts, and not when it learns.
             layer.use_nested_tensor = False
+        if isinstance(layer, nn.MultiheadAttention):
+            layer.register_forward_pre_hook(_with_additive_masks, with_kwargs=True)
     bodies = list(bodies_of(agent))
     if spaces.policy_leaves != spaces.leaves and not any(body.critic for body in bodies):
         raise SettingError(
@@ -77,6 +84,20 @@ def build_agent(
         _check_hooks(agent_class)
         _check_optimizers(agent, name)
     return agent
+
+
+def _with_additive_masks(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Keeps attention, and a transformer layer around it, from the fused kernels that PyTorch uses only to act.
+
+    Unlike learning and compiled code, those give NaN for a step that may see nothing, and take a bias for a mask.
+    """
+
+    def additive(value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.dtype == torch.bool):
+            return value
+        return torch.zeros_like(value, dtype=(args[0] if args else kwargs["query"]).dtype).masked_fill(value, -math.inf)
+
+    return tuple(map(additive, args)), {name: additive(value) for name, value in kwargs.items()}
 
 
 def _check_hooks(agent_class: type[Agent]) -> None:

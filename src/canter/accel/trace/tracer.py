@@ -6,6 +6,7 @@ import math
 import traceback
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ from canter.accel.graph import Buffer, Graph, NotCompilableError, View
 from canter.accel.guards.observer import Observer
 from canter.accel.guards.watch import Watch
 from canter.accel.nesting import Nest, Structure
+from canter.accel.trace.draws import checked
 from canter.accel.trace.recorder import GraphRecorder
 from canter.accel.trace.scans import ScanRecorder
 from canter.core.console import deferring_ctrl_c
@@ -188,23 +190,27 @@ class Rewrites(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         name = getattr(function, "__name__", "")
+        if name == "__bool__" and _caller().f_code.co_name == "_detect_is_causal_mask":
+            return False  # A transformer asks only in order to choose a quicker kernel. It then applies the mask.
         if name in _ESCAPES or (name in _CONSTRUCTORS and _lists_tensors([*args, *kwargs.values()])):
             raise self._recorder.refuse(READS_A_VALUE)
-        if name == "item" and _is_called_by("torch.optim.optimizer"):
+        if name == "item" and _caller().f_globals.get("__name__") == "torch.optim.optimizer":
             return args[0].double()  # The stock optimisers do the same arithmetic on a step that stays a tensor.
         args, kwargs = fold_scale(name, args, kwargs)
         if name.rstrip("_") in ("clamp", "clip") and args:
             return _clamp(function, *args, **kwargs)
         if name == "one_hot":
             return _one_hot(function, *args, **kwargs)
+        if name == "gaussian_nll_loss":
+            return _gaussian_nll_loss(function, *args, **kwargs)
         if name == "lstm":
             return _without_onednn(function, *args, **kwargs)
         return function(*args, **kwargs)
 
 
-def _is_called_by(module: str) -> bool:
-    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next(name for name in callers if not name.startswith("canter.accel.")) == module
+def _caller() -> FrameType:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next(frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith("canter.accel."))
 
 
 def _lists_tensors(args: Sequence[Any]) -> bool:
@@ -222,6 +228,16 @@ def _one_hot(one_hot: Callable[..., Tensor], tensor: Tensor, num_classes: int = 
     if num_classes < 0 or tensor.dtype != torch.int64:
         return one_hot(tensor, num_classes)
     return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor[..., None], 1)
+
+
+def _gaussian_nll_loss(loss: Callable[..., Tensor], x: Tensor, target: Tensor, var: Any, **options: Any) -> Tensor:
+    """PyTorch's branches on whether a variance is negative."""
+    reduce = {"none": Tensor.clone, "mean": Tensor.mean, "sum": Tensor.sum}.get(options["reduction"])
+    if not (reduce and isinstance(var, Tensor) and var.shape in (x.shape, (*x.shape[:-1], 1))):
+        return loss(x, target, var, **options)
+    fixed = var.detach()
+    var = checked(fixed, ~(fixed < 0)).clamp(min=options["eps"]) + (var - fixed)  # The floor stops no gradient.
+    return reduce((var.log() + (x - target) ** 2 / var + options["full"] * math.log(2 * math.pi)) / 2)
 
 
 def _without_onednn(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
