@@ -103,8 +103,8 @@ class DQN(QAgent):
             return self.munchausen_reward(batch) + batch.discount * next_value
         next_value = double_q_value(self.q(batch.next_obs), next_q) if self.settings.double else next_q.amax(-1)
         if self.settings.mixer:  # Shaping may have given each member its own version of the team's reward.
-            next_value = self.q_target.network.mixer(next_value, batch.next_obs)
-            return team_mean(batch.reward, batch.obs) + batch.discount * next_value
+            team_value: Tensor = self.q_target.network.mixer(next_value, batch.next_obs)
+            return team_mean(batch.reward, batch.obs) + batch.discount * team_value
         return batch.reward + batch.discount * next_value
 
     def munchausen_reward(self, batch: Batch) -> Tensor:
