@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 LEARNING = ROOT / "benchmarks" / "learning"
 
 
-@pytest.mark.parametrize("name", ["published", "presets", "catalogue", "defaults", "research", "sac-relatives"])
+@pytest.mark.parametrize("name", ["published", "presets", "catalogue", "defaults", "research", "sac-relatives", "rnd"])
 def test_the_kept_results_are_of_the_runs_that_the_file_describes(name, monkeypatch):
     monkeypatch.chdir(ROOT)
     script, study = runpy.run_path(str(LEARNING / "run.py")), read_study_file(LEARNING / f"{name}.toml")
@@ -28,7 +28,8 @@ def test_the_kept_results_are_of_the_runs_that_the_file_describes(name, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("mark", "status"), [("mark = 0.5, needed = 2", 0), ("mark = 0.6, unit = 2", 1), ("mean = 0.5", 0), ("mean = 1", 1)]
+    ("mark", "status"),
+    [("mark = 0.5, needed = 2", 0), ("mark = 0.6, unit = 2", 1), ("mean = 0.5", 0), ("mean = 1", 1), ("below = 0.5", 1)],
 )
 def test_the_exit_status_tells_whether_the_marks_are_met(mark, status, monkeypatch, capsys):
     here = Path("benchmarks/learning")

@@ -134,6 +134,20 @@ def test_inputs_are_standardised_over_all_batches_and_clipped():
     assert whitened["other"] == 99
 
 
+def test_a_constant_input_is_exactly_zero():
+    whiten = Whiten({"x": (50,)})
+    whiten.measures = True
+    assert not whiten({"x": torch.linspace(0.1, 9, 50).expand(37, -1)})["x"].any()
+
+
+def test_numbers_that_the_run_standardises_are_only_clipped():
+    rnd = rnd_for(spaces.Box(-9, 9, (1,)))
+    rnd.update(steps_of([[1.0]] * 2, [0, 0], [[1.0]] * 2))
+    error = rnd.error(steps_of([[0.0]] * 4, [0] * 4, [[1.0], [1.001], [5.0], [9.0]]).next_obs)
+    assert error[1].item() == pytest.approx(error[0].item(), rel=0.02)  # As after a small drift of the statistics.
+    assert error[3].item() == pytest.approx(error[2].item())
+
+
 class Scaled(torch.nn.Module):
     """Two outputs: the cell's number times these factors."""
 

@@ -5,7 +5,7 @@ less its recent mean, so that an ending likewise costs no bonus. Its unit is its
 takes that of its discounted sum. The default weight, 1 - gamma at the usual gamma, makes up for that.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from canter.core.marks import tensor_only
 from canter.core.records import Batch, Metrics, Obs
 from canter.nets.body import Body
+from canter.nets.inputs import LeafInput, Standardize
 from canter.nets.layers import evaluating, orthogonal, overriding_attributes
 from canter.nets.optimizers import Adam
 
@@ -36,7 +37,8 @@ class RunningMoments(nn.Module):
     def absorb(self, batch: Tensor) -> None:
         """[B, *shape]. It is tensor-only."""
         self.batches += 1
-        share, mean = 1 / self.batches, batch.mean(0)
+        # Exact for a constant, whose rounding would be magnified into an input that Adam takes whole steps on.
+        share, mean = 1 / self.batches, batch[0] + (batch - batch[0]).mean(0)
         self.variance.lerp_((batch - mean).square().mean(0) + (1 - share) * (mean - self.mean).square(), share)
         self.mean.lerp_(mean, share)
 
@@ -46,19 +48,20 @@ class Whiten(nn.Module):
 
     measures = False
 
-    def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
+    def __init__(self, shapes: dict[str, tuple[int, ...]], standardized: Sequence[str] = ()) -> None:
+        """Those that are `standardized` already are only clipped: any drift of their statistics would look new."""
         super().__init__()
+        self.standardized = standardized
         self.names, self.moments = list(shapes), nn.ModuleList(map(RunningMoments, shapes.values()))
 
     def forward(self, leaves: dict[str, Tensor]) -> dict[str, Tensor]:
-        whitened = dict(leaves)
+        standard = {name: leaves[name] for name in self.standardized}
         for name, moments in zip(self.names, self.moments, strict=True):
             assert isinstance(moments, RunningMoments)
             if self.measures:
                 moments.absorb(leaves[name])
-            standard = (leaves[name] - moments.mean) * (moments.variance + 1e-8).rsqrt()
-            whitened[name] = standard.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
-        return whitened
+            standard[name] = (leaves[name] - moments.mean) * (moments.variance + 1e-8).rsqrt()
+        return leaves | {name: each.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS) for name, each in standard.items()}
 
 
 class RNDModule(nn.Module):
@@ -99,6 +102,9 @@ class RNDModule(nn.Module):
 
 def _network(body: Body) -> nn.Sequential:
     if not body.has_custom_encoder:  # Which may rely on its inputs' form, as those of sets and texts do.
-        arrays = [x.leaf for x in body.inputs.leaves if not x.leaf.of_set and x.leaf.role != "text"]
-        body.encoder = nn.Sequential(Whiten({x.name: body.inputs.shapes[x.name] for x in arrays}), body.encoder)
+        inputs = [each for each in body.inputs.leaves if isinstance(each, LeafInput)]
+        arrays = [each for each in inputs if not each.leaf.of_set and each.leaf.role != "text"]
+        standardized = [each.leaf.name for each in arrays if isinstance(each.convert, Standardize)]
+        shapes = {each.leaf.name: each.shape for each in arrays if each.leaf.name not in standardized}
+        body.encoder = nn.Sequential(Whiten(shapes, standardized), body.encoder)
     return nn.Sequential(body.init_orthogonal(), orthogonal(nn.Linear(body.features, body.features)))
