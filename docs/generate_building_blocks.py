@@ -45,7 +45,7 @@ MODULES = {
     "Leaf .name .kind .shape .size .channels_last",
     "agents.targets": "HardTargetSettings SoftTargetSettings copy_targets mix_targets",
     "agents.noise": "NoiseSettings",
-    "nets.body": "Body .features",
+    "nets.body": "Body .encoder .hidden .features",
     "nets.heads": "PolicyNetwork SquashedPolicyNetwork ValueNetwork",
     "nets.values": "QNetwork CategoricalNetwork .logits QuantileNetwork .quantiles ImplicitQuantileNetwork .quantiles "
     "Critics QuantileCritics .outputs",

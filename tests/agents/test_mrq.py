@@ -157,7 +157,7 @@ def test_a_shifted_stack_is_a_crop_of_the_one_with_its_edges_repeated(shape, cha
     board = dataclasses.replace(PIXELS, name="board", shape=(10, 10, 3))
     images, boards = (torch.randint(256, (2, 40, 3, *each.shape), dtype=torch.uint8) for each in (leaf, board))
     spaces = Spaces(leaves=(leaf, board), parts=(CHOICE,))
-    moved = random_shift(Obs(leaves={"obs": images, "board": boards}), spaces, Random(0), pixels=1).leaves
+    moved = random_shift(Obs(leaves={"obs": images, "board": boards}), spaces, Random(0), 1, least_side=36).leaves
     assert moved["board"] is boards
     before, after = (
         (x.movedim(-1, -3) if channels_last else x).reshape(80, -1, 40, 37) for x in (images, moved["obs"])

@@ -3,6 +3,8 @@
 import inspect
 import re
 import sys
+import typing
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
@@ -225,3 +227,39 @@ def test_a_class_may_change_a_method_together_with_its_caller_and_give_each_crit
 
     for cls in (Paired, Apart):
         assert train(cls).metrics["updates"].max() > 0
+
+
+def test_a_misspelt_override_is_warned_of_and_a_helper_is_not():
+    class Misspelt(SAC):
+        def critics_loss(self, batch, error):
+            raise NotImplementedError
+
+        def targets(self, batch, random):
+            return super().target(batch, random)
+
+        def target(self, batch, random):
+            return self.targets(batch, random)
+
+    with pytest.warns(canter.CanterWarning, match="is never called") as caught:
+        train(Misspelt)
+    (message,) = (str(each.message) for each in caught if "never called" in str(each.message))
+    assert message.startswith(line_of(Misspelt.critics_loss, "def "))
+    assert message.endswith("override critic_loss?")
+
+
+def test_a_count_of_critics_that_comes_too_late_is_warned_of():
+    class Late(SAC):
+        def __init__(self, spaces, settings):
+            super().__init__(spaces, settings)
+            self.critic_count = 10
+
+    with pytest.warns(canter.CanterWarning, match="sets critic_count after its 2 critics were built"):
+        train(Late)
+
+
+@pytest.mark.parametrize("kind", [Callable, Callable | None, typing.Callable, Callable[[float], float]], ids=str)
+def test_a_setting_takes_code_however_it_is_annotated(kind):
+    Path("shape.py").write_text("def halved(x):\n    return x / 2\n")
+    settings = type("Settings", (DQN.Settings,), {"__annotations__": {"shape": kind}, "shape": None})
+    assert settings_of(settings)["shape"].takes_code
+    assert settings(shape="shape.py:halved").shape(3) == 1.5

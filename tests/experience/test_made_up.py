@@ -140,6 +140,7 @@ def with_cue(obs, change):
         (lambda x: {"action": x.action * 0 + 9}, "9 in action, which lies from 0 to"),
         (lambda x: {"action": x.action * 0 + 0.5}, "0.5 in action, which is int64"),
         (lambda x: {"terminated": torch.full((4,), 0.3)}, "0.3 in terminated, which is bool"),
+        (lambda x: {"terminated": x.terminated[:, None]}, r"terminated of shape \(4, 1\), but it needs \(4,\)"),
         (lambda x: {"discount": torch.full((4,), 2.0)}, "2 in discount, which lies from 0 to 1"),
         (lambda x: {"next_obs": x.next_obs.leaves["cue"]}, "a Tensor as next_obs, which must be an Obs"),
         (lambda x: {"next_obs": replace(x.obs, mask=None)}, "no next_obs.mask, which this run's batches have"),
@@ -226,3 +227,15 @@ def test_the_manuals_ideas_compile_match_eager_resume_and_export(idea):
     run(out="resumed", callbacks=[StopAt(30)])
     assert_same_run(run(out="resumed").path, eager.path)
     canter.export(eager.policy, "policy.c")  # It checks itself against the policy.
+
+
+@pytest.mark.parametrize("parent", [canter.agents.SAC, canter.agents.TD3])
+def test_an_action_in_the_environments_units_is_refused(parent):
+    class Unscaled(parent):
+        def sample(self, experience):
+            batch = super().sample(experience)
+            experience.replay.add(batch.obs, batch.action * 0 + 2, batch.reward, batch.next_obs)
+            return batch
+
+    with pytest.raises(SettingError, match="2 in action, which lies from -1 to 1"):
+        train(Unscaled, "Pendulum-v1", steps=48)

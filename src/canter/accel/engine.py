@@ -114,6 +114,9 @@ class Engine:
         """Inside another engine: runs compiled code from now until that one is left, or a third takes over."""
         active_engine.set(self._call)
 
+    def report(self) -> str:
+        return "\n".join(filter(None, (accelerator.report() for accelerator in self._accelerators)))
+
     def compiling_seconds(self) -> float:
         return sum(each.trace_seconds + each.build_seconds for engine in self._accelerators for each in engine.programs)
 

@@ -136,8 +136,8 @@ class ResultCheck:
             elif samples is not None and not self._fits(shape, samples, further, is_target, is_free):
                 wanted = f"a row for each sample, of shape ({', '.join(map(str, samples))}, N)"
                 wanted = wanted if further else f"one value for each sample, of shape {samples}"
-                hint = "Look for a [B, 1] that met a [B], or a mean over the wrong axis."
-                return f"{described(part)}{role}, but must give {wanted}. {hint}"
+                hint = " Look for a [B, 1] that met a [B], or a mean over the wrong axis." * (shape is not None)
+                return f"{described(part)}{role}, but must give {wanted}.{hint}"
         return None
 
     def _fits(

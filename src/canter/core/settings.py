@@ -70,7 +70,7 @@ class Setting:
     @property
     def takes_code(self) -> bool:
         """Whether text given to it would be imported."""
-        return any(typing.get_origin(kind) is Callable for kind in _parts_of(self.kind))
+        return any((typing.get_origin(kind) or kind) is Callable for kind in _parts_of(self.kind))
 
     def accepts(self, given: Any) -> bool:
         try:
@@ -232,7 +232,7 @@ def coerce(value: Any, kind: Any) -> Any:
         return (origin or kind)(_items(value, arguments, origin))
     if (origin or kind) is dict:
         return _table(value, arguments[1] if arguments else Any)
-    if origin is Callable:
+    if (origin or kind) is Callable:
         return _code(value)
     if isinstance(kind, enum.EnumType):
         return value if isinstance(value, kind) else kind[_one_of_values(value, tuple(kind.__members__))]

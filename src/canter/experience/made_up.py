@@ -109,7 +109,7 @@ class MadeUp:
                 "observations with dataclasses.replace, and hand on its extras and its info."
             )
         kept = np.ones(shape, bool) if where is None else _array(where, ".where")
-        if (kept.shape, kept.dtype) != (shape, bool):
+        if kept.shape != shape or kept.dtype != bool:
             raise _refusal(f"was given a where of {kept.dtype} {kept.shape}. It needs flags of shape {shape}.")
         return {path: self._fitted(path, array, kept) for path, array in arrays.items()}
 
@@ -117,10 +117,13 @@ class MadeUp:
         """With what was left out, where that is known."""
         like, terminated = self._like, _array(given["terminated"], ".terminated")
         terminated = np.broadcast_to(terminated, shape) if terminated.ndim == 0 else terminated
+        if terminated.shape != shape:  # Or the fault would be laid on the discount that follows from it.
+            raise _refusal(f"was given terminated of shape {terminated.shape}, but it needs {shape}.")
         never = np.zeros(shape, bool)
         info = dict.fromkeys(self._spec.prices, never) | dict(given["info"] or {})  # A price is in the reward already.
         taught = {name: given["action"] for name in like.extras if name == TEACHER_ACTION}
-        fields = {name: _array(given[name], f".{name}") for name in ("action", "reward")} | {
+        fields: dict[str, Any] = {name: _array(given[name], f".{name}") for name in ("action", "reward")}
+        fields |= {
             "terminated": terminated,
             "truncated": never,
             "continues": never,

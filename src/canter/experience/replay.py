@@ -338,7 +338,7 @@ class Replay:
         if rows is None or errors.shape != rows.shape:
             raise SettingError(
                 f"`priority` has shape {tuple(errors.shape)}, but needs one value for each transition of a batch "
-                "from replay.sample, in its order."
+                f"from replay.sample, in its order{'' if rows is None else f': {tuple(rows.shape)}'}."
             )
         self.storage.show()
         self.priorities.assign(rows.cpu(), (errors.detach() if errors.requires_grad else errors).cpu())

@@ -9,10 +9,8 @@ from canter.core.random import Random
 from canter.core.records import Obs
 from canter.core.spaces import Leaf, Spaces
 
-_LEAST_SIDE = 36  # In a smaller image a pixel is mostly a cell of a board, whose place matters.
 
-
-def random_shift(obs: Obs, spaces: Spaces, random: Random, pixels: int = 4, least_side: int = _LEAST_SIDE) -> Obs:
+def random_shift(obs: Obs, spaces: Spaces, random: Random, pixels: int = 4, least_side: int = 0) -> Obs:
     """Moves each image by up to `pixels` each way, and repeats its edge into the gap (DrQ; Kostrikov et al. 2021).
 
     The frames of a stack move together. Images with a side below `least_side`, and other leaves, stay as they are.

@@ -29,6 +29,8 @@ class Body(nn.Module):
     and so starts from the states that the original stored (Kapturowski et al. 2019).
     """
 
+    encoder: nn.Module  # Yours or Canter's, from the leaves to one vector.
+    hidden: nn.Sequential  # The layers after it, with their activations.
     features: int  # The width of its output.
 
     def __init__(

@@ -21,7 +21,7 @@ _WIDTH = 32
 def presence(obs: Obs) -> Tensor:
     """[..., teams, M]."""
     flags = obs.carry[PRESENT]
-    return flags.unflatten(-2, (-1, flags.shape[-1]))[..., 0, :]
+    return torch.unflatten(flags, -2, (-1, flags.shape[-1]))[..., 0, :]
 
 
 def team_mean(values: Tensor, obs: Obs) -> Tensor:

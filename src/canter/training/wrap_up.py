@@ -47,6 +47,7 @@ class Run:
     _metrics: Columns = field(repr=False)
     summary: str = field(repr=False)  # The lines that are printed at its end.
     findings: list[Finding] = field(repr=False)  # What it noticed about its own learning. A healthy run has none.
+    compilation: str = field(repr=False)  # What this call compiled, left to PyTorch or ran eagerly, a line for each.
     _view: RunView = field(repr=False)
 
     @property
@@ -165,8 +166,8 @@ def wrap_up(parts: RunParts, folder: RunFolder, recorder: Recorder | None, secon
     files = {"curve": folder.curve_path, "policy": folder.policy_path}
     view = RunView(_heading(parts, seconds), summary_rows(evidence, files), curve_of(config.title, evidence))
     summary = summarize(view.heading, evidence, findings, files)
-    logs = evidence.episodes, evidence.metrics
-    return Run(folder.path, clock.step, clock.is_complete, policy, agents, *logs, summary, findings, view)
+    logs, report = (evidence.episodes, evidence.metrics), parts.engine.report()
+    return Run(folder.path, clock.step, clock.is_complete, policy, agents, *logs, summary, findings, report, view)
 
 
 def _find(evidence: Evidence) -> list[Finding]:

@@ -34,6 +34,8 @@ from canter.nets.layers import Activation
 from canter.nets.optimizers import Optimizer
 from canter.nets.target import Target
 
+_LEAST_SIDE = 36  # In a smaller image a pixel is mostly a cell of a board, whose place matters.
+
 
 class MRQ(Agent):
     """One set of settings for vectors and pixels, and for discrete and bounded continuous actions."""
@@ -176,7 +178,7 @@ class MRQ(Agent):
                 weight.sub_(lr * self.settings.weight_decay * weight)
 
     def shifted(self, obs: Obs, random: Random) -> Obs:
-        return random_shift(obs, self.spaces, random, self.settings.shift_pixels)
+        return random_shift(obs, self.spaces, random, self.settings.shift_pixels, _LEAST_SIDE)
 
     def imitation_loss(self, obs: Obs, action: Tensor, noise: float, random: Random) -> Tensor:
         return cloning_loss(self.actor.policy(self.actor(*self.model(obs)), obs.mask), action, noise)
