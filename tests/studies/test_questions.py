@@ -183,6 +183,18 @@ def test_methods_that_all_reach_the_highest_score_are_not_said_to_be_the_same():
     assert canter.Study("s").verdict.endswith("though they played differently: this score cannot tell them apart.")
 
 
+@pytest.mark.parametrize("episodes", [[(200, 0), (400, 0)], []], ids=["no reward", "offline"])
+def test_methods_whose_returns_never_vary_are_not_said_to_be_the_same(episodes):
+    make_study("s", {"dqn": [0] * 3, "ppo": [0] * 3}, episodes=episodes)
+    assert canter.Study("s").verdict.endswith("their returns never varied: this score cannot tell them apart.")
+
+
+def test_methods_that_train_on_the_same_episodes_differ_by_their_evaluations():
+    make_member("s", "slow", 8)
+    (make_member("s", "quick", 8) / "metrics.csv").write_text("step,eval_return\n500,8\n1000,8\n")
+    assert "though they played differently" in canter.Study("s").verdict
+
+
 @pytest.mark.long
 def test_a_study_keeps_its_question_and_finds_a_change_that_does_nothing():
     class Same(canter.agents.PPO):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from canter.studies.reporting.results import RETURN, RunResult, grouped
+from canter.studies.reporting.results import EVAL_RETURN, RETURN, RunResult, grouped
 
 _BySeed = dict[int, RunResult]
 
@@ -13,7 +13,9 @@ _BySeed = dict[int, RunResult]
 class Twins(NamedTuple):
     methods: tuple[str, ...]
     env: str
-    played_alike: bool  # Otherwise only the scores are the same, as where all reach a task's highest.
+    # False if only the scores are the same, as where all reach a task's highest. None if no return ever varied, as
+    # where none finds a reward: then any two methods would seem to play alike.
+    played_alike: bool | None
 
 
 def find_twins(results: Iterable[RunResult]) -> list[Twins]:
@@ -26,7 +28,9 @@ def find_twins(results: Iterable[RunResult]) -> list[Twins]:
         tied = {run.method for runs in ties for run in runs}
         for same_score in _groups({name: runs for name, runs in methods.items() if name in tied}, by_play=False):
             same_play = _groups({name: methods[name] for name in same_score}, by_play=True)
-            found += [Twins(names, on_env[0].env, True) for names in same_play]
+            for names in same_play:
+                is_telling = all(any(map(_varies, methods[name].values())) for name in names)
+                found.append(Twins(names, on_env[0].env, is_telling or None))
             found += [] if same_score in same_play else [Twins(same_score, on_env[0].env, False)]
     return found
 
@@ -36,9 +40,7 @@ def _groups(methods: dict[str, _BySeed], by_play: bool) -> list[tuple[str, ...]]
 
     def are_alike(one: _BySeed, other: _BySeed) -> bool:
         pairs = [(one[seed], other[seed]) for seed in one.keys() & other.keys()]
-        return bool(pairs) and all(
-            np.array_equal(_play(a), _play(b)) if by_play else a.score == b.score for a, b in pairs
-        )
+        return bool(pairs) and all(_played_alike(a, b) if by_play else a.score == b.score for a, b in pairs)
 
     groups: list[list[str]] = []
     for name, runs in methods.items():
@@ -47,6 +49,25 @@ def _groups(methods: dict[str, _BySeed], by_play: bool) -> list[tuple[str, ...]]
             groups.append(group := [])
         group.append(name)
     return [tuple(group) for group in groups if len(group) > 1]
+
+
+def _played_alike(one: RunResult, other: RunResult) -> bool:
+    """Evaluations count too, since an agent may learn from data or from random actions."""
+    first, second = _evaluations(one), _evaluations(other)
+    return np.array_equal(_play(one), _play(other)) and all(
+        first[step] == second[step] for step in first.keys() & second
+    )
+
+
+def _evaluations(run: RunResult) -> dict[float, float]:
+    curve = run.curve(EVAL_RETURN)
+    return {} if curve is None else dict(zip(curve.steps, curve.totals / curve.counts, strict=True))
+
+
+def _varies(run: RunResult) -> bool:
+    curve = run.curve(RETURN)
+    returns = run.returns if curve is None else curve.totals / curve.counts
+    return any(len(each) and not np.allclose(each, each[0]) for each in (returns, [*_evaluations(run).values()]))
 
 
 def _play(run: RunResult) -> np.ndarray:

@@ -17,6 +17,11 @@ from canter.studies.reporting.results import Cost, RunResult, differing_or_absen
 _MOST_NAMED, _WIDTH = 3, 100
 _ENDS = ("", "_low", "_high")
 _OF_THE_TASK = ("steps", "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "cost_limit", "reward_weights")
+_OF_TWINS = {
+    True: ", and played the same episodes: what differs between them did nothing.",
+    False: ", though they played differently: this score cannot tell them apart.",
+    None: ", and their returns never varied: this score cannot tell them apart.",
+}
 
 
 def summary(findings: Findings) -> str:
@@ -153,17 +158,13 @@ def _against_references(pairs: list[Pair]) -> str:
 
 
 def _on_twins(twins: list[Twins], envs: list[str]) -> list[str]:
-    places: dict[tuple[tuple[str, ...], bool], list[str]] = {}
+    places: dict[tuple[tuple[str, ...], bool | None], list[str]] = {}
     for each in sorted(twins, key=lambda each: not each.played_alike):
         places.setdefault((each.methods, each.played_alike), []).append(each.env)
     sentences = [
         f"{_join_names(methods)} have identical scores on every seed"
         + (f" of {_join_names(where)}" if len(where) < len(envs) else "")
-        + (
-            ", and played the same episodes: what differs between them did nothing."
-            if played_alike
-            else ", though they played differently: this score cannot tell them apart."
-        )
+        + _OF_TWINS[played_alike]
         for (methods, played_alike), where in places.items()
     ]
     more = len(sentences) - _MOST_NAMED
