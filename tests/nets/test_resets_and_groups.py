@@ -55,6 +55,16 @@ def test_a_reset_optimiser_steps_as_a_new_one_and_keeps_what_it_knows_of_other_w
             apart[place] = MAKERS[name]([twins[place]])
 
 
+@pytest.mark.parametrize(("pick", "ages"), [(lambda net: net[0], [0, 0, 8]), (lambda net: net[1].weight, [8, 8, 0])])
+def test_an_optimiser_is_reset_for_a_network_or_a_lone_weight(pick, ages):
+    net = nn.Sequential(nn.Sequential(nn.Linear(2, 2)), nn.Linear(2, 2, bias=False))
+    descend(list(net.parameters()), optimizer := Adam(net.parameters(), 0.1))
+    optimizer.reset(pick(net))
+    assert optimizer.age.tolist() == ages
+    with pytest.raises(SettingError, match="Give weights, or a single network"):
+        optimizer.reset(list(net))
+
+
 def test_the_gradients_length_is_still_known_after_some_weights_are_reset():
     weights = [nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))]
     optimizer = Adam(weights, 0.0)

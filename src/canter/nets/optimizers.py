@@ -76,12 +76,16 @@ class Optimizer(nn.Module, torch.optim.Optimizer):  # type: ignore[misc]
             tensor.copy_(torch.where(when, tensor, old))
 
     @torch.no_grad()
-    def reset(self, weights: Iterable[Tensor] | None = None) -> None:
+    def reset(self, weights: nn.Module | Tensor | Iterable[Tensor] | None = None) -> None:
         """Forgets its moments and its count of steps: all, or those of these weights. The weights stay as they are.
 
         Its next steps are those of a new optimiser. It is done in place, so compiled code goes on.
         """
+        if isinstance(weights, nn.Module | Tensor):  # Iterated, these would give layers or rows.
+            weights = [weights] if isinstance(weights, Tensor) else weights.parameters()
         chosen = set(self.weights if weights is None else weights)
+        if wrong := [each for each in chosen if not isinstance(each, Tensor)]:
+            raise SettingError(f"An optimiser's reset was given {wrong[0]!r:.60}. Give weights, or a single network.")
         if places := [place for place, weight in enumerate(self.weights) if weight in chosen]:
             self._forget(places)
 
