@@ -228,3 +228,11 @@ def test_only_qmix_finds_the_best_joint_action(mixer, earned):
 def test_what_cannot_be_mixed_is_refused(algorithm, env, settings, reason):
     with pytest.raises(SettingError, match=reason):
         train(algorithm, env, mixer="qmix", **settings)
+
+
+@pytest.mark.parametrize("mixer", ["vdn", "qmix"])
+def test_init_from_brings_the_mixer_along(mixer):
+    tiny = {"steps": 30, "warmup_steps": 20, "batch_size": 4, "compile": "off", "eval_every_steps": 0}
+    canter.train("dqn", TwoStepGame, out="first", mixer=mixer, hidden=(8,), progress=False, **tiny)
+    second = canter.train("dqn", TwoStepGame, out="second", init_from="first", progress=False, **tiny)
+    assert second.agent.settings.mixer == mixer

@@ -40,6 +40,7 @@ MEANING_SETTINGS = ("activation", "frame_stack", "support")  # With other values
 ARCHITECTURE_SETTINGS = (  # These come along with its weights.
     *("hidden", "critic_hidden", "layer_norm", "vision", "memory", "memory_size", "normalize_obs", "normalize_pixels"),
     *("shared", "dueling", "noisy", "atoms", "quantiles", "options", "members", "actors", "critics", "horizon"),
+    "mixer",
     *MEANING_SETTINGS,
     *SET_SETTINGS,
 )
