@@ -14,9 +14,10 @@ from torch import nn
 import canter
 from canter.agents import MRQ
 from canter.agents.building import build_agent
+from canter.agents.registry import algorithms_that_fit
 from canter.core.random import ProxyRandom, Random
 from canter.core.records import Obs
-from canter.core.spaces import Leaf, Spaces
+from canter.core.spaces import ActionPart, Leaf, Spaces
 from canter.envs.probes import ConstantReward, DelayedReward, Rescaled
 from canter.maths.augmentation import random_shift
 from canter.maths.two_hot import two_hot
@@ -208,3 +209,9 @@ def test_a_task_that_pays_only_on_its_terminating_step_is_learned_with_three_ste
 def test_it_needs_a_width():
     with pytest.raises(canter.CanterError, match="give hidden a width"):
         make(hidden=())
+
+
+@pytest.mark.parametrize("high", [1, math.inf])
+def test_it_is_recommended_only_for_bounded_actions(high):
+    part = ActionPart(name="action", kind="number", shape=(1,), low=(-high,), high=(high,))
+    assert ("mrq" in algorithms_that_fit(Spaces(leaves=(PIXELS,), parts=(part,)))) == (high == 1)

@@ -24,6 +24,7 @@ class Algorithm:
     summary: str
     sees: Literal["discrete", "any"] = "any"
     values_actions: bool = False  # As `Agent.values_actions`.
+    needs_bounds: bool = False  # Its class refuses numbers without bounds, though it lists no choices.
 
     def load(self) -> "type[Agent]":
         agent: type[Agent] = getattr(importlib.import_module(f"canter.agents.{self.module}"), self.class_name)
@@ -60,7 +61,7 @@ ALGORITHMS = {
     "ace": Algorithm("continuous.ace", "ACE", "continuous", "An ensemble of actors, with tree search"),
     "bi-res-ddpg": Algorithm("continuous.bi_res_ddpg", "BiResDDPG", "continuous", "DDPG with a residual critic"),
     "mvpi": Algorithm("continuous.td3", "MVPI", "continuous", "Risk-averse TD3"),
-    "mrq": Algorithm("continuous.mrq", "MRQ", "any", "TD3 on the features of a latent model"),
+    "mrq": Algorithm("continuous.mrq", "MRQ", "any", "TD3 on the features of a latent model", needs_bounds=True),
     "off-pac": Algorithm("research.off_pac", "OffPAC", "any", "Actor-critic on random behaviour"),
     "emphatic-ac": Algorithm("research.emphatic_ac", "EmphaticAC", "any", "Off-PAC with an emphatic trace"),
     "geoff-pac": Algorithm("research.geoff_pac", "GeoffPAC", "any", "Emphatic-AC on the policy's own states"),
@@ -142,4 +143,5 @@ def why_unfit(algorithm: "Algorithm | type[Agent]", spaces: Spaces) -> str | Non
 
 
 def algorithms_that_fit(spaces: Spaces) -> list[str]:
-    return [name for name, entry in ALGORITHMS.items() if why_unfit(entry, spaces) is None]
+    allowed = {name: entry for name, entry in ALGORITHMS.items() if spaces.bounded or not entry.needs_bounds}
+    return [name for name, entry in allowed.items() if why_unfit(entry, spaces) is None]
