@@ -29,7 +29,13 @@ def test_the_kept_results_are_of_the_runs_that_the_file_describes(name, monkeypa
 
 @pytest.mark.parametrize(
     ("mark", "status"),
-    [("mark = 0.5, needed = 2", 0), ("mark = 0.6, unit = 2", 1), ("mean = 0.5", 0), ("mean = 1", 1), ("below = 0.5", 1)],
+    [
+        ("mark = 0.5, needed = 2", 0),
+        ("mark = 0.6, unit = 2", 1),
+        ("mean = 0.5", 0),
+        ("mean = 1", 1),
+        ("below = 0.5", 1),
+    ],
 )
 def test_the_exit_status_tells_whether_the_marks_are_met(mark, status, monkeypatch, capsys):
     here = Path("benchmarks/learning")
