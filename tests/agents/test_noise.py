@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from equations import NUMBERS, make
+from equations import CHOICE, NUMBERS, make
 
 import canter
 from canter.agents import DAC, IQL, MRQ, PPO, PPOTD, SAC, TD3, TRPO, Sunrise
@@ -49,6 +49,12 @@ def test_successive_actions_are_correlated_and_keep_their_spread_and_their_greed
     assert correlation(first_white[:, 0], second_white[:, 0]) == pytest.approx(0, abs=0.1)
     assert second.std().item() == pytest.approx(second_white.std().item(), rel=0.1)
     assert play(pink, greedy=True)[1].action.equal(play(white, greedy=True)[1].action)
+
+
+@pytest.mark.parametrize("cls", [PPO, SAC, MRQ])
+def test_the_numbers_of_a_mixed_action_are_correlated(cls):
+    first, second = (each.action[:, -1] for each in play(make(cls, parts=(CHOICE, NUMBERS), noise="pink")))
+    assert correlation(first, second) == pytest.approx(0.76, abs=0.06)
 
 
 def test_further_draws_of_one_step_stay_independent():

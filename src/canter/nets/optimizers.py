@@ -64,9 +64,7 @@ class Optimizer(nn.Module, torch.optim.Optimizer):  # type: ignore[misc]
                 "optimiser again with self.make_optimizer, or make the first one before you freeze the weight."
             )
         gradient = mean_over_ranks(torch.cat([grad.flatten() for grad in grads]))
-        if self.gradient_sums is not None:
-            squares = [part.square().sum() for part in self._split(gradient)]
-            self.gradient_sums += torch.stack([*squares, gradient.new_ones(())])
+        self.log_gradient(gradient)
         if when is None:
             self.move(self.clipped(gradient))
             return
@@ -91,6 +89,11 @@ class Optimizer(nn.Module, torch.optim.Optimizer):  # type: ignore[misc]
 
     def _forget(self, places: list[int]) -> None:
         """One that keeps no moments has nothing to forget."""
+
+    def log_gradient(self, gradient: Tensor) -> None:
+        if self.gradient_sums is not None:
+            squares = [part.square().sum() for part in self._split(gradient)]
+            self.gradient_sums += torch.stack([*squares, gradient.new_ones(())])
 
     def clipped(self, gradient: Tensor) -> Tensor:
         if self.max_grad_norm is None:

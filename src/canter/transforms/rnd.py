@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.marks import tensor_only
+from canter.core.ranks import mean_over_ranks
 from canter.core.records import Batch, Metrics, Obs
 from canter.nets.body import Body
 from canter.nets.inputs import LeafInput, Standardize
@@ -38,8 +39,9 @@ class RunningMoments(nn.Module):
         """[B, *shape]. It is tensor-only."""
         self.batches += 1
         # Exact for a constant, whose rounding would be magnified into an input that Adam takes whole steps on.
-        share, mean = 1 / self.batches, batch[0] + (batch - batch[0]).mean(0)
-        self.variance.lerp_((batch - mean).square().mean(0) + (1 - share) * (mean - self.mean).square(), share)
+        share, mean = 1 / self.batches, mean_over_ranks(batch[0] + (batch - batch[0]).mean(0))
+        variance = mean_over_ranks((batch - mean).square().mean(0))
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
         self.mean.lerp_(mean, share)
 
 

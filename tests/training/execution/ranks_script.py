@@ -110,6 +110,7 @@ found["timed"] = [quick.train("timed", pole, **SHORT, stop_after_seconds=1e-9).s
 
 quick.train("asked", pole, **SHORT, callbacks=[Asks()])
 quick.train("warm", pole, **SHORT, init_from="asked", curiosity="icm", callbacks=[StopAt(4)])
+quick.train("distilled", pole, **SHORT, curiosity="rnd")
 
 
 class Watches(canter.Callback):

@@ -75,8 +75,9 @@ def test_a_curious_team_on_a_curriculum_stays_identical_and_counts_all_decisions
     assert pd.read_csv(folder / "pairs" / "metrics.csv")["decisions"].max() == 2 * 32
 
 
-def test_curiosity_starts_from_a_stored_policys_statistics_on_every_rank(folder):
-    state = Checkpoints(folder / "warm" / "checkpoints").peek()
+@pytest.mark.parametrize("run", ["warm", "distilled"])
+def test_curiosity_has_the_same_statistics_on_every_rank(folder, run):
+    state = Checkpoints(folder / run / "checkpoints").peek()
     assert differing(*(rank["updater"]["curiosity"]["module"] for rank in (state, *state["followers"]))) == []
 
 

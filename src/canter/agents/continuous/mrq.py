@@ -97,7 +97,9 @@ class MRQ(Agent):
         outputs = self.actor(*self.model(obs))
         if greedy:
             return Decision(self.actor.policy(outputs, obs.mask).mode())
-        noise = self.settings.noise_std * random.normal(outputs.shape)
+        widths = self.spaces.numbers, outputs.shape[-1] - self.spaces.numbers  # Only the first draw may be pink.
+        draws = [random.normal((*outputs.shape[:-1], width)) for width in widths if width]
+        noise = self.settings.noise_std * torch.cat(draws[::-1], -1)
         return Decision(self.actor.noisy(outputs, noise, obs.mask, random))
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:

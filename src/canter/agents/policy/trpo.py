@@ -103,6 +103,7 @@ class TRPO(ActorCritic):
             with torch.enable_grad():
                 before = self.measure(batch, old)
                 ascent = -mean_over_ranks(flat_gradient(before["loss"], weights))
+            self.actor_optimizer.log_gradient(ascent)
             step = natural_step(fisher_product, ascent, settings.max_kl, settings.cg_steps)
             # 2. The longest share of it that really gains and stays within the region, or else none.
             kept = {name: each.detach() for name, each in before.items()} | {"step_share": step.new_zeros(())}
