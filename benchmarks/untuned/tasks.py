@@ -34,6 +34,8 @@ class Task:
         return EnvFactory(self.env, self.env_kwargs).make(0)
 
     def is_taken_by(self, algorithm):
+        if algorithm == "sac":  # Its marks are for continuous tasks, beside td3's.
+            return self.actions == "continuous"
         return algorithm not in ALGORITHMS or ALGORITHMS[algorithm].takes in ("any", self.actions)
 
     def tuned_rule(self):

@@ -53,7 +53,7 @@ def test_help_lists_the_algorithms_settings(canter, own_code):
         ("ppo CartPole-v1 --callbacks a", "no setting 'callbacks'"),
         ("ppo CartPole-v1 --gamma 2", "at most 1"),
         ("ppo CartPole-v1 --config missing.toml", "Cannot read"),
-        ("sac CartPole-v1", "ppo"),
+        ("td3 CartPole-v1", "ppo"),
     ],
 )
 def test_bad_input_is_refused_briefly_and_leaves_nothing(canter, tmp_path, line, message):
