@@ -66,7 +66,7 @@ def test_a_change_to_one_batch_reaches_no_other():
     changed.obs.leaves["x"], changed.extras["mine"] = None, None
     fresh = replay.sample(8)
     assert fresh.weight.all()
-    assert not fresh.extras
+    assert "mine" not in fresh.extras
     assert fresh.obs.leaves["x"].shape == (8, 1)
 
 

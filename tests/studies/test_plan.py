@@ -177,7 +177,7 @@ def test_the_limit_is_of_the_whole_study():
         ("ppo", None, {}, "ppo has no environment"),
         ("ppo", [CART, "Acrobot-v9"], {}, "Did you mean 'Acrobot-v1'"),
         ("ppo", gymnasium.make(CART), {}, "an environment of its own"),
-        (["dqn", "sac"], CART, {}, "sac does not fit this environment"),
+        (["dqn", "td3"], CART, {}, "td3 does not fit this environment"),
         (["dqn", "ppo"], CART, {"late_reward": rule}, "late_reward cannot apply to ppo"),
         ("ppo", [CART, [CART, ACRO]], {}, f"This is for ppo on {CART} then {ACRO}"),
         ("ppo", CART, {"eval_env": ACRO, "eval_every_steps": 0}, "could not be scored"),

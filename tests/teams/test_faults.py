@@ -101,8 +101,8 @@ def test_a_bad_start_is_refused_and_leaves_no_folder(env, settings, message):
 
 
 def test_an_algorithm_that_does_not_fit_a_group_names_it():
-    with pytest.raises(canter.CanterError, match="For ant: sac does not fit"):
-        train("sac", Crowd)
+    with pytest.raises(canter.CanterError, match="For ant: td3 does not fit"):
+        train("td3", Crowd)
 
 
 @pytest.mark.parametrize(

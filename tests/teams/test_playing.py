@@ -163,7 +163,7 @@ def test_check_describes_each_group(command):
     assert all(part in text for part in ("ant: ant_0, ant_1", "1 choice of 4", "critic only", "resumes exactly"))
     document = json.loads(command(f"check {CROWD} --json --seconds 60"))
     assert (document["scales"]["bee/cue"]["low"], document["groups"]["bee"]["agents"]) == (5, ["bee"])
-    assert "sac" not in document["algorithms"]
+    assert "td3" not in document["algorithms"]
     reward = json.loads(command("check tictactoe_v3 --json --seconds 60"))["reward"]
     assert (reward["low"], reward["high"]) == (-1, 1)
 

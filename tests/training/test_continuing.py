@@ -108,7 +108,7 @@ def test_restart_moves_the_old_run_aside_unless_the_new_one_cannot_start():
     train()
     before = snapshot("run")
     with pytest.raises(canter.CanterError, match="takes only continuous"):
-        canter.train("sac", "CartPole-v1", out="run", restart=True)
+        canter.train("td3", "CartPole-v1", out="run", restart=True)
     assert snapshot("run") == before
     train(seed=1, restart=True)
     assert snapshot("run.old-1") == before

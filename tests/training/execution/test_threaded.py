@@ -41,7 +41,7 @@ def train(algorithm="dqn", env="CartPole-v1", out="run", **settings):
 def _leaves_no_thread():
     before = threading.enumerate()
     yield
-    assert threading.enumerate() == before
+    assert set(threading.enumerate()) <= set(before)  # One that another test's library left may have ended.
 
 
 class Updates(canter.Callback):
