@@ -23,7 +23,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on the device that the fixture `gpu` names, if there is one")
     config.addinivalue_line("markers", "cuda: needs CUDA itself, and is skipped without it")
     config.addinivalue_line("markers", "cross: needs cross-compilers, so it runs only with `-m cross`")
-    config.addinivalue_line("markers", "long: a quick test covers the same code, so it runs only with --everything")
+    config.addinivalue_line("markers", "long(but_first): needs --everything; a quick test or its first case covers it")
     config.addinivalue_line("markers", "conformance: is in tests/conformance")
 
 
@@ -35,8 +35,12 @@ def pytest_runtest_setup(item):
         pytest.skip("is left to `make test-gpu` and `make test-simulated-gpu`")
     if item.get_closest_marker("cross") and item.config.getoption("markexpr") != "cross":
         pytest.skip("is left to `make test-cross`")
-    if item.get_closest_marker("long") and not item.config.getoption("everything"):
+    if any(is_left_out(item, **mark.kwargs) for mark in item.iter_markers("long")):
         pytest.skip("is left to `make conformance`")
+
+
+def is_left_out(item, but_first=False):
+    return not item.config.getoption("everything") and (not but_first or any(item.callspec.indices.values()))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -54,6 +54,7 @@ def cue_matching():
         ("ppo", {"encoder": f"{EXAMPLES}/own_parts.py:NormalizedEncoder", "rollout_steps": 32}),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_own_parts_compile_and_learn(algorithm, settings, accelerator):
     run = canter.train(algorithm, cue_matching, steps=3000, compile="on", eval_every_steps=0, **settings)
     assert canter.evaluate(run.policy, cue_matching, episodes=20).mean == 1
@@ -62,6 +63,7 @@ def test_own_parts_compile_and_learn(algorithm, settings, accelerator):
     assert not accelerator.fallbacks
 
 
+@pytest.mark.long
 def test_munchausen_gets_nested_observations_masks_and_memory_unchanged(accelerator):
     small = {"hidden": (32,), "memory_size": 16, "sequence_steps": 8, "burn_in_steps": 2, "batch_size": 64}
     algorithm = f"{EXAMPLES}/munchausen.py:MDQN"
@@ -112,6 +114,7 @@ POLICIES = {
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("policies/*")), ids=lambda path: path.stem)
+@pytest.mark.long(but_first=True)
 def test_a_shipped_policy_plays_well_with_no_other_argument(path, capsys):
     simulator, least = POLICIES[path.stem]
     pytest.importorskip(simulator)
@@ -120,6 +123,7 @@ def test_a_shipped_policy_plays_well_with_no_other_argument(path, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:Fitted Q evaluation looks")
+@pytest.mark.long
 def test_from_logs_goes_from_a_csv_file_to_an_export(monkeypatch):
     shutil.copy(EXAMPLES / "heating.csv", "heating.csv")
     monkeypatch.syspath_prepend(EXAMPLES)

@@ -78,6 +78,7 @@ class Aim(gymnasium.Env):
 @pytest.mark.parametrize(
     ("best", "mixed"), [(2, True), *(pytest.param(best, False, marks=pytest.mark.long) for best in (2, 12))]
 )
+@pytest.mark.long
 def test_the_greedy_action_is_the_best_one_near_a_bound_and_at_it(best, mixed, tmp_path):
     task = {"env_kwargs": {"best": best, "mixed": mixed}, "num_envs": 32, "rollout_steps": 32}
     canter.train("ppo", Aim, steps=20_000, out=tmp_path, **task, **QUIET)

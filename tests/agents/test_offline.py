@@ -85,6 +85,7 @@ def test_iql_stitches():
 
 
 @pytest.mark.parametrize("algorithm", [pytest.param("iql", marks=pytest.mark.long), "cql"])
+@pytest.mark.long
 def test_the_defaults_stitch_too(algorithm):
     policy = canter.train(algorithm, data=STITCH, updates=1_500, progress=False, eval_every_steps=0).policy
     assert [policy(A), policy(M)] == [1, 1]
@@ -139,6 +140,7 @@ def cued(count):
 
 
 @pytest.mark.parametrize(("memory", "right"), [({"memory": "gru", "memory_size": 16}, 2), ({}, 1)])
+@pytest.mark.long(but_first=True)
 def test_a_cue_is_cloned_only_with_memory(memory, right):
     policy = plant.train(cued(20), "bc", 500, lr="1e-2:0", batch_size=128, compile="on", **memory).policy
     answers = []

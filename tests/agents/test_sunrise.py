@@ -257,6 +257,7 @@ def test_loading_refuses_what_it_cannot_change(trained, settings, message):
         canter.load(trained, **settings)
 
 
+@pytest.mark.long
 def test_a_member_is_exported_without_the_others_weights(trained):
     onnxruntime = pytest.importorskip("onnxruntime")
     canter.export(trained, "all.onnx")

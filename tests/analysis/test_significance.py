@@ -8,7 +8,7 @@ from scipy import stats
 from canter.analysis.comparisons import (
     LEVEL,
     Baselines,
-    Family,
+    FamilySize,
     holm,
     judge,
     judge_by_env,
@@ -128,7 +128,7 @@ def test_a_pick_by_results_is_corrected_for_every_pair():
     assert [(pair.method, pair.against) for pair in pairs] == [("m11", f"m{level}") for level in range(10, -1, -1)]
     assert pairs[0].p_holm == pytest.approx(66 * least_p(8, 8))
     two = {name: raw[name] for name in ("m0", "m1")}
-    assert judge(two, two, picked_from=Family(10, 10))[0].p_holm == pytest.approx(10 * least_p(8, 8))
+    assert judge(two, two, picked_from=FamilySize(10, 10))[0].p_holm == pytest.approx(10 * least_p(8, 8))
 
 
 def solve_or_fail(random, seeds):

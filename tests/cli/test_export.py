@@ -1,6 +1,8 @@
 import onnx
+import pytest
 
 
+@pytest.mark.long
 def test_a_sampling_policy_takes_one_more_input(canter):
     canter("train ppo CartPole-v1 TINY --out run")
     done = canter("export run plain.onnx")

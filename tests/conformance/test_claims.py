@@ -12,10 +12,10 @@ from torch import nn
 
 import canter
 from canter.agents import COFPAC, QUOTA, EmphaticAC, GeoffPAC
+from canter.agents.options import OptionTracker
 from canter.envs.finite import FiniteEnv
 from canter.envs.puzzles import LEFT, UP, Chain, FadingCue, Gamble, NowAndLater, Parabola, two_circles
 from canter.nets.heads import ValueNetwork
-from canter.nets.options import OptionTracker
 
 QUIET = {"progress": False, "eval_every_steps": 0, "threads": 1, "compile": "on", "normalize_reward": False}
 TABULAR = {

@@ -33,6 +33,7 @@ def train_in_yard(subject, **wishes):
     return subject.train(env, **given | wishes)
 
 
+@pytest.mark.long(but_first=True)
 def test_a_limit_keeps_it_from_what_pays_best(subject):
     env = functools.partial(Tempted, subject.continuous)
     if subject.name == "bc":
@@ -108,6 +109,7 @@ def shuffled_with_garbage(run, env):
     return all_leaves, actions
 
 
+@pytest.mark.long(but_first=True)
 def test_order_and_garbage_change_no_action_live_or_in_c(viewer):
     all_leaves, actions = shuffled_with_garbage(run := train_in_yard(viewer), Yard(viewer.continuous))
     steps = [(True, leaves, None) for leaves in all_leaves]

@@ -86,6 +86,7 @@ def assert_stays_on_device(subject, use_engine):
     assert any(name.startswith(f"{type(run.agent).__name__}.") for name in graphs.checked)
 
 
+@pytest.mark.long(but_first=True)
 def test_no_method_touches_the_host(subject, use_engine):
     assert_stays_on_device(subject, use_engine)
 
@@ -123,6 +124,7 @@ def test_a_mixer_stays_on_the_device_and_is_replayed(mixer, use_engine):
     assert graphs.fallbacks == []
 
 
+@pytest.mark.long(but_first=True)
 def test_replaying_a_tape_gives_the_eager_run(subject, use_engine):
     eager = subject.train_with_everything(**SHORT)
     use_engine(graphs := CudaGraphs(TapeCuda()))

@@ -22,6 +22,7 @@ def logged(subject, episodes=40):
     return "logs"
 
 
+@pytest.mark.long(but_first=True)
 def test_it_starts_as_its_teacher_acts(subject):
     actions = spaces.Box(-2, 6, (1,)) if subject.continuous else spaces.Discrete(3)
     make = subject.probe(CueMatching, spaces.Discrete(2) if subject.tabular else spaces.Box(-1, 1, (2,)), actions)
@@ -39,6 +40,7 @@ def test_it_starts_as_its_teacher_acts(subject):
 
 
 @pytest.mark.parametrize("given", ["teacher", "data"])
+@pytest.mark.long(but_first=True)
 def test_a_run_with_examples_resumes_to_the_bit(subject, given):
     examples = {"teacher": Recaller(subject.continuous)} if given == "teacher" else {"data": logged(subject, 6)}
     train = functools.partial(subject.train_with_everything, cloning_updates=4, **examples)
@@ -57,6 +59,7 @@ def offline(subject: Subject, **wishes):
 
 
 @pytest.mark.parametrize("learner", OFFLINE_SUBJECTS, ids=str)
+@pytest.mark.long(but_first=True)
 def test_without_an_environment_it_resumes_to_the_bit(learner):
     logged(learner, 12)
     offline(learner, updates=12, out="resumed", callbacks=[StopAt(7)])

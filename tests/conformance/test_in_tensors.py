@@ -51,8 +51,8 @@ class EveryStep(canter.Callback):
         pass
 
 
-def test_it_trains_and_is_evaluated(anyone):
-    run = anyone.train(Cue(anyone.continuous, 1), steps=96, eval_every_steps=96, eval_episodes=4, **teaching(anyone))
+def test_it_trains_and_is_evaluated(subject):
+    run = subject.train(Cue(subject.continuous, 1), steps=96, eval_every_steps=96, eval_episodes=4, **teaching(subject))
     assert run.metrics["updates"].max() > 0
     assert set(run.episodes["length"]) == {2, 3}
 
@@ -65,6 +65,7 @@ def test_it_learns_the_answer(subject):
 
 
 @pytest.mark.parametrize("memory", [None, "gru"])
+@pytest.mark.long(but_first=True)
 def test_one_call_for_many_gives_the_bits_of_one_for_each(subject, memory, request):
     if memory and not (subject.has("memory", memory) and request.config.getoption("everything")):
         pytest.skip("only in the whole suite, and where memory applies")

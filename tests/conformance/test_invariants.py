@@ -160,8 +160,8 @@ def exported_as_c(subject, run):
     return InC(canter.export(run.path, "policy.c")), given, [step[-1] for step in steps]
 
 
-def test_exported_c_acts_like_the_live_agent(anyone, unbroken):
-    in_c, *episodes = exported_as_c(anyone, unbroken(anyone))
+def test_exported_c_acts_like_the_live_agent(subject, unbroken):
+    in_c, *episodes = exported_as_c(subject, unbroken(subject))
     in_c.assert_acts(*episodes)
 
 

@@ -20,6 +20,7 @@ PLAIN_VALUES |= {"expectile": 0.5, "penalty_weight": 0}  # Nor is it raised towa
 HASTE = {"naive-q": {"lr": "4e-2:0"}, "nstep-dqn": {"lr": "4e-2:0"}, "pqn": {"lr": "1e-1:0", "epochs": 12}}
 HASTE |= {"quota": {"lr": "1e-1:0"}, "ppo-fhtd": {"lr": "4e-2:0"}}
 HASTE["sunrise"] = {"update_every_steps": 1, "compile": "on"}  # A member's own actions are seldom the ones tried.
+HASTE["sac"] = {"update_every_steps": 2}  # Each of its choices has a value to learn.
 HASTE["iql"] = {"update_every_steps": 1, "compile": "on"}  # Each step back passes through two networks.
 # Running batch statistics take some hundred updates to settle, and those of a small batch are noisy.
 OFTEN = {"update_every_steps": 1, "actor_every_updates": 1, "batch_size": 128, "compile": "on"}

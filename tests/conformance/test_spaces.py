@@ -52,13 +52,13 @@ def test_takes_the_spaces_it_claims(subject, case):
     assert_trains_and_acts(subject, observation_space, continuous if subject.continuous else discrete)
 
 
-def test_a_small_image_is_taken_or_refused_with_an_algorithm_that_fits(anyone):
-    action_space = LOPSIDED if anyone.continuous else Discrete(2)
-    if anyone.tabular:
+def test_a_small_image_is_taken_or_refused_with_an_algorithm_that_fits(subject):
+    action_space = LOPSIDED if subject.continuous else Discrete(2)
+    if subject.tabular:
         with pytest.raises(canter.CanterError, match=r"needs discrete observations.*dqn"):
-            anyone.train(lambda: CueMatching(PICTURE, action_space))
+            subject.train(lambda: CueMatching(PICTURE, action_space))
     else:
-        assert_trains_and_acts(anyone, PICTURE, action_space)
+        assert_trains_and_acts(subject, PICTURE, action_space)
 
 
 def test_mixed_actions_are_taken_or_refused_with_an_algorithm_that_fits(subject):

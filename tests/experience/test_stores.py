@@ -219,6 +219,7 @@ def tensors_of(batch):
         ({"n": 2, "exponent": 0.5, "sequence_steps": 3, "burn_in": 1, "recent": 12}, 1, False),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_compiled_batches_are_the_eager_ones(options, frames, waits):
     feeder, accelerator = Feeder(3, 40, frames, seed=1, waits=waits), Accelerator()
     feeder.wander(9)

@@ -48,6 +48,7 @@ def test_an_actor_critic_is_judged_by_the_exact_return_of_its_policy():
     assert result.table["max"][0] < 1
 
 
+@pytest.mark.long
 def test_the_script_of_differential_gq_holds_its_claims_and_draws_a_figure(monkeypatch, capsys):
     script = Path(__file__).parents[2] / "benchmarks/papers/differential_gq.py"
     monkeypatch.syspath_prepend(script.parent)

@@ -78,6 +78,7 @@ def test_changing_a_rollouts_observations_is_as_if_the_environment_had(change):
 
 
 @pytest.mark.filterwarnings("ignore:.*runs eagerly")
+@pytest.mark.long
 def test_every_way_of_changing_a_replays_observations_gives_one_result():
     settings = MEMORY | REPLAY | {"n_step": 2, "optimizer": "sgd", "lr": 0.1}
     expected = weights(train(changing(AGENTS.DQN, replaced), **settings))

@@ -76,6 +76,7 @@ class Growing(canter.agents.DQN):
 
 @pytest.mark.filterwarnings("error::canter.core.errors.CanterWarning")
 @pytest.mark.parametrize("algorithm", [Decaying, Growing])
+@pytest.mark.long(but_first=True)
 def test_a_run_that_changes_its_groups_compiles_and_resumes(algorithm, tmp_path):
     def train(out, **settings):
         tiny = {"steps": 160, "warmup_steps": 50, "hidden": (8,), "batch_size": 8, "eval_every_steps": 0}

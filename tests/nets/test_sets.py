@@ -67,6 +67,7 @@ def test_it_changes_neither_outputs_nor_gradients(trained, change):
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.long(but_first=True)
 def test_compiled_gradients_take_no_notice_either(trained):
     policy, given = canter.load(trained.path), yards()
     agent, generator = policy.agent.requires_grad_(), np.random.default_rng(0)

@@ -70,6 +70,7 @@ def test_dice_finds_a_long_return_from_episodes_that_fall_or_run_out_of_time(mak
     assert result.ratios["gen-dice"].mean() == pytest.approx(1, abs=0.2)
 
 
+@pytest.mark.long
 def test_every_method_finds_the_rate_when_terminations_restart(corridor):
     mdp, policy, data = corridor
     true = exact.reward_rate(mdp, np.eye(2)[[policy(state) for state in range(3)]])

@@ -100,6 +100,7 @@ def test_dice_learns_the_density_ratio_on_boyans_chain(name, lr, draw):
 
 
 @pytest.mark.parametrize(("name", "updates"), [("diff-sgq", 1000), ("diff-gq1", 1000), ("diff-gq2", 4000)])
+@pytest.mark.long(but_first=True)
 def test_differential_methods_learn_the_rate_on_boyans_chain(name, updates, draw):
     task = tasks.boyan(1, behaviour=0.9)  # The logged rate is 1.1.
     data = transitions(task, draw(task.mdp, task.behaviour), 1.0)

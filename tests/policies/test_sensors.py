@@ -54,6 +54,7 @@ OBS = {"cos": np.array([0.3]), "sin": np.array([2.6]), "speed": np.array([2.0])}
 
 @pytest.mark.parametrize("algorithm", LEARNING)
 @pytest.mark.parametrize("network", [{"hidden": (7, 5), "activation": "elu"}, {"memory": "gru", "frame_stack": 2}])
+@pytest.mark.long(but_first=True)
 def test_a_new_sensor_changes_nothing_at_first_and_a_lost_one_reads_its_mean(algorithm, network):
     run = trained(algorithm, functools.partial(pendulum, "cos", "sin", "speed"), **network)
     policy = at_the_start(algorithm, functools.partial(pendulum, "speed", "heat", "cos"), run, changed_sensors=["heat"])

@@ -51,6 +51,7 @@ def config_of(run):
     ],
     ids=["the same call", "no settings", "its own config", "canter resume", "canter train"],
 )
+@pytest.mark.long(but_first=True)
 def test_a_run_goes_on_as_it_began_under_other_defaults_and_presets(go_on):
     train("unbroken", **WITH_PRESET)
     train(callbacks=[StopAt(110)], **WITH_PRESET)

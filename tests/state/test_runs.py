@@ -112,12 +112,14 @@ class Restless(DQN):
         (PPO, {"memory": "gru", "sequence_steps": 4, "curiosity": "icm"}),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_an_encoder_of_plain_attributes(algorithm, settings):
     run = resumed(algorithm, stop=settings.get("steps", 96) * 2 // 3, encoder=Features, seed=2, **settings)
     assert_loads(run, encoder=Features)
 
 
 @pytest.mark.parametrize("settings", [{}, {"asynchronous": True, "steps": 260}])
+@pytest.mark.long(but_first=True)
 def test_an_agent_that_rebuilds_itself(settings):
     run = resumed(Restless, stop=settings.get("steps", 96) * 2 // 3, seed=1, **settings)
     assert_loads(run, algorithm=Restless)

@@ -199,6 +199,7 @@ def test_another_run_in_its_folder_is_refused(finished, small, monkeypatch):
         train(out="plain")
 
 
+@pytest.mark.long
 def test_workers_give_the_same_result_with_a_class_that_they_cannot_import(finished, small):
     names = {"__name__": "__main__"}
     exec(CODE, names)

@@ -38,6 +38,7 @@ def values(study, name):
     ],
     ids=["seeds", "other seeds in a cohort", "one job of an array", "grid values", "environments"],
 )
+@pytest.mark.long(but_first=True)
 def test_a_method_never_mixes_old_defaults_with_new_ones(more):
     first = {"seeds": 1, "grid": {"lr": [1e-3]}}
     launch(**first)

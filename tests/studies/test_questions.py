@@ -11,7 +11,7 @@ import canter
 from canter.analysis.comparisons import least_p
 from canter.cli import main
 from canter.studies.compare import Launch
-from canter.studies.folder import Member, Question, Score, tracked_as, write_member, write_question, write_score
+from canter.studies.folder import Member, Score, StudyQuestion, tracked_as, write_member, write_question, write_score
 
 
 def around(level, seeds=5):
@@ -264,7 +264,7 @@ def test_a_study_of_the_first_release_takes_a_question():
 
 
 def test_a_stored_reference_that_has_not_started_and_a_damaged_question():
-    write_question(Path(make_study("s", {"a": [1], "b": [2]})), Question(["ppo"]))
+    write_question(Path(make_study("s", {"a": [1], "b": [2]})), StudyQuestion(["ppo"]))
     assert "ppo has no score to test against" in canter.Study("s").verdict
     Path("s/canter-question.json").write_text('{"format": 1, "against": [3]}')
     with pytest.raises(canter.CanterError, match=r"canter-question\.json is damaged"):

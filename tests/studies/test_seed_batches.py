@@ -110,6 +110,7 @@ def shared(**settings):
         ("sac", "Pendulum-v1", OF_REPLAY | {"warmup_steps": 90, "score_episodes": 1, "env_kwargs": SHORT}),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_a_member_is_the_run_that_it_would_have_been_alone(algorithm, env, settings):
     together, apart = (
         Launch(algorithm, env, settings | {"vectorize": vectorize, "out": str(vectorize)})
@@ -131,6 +132,7 @@ def test_members_are_traced_once_and_each_program_has_its_own_weights(monkeypatc
     assert read_score(together.runs[1].folder) == read_score(alone.runs[0].folder)
 
 
+@pytest.mark.long
 def test_members_in_tensors_share_every_trace_and_resume_as_lone_runs_would(monkeypatch):
     settings = OF_REPLAY | {"warmup_steps": 40, "steps": 160, "compile": "on"}
 
@@ -172,6 +174,7 @@ def test_members_save_when_their_own_checkpoints_are_due_and_a_tensor_class_is_n
     ("algorithm", "env", "settings"),
     [("ppo", Numbered, SETTINGS), ("dqn", CartPoleVectorEnv, OF_REPLAY | {"warmup_steps": 40})],
 )
+@pytest.mark.long(but_first=True)
 def test_members_that_share_an_environment_act_in_one_call_to_the_same_bits(algorithm, env, settings, monkeypatch):
     joint, apart = (Launch(algorithm, env, settings | {"vectorize": True, "compile": "on", "out": out}) for out in "ab")
     calls, run = [], JointAct.run
@@ -210,6 +213,7 @@ def test_one_environment_serves_all_and_each_member_has_its_own_slots():
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", CartPoleVectorEnv])
+@pytest.mark.long(but_first=True)
 def test_a_seed_batch_resumes_exactly_whatever_the_processes_and_a_stopped_member_stays_so(env, monkeypatch):
     monkeypatch.setattr("canter.training.execution.seed_batch._TURN_STEPS", 10)
     settings = {"envs": env, "seeds": 3, "steps": 64, "vectorize": True}

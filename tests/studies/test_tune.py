@@ -184,6 +184,7 @@ def test_seed_batches_are_scored_and_a_failed_seed_fails_only_its_trial():
     assert "the arm broke" in together.trials["problem"][1]
 
 
+@pytest.mark.long
 def test_an_interrupted_seed_batch_is_the_runs_alone_even_on_a_vector_environment(monkeypatch):
     sizes, run = [], TrialBatchJob.run
     monkeypatch.setattr(TrialBatchJob, "run", lambda self: sizes.append(len(self.seeds)) or run(self))
@@ -229,6 +230,7 @@ class InterruptOnce(canter.Callback):
             os.kill(os.getpid(), signal.SIGINT)
 
 
+@pytest.mark.long
 def test_stages_and_an_interruption_leave_no_trace_in_a_real_run(capsys):
     fixed = {name: value for name, value in quick.SETTINGS.items() if name != "progress"}
     space = {"lr": {"low": 1e-3, "high": 1e-1, "log": True}}

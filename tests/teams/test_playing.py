@@ -113,6 +113,7 @@ def test_success_is_the_share_of_all_agents_that_played():
         assert canter.evaluate("random", env, episodes=1, max_steps=1).success_rate == 0.25
 
 
+@pytest.mark.long
 def test_an_exported_seat_acts_as_that_seat(run, command):
     for seat in ("ant_0", "ant_1"):
         assert "identity" not in command(f"export {run.path} {seat}.onnx --agent {seat}")

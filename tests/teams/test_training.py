@@ -42,6 +42,7 @@ class Lengthen(canter.Callback):
         ("ppo", {"asynchronous": True, "steps": 200, "curiosity": "icm"}),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_a_run_resumes_to_the_bit_while_agents_wait(algorithm, settings):
     run = functools.partial(train, algorithm, Crowd, eval_episodes=2, log_every_steps=25, **settings)
     whole = run(out="whole", callbacks=[Lengthen()])

@@ -236,6 +236,7 @@ def test_gradients_vectors_and_the_quantiles_of_histograms_are_sent(kind):
     assert {"v/1", "histogram/reward/median", "grad_norm/actor.head"} <= {name for _, name, _ in record["metrics"]}
 
 
+@pytest.mark.long
 def test_any_metrics_name_is_made_fit_for_mlflow():
     names = ["a*b", "../up", "/root", "x//y", "温度"]
     quick.train(track="mlflow", callbacks=[quick.At(20, lambda training: [training.log(name, 1) for name in names])])

@@ -71,6 +71,7 @@ def calls(monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.long(but_first=True)
 def test_the_result_is_that_of_single_steps_however_it_is_interrupted(case, calls):
     algorithm, env, settings = CASES[case]
     train = functools.partial(canter.train, algorithm, env, steps=1_200, log_info=("cost",), **QUIET | settings)
@@ -83,6 +84,7 @@ def test_the_result_is_that_of_single_steps_however_it_is_interrupted(case, call
     assert outcome(train(out="paused"))[1] == singly[1]
 
 
+@pytest.mark.long
 def test_steps_that_are_kept_apart_as_on_a_gpu_give_the_same_result(monkeypatch):
     train = functools.partial(
         canter.train, "dqn", Corridor, steps=900, info_keys=("cost",), **QUIET | CASES["cycles"][2]

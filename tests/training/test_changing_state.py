@@ -84,6 +84,7 @@ def assert_exact(changes, stop):
     ],
     ids=["twice", "at every step", "once"],
 )
+@pytest.mark.long(but_first=True)
 def test_compiled_is_eager_resumed_is_unbroken_and_loaded_is_live(inside, outside, steps, stop):
     assert_exact(
         [(place, outside if place in restless.OUTSIDE_THE_AGENT else inside, steps) for place in restless.PLACES], stop

@@ -113,6 +113,7 @@ def test_dagger_labels_with_the_teacher_whoever_acts(share):
 
 @pytest.mark.usefixtures("real_curves")
 @pytest.mark.parametrize("given", ["teacher", pytest.param("data", marks=pytest.mark.long)])
+@pytest.mark.long
 def test_ppo_starts_as_good_as_the_rule_and_stays_so(given):
     canter.offline.collect(balance, "CartPole-v1", "logs", episodes=3)
     start = {given: balance if given == "teacher" else "logs", "env_kwargs": {"max_episode_steps": 200}}
@@ -251,6 +252,7 @@ def test_scoring_the_teacher_again_leaves_no_trace_in_a_resumed_run():
 
 
 @pytest.mark.parametrize("given", [{"teacher": balance}, {"data": MARKED}], ids=["teacher", "data"])
+@pytest.mark.long(but_first=True)
 def test_asynchronous_runs_take_examples_and_resume(given):
     train = functools.partial(quick.train, asynchronous=True, threads=1, steps=1_600, cloning_updates=20, **given)
     train("resumed", callbacks=[StopAt(700)])

@@ -40,6 +40,7 @@ def tells_apart(policy):
     return not np.array_equal(*(next(iter(policy.inspect([EPOCH + odd]).values())) for odd in (0, 1)))
 
 
+@pytest.mark.long
 def test_a_policy_learns_from_the_last_digit_and_keeps_it_when_loaded_exported_and_fine_tuned(tmp_path):
     run = quick.train(tmp_path / "run", Clock, steps=600, lr=0.01, compile="on")
     assert choices(run.policy) == choices(canter.load(run.path)) == [0, 1]

@@ -57,6 +57,7 @@ def test_prices_follow_the_units_of_reward_and_cost():
         pytest.param("dqn", 3, 3, 4, 0.5, marks=pytest.mark.long),
     ],
 )
+@pytest.mark.long
 def test_it_finds_the_linear_programmes_answer(algorithm, limit, cost, return_, price):
     steps = {"ppo": 100_000, "dqn": 50_000}[algorithm]
     run = canter.train(algorithm, Branches, cost_limit=limit, gamma=1, steps=steps, eval_every_steps=0, progress=False)

@@ -82,6 +82,7 @@ def checking(base, checked):
         ("PPO", Clocks, ROLLOUT | {"rollout_steps": 16}, "middle"),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_the_run_goes_on_and_learns_only_from_what_happened(base, env, settings, which):
     checked = []
     agent = checking(getattr(canter.agents, base), checked)

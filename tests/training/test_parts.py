@@ -80,6 +80,7 @@ class Flipped(Transform):
 
 @pytest.mark.parametrize(("algorithm", "settings"), [("dqn", DQN), ("ppo", PPO), ("dqn", DQN | {"asynchronous": True})])
 @pytest.mark.parametrize(("transforms", "best"), [((), [0, 1]), ([Opposite], [1, 0])])
+@pytest.mark.long(but_first=True)
 def test_an_agent_learns_from_a_new_source_through_a_new_transform(algorithm, settings, transforms, best):
     run = train_with(algorithm, source=Bits, transforms=transforms, steps=400, **settings)
     assert [run.policy(bit) for bit in (0, 1)] == best

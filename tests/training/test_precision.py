@@ -46,6 +46,7 @@ def test_only_emulation_is_warned_of(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*is emulated", "error:.*runs eagerly")
+@pytest.mark.long
 def test_a_compiled_run_on_images_resumes_to_the_bit_with_two_threads():
     def pictures():
         return CueMatching(gymnasium.spaces.Box(0, 255, (44, 44, 4), np.uint8), gymnasium.spaces.Discrete(2))

@@ -88,6 +88,7 @@ def test_a_return_needs_evaluations():
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
+@pytest.mark.long(but_first=True)
 def test_a_run_that_is_out_of_time_is_saved_and_goes_on_without_a_trace(asynchronous, capsys):
     run = quick.train(stop_after_seconds=AT_ONCE, asynchronous=asynchronous, **EVALUATED)
     assert (run.steps, run.finished) == (2, False)

@@ -94,6 +94,7 @@ def test_what_cannot_work_is_refused(algorithm, env, settings, message):
     assert not Path("run").exists()
 
 
+@pytest.mark.long
 def test_a_study_ranks_by_the_estimate():
     study = canter.compare(["bc", "iql"], data=BANDIT, updates=120, seeds=2, jobs=1, out="study", **SHORT)
     assert study.runs.groupby("method")["score"].mean().to_dict() == pytest.approx({"bc": 0, "iql": 1}, abs=0.1)

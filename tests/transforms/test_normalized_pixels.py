@@ -51,6 +51,7 @@ def test_the_background_becomes_zero_and_a_faint_change_one_deviation():
         assert not seen[1:].any()
 
 
+@pytest.mark.long
 def test_a_faint_cue_is_learned_compiled_and_exported():
     pytest.importorskip("onnxruntime")
     brief = {"steps": 400, "warmup_steps": 40, "batch_size": 16, "update_every_steps": 1, "gamma": 0, "frame_stack": 2}

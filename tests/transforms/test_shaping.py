@@ -202,6 +202,7 @@ def test_a_grid_is_standardised_beside_a_text_which_is_not():
         ("rnd", "dqn", "CartPole-v1", {"n_step": 3, "frame_stack": 2}),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_curiosity_changes_what_is_learned_unless_its_weight_is_zero(kind, algorithm, env, settings):
     train(algorithm, env, "plain", **settings)
     train(algorithm, env, "idle", curiosity=kind, curiosity_weight=0, **settings)
@@ -265,6 +266,7 @@ def test_rnd_takes_texts_and_sets(env, settings):
         ),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_these_settings_combine_and_resume_exactly(algorithm, settings):
     assert train(algorithm, three_bits, "whole", **settings).metrics["updates"].max() > 8
     train(algorithm, three_bits, "cut", callbacks=[StopAt(70)], **settings)
@@ -300,6 +302,7 @@ def test_the_learned_value_is_that_of_the_shaped_rewards():
 # Hindsight.
 
 
+@pytest.mark.long
 def test_hindsight_learns_to_reach_goals_that_chance_rarely_does():
     settings = {"steps": 4000, "hidden": (64,), "batch_size": 64, "lr": 3e-3, "target_every_steps": 200, "gamma": 0.9}
     settings |= {"update_every_steps": 2, "env_kwargs": {"bits": 8}, "compile": "on"}

@@ -150,14 +150,14 @@ class Pair:
         return any(all(a.min() > b.max() for a, b in zip(*side, strict=True)) for side in sides)
 
 
-class Family(NamedTuple):
+class FamilySize(NamedTuple):
     """How many tests a correction counts, whether or not all are made."""
 
     overall: int = 0
     by_env: int = 0
 
     @classmethod
-    def of(cls, scores: Samples, against: Collection[str] | None) -> "Family":
+    def of(cls, scores: Samples, against: Collection[str] | None) -> "FamilySize":
         def count(methods: Collection[str]) -> int:
             references = sum(name in (against or ()) for name in methods)
             return math.comb(len(methods), 2) if against is None else references * (len(methods) - references)
@@ -176,7 +176,7 @@ def judge(
     normalized: Samples,
     baselines: Baselines | None = None,
     against: Collection[str] | None = None,
-    picked_from: Family | None = None,
+    picked_from: FamilySize | None = None,
 ) -> list[Pair]:
     """Tests the pairs of methods that share an environment: all, or each other method with each of `against`.
 
@@ -197,7 +197,7 @@ def judge_by_env(
     normalized: Samples,
     baselines: Baselines | None = None,
     against: Collection[str] | None = None,
-    picked_from: Family | None = None,
+    picked_from: FamilySize | None = None,
 ) -> list[Pair]:
     """The same pairs on each environment alone. One correction covers them all, so more environments add no errors."""
     names, family = _chosen_pairs(raw, normalized, against, picked_from)
@@ -215,8 +215,8 @@ def table_of_pairs(pairs: list[Pair]) -> pd.DataFrame:
 
 
 def _chosen_pairs(
-    raw: Samples, normalized: Samples, against: Collection[str] | None, picked_from: Family | None
-) -> tuple[list[tuple[str, str]], Family]:
+    raw: Samples, normalized: Samples, against: Collection[str] | None, picked_from: FamilySize | None
+) -> tuple[list[tuple[str, str]], FamilySize]:
     """The pairs to test; and their family, if it also has some that are passed over."""
     ranked = ranking(normalized)
     if against is not None:
@@ -227,8 +227,8 @@ def _chosen_pairs(
         names = list(itertools.combinations(ranked, 2))
     else:
         names = [(ranked[0], other) for other in ranked[1:]]
-    family = picked_from or Family.of(raw, against)
-    return names, family if len(names) < family.overall or picked_from else Family()
+    family = picked_from or FamilySize.of(raw, against)
+    return names, family if len(names) < family.overall or picked_from else FamilySize()
 
 
 def _corrected(pairs: list[Pair], tests: int) -> list[Pair]:

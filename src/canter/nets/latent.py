@@ -41,7 +41,7 @@ def init_xavier(*modules: nn.Module) -> None:
                 nn.init.zeros_(layer.bias)
 
 
-class LatentModel(ChoosingNetwork):
+class StateActionModel(ChoosingNetwork):
     """Called, it gives an observation's latent state [..., Z], and with `points_to` its entities' keys."""
 
     bins: Tensor  # The rewards that the logits stand for.

@@ -23,8 +23,8 @@ from canter.evaluation.evaluate import show_return
 from canter.runs.folder import RunFolder
 from canter.runs.settings import RunSettings
 from canter.studies.folder import (
-    Question,
     Score,
+    StudyQuestion,
     check_out,
     make_default_out,
     make_folder,
@@ -118,13 +118,13 @@ class Launch:
             check_vectorizable(self.runs)
         self._demands = dry_run_each(self.runs, elsewhere=settings.dry_run or settings.scheduler is not None)
 
-    def _ask(self, runs: Sequence[PlannedRun]) -> Question:
+    def _ask(self, runs: Sequence[PlannedRun]) -> StudyQuestion:
         if self.settings.against is None and self.settings.score is None:
-            return Question()
+            return StudyQuestion()
         from canter.studies.reporting.question import asked, names_of  # pandas is slow to import.
 
         names = [names_of(cell.member) for cell in dict.fromkeys(run.cell for run in runs)]
-        question = asked(self.settings, Question(), dict.fromkeys(name for each in names for name in each))
+        question = asked(self.settings, StudyQuestion(), dict.fromkeys(name for each in names for name in each))
         if all(set(each) & set(question.against) for each in names):
             raise SettingError(
                 f"against={self.settings.against!r} leaves no other method to test. Add one, or name one point of a "

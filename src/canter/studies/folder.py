@@ -84,22 +84,22 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Question:
+class StudyQuestion:
     """What a study's verdicts are about."""
 
     against: list[str] = dataclasses.field(default_factory=list)  # Empty for all pairs.
     score: str = "return"
 
 
-def read_question(study: Path) -> Question:
-    question = _read(path := study / _QUESTION, Question) or Question()
+def read_question(study: Path) -> StudyQuestion:
+    question = _read(path := study / _QUESTION, StudyQuestion) or StudyQuestion()
     if not all(isinstance(name, str) for name in question.against):
         raise DamagedFileError(f"{path} is damaged: its `against` is not a list of names.")
     return question
 
 
-def write_question(study: Path, question: Question) -> None:
-    if question == Question():
+def write_question(study: Path, question: StudyQuestion) -> None:
+    if question == StudyQuestion():
         (study / _QUESTION).unlink(missing_ok=True)
     else:
         _write(study / _QUESTION, _as_json(question))
@@ -199,7 +199,7 @@ def _beside(run: Path, suffix: str) -> Path:
     return run.parent / f"{run.name}{suffix}"
 
 
-def _as_json(record: Member | Score | Question) -> str:
+def _as_json(record: Member | Score | StudyQuestion) -> str:
     values = {name: value for name, value in dataclasses.asdict(record).items() if value or name not in _OF_COSTS}
     return json.dumps({"format": FORMAT_VERSION, **values}) + "\n"
 
@@ -209,7 +209,7 @@ def _write(path: Path, text: str) -> None:
     write_atomically(path, text.encode(errors="backslashreplace"))
 
 
-_Record = TypeVar("_Record", Member, Score, Question)
+_Record = TypeVar("_Record", Member, Score, StudyQuestion)
 _JSON_TYPES: dict[str, Any] = {"grid": dict, "returns": list, "against": list, "success_rate": int | float | None}
 _JSON_TYPES |= dict.fromkeys(_OF_COSTS, dict)
 

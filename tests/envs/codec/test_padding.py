@@ -286,6 +286,7 @@ def test_a_teacher_gets_room_for_more_entities():
         (functools.partial(Padded, np.nan), {"layouts": {"rows": "set:there"}, "points_to": "rows"}),
     ],
 )
+@pytest.mark.long
 def test_the_serving_example_pads_as_canter_does(env, settings):
     pytest.importorskip("onnxruntime")
     example = runpy.run_path(str(Path(__file__).parents[3] / "examples/serve_onnx.py"))

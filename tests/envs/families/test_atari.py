@@ -69,6 +69,7 @@ def test_rewards_are_raw():
         assert envs.time_step.reward[0] == 10  # A dot.
 
 
+@pytest.mark.long
 def test_the_engine_and_wrapped_single_games_agree_and_resume_each_other(advance):
     with open_envs(short_games(), EnvOptions(), count=2, seed=3, threads=2) as native:
         native.reset()

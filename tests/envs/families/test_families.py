@@ -110,6 +110,7 @@ def test_a_repeated_action_sums_its_rewards_and_stops_at_the_time_limit():
 
 
 @pytest.mark.skipif(not headless_backend(), reason="There is neither EGL nor OSMesa to draw with.")
+@pytest.mark.long
 def test_control_from_pixels_resumes(advance):
     source = EnvFactory(SWING_UP, {"pixels": True})
     assert (source.family, source.protocol_settings) == ("dm-control-pixels", {"frame_stack": 3})

@@ -97,6 +97,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long(but_first=True)
 def test_a_run_repeats_resumes_and_leaves_the_callers_generators_alone(kind, tmp_path):
     train = partial(quick.train, env=KINDS[kind], steps=64)
     draw()  # Each now has a second normal number waiting.

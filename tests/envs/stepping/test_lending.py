@@ -160,6 +160,7 @@ def test_checkpoints_and_the_programs_changes_are_as_without_workers(advance):
 
 
 @pytest.mark.parametrize("trouble", ["shares", "at home", "prints", "writes"])
+@pytest.mark.long(but_first=True)
 def test_an_effect_outside_a_copy_happens_once_and_in_this_process(advance, trouble, capsys):
     with Pair(advance, [own_env(trouble)[0], own_env(trouble)[0]]) as pair:
         assert pair.settle() == [2, 3]

@@ -72,6 +72,7 @@ def test_bipedal_walker_resumes_although_its_world_outlives_a_reset(advance, ass
 
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
+@pytest.mark.long(but_first=True)
 def test_a_run_with_calls_and_masks_resumes_from_any_moment(walk, advance, assert_resumes, mode):
     env = walk if mode is None else lambda: SyncVectorEnv([walk] * 3, autoreset_mode=mode)
     with opened(env) as envs:

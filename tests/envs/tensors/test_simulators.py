@@ -19,6 +19,7 @@ class Watching(canter.agents.PPO):
 @pytest.mark.parametrize(
     ("simulator", "compile"), [(LikeIsaacLab, "off"), (LikeManiSkill, "off"), (LikeMjlab, "off"), (LikeMjlab, "on")]
 )
+@pytest.mark.long(but_first=True)
 def test_a_time_limit_has_its_true_successor(simulator, compile):
     batches.clear()
     run = canter.train(Watching, simulator, eval_every_steps=72, eval_episodes=1, compile=compile, **QUICK)

@@ -130,6 +130,7 @@ def test_it_learns_a_probe(algorithm, settings):
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+@pytest.mark.long(but_first=True)
 def test_stops_signals_evaluations_and_checkpoints_leave_no_trace(algorithm):
     settings = {"eval_every_steps": 100, "eval_episodes": 1}
     train(algorithm, out="unbroken", **settings)
@@ -247,6 +248,7 @@ def test_a_learner_in_the_users_own_loop_refuses_it():
     ("algorithm", "env", "settings"),
     [("rainbow", "CartPole-v1", {"atoms": 5}), ("td3", "Pendulum-v1", {"memory": "gru", "sequence_steps": 2})],
 )
+@pytest.mark.long(but_first=True)
 def test_prefetching_resumes_exactly_and_one_normalizer_counts_fresh_rows(algorithm, env, settings, monkeypatch):
     monkeypatch.setattr("canter.experience.replay.PREFETCH_BYTES", 0)
     unbroken = train(algorithm, env, out="unbroken", threads=1, **settings)

@@ -72,6 +72,7 @@ def assert_whole(infos, count):
         {"env": lambda: SyncVectorEnv([Talkative] * 2, autoreset_mode=AutoresetMode.SAME_STEP)},
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_it_is_a_copy_of_everything_and_only_the_numbers_are_logged(given, tmp_path):
     run = quick.train(tmp_path, **{"env": Talkative} | given, steps=14, callbacks=[keep := Keep()], log_info=("fuel",))
     assert_whole(keep.infos, 4)

@@ -220,6 +220,7 @@ def failing(fault, **settings):
         (lambda episode: {"short": [1.0]}, 0, r"shape \(1,\) as 'short' for episode 20 .*one number for each step"),
     ],
 )
+@pytest.mark.long(but_first=True)
 def test_a_failure_names_its_episode_and_loses_nothing(fault, workers, message):
     late_reward = failing(fault)
     with pytest.raises(RunError, match=message):

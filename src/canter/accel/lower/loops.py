@@ -247,7 +247,7 @@ class TorchCall:
         return [view.buffer for view in self.node.results if view]
 
 
-class Draw(TorchCall):
+class GlobalDraw(TorchCall):
     """Noise from PyTorch's generator. It reads nothing, so it is drawn before all other steps."""
 
     @property

@@ -16,8 +16,8 @@ from canter.accel.lower.fusion import fuse, merge, write_in_place
 from canter.accel.lower.loops import (
     Builder,
     Cursor,
-    Draw,
     Element,
+    GlobalDraw,
     LoopNest,
     Repeat,
     Rule,
@@ -67,7 +67,7 @@ class Lowered:
 
     @property
     def global_draws(self) -> list[str]:
-        return sorted({step.node.name for step in self.steps if isinstance(step, Draw)})
+        return sorted({step.node.name for step in self.steps if isinstance(step, GlobalDraw)})
 
 
 def lower(graph: Graph) -> Lowered:
@@ -87,7 +87,7 @@ def lower(graph: Graph) -> Lowered:
             builder.steps[start:] = [TorchCall(node)]
     scattered = {node.args["self"].buffer for node in graph.nodes if node.name == "index_put_"}
     fused = write_in_place(fuse(builder.steps, needed, scattered), needed)
-    steps, forks = list[Step](map(Draw, draws)), list[Fork]()
+    steps, forks = list[Step](map(GlobalDraw, draws)), list[Fork]()
     for stage in stages_of(fused):
         bounds = [len(steps)]
         for part in stage:

@@ -29,7 +29,7 @@ from canter.maths.losses import huber, td_error
 from canter.maths.returns import cross_entropy
 from canter.maths.two_hot import two_hot
 from canter.nets.actions import ActionInput
-from canter.nets.latent import LatentModel, RelaxedActor, latent_critics
+from canter.nets.latent import RelaxedActor, StateActionModel, latent_critics
 from canter.nets.layers import Activation
 from canter.nets.optimizers import Optimizer
 from canter.nets.target import Target
@@ -82,7 +82,7 @@ class MRQ(Agent):
         if not spaces.bounded:
             raise SettingError("mrq squashes actions into their bounds, and these have none. Add some, or use ppo.")
         hidden = settings.hidden
-        self.model = LatentModel(self.make_body(hidden=()), spaces, hidden, settings.activation)
+        self.model = StateActionModel(self.make_body(hidden=()), spaces, hidden, settings.activation)
         self.actor = RelaxedActor(spaces, hidden, self.make_head(hidden[-1], spaces.policy_outputs))
         self.critics, self.action_input = latent_critics(hidden, settings.activation), ActionInput(spaces)
         self.model_target, self.actor_target, self.critics_target = map(Target, (self.model, self.actor, self.critics))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.continuous.ddpg import DDPG
+from canter.agents.options import OptionTracker
 from canter.agents.overrides import RowPerSample, Scalar
 from canter.agents.targets import copy_targets, mix_targets
 from canter.agents.value.quota import QuotaSettings
@@ -22,7 +23,6 @@ from canter.maths.losses import select, select_row, td_error
 from canter.maths.masks import epsilon_greedy
 from canter.maths.returns import midpoints, quantile_loss, value_on_arrival, window_means
 from canter.nets.ensembles import ensemble_mlp
-from canter.nets.options import OptionTracker
 from canter.nets.target import Target
 from canter.nets.values import QuantileCritics
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from canter.agents.agent import Agent
 from canter.agents.noise import NoiseSettings
+from canter.agents.options import OptionTracker
 from canter.agents.overrides import PerSample, Scalar
 from canter.agents.settings import GaussianSettings, Rate, RolloutSettings
 from canter.core.marks import tensor_only
@@ -30,7 +31,6 @@ from canter.nets.body import Body
 from canter.nets.ensembles import EnsembleHead, EnsembleLinear, ensemble_mlp, orthogonal_members
 from canter.nets.heads import DistributionBuilder
 from canter.nets.layers import Activation, Linear, evaluating, orthogonal
-from canter.nets.options import OptionTracker
 from canter.nets.pointers import ChoosingNetwork, point
 
 

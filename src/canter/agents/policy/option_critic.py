@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
+from canter.agents.options import OptionTracker
 from canter.agents.overrides import PerSample, Scalar
 from canter.agents.settings import Rate, WholeRolloutSettings
 from canter.agents.targets import HardTargetSettings, copy_targets, mix_targets
@@ -26,7 +27,6 @@ from canter.maths.returns import lambda_return, value_on_arrival
 from canter.nets.body import Body
 from canter.nets.layers import orthogonal
 from canter.nets.optimizers import OptimizerName
-from canter.nets.options import OptionTracker
 from canter.nets.pointers import ChoosingNetwork, point
 from canter.nets.target import Target
 

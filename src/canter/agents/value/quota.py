@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.imitation import MARGIN
+from canter.agents.options import OptionTracker
 from canter.agents.overrides import RowPerSample
 from canter.agents.targets import mix_targets
 from canter.agents.value.base import Epsilon
@@ -34,7 +35,6 @@ from canter.maths.returns import (
     window_means,
 )
 from canter.nets.body import Body
-from canter.nets.options import OptionTracker
 from canter.nets.values import QuantileNetwork
 
 

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 
 import pandas as pd
 
-from canter.analysis.comparisons import Baselines, Family, Pair, judge, judge_by_env, ranking, table_of_pairs
+from canter.analysis.comparisons import Baselines, FamilySize, Pair, judge, judge_by_env, ranking, table_of_pairs
 from canter.analysis.scores import (
     AVERAGES,
     Ranges,
@@ -30,7 +30,7 @@ from canter.core.limits import PART
 from canter.core.schedule import Schedule, parse_real, parse_whole
 from canter.runs.folder import RunFolder
 from canter.runs.log_tables import read_episodes
-from canter.studies.folder import Question, read_question
+from canter.studies.folder import StudyQuestion, read_question
 from canter.studies.reporting.identical import Twins, find_twins
 from canter.studies.reporting.question import Yardstick, asked, rescored
 from canter.studies.reporting.results import (
@@ -65,9 +65,9 @@ class Findings:
     # These two cover every run that was read, so that a selection keeps a method's normalised scores and its colour.
     ranges: Ranges
     all_pens: dict[str, Pen]
-    question: Question
+    question: StudyQuestion
     chosen_from: int = 0  # Among how many methods these were picked by their results.
-    family: Family | None = None  # The tests that there were before that.
+    family: FamilySize | None = None  # The tests that there were before that.
 
     @classmethod
     def read(
@@ -75,7 +75,7 @@ class Findings:
     ) -> Self:
         found, skipped = read_results(folder, runs)
         results, repeats = assign_methods(found)
-        question = Question()
+        question = StudyQuestion()
         if results:
             names = dict.fromkeys(name for run in results for name in (run.algorithm, run.method))
             is_complete = given.against is not None and given.score is not None
@@ -88,7 +88,7 @@ class Findings:
 
     def picked(self, results: list[RunResult]) -> Self:
         """A part that was chosen by its results, which the verdicts have to allow for."""
-        family = self.family or Family.of(samples_of(self.scores), self.against)
+        family = self.family or FamilySize.of(samples_of(self.scores), self.against)
         return replace(self, results=results, chosen_from=self.chosen_from or len(self.ranking), family=family)
 
     @property

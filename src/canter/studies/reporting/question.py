@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from canter.core.errors import SettingError, suggestion
-from canter.studies.folder import Member, Question
+from canter.studies.folder import Member, StudyQuestion
 from canter.studies.reporting.results import (
     EVAL_RETURN,
     RETURN,
@@ -89,19 +89,19 @@ class Yardstick:
         return f"minus {text}" if self.is_negated else text
 
 
-def asked(given: VerdictSettings, stored: Question, methods: Collection[str]) -> Question:
+def asked(given: VerdictSettings, stored: StudyQuestion, methods: Collection[str]) -> StudyQuestion:
     """`stored` supplies what is not given. `methods` has every name that `against` may use."""
     score = stored.score if given.score is None else given.score
     Yardstick.of(score)
     if given.against is None:
-        return Question(stored.against, score)
+        return StudyQuestion(stored.against, score)
     names = list(dict.fromkeys(map(printable, _names_in(given.against, methods))))
     for name in names:
         if name not in methods:
             raise SettingError(
                 f"against={name!r} is not one of the methods.{suggestion(name, methods)} They are {_listed(methods)}."
             )
-    return Question(names, score)
+    return StudyQuestion(names, score)
 
 
 def names_of(member: Member) -> list[str]:
