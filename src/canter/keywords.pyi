@@ -405,7 +405,7 @@ def train(
     :param initial_log_std: For a2c, ppo, trpo and others: Of continuous actions, whose bounds count as -1 and 1.
     :param critic_lr: For ppo, ppo-td, ppo-fhtd and others: Gives the critic an optimiser of its own. None: one for both networks. For ddpg, td3, quota-continuous and others: The critic's own learning rate. None: as lr.
     :param log_std_drop: For ppo, ppo-td, ppo-fhtd and others: Holds bounded actions this far below initial_log_std, or more.
-    :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: Of the squares of the actor's raw outputs in its loss.
+    :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: Of the actor's squared raw outputs, which keeps it off its bounds.
     :param clip: For ppo, dac, ppo-td and others: How far from 1 the ratio of new to old probability is rewarded.
     :param clip_value: For ppo, ppo-td, ppo-fhtd and others: Nor is the critic rewarded for moving further than `clip`.
     :param normalize_advantage: For ppo, ppo-td, ppo-fhtd and others: Over what advantages are standardised. For iql: Without it, advantage_weight is the paper's beta, per unit of reward.
@@ -1040,7 +1040,7 @@ def compare(
     :param initial_log_std: For a2c, ppo, trpo and others: Of continuous actions, whose bounds count as -1 and 1.
     :param critic_lr: For ppo, ppo-td, ppo-fhtd and others: Gives the critic an optimiser of its own. None: one for both networks. For ddpg, td3, quota-continuous and others: The critic's own learning rate. None: as lr.
     :param log_std_drop: For ppo, ppo-td, ppo-fhtd and others: Holds bounded actions this far below initial_log_std, or more.
-    :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: Of the squares of the actor's raw outputs in its loss.
+    :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: Of the actor's squared raw outputs, which keeps it off its bounds.
     :param clip: For ppo, dac, ppo-td and others: How far from 1 the ratio of new to old probability is rewarded.
     :param clip_value: For ppo, ppo-td, ppo-fhtd and others: Nor is the critic rewarded for moving further than `clip`.
     :param normalize_advantage: For ppo, ppo-td, ppo-fhtd and others: Over what advantages are standardised. For iql: Without it, advantage_weight is the paper's beta, per unit of reward.
@@ -1680,7 +1680,7 @@ class Learner(learner.Learner):
         :param initial_log_std: For a2c, ppo, trpo and others: Of continuous actions, whose bounds count as -1 and 1.
         :param critic_lr: For ppo, ppo-td, ppo-fhtd and others: Gives the critic an optimiser of its own. None: one for both networks. For ddpg, td3, quota-continuous and others: The critic's own learning rate. None: as lr.
         :param log_std_drop: For ppo, ppo-td, ppo-fhtd and others: Holds bounded actions this far below initial_log_std, or more.
-        :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: Of the squares of the actor's raw outputs in its loss.
+        :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: Of the actor's squared raw outputs, which keeps it off its bounds.
         :param clip: For ppo, dac, ppo-td and others: How far from 1 the ratio of new to old probability is rewarded.
         :param clip_value: For ppo, ppo-td, ppo-fhtd and others: Nor is the critic rewarded for moving further than `clip`.
         :param normalize_advantage: For ppo, ppo-td, ppo-fhtd and others: Over what advantages are standardised. For iql: Without it, advantage_weight is the paper's beta, per unit of reward.

@@ -58,7 +58,7 @@ class MRQ(Agent):
         model_steps: SmallCount = 5  # How far the model is rolled out in its loss.
         reward_weight: NonNegative = 0.1  # Of the reward in the model's loss.
         ending_weight: NonNegative = 0.1  # Of the termination in the model's loss.
-        saturation_weight: NonNegative = 1e-5  # Of the squares of the actor's raw outputs in its loss.
+        saturation_weight: NonNegative = 0.1  # Of the actor's squared raw outputs, which keeps it off its bounds.
         noise_std: Rate = Schedule(0.2)  # Of exploration, where the bounds of an action count as -1 and 1.
         smoothing_std: NonNegative = 0.2  # The noise on the target's action.
         smoothing_clip: NonNegative = 0.3  # Its largest size.
