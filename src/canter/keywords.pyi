@@ -223,6 +223,7 @@ def train(
     model_steps: int | float | str = ...,
     reward_weight: float = ...,
     ending_weight: float = ...,
+    logit_weight: float = ...,
     shift_pixels: int = ...,
     rho_clip: float | None = ...,
     value_rho_clip: float | None = ...,
@@ -457,6 +458,7 @@ def train(
     :param model_steps: For mrq: How far the model is rolled out in its loss.
     :param reward_weight: For mrq: Of the reward in the model's loss.
     :param ending_weight: For mrq: Of the termination in the model's loss.
+    :param logit_weight: For mrq: In its place, where no action is continuous.
     :param shift_pixels: For mrq: A batch's images, if at least 36 wide, are moved at random by up to this.
     :param rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The largest importance ratio in the actor's step.
     :param value_rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The same, in the critic's.
@@ -848,6 +850,7 @@ def compare(
     model_steps: int | float | str = ...,
     reward_weight: float = ...,
     ending_weight: float = ...,
+    logit_weight: float = ...,
     shift_pixels: int = ...,
     rho_clip: float | None = ...,
     value_rho_clip: float | None = ...,
@@ -1092,6 +1095,7 @@ def compare(
     :param model_steps: For mrq: How far the model is rolled out in its loss.
     :param reward_weight: For mrq: Of the reward in the model's loss.
     :param ending_weight: For mrq: Of the termination in the model's loss.
+    :param logit_weight: For mrq: In its place, where no action is continuous.
     :param shift_pixels: For mrq: A batch's images, if at least 36 wide, are moved at random by up to this.
     :param rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The largest importance ratio in the actor's step.
     :param value_rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The same, in the critic's.
@@ -1505,6 +1509,7 @@ class Learner(learner.Learner):
         model_steps: int | float | str = ...,
         reward_weight: float = ...,
         ending_weight: float = ...,
+        logit_weight: float = ...,
         shift_pixels: int = ...,
         rho_clip: float | None = ...,
         value_rho_clip: float | None = ...,
@@ -1732,6 +1737,7 @@ class Learner(learner.Learner):
         :param model_steps: For mrq: How far the model is rolled out in its loss.
         :param reward_weight: For mrq: Of the reward in the model's loss.
         :param ending_weight: For mrq: Of the termination in the model's loss.
+        :param logit_weight: For mrq: In its place, where no action is continuous.
         :param shift_pixels: For mrq: A batch's images, if at least 36 wide, are moved at random by up to this.
         :param rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The largest importance ratio in the actor's step.
         :param value_rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The same, in the critic's.

@@ -59,6 +59,7 @@ class MRQ(Agent):
         reward_weight: NonNegative = 0.1  # Of the reward in the model's loss.
         ending_weight: NonNegative = 0.1  # Of the termination in the model's loss.
         saturation_weight: NonNegative = 0.1  # Of the actor's squared raw outputs, which keeps it off its bounds.
+        logit_weight: NonNegative = 1e-5  # In its place, where no action is continuous.
         noise_std: Rate = Schedule(0.2)  # Of exploration, where the bounds of an action count as -1 and 1.
         smoothing_std: NonNegative = 0.2  # The noise on the target's action.
         smoothing_clip: NonNegative = 0.3  # Its largest size.
@@ -147,7 +148,8 @@ class MRQ(Agent):
     def actor_loss(self, batch: Batch) -> Scalar:
         """`batch.extras` has the actor's raw `outputs`, and the model's `features` of the action that they choose."""
         q = self.critics(batch.extras["features"])[..., 0].mean(0)
-        return batch.mean(self.settings.saturation_weight * batch.extras["outputs"].square().mean(-1) - q)
+        weight = self.settings.saturation_weight if self.spaces.numbers else self.settings.logit_weight
+        return batch.mean(weight * batch.extras["outputs"].square().mean(-1) - q)
 
     @tensor_only
     def update_model(self, batch: Batch, random: Random) -> Metrics:
