@@ -63,7 +63,8 @@ def check_optimizers(agent: Agent, name: str) -> None:
     in_layers = {weight for each in held.values() if isinstance(each, nn.Module) for weight in each.parameters(False)}
     weights = {place: each for place, each in outline.of_kind("tensor").items() if each.is_leaf and each.requires_grad}
     registered = set(agent.modules())
-    if trained - in_layers - {each for place, each in outline.values.items() if _is_held(outline, place, each)}:
+    users_own = {each for place, each in outline.values.items() if _is_held(outline, place, each)}
+    if trained - in_layers - users_own:
         raise SettingError(
             f"{name} has an optimiser for weights that it no longer holds, so their replacements would never be "
             "trained. Build the network in an override such as make_head, not after super().__init__."
@@ -88,8 +89,7 @@ def check_optimizers(agent: Agent, name: str) -> None:
     rates = [group.get("lr") for group in groups if "initial_lr" not in group]
     rates += [rule[0] for each in optimizers if isinstance(each, SGD) for rule in (*each.rules, [each.lr])]
     # The user's own tensor may be kept up to date by the user's code.
-    kept = {each for place, each in outline.values.items() if _is_held(outline, place, each)}
-    kept |= {*agent.parameters(), *agent.buffers()}
+    kept = {*users_own, *agent.parameters(), *agent.buffers()}
     if lr and not lr.constant and any(isinstance(rate, Tensor) and rate not in kept for rate in rates):
         warn(
             f"{name} has a rate that was computed once, as `lr * 0.1` is, and so does not follow lr={lr}. "
