@@ -1,4 +1,4 @@
-# This file has never been built: docs/installing.md says what has been run.
+# This file has never been built: docs/reference/installing.md says what has been run.
 FROM python:3.11-slim
 
 # Canter compiles its updates with gcc, and MuJoCo draws through Mesa's EGL.

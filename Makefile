@@ -12,7 +12,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export WANDB_ERROR_REPORTING := false
 
 .PHONY: train test test-flatland test-package test-extras test-pythons test-oldest test-torch test-cross \
-	test-simulated-gpu test-gpu conformance lint docs site bench
+	test-simulated-gpu test-gpu conformance regression lint docs site bench
 
 train: $(VENV)/.installed
 	$(BIN)/canter train ppo CartPole-v1 $(ARGS)
@@ -86,10 +86,10 @@ ON_A_GPU := tests/accel/cuda tests/experience/test_mirror.py tests/training/test
 test-simulated-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --simulate-gpu $(ON_A_GPU) $(ARGS)
 
-# Every algorithm on a real GPU, Pong with a resume, and the figures for docs/gpu.md.
+# Every algorithm on a real GPU, Pong with a resume, and the figures for docs/guides/gpu.md.
 PONG := $(BIN)/canter train dqn ALE/Pong-v5 --device cuda --steps 100k --replay-capacity 100k --out $(VENV)/pong
 test-gpu: $(VENV)/.installed-dev
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU: see docs/gpu.md.'"
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU: see docs/guides/gpu.md.'"
 	$(BIN)/python -m pytest --everything $(ON_A_GPU) $(ARGS)
 	$(PONG) --restart --stop-after-seconds 30
 	$(PONG)
@@ -97,6 +97,10 @@ test-gpu: $(VENV)/.installed-dev
 
 conformance: $(VENV)/.installed-dev
 	$(PYTEST) -m "conformance or long" --everything $(ARGS)
+
+# Trains a handful of tasks anew, and fails if learning has got worse.
+regression: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/learning/run.py regression --afresh $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -110,6 +114,7 @@ docs: $(VENV)/.installed
 	$(BIN)/python docs/generate_reference.py
 	$(BIN)/python docs/generate_building_blocks.py
 	$(BIN)/python docs/generate_names.py
+	$(BIN)/python docs/generate_figures.py
 
 site: $(VENV)/.installed-dev
 	$(BIN)/mkdocs build --strict

@@ -14,45 +14,51 @@ validation:
   anchors: warn
 nav:
   - Canter: index.md
-  - Starting:
-      - A first run: first-run.md
-      - A good policy with no choices: auto.md
-      - Learning from logs and rules: data.md
-      - Notebooks and editors: notebooks.md
-      - From Stable-Baselines3 or DeepRL: migrating.md
-      - Why is it not learning?: not-learning.md
-  - Environments:
-      - Your own environment: environments.md
-      - Sets, graphs and text: sets.md
-      - Costs and several aims: costs.md
-      - Environments in tensors: tensor-environments.md
-      - Families: families.md
-      - Several agents: teams.md
-      - Rewards and replay: rewards.md
-  - Algorithms:
-      - Algorithms: algorithms.md
-      - Research algorithms: research.md
-      - Your own algorithm: extending.md
-      - Inside an agent: inside.md
-      - Working with the replay: experience.md
-      - Off-policy evaluation: offline.md
-      - Linear methods: linear.md
-  - Experiments:
-      - Runs: runs.md
-      - Studies: studies.md
-      - Reports: reports.md
-      - Tuning: tuning.md
-      - Clusters: clusters.md
-      - Deployment: deployment.md
-  - Evidence:
-      - Results: results.md
-      - Performance: performance.md
+  - Tutorials:
+      - tutorials/student.md
+      - tutorials/engineer.md
+      - tutorials/researcher.md
+  - "Guides: your problem":
+      - guides/environments.md
+      - guides/sets.md
+      - guides/costs.md
+      - guides/teams.md
+      - guides/tensor-environments.md
+      - guides/families.md
+  - "Guides: a good policy":
+      - guides/auto.md
+      - guides/data.md
+      - guides/rewards.md
+      - guides/not-learning.md
+      - guides/tuning.md
+      - guides/deployment.md
+      - guides/offline.md
+      - guides/migrating.md
+  - "Guides: runs":
+      - guides/runs.md
+      - guides/fine-tuning.md
+      - guides/callbacks.md
+      - guides/speed.md
+      - guides/gpu.md
+      - guides/clusters.md
+  - "Guides: research":
+      - guides/extending.md
+      - guides/experience.md
+      - guides/inside.md
+      - guides/compilation.md
+      - guides/studies.md
+      - guides/reports.md
+      - guides/linear.md
   - Reference:
-      - Installing and compatibility: installing.md
-      - Settings: settings.md
-      - API: api.md
-      - For writing algorithms: building-blocks.md
-      - Compilation: compilation.md
-      - On a GPU: gpu.md
-      - Formats: formats.md
-      - Architecture: architecture.md
+      - reference/installing.md
+      - reference/algorithms.md
+      - reference/research.md
+      - reference/settings.md
+      - reference/api.md
+      - reference/building-blocks.md
+      - reference/formats.md
+      - reference/architecture.md
+      - reference/glossary.md
+  - Evidence:
+      - evidence/results.md
+      - evidence/performance.md

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from generate_reference import CATEGORY, CHOICE, NUMBER, definition, members, signature, summary
-from generate_settings import refreshed, table
+from generate_settings import REFERENCE, refreshed, table
 
 from canter.agents.agent import Agent
 from canter.agents.building import build_agent
@@ -213,5 +213,5 @@ def sections() -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    page = Path(__file__).with_name("building-blocks.md")
+    page = REFERENCE / "building-blocks.md"
     page.write_text(refreshed(page.read_text("utf-8"), sections()), "utf-8")

@@ -69,7 +69,7 @@ def documented() -> Names:
 
     A member counts where it is taken of something, defined, or quoted alone. Whose it is there cannot be told.
     """
-    written = (page for page in (ROOT / "docs").glob("*.md") if page.stem not in ("architecture", "settings"))
+    written = (page for page in (ROOT / "docs").rglob("*.md") if page.stem not in ("architecture", "settings"))
     pages = "".join(page.read_text("utf-8") for page in written)
     examples = "".join(path.read_text("utf-8") for path in (ROOT / "examples").glob("*.py"))
     code = " ".join([examples, *re.findall(r"```.*?```|`[^`]+`", pages, re.DOTALL)])

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from generate_settings import refreshed, table
+from generate_settings import REFERENCE, refreshed, table
 
 import canter
 from canter.agents.building import build_agent
@@ -180,5 +180,5 @@ PAGES = {"algorithms.md": support_table, "api.md": api}
 
 if __name__ == "__main__":
     for page, sections in PAGES.items():
-        path = Path(__file__).with_name(page)
+        path = REFERENCE / page
         path.write_text(refreshed(path.read_text("utf-8"), sections()), "utf-8")

@@ -10,6 +10,7 @@ from canter.cli.parser import placeholder, run_groups, shape_of, show_value
 from canter.core.settings import Setting, Settings, meanings_of, settings_of
 from canter.runs.settings import CHANGEABLE, RunSettings
 
+REFERENCE = Path(__file__).with_name("reference")
 MARK = "<!-- `make docs` writes everything below this line. -->"
 STORES = {"rollouts": RolloutSettings, "a replay": ReplaySettings}
 SHARED = {"Settings of every agent": AgentSettings} | {f"Of agents with {name}": kind for name, kind in STORES.items()}
@@ -67,5 +68,5 @@ def refreshed(page: str, generated: Iterable[str]) -> str:
 
 
 if __name__ == "__main__":
-    path = Path(__file__).with_name("settings.md")
+    path = REFERENCE / "settings.md"
     path.write_text(refreshed(path.read_text("utf-8"), sections()), "utf-8")

@@ -1,4 +1,4 @@
-"""A hall with a heater, for from_logs.py. Run, it writes heating.csv: a thermostat, often overridden."""
+"""A hall with a heater, and its thermostat. Run, it writes heating.csv: that thermostat, often overridden."""
 
 from pathlib import Path
 
@@ -29,13 +29,17 @@ class Hall(gym.Env):
         return np.array([self.inside, self.weather + 3 * day, 25 + 15 * day])
 
 
+def thermostat(obs):
+    return np.clip(3 + 4 * (21 - obs[:1]), 0, 12)
+
+
 def write_log(path, days=60):
     hall, generator, rows = Hall(), np.random.default_rng(0), []
     for day in pd.date_range("2026-01-01", periods=days):
         obs, _ = hall.reset(seed=day.day_of_year)
         for time in pd.date_range(day, periods=24, freq="h"):
             is_manual = generator.random() < 0.25
-            power = generator.uniform(0, 12) if is_manual else np.clip(3 + 4 * (21 - obs[0]), 0, 12)
+            power = generator.uniform(0, 12) if is_manual else thermostat(obs)[0]
             next_obs, profit, *_ = hall.step([power])
             rows.append((day.date(), time, *obs, power, profit))
             obs = next_obs

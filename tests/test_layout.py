@@ -1,4 +1,4 @@
-"""The rules of the source's layout, which docs/architecture.md gives."""
+"""The rules of the source's layout, which docs/reference/architecture.md gives."""
 
 import ast
 import collections
@@ -44,7 +44,7 @@ def test_there_is_one_loop():
 
 
 def test_the_architecture_names_only_files_that_exist():
-    page = (SOURCE.parents[1] / "docs/architecture.md").read_text("utf-8")
+    page = (SOURCE.parents[1] / "docs/reference/architecture.md").read_text("utf-8")
     paths = re.findall(r"`([a-z_]+/[a-z_/]*(?:\.py)?)`", page)
     assert len(paths) > 30
     assert [path for path in paths if not (SOURCE / path).exists()] == ["src/canter", "tests/"]

@@ -1,4 +1,4 @@
-# This workflow has never run. It is checked with actionlint, and docs/installing.md says what has been run.
+# This workflow has never run. It is checked with actionlint, and docs/reference/installing.md says what has been run.
 name: Tests
 
 on:

@@ -1,9 +1,9 @@
 """Runs one of the study files here, keeps its scores in results/NAME.csv, and holds them against marks/NAME.toml.
 
-    python benchmarks/learning/run.py presets [--only PATTERN] [--seed N] [--stored] [--jobs N] [--out FOLDER]
+    python benchmarks/learning/run.py presets [--only PATTERN] [--seed N] [--stored | --afresh] [--jobs N] [--out FOLDER]
 
 The training is that of `canter study benchmarks/learning/presets.toml`, so what is finished in the study's folder is
-skipped. The exit status is 1 if a mark is missed or a run has no score.
+skipped. The exit status is 1 if a mark is missed or a run has no score. `make docs` puts the scores into the manual.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import csv
 import re
 import statistics
 import sys
+import tempfile
 import tomllib
 from pathlib import Path
 
@@ -70,48 +71,56 @@ def keep_results(path, runs, marks):
         writer.writerows(results[key] for key in sorted(results))
 
 
-def read_marks(path, runs):
+def read_marks(path):
     tables = tomllib.loads(path.read_text() if path.exists() else "")
-    marks = {(method, env): mark for method, envs in tables.items() for env, mark in envs.items()}
-    if strays := marks.keys() - {key_of(run.member)[:2] for run in runs}:
-        sys.exit(f"{path} has marks for what the study does not run: {sorted(strays)}")
-    return marks
+    return {(method, env): mark for method, envs in tables.items() for env, mark in envs.items()}
 
 
-def verdict(mark, scores):
-    """`needed` seeds must reach the mark; without that key, the median must. `mean` is a mark for the mean.
+def verdict(mark, scores, of_others):
+    """The mark in words, and whether it is met. `of_others` has the other methods' scores on this task.
 
-    Every seed of a control must stay `below`.
+    `needed` seeds must reach the mark; without that key, the median must. `mean` is a mark for the mean, which must also
+    be `above` that of the method that this names. Every seed of a control must stay `below`.
     """
     if "below" in mark:
         return f"all below {mark['below']}", max(scores) < mark["below"]
     if "mean" in mark:
-        return f"mean {statistics.mean(scores):.4g} against {mark['mean']}", statistics.mean(scores) >= mark["mean"]
+        words, mean = f"a mean of {mark['mean']:,}", statistics.mean(scores)
+        if "above" not in mark:
+            return words, mean >= mark["mean"]
+        is_ahead = mark["above"] in of_others and mean > statistics.mean(of_others[mark["above"]])
+        return f"{words}, and above {mark['above']}", mean >= mark["mean"] and is_ahead
     if "mark" not in mark:
         return "", True
     if "needed" in mark:
         reached = sum(each >= mark["mark"] for each in scores)
-        return f"{reached} of {len(scores)} reach {mark['mark']}", reached >= min(mark["needed"], len(scores))
-    return str(mark["mark"]), statistics.median(scores) >= mark["mark"]
+        return f"{mark['mark']:,} on {mark['needed']} seeds", reached >= min(mark["needed"], len(scores))
+    return f"{mark['mark']:,}", statistics.median(scores) >= mark["mark"]
 
 
-def print_table(runs, results, marks):
-    """Gives whether every run has a score and every mark is met."""
-    all_met = True
-    print("| Task | Steps | Each seed | Median | Mark |\n|---|---|---|---|---|")
-    tasks = dict.fromkeys(key_of(run.member)[:3] for run in runs)
-    for task in tasks:
+def table(keys, results, marks):
+    """The rows of these runs' table, and whether every run has a score and every mark is met."""
+    tasks = {}
+    for key in keys:
+        tasks.setdefault(key[:3], []).append(results.get(key))
+    scores = {task: [float(row["score"]) for row in rows] for task, rows in tasks.items() if all(rows)}
+    lines, all_met = [["Method", "Task", "Steps", "Each seed", "Mark"]], True
+    for task, rows in tasks.items():
         method, env, grid = task
-        rows = [results.get(key) for run in runs if (key := key_of(run.member))[:3] == task]
-        cells, met = ["", "", "", "no score"], False
-        if all(rows):
-            scores = [float(row["score"]) for row in rows]
-            words, met = verdict(marks.get((method, env), {}), scores)
-            cells = [f"{int(rows[0]['steps']):,}", ", ".join(f"{each:.4g}" for each in scores)]
-            cells += [f"{statistics.median(scores):.4g}", words + ("" if met else ", missed")]
-        print(f"| {method}{f' ({grid})' if grid else ''} {env} | {' | '.join(cells)} |")
+        cells, met = ["", "", "no score"], False
+        if task in scores:
+            of_others = {other[0]: each for other, each in scores.items() if other[1:] == task[1:]}
+            words, met = verdict(marks.get((method, env), {}), scores[task], of_others)
+            each_seed = "; ".join(f"{each:,.4g}" for each in scores[task])
+            cells = [f"{int(rows[0]['steps']):,}", each_seed, words + ("" if met else ", missed")]
+        lines.append([f"{method} ({grid})" if grid else method, env, *cells])
         all_met &= met
-    return all_met
+    return lines, all_met
+
+
+def markdown(rows):
+    header, *body = (f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
 
 
 def main():
@@ -119,16 +128,22 @@ def main():
     parser.add_argument("name", choices=sorted(path.stem for path in HERE.glob("*.toml")))
     parser.add_argument("--only", default="", help='a regular expression that is sought in "METHOD ENV"')
     parser.add_argument("--seed", type=int, help="only the runs of this seed")
-    parser.add_argument("--stored", action="store_true", help="train nothing, and judge the scores that are kept")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--stored", action="store_true", help="train nothing, and judge the scores that are kept")
+    which.add_argument("--afresh", action="store_true", help="train everything anew, and keep nothing")
     parser.add_argument("--jobs", help="runs at once")
     parser.add_argument("--out", type=lambda text: Path(text).resolve(), help="the study's folder")
     arguments = parser.parse_args()
-    path = HERE / "results" / f"{arguments.name}.csv"
+    path, marks_path = HERE / "results" / f"{arguments.name}.csv", HERE / "marks" / f"{arguments.name}.toml"
 
-    with contextlib.chdir(HERE.parents[1]):  # The files name their code from the repository's root.
+    # The files name their code from the repository's root.
+    with contextlib.chdir(HERE.parents[1]), tempfile.TemporaryDirectory() as scratch:
         flags = {name: value for name in ("jobs", "out") if (value := getattr(arguments, name))}
-        launch = launch_from_file(HERE / f"{arguments.name}.toml", flags)
-        marks = read_marks(HERE / "marks" / f"{arguments.name}.toml", launch.runs)
+        if arguments.afresh:
+            path, flags["out"] = Path(scratch, "results.csv"), Path(scratch, "runs")
+        launch, marks = launch_from_file(HERE / f"{arguments.name}.toml", flags), read_marks(marks_path)
+        if strays := marks.keys() - {key_of(run.member)[:2] for run in launch.runs}:
+            sys.exit(f"{marks_path} has marks for what the study does not run: {sorted(strays)}")
         launch.runs = [run for run in launch.runs if re.search(arguments.only, " ".join(key_of(run.member)[:2]))]
         launch.runs = [run for run in launch.runs if arguments.seed in (None, run.member.seed)]
         if not launch.runs:
@@ -136,7 +151,9 @@ def main():
         if not arguments.stored:
             launch.run()
             keep_results(path, launch.runs, marks)
-    return 0 if print_table(launch.runs, read_results(path), marks) else 1
+        rows, all_met = table([key_of(run.member) for run in launch.runs], read_results(path), marks)
+    print(markdown(rows))
+    return 0 if all_met else 1
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ started up and compiled, they take turns at laps of whole rounds. The exit statu
 
 import argparse
 import compileall
+import csv
 import importlib.util
 import json
 import platform
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 
 import tables
@@ -25,6 +27,7 @@ from tables import Limit, Page, Results
 from workloads import EVERYDAY, EVERYDAY_STEPS, IN_TENSORS, WHOLE_PROCESS, WHOLE_PROCESS_STEPS, WORKLOADS
 
 FEATURES = ["precision", "subclasses", "rainbow-replay", "replay-at-scale"]  # Functions of features.py.
+KEPT = Path(__file__).resolve().with_name("results.csv")
 SECONDS = 6.0  # For which each side is timed at each thread count.
 
 
@@ -99,6 +102,18 @@ def measure_limits(names: list[str]) -> dict[str, Limit]:
     return {name: Limit(**parts) for name, parts in json.loads(done.stdout.splitlines()[-1]).items()}
 
 
+def keep_rates(races: dict[str, Results], limits: dict[str, Limit], path: Path = KEPT) -> None:
+    """Adds a row for each side and limit. The manual has the medians of all these, so start anew on another machine."""
+    time, is_new = datetime.now(UTC).isoformat(timespec="seconds"), not path.exists()
+    with path.open("a", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        if is_new:
+            writer.writerow(["time", "workload", "side", "rate"])
+        for name, results in races.items():
+            measured = results | {"limit": limits.get(name)}
+            writer.writerows([time, name, side, f"{each.rate:.1f}"] for side, each in measured.items() if each)
+
+
 def processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
@@ -112,6 +127,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="the Python that has the peers")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the length of all that is timed")
     parser.add_argument("--markdown", type=Path, help="a file that gets the tables too, row by row")
+    parser.add_argument("--keep", action="store_true", help=f"add the rates to {KEPT.name}, for `make docs`")
     arguments = parser.parse_args()
     if not arguments.scale > 0:
         parser.error(f"--scale {arguments.scale} would time nothing. Give a number above 0.")
@@ -142,6 +158,8 @@ def main() -> int:
         page.table("Steps a second, in the steady state:", header, bench.rate_rows(names, limits))
         rows = [tables.start_up_row(name, sides, results) for name, results in bench.races.items()]
         page.table("Seconds of start-up and compilation:", ["Workload", *titles], rows)
+        if arguments.keep:
+            keep_rates(bench.races, limits)
     if "whole-process" in arguments.workloads and {"canter", "sb3"} & set(sides):
         steps = WORKLOADS[WHOLE_PROCESS].whole_rounds(WHOLE_PROCESS_STEPS * arguments.scale)
         caption = f"{steps:,} steps of `{WHOLE_PROCESS}` with default `compile`, from process start to exit:"

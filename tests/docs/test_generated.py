@@ -16,14 +16,31 @@ def generator(monkeypatch):
 
 @pytest.mark.parametrize("name", ["settings.md", "algorithms.md", "api.md"])
 def test_a_generated_page_is_up_to_date(name, generator):
-    page, settings = (DOCS / name).read_text("utf-8"), generator("settings")
+    page, settings = (DOCS / "reference" / name).read_text("utf-8"), generator("settings")
     sections = (generator("reference").PAGES | {"settings.md": settings.sections})[name]
     assert page == settings.refreshed(page, sections()), "Run `make docs`."
 
 
 def test_the_reference_for_writing_algorithms_is_up_to_date(generator):
-    page = (DOCS / "building-blocks.md").read_text("utf-8")
+    page = (DOCS / "reference/building-blocks.md").read_text("utf-8")
     assert page == generator("settings").refreshed(page, generator("building_blocks").sections()), "Run `make docs`."
+
+
+def test_the_figures_are_those_that_the_benchmarks_keep(generator):
+    figures = generator("figures")
+    for path in figures.PAGES:
+        page = path.read_text("utf-8")
+        assert figures.BLOCK.search(page)
+        assert page == figures.refreshed(page), "Run `make docs`."
+
+
+def test_a_ratio_of_speed_is_the_median_of_each_runs_ratio_to_its_own_fastest_peer(generator, monkeypatch):
+    figures, runs = generator("figures"), {"a": (100, 10, 20), "b": (90, 30, 10), "c": (400, 50, 40)}
+    sides = ("canter", "sb3", "sbx")
+    rows = [f"{time},dqn-cartpole,{side},{rate}" for time in runs for side, rate in zip(sides, runs[time], strict=True)]
+    Path("results.csv").write_text("\n".join(["time,workload,side,rate", *rows]))
+    monkeypatch.setattr(figures, "SPEED", Path())
+    assert figures.show_ratio(figures.rates_of("dqn-cartpole")["ratio"]) == "**5.0** (3.0 to 8.0)"
 
 
 def test_the_keywords_that_editors_see_are_up_to_date(generator):

@@ -1,4 +1,4 @@
-"""The Python of the README and the manual runs, on tiny budgets, and the flags of their commands exist."""
+"""The manual keeps its shape, its Python runs on tiny budgets, and the flags of its commands exist."""
 
 import importlib
 import re
@@ -21,14 +21,14 @@ from canter.core.settings import settings_of
 from canter.envs.probes import ConstantReward
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = {path.name: path.read_text("utf-8") for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]}
+GENERATED = ("settings.md", "api.md", "building-blocks.md")
 
 # The blocks that are not run here, by a piece of their text.
 NOT_RUN = {
     "linear.": "tests/linear runs these, without PyTorch",
     "SLURMCluster": "needs a cluster",
-    '"leaky_relu": ': "an excerpt of the source",
-    "@lowers": "an excerpt of the source",
 }
 # Filming MuJoCo needs OpenGL, and has tests of its own. An untrained policy's episodes on Acrobot are long.
 STAND_INS = {"Hopper-v5": "Pendulum-v1", "Acrobot-v1": "CartPole-v1"}
@@ -122,6 +122,12 @@ def for_data():
     return {"Hall": example("heating.py", "Hall"), "thermostat": lambda obs: 12.0 * (obs[:1] < 20)}
 
 
+def for_engineer():
+    shutil.copy(ROOT / "examples/heating.csv", "heating.csv")
+    Path("hall.py").write_text(next(code for code in blocks("engineer.md", "python") if "class Hall" in code))
+    return {}
+
+
 def for_offline():
     trained(("ppo", "Pendulum-v1", "old"), ("ppo", "Pendulum-v1", "new"))
     laps, ring = np.divmod(np.arange(40), 4)
@@ -156,21 +162,20 @@ def for_teams():
 
 # What each page takes for granted: it makes the runs that the page reads, and gives the names that it uses.
 GIVEN = {
-    "algorithms.md": lambda: trained(("iqn", Task, "iqn"), ("sunrise", "Pendulum-v1", "sunrise")),
-    "README.md": lambda: {"Warehouse": Task},
+    "algorithms.md": lambda: trained(("iqn", Task, "iqn")),
     "auto.md": lambda: {"Warehouse": Task},
+    "callbacks.md": lambda: {"Maze": Task, "env": gymnasium.make("Pendulum-v1")},
     "compilation.md": lambda: {"agent": Shrinking(2, 2).requires_grad_(False), "batch": torch.ones(2), "random": None},
     "costs.md": lambda: {"Plant": example("capped_plant.py", "Plant"), "Mine": Mine},
     "data.md": for_data,
     "deployment.md": for_deployment,
     "environments.md": lambda: {"Warehouse": Task, "Maze": Task},
-    "families.md": lambda: trained(("ppo", "Pendulum-v1", "hopper")),
+    "engineer.md": for_engineer,
+    "fine-tuning.md": lambda: trained(("ppo", Task, "warehouse")) | {"Warehouse": Task},
     "offline.md": for_offline,
     "reports.md": for_reports,
     "rewards.md": for_rewards,
-    "runs.md": lambda: {"Warehouse": Task, "Maze": Task, "policy": lambda obs: 0, "env": gymnasium.make("Pendulum-v1")},
     "sets.md": lambda: {"Workshop": example("dispatch.py", "Workshop")},
-    "studies.md": lambda: {"MDQN": example("munchausen.py", "MDQN")},
     "teams.md": for_teams,
 }
 # Calls what a page only defines.
@@ -179,7 +184,8 @@ AFTERWARDS = {"deployment.md": "answer(obs, answer(obs, None)[1])"}
 
 @pytest.mark.usefixtures("_tiny_budgets")
 @pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)])
-def test_the_python_of_a_page_runs(page):
+def test_the_python_of_a_page_runs(page, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
     names = {"__name__": "__main__", "canter": canter} | GIVEN.get(page, dict)()
     for number, code in enumerate([*runnable(page), AFTERWARDS.get(page, "")], 1):
         for costly, cheap in STAND_INS.items():
@@ -200,7 +206,21 @@ def test_the_commands_and_their_flags_exist(monkeypatch):
         assert typed - ({"--member"} if "sunrise" in first else set()) <= flags, f"canter {command} {first}{rest}"
 
 
-def test_the_readme_links_to_every_page_and_to_nothing_that_is_missing():
-    linked = {ROOT / target for target in re.findall(r"]\(([^)#:]+)[)#]", PAGES["README.md"])}
-    assert [path for path in linked if not path.exists()] == []
-    assert set(ROOT.glob("docs/*.md")) - linked == {ROOT / "docs/index.md"}
+def links_of(path):
+    return {(path.parent / target).resolve() for target in re.findall(r"]\(([^)#:]+)[)#]", path.read_text("utf-8"))}
+
+
+def test_the_index_links_to_every_page_and_the_readme_to_nothing_that_is_missing():
+    assert set(MANUAL) - links_of(ROOT / "docs/index.md") == {ROOT / "docs/index.md"}
+    assert [link for page in ROOT.glob("*.md") for link in links_of(page) if not link.exists()] == []
+
+
+@pytest.mark.parametrize("page", [path.name for path in MANUAL if path.parent.name == "guides"])
+def test_a_guide_opens_with_a_program_and_ends_with_one_table_of_limits(page):
+    opening, *_, last = PAGES[page].split("\n## ")
+    assert "```" in opening
+    assert re.fullmatch(r"Limits\n\n(\|.*\n)+", last)
+
+
+def test_the_written_pages_stay_short_enough_to_finish():
+    assert sum(len(PAGES[path.name].split()) for path in MANUAL if path.name not in GENERATED) <= 32_000

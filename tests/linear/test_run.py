@@ -150,7 +150,7 @@ def test_every_solver_tells_a_task_from_an_mdp(module, wrong, message):
 
 
 def test_the_examples_of_the_manual_run_without_pytorch():
-    manual = (Path(__file__).parents[2] / "docs/linear.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/guides/linear.md").read_text()
     code = "\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
     code = re.sub(r"steps=[\d_]+", "steps=100", code) + "import sys; assert 'torch' not in sys.modules"
     printed = subprocess.run([sys.executable, "-W", "error", "-c", code], capture_output=True, text=True, check=True)

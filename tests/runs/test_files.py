@@ -41,7 +41,7 @@ def exactly(tree):
 
 
 def forge(path, label=(), entries=(), body=b""):
-    """Write a file with a right checksum, as docs/formats.md describes it."""
+    """Write a file with a right checksum, as docs/reference/formats.md describes it."""
     label = {"checksum": "0" * 64, "format": 1, "kind": "policy", "tree": None, "arrays": {}, **dict(label)}
     header = json.dumps({"__metadata__": {"canter": json.dumps(label)}, **dict(entries)}).encode()
     data = len(header).to_bytes(8, "little") + header + body

@@ -1,4 +1,4 @@
-"""Runs the small studies here, keeps their scores in results.csv, and prints the table that the docs show.
+"""Runs the small studies here, keeps their scores in results.csv, and prints their table.
 
 python benchmarks/papers/deep/run.py [PAPER ...] [--stored] [--out FOLDER] [--jobs N]
 """
