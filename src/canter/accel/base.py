@@ -20,6 +20,7 @@ from canter.core.marks import MethodRunner, active_engine
 
 MAX_MISSES = 8  # Programs in a row that stop holding before they have repaid their compiling.
 CALLS_TO_REPAY = 2_000
+PROGRAMS_KEPT = MAX_MISSES + 1  # For each signature.
 Summary = TypeVar("Summary")
 
 
@@ -106,7 +107,7 @@ class MarkedMethod(ABC, Generic[Program]):
         program = program or self._compile_or_excuse(signature, arguments)
         self._was_refused = program is None
         if program is not None:
-            programs[:] = [program, *(each for each in programs[:MAX_MISSES] if each is not program)]
+            programs[:] = [program, *(each for each in programs if each is not program)][:PROGRAMS_KEPT]
             self.history.calls += 1
         return program
 

@@ -1,6 +1,6 @@
 """Which devices there are, and what a run must ask of a GPU so that it computes as it says."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ GPU = "cuda"  # The tests put a simulated kind in its place.
 
 
 def gpus() -> Any:
-    """PyTorch's module for them."""
+    """PyTorch's module for GPUs, which is `torch.cuda`."""
     return torch.get_device_module(GPU)
 
 
@@ -48,13 +48,22 @@ def in_full_float32() -> Iterator[None]:
         cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    """PyTorch's global generator for a device. A GPU that is named without an index is the current one."""
+    if device.type != GPU:
+        return torch.default_generator
+    gpus().init()  # Until then there are no generators.
+    generators: Sequence[torch.Generator] = gpus().default_generators
+    return generators[gpus().current_device() if device.index is None else device.index]
+
+
 @contextmanager
 def own_gpu_generator(device: torch.device, seed: int) -> Iterator[None]:
-    """Draws on the device start from the seed, and leave its generator as it was."""
+    """In the block, draws on a GPU start from the seed. Afterwards its generator is as it was."""
     if device.type != GPU:
         yield
         return
-    generator = gpus().default_generators[device.index or 0]
+    generator = generator_of(device)
     before = generator.get_state()
     generator.manual_seed(seed)
     try:

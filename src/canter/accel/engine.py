@@ -14,24 +14,23 @@ from canter.accel import Accelerator
 from canter.accel.cpu.compiler import find_compiler
 from canter.accel.cpu.program import TraceCache
 from canter.accel.cuda.graphs import Cuda, CudaGraphs
-from canter.accel.devices import check_device, gpus, in_full_float32, own_gpu_generator
+from canter.accel.devices import check_device, generator_of, in_full_float32, own_gpu_generator
 from canter.core.marks import active_engine
 from canter.core.seeds import GlobalGenerators, derive_seed
 from canter.core.serialization import tag_as_text, untag
 
 
 class RunGenerators:
-    """They are in place inside `with`, and only there can they be saved or loaded."""
+    """A run's own states for the global generators of Python, NumPy, PyTorch and its GPU.
+
+    They are swapped in inside `with`, and only there can they be saved or loaded.
+    """
 
     def __init__(self, seed: int, device: str) -> None:
         seed = derive_seed(seed, "torch")
-        self._on_host = GlobalGenerators(seed)
-        self._of_device, self._other_gpu_state = torch.default_generator, None
-        if device != "cpu":
-            gpus().init()
-            self._of_device = gpus().default_generators[torch.device(device).index or 0]
-            with own_gpu_generator(torch.device(device), seed):
-                self._other_gpu_state = self._of_device.get_state()
+        self._on_host, self._of_device = GlobalGenerators(seed), generator_of(torch.device(device))
+        with own_gpu_generator(torch.device(device), seed):
+            self._other_gpu_state = None if device == "cpu" else self._of_device.get_state()
 
     def swap(self, *exception: object) -> None:
         self._on_host.swap()
@@ -61,6 +60,8 @@ class RunGenerators:
 
 @dataclass(frozen=True)
 class EngineChoices:
+    """Each of these changes how a run rounds, so they are chosen once and stored with it."""
+
     device: str
     threads: int
     compiled: bool
@@ -118,7 +119,8 @@ class Engine:
         return "\n".join(filter(None, (accelerator.report() for accelerator in self._accelerators)))
 
     def compiling_seconds(self) -> float:
-        return sum(each.trace_seconds + each.build_seconds for engine in self._accelerators for each in engine.programs)
+        programs = (program for accelerator in self._accelerators for program in accelerator.programs)
+        return sum(each.trace_seconds + each.build_seconds for each in programs)
 
     def assume_unchanged(self) -> None:
         """Until `expect_changes`, only Canter's code touches the agent, so compiled calls skip their checks."""

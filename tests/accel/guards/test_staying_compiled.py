@@ -178,6 +178,16 @@ def test_an_installed_package_has_its_settings_watched_and_its_caches_left_to_fi
     assert programs_for(scenario) == 2
 
 
+def test_the_last_nine_programs_are_kept():
+    modes = "abcdefghi" + "ha"  # Using a recent one must not push the oldest out.
+
+    def scenario():
+        toy = Toy(lambda s, x: x * 2 if s.mode else x, mode=modes[0])
+        return toy, lambda i: setattr(toy, "mode", modes[i])
+
+    assert programs_for(scenario, calls=len(modes)) == 9
+
+
 def lazily(toy, x):
     if toy.held is None:
         toy.held = torch.randn(3)

@@ -713,6 +713,15 @@ def test_a_side_effect_happens_once_a_call_and_its_line_is_named(name):
         assert (path, source.readlines()[int(line) - 1].endswith("# Here.\n"), len(caught)) == (__file__, True, 0)
 
 
+def test_a_project_in_a_folder_of_packages_is_not_taken_for_an_installed_one(tmp_path):
+    source = "def body(toy, x):\n    _items.put(1)\n    return x * 2"
+    namespace = {"__name__": "project", "_items": queue.Queue()}
+    exec(compile(source, tmp_path / "my-packages" / "project.py", "exec"), namespace)
+    with pytest.warns(CanterWarning, match=r"_items.*project\.py:2$"):
+        results(lambda: (Toy(namespace["body"]), lambda i: None), Accelerator())
+    assert namespace["_items"].qsize() == 5
+
+
 def test_one_line_gets_one_notice_whichever_methods_run_it():
     first, _ = global_counter()
     second = type("Other", (Toy,), {})(first.body)

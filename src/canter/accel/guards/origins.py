@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from canter.core.inspection import is_users_file
 from canter.core.random import Random
 
 _EDITS = {
@@ -69,7 +70,7 @@ def is_users(frame: FrameType) -> bool:
 
 
 def is_installed(frame: FrameType) -> bool:
-    return "-packages" in frame.f_code.co_filename
+    return not is_users_file(frame.f_code.co_filename)
 
 
 def is_generator(value: Any) -> bool:

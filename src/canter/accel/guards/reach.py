@@ -17,7 +17,7 @@ from canter.accel.guards.catalog import Aside, Catalog
 from canter.accel.guards.origins import CodeOrigin, Line, makes_generator, module_of, origin
 from canter.accel.guards.places import ABSENT, FIELD, SLOT, is_immutable
 from canter.accel.guards.symbols import Formulas
-from canter.core.inspection import WRAPPERS
+from canter.core.inspection import WRAPPERS, is_users_file
 
 # With any of these, code may read an attribute that it does not name.
 _REFLECTION = {
@@ -272,7 +272,7 @@ def _is_canters(kind: type) -> bool:
 def _is_code(value: Any) -> bool:
     """Whether its attributes are taken to be read only by name. An installed module's lead to whole libraries."""
     if type(value) is ModuleType:
-        return "-packages" in str(vars(value).get("__file__"))
+        return not is_users_file(vars(value).get("__file__") or "")
     return isinstance(value, Tensor | FunctionType) or (isinstance(value, type) and _is_canters(value))
 
 
