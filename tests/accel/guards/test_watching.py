@@ -30,7 +30,7 @@ from torch.nn.utils import parametrize
 from canter.accel import Accelerator
 from canter.accel.base import MAX_MISSES
 from canter.accel.cuda.graphs import CudaGraphs
-from canter.accel.guards import watch
+from canter.accel.guards import quick_check
 from canter.core.errors import CanterWarning
 from canter.core.marks import tensor_only
 
@@ -488,10 +488,10 @@ STRUCTURES |= {
 @pytest.fixture(params=["in C", "in Python"])
 def either_check(request, monkeypatch):
     if request.param == "in Python":  # As on the newest Pythons, and for a PyTorch that lays tensors out otherwise.
-        monkeypatch.setattr(watch, "_address_of_slot", lambda owner, name: None)
-        monkeypatch.setattr(watch, "_address_of_fields", lambda owner: None)
-        monkeypatch.setattr(watch, "_address_of_version", lambda table: None)
-        monkeypatch.setattr(watch, "_address_of_layout", lambda tensor: None)
+        monkeypatch.setattr(quick_check, "_address_of_slot", lambda owner, name: None)
+        monkeypatch.setattr(quick_check, "_address_of_fields", lambda owner: None)
+        monkeypatch.setattr(quick_check, "_address_of_version", lambda table: None)
+        monkeypatch.setattr(quick_check, "_address_of_layout", lambda tensor: None)
 
 
 @pytest.mark.parametrize("name", STRUCTURES)
@@ -510,7 +510,7 @@ def test_so_it_is_by_a_cuda_graph(name):
 def test_the_words_of_a_tensor_are_found():
     tensor = torch.zeros(4, 6)[1:, ::2]
     *pointers, offset, axes, rows, columns, row_stride, column_stride = map(
-        watch._read_word, watch._address_of_layout(tensor)
+        quick_check._read_word, quick_check._address_of_layout(tensor)
     )
     assert pointers[-1] == tensor.untyped_storage().data_ptr()
     assert (offset, axes, rows, columns, row_stride, column_stride) == (6, 2, 3, 3, 6, 2)

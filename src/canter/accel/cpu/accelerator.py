@@ -70,7 +70,7 @@ class Accelerator(BaseAccelerator["_CompiledMethod", Compiled]):
                     return program.run(reuse_metrics=True)
             elif _mode() == method.last_mode and (nest is None or nest.is_unchanged()) and method.holds(program):
                 method.history.calls += 1
-                method.checked_under = None if program.watch.first_line else self.assumption
+                method.checked_under = None if program.watch.runs_users_code else self.assumption
                 return program.run()
         method.last_args, method.last_program, method.checked_under = given, None, None
         return self._run(method, args, kwargs)

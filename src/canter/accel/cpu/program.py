@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from canter.accel.cpu.build import Library
+from canter.accel.cpu.checking import check_build
 from canter.accel.cpu.compiler import Compiler
-from canter.accel.cpu.machine import Machine, Plan, check_build
-from canter.accel.dispatch import DOES_NOT_REPEAT, addresses, flat, overlap
+from canter.accel.cpu.machine import Machine, Plan
+from canter.accel.dispatch import addresses, flat, overlap
 from canter.accel.graph import Buffer, NotCompilableError
 from canter.accel.lower.emit import Kernel
 from canter.accel.lower.loops import Product
 from canter.accel.lower.lowering import lower
 from canter.accel.nesting import Nest, assembler
+from canter.accel.restrictions import DOES_NOT_REPEAT
 from canter.accel.trace.tracer import TracedCall, Tracer
 from canter.core.native import NativeCall
 

@@ -175,7 +175,7 @@ class CallSequence:
     def __init__(self, calls: Calls, most: int = 1) -> None:
         self.most, self._accelerator, self._entries = most, calls.accelerator, calls.entries
         self._calls = list({id(each.program): each for each in self._of(_Call)}.values())
-        self._of_users_code = [each for each in self._calls if each.program.watch.first_line]
+        self._of_users_code = [each for each in self._calls if each.program.watch.runs_users_code]
         self._checked_under: object | None = None
         streams: dict[Refill, list[Array]] = {}
         for array, refill in self._of(_Input):

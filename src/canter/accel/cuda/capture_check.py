@@ -15,7 +15,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from canter.accel.devices import own_gpu_generator
-from canter.accel.dispatch import (
+from canter.accel.dispatch import DispatchMode, mutated_arguments, named_arguments
+from canter.accel.graph import NotCompilableError
+from canter.accel.guards.observer import Observer
+from canter.accel.nesting import Nest
+from canter.accel.restrictions import (
     DOES_NOT_REPEAT,
     READS_A_VALUE,
     UNWATCHED_TENSOR,
@@ -23,16 +27,10 @@ from canter.accel.dispatch import (
     WRITES_AN_ARGUMENT,
     WRITES_OUTSIDE,
     Backup,
-    DispatchMode,
-    mutated_arguments,
-    named_arguments,
     refusing_edits,
     require_detached,
     restoring_generators,
 )
-from canter.accel.graph import NotCompilableError
-from canter.accel.guards.observer import Observer
-from canter.accel.nesting import Nest
 from canter.core.random import ProxyRandom, Random
 
 aten = torch.ops.aten

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from canter.accel.base import BaseAccelerator, MarkedMethod
 from canter.accel.cuda.capture_check import check_capture
-from canter.accel.dispatch import restoring_generators
 from canter.accel.graph import NotCompilableError
 from canter.accel.guards.observer import Observer
 from canter.accel.nesting import Nest, assembler
+from canter.accel.restrictions import restoring_generators
 from canter.core.arrays import send_into
 from canter.core.console import deferring_ctrl_c
 from canter.core.random import ProxyRandom, Random

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from canter.accel.dispatch import restoring_generators
 from canter.accel.graph import NotCompilableError
 from canter.accel.guards import places
 from canter.accel.guards.origins import CodeOrigin, is_generator, is_system, module_of, origin
@@ -26,12 +25,13 @@ from canter.accel.guards.places import (
     SLOT,
     Access,
     Place,
-    Undo,
     describe,
     is_immutable,
     is_transparent,
 )
 from canter.accel.guards.symbols import CONVERSIONS, Formulas, pinned, stand_in_for_math
+from canter.accel.guards.undo import Undo
+from canter.accel.restrictions import restoring_generators
 from canter.core.inspection import WRAPPERS
 
 MAX_PLACES = 50_000

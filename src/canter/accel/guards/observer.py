@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from canter.accel.dispatch import READS_A_VALUE, unobserved
+from canter.accel.dispatch import unobserved
 from canter.accel.graph import NotCompilableError, SettingUpError
 from canter.accel.guards.origins import CodeOrigin, is_installed, is_users, line_of, lines_of, origin, where_raised
 from canter.accel.guards.reach import Reach
 from canter.accel.guards.symbols import Formulas, SymbolsAsTensors
 from canter.accel.guards.watch import Watch
+from canter.accel.restrictions import READS_A_VALUE
 
 _CPU = torch.device("cpu")
 _one_at_a_time = threading.RLock()  # Modules are spied on through their class, which all threads share.

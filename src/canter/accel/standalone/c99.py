@@ -10,8 +10,9 @@ from torch import Tensor
 
 from canter.accel.graph import Buffer, NotCompilableError
 from canter.accel.lower.emit import C_TYPES, Combine, Kernel, LoopWriter
+from canter.accel.lower.layout import Layout
 from canter.accel.lower.loops import Element, Formula, LoopNest, Product, Step, Sweep
-from canter.accel.lower.lowering import Layout, lower
+from canter.accel.lower.lowering import lower
 from canter.accel.standalone.freezing import FrozenGraph
 
 _TYPES = {"int64_t": "long long", "int32_t": "long", "int16_t": "short", "int8_t": "signed char"}

@@ -10,7 +10,7 @@ from canter.accel.dispatch import flat
 from canter.accel.graph import Buffer, Graph, Node, View, convert, find
 from canter.accel.lower.decompositions import Decomposing
 from canter.accel.trace.recorder import GraphRecorder
-from canter.accel.trace.tracer import Rewrites
+from canter.accel.trace.rewrites import Rewrites
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.accel.dispatch import (
-    READS_A_VALUE,
-    USES_A_GENERATOR,
-    DispatchMode,
-    flat,
-    mutated_arguments,
-    named_arguments,
-)
+from canter.accel.dispatch import DispatchMode, flat, mutated_arguments, named_arguments
 from canter.accel.graph import Buffer, Graph, Node, NotCompilableError, View, convert, find, is_random, results_of
+from canter.accel.restrictions import READS_A_VALUE, USES_A_GENERATOR
 from canter.accel.trace.draws import split_of
 from canter.core.marks import is_table
 
