@@ -171,7 +171,7 @@ def test_retracing_finds_a_patch_to_pytorch(engine, model, monkeypatch):
 
 
 def test_endless_recompiling_ends(engine, model, monkeypatch):
-    monkeypatch.setattr(accelerator._CompiledMethod, "most_programs", 1)
+    monkeypatch.setattr(accelerator._CompiledMethod, "max_signatures", 1)
     assert_as_eager(engine, model.forward, torch.randn(3, 3))
     with pytest.warns(CanterWarning, match="shapes of its arguments"):
         assert_as_eager(engine, model.forward, torch.randn(5, 3))

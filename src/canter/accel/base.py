@@ -39,7 +39,7 @@ class MethodHistory:
     """What has been learned about a method. A resumed run needs it, to go on as the unbroken one would."""
 
     varying: list[str] = field(default_factory=list)  # The labels of numbers that have changed.
-    misses: int = 0
+    misses: int = 0  # Programs in a row that stopped holding within CALLS_TO_REPAY calls.
     calls: int = 0  # Since the last miss.
     reason: str = ""  # Why the user's code, at `where`, makes it run eagerly.
     where: str = ""
@@ -61,7 +61,7 @@ class Histories(defaultdict[str, MethodHistory]):
 class MarkedMethod(ABC, Generic[Program]):
     """One `@tensor_only` method of one module, and what has been compiled for it."""
 
-    most_programs: int
+    max_signatures: int  # A signature is the shapes, dtypes and constants of a call's arguments.
 
     def __init__(self, accelerator: "BaseAccelerator[Any, Any]", function: Callable[..., Any], module: Any) -> None:
         self.function, self.module = function, module
@@ -73,7 +73,7 @@ class MarkedMethod(ABC, Generic[Program]):
 
     @abstractmethod
     def prepare(self, arguments: Nest) -> Callable[[], Any] | None:
-        """What makes this call, compiled now if need be. None to make it eagerly, without a warning."""
+        """A function that makes this call, compiled now if need be. None makes it eager, without a warning."""
 
     @abstractmethod
     def _compile(self, signature: Hashable, arguments: Nest, varying: Collection[str]) -> Program: ...
@@ -95,35 +95,35 @@ class MarkedMethod(ABC, Generic[Program]):
         """None if this one call has to be eager."""
         if self.history.where:
             raise NotCompilableError(self.history.reason, self.history.where)
-        if signature not in self._programs and len(self._programs) == self.most_programs:
+        if signature not in self._programs and len(self._programs) == self.max_signatures:
             raise NotCompilableError(
-                f"it needed over {self.most_programs} programs. Keep the shapes of its arguments fixed, "
+                f"it needed over {self.max_signatures} programs. Keep the shapes of its arguments fixed, "
                 "and pass what changes as numbers or tensors"
             )
         programs = self._programs.setdefault(signature, [])
         for each in programs:
             each.watch.arguments[:] = arguments.numbers
         program = next(filter(self.holds, programs), None) or self._find_again(programs)
-        program = program or self._compile_or_excuse(signature, arguments)
+        program = program or self._try_to_compile(signature, arguments)
         self._was_refused = program is None
         if program is not None:
             programs[:] = [program, *(each for each in programs if each is not program)][:PROGRAMS_KEPT]
             self.history.calls += 1
         return program
 
-    def _compile_or_excuse(self, signature: Hashable, arguments: Nest) -> Program | None:
-        """A call that sets something up, or that leaves the compiled path once in a while, is an exception."""
+    def _try_to_compile(self, signature: Hashable, arguments: Nest) -> Program | None:
+        """Gives None, and no refusal, for a call that sets something up or only rarely leaves the compiled path."""
         try:
             with self._accelerator.alone():
                 return self._compile_with_inputs(signature, arguments)
         except NotCompilableError as error:
-            is_exception = isinstance(error, SettingUpError) or bool(self._programs[signature])
-            if not is_exception or self._was_refused or self.history.misses >= MAX_MISSES:
+            is_one_off = isinstance(error, SettingUpError) or bool(self._programs[signature])
+            if not is_one_off or self._was_refused or self.history.misses >= MAX_MISSES:
                 raise
             return None
 
     def _find_again(self, programs: list[Program]) -> Program | None:
-        """One whose values were replaced by like ones. If there is none, learns from what has changed."""
+        """A program whose values were only replaced by equivalent ones. If there is none, notes what has changed."""
         differences = []
         for program in programs:
             difference = program.watch.read_again()
@@ -206,15 +206,18 @@ class BaseAccelerator(ABC, Generic[Method, Summary]):
         self.assumption = object()
 
     def expect_changes(self) -> None:
+        """Ends the promise of `assume_unchanged`, so that every call is checked again."""
         self.assumption = None
 
     def recheck(self, *, retrace: bool = False) -> None:
         """Has each method check again in spite of `assume_unchanged`. With `retrace` it is also traced again."""
         self.assumption = self.assumption and object()
-        for method in self._methods.values() if retrace else ():
-            method.forget_programs()
+        if retrace:
+            for method in self._methods.values():
+                method.forget_programs()
 
     def report(self) -> str:
+        """A line for each program that was compiled, and for each method that runs eagerly, with the reason."""
         return "\n".join(map(str, [*self.programs, *self.fallbacks]))
 
     @abstractmethod
@@ -248,6 +251,6 @@ class BaseAccelerator(ABC, Generic[Method, Summary]):
         return result
 
     def _warn_of(self, fallback: Fallback) -> None:
-        """Once for a line, however many methods run it."""
+        """Warns only once of a line, however many methods run it."""
         if not fallback.where or [each.where for each in self.fallbacks].count(fallback.where) == 1:
             warn(str(fallback))

@@ -22,7 +22,7 @@ READS_A_VALUE = (
     "given where PyTorch wants a number). Use `torch.where` and tensor arithmetic"
 )
 USES_A_GENERATOR = "it draws from a `torch.Generator`. Draw from its `Random` argument"
-UNWATCHED_TENSOR = "it uses a tensor from somewhere that cannot be watched. Keep that in an attribute or a buffer"
+UNWATCHED_TENSOR = "it uses a tensor whose changes Canter cannot follow. Keep it in an attribute or a buffer"
 WRITES_OUTSIDE = "it changes a tensor that its module does not hold. Make it a buffer"
 WRITES_AN_ARGUMENT = "it changes an argument in place. Change a clone, or a buffer of the module"
 DOES_NOT_REPEAT = (

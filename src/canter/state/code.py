@@ -97,14 +97,18 @@ def uses_of(code: CodeType) -> Uses:
                 is_update = steps[index - 1].opname == "COPY"  # As in `self.count += 1`.
                 owner = steps[index - 1 - is_update].argval
                 is_self = (owner[-1] if isinstance(owner, tuple) and owner else owner) == "self"
-                uses.on_self.update([step.argval] * is_self)
+                if is_self:
+                    uses.on_self.add(step.argval)
                 if step.opname == "STORE_ATTR":
                     uses.assigned.add(step.argval)
-                    uses.set_on_others.update([step.argval] * (not is_self))
-                    set_until |= {step.argval: _next_way_in(steps, index)} if is_self else {}
+                    if is_self:
+                        set_until[step.argval] = _next_way_in(steps, index)
+                    else:
+                        uses.set_on_others.add(step.argval)
                 elif not (_only_writes(steps, index) or (is_self and step.offset < set_until.get(step.argval, 0))):
                     (uses.read_on_self if is_self else uses.read_on_others).add(step.argval)
-                    uses.consulted.update([step.argval] * (not is_update))
+                    if not is_update:
+                        uses.consulted.add(step.argval)
             elif step.opname == "LOAD_GLOBAL" or (step.opname == "LOAD_DEREF" and step.argval in code.co_freevars):
                 names = dotted_name(steps, index)
                 uses.variables[names] = uses.variables.get(names, False) or not _only_writes(steps, index)
@@ -164,11 +168,21 @@ class Variable:
         """`MISSING` leaves it undefined."""
         if value is self.get():
             return
+        name = "cell_contents" if isinstance(self.home, CellType) else self.name
         if isinstance(self.home, dict):
-            self.home.pop(self.name) if value is MISSING else self.home.update({self.name: value})
+            set_item(self.home, name, value)
+        elif value is MISSING:
+            delattr(self.home, name)
         else:
-            name = "cell_contents" if isinstance(self.home, CellType) else self.name
-            delattr(self.home, name) if value is MISSING else setattr(self.home, name, value)
+            setattr(self.home, name, value)
+
+
+def set_item(table: dict[str, Any], name: str, value: Any) -> None:
+    """`MISSING` removes it."""
+    if value is MISSING:
+        table.pop(name, None)
+    else:
+        table[name] = value
 
 
 def variables_of(function: FunctionType) -> Iterator[tuple[Variable, bool]]:

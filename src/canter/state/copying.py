@@ -40,7 +40,7 @@ def _replacing_functions() -> Iterator[None]:
 
 @_replacing_functions()
 def independent_copy(original: Thing, shallow: Collection[Any] = ()) -> Thing:
-    """It shares only files, locks and the like. A function whose closure has state gets its own, as `self` is.
+    """A deep copy that shares only files, locks and the like. Closures are copied too, as one may hold `self`.
 
     The copies of the containers in `shallow` share their items too.
     """

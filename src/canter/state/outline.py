@@ -78,7 +78,7 @@ class Outline:
         self._storages: dict[int, str] = {}
         self._without, self._waiting = without, deque[str]()
         for place, value in roots.items():
-            self._add(place, value, is_users=True)
+            self._add(place, value, by_user=True)
         while self._waiting:
             place = self._waiting.popleft()
             self.entries[place] = self._describe(place, self.values[place])
@@ -97,15 +97,15 @@ class Outline:
         return np.frombuffer(value.tobytes(), np.uint8)
 
     def mark(self, place: str, with_data: bool = True) -> str:
-        """Text that differs once the place has changed."""
+        """A checksum, which differs once the place has changed."""
         entry = self.entries[place]
         contents = _contents(self.values[place]) if entry["kind"] == "opaque" else b""
         data = self.data(place).data if with_data and entry["kind"] in ("tensor", "array") else b""
         return f"{zlib.crc32(repr(entry).encode()):x}.{zlib.crc32(contents or data):x}"
 
-    def _add(self, place: str, value: Any, is_users: bool) -> None:
+    def _add(self, place: str, value: Any, by_user: bool) -> None:
         self.values[place] = value
-        if is_users:
+        if by_user:
             self.users.add(place)
         if is_plain(value):
             self.entries[place] = {"kind": "value", "value": encode(value)}
@@ -315,16 +315,16 @@ class ReadSet:
         parts = parts_of(place, entry)
         is_foreign = not (is_users(cls) or package_of(cls) == "canter" or isinstance(value, nn.Module))
         is_foreign &= entry["kind"] != "tensor"
-        if (is_foreign and cls.__name__[-9:] != "Namespace") or f"{place}.".startswith(self._whole):
+        if (is_foreign and not cls.__name__.endswith("Namespace")) or f"{place}.".startswith(self._whole):
             return parts
         names = self.names_read(cls) | {"_extra_state", *FORWARD_HOOKS, *WITH_KWARGS}
-        if isinstance(value, nn.Module) and place != "self":
+        is_layer = isinstance(value, nn.Module) and place != "self"
+        if is_layer:
             names |= {name for registry in REGISTRIES for name in entry.get(registry, ())}
         elif place != "self" and any(map(is_library, cls.__mro__)):
             names |= self._on_others[True]
-        is_layer = isinstance(value, nn.Module) and place != "self"
-        attributes = {f"{place}.{name}" for name in entry.get("attributes", ()) if name not in names}
-        return [part for part in parts if part not in attributes or (is_layer and part not in self._outline.users)]
+        unread = {f"{place}.{name}" for name in entry.get("attributes", ()) if name not in names}
+        return [part for part in parts if part not in unread or (is_layer and part not in self._outline.users)]
 
     def _read_code(self, value: Any) -> type:
         """Gives the class whose methods may be called on it."""
@@ -356,7 +356,8 @@ class ReadSet:
                 self._on_others[is_library(function) and not is_users(function)] |= uses.read_on_others
                 if cls is object:  # In a plain function, `self` may be any object.
                     self._on_others[False] |= uses.read_on_self
-                self.touched |= uses.on_self | spelled if cls in (self._root, object) else set()
+                if cls in (self._root, object):
+                    self.touched |= uses.on_self | spelled
                 if is_users(function):
                     self._read_variables([variable for variable, is_read in variables_of(function) if is_read])
 

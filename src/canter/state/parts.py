@@ -18,7 +18,7 @@ from torch.optim import Optimizer, swa_utils
 from torch.utils.hooks import RemovableHandle
 
 from canter.core.inspection import MISSING, cached, is_library
-from canter.state.code import Variable, variables_of
+from canter.state.code import Variable, set_item, variables_of
 
 CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict, Counter, SimpleNamespace, bytearray)
 REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -48,7 +48,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
             found["_is_full_backward_hook"] = value._is_full_backward_hook
         if type(value).get_extra_state is not nn.Module.get_extra_state:
             found["_extra_state"] = value.get_extra_state()
-    elif isinstance(value, torch.optim.Optimizer):  # A scheduler wraps `step`, only to check the order of calls.
+    elif isinstance(value, Optimizer):  # A scheduler wraps `step`, only to check the order of calls.
         found = {name: found[name] for name in sorted(found) if name != "step" and not name.startswith(_OPTIMIZERS_OWN)}
         found |= {name: tuple(hooks.values()) for name in STEP_HOOKS if (hooks := vars(value).get(name))}
     elif isinstance(value, FunctionType):
@@ -83,7 +83,7 @@ def set_attribute(target: Any, name: str, value: Any) -> None:
     else:
         registries = [vars(target)[each] for each in REGISTRIES] if isinstance(target, nn.Module) else []
         home = next((registry for registry in registries if name in registry), vars(target))
-        home.pop(name, None) if value is MISSING else home.update({name: value})
+        set_item(home, name, value)
 
 
 def blank(cls: type, maxlen: int | None = None) -> Any:
@@ -96,9 +96,9 @@ def blank(cls: type, maxlen: int | None = None) -> Any:
         deque.__init__(instance, maxlen=maxlen)
     elif isinstance(instance, nn.Module):
         nn.Module.__init__(instance)
-    elif isinstance(instance, torch.optim.Optimizer) and is_library(cls):
-        torch.optim.Optimizer.__init__(instance, [{"params": []}], {})
-    elif isinstance(instance, torch.optim.Optimizer):  # That call patches the class, which breaks one that omits it.
+    elif isinstance(instance, Optimizer) and is_library(cls):
+        Optimizer.__init__(instance, [{"params": []}], {})
+    elif isinstance(instance, Optimizer):  # That call patches the class, which breaks one that omits it.
         vars(instance).update(vars(torch.optim.SGD([{"params": []}])))
     return instance
 
@@ -131,7 +131,9 @@ def _slots(cls: type) -> dict[str, MemberDescriptorType]:
     owners = [owner for owner in cls.__mro__ if "__slots__" in vars(owner) or owner in (defaultdict, functools.partial)]
     members = {name: member for owner in owners for name, member in vars(owner).items()}
     return {
-        name: each for name, each in members.items() if isinstance(each, MemberDescriptorType) and name[-2:] != "__"
+        name: each
+        for name, each in members.items()
+        if isinstance(each, MemberDescriptorType) and not name.endswith("__")
     }
 
 

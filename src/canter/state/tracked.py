@@ -36,7 +36,8 @@ class Tracked:
     """Remembers an object as it was built, along with the variables that its code reads.
 
     Whoever loads the state builds the object anew. So what has changed since is stored, and so is whatever may have
-    been drawn at random: the user's tensors, arrays, generators and numbers. Other text than a picked word never is.
+    been drawn at random: the user's tensors, arrays, generators and numbers. Unchanged text may be a path or a
+    password, so it is stored only if the constructor may have picked it at random.
     """
 
     def __init__(self, root: Any, without: Collection[str] = ()) -> None:

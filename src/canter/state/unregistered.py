@@ -1,4 +1,7 @@
-"""What PyTorch does for a module's weights and buffers, for the state that it does not know of."""
+"""Does for the tensors and layers in plain attributes what PyTorch does for registered ones.
+
+That is moving them between devices, switching their modes, and keeping a target network's up to date.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +21,7 @@ from canter.state.outline import Outline, ReadSet
 from canter.state.parts import MODULE_INTERNALS, attributes_of, set_attribute
 
 
-def _has_own_layers(module: nn.Module) -> bool:
+def _has_users_layers(module: nn.Module) -> bool:
     return not all(is_library(type(layer)) for layer in module.modules())
 
 
@@ -52,9 +55,9 @@ def _layers_among(values: Iterable[Any], depth: int = 3) -> Iterator[nn.Module]:
 
 
 def convert_unregistered(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """In place, and only those that the networks compute with: what plain Python keeps on the host stays there."""
+    """As `module.to`, for plain tensors that the networks compute with. What only Python uses stays on the host."""
     probe = torch.zeros(1, device=next(module.buffers(), torch.zeros(())).device)
-    if not _has_own_layers(module) or convert(probe) is probe:
+    if not _has_users_layers(module) or convert(probe) is probe:
         return
     outline, cls = Outline({"self": module}), type(module)
     methods = ["act", "inspect", "value", *(name for name in dir(cls) if is_tensor_only(getattr(cls, name, None)))]
@@ -70,11 +73,12 @@ def set_unregistered_modes(module: nn.Module, training: bool) -> None:
 
 
 def frozen_copy(module: nn.Module) -> nn.Module:
-    """In evaluation mode."""
+    """An independent copy that takes no gradients and is in evaluation mode, as a target network is."""
     twin = independent_copy(module).requires_grad_(False).eval()
     set_unregistered_modes(twin, training=False)
-    for tensor in Outline({"self": twin}).of_kind("tensor").values() if _has_own_layers(twin) else ():
-        tensor.requires_grad_(False)
+    if _has_users_layers(twin):
+        for tensor in Outline({"self": twin}).of_kind("tensor").values():
+            tensor.requires_grad_(False)
     return twin
 
 
@@ -88,7 +92,7 @@ class Follower:
     @classmethod
     def of(cls, network: nn.Module) -> Self | None:
         """None if it has no layer of the user's."""
-        if not _has_own_layers(network):
+        if not _has_users_layers(network):
             return None
         reading, names = ReadSet(Outline({"self": network}), ["forward", *vars(type(network))]), {}
         last: dict[tuple[str, str], Any] = {}
@@ -122,8 +126,11 @@ def _followed(old: Any, new: Any, tau: float, seen: set[int]) -> Any:
     if isinstance(new, Tensor):
         if not isinstance(old, Tensor) or (old.shape, old.dtype) != (new.shape, new.dtype):
             return new.detach().clone()
-        if old.is_contiguous() or 0 not in old.stride():
-            old.lerp_(new, tau) if new.is_leaf and new.requires_grad and tau != 1 else old.copy_(new)
+        if old.is_contiguous() or 0 not in old.stride():  # An expanded tensor cannot be written to.
+            if new.is_leaf and new.requires_grad and tau != 1:
+                old.lerp_(new, tau)
+            else:
+                old.copy_(new)
     elif type(old) is not type(new) or (isinstance(new, list | tuple | dict) and _keys(old) != _keys(new)):
         return independent_copy(new)
     elif isinstance(new, np.ndarray):
@@ -138,10 +145,8 @@ def _followed(old: Any, new: Any, tau: float, seen: set[int]) -> Any:
     elif isinstance(new, nn.Module) or is_users(type(new)) or type(new).__name__ == "SimpleNamespace":
         held = attributes_of(old)
         for name, value in attributes_of(new).items():
-            if (
-                name != "training"
-                and (followed := _followed(was := held.get(name, MISSING), value, tau, seen)) is not was
-            ):
+            was = held.get(name, MISSING)
+            if name != "training" and (followed := _followed(was, value, tau, seen)) is not was:
                 set_attribute(old, name, followed)
     return old
 

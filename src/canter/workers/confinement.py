@@ -1,4 +1,7 @@
-"""For a worker that runs code unasked: notices what that code does which the user's process should have done."""
+"""Catches the side effects of environments that `env_workers="auto"` has moved to a worker.
+
+The user did not ask for that worker, so a step that prints, warns or writes there is taken again in their own process.
+"""
 
 import io
 import os
@@ -16,7 +19,7 @@ class Confinement(io.TextIOBase):
 
     def __init__(self) -> None:
         self.has_spoken = False  # Something was printed or warned of, and nobody saw it.
-        self.was_stopped = False  # Even if the code has caught the error.
+        self.was_stopped = False  # A side effect was refused, even if the code has caught the error.
         sys.stdout = sys.stderr = self
         warnings.simplefilter("always")
 

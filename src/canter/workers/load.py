@@ -13,7 +13,8 @@ class LoadMeter:
     def __init__(self) -> None:
         assert sys.platform == "linux"
         self._cores = os.sched_getaffinity(0)
-        self._gives_way = os.nice(0) > 0  # If not, those that do leave their cores free, as evaluation's worker does.
+        # Processes of low priority, such as evaluation's worker, take cores only from another one of low priority.
+        self._is_nice = os.nice(0) > 0
         self._began, self._others_at_first = time.monotonic(), self._others_seconds()
 
     def free_cores(self) -> int:
@@ -23,5 +24,5 @@ class LoadMeter:
 
     def _others_seconds(self) -> float:
         times = (each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores)
-        used = sum(each.user + each.system + each.nice * self._gives_way for each in times)
+        used = sum(each.user + each.system + each.nice * self._is_nice for each in times)
         return float(used) - time.process_time()

@@ -47,7 +47,7 @@ def adopt_registry(registry: bytes) -> None:
 
 
 def pack(code: Any, with_registry: bool = True) -> bytes:
-    """The user's code may ask for any id, and so needs the registry."""
+    """Pickles the user's code along with Gymnasium's registry, since that code may make any environment."""
     return pickle.dumps((dumps(code), pack_registry() if with_registry else pickle.dumps({})))
 
 

@@ -51,7 +51,7 @@ class Service:
         return SAVING_SECONDS if self.trains else _LEAVING_SECONDS
 
     def note_long_call(self, frame: FrameType) -> None:
-        """From another thread, again and again while a call goes on: this is where it is."""
+        """Called repeatedly from another thread while a call goes on, with the frame that the call has reached."""
 
     def close(self) -> None:
         """The last thing that the worker does, unless it is killed."""
@@ -90,7 +90,7 @@ class _Server:
     def run(self) -> None:
         connection, trains = self._connection, self._service.trains
         for number in [_INTERRUPT] if trains else STOP_SIGNALS:
-            signal.signal(number, self._hear)  # A run that is training puts its own handler in front.
+            signal.signal(number, self._on_signal)  # A run that is training puts its own handler in front.
         threading.Thread(target=self._watch, daemon=True).start()
         spinner = message_spinner(connection) if self._service.spins else None
         while (not trains or connection.poll(_IDLE_SECONDS)) and (call := connection.recv()) is not STOP:
@@ -113,7 +113,7 @@ class _Server:
             self._call = None
         sys.exit(TERMINATED)
 
-    def _hear(self, number: int, frame: object) -> None:
+    def _on_signal(self, number: int, frame: object) -> None:
         leaves = self._call is not None if self._is_stopping else self._service.trains
         if leaves:
             sys.exit(TERMINATED)

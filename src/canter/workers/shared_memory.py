@@ -19,7 +19,7 @@ _ALIGNMENT = 64  # As for any tensor, and arrays then share no cache line.
 
 
 class SharedMemory:
-    """Is sent to workers in their service, which also lists its `descriptors`."""
+    """Send it to a worker as a part of its `Service`, which must also list this memory's `descriptors`."""
 
     def __init__(self) -> None:
         self._name = f"canter-{secrets.token_hex(8)}"  # Windows finds it by this. Elsewhere it is a nameless file.

@@ -1,4 +1,4 @@
-"""Waiting without going to sleep, for as long as that pays. Waking a process takes tens of microseconds."""
+"""Busy-waiting, for as long as that pays. Waking a process takes tens of microseconds."""
 
 import functools
 import os
@@ -14,7 +14,10 @@ _DISPLACED_MISSES, _MOST_MISSES = 3, 10
 
 
 class Spinner:
-    """Each miss doubles the number of waits that are left to sleep. Finding the core wanted counts as several."""
+    """Spins with exponential backoff: each spin in vain doubles the number of waits that go straight to sleep.
+
+    Losing the core to another process counts as several such misses.
+    """
 
     def __init__(self, has_come: Callable[[], object]) -> None:
         self._has_come = has_come

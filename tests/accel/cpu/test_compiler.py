@@ -75,7 +75,7 @@ def test_apples_stubs_are_not_even_run(install, monkeypatch):
 def test_a_chosen_compiler_that_does_not_work_is_not_passed_over_in_silence(install, monkeypatch, chosen):
     install("cc", REAL), install("false", "exit 1")
     monkeypatch.setenv("CC", chosen)
-    with pytest.warns(CanterWarning, match=rf"\$CC is passed over for `cc .*{chosen}"):
+    with pytest.warns(CanterWarning, match=rf"uses `cc .* instead of \$CC.*{chosen}"):
         assert find_compiler().command[0] == "cc"
 
 

@@ -220,5 +220,5 @@ def test_tensors_on_the_host_are_refused_but_for_lone_constants(name):
 @pytest.mark.parametrize("function", [lambda model, x: x[[0, 2]], lambda model, x: x + x.new_tensor([1, 2, 3])])
 def test_a_tensor_made_from_a_list_shows_on_the_meta_device_as_one_from_outside(function):
     meta = torch.device("meta")
-    with pytest.raises(NotCompilableError, match="cannot be watched"):
+    with pytest.raises(NotCompilableError, match="cannot follow"):
         check_capture(function, nn.Module(), Nest(((torch.ones(3, device=meta),), ())), meta)

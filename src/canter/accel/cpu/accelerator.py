@@ -114,7 +114,7 @@ class QuietAccelerator(Accelerator):
 class _CompiledMethod(MarkedMethod[Program]):
     """It remembers the last call, which the next usually repeats."""
 
-    most_programs = 32
+    max_signatures = 32
     _accelerator: Accelerator
 
     def __init__(self, accelerator: Accelerator, function: Callable[..., Any], module: Any) -> None:

@@ -1,4 +1,4 @@
-"""Runs the C compiler on the kernels that this process has not built yet."""
+"""Runs the C compiler, in a private temporary folder, on the kernels that this process has not built yet."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,8 @@ from canter.accel.graph import NotCompilableError
 from canter.accel.lower.emit import RUN_BRANCHES, RUN_PIECES, Kernel
 from canter.accel.lower.loops import MULTIPLY, MULTIPLY_PAIRS
 
-HEADER_KERNELS = (MULTIPLY, RUN_PIECES, RUN_BRANCHES, MULTIPLY_PAIRS)  # Their `source` is only a name in the headers.
+THREADED_KERNELS = (MULTIPLY, RUN_PIECES, RUN_BRANCHES)
+HEADER_KERNELS = (*THREADED_KERNELS, MULTIPLY_PAIRS)  # Their `source` is only a name in the headers.
 KERNELS_PER_JOB = 12  # Fewer do not repay starting another compiler.
 MAX_JOBS = 4
 
@@ -36,7 +37,7 @@ class _Unit(NamedTuple):
     def of_headers(cls, sources: Collection[str]) -> list["_Unit"]:
         """The units that define any of these. The kernels that use threads are in one, and so share its pool."""
         units = [
-            cls(_header("threads.h") + _header("products.h"), {name: name for name in HEADER_KERNELS[:3]}),
+            cls(_header("threads.h") + _header("products.h"), {name: name for name in THREADED_KERNELS}),
             cls("#define PAIRS\n" + _header("products.h"), {MULTIPLY_PAIRS: MULTIPLY_PAIRS}),
         ]
         return [unit for unit in units if not unit.names.keys().isdisjoint(sources)]

@@ -136,7 +136,7 @@ def _first_that_works(chosen: str, others: tuple[tuple[str, ...], ...]) -> tuple
             failures.append(str(error) if isinstance(error, CompilerError) else f"{command} cannot be used: {error}")
             continue
         if chosen and failures:
-            warn(f"$CC is passed over for {compiler}, because {failures[0]}")
+            warn(f"Canter uses {compiler} instead of $CC, because {failures[0]}")
         return compiler, failures
     return None, failures
 

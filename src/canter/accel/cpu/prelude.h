@@ -195,9 +195,9 @@ EXPORT int run_sequence(sequence_t *sequence) {
     return 0;
 }
 
-/* `guards/watch.py` lays these out. A group begins with the address of a word that changes whenever its answers may have,
-   the value that the word last had, and a count. Then come that many calls of Python's C API: a function, its two
-   arguments, and what it must give. A group with no calls only requires its word. The table ends with a zero. */
+/* `guards/quick_check.py` lays these out. A group begins with the address of a word that changes whenever its answers
+   may have, the value that the word last had, and a count. Then come that many calls of Python's C API: a function, its
+   two arguments, and what it must give. A group with no calls only requires its word. The table ends with a zero. */
 EXPORT int unchanged(int64_t *group) {
     for (; group[0]; group += 3 + 4 * group[2]) {
         int64_t word = *(const int64_t *)group[0];

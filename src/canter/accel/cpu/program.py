@@ -1,4 +1,4 @@
-"""A compiled method, bound to its module's state, and the cache through which like modules share one."""
+"""A compiled method, bound to its module's state, and the cache through which equivalent modules share one."""
 
 import dataclasses
 import functools
@@ -127,11 +127,11 @@ class Program:
     @functools.cached_property
     def schedule(self) -> Any:
         """All its work as one call into C. None if PyTorch does some or draws noise, or Python works out an input."""
-        kernels = [action for action in self.plan.forked if isinstance(action, Kernel)]
-        is_plain = len(kernels) == len(self.plan.forked) and not (
-            self.trace.sources.numbers or self.trace.returned_numbers
-        )
-        return self.machine.schedule_of(kernels) if is_plain else None
+        actions = self.plan.forked
+        kernels = [action for action in actions if isinstance(action, Kernel)]
+        if len(kernels) < len(actions) or self.trace.sources.numbers or self.trace.returned_numbers:
+            return None
+        return self.machine.schedule_of(kernels)
 
     def run(self, reuse_metrics: bool = False) -> Any:
         """With `reuse_metrics`, the tensors of a returned dict are not copied, and the next run overwrites them."""

@@ -1,6 +1,12 @@
 """Captures a stretch of compiled calls, and makes them again, many times over, in one call into C.
 
-It is to programs what a CUDA graph is to kernels. The same programs run on the same memory, so the bits are the same.
+It is to programs what a CUDA graph is to kernels. An agent's `learn`, or a step of a tensor environment, is captured
+and not traced: this notes which programs ran, and what Python put into their inputs (`core/capturing.py`). Any eager
+operation, or line of the user's, spoils the capture.
+
+The same programs then run on the same memory. So nothing is compiled twice, where a scan would need a program for each
+length, and a run has the same bits whichever of its rounds went through Python. The price is that noise is drawn ahead,
+so no captured call may need a varying amount of it.
 """
 
 import contextlib
@@ -19,7 +25,7 @@ from canter.accel.cpu.accelerator import Accelerator
 from canter.accel.cpu.machine import error_of
 from canter.accel.cpu.program import Program
 from canter.accel.dispatch import DispatchMode
-from canter.accel.guards.origins import is_users
+from canter.accel.guards.origins import is_followed
 from canter.accel.nesting import Nest
 from canter.core.arrays import Array
 from canter.core.capturing import Refill, active_capture
@@ -61,7 +67,7 @@ class _Number(NamedTuple):
 
 @dataclass
 class Calls:
-    """What was done inside `capturing`. That is whole unless Python did anything that it did not note here."""
+    """What was done inside `capturing`. It can be replayed only if `is_whole`: Python did nothing else there."""
 
     accelerator: Accelerator
     entries: list[Any] = field(default_factory=list)
@@ -108,7 +114,7 @@ class _EagerWatch(DispatchMode):  # type: ignore[no-untyped-call]
         return op(*args, **kwargs or {})
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> None:
-        if is_users(frame):
+        if is_followed(frame):
             self._calls.spoil()
 
     def start(self) -> None:

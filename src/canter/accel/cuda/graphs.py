@@ -79,7 +79,7 @@ class CudaGraphs(BaseAccelerator["_CapturedMethod", Captured]):
 
 
 class _CapturedMethod(MarkedMethod["_Graph"]):
-    most_programs = 16  # Each keeps the memory of all its intermediate values.
+    max_signatures = 16  # Each keeps the memory of all its intermediate values.
     _accelerator: CudaGraphs
 
     def prepare(self, arguments: Nest) -> Callable[[], Any] | None:

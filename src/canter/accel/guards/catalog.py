@@ -214,7 +214,7 @@ def require_watchable(place: Place, value: Any) -> None:
     if issubclass(kind, torch.jit.ScriptModule):
         raise _refusal(place, "is scripted, and so hides its attributes. Use the plain module")
     if _hides_state(value):
-        raise _refusal(place, "may read or change something that cannot be watched")
+        raise _refusal(place, "may read or change what compiled code cannot follow. Use it outside the method")
 
 
 def _hides_state(value: Any) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from canter.accel.dispatch import unobserved
 from canter.accel.graph import NotCompilableError, SettingUpError
-from canter.accel.guards.origins import CodeOrigin, is_installed, is_users, line_of, lines_of, origin, where_raised
+from canter.accel.guards.origins import CodeOrigin, is_followed, is_installed, line_of, lines_of, origin, where_raised
 from canter.accel.guards.reach import Reach
 from canter.accel.guards.symbols import Formulas, SymbolsAsTensors
 from canter.accel.guards.watch import Watch
@@ -112,7 +112,7 @@ class Observer:
 
         def spy(module: nn.Module, name: str) -> Any:
             if not self._is_busy and id(module) in first and threading.get_ident() == thread:
-                key = id(module), name, name == "__dict__" and is_users(sys._getframe(1))
+                key = id(module), name, name == "__dict__" and is_followed(sys._getframe(1))
                 if key not in seen:
                     seen.add(key)
                     self._follow(self._reach.follow_attribute, first[id(module)], *key[1:])
@@ -145,7 +145,7 @@ class Observer:
             return None
         if frame.f_globals is vars(random):
             return self._follow(_refuse_entropy, frame)
-        if is_users(frame):
+        if is_followed(frame):
             if any(each is frame.f_back for each in frame.f_locals.values()):  # The handler of a signal.
                 return self._skip(frame)
             self._follow(self._follow_users_call, frame)
@@ -176,7 +176,7 @@ class Observer:
         is_found = code in reach.functions or code in self._nested or is_installed(frame)
         if not is_found and set(code.co_freevars) - {"__class__"}:
             where = f"{code.co_filename}:{code.co_firstlineno}"
-            raise NotCompilableError(f"it calls {code.co_name}, whose closure cannot be watched", where)
+            raise NotCompilableError(f"it calls {code.co_name}, whose enclosed variables Canter cannot follow", where)
 
     def _follow_library_call(self, frame: FrameType) -> None:
         code, namespace = frame.f_code, frame.f_globals

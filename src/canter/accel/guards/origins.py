@@ -65,7 +65,8 @@ def module_of(value: Any) -> str | None:
     return type(value).__module__
 
 
-def is_users(frame: FrameType) -> bool:
+def is_followed(frame: FrameType) -> bool:
+    """Whether it runs the user's code, or that of a package other than Canter, PyTorch, NumPy and Python's own."""
     return origin(frame.f_globals.get("__name__", "__main__")) is CodeOrigin.USER
 
 
@@ -95,7 +96,7 @@ def is_system(value: Any) -> bool:
 def where_raised(error: BaseException) -> str:
     """The innermost line in the traceback of the user's own code, or else of a package or optimiser that they chose."""
     lines = list(traceback.walk_tb(error.__traceback__))
-    users = [each for each in lines if is_users(each[0])]
+    users = [each for each in lines if is_followed(each[0])]
     optimizers = [each for each in lines if each[0].f_globals.get("__name__", "").startswith("torch.optim.")]
     found = [each for each in users if not is_installed(each[0])] or users or optimizers
     return f"{found[-1][0].f_code.co_filename}:{found[-1][1]}" if found else ""
@@ -133,10 +134,12 @@ def lines_of(code: CodeType, first_line: int) -> dict[int | None, Line]:
         elif target in ("GLOBAL", "NAME"):
             line.globals.append(chain := [name])
             is_called = instruction.opname == "LOAD_GLOBAL" and (instruction.arg or 0) & 1
-            line.uncalled.update([] if is_called else [name])
+            if not is_called:
+                line.uncalled.add(name)
         elif instruction.opcode in dis.hasname:
             line.attributes.add(name)
-            line.assigned.update([name] * writes)
+            if writes:
+                line.assigned.add(name)
             line.edits |= name in _EDITS
             chain.append(name)
         elif action != "EXTENDED":

@@ -105,9 +105,9 @@ class Reach:
         """Of a module, which is being read."""
         module = self._values[index]
         if name == "__dict__":
-            for each in list(vars(module)) if by_user else ():
-                self.follow_attribute(index, each, by_user)
             if by_user:
+                for each in list(vars(module)):
+                    self.follow_attribute(index, each, by_user)
                 self._add(index, places.FIELD_NAMES, None)
         elif not self.catalog.has(index, FIELD, name) and name not in _MACHINERY:
             is_in_class = self._follow_class_attribute(type(module), name)

@@ -304,6 +304,10 @@ class Builder:
         self.assign(Element(out), operand(source, out.shape, out.dtype))
         return out
 
+    def contiguous(self, x: View) -> View:
+        """A copy in a new temporary."""
+        return self.copy(self.empty(x.shape, x.dtype), x)
+
     def map(self, template: str, *args: Operand, dtype: torch.dtype | None = None, out: View | None = None) -> View:
         """A formula of broadcast arguments, each cast to `dtype`, which is by default that of the first."""
         views = [arg for arg in args if isinstance(arg, View)]

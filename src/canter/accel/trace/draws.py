@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 MAX_COMPARED = 256  # Categories, in several draws from one row. PyTorch searches a longer row more quickly.
-BAD_PARAMETERS = "A distribution has a probability or a deviation that is negative or NaN, or no probability at all."
+BAD_PARAMETERS = (
+    "A distribution has a probability or a standard deviation that is negative or NaN, or its probabilities are all 0."
+)
 
 aten = torch.ops.aten
 

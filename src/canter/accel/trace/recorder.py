@@ -97,7 +97,7 @@ class GraphRecorder(DispatchMode):  # type: ignore[no-untyped-call]
                 self._require_unchanged(self.memory(tensor))
                 if is_table(tensor):
                     if op is not aten.index_put_.default or self._keep_rows is None:
-                        raise self.refuse("it changes a table other than by indexing")
+                        raise self.refuse("it changes a replay's storage other than by indexing its rows")
                     self._keep_rows(tensor, named["indices"])
             returned = op(*args, **kwargs)
             self._record(op, named, mutated, results_of(returned, overwritten), len(overwritten))

@@ -18,7 +18,7 @@ class _Heads(NamedTuple):
     key_heads: int  # In the whole batch.
 
     def stacked(self, x: View) -> View:
-        copy = self.b.copy(self.b.empty(x.shape, x.dtype), x)
+        copy = self.b.contiguous(x)
         return _reshaped(copy, (self.key_heads, x.numel // (self.key_heads * x.shape[-1]), x.shape[-1]))
 
     def product(self, left: View, right: View, shape: Shape) -> View:

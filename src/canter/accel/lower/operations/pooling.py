@@ -67,7 +67,7 @@ def _spread(x: View) -> View:
 def _side_by_side(b: Builder, x: View) -> View:
     """Spread, and with each pixel's channels next to each other, so that a tap takes whole vectors."""
     x = _spread(x)
-    return x if x.strides[-1] == 1 or x.shape[-1] == 1 else b.copy(b.empty(x.shape, x.dtype), x)
+    return x if x.strides[-1] == 1 or x.shape[-1] == 1 else b.contiguous(x)
 
 
 def _windows(image: View, axes: Sequence[_Axis]) -> Element:

@@ -13,7 +13,7 @@ from canter.accel.lower.loops import VECTOR, Builder, Product, UnsupportedError,
 SMALL_PRODUCT = 2048
 THIN_SIDE = 2
 # The kernel adds in float32, so a longer sum is cut into stretches, which are then added.
-LONG_SUM, STRETCH = 2**15, 2**13
+MAX_KERNEL_TERMS, STRETCH = 2**15, 2**13
 MANY_PIXELS = 2048  # Of the result. The kernel reads the weights anew for every few hundred, so reorder them first.
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 Results = tuple[View | None, ...]
@@ -54,7 +54,7 @@ def multiply(b: Builder, left: View, right: View, out: View | None = None) -> Vi
         terms = b.map("{0} * {1}", left.unsqueeze(-1), right.unsqueeze(-3))
         b.reduce("sum", terms, [terms.ndim - 2], out)
         return out
-    if k < LONG_SUM:
+    if k < MAX_KERNEL_TERMS:
         _by_kernel(b, out, Factors(left, right))
         return out
     parts = b.empty((math.ceil(k / STRETCH), *out.shape), out.dtype)
@@ -202,7 +202,7 @@ def _convolve(
     if result.numel >= MANY_PIXELS * weight.shape[0]:
         terms = _widest_first(windows, 3, 4, 5)
         windows = windows.axes([0, 1, 2, *terms])
-        filters = _contiguous(b, filters.axes([*(axis - 3 for axis in terms), 3]))
+        filters = b.contiguous(filters.axes([*(axis - 3 for axis in terms), 3]))
     b.steps.append(Product(result.unsqueeze(0), windows.unsqueeze(0), filters.unsqueeze(0), paired=paired))
     if bias:
         b.map("{0} + {1}", result, bias, out=out.axes(CHANNELS_LAST))
@@ -214,7 +214,7 @@ def _weight_gradient(b: Builder, out: View, factors: Factors, stride: list[int],
     """The sum of all windows, each weighted by its pixel of the gradient."""
     x, gradient, paired = factors
     windows, gradient = _windows_of(_with_margins(b, x, padding), out.shape, stride), gradient.axes(CHANNELS_LAST)
-    gradient = gradient if gradient.strides[-1] == 1 else _contiguous(b, gradient)
+    gradient = gradient if gradient.strides[-1] == 1 else b.contiguous(gradient)
     rows = _widest_first(windows, 3, 4, 5)
     windows, target = windows.axes([*rows, 0, 1, 2]), out.axes([*(axis - 2 for axis in rows), 0])
     result = b.empty(target.shape, target.dtype)
@@ -227,14 +227,10 @@ def _image_gradient(b: Builder, out: View, factors: Factors, stride: list[int], 
     gradient, weight, paired = factors
     image, gradient = _blank(b, out, padding), gradient.axes(CHANNELS_LAST)
     lines = _lines(_windows_of(image, weight.shape, stride).axes([4, 0, 1, 2, 5, 3]))  # [KY, B, Y, X, KX * C]
-    filters = _lines(_contiguous(b, weight.axes([2, 0, 3, 1])))  # [KY, O, KX * C]
+    filters = _lines(b.contiguous(weight.axes([2, 0, 3, 1])))  # [KY, O, KX * C]
     gradient = gradient.expand((weight.shape[2], *gradient.shape))
     b.steps.append(Product(lines, gradient, filters, adds=True, paired=paired))
     b.copy(out, _inside(image, padding))
-
-
-def _contiguous(b: Builder, x: View) -> View:
-    return b.copy(b.empty(x.shape, x.dtype), x)
 
 
 def _require_plain(x: View, dilation: Sequence[int] = (1,), transposed: bool = False, groups: int = 1) -> None:
