@@ -1,4 +1,4 @@
-"""A compiled method, bound to its module's state, and the cache through which like modules share one."""
+"""A compiled method, bound to its module's state, and the cache through which equivalent modules share one."""
 
 import dataclasses
 import functools
@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from canter.accel.cpu.build import Library
+from canter.accel.cpu.checking import check_build
 from canter.accel.cpu.compiler import Compiler
-from canter.accel.cpu.machine import Machine, Plan, check_build
-from canter.accel.dispatch import DOES_NOT_REPEAT, addresses, flat, overlap
+from canter.accel.cpu.machine import Machine, Plan
+from canter.accel.dispatch import addresses, flat, overlap
 from canter.accel.graph import Buffer, NotCompilableError
 from canter.accel.lower.emit import Kernel
 from canter.accel.lower.loops import Product
 from canter.accel.lower.lowering import lower
 from canter.accel.nesting import Nest, assembler
+from canter.accel.restrictions import DOES_NOT_REPEAT
 from canter.accel.trace.tracer import TracedCall, Tracer
 from canter.core.native import NativeCall
 
@@ -125,11 +127,11 @@ class Program:
     @functools.cached_property
     def schedule(self) -> Any:
         """All its work as one call into C. None if PyTorch does some or draws noise, or Python works out an input."""
-        kernels = [action for action in self.plan.forked if isinstance(action, Kernel)]
-        is_plain = len(kernels) == len(self.plan.forked) and not (
-            self.trace.sources.numbers or self.trace.returned_numbers
-        )
-        return self.machine.schedule_of(kernels) if is_plain else None
+        actions = self.plan.forked
+        kernels = [action for action in actions if isinstance(action, Kernel)]
+        if len(kernels) < len(actions) or self.trace.sources.numbers or self.trace.returned_numbers:
+            return None
+        return self.machine.schedule_of(kernels)
 
     def run(self, reuse_metrics: bool = False) -> Any:
         """With `reuse_metrics`, the tensors of a returned dict are not copied, and the next run overwrites them."""

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from canter.accel.dispatch import restoring_generators
 from canter.accel.graph import NotCompilableError
 from canter.accel.guards import places
 from canter.accel.guards.origins import CodeOrigin, is_generator, is_system, module_of, origin
@@ -26,12 +25,13 @@ from canter.accel.guards.places import (
     SLOT,
     Access,
     Place,
-    Undo,
     describe,
     is_immutable,
     is_transparent,
 )
 from canter.accel.guards.symbols import CONVERSIONS, Formulas, pinned, stand_in_for_math
+from canter.accel.guards.undo import Undo
+from canter.accel.restrictions import restoring_generators
 from canter.core.inspection import WRAPPERS
 
 MAX_PLACES = 50_000
@@ -214,7 +214,7 @@ def require_watchable(place: Place, value: Any) -> None:
     if issubclass(kind, torch.jit.ScriptModule):
         raise _refusal(place, "is scripted, and so hides its attributes. Use the plain module")
     if _hides_state(value):
-        raise _refusal(place, "may read or change something that cannot be watched")
+        raise _refusal(place, "may read or change what compiled code cannot follow. Use it outside the method")
 
 
 def _hides_state(value: Any) -> bool:

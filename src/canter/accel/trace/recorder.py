@@ -12,15 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.accel.dispatch import (
-    READS_A_VALUE,
-    USES_A_GENERATOR,
-    DispatchMode,
-    flat,
-    mutated_arguments,
-    named_arguments,
-)
+from canter.accel.dispatch import DispatchMode, flat, mutated_arguments, named_arguments
 from canter.accel.graph import Buffer, Graph, Node, NotCompilableError, View, convert, find, is_random, results_of
+from canter.accel.restrictions import READS_A_VALUE, USES_A_GENERATOR
 from canter.accel.trace.draws import split_of
 from canter.core.marks import is_table
 
@@ -103,7 +97,7 @@ class GraphRecorder(DispatchMode):  # type: ignore[no-untyped-call]
                 self._require_unchanged(self.memory(tensor))
                 if is_table(tensor):
                     if op is not aten.index_put_.default or self._keep_rows is None:
-                        raise self.refuse("it changes a table other than by indexing")
+                        raise self.refuse("it changes a replay's storage other than by indexing its rows")
                     self._keep_rows(tensor, named["indices"])
             returned = op(*args, **kwargs)
             self._record(op, named, mutated, results_of(returned, overwritten), len(overwritten))
