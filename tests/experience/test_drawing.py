@@ -201,6 +201,23 @@ def test_how_often_each_goal_is_chosen(strategy, expected):
     )
 
 
+@pytest.mark.parametrize("how", ["sample_sequences", "take", "sample_episodes"])
+def test_a_sequence_is_padding_after_the_step_that_a_new_goal_ends(how):
+    feeder = Feeder(1, 10)
+    for ending in (None, None, None, "truncated"):
+        feeder.step({0: ending})
+    feeder.storage.columns["obs/achieved_goal"][2] = 4  # The second step already achieves what the last one does.
+    replay = feeder.replay(hindsight=hindsight("final", share=1))
+    arguments = {"sample_sequences": (40, 4), "take": (replay.rows(), 4), "sample_episodes": (2,)}[how]
+    batch = getattr(replay, how)(*arguments)
+    is_step = batch.weight > 0
+    found = {tuple(rows[real].tolist()) for rows, real in zip((batch.action - OFFSET).T, is_step.T, strict=True)}
+    assert found == ({(1, 2)} if how == "sample_episodes" else {(1, 2), (2,), (3, 4), (4,)})
+    assert torch.equal(batch.continues, is_step & ~batch.terminated)
+    assert batch.weight.mean().item() == pytest.approx(1)
+    assert how == "sample_episodes" or torch.equal(batch.extras["replay_row"] >= 0, is_step)
+
+
 def test_a_replay_that_is_built_anew_draws_as_the_one_that_saw_every_row():
     feeder = Feeder(3, 40)
     settings = {"n": 2, "hindsight": hindsight(), "episodes": 6}

@@ -50,6 +50,10 @@ class BatchDraw(nn.Module):
         self.note(choice, torch.where(sampler.ring.take("first", rows), -1, chain[-1]) if steps else rows)
         return rows, sources, window, weights
 
+    def after_transforms(self, *arguments: Any) -> tuple[Any, ...]:
+        """The last word on the arguments of the buffer's `fill`, once transforms have revised their window."""
+        return arguments
+
     def note(self, choice: Choice, drawn: Tensor) -> None:
         """`drawn` is the batch's `ROW`."""
         if self._numbered:

@@ -30,7 +30,7 @@ from canter.experience.made_up import MadeUp
 from canter.experience.misuse import misuse
 from canter.experience.priorities import Priorities
 from canter.experience.sampler import MOST_TRIES, Choice, NothingToSampleError, Sampler
-from canter.experience.sequences import SequenceDraw
+from canter.experience.sequences import SequenceDraw, cut_at_terminations
 from canter.experience.storage import Storage
 from canter.experience.transform import Pipeline
 from canter.experience.windows import Episodes, Window, Windows
@@ -154,7 +154,7 @@ class Replay:
         draw.buffer.lender.recall()
         self._last_rows = draw.rows
         choice = Choice(chain, torch.tensor(len(chosen)), None, torch.ones(len(chosen), dtype=torch.float64))
-        draw.buffer.fill(*self._for_filling(draw.arguments_for(choice)))
+        draw.buffer.fill(*self._for_filling(draw, draw.arguments_for(choice)))
         return self._pipeline.finish(draw.buffer.lender.lend())
 
     def add(
@@ -216,7 +216,7 @@ class Replay:
             self._episode_buffers[rows.shape] = TransitionBuffer(self.storage, rows.shape, self.spec, unrolled=unrolled)
         buffer, weights = self._episode_buffers[rows.shape], padding_weights(torch.from_numpy(valid)).numpy()
         buffer.lender.recall()
-        buffer.fill(rows, self.storage.previous(rows), self._revised(rows, None), weights)
+        buffer.fill(*cut_at_terminations(rows, self.storage.previous(rows), self._revised(rows, None), weights))
         return self._pipeline.finish(buffer.lender.lend())
 
     def gather(self, batch_size: int) -> Lender:
@@ -265,12 +265,12 @@ class Replay:
         spoil_capture()
         needs_python = self._newest or self._most_episodes or self.sampler.draws_again
         in_python = functools.partial(draw.choose_in_python, self._newest, self.generator)
-        return self._for_filling(self._try(draw, in_python if needs_python else draw.choose))
+        return self._for_filling(draw, self._try(draw, in_python if needs_python else draw.choose))
 
-    def _for_filling(self, chosen: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _for_filling(self, draw: BatchDraw, chosen: tuple[Any, ...]) -> tuple[Any, ...]:
         arrays = {place: tensor.numpy() for place, tensor in leaves_of(chosen).items()}
         rows, sources, window, weights = with_leaves(chosen, arrays)
-        return rows, sources, self._revised(rows, window), weights
+        return draw.after_transforms(rows, sources, self._revised(rows, window), weights)
 
     def gather_sequences(self, count: int, steps: int) -> Lender:
         self._catch_up()

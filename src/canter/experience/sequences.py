@@ -1,14 +1,17 @@
 """Draws sequences that run forward from a transition, for agents that need no memory to learn from them."""
 
+import dataclasses
 from typing import Any
 
+import numpy as np
 import torch
 
+from canter.core.arrays import Array
 from canter.experience.batches import ROW, BatchSpec, TransitionBuffer, padding_weights
 from canter.experience.draws import BatchDraw
 from canter.experience.sampler import Choice, Sampler
 from canter.experience.storage import Storage
-from canter.experience.windows import Windows
+from canter.experience.windows import Window, Windows
 
 
 class SequenceDraw(BatchDraw):
@@ -33,3 +36,24 @@ class SequenceDraw(BatchDraw):
         self.note(choice, torch.where(valid, first, -1))
         weights = padding_weights(valid) * (1 if choice.weights is None else choice.weights)
         return window.rows, self.sampler.ring.previous(window.rows), None, weights
+
+    def after_transforms(self, *arguments: Any) -> tuple[Any, ...]:
+        *_, weights = arguments = cut_at_terminations(*arguments)
+        self.rows.numpy()[weights == 0] = -1
+        return arguments
+
+
+def cut_at_terminations(rows: Array, sources: Array, window: Window | None, weights: Array) -> tuple[Any, ...]:
+    """A new goal may end an episode early, and the rest of its sequence is then padding, as after a real ending.
+
+    It takes and gives the arguments of a buffer's `fill`, for sequences [T, B] that each lie within one episode.
+    """
+    if window is None or window.terminated is None:
+        return rows, sources, window, weights
+    is_step = weights > 0
+    kept = is_step & (window.terminated.cumsum(0) == window.terminated)
+    time, column = np.indices(rows.shape)
+    places = ..., np.minimum(time, kept.sum(0) - 1), column  # Padding repeats the last step.
+    per_step = {name: each[places] for name, each in vars(window).items() if isinstance(each, np.ndarray)}
+    weights = weights * kept * (is_step.sum() / kept.sum())
+    return rows[places], sources[places], dataclasses.replace(window, **per_step), weights
