@@ -12,18 +12,37 @@ from canter.experience.misuse import misuse
 from canter.experience.replay import Replay
 from canter.experience.sampler import Choice, Sampler
 from canter.experience.storage import Storage
+from canter.experience.windows import Window
+from canter.maths.losses import select
 from canter.nets.mixers import PRESENT
 
 PRESENT_COLUMN = f"carry/{PRESENT}"
 
 
-def without_absent(storage: Storage, rows: Array) -> Array:
-    """Leaves out the rows of members who are away, which only keep their team's rows in step."""
-    if PRESENT_COLUMN not in storage.columns:
-        return rows
+def is_present(storage: Storage, rows: Array) -> Array:
+    """Whether each row's member is there. One who is away still gets rows, which only keep its team's in step."""
     column = storage.columns[PRESENT_COLUMN]
-    kept: Array = rows[column[storage.slots(rows), storage.take("stream", rows) % column.shape[1]]]
-    return kept
+    flags: Array = column[storage.slots(rows), storage.take("stream", rows) % column.shape[1]]
+    return flags
+
+
+def without_absent(storage: Storage, rows: Array) -> Array:
+    return rows[is_present(storage, rows)] if PRESENT_COLUMN in storage.columns else rows
+
+
+class MemberSampler(Sampler):
+    """Draws the steps of single members, and only those that they were there to take."""
+
+    def _are_whole(self, rows: Tensor) -> tuple[Tensor, Window | None]:
+        whole, window = super()._are_whole(rows)
+        flags = self.ring.take(PRESENT_COLUMN, self.ring.previous(rows))
+        return whole & select(flags, self.ring.take("stream", rows).long() % flags.shape[-1]), window
+
+
+class MemberReplay(Replay):
+    """For what learns from single steps beside a mixer, as curiosity does."""
+
+    sampler_class = MemberSampler
 
 
 class TeamSampler(Sampler):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from canter.core.arrays import Array
 from canter.core.errors import SettingError
 from canter.core.records import Batch
-from canter.experience.batches import BatchSpec, TransitionBuffer
+from canter.experience.batches import ROW, BatchSpec, TransitionBuffer
 from canter.experience.storage import Storage
 from canter.experience.windows import Episodes, Goals, Window
 
@@ -118,10 +118,12 @@ class Pipeline:
     def _shaped(self, steps: Window) -> Array:
         storage, rows = self.storage, steps.rows[0]
         if len(rows) not in self._buffers:
-            self._buffers[len(rows)] = TransitionBuffer(storage, rows.shape, self._step_spec)
+            added = {ROW: torch.full((1,), -1)}
+            self._buffers[len(rows)] = TransitionBuffer(storage, rows.shape, self._step_spec, added=added)
         # An episode's first row is no step, and comes here only as padding. No pair may span the reset before it.
         is_step = ~storage.take("first", rows)
         buffer = self._buffers[len(rows)]
+        buffer.steps.added[ROW].numpy()[...] = rows
         buffer.fill(rows, np.where(is_step, storage.previous(rows), rows), steps)
         reward = buffer.lender.buffers.reward
         for transform in self._shapers:

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from canter.agents.agent import Agent
 from canter.agents.settings import CuriosityKind
 from canter.core.marks import tensor_only
-from canter.core.records import Batch, Metrics
+from canter.core.records import Batch, Metrics, borrowed
 from canter.core.seeds import derive_generator, derive_seed
-from canter.experience.batches import BatchSpec
+from canter.experience.batches import ROW, BatchSpec
 from canter.experience.replay import Replay
+from canter.experience.teams import PRESENT_COLUMN, MemberReplay, is_present
 from canter.experience.transform import Transform
 from canter.maths.losses import select
 from canter.maths.masks import ILLEGAL, mask_scores
@@ -116,15 +117,22 @@ class Curiosity(Transform):
         tracked(self.module)
         convert_unregistered(self.module.to(device), lambda tensor: tensor.to(device))
         spec = BatchSpec(settings.gamma, settings.frame_stack, device=device, pointed_set=context.spec.pointed_set)
-        self._batch_size = settings.batch_size
-        self._replay = Replay(context.storage, spec, derive_generator(seed, "curiosity", "sampling"))
+        self._batch_size, self._is_of_team = settings.batch_size, PRESENT_COLUMN in context.storage.columns
+        replay_class = MemberReplay if self._is_of_team else Replay
+        self._replay = replay_class(context.storage, spec, derive_generator(seed, "curiosity", "sampling"))
 
     @classmethod
     def if_asked(cls, context: Context) -> Self | None:
         return cls(context) if context.agent.given_settings.curiosity else None
 
     def reward(self, steps: Batch) -> Tensor:
-        return self.module.reward_with_bonus(steps)
+        reward = self.module.reward_with_bonus(steps)
+        if not self._is_of_team:
+            return reward
+        # An n-step return goes on after a member has left, and is to get no bonus for it.
+        storage, stored = self._replay.storage, borrowed(steps)
+        acted = is_present(storage, storage.previous(stored.extras[ROW].numpy(force=True)))
+        return torch.where(torch.from_numpy(acted).to(reward.device), reward, stored.reward)
 
     def after_update(self) -> Metrics:
         return self.module.update(self._replay.sample(self._batch_size))
