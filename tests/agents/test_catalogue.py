@@ -26,7 +26,8 @@ def test_an_entry_agrees_with_its_class(name):
     entry = ALGORITHMS[name]
     agent_class = entry.load()
     assert (entry.takes, entry.sees) == (agent_class.takes, agent_class.sees)
-    assert entry.takes != "any" or entry.values_actions == agent_class.values_actions
+    for flag in ("squashes_actions", "values_actions") if entry.takes == "any" else ():
+        assert getattr(entry, flag) == getattr(agent_class, flag)
     assert entry.class_name in canter.agents.__all__
     assert entry.class_name in dir(canter.agents)
     assert getattr(canter.agents, entry.class_name) is agent_class

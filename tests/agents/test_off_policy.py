@@ -220,8 +220,10 @@ def test_behaviour_that_cannot_be_corrected_for_is_refused(settings, message):
 
 
 def test_actions_without_bounds_are_refused():
-    with pytest.raises(canter.CanterError, match="no density on actions without bounds"):
+    with pytest.raises(canter.CanterError, match="their bounds, and these have none") as caught:
         canter.Learner("off-pac", spaces.Discrete(2), spaces.Box(-math.inf, math.inf, (1,)))
+    suggested = str(caught.value).partition("These do: ")[2]
+    assert ("ppo" in suggested, "pac" in suggested, "emphatic" in suggested) == (True, False, False)
 
 
 def test_the_actors_gradient_reaches_back_through_its_memory_which_is_as_it_was_in_acting(monkeypatch):

@@ -33,7 +33,8 @@ class Agent(nn.Module):
     Settings: TypeAlias = AgentSettings  # The class of its settings. A subclass derives its own from its parent's.
     sees: ClassVar[Literal["discrete", "any"]] = "any"  # The observations that it takes.
     takes: ClassVar[Takes] = "any"  # The actions that it takes: "discrete", "continuous" or "any".
-    values_actions: ClassVar[bool] = False  # Even of "any", numbers need bounds and choices must be few enough to list.
+    squashes_actions: ClassVar[bool] = False  # Continuous actions need bounds, as they always do with "continuous".
+    values_actions: ClassVar[bool] = False  # It scores every combination of choices, as "discrete" ones always do.
     counts_time: ClassVar[bool] = False  # In training, `obs.carry["time"]` then counts an episode's decisions from 0.
     if TYPE_CHECKING:
         settings = OwnSettings()  # Their values. Each `canter.Schedule` is a 0-d tensor that holds its current one.

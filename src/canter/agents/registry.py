@@ -18,13 +18,15 @@ AUTO = "auto"  # What `train` takes in the place of an algorithm, to have one ch
 
 @dataclass(frozen=True)
 class Algorithm:
+    """It repeats what the class declares of its spaces, as `Agent` explains, so that no class has to be imported."""
+
     module: str  # Within canter.agents.
     class_name: str
     takes: Literal["discrete", "continuous", "any"]
     summary: str
     sees: Literal["discrete", "any"] = "any"
-    values_actions: bool = False  # As `Agent.values_actions`.
-    needs_bounds: bool = False  # Its class refuses numbers without bounds, though it lists no choices.
+    squashes_actions: bool = False
+    values_actions: bool = False
 
     def load(self) -> "type[Agent]":
         agent: type[Agent] = getattr(importlib.import_module(f"canter.agents.{self.module}"), self.class_name)
@@ -49,7 +51,7 @@ ALGORITHMS = {
     "dac": Algorithm("policy.dac", "DAC", "any", "Options, learned by PPO or A2C"),
     "ddpg": Algorithm("continuous.ddpg", "DDPG", "continuous", "Deep deterministic policy gradients"),
     "td3": Algorithm("continuous.td3", "TD3", "continuous", "Twin delayed DDPG"),
-    "sac": Algorithm("continuous.sac", "SAC", "any", "Soft actor-critic", values_actions=True),
+    "sac": Algorithm("continuous.sac", "SAC", "any", "Soft actor-critic", squashes_actions=True, values_actions=True),
     "tqc": Algorithm("continuous.tqc", "TQC", "continuous", "SAC with truncated quantile critics"),
     "crossq": Algorithm("continuous.crossq", "CrossQ", "continuous", "SAC with batch renormalisation and no targets"),
     "droq": Algorithm("continuous.droq", "DroQ", "continuous", "SAC with dropout, and many updates a step"),
@@ -61,11 +63,17 @@ ALGORITHMS = {
     "ace": Algorithm("continuous.ace", "ACE", "continuous", "An ensemble of actors, with tree search"),
     "bi-res-ddpg": Algorithm("continuous.bi_res_ddpg", "BiResDDPG", "continuous", "DDPG with a residual critic"),
     "mvpi": Algorithm("continuous.td3", "MVPI", "continuous", "Risk-averse TD3"),
-    "mrq": Algorithm("continuous.mrq", "MRQ", "any", "TD3 on the features of a latent model", needs_bounds=True),
-    "off-pac": Algorithm("research.off_pac", "OffPAC", "any", "Actor-critic on random behaviour"),
-    "emphatic-ac": Algorithm("research.emphatic_ac", "EmphaticAC", "any", "Off-PAC with an emphatic trace"),
-    "geoff-pac": Algorithm("research.geoff_pac", "GeoffPAC", "any", "Emphatic-AC on the policy's own states"),
-    "cof-pac": Algorithm("research.cof_pac", "COFPAC", "any", "Off-PAC with a learned emphasis"),
+    "mrq": Algorithm("continuous.mrq", "MRQ", "any", "TD3 on the features of a latent model", squashes_actions=True),
+    "off-pac": Algorithm(
+        "research.off_pac", "OffPAC", "any", "Actor-critic on random behaviour", squashes_actions=True
+    ),
+    "emphatic-ac": Algorithm(
+        "research.emphatic_ac", "EmphaticAC", "any", "Off-PAC with an emphatic trace", squashes_actions=True
+    ),
+    "geoff-pac": Algorithm(
+        "research.geoff_pac", "GeoffPAC", "any", "Emphatic-AC on the policy's own states", squashes_actions=True
+    ),
+    "cof-pac": Algorithm("research.cof_pac", "COFPAC", "any", "Off-PAC with a learned emphasis", squashes_actions=True),
     "ppo-td": Algorithm("research.discounting", "PPOTD", "any", "PPO with a one-step critic"),
     "ppo-fhtd": Algorithm("research.discounting", "PPOFHTD", "any", "PPO with a fixed-horizon critic"),
     "dis-ppo": Algorithm("research.discounting", "DisPPO", "any", "PPO with a discounted actor"),
@@ -123,19 +131,19 @@ def algorithm_name(agent_class: type) -> str:
 def why_unfit(algorithm: "Algorithm | type[Agent]", spaces: Spaces) -> str | None:
     """Why it cannot take these spaces, or None if it can."""
     takes, sees = algorithm.takes, algorithm.sees
-    is_limited = takes != "any" or algorithm.values_actions
+    lists_choices = takes == "discrete" or (takes == "any" and algorithm.values_actions)
     if sees == "discrete" and any(leaf.kind not in ("category", "binary") for leaf in spaces.leaves):
         return "its table needs discrete observations, and these are continuous"
     if takes == "discrete" and spaces.numbers:
         return "it takes only discrete actions, and these have continuous parts"
-    if is_limited and takes != "continuous" and len(spaces.choices) > 1 and spaces.combinations > MOST_COMBINATIONS:
+    if lists_choices and len(spaces.choices) > 1 and spaces.combinations > MOST_COMBINATIONS:
         return (
             f"it scores every combination of choices, and these have about 10^{math.log10(spaces.combinations):.0f}, "
             f"past the limit of {MOST_COMBINATIONS:,}"
         )
     if takes == "continuous" and spaces.choices:
         return "it takes only continuous actions, and these have discrete parts"
-    if is_limited and not spaces.bounded:
+    if (takes == "continuous" or algorithm.squashes_actions) and not spaces.bounded:
         return (
             "it squashes actions into their bounds, and these have none (give the action space a finite low and high)"
         )
@@ -143,5 +151,4 @@ def why_unfit(algorithm: "Algorithm | type[Agent]", spaces: Spaces) -> str | Non
 
 
 def algorithms_that_fit(spaces: Spaces) -> list[str]:
-    allowed = {name: entry for name, entry in ALGORITHMS.items() if spaces.bounded or not entry.needs_bounds}
-    return [name for name, entry in allowed.items() if why_unfit(entry, spaces) is None]
+    return [name for name, entry in ALGORITHMS.items() if why_unfit(entry, spaces) is None]

@@ -40,6 +40,8 @@ _LEAST_SIDE = 36  # In a smaller image a pixel is mostly a cell of a board, whos
 class MRQ(Agent):
     """One set of settings for vectors and pixels, and for discrete and bounded continuous actions."""
 
+    squashes_actions = True
+
     class Settings(ReplaySettings, NoiseSettings):
         hidden: tuple[int, ...] = (512, 512)  # Of each of its networks. The last is also the latent state's width.
         activation: Activation = "elu"  # What follows each hidden layer, but for the actor's, which have a ReLU.
@@ -80,8 +82,6 @@ class MRQ(Agent):
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
-        if not spaces.bounded:
-            raise SettingError("mrq squashes actions into their bounds, and these have none. Add some, or use ppo.")
         hidden = settings.hidden
         self.model = StateActionModel(self.make_body(hidden=()), spaces, hidden, settings.activation)
         self.actor = RelaxedActor(spaces, hidden, self.make_head(hidden[-1], spaces.policy_outputs))

@@ -35,7 +35,7 @@ from canter.nets.values import Critics
 class SAC(Agent):
     """Soft actor-critic, for discrete actions, bounded continuous ones, and both together."""
 
-    values_actions = True
+    squashes_actions = values_actions = True
     critic_count: ClassVar[int] = 2  # K, the number of critics that `make_critics` builds.
     target_entropy: float  # As the settings and the actions make it.
 

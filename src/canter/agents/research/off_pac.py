@@ -15,7 +15,6 @@ from canter.agents.agent import Agent
 from canter.agents.overrides import PerSample, Scalar
 from canter.agents.settings import Rate, ReplaySettings, RolloutSettings
 from canter.agents.targets import HardTargetSettings, copy_targets, mix_targets
-from canter.core.errors import SettingError
 from canter.core.marks import tensor_only
 from canter.core.random import Random
 from canter.core.records import Batch, Decision, Metrics, Obs
@@ -49,6 +48,8 @@ def forward_td_loss(batch: Batch, network: nn.Module, next_target: Tensor, start
 class OffPAC(Agent):
     """Importance-weighted policy gradients from random behaviour, for discrete and bounded actions."""
 
+    squashes_actions = True  # Uniformly random behaviour has no density without bounds.
+
     class Settings(RolloutSettings, ReplaySettings, HardTargetSettings):
         num_envs: int = 10
         rollout_steps: int = 1
@@ -70,11 +71,6 @@ class OffPAC(Agent):
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
-        if not spaces.bounded:
-            raise SettingError(
-                "Behaviour that is uniformly random has no density on actions without bounds. "
-                "Give the action space a finite low and high."
-            )
         body = self.make_body().init_orthogonal()
         self.actor = PolicyNetwork(body, self.make_head(body.features, spaces.policy_outputs), spaces, math.log(0.7))
         self.critics = nn.ModuleDict(self.make_critics())
