@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
-from canter.agents.overrides import called_by_canter, place_of
+from canter.agents.overrides import built_critics, called_by_canter, place_of
 from canter.agents.registry import registered_name
 from canter.core.errors import SettingError, warn
 from canter.core.inspection import functions_in, is_library, names_in
@@ -26,7 +26,7 @@ _MISSPELT = 0.85  # How alike two names must be.
 def warn_of_idle_parts(agent: Agent) -> None:
     """Of a method that is named like a hook but is never called, and of a count that came too late."""
     agent_class = type(agent)
-    built = getattr(getattr(getattr(agent, "critics", None), "head", None), "members", None)
+    built = built_critics(agent)
     if built and vars(agent).get("critic_count", built) != built:
         warn(
             f"{agent_class.__name__} sets critic_count after its {built} critics were built. Set it in the class, or "

@@ -63,6 +63,12 @@ def place_of(function: Any, line: int | None = None) -> str:
     return f"{code.co_filename}, line {line or code.co_firstlineno}: {function.__qualname__}"
 
 
+def built_critics(agent: torch.nn.Module) -> int | None:
+    """How many members its `critics` have. None if they are no ensemble of Canter's."""
+    head = getattr(getattr(agent, "critics", None), "head", None)
+    return getattr(head, "members", None)
+
+
 class ResultCheck:
     """Looks at the first result of each override, as a profiler would.
 
@@ -77,7 +83,7 @@ class ResultCheck:
             if _axes_in(kind := original.__annotations__.get("return")) or kind in (Batch, Metrics)
         }
         self._has_own_reader = any(_override_of(type(agent), name) for name in _READERS_OF_TARGETS)
-        self._critics = getattr(getattr(getattr(agent, "critics", None), "head", None), "members", None)
+        self._critics = built_critics(agent)
         self._updates, self._fault = 0, ""
 
     @property

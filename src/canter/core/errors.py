@@ -4,7 +4,6 @@ import difflib
 import os
 import platform
 import sys
-import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterable
@@ -59,17 +58,14 @@ class CanterWarning(UserWarning):
 
 
 def _users_lines(error: BaseException) -> list[str]:
-    folders = [os.path.dirname(os.path.dirname(__file__)), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
-    libraries = (*(folder + os.sep for folder in folders), "<frozen", "<string>")
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(libraries) and f"{os.sep}site-packages{os.sep}" not in frame.filename
-    ]
+    from canter.core.inspection import is_users_file  # It imports NumPy, which the command line's help does without.
+
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if is_users_file(frame.filename) and frame.filename != "<string>"]
     # A cell's name is that of a file which does not exist.
     return [
         f"{frame.filename if os.path.exists(frame.filename) else 'Cell'}, line {frame.lineno}: {frame.line}"
-        for frame in frames[-_MOST_LINES_SHOWN:]
+        for frame in own[-_MOST_LINES_SHOWN:]
     ]
 
 

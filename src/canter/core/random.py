@@ -57,8 +57,7 @@ class Random:
 
     def categorical(self, logits: Tensor) -> Tensor:
         """An index with the probabilities `logits.softmax(-1)`. [..., A] -> [...]."""
-        gumbel = -(-self.uniform(logits.shape).clamp(min=_UNIFORM_STEP / 2).log()).log()
-        return (logits + gumbel).argmax(-1)
+        return (logits + gumbel(self.uniform(logits.shape), least=_UNIFORM_STEP / 2)).argmax(-1)
 
     def gamma(self, concentration: Tensor) -> Tensor:
         """A draw from Gamma(concentration, 1) for each element, with gradients. NaN where that is not positive."""
@@ -98,6 +97,11 @@ class Random:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for kind, stream in self._streams.items():
             stream.restore(state[kind])
+
+
+def gumbel(uniform: Tensor, least: float = 1e-20) -> Tensor:
+    """Gumbel noise from uniform draws. A draw of zero counts as `least`, or it would sink below an illegal action."""
+    return -(-uniform.clamp(min=least).log()).log()
 
 
 def _gamma_quantile(concentration: Tensor, z: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from canter.core.records import Batch, Lender
-from canter.experience.replay import ROW, Replay
+from canter.experience.batches import ROW
+from canter.experience.replay import Replay
 from canter.experience.sampler import NothingToSampleError
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from canter.core.random import Random
+from canter.core.random import Random, gumbel
 from canter.core.spaces import Spaces
 from canter.maths.losses import approximate_kl, select
 from canter.maths.masks import ILLEGAL
@@ -67,9 +67,7 @@ class Categorical:
         self.log_probs = logits.log_softmax(-1)
 
     def sample(self, random: Random) -> Tensor:
-        # A draw of exactly zero would sink a legal action below the illegal ones.
-        gumbel = -(-random.uniform(self.log_probs.shape).clamp(min=1e-20).log()).log()
-        return (self.log_probs + gumbel).argmax(-1)
+        return (self.log_probs + gumbel(random.uniform(self.log_probs.shape))).argmax(-1)
 
     def mode(self) -> Tensor:
         return self.log_probs.argmax(-1)

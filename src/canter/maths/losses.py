@@ -74,6 +74,18 @@ def standardize(x: Tensor, weight: Tensor) -> Tensor:
     return torch.where(count > 1, centred / (variance.sqrt() + 1e-8), x)
 
 
+def gradients(value: Tensor, weights: Sequence[Tensor], create_graph: bool = False) -> list[Tensor]:
+    """One for each weight, with zeros for those that are frozen or that the value does not depend on."""
+    free = [weight for weight in weights if weight.requires_grad]
+    found = iter(torch.autograd.grad(value, free, create_graph=create_graph, materialize_grads=True) if free else ())
+    return [next(found) if weight.requires_grad else torch.zeros_like(weight) for weight in weights]
+
+
+def flat_gradient(value: Tensor, weights: Sequence[Tensor], create_graph: bool = False) -> Tensor:
+    """The `gradients` of all P weights as one vector. -> [P]."""
+    return torch.cat([each.flatten() for each in gradients(value, weights, create_graph)])
+
+
 def per_sample_gradients(values: Tensor, weights: Sequence[Tensor]) -> Tensor:
     """The gradient of each value in all P weights, from one batched pass whose work grows with N². [N] -> [N, P]."""
     one_each = torch.eye(len(values), dtype=values.dtype, device=values.device)
@@ -90,5 +102,5 @@ def folded_gradient(value: Tensor, weights: Iterable[Tensor], size: int) -> Tens
     free = [weight for weight in weights if weight.requires_grad]
     if not (free and value.requires_grad):
         return value.new_zeros(size)
-    flat = torch.cat([each.flatten() for each in torch.autograd.grad(value, free, materialize_grads=True)])
+    flat = flat_gradient(value, free)
     return torch.cat([flat, flat.new_zeros(-len(flat) % size)]).reshape(-1, size).sum(0)

@@ -7,19 +7,13 @@ from torch import Tensor
 
 from canter.core.ranks import mean_over_ranks
 from canter.core.scan import scan
+from canter.maths.losses import flat_gradient
 
 Product = Callable[[Tensor], Tensor]
 """A symmetric positive definite matrix, as its product with a vector. [P] -> [P]."""
 
 _TINY = 1e-30
 _SOLVED = 1e-10  # The share of the squared residual that is rounding. Going on from there would only amplify it.
-
-
-def flat_gradient(value: Tensor, weights: Sequence[Tensor], create_graph: bool = False) -> Tensor:
-    """With zeros for the weights that are frozen or unused. -> [P]."""
-    free = [weight for weight in weights if weight.requires_grad]
-    found = iter(torch.autograd.grad(value, free, create_graph=create_graph, materialize_grads=True))
-    return torch.cat([(next(found) if each.requires_grad else torch.zeros_like(each)).flatten() for each in weights])
 
 
 def hessian_product(function: Callable[[], Tensor], weights: Sequence[Tensor], vector: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from canter.core.random import Random
+from canter.core.random import Random, gumbel
 from canter.core.records import Obs
 from canter.core.spaces import Spaces
 from canter.maths.distributions import Distribution
@@ -101,8 +101,8 @@ class RelaxedActor(nn.Module):
         if not self.choices:
             return outputs.tanh()
         logits, numbers = self._split(outputs)
-        gumbel = -(-random.uniform(logits.shape).clamp(min=1e-20).log()).log()
-        scores = (mask_scores(logits + gumbel, mask) / _GUMBEL_TEMPERATURE).split_with_sizes(self.choices, -1)
+        noise = gumbel(random.uniform(logits.shape))
+        scores = (mask_scores(logits + noise, mask) / _GUMBEL_TEMPERATURE).split_with_sizes(self.choices, -1)
         return torch.cat([*(each.softmax(-1) for each in scores), *[numbers.tanh()] * bool(self.numbers)], -1)
 
     def noisy(self, outputs: Tensor, noise: Tensor, mask: Tensor | None, random: Random) -> Tensor:

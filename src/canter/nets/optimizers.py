@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from canter.core.errors import SettingError, suggestion
 from canter.core.ranks import mean_over_ranks
+from canter.maths.losses import gradients
 
 OptimizerName = Literal["adam", "radam", "rmsprop", "centered-rmsprop", "sgd"]
 # The moments of a dead unit's weights would decay into subnormal numbers, on which processors are slow.
@@ -41,7 +42,7 @@ class Optimizer(nn.Module, torch.optim.Optimizer):  # type: ignore[misc]
         Without a loss, it uses up the gradients that `backward()` left.
         """
         if loss is not None:
-            self.apply(_gradients(loss, self.weights), when)
+            self.apply(gradients(loss, self.weights), when)
             return
         self.apply([torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in self.weights], when)
         self.zero_grad()
@@ -115,17 +116,10 @@ class Optimizer(nn.Module, torch.optim.Optimizer):  # type: ignore[misc]
         return flat.split_with_sizes([weight.numel() for weight in self.weights])
 
 
-def _gradients(loss: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-    """Zeros for weights that the loss does not use, or that have been frozen since."""
-    free = [weight for weight in weights if weight.requires_grad]
-    found = iter(torch.autograd.grad(loss, free, allow_unused=True, materialize_grads=True) if free else ())
-    return [next(found) if weight.requires_grad else torch.zeros_like(weight) for weight in weights]
-
-
 def step_together(loss: Tensor, *optimizers: Optimizer) -> None:
     """One backward pass, and a step of each optimiser."""
     weights = [weight for optimizer in optimizers for weight in optimizer.weights]
-    grads = iter(_gradients(loss, weights))
+    grads = iter(gradients(loss, weights))
     for optimizer in optimizers:
         if optimizer.weights:
             optimizer.apply([next(grads) for _ in optimizer.weights])

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from canter.agents.agent import Agent
-from canter.agents.imitation import TEACHER_ACTION
 from canter.agents.overrides import Scalar
 from canter.agents.settings import Rate, ReplaySettings
 from canter.core.marks import tensor_only
@@ -21,6 +20,7 @@ from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.schedule import Schedule
 from canter.core.settings import Positive, Within
 from canter.core.spaces import Spaces
+from canter.experience.batches import TEACHER_ACTION
 from canter.experience.experience import CloningNeeds, Experience, Needs
 from canter.maths.cloning import cloning_loss
 from canter.nets.heads import PolicyNetwork, linear_gaussians

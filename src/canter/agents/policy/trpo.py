@@ -21,8 +21,8 @@ from canter.core.settings import Count, Positive, Within
 from canter.core.spaces import Spaces
 from canter.experience.experience import Experience
 from canter.maths.distributions import Distribution, kl_divergence
-from canter.maths.losses import standardize, td_error
-from canter.maths.natural_gradient import flat_gradient, hessian_product, natural_step
+from canter.maths.losses import flat_gradient, standardize, td_error
+from canter.maths.natural_gradient import hessian_product, natural_step
 from canter.nets.layers import evaluating
 from canter.nets.optimizers import Optimizer
 from canter.nets.target import Target
