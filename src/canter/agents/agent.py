@@ -100,6 +100,10 @@ class Agent(nn.Module):
         """For each sample, how far it is from taking a teacher's `action`, and exploring by `noise` around that."""
         return usual_imitation_loss(self, obs, action, noise, random)
 
+    def idle_settings(self) -> dict[str, str]:
+        """The settings that its spaces or networks leave without effect, and why. Changing one gets a warning."""
+        return {}
+
     def gaussian_heads(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Of each actor whose means are linear: its last weights, with the outputs last, its biases and its `log_std`.
 

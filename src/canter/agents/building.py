@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.agent import Agent
-from canter.agents.mistakes import check_optimizers, warn_of_idle_parts
+from canter.agents.mistakes import check_optimizers, warn_of_idle_parts, warn_of_idle_settings
 from canter.agents.noise import has_pink_noise
 from canter.agents.overrides import check_signatures
 from canter.agents.own_networks import checking_makers
@@ -49,22 +49,34 @@ def build_agent(
             layer.use_nested_tensor = False
         if isinstance(layer, nn.MultiheadAttention):
             layer.register_forward_pre_hook(_with_additive_masks, with_kwargs=True)
+    _check_settings_apply(agent, name, spaces, settings)
+    if advise:
+        warn_of_idle_settings(agent)
+    if tracked(agent).code.definitions and advise:  # From here on, what changes in it is noticed.
+        warn_of_idle_parts(agent)
+        check_optimizers(agent, name)
+    return agent
+
+
+def _check_settings_apply(agent: Agent, name: str, spaces: Spaces, settings: AgentSettings) -> None:
+    """Refuses those that need a kind of observation, or of network, which this agent lacks."""
     bodies = list(bodies_of(agent))
     if spaces.policy_leaves != spaces.leaves and not any(body.critic for body in bodies):
         raise SettingError(
             f"critic_only cannot apply to {name}: it has no critic apart from the network that acts. "
             "Leave those keys out with drop_keys, or use an actor-critic such as ppo."
         )
+    unused: list[tuple[str, Any, str]] = []  # Each setting, the value at which it asks for nothing, and what it needs.
     if not any(leaf.kind == "image" for leaf in spaces.leaves):
-        for setting, idle in {"vision": "auto", "normalize_pixels": False}.items():
-            if (value := getattr(settings, setting)) != idle:
-                raise SettingError(
-                    f"{setting}={value!r} cannot apply: no observation is an image. "
-                    f"Set {setting}={idle!r}, or see `layouts`."
-                )
-    for setting, idle in {} if any(leaf.of_set for leaf in spaces.leaves) else SET_SETTINGS.items():
-        if (value := getattr(settings, setting)) != idle:
-            raise SettingError(f"{setting}={value!r} cannot apply: no observation is a set. Drop it, or see `layouts`.")
+        unused += [("vision", "auto", "an image"), ("normalize_pixels", False, "an image")]
+    if not any(leaf.of_set for leaf in spaces.leaves):
+        unused += [(setting, off, "a set") for setting, off in SET_SETTINGS.items()]
+    for setting, off, needed in unused:
+        if (value := getattr(settings, setting)) != off:
+            raise SettingError(
+                f"{setting}={value!r} cannot apply: no observation is {needed}. "
+                f"Set {setting}={off!r}, or see `layouts`."
+            )
     if spaces.points_to and bodies and not any(isinstance(each, ChoosingNetwork) for each in agent.modules()):
         raise SettingError(
             f"points_to cannot apply to {name}: its network would choose a row, and cannot see which entity is in it. "
@@ -73,10 +85,6 @@ def build_agent(
     for setting in ("memory", "encoder"):
         if getattr(settings, setting) and not bodies:
             raise SettingError(f"{setting} cannot apply to {name}: build its networks on self.make_body().")
-    if tracked(agent).code.definitions and advise:  # From here on, what changes in it is noticed.
-        warn_of_idle_parts(agent)
-        check_optimizers(agent, name)
-    return agent
 
 
 def _with_additive_masks(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Catches the mistakes in a user's agent with which it would run, and silently learn otherwise."""
+"""Catches mistakes that would raise no error, and silently change what an agent learns."""
 
 import difflib
 import inspect
@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from canter.agents.agent import Agent
 from canter.agents.overrides import built_critics, called_by_canter, place_of
-from canter.agents.registry import registered_name
+from canter.agents.presets import presets_of
+from canter.agents.registry import parent_name, registered_name
 from canter.core.errors import SettingError, warn
 from canter.core.inspection import functions_in, is_library, names_in
+from canter.core.settings import plain, settings_of
 from canter.nets.body import Body
 from canter.nets.optimizers import SGD, Optimizer
 from canter.nets.torch_optimizers import TorchOptimizer
@@ -23,15 +25,46 @@ _OTHER_HOOKS = ("target", "alpha_loss", "make_head", "make_optimizer")
 _MISSPELT = 0.85  # How alike two names must be.
 
 
-def warn_of_idle_parts(agent: Agent) -> None:
-    """Of a method that is named like a hook but is never called, and of a count that came too late."""
-    agent_class = type(agent)
-    built = built_critics(agent)
-    if built and vars(agent).get("critic_count", built) != built:
+def warn_of_idle_settings(agent: Agent) -> None:
+    """Of those that were changed to no effect. It is no error, since a stored run or another group may have them.
+
+    A preset serves any actions, so its values pass. So does a zero, and a setting that the user's code reads.
+    """
+    known, presets = settings_of(type(agent.given_settings)), presets_of(parent_name(type(agent))).values()
+    for name, reason in agent.idle_settings().items():
+        value, setting = getattr(agent.given_settings, name), known[name]
+        usual = [setting.default, *(each[name] for each in presets if name in each and setting.accepts(each[name]))]
+        if plain(value) not in (0, "none") and value not in map(setting.read, usual) and not _is_read(agent, name):
+            warn(f"{name}={value} has no effect on {type(agent).__name__}: {reason}. Drop it.")
+
+
+def _is_read(agent: Agent, name: str) -> bool:
+    """Whether a method of the user's agent mentions this attribute."""
+    members = (each for owner in type(agent).__mro__ if not is_library(owner) for each in vars(owner).values())
+    return any(name in names_in(function.__code__) for member in members for function in functions_in(member))
+
+
+def _warn_of_idle_critic_count(agent: Agent) -> None:
+    agent_class, built = type(agent), built_critics(agent)
+    if not built:
+        return
+    if vars(agent).get("critic_count", built) != built:
         warn(
             f"{agent_class.__name__} sets critic_count after its {built} critics were built. Set it in the class, or "
             "make it a property that reads a setting."
         )
+    is_set = any("critic_count" in vars(owner) for owner in agent_class.__mro__ if not is_library(owner))
+    if is_set and "critic_count" not in called_by_canter(agent_class) and not _is_read(agent, "critic_count"):
+        warn(
+            f"{agent_class.__name__} has {built} critics, since its make_critics does not read critic_count. "
+            "Override make_critics, or derive from SAC or TD3."
+        )
+
+
+def warn_of_idle_parts(agent: Agent) -> None:
+    """Of a method that is named like a hook but is never called, and of a `critic_count` that has no effect."""
+    agent_class = type(agent)
+    _warn_of_idle_critic_count(agent)
     methods = (each for owner in agent_class.__mro__ for each in vars(owner).values() if inspect.isfunction(each))
     called = {name for method in methods for name in names_in(inspect.unwrap(method).__code__)}
     inherited = {name for owner in agent_class.__mro__ if registered_name(owner) for name in dir(owner)}

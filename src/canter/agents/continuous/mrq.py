@@ -184,6 +184,11 @@ class MRQ(Agent):
     def shifted(self, obs: Obs, random: Random) -> Obs:
         return random_shift(obs, self.spaces, random, self.settings.shift_pixels, _LEAST_SIDE)
 
+    def idle_settings(self) -> dict[str, str]:
+        if self.spaces.numbers:
+            return {"logit_weight": "some actions are continuous, so saturation_weight takes its place"}
+        return {"saturation_weight": "no action is continuous, so logit_weight takes its place"}
+
     def imitation_loss(self, obs: Obs, action: Tensor, noise: float, random: Random) -> Tensor:
         return cloning_loss(self.actor.policy(self.actor(*self.model(obs)), obs.mask), action, noise)
 

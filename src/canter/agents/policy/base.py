@@ -89,6 +89,11 @@ class ActorCritic(Agent):
         return_ = advantage + value if trace is None else lambda_return(*steps, next_value, trace)
         return {"value": value, "advantage": advantage, "return_": return_}
 
+    def idle_settings(self) -> dict[str, str]:
+        if any(getattr(each, "log_std", None) is not None for each in self.modules()):
+            return {}
+        return {"initial_log_std": "the actor has no `log_std` of a Gaussian"}
+
     def gaussian_heads(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         if type(self).act is not ActorCritic.act or type(getattr(self.actor, "head", None)) is not nn.Linear:
             return []

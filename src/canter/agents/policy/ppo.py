@@ -85,10 +85,21 @@ class PPO(ActorCritic):
 
     @torch.no_grad()
     def narrow(self) -> None:
-        """While noise is wide, the best mean lies far beyond a bound, where neither it nor the noise has a gradient."""
+        """Applies `log_std_drop`. With wide noise, the best mean lies far beyond a bound, where it has no gradient."""
         log_std, drop = getattr(self.actor, "log_std", None), self.settings.log_std_drop
         if isinstance(log_std, Tensor) and drop is not None and "log_std_drop" in self.schedules:
             log_std.copy_(torch.minimum(log_std, self.settings.initial_log_std - drop))
+
+    def idle_settings(self) -> dict[str, str]:
+        reasons = super().idle_settings()
+        if not (self.spaces.numbers and self.spaces.bounded):
+            reasons |= dict.fromkeys(("log_std_drop", "saturation_weight"), "it is for bounded continuous actions")
+        elif why := reasons.get("initial_log_std"):
+            reasons |= {
+                "log_std_drop": why,
+                "saturation_weight": "it is only for an actor that gives Canter's Gaussian",
+            }
+        return reasons
 
     def is_within_kl_limit(self, kl: Tensor) -> Tensor | None:
         """None if there is no limit."""
