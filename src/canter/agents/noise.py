@@ -14,7 +14,7 @@ from canter.maths.distributions import pink_noise
 class NoiseSettings(AgentSettings):
     """Gives the setting `noise` to an agent whose `act` explores by `random.normal` of its actions' shape."""
 
-    noise: Literal["gaussian", "pink"] = "gaussian"  # What `act` draws: fresh each step, or correlated in time.
+    noise: Literal["gaussian", "pink"] = "gaussian"  # Exploration noise: independent, or correlated in time.
 
 
 def has_pink_noise(settings: AgentSettings) -> bool:

@@ -60,10 +60,10 @@ class AgentSettings(Settings):
     vision: Vision = "auto"  # The convolutional network for images; auto picks one that fits.
     attention: bool = False  # The entities of a set attend to each other before they are pooled.
     entity_size: Width | None = None  # The width of each entity's layers. None: 64, or 32 with attention or links.
-    entity_rounds: Annotated[int, Within(1, 16)] = 2  # Of attention, and of the messages along a graph's links.
+    entity_rounds: Annotated[int, Within(1, 16)] = 2  # Rounds of attention, and of messages along a graph's links.
     encoder: Code | None = None  # Your own network before the hidden layers, built as encoder(shapes).
     memory: MemoryKind | None = None  # A recurrent cell, for tasks that one observation does not describe.
-    memory_size: Width = 64  # The width of that cell.
+    memory_size: Width = 64  # The width of the recurrent cell.
     sequence_steps: SmallCount = 16  # With memory: how far back gradients reach.
     remember_raw_obs: bool = False  # Memory and frame stacks keep the Obs that `act` was given, not a changed copy.
     frame_stack: SmallCount = 1  # The agent sees this many of the latest observations.
@@ -73,11 +73,11 @@ class AgentSettings(Settings):
     normalize_reward: bool = True  # Divide rewards by the running deviation of their discounted sum.
     clip_reward: bool = False  # Learn from the sign of each reward. Reported returns stay raw.
     curiosity: CuriosityKind | None = None  # Reward steps that a learned model predicts badly. Returns stay raw.
-    curiosity_weight: NonNegative = 0.01  # The reward for one unit of that model's error.
-    curiosity_lr: Positive = 3e-3  # That model's learning rate.
-    normalize_curiosity: bool = False  # The unit of its error is the running deviation.
+    curiosity_weight: NonNegative = 0.01  # The reward for one unit of the curiosity model's error.
+    curiosity_lr: Positive = 3e-3  # The curiosity model's learning rate.
+    normalize_curiosity: bool = False  # Divide the curiosity model's error by its running deviation.
     risk_aversion: NonNegative = 0.0  # Maximise the mean of a step's reward, less this times its variance.
-    risk_window: Annotated[int, Within(1, 10**6)] = 10_000  # That mean is taken over this many of the latest steps.
+    risk_window: Annotated[int, Within(1, 10**6)] = 10_000  # The latest steps that give risk_aversion its mean.
 
     def __init__(self, **values: Any) -> None:
         if any(isinstance(each, nn.Parameter) for each in values.values()):
@@ -155,7 +155,7 @@ class RolloutSettings(AgentSettings):
 class GaussianSettings(AgentSettings):
     """For agents that draw continuous actions from a Gaussian, which are then clipped to their bounds."""
 
-    greedy_allows_for_clipping: bool = True  # A greedy number is the mean of the clipped ones, not the Gaussian's.
+    greedy_allows_for_clipping: bool = True  # Act greedily by the mean of the clipped samples, not the Gaussian's.
 
 
 class WholeRolloutSettings(RolloutSettings):
@@ -173,19 +173,19 @@ class ReplaySettings(AgentSettings):
 
     replay_capacity: Count | None = None  # Observations kept. None: a million, or as many as fit in 2 GB.
     warmup_steps: CountOrZero = 1_000  # Do not learn for this long.
-    random_steps: CountOrZero | Literal["all"] | None = None  # Act at random for this long. None: as warmup_steps.
+    random_steps: CountOrZero | Literal["all"] | None = None  # Steps of random actions. None: warmup_steps.
     update_every_steps: Count = 1  # Steps between two rounds of learning.
     update_every_episodes: Count | None = None  # Count episodes between two rounds, instead of steps.
     updates_per_round: Count = 1  # Updates in each round.
-    burn_in_steps: Annotated[int, Within(0, 256)] = 4  # With memory: steps that refresh it before a sequence.
+    burn_in_steps: Annotated[int, Within(0, 256)] = 4  # Steps that refresh the memory before each sequence.
     n_step: NStep = 1  # Sum this many rewards before bootstrapping. A schedule's values are rounded.
-    priority_exponent: Share = 0.0  # Above 0, transitions are drawn by their error to this power.
-    priority_offset: Positive = 0.01  # Added to each error, so that none is never drawn.
-    importance_exponent: Annotated[Schedule, Within(0, 1)] = Schedule("0.4:1")  # How far weights undo that bias.
+    priority_exponent: Share = 0.0  # Prioritised replay: above 0, draw transitions by their error to this power.
+    priority_offset: Positive = 0.01  # Added to each error of prioritised replay, so that all can be drawn.
+    importance_exponent: Annotated[Schedule, Within(0, 1)] = Schedule("0.4:1")  # Prioritised replay's beta.
     replay_newest: CountOrZero = 0  # Each batch has this many of the newest transitions (combined replay).
     replay_episodes: Count | None = None  # Draw only from this many of the latest finished episodes.
     hindsight: Strategy | None = None  # Replay steps with a goal that their episode achieved later, or at its end.
-    hindsight_share: Share = 0.8  # The share of a batch that gets such a goal.
+    hindsight_share: Share = 0.8  # The share of each batch whose goals hindsight relabels.
     check_hindsight: bool = True  # With hindsight: refuse a compute_reward that contradicts the real rewards.
 
     def __post_init__(self) -> None:

@@ -101,11 +101,11 @@ class ACE(DeterministicAgent):
     class Settings(DeterministicAgent.Settings):
         hidden: tuple[int, ...] = (64, 64)  # The first is the latent state, which all the networks share.
         n_step: NStep = 1  # Sum this many rewards before bootstrapping. The model takes them for one.
-        actors: Annotated[int, Within(1, 256)] = 5  # How many propose an action.
+        actors: Annotated[int, Within(1, 256)] = 5  # How many actors propose an action.
         depth: Annotated[int, Within(0, 8)] = 1  # Steps of the model before a value is taken; 0 is Ensemble-DDPG.
         train_actors: Literal["all", "chosen"] = "all"  # On each sample; "chosen" is ACE-Alt.
         train_model: Literal["value", "latent"] = "value"  # "latent" predicts it, and searches only to act: TM-ACE.
-        value_weight: Positive = 10.0  # Of the critic's gradient beside the actors', in the layer that they share.
+        value_weight: Positive = 10.0  # The weight of the critic's loss beside the actors', in their shared layer.
 
         def __post_init__(self) -> None:
             super().__post_init__()

@@ -31,7 +31,7 @@ class CrossQ(SAC):
         batch_size: Annotated[int, Within(2)] = 128
         actor_every_updates: Count = 3  # Updates of the critics for each of the actor and the temperature.
         adam_beta1: Annotated[float, Within(0, 0.999)] = 0.5  # The decay of Adam's mean gradient.
-        renorm_after_batches: CountOrZero = 100_000  # Until then, a layer does plain batch normalisation.
+        renorm_after_batches: CountOrZero = 100_000  # Batches of plain batch normalisation, before renormalisation.
 
         def inapplicable(self) -> dict[str, str]:
             reasons = dict.fromkeys(("tau", "target_every_steps"), "it has no target networks; use sac")

@@ -38,7 +38,7 @@ class DeterministicAgent(Agent):
         n_step: NStep = Schedule("5:1")
         tau: Tau = 0.02
         noise: Literal["gaussian", "pink", "ou"] = "gaussian"  # type: ignore[assignment]  # Fresh, or correlated in time.
-        noise_std: Rate = Schedule("0.3:0.1")  # Its size, where the bounds of an action count as -1 and 1.
+        noise_std: Rate = Schedule("0.3:0.1")  # The exploration noise's deviation, with bounds at -1 and 1.
         saturation_weight: NonNegative = 0.01  # Keeps the actor off the flat ends of its tanh, where it would stick.
 
     @property

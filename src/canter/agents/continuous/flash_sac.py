@@ -66,7 +66,7 @@ class FlashSAC(SAC):
         lr: Rate = Schedule("3e-4:1.5e-4")
         batch_size: Annotated[int, Within(2)] = 256
         hidden: tuple[int, ...] = (32, 32)  # The actor's residual blocks, which all have one width.
-        critic_hidden: tuple[Width, ...] | None = (64, 64)  # Those of the critics. None: as hidden.
+        critic_hidden: tuple[Width, ...] | None = (64, 64)  # The critics' residual blocks. None: as hidden.
         normalize_obs: bool = False
         n_step: NStep = 1
         tau: Tau = 0.01
@@ -75,7 +75,7 @@ class FlashSAC(SAC):
         atoms: int = 101
         support: tuple[float, float] = (-_LARGEST_RETURN, _LARGEST_RETURN)
         actor_every_updates: Count = 2  # Updates of the critics for each of the actor and the temperature.
-        longest_noise_steps: SmallCount = 16  # Exploration holds its noise for a random time, up to this.
+        longest_noise_steps: SmallCount = 16  # The most steps for which exploration repeats its noise.
 
         def __post_init__(self) -> None:
             super().__post_init__()

@@ -43,7 +43,7 @@ class MRQ(Agent):
     squashes_actions = True
 
     class Settings(ReplaySettings, NoiseSettings):
-        hidden: tuple[int, ...] = (512, 512)  # Of each of its networks. The last is also the latent state's width.
+        hidden: tuple[int, ...] = (512, 512)  # The hidden widths of each network. The last is the latent state's.
         activation: Activation = "elu"  # What follows each hidden layer, but for the actor's, which have a ReLU.
         normalize_obs: bool = False
         normalize_reward: bool = False
@@ -54,17 +54,17 @@ class MRQ(Agent):
         importance_exponent: Annotated[Schedule, Within(0, 1)] = Schedule(0)
         model_lr: Rate = Schedule(1e-4)  # The model's learning rate.
         weight_decay: NonNegative = 1e-4  # Each step shrinks the weights by this share of its rate.
-        critic_grad_norm: Positive = 20.0  # The critics' own max_grad_norm.
+        critic_grad_norm: Positive = 20.0  # The critics' gradients are shortened to this length.
         target_every_updates: Count = 250  # Updates between two copies of all networks into their targets.
-        model_updates: CountOrZero = 250  # Steps of the model after each such copy. It is fixed in between.
+        model_updates: CountOrZero = 250  # Updates of the model after each copy into the targets.
         model_steps: SmallCount = 5  # How far the model is rolled out in its loss.
-        reward_weight: NonNegative = 0.1  # Of the reward in the model's loss.
-        ending_weight: NonNegative = 0.1  # Of the termination in the model's loss.
-        saturation_weight: NonNegative = 0.1  # Of the actor's squared raw outputs, which keeps it off its bounds.
-        logit_weight: NonNegative = 1e-5  # In its place, where no action is continuous.
-        noise_std: Rate = Schedule(0.2)  # Of exploration, where the bounds of an action count as -1 and 1.
+        reward_weight: NonNegative = 0.1  # The weight of the predicted reward in the model's loss.
+        ending_weight: NonNegative = 0.1  # The weight of the predicted termination in the model's loss.
+        saturation_weight: NonNegative = 0.1  # The penalty on the actor's squared outputs, with continuous actions.
+        logit_weight: NonNegative = 1e-5  # The penalty on the actor's squared logits, if all actions are discrete.
+        noise_std: Rate = Schedule(0.2)  # The exploration noise's deviation, with bounds at -1 and 1.
         smoothing_std: NonNegative = 0.2  # The noise on the target's action.
-        smoothing_clip: NonNegative = 0.3  # Its largest size.
+        smoothing_clip: NonNegative = 0.3  # The largest size of the noise on the target's action.
         shift_pixels: CountOrZero = 4  # A batch's images, if at least 36 wide, are moved at random by up to this.
 
         def __post_init__(self) -> None:

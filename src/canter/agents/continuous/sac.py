@@ -49,7 +49,7 @@ class SAC(Agent):
         alpha: Positive = 0.02  # The temperature at the start: what a unit of entropy is worth.
         learn_alpha: bool = True  # Adjust the temperature to keep the entropy at its target.
         target_entropy: float | None = None  # None: -1 for each continuous dimension, and see entropy_share.
-        entropy_share: Annotated[float, Within(0, 0.99)] = 0.5  # The target of choices, as a share of the most.
+        entropy_share: Annotated[float, Within(0, 0.99)] = 0.5  # Discrete target entropy, as a share of its most.
 
         @property
         def critic_widths(self) -> tuple[int, ...]:

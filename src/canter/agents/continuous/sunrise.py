@@ -33,7 +33,7 @@ class Sunrise(SAC):
     takes = "continuous"
 
     class Settings(SAC.Settings):
-        members: SmallCount = 3  # Each has an actor, two critics and a temperature.
+        members: SmallCount = 3  # How many learners there are, each with an actor, two critics and a temperature.
         mask_probability: Share = 0.5  # The chance that a member learns from a transition. One always does.
         backup_temperature: NonNegative = 20.0  # How steeply a target's weight falls as the critics disagree.
         disagreement: Literal["own-action", "each-action"] = "own-action"  # Which next actions critics compare at.

@@ -22,7 +22,7 @@ class TD3(DDPG):
         tau: Tau = 0.04  # The share of each network mixed into its target after each update of the actor.
         actor_every_updates: Count = 2  # Updates of the critics for each of the actor and the targets.
         smoothing_std: NonNegative = 0.2  # The noise on the target's action.
-        smoothing_clip: NonNegative = 0.5  # Its largest size.
+        smoothing_clip: NonNegative = 0.5  # The largest size of the noise on the target's action.
 
     def learn(self, experience: Experience) -> Iterator[Metrics]:
         copy_targets(self.settings, experience, self.actor_target, self.critics_target)

@@ -23,9 +23,9 @@ class TQC(SAC):
     takes = "continuous"
 
     class Settings(SAC.Settings):
-        critics: Annotated[int, Within(1, 64)] = 2  # How many there are.
-        quantiles: Annotated[int, Within(1, 1024)] = 25  # How many each critic learns.
-        dropped_quantiles: CountOrZero = 4  # How many of the highest, of all critics together, the target leaves out.
+        critics: Annotated[int, Within(1, 64)] = 2  # How many critics there are.
+        quantiles: Annotated[int, Within(1, 1024)] = 25  # How many quantiles each critic learns.
+        dropped_quantiles: CountOrZero = 4  # How many of the highest pooled quantiles the target leaves out.
 
         def __post_init__(self) -> None:
             super().__post_init__()

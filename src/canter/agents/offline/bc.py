@@ -38,8 +38,8 @@ class BC(Agent):
         lr: Rate = Schedule("1e-3:0")
         hidden: tuple[int, ...] = (128, 128)
         normalize_reward: bool = False
-        least_std: Positive = 0.01  # Of continuous actions. A teacher that never varies would drive it to zero.
-        held_out_share: Annotated[float, Within(0, 0.5)] = 0.1  # Of logged episodes: these choose the weights to keep.
+        least_std: Positive = 0.01  # The smallest deviation of the cloned continuous actions.
+        held_out_share: Annotated[float, Within(0, 0.5)] = 0.1  # The share of episodes kept for validation.
         best_share: Annotated[float, Within(0, 1, open_low=True)] = 1.0  # Clone only this share, the best by return.
 
         def inapplicable(self) -> dict[str, str]:

@@ -45,8 +45,8 @@ class IQL(Agent):
         expectile: Annotated[float, Within(0.5, 1)] = 0.8  # From the logged actions' mean value at 0.5 to their best.
         advantage_weight: NonNegative = 1.5  # How much more a better action is cloned. 0 is plain cloning.
         normalize_advantage: bool = True  # Without it, advantage_weight is the paper's beta, per unit of reward.
-        degrees_of_freedom: Positive | None = 1.0  # Of the t that continuous actions are fitted with. None: a Gaussian.
-        least_std: Positive = 0.25  # Of continuous actions, so that it explores. Without an environment: 0.05.
+        degrees_of_freedom: Positive | None = 1.0  # Fit actions with a Student's t of this many. None: a Gaussian.
+        least_std: Positive = 0.25  # The smallest deviation of continuous actions. Without an environment: 0.05.
 
         @classmethod
         def offline_defaults(cls) -> dict[str, Any]:

@@ -29,11 +29,11 @@ class ActorCritic(Agent):
         max_grad_norm: Positive | None = 0.5
         optimizer_eps: Positive = 1e-5
         shared: bool = False  # Actor and critic are two heads on one body.
-        gae_lambda: Share = 0.95  # From one-step errors at 0 to whole returns at 1.
-        return_lambda: Share | None = None  # The same, for the critic's target alone. None: as gae_lambda.
+        gae_lambda: Share = 0.95  # GAE's lambda: from one-step errors at 0 to whole returns at 1.
+        return_lambda: Share | None = None  # The lambda of the critic's target. None: as gae_lambda.
         entropy_weight: Rate = Schedule(0.0)  # The weight of the entropy bonus.
         value_weight: NonNegative = 0.5  # The weight of half the critic's squared error.
-        initial_log_std: float = 0.0  # Of continuous actions, whose bounds count as -1 and 1.
+        initial_log_std: float = 0.0  # The Gaussian's log deviation at the start, with bounds at -1 and 1.
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)

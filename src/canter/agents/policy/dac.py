@@ -82,9 +82,9 @@ class DAC(Agent):
         base: Literal["ppo", "a2c"] = "ppo"  # What trains both levels.
         epochs: Count = 5  # Passes over each rollout, for each level.
         clip: Rate = Schedule(0.2)  # How far from 1 the ratio of new to old probability is rewarded.
-        gae_lambda: Share = 0.95  # From one-step errors at 0 to whole returns at 1.
+        gae_lambda: Share = 0.95  # GAE's lambda: from one-step errors at 0 to whole returns at 1.
         entropy_weight: Rate = Schedule(0.0)  # The weight of the entropy bonus within options.
-        option_entropy_weight: Rate = Schedule(0.01)  # The same, for the choice of option.
+        option_entropy_weight: Rate = Schedule(0.01)  # The weight of the entropy bonus for the choice of option.
 
         def inapplicable(self) -> dict[str, str]:
             idle = ("epochs", "clip", "batch_size") if self.base == "a2c" else ()

@@ -31,13 +31,13 @@ class PPO(ActorCritic):
         epochs: Count = 10  # Passes over each rollout.
         gae_lambda: Share | Literal["auto"] = "auto"  # type: ignore[assignment]  # auto adapts it, from 0.67 to 0.98.
         entropy_weight: Rate = Schedule("0.01:0")
-        log_std_drop: Rate | None = Schedule("0:1.6")  # Holds bounded actions this far below initial_log_std, or more.
-        saturation_weight: NonNegative = 0.3  # Keeps the means of bounded actions within reach of their bounds.
+        log_std_drop: Rate | None = Schedule("0:1.6")  # Caps the log deviation at initial_log_std less this.
+        saturation_weight: NonNegative = 0.3  # The penalty on a Gaussian's mean that lies far beyond its bounds.
         clip: Rate = Schedule(0.2)  # How far from 1 the ratio of new to old probability is rewarded.
-        clip_value: bool = False  # Nor is the critic rewarded for moving further than `clip`.
+        clip_value: bool = False  # Clip the change of the critic's value by `clip` too.
         normalize_advantage: Literal["batch", "rollout", "off"] = "batch"  # Over what advantages are standardised.
         target_kl: Positive | None = None  # The policy takes no step once it is 1.5 times this far from the old.
-        kl_mode: Literal["stop", "skip-actor"] = "stop"  # Then end the rollout's updates, or train the critic on.
+        kl_mode: Literal["stop", "skip-actor"] = "stop"  # At target_kl: stop both networks, or only the actor.
 
         def __post_init__(self) -> None:
             super().__post_init__()

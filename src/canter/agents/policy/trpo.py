@@ -46,10 +46,10 @@ class TRPO(ActorCritic):
         lr: Rate = Schedule(1e-3)  # The critic's learning rate.
         epochs: Count = 10  # The critic's passes over each rollout.
         max_kl: Rate = Schedule(0.01)  # The mean KL divergence from the old policy that a step may have.
-        damping: Positive = 0.1  # Added to the diagonal of that divergence's Hessian.
-        cg_steps: SmallCount = 15  # Of the conjugate gradients that find the step's direction.
-        search_steps: Annotated[int, Within(1, 32)] = 10  # How many lengths of the step are tried.
-        search_factor: Annotated[float, Within(0.01, 0.99)] = 0.8  # Each is this share of the one before.
+        damping: Positive = 0.1  # Added to the diagonal of the Fisher matrix.
+        cg_steps: SmallCount = 15  # Iterations of the conjugate gradients that find the step's direction.
+        search_steps: Annotated[int, Within(1, 32)] = 10  # How many step lengths the line search tries.
+        search_factor: Annotated[float, Within(0.01, 0.99)] = 0.8  # The line search's backtracking factor.
 
         def inapplicable(self) -> dict[str, str]:
             apart = "actor and critic take steps of different kinds, so they share nothing; use ppo"

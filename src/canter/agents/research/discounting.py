@@ -54,7 +54,7 @@ class PPOTD(PPO):
     """
 
     class Settings(PPO.Settings):
-        extra_transitions: Annotated[int, Within(0, 64)] = 0  # Tried from each state, in a copy of the simulator.
+        extra_transitions: Annotated[int, Within(0, 64)] = 0  # Further actions tried in copies of the simulator.
         advantage_gamma: Share | None = None  # The discount within advantages. None: as gamma.
 
         def inapplicable(self) -> dict[str, str]:

@@ -31,7 +31,7 @@ class GeoffPAC(EmphaticAC):
         gamma_hat: Annotated[float, Within(0, 0.999)] = 0.2  # From the behaviour's states at 0 to the policy's near 1.
         shift_lambda: Share = 0.6  # How far back the ratio's own gradient is traced.
         ratio_clip: Positive | None = 2.0  # The largest ratio of states in the actor's step.
-        normalization_weight: NonNegative = 1e-3  # Of the loss that holds the mean of that ratio at 1.
+        normalization_weight: NonNegative = 1e-3  # The weight of the loss that holds the state ratio's mean at 1.
         center_values: bool = True  # The ratio's gradient is weighted by values less their running mean.
 
         def numbers_in_loss(self) -> int:

@@ -60,7 +60,7 @@ class OffPAC(Agent):
         target_every_steps: int = 2_000
         entropy_weight: Rate = Schedule(0.0)  # The weight of the entropy bonus.
         rho_clip: Positive | None = 2.0  # The largest importance ratio in the actor's step.
-        value_rho_clip: Positive | None = 1.0  # The same, in the critic's.
+        value_rho_clip: Positive | None = 1.0  # The largest importance ratio in the critic's step.
 
         def inapplicable(self) -> dict[str, str]:
             return super().inapplicable() | {

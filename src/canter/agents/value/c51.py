@@ -21,8 +21,8 @@ from canter.nets.values import CategoricalNetwork
 class SupportSettings(AgentSettings):
     """For agents whose critic learns the probabilities of returns on a fixed grid."""
 
-    atoms: Annotated[int, Within(2, 4096)] = 51  # How many returns the grid has.
-    support: tuple[float, float] = (-10.0, 10.0)  # Its ends. With normalize_reward, returns lie within these.
+    atoms: Annotated[int, Within(2, 4096)] = 51  # How many possible returns the distribution has.
+    support: tuple[float, float] = (-10.0, 10.0)  # The lowest and the highest atom, in scaled rewards.
 
     def __post_init__(self) -> None:
         super().__post_init__()

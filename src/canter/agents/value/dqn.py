@@ -43,12 +43,12 @@ class DQN(QAgent):
         target_every_steps: int = 500
         n_step: NStep = 3
         epsilon: Epsilon = Schedule("1:0.05@50%")
-        double: bool | None = None  # The network picks the next action for the target. None: unless munchausen.
+        double: bool | None = None  # Double Q-learning. None: on, unless munchausen is.
         noisy: bool = False  # Explore by learned noise in the weights, instead of by epsilon.
-        loss: Literal["huber", "squared"] = "squared"  # What is made of the error. Huber's plays down rare disasters.
+        loss: Literal["huber", "squared"] = "squared"  # The loss on the TD error. Huber's plays down rare disasters.
         munchausen: bool = False  # Add the action's log-probability to its reward, and entropy to the next value.
-        munchausen_bonus: Share = 0.9  # The weight of that log-probability.
-        munchausen_temperature: Positive = 0.03  # Of the softmax policy over the target's values.
+        munchausen_bonus: Share = 0.9  # The weight of Munchausen's log-probability in the reward.
+        munchausen_temperature: Positive = 0.03  # The temperature of Munchausen's softmax policy.
         mixer: MixerKind | None = None  # With several agents: learn the team's value, as a mix of theirs.
 
         def __post_init__(self) -> None:

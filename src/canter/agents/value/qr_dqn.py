@@ -34,7 +34,7 @@ class QRDQN(QuantileAgent):
     """Q-learning by quantile regression, for discrete actions."""
 
     class Settings(QuantileAgent.Settings):
-        quantiles: Annotated[int, Within(1, 4096)] = 16  # How many are learned for each action.
+        quantiles: Annotated[int, Within(1, 4096)] = 16  # How many quantiles are learned for each action.
 
         def numbers_in_loss(self) -> int:
             return PAIRWISE_TENSORS * self.quantiles**2

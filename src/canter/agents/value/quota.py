@@ -39,7 +39,7 @@ from canter.nets.values import QuantileNetwork
 
 
 class QuotaSettings(Settings):
-    quantiles: Annotated[int, Within(1, 4096)] = 20  # How many are learned for each action.
+    quantiles: Annotated[int, Within(1, 4096)] = 20  # How many quantiles are learned for each action.
     options: Annotated[int, Within(1, 256)] = 5  # Windows of quantiles to choose among.
     option_ending: Share = 0.01  # The chance that an option ends at each step.
     option_epsilon: Epsilon = Schedule("1:0")  # The share of options that are chosen at random.
