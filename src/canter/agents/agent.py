@@ -1,4 +1,8 @@
-"""What every algorithm derives from."""
+"""What every algorithm derives from.
+
+`act` and the updates are tensor-only, so the same code is compiled, checkpointed, cloned and exported. `learn` is plain
+Python that says in what order they happen. A built-in agent's whole state is its `state_dict`.
+"""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""How any agent is taught by example, from what it shows of itself."""
+"""The default imitation loss, which fits any agent to a teacher's actions through its actor or its `inspect`."""
 
 from typing import TYPE_CHECKING
 

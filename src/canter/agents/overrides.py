@@ -70,7 +70,7 @@ def built_critics(agent: torch.nn.Module) -> int | None:
 
 
 class ResultCheck:
-    """Looks at the first result of each override, as a profiler would.
+    """Checks the first result of each override, which it sees through `sys.setprofile`.
 
     A wrapper around the method would change the code that is compiled, and that a resumed run compares with its own.
     """

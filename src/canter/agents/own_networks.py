@@ -67,7 +67,7 @@ def _fault_of_head(head: nn.Module, features: int, outputs: int) -> str | None:
 
 
 class NetworkCheck:
-    """Stands around the first rounds of a class that makes a network of its own."""
+    """Watches the first rounds of a class that makes a network of its own, to explain an update that fails."""
 
     def __init__(self, agent: nn.Module) -> None:
         self._agent = agent

@@ -1,6 +1,6 @@
-"""What Python does between compiled calls, said so that a capture of those calls can do it too.
+"""Tells a capture what Python does between compiled calls, so that the calls can be repeated without Python.
 
-Outside a capture each of these does just its plain job. `accel/cpu/sequence.py` is the other end.
+Outside a capture, each function here does only its plain job. `accel/cpu/sequence.py` makes the captures.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What all walks over the user's code have in common: whose code something is, what wraps it, and the names in it."""
+"""What all inspections of the user's code share: whose code something is, what wraps it, and the names in it."""
 
 import dis
 import functools

@@ -1,4 +1,4 @@
-"""A compiled call apart from its module, and from PyTorch. It travels to workers, and is never stored."""
+"""A compiled call that needs neither its module nor PyTorch. It travels to workers, and is never stored."""
 
 import ctypes
 import functools

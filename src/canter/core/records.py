@@ -95,10 +95,8 @@ class Batch:
     continues: Tensor  # The next transition along T follows from this one.
     weight: Tensor  # Averages one over the batch, and is zero on padding.
     extras: dict[str, Tensor]  # What `act` asked to store, and what `learn` added.
-    info: dict[
-        str, Tensor
-    ]  # The entries of the environment's `info` that `info_keys` names, and limited costs, folded.
-    channels: dict[str, Tensor] = field(default_factory=dict)  # Costs, folded as `reward` is but not scaled.
+    info: dict[str, Tensor]  # The entries of `info` that `info_keys` names, and limited costs, summed as `reward` is.
+    channels: dict[str, Tensor] = field(default_factory=dict)  # Costs, summed as `reward` is but not scaled.
 
     def mean(self, per_sample: Tensor) -> Tensor:
         """The weighted mean that every loss should use. Under torchrun it covers the batches of all ranks."""

@@ -1,6 +1,8 @@
 """Frozen dataclasses that are the one source of keywords, flags, TOML keys and their help.
 
 `coerce` turns what a user gave, as Python, TOML or the text of a flag, into the type that a setting declares.
+
+A library that builds a parser from annotations would need a second set of those rules.
 """
 
 import dataclasses

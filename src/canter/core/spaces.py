@@ -1,4 +1,7 @@
-"""Plain descriptions of an environment's spaces: all that networks and stores know of them."""
+"""Plain descriptions of an environment's spaces: all that networks and stores know of them.
+
+Throughout the source, an action's discrete elements are its *choices*, and its continuous ones its *numbers*.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

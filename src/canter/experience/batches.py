@@ -17,7 +17,7 @@ from canter.experience.storage import Mirror, Storage
 from canter.experience.windows import Goals, Window
 from canter.nets.pointers import legal_entities
 
-CHANNELS = "channels/"  # Starts the names of the columns that are folded as rewards are.
+CHANNELS = "channels/"  # Starts the names of the columns that are summed over n steps, as rewards are.
 ROW = "replay_row"  # The extra that says which row was drawn for each sample of a replay. -1 where none was.
 TEACHER_ACTION = "teacher_action"  # The extra that holds what a teacher would have done, whoever acted.
 _LONGEST_WINDOW = 256
@@ -186,7 +186,7 @@ class StepBuffer(nn.Module):
         return rewards.sign() if self._clips else rewards
 
     def _fold(self, window: Window) -> Any:
-        """Makes several steps look like one, so that no loss has to know of them. Gives the discount over them."""
+        """Sums an n-step return, so that a loss sees several steps as one. Gives the discount over them."""
         ring, rows, last = self.ring, window.rows, window.rows[-1]
         self._terminated.copy_(ring.take("terminated", last) if window.terminated is None else window.terminated)
         self._truncated.copy_(ring.ended(last) & ~self._terminated)

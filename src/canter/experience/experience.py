@@ -36,7 +36,7 @@ class ReplayNeeds:
     every_steps: int  # Between two rounds.
     every_episodes: int | None  # The same in episodes, which then takes its place.
     updates: int  # In each round.
-    window: int  # The most steps that a transition folds.
+    window: int  # The most steps of an n-step return.
     burn_in: int
     priority_exponent: float
     priority_offset: float

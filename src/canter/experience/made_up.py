@@ -1,6 +1,6 @@
-"""Keeps the transitions that an agent makes up, and puts them in the place of some of a batch's real ones.
+"""Keeps synthetic transitions, such as a model's, and puts them in the place of some of a batch's real ones.
 
-They are no rows of the storage: they follow from nothing, and would push real steps out and move the statistics.
+They are not rows of the storage: they follow from nothing, and would push real steps out and move the statistics.
 """
 
 import dataclasses

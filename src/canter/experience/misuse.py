@@ -1,4 +1,4 @@
-"""Words the refusal of what an agent's own code asked of its replay."""
+"""The error for a wrong call that an agent's own code made to its replay."""
 
 import traceback
 

@@ -1,4 +1,4 @@
-"""Prioritised replay (Schaul et al. 2016): a mass for each row, in a tree that is drawn from. All is tensor-only."""
+"""Prioritised replay (Schaul et al. 2016): a sum tree with a mass for each row. All of it is tensor-only."""
 
 from typing import Any
 

@@ -93,7 +93,7 @@ class Replay:
             self.priorities.importance_exponent = importance_exponent
 
     def take_in_rows(self) -> None:
-        """Those that have come since the last call. A capture must do so whether or not some have."""
+        """Shows the sampler the rows that are new. A captured round must do so even if there are none."""
         sampler = self.sampler
         if sampler.catch_up() or (sampler.follows_rows and self._stays_in_tensors and is_capturing()):
             sampler.take_in_recent()
@@ -220,7 +220,7 @@ class Replay:
         return self._pipeline.finish(buffer.lender.lend())
 
     def gather(self, batch_size: int) -> Lender:
-        """Has the buffers of a batch, before the transforms' last stage."""
+        """Draws a batch into the buffers of the lender that it gives. The transforms' last stage is still to come."""
         if self.sampler.catch_up():
             self.sampler.take_in_recent()
         is_spare, gathered = self._ahead.pop(batch_size, (False, None))

@@ -61,7 +61,8 @@ class Storage(Links):
     A transition is thus a row that is not `first`, together with the row before it in its stream. So each
     observation is stored once, an episode's final one included; streams may advance at different rates;
     and a row never changes once written, which lets checkpoints save only the new ones. Rows are
-    addressed by their number since the run began.
+    addressed by their number since the run began. Frame stacks, n-step windows and sequences all follow the links
+    between a stream's rows, so none can cross into another stream.
 
     A column `elapsed`, if there is one, says how many of the environment's steps each row's step stands for.
 

@@ -35,7 +35,7 @@ class Transform:
         return window
 
     def reward(self, steps: Batch) -> Tensor:
-        """Then: new rewards [B] for single steps [B], in the environment's units, before they are scaled and folded."""
+        """Then: new rewards [B] for single steps [B], in the environment's units, before scaling and n-step sums."""
         return steps.reward
 
     def batch(self, batch: Batch) -> Batch:

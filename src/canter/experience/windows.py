@@ -24,7 +24,7 @@ class Goals:
 
 @dataclass(frozen=True)
 class Window:
-    """It holds arrays for a transform, and tensors while a batch is drawn and gathered."""
+    """The steps of each sample's n-step return: as arrays for a transform, and as tensors while they are gathered."""
 
     rows: Any  # [n, ...]: each step's row. A window that is cut short repeats its last.
     length: Any  # [...]: how many steps it has.

@@ -1,4 +1,7 @@
-"""Layers over entities that come in any number and any order. `present` [..., N] says which are not padding."""
+"""Layers over entities that come in any number and any order. `present` [..., N] says which are not padding.
+
+Padding is removed with `where` and never multiplied away, since 0 times NaN is NaN.
+"""
 
 import torch
 from torch import Tensor, nn

@@ -1,4 +1,7 @@
-"""Recurrent memory: the one place that knows about unrolling, resets and burn-in."""
+"""Recurrent memory: the one place that knows about unrolling, resets and burn-in.
+
+Eagerly a cell runs step by step, which is the reference. Traced, it is one loop forward and one backward.
+"""
 
 import dataclasses
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""Choosing one of any number of entities (Vinyals et al. 2015): a head gives a query, and each entity a key."""
+"""Choosing one of any number of entities (Vinyals et al. 2015): a head gives a query, and each entity a key.
+
+The query takes the place of a last layer's scores, and presence joins the mask, so no algorithm's equations change.
+"""
 
 from collections.abc import Mapping
 

@@ -19,7 +19,7 @@ _QUERIES, _QUERY_SCALE, _CELL_FEATURES = 2, 0.3, 4
 @dataclass(frozen=True)
 class SetOptions:
     attention: bool = False
-    width: int | None = None  # None: 64; or 32 where entities hear of each other, which costs several times more.
+    width: int | None = None  # None: 64; or 32 with attention or links, which costs several times more.
     rounds: int = 2  # Of messages, and of attention.
 
 
@@ -30,7 +30,7 @@ def _joined(leaves: dict[str, Tensor], features: Sequence[Leaf], capacity: int) 
 
 
 class EntityEncoder(nn.Module):
-    """Embeds each entity of one set beside the global features (Zaheer et al. 2017). Then they may confer."""
+    """Embeds each entity of one set beside the global features (Zaheer et al. 2017). Then they may interact."""
 
     def __init__(self, entities: EntitySet, edges: EntitySet | None, context: int, options: SetOptions) -> None:
         super().__init__()

@@ -119,7 +119,7 @@ class RewardScale(nn.Module):
     """What rewards are divided by: the deviation of their running discounted sum.
 
     It is at least a tenth of the largest such sum. That bounds rare and constant rewards without
-    clipping them, which would change the task.
+    clipping them, which would change the task: in one-step episodes, it would make 99 and 101 the same.
     """
 
     peak: Tensor

@@ -21,7 +21,7 @@ _MOST_DIFFERING = 0.1  # Goals are stored as float32, which may move a few to th
 
 
 class Hindsight(Transform):
-    """Relabels as a batch is drawn, so that nothing more is stored and each draw gets a new goal."""
+    """Relabels as a batch is drawn. A stored copy would have no past for memory, and no future for n-step returns."""
 
     name, changes_goals = "hindsight", True
 

@@ -21,7 +21,7 @@ _MEASURE_EVERY_ROWS = 512  # Statistics move slowly, and are cheaper in bulk.
 
 
 class Normalizers:
-    """Rewards are measured before learning. Observations wait, so that a rollout is learned from as it was seen."""
+    """Rewards are measured before learning, and observations after it, so that PPO's first probability ratio is 1."""
 
     def __init__(self, context: Context, pipeline: Pipeline, transforms: Sequence[Transform]) -> None:
         """It comes after all `transforms`, since the scale must fit the rewards that they give."""

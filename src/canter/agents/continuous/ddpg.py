@@ -1,4 +1,8 @@
-"""Deep deterministic policy gradients (Lillicrap et al. 2016)."""
+"""Deep deterministic policy gradients (Lillicrap et al. 2016).
+
+By default, n-step returns and fast targets bring a late reward to the first steps sooner than in the paper. Long
+returns favour the actions that were taken, so they shorten as the run goes on. SAC's defaults do the same.
+"""
 
 from collections.abc import Iterator
 from typing import ClassVar, Literal

@@ -1,7 +1,8 @@
 """MR.Q (Fujimoto et al. 2025): TD3 on the features of a latent model, which neither plans nor imagines.
 
 It departs from the authors' agent in two ways: the reward of a terminating step counts toward the n-step return, and a
-greedy choice has no noise.
+greedy choice has no noise. Without a preset `saturation_weight` is larger too: with the paper's 1e-5, the actor can
+stick at a bound.
 """
 
 from collections.abc import Iterator

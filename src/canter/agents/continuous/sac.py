@@ -1,6 +1,7 @@
 """Soft actor-critic (Haarnoja et al. 2018), with a learned temperature.
 
 Over choices, its expectations are exact sums (Christodoulou 2019). The networks see to that, so the equations are one.
+The temperature starts low, since more entropy would outweigh a scaled reward that comes only once in an episode.
 """
 
 import math

@@ -25,6 +25,8 @@ _SIZE = 251  # A prime, so that the rows of a layer do not fold onto each other.
 
 
 class AdaptiveLambda(nn.Module):
+    """Its parameter `now` is the current value of `gae_lambda`."""
+
     direction: Tensor  # The decayed sum of gradients, each of length one.
     count: Tensor  # What its squared length would be if they were unrelated.
     unexplained: Tensor  # The share of the returns' variance that the critic does not predict.

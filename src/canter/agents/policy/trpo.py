@@ -29,7 +29,7 @@ from canter.nets.target import Target
 
 
 class Placer(Optimizer):
-    """Puts its weights where it is told to, as a line search must."""
+    """Sets its weights to given values, as a line search must."""
 
     @torch.no_grad()
     def place(self, flat: Tensor) -> None:

@@ -3,6 +3,9 @@
 Double Q-learning (van Hasselt et al. 2016), Munchausen targets (Vieillard et al. 2020), dueling heads, noisy layers,
 n-step returns and priorities are settings. The last two are the replay's work, and reach this file only as a batch's
 discount and weight.
+
+The defaults depart from the paper. With noisy rewards, small differences between actions need many trials of each and
+a quiet end: hence 3-step returns, long exploration and a rate that falls to zero.
 """
 
 from collections.abc import Iterator
