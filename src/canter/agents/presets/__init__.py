@@ -1,4 +1,8 @@
-"""Tuned settings, as data: a file for each algorithm, and in it a table for each environment or family."""
+"""Tuned settings, as data: a file for each algorithm, and in it a table for each environment or family.
+
+The comment above a table, or else at the top of its file, says where its values come from. Those marked "our own" were
+not searched for: each was tried a few times, on other seeds than the published ones.
+"""
 
 import copy
 import functools
