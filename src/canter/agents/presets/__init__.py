@@ -1,7 +1,7 @@
 """Tuned settings, as data: a file for each algorithm, and in it a table for each environment or family.
 
-The comment above a table, or else at the top of its file, says where its values come from. Those marked "our own" were
-not searched for: each was tried a few times, on other seeds than the published ones.
+The comment above a table, or else at the top of its file, says where its values come from. Those marked "our own" come
+from a few trials, and not from a search.
 """
 
 import copy
