@@ -54,6 +54,6 @@ def cut_at_terminations(rows: Array, sources: Array, window: Window | None, weig
     kept = is_step & (window.terminated.cumsum(0) == window.terminated)
     time, column = np.indices(rows.shape)
     places = ..., np.minimum(time, kept.sum(0) - 1), column  # Padding repeats the last step.
-    per_step = {name: each[places] for name, each in vars(window).items() if isinstance(each, np.ndarray)}
+    per_step: dict[str, Any] = {name: x[places] for name, x in vars(window).items() if isinstance(x, np.ndarray)}
     weights = weights * kept * (is_step.sum() / kept.sum())
     return rows[places], sources[places], dataclasses.replace(window, **per_step), weights
