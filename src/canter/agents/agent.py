@@ -1,4 +1,8 @@
-"""What every algorithm derives from."""
+"""What every algorithm derives from.
+
+`act` and the updates are tensor-only, so the same code is compiled, checkpointed, cloned and exported. `learn` is plain
+Python that says in what order they happen. A built-in agent's whole state is its `state_dict`.
+"""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -33,7 +37,8 @@ class Agent(nn.Module):
     Settings: TypeAlias = AgentSettings  # The class of its settings. A subclass derives its own from its parent's.
     sees: ClassVar[Literal["discrete", "any"]] = "any"  # The observations that it takes.
     takes: ClassVar[Takes] = "any"  # The actions that it takes: "discrete", "continuous" or "any".
-    values_actions: ClassVar[bool] = False  # Even of "any", numbers need bounds and choices must be few enough to list.
+    squashes_actions: ClassVar[bool] = False  # Continuous actions need bounds, as they always do with "continuous".
+    values_actions: ClassVar[bool] = False  # It scores every combination of choices, as "discrete" ones always do.
     counts_time: ClassVar[bool] = False  # In training, `obs.carry["time"]` then counts an episode's decisions from 0.
     if TYPE_CHECKING:
         settings = OwnSettings()  # Their values. Each `canter.Schedule` is a 0-d tensor that holds its current one.
@@ -98,6 +103,10 @@ class Agent(nn.Module):
     def imitation_loss(self, obs: Obs, action: Tensor, noise: float, random: Random) -> Tensor:
         """For each sample, how far it is from taking a teacher's `action`, and exploring by `noise` around that."""
         return usual_imitation_loss(self, obs, action, noise, random)
+
+    def idle_settings(self) -> dict[str, str]:
+        """The settings that its spaces or networks leave without effect, and why. Changing one gets a warning."""
+        return {}
 
     def gaussian_heads(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Of each actor whose means are linear: its last weights, with the outputs last, its biases and its `log_std`.

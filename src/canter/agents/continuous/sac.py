@@ -1,6 +1,7 @@
 """Soft actor-critic (Haarnoja et al. 2018), with a learned temperature.
 
 Over choices, its expectations are exact sums (Christodoulou 2019). The networks see to that, so the equations are one.
+The temperature starts low, since more entropy would outweigh a scaled reward that comes only once in an episode.
 """
 
 import math
@@ -35,7 +36,7 @@ from canter.nets.values import Critics
 class SAC(Agent):
     """Soft actor-critic, for discrete actions, bounded continuous ones, and both together."""
 
-    values_actions = True
+    squashes_actions = values_actions = True
     critic_count: ClassVar[int] = 2  # K, the number of critics that `make_critics` builds.
     target_entropy: float  # As the settings and the actions make it.
 
@@ -49,7 +50,7 @@ class SAC(Agent):
         alpha: Positive = 0.02  # The temperature at the start: what a unit of entropy is worth.
         learn_alpha: bool = True  # Adjust the temperature to keep the entropy at its target.
         target_entropy: float | None = None  # None: -1 for each continuous dimension, and see entropy_share.
-        entropy_share: Annotated[float, Within(0, 0.99)] = 0.5  # The target of choices, as a share of the most.
+        entropy_share: Annotated[float, Within(0, 0.99)] = 0.5  # Discrete target entropy, as a share of its most.
 
         @property
         def critic_widths(self) -> tuple[int, ...]:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from canter.agents.agent import Agent
-from canter.agents.imitation import TEACHER_ACTION
 from canter.agents.overrides import Scalar
 from canter.agents.settings import Rate, ReplaySettings
 from canter.core.marks import tensor_only
@@ -21,6 +20,7 @@ from canter.core.records import Batch, Decision, Metrics, Obs
 from canter.core.schedule import Schedule
 from canter.core.settings import Positive, Within
 from canter.core.spaces import Spaces
+from canter.experience.batches import TEACHER_ACTION
 from canter.experience.experience import CloningNeeds, Experience, Needs
 from canter.maths.cloning import cloning_loss
 from canter.nets.heads import PolicyNetwork, linear_gaussians
@@ -38,8 +38,8 @@ class BC(Agent):
         lr: Rate = Schedule("1e-3:0")
         hidden: tuple[int, ...] = (128, 128)
         normalize_reward: bool = False
-        least_std: Positive = 0.01  # Of continuous actions. A teacher that never varies would drive it to zero.
-        held_out_share: Annotated[float, Within(0, 0.5)] = 0.1  # Of logged episodes: these choose the weights to keep.
+        least_std: Positive = 0.01  # The smallest deviation of the cloned continuous actions.
+        held_out_share: Annotated[float, Within(0, 0.5)] = 0.1  # The share of episodes kept for validation.
         best_share: Annotated[float, Within(0, 1, open_low=True)] = 1.0  # Clone only this share, the best by return.
 
         def inapplicable(self) -> dict[str, str]:

@@ -29,11 +29,11 @@ class ActorCritic(Agent):
         max_grad_norm: Positive | None = 0.5
         optimizer_eps: Positive = 1e-5
         shared: bool = False  # Actor and critic are two heads on one body.
-        gae_lambda: Share = 0.95  # From one-step errors at 0 to whole returns at 1.
-        return_lambda: Share | None = None  # The same, for the critic's target alone. None: as gae_lambda.
+        gae_lambda: Share = 0.95  # GAE's lambda: from one-step errors at 0 to whole returns at 1.
+        return_lambda: Share | None = None  # The lambda of the critic's target. None: as gae_lambda.
         entropy_weight: Rate = Schedule(0.0)  # The weight of the entropy bonus.
         value_weight: NonNegative = 0.5  # The weight of half the critic's squared error.
-        initial_log_std: float = 0.0  # Of continuous actions, whose bounds count as -1 and 1.
+        initial_log_std: float = 0.0  # The Gaussian's log deviation at the start, with bounds at -1 and 1.
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__(spaces, settings)
@@ -88,6 +88,11 @@ class ActorCritic(Agent):
         trace = settings.return_lambda
         return_ = advantage + value if trace is None else lambda_return(*steps, next_value, trace)
         return {"value": value, "advantage": advantage, "return_": return_}
+
+    def idle_settings(self) -> dict[str, str]:
+        if any(getattr(each, "log_std", None) is not None for each in self.modules()):
+            return {}
+        return {"initial_log_std": "the actor has no `log_std` of a Gaussian"}
 
     def gaussian_heads(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         if type(self).act is not ActorCritic.act or type(getattr(self.actor, "head", None)) is not nn.Linear:
