@@ -101,3 +101,28 @@ def test_noisy_actions_add_noise_of_that_size_within_the_bounds():
 def test_a_number_out_of_range_is_refused_by_name(wrapper, name, value):
     with pytest.raises(canter.CanterError, match=f"{name}={value} is not"):
         wrapper(Parabola(), **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("wrap", "expected"),
+    [
+        (lambda env: FiniteHorizon(env, 3), [1, 2, 4]),
+        (lambda env: Discounted(env, 0.5), [1, 1, 1]),
+        (lambda env: MeanValue(env, 0.5), [0, 0, (3 + 4 + 4) / 3]),
+        (lambda env: Flipped(env, 0.2), [1, -2, -4]),
+    ],
+)
+def test_each_part_of_a_vector_reward_is_treated_alike(wrap, expected):
+    env = wrap(gymnasium.wrappers.TransformReward(Counting(), lambda reward: [reward, -10 * reward]))
+    np.testing.assert_allclose(rewards(env), np.outer(expected, [1, -10]))
+
+
+def test_a_cost_that_is_returned_as_a_sixth_value_passes_through():
+    class Costly(Counting):
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, reward, 0.5, *rest
+
+    env = FiniteHorizon(Costly(), 3)
+    env.reset()
+    assert env.step(0)[1:] == (1, False, False, {"cost": 0.5})

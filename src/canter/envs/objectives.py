@@ -13,13 +13,13 @@ from gymnasium import spaces
 from canter.core.errors import SettingError
 from canter.envs.codec.masks import find_mask, mask_method
 from canter.envs.codec.observations import MASK_KEY, has_mask_key
-from canter.envs.contract import Env, Step, as_reward
+from canter.envs.contract import Env, Step, as_numbers, as_reward, five_values
 from canter.envs.factory import EnvFactory
 from canter.envs.random_actions import RandomPolicy
 
 
 class _Timed(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Counts an episode's steps in `time`. A subclass changes each step's reward in `reward`."""
+    """Counts an episode's steps in `time`. A subclass changes each reward, a number or a vector, in `reward`."""
 
     def __init__(self, env: Env | str) -> None:
         made = EnvFactory(env).make() if isinstance(env, str) else env
@@ -33,12 +33,13 @@ class _Timed(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Step:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        reward = self.reward(as_reward(reward), terminated or truncated)
+        obs, reward, terminated, truncated, info = five_values(self.env.step(action))
+        parts = as_numbers(reward, "the reward")
+        reward = self.reward(parts.astype(float) if parts.size > 1 else as_reward(reward), terminated or truncated)
         self.time += 1
         return obs, reward, terminated, truncated, info
 
-    def reward(self, reward: float, ended: bool) -> float:
+    def reward(self, reward: Any, ended: bool) -> Any:
         return reward
 
 
@@ -55,17 +56,17 @@ class Discounted(_Timed):
         self.gamma = _discount(gamma)
         super().__init__(Flipped(env, gamma) if flipped else env)
 
-    def reward(self, reward: float, ended: bool) -> float:
+    def reward(self, reward: Any, ended: bool) -> Any:
         return self.gamma**self.time * reward
 
 
 class MeanValue(Discounted):
     """An episode's return is the mean, over its states, of the discounted return from each. For scoring only."""
 
-    def reward(self, reward: float, ended: bool) -> float:
+    def reward(self, reward: Any, ended: bool) -> Any:
         counted = reward * (1 - self.gamma ** (self.time + 1)) / (1 - self.gamma)  # In the return of each state so far.
-        self._total: float = counted + (self._total if self.time else 0)
-        return self._total / (self.time + 1) if ended else 0.0
+        self._total: Any = counted + (self._total if self.time else 0)
+        return self._total / (self.time + 1) if ended else 0.0 * abs(reward)
 
 
 class Excursions(Discounted):
@@ -82,7 +83,8 @@ class Excursions(Discounted):
         policy = RandomPolicy(self.action_space, int(self.np_random.integers(2**32)))
         method = mask_method(self.env, info)
         for _ in range(self.np_random.integers(self.longest + 1)):
-            obs, _, terminated, truncated, info = self.env.step(policy(obs, mask=find_mask(obs, info, method)))
+            action = policy(obs, mask=find_mask(obs, info, method))
+            obs, _, terminated, truncated, info = five_values(self.env.step(action))
             if terminated or truncated:
                 obs, info = self.env.reset()
         return obs, info
@@ -95,7 +97,7 @@ class Flipped(_Timed):
         self.flips_at = math.floor(math.log(0.05, _discount(gamma)))
         super().__init__(env)
 
-    def reward(self, reward: float, ended: bool) -> float:
+    def reward(self, reward: Any, ended: bool) -> Any:
         return reward if self.time < self.flips_at else -reward
 
 

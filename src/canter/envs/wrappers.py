@@ -3,14 +3,14 @@
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium
 from gymnasium import ActionWrapper, ObservationWrapper
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from canter.core.errors import SettingError
+from canter.core.errors import SettingError, suggestion
 from canter.envs.options import EnvOptions
 
 VISITOR = "_canter_visitor"
@@ -39,6 +39,16 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(env.env)
     elif type(env).__name__ == "SyncVectorEnv":
         yield from layers(env.envs[0])
+
+
+def call_or_read(found: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
+    """The result of a method, or the value of any other attribute."""
+    return found(*args, **kwargs or {}) if callable(found) else found
+
+
+def no_such_method(name: str, searched: Iterable[Any]) -> SettingError:
+    known = [attribute for layer in searched for attribute in dir(layer)]
+    return SettingError(f"The environment has no method {name!r}.{suggestion(name, known)}")
 
 
 def in_each_slot(env: Any, function: Callable[..., Result], *columns: Sequence[Any]) -> list[Result]:

@@ -51,6 +51,12 @@ def has_masks(obs: Any, info: Mapping[str, Any], has_method: bool, name: str | N
     return True
 
 
+def refuse_mask_name(name: str | None, remedy: str) -> None:
+    """For an engine that reads masks from nowhere but their usual place."""
+    if name not in (None, MASK_KEY):
+        raise SettingError(f"masks={name!r} cannot apply: {remedy}")
+
+
 def as_flags_if_listed(mask: Any, size: int, start: int, any_length: bool = False) -> Any:
     """What is named as a mask may list the legal values of one choice. From three on, that cannot look like flags.
 
@@ -58,7 +64,7 @@ def as_flags_if_listed(mask: Any, size: int, start: int, any_length: bool = Fals
     """
     is_set = isinstance(mask, set | frozenset)
     array = as_numbers(sorted(mask) if is_set else mask, "the action mask")
-    if array.dtype.kind not in "iu" or array.ndim != 1:
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):  # NumPy reads an empty list as floats.
         return mask
     may_be_flags = not is_set and np.isin(array, (0, 1)).all() and (any_length or size < 3 or len(array) == size)
     flags = np.isin(np.arange(start, start + size), array)

@@ -14,6 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 from canter.core.arrays import Array
 from canter.core.errors import SettingError
 from canter.envs.codec.codec import Codec
+from canter.envs.codec.masks import refuse_mask_name
 from canter.envs.families import require_flags, require_integers, require_probabilities
 from canter.envs.options import EnvOptions
 from canter.envs.stepping.stepper import EnvInfo, Seeds, Stepper, allocate
@@ -185,6 +186,7 @@ class AtariStepper(Stepper):
     """Gives the same time steps as `AtariGame`s that are stepped one by one."""
 
     def __init__(self, rules: Mapping[str, Any], options: EnvOptions, seeds: Seeds, threads: int) -> None:
+        refuse_mask_name(options.mask_name, "an Atari game has no masks. Add them with `wrappers`, or leave it out.")
         self.count = len(seeds)
         self.episode_infos = {}
         self._consoles = consoles = Consoles(Rules(**rules), self.count, min(threads, self.count))

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import numpy as np
 
 from canter.core.arrays import Array
-from canter.core.errors import EnvError, SettingError, suggestion
+from canter.core.errors import EnvError
 from canter.core.spaces import Spaces
 from canter.envs.channels import Channels
 from canter.envs.codec.codec import Codec
@@ -41,7 +41,7 @@ from canter.envs.stepping.time_step import (
 )
 from canter.envs.teams.groups import GroupSpec
 from canter.envs.teams.team import Team
-from canter.envs.wrappers import check_normalizers, layers
+from canter.envs.wrappers import call_or_read, check_normalizers, layers, no_such_method
 
 Copy = TypeVar("Copy", Env, Team)
 
@@ -159,11 +159,9 @@ class CopiesStepper(Stepper, Generic[Copy]):
         results = []
         for index, env in self.envs.items():
             if not env.has_wrapper_attr(name):
-                known = [attribute for layer in layers(env) for attribute in dir(layer)]
-                raise SettingError(f"The environment has no method {name!r}.{suggestion(name, known)}")
-            found = env.get_wrapper_attr(name)
+                raise no_such_method(name, layers(env))
             with self._generators[index]:
-                results.append(found(*args, **kwargs) if callable(found) else found)
+                results.append(call_or_read(env.get_wrapper_attr(name), args, kwargs))
         return results
 
     @property

@@ -8,11 +8,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import wrappers
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from canter.core.arrays import Array
-from canter.core.errors import SettingError
 from canter.envs.channels import Channels
 from canter.envs.codec.actions import ActionField
 from canter.envs.codec.codec import Codec
@@ -27,7 +26,9 @@ from canter.envs.stepping.generators import OwnGenerators, may_draw, seed_subpro
 from canter.envs.stepping.resuming import PersistentState, ScatteredState
 from canter.envs.stepping.stepper import EnvInfo, Seeds, Stepper, allocate
 from canter.envs.stepping.time_step import EpisodeInfo, StepWriter, info_shapes, snapshot
-from canter.envs.wrappers import check_normalizers, in_each_slot, layers
+from canter.envs.wrappers import call_or_read, check_normalizers, in_each_slot, layers, no_such_method
+
+OF_COPIES = (SyncVectorEnv, AsyncVectorEnv)  # Their slots are plain environments.
 
 _in_this_subprocess: list[PersistentState] = []
 
@@ -73,13 +74,14 @@ class VectorStepper(Stepper):
         space, name = env.single_observation_space, options.mask_name
         in_results = name in info if name else MASK_KEY in info or has_mask_key(space)
         self._mask_method = name or MASK_METHOD
-        has_method = not in_results and has_mask_method(env, self._mask_method)
+        owner = None if in_results else owner_of(env, self._mask_method)
+        has_method = owner is not None
         codec = Codec.from_spaces(space, env.single_action_space, options, has_masks(obs, info, has_method, name))
-        self._asks_for_masks = has_method and codec.masked
+        self._mask_owner = owner if codec.masked else None
         notices += misnamed_mask_notices(env, obs, info) if options.masks and codec.lacks_masks else []
         self.env_info = EnvInfo(codec, info_shapes(info, options.info_keys), Channels.of(options).names, notices)
         if self._mode is AutoresetMode.SAME_STEP:
-            self._inside.keep_endings(self._asks_for_masks, name)
+            self._inside.keep_endings(self._mask_owner is not None, name)
         self.time_step, self.actions = allocate(self.env_info, self.count)
         self._writer = StepWriter(codec, self.count, options, self.time_step)
         self._decode = codec.action.decoder(self.actions)
@@ -142,17 +144,11 @@ class VectorStepper(Stepper):
         return ended
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-        inner = self._env.unwrapped
-        if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
-            if not all(inner.call("has_wrapper_attr", name)):  # An error inside a subprocess would end it.
-                raise SettingError(f"The environment has no method {name!r}.")
-            with self._inside.generators:
-                return list(inner.call(name, *args, **kwargs))
-        if not hasattr(inner, name):
-            raise SettingError(f"The vector environment has no method {name!r}.")
-        found = getattr(inner, name)
+        if (owner := owner_of(self._env, name)) is None:
+            raise no_such_method(name, layers(self._env))
         with self._inside.generators:
-            return [found(*args, **kwargs) if callable(found) else found] * self.count
+            result = call_vector(owner, name, *args, **kwargs)
+        return list(result) if isinstance(owner, OF_COPIES) else [result] * self.count
 
     def latest_info(self, index: int) -> EpisodeInfo:
         return EpisodeInfo(whole=slot_info(self._infos, index))
@@ -174,7 +170,7 @@ class VectorStepper(Stepper):
             self._env.close()
 
     def _reset_all(self, seeds: Seeds, where: str) -> tuple[Any, Any]:
-        takes_a_list = isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        takes_a_list = isinstance(self._env.unwrapped, OF_COPIES)
         with self._inside.seeded(seeds):
             return checked_reset(self._env, [seeds[i] for i in range(self.count)] if takes_a_list else seeds[0], where)
 
@@ -191,7 +187,7 @@ class VectorStepper(Stepper):
         return stack(space, list(map(self._decode, range(self.count))))
 
     def _masks(self) -> Any:
-        return ask_for_masks(self._env, self._mask_method) if self._asks_for_masks else [None] * self.count
+        return [None] * self.count if self._mask_owner is None else call_vector(self._mask_owner, self._mask_method)
 
     def _make_legal(self, indices: list[int]) -> None:
         """All slots must step, so those whose results do not matter take the first action that their masks allow."""
@@ -303,7 +299,7 @@ class FirstSlot(gymnasium.Env[Any, Any]):
         self._vector = vector
         self._mode = autoreset_mode(vector)
         self._mask_name = name = options.mask_name
-        self._has_mask_method = has_mask_method(vector, name or MASK_METHOD)
+        self._mask_owner = owner_of(vector, name or MASK_METHOD)
         pointer = pointer_of(policy, self.observation_space, self.action_space, options)
         self._legal = LegalActions(self.action_space, name, pointer)
         self._others = range(1, vector.num_envs)
@@ -339,8 +335,8 @@ class FirstSlot(gymnasium.Env[Any, Any]):
     def _slots(self, batch: Any, infos: Any) -> list[tuple[Any, dict[str, Any]]]:
         space, name = self.observation_space, self._mask_name
         slots = [(slot(batch, index, space), slot_info(infos, index)) for index in range(self._vector.num_envs)]
-        if self._has_mask_method:
-            for (_, info), mask in zip(slots, ask_for_masks(self._vector, name or MASK_METHOD), strict=True):
+        if self._mask_owner is not None:
+            for (_, info), mask in zip(slots, call_vector(self._mask_owner, name or MASK_METHOD), strict=True):
                 info.setdefault(name or MASK_KEY, mask)
         return slots
 
@@ -387,13 +383,20 @@ def autoreset_mode(env: VectorEnv) -> AutoresetMode:
     return AutoresetMode(declared or AutoresetMode.NEXT_STEP)
 
 
-def has_mask_method(env: VectorEnv, name: str) -> bool:
+def owner_of(env: VectorEnv, name: str) -> VectorEnv | None:
+    """The outermost layer that has this method or attribute. A vector of copies has those that all its copies have."""
+    if name not in dir(VectorWrapper):  # Those only lead inward.
+        for layer in layers(env):
+            if isinstance(layer, VectorWrapper) and hasattr(layer, name):
+                return layer
     inner = env.unwrapped
-    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
-        return all(inner.call("has_wrapper_attr", name))
-    return hasattr(inner, name)
+    # The copies are asked first, since an error inside a subprocess would end it.
+    has_it = all(inner.call("has_wrapper_attr", name)) if isinstance(inner, OF_COPIES) else hasattr(inner, name)
+    return inner if has_it else None
 
 
-def ask_for_masks(env: VectorEnv, name: str) -> Any:
-    inner: Any = env.unwrapped
-    return inner.call(name) if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else getattr(inner, name)()
+def call_vector(owner: VectorEnv, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A vector of copies gives a result for each. Any other gives its one result."""
+    if isinstance(owner, OF_COPIES):
+        return owner.call(name, *args, **kwargs)
+    return call_or_read(getattr(owner, name), args, kwargs)

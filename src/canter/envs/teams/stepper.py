@@ -195,6 +195,8 @@ class _GroupWriter(StepWriter):
             return None
         mask = find_mask(report.obs, report.info, None, self._mask_name)
         with suppress(EnvError):  # It is found again, and reported with its place.
+            if mask is not None and self._mask_name:
+                mask = self.codec.read_named_mask(mask)
             if mask is None or not flatten_mask(self.codec.action, mask).any():
                 last: Array = self.time_step.mask[row]
                 return last

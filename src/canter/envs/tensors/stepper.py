@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from canter.core.arrays import Array
-from canter.core.errors import EnvError, SettingError, suggestion
+from canter.core.errors import EnvError
 from canter.core.random import Random
+from canter.envs.codec.masks import refuse_mask_name
 from canter.envs.contract import located
 from canter.envs.options import EnvOptions
 from canter.envs.stepping.resuming import PersistentState
 from canter.envs.stepping.stepper import EnvInfo, Seeds, Stepper, allocate
 from canter.envs.stepping.time_step import EpisodeInfo, StepWriter, logged_numbers
 from canter.envs.tensors.streams import Seen, TensorStreams
+from canter.envs.wrappers import call_or_read, no_such_method
 
 
 class TensorStepper(Stepper):
@@ -25,6 +27,11 @@ class TensorStepper(Stepper):
     seeds_each_episode = needs_replay = False
 
     def __init__(self, streams: TensorStreams, options: EnvOptions, seed: int) -> None:
+        refuse_mask_name(
+            options.mask_name,
+            "a TensorEnv gives its legal actions from mask(state), and a simulator as 'action_mask' in its "
+            "observation or info. Put them there, and leave the setting out.",
+        )
         self.streams, self.count, self._options, self.episode_infos = streams, streams.count, options, {}
         shapes = {key: tuple(streams.info[key].shape[1:]) for key in options.info_keys}
         self.env_info = EnvInfo(streams.codec, shapes, tuple(streams.channels), [])
@@ -134,8 +141,8 @@ class TensorStepper(Stepper):
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         env = self.streams.env
         if not hasattr(env, name):
-            raise SettingError(f"The environment has no method {name!r}.{suggestion(name, dir(env))}")
-        return [found(*args, **kwargs) if callable(found := getattr(env, name)) else found] * self.count
+            raise no_such_method(name, [env])
+        return [call_or_read(getattr(env, name), args, kwargs)] * self.count
 
     def watch_state(self) -> PersistentState:
         return PersistentState({} if self.streams.get_state() is None else {"tensors": [self.streams.env]})
