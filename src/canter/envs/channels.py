@@ -15,6 +15,8 @@ from canter.envs.options import EnvOptions
 
 @dataclass(frozen=True)
 class Channels:
+    """Reads a step's costs from its info, and weighs the parts of its reward."""
+
     costs: tuple[str, ...] = ()  # Entries of `info`.
     weights: tuple[float, ...] = ()  # Of a reward's parts.
 
@@ -31,7 +33,7 @@ class Channels:
         return (*self.costs, *self.parts)
 
     def weigh(self, reward: Any) -> tuple[float, dict[str, float]]:
-        """The one reward, and its parts by name."""
+        """The weighted sum of the reward's parts, and those parts by name."""
         if not self.weights:
             return as_reward(reward), {}
         array = as_numbers(reward, "the reward")

@@ -2,10 +2,11 @@
 
 import math
 import numbers
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import gymnasium
 import numpy as np
@@ -13,6 +14,10 @@ import numpy as np
 from canter.core.arrays import Array
 from canter.core.errors import CanterError, EnvError
 from canter.core.limits import COST
+
+if TYPE_CHECKING:
+    from canter.envs.options import EnvOptions
+    from canter.envs.stepping.stepper import Stepper
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 Step: TypeAlias = tuple[Any, float, bool, bool, dict[str, Any]]  # obs, reward, terminated, truncated, info
@@ -22,6 +27,16 @@ Step: TypeAlias = tuple[Any, float, bool, bool, dict[str, Any]]  # obs, reward, 
 SOFT_TERMINATION = "take_soft_termination"
 
 _NUMBERS = frozenset((int, float, np.float64, np.float32, np.int64, np.int32))
+
+
+class InTensors(ABC):
+    """Gymnasium's interface around an environment in tensors. A run steps what is inside, and not this.
+
+    It is declared here so that asking for it does not import PyTorch.
+    """
+
+    @abstractmethod
+    def stepper_for(self, count: int, options: "EnvOptions", seed: int, owned: bool) -> "Stepper": ...
 
 
 def checked_reset(env: Any, seed: Any, where: str, **options: Any) -> tuple[Any, Any]:
@@ -37,7 +52,7 @@ def checked_reset(env: Any, seed: Any, where: str, **options: Any) -> tuple[Any,
 
 
 def five_values(result: Any) -> Any:
-    """What `step` returned. Safety-Gymnasium's has a cost as its third value, which goes into the info."""
+    """What `step` returned, as five values. Safety-Gymnasium's third of six is a cost, which goes into the info."""
     if len(result) != 6:
         return result
     obs, reward, cost, terminated, truncated, info = result
@@ -140,7 +155,7 @@ def as_info(info: Any) -> Mapping[Any, Any]:
 
 
 def as_numbers(value: Any, label: str) -> Array:
-    """Every number that an environment or a policy's caller gives comes through here. It may not be a copy."""
+    """A numeric array, perhaps `value` itself. Every number from an environment or a policy's caller passes here."""
     try:
         array = value if type(value) is np.ndarray and value.dtype.kind in "biuf" else to_array(value)
     except (ValueError, TypeError, RuntimeError):
@@ -151,7 +166,7 @@ def as_numbers(value: Any, label: str) -> Array:
 
 
 def to_array(value: Any) -> Array:
-    """Its dtype is numeric if all that `value` holds are numbers. Raises ValueError if it is ragged."""
+    """An array from a list, a tensor or a table's row: numeric if all its values are. Raises ValueError if ragged."""
     if hasattr(value, "detach"):  # A tensor, which may have gradients, lie on a GPU, or be of a dtype that NumPy lacks.
         is_narrow = value.is_floating_point() and value.element_size() < 4
         array: Array = (value.float() if is_narrow else value).numpy(force=True)

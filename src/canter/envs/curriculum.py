@@ -20,7 +20,7 @@ from canter.envs.teams.groups import describe_groups, float64_keys
 
 
 def split_tasks(env: Any) -> list[Any]:
-    """The members of a list, or of a text with commas. Any other environment is the only task."""
+    """The tasks in a list, or in a text with commas. Any other environment is the only task."""
     if isinstance(env, str) and "," in env and not Path(env.rpartition(":")[0]).is_file():
         return [name.strip() for name in env.split(",")]
     return list(env) if isinstance(env, list | tuple) else [env]

@@ -165,7 +165,7 @@ def _allows_second_copy(factory: EnvFactory, diagnosis: Diagnosis) -> bool:
 
 def _play_at_random(envs: Envs, diagnosis: Diagnosis, seconds: float, episodes: int) -> None:
     time_step, generator = envs.time_step, np.random.default_rng(0)
-    groups = list(zip(diagnosis.all_spaces.items(), time_step.groups or [time_step], strict=True))
+    groups = list(zip(diagnosis.all_spaces.items(), time_step.by_group, strict=True))
     returns, lengths = np.zeros(envs.count), np.zeros(envs.count, int)
     legal, stepping_seconds = Scale(), 0.0
     deadline = time.perf_counter() + seconds

@@ -21,7 +21,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from canter.core.code import describe, load_object
 from canter.core.errors import EnvError, SettingError, suggestion, warn
 from canter.core.seeds import derive_seed
-from canter.envs.contract import Env, beside_others
+from canter.envs.contract import Env, InTensors, beside_others
 from canter.envs.families import Family, family_of, known_specs, warn_if_off_protocol
 from canter.envs.families.graphics import quiet_mujoco
 from canter.envs.families.tensor import TensorSpec
@@ -83,11 +83,9 @@ class EnvFactory:
         elif is_tensor_env(env):  # Unlike any other instance it can be copied, for evaluation and for other runs.
             self.name, env = describe(type(env)), copy.deepcopy(env)
         elif self.is_instance:
-            self.name = (
-                env.spec.id
-                if getattr(env, "spec", None)
-                else describe(env.env if hasattr(env, "stepper_for") else env.unwrapped)
-            )
+            is_simulator = isinstance(env, InTensors) and isinstance(env, VectorEnv)
+            spec = getattr(env, "spec", None)
+            self.name = spec.id if spec else describe(cast(Any, env).env if is_simulator else env.unwrapped)
             with building(0):
                 env = self._wrap_and_check(env)
         elif callable(env):
@@ -108,7 +106,7 @@ class EnvFactory:
 
     @property
     def is_stock(self) -> bool:
-        """Whether it is a family's as it comes, and so known to keep nothing from one episode for the next."""
+        """Whether it is a family's environment without wrappers, and so keeps nothing from one episode for the next."""
         return self._family is not None and not (self.wrappers or self.maker.additional_wrappers)
 
     @property
@@ -297,7 +295,7 @@ def is_tensor_env(env: Any) -> bool:
 
 
 def _as_gymnasium(env: Any) -> Any:
-    """An environment in tensors behind Gymnasium's interface, from which a run takes it again. Others stay."""
+    """Puts a `TensorEnv`, or a simulator that returns tensors, behind Gymnasium's interface. Others are unchanged."""
     if is_tensor_env(env):
         return env.as_gymnasium()
     if isinstance(env, type) or not hasattr(env, "step"):

@@ -2,7 +2,7 @@
 
 import functools
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,8 +14,8 @@ from canter.core.arrays import Array
 from canter.core.console import StopRequest
 from canter.core.errors import EnvError, RunError, SettingError
 from canter.core.settings import Code
-from canter.envs.codec.actions import ActionField, ActionNode
 from canter.envs.codec.codec import Codec
+from canter.envs.codec.observations import FLOAT32_MAX
 from canter.envs.contract import Step, as_flag, as_numbers, as_reward, five_values
 from canter.envs.factory import AnyEnv
 from canter.envs.options import EnvOptions
@@ -71,7 +71,7 @@ class Trajectory:
 
 
 def score(late_reward: Code, trajectory: Trajectory, name: str) -> dict[str, Array]:
-    """The components of an episode's late reward, each [T]. `name` is what messages call the episode."""
+    """Calls `late_reward` on an episode, and returns its checked components, each [T]. Errors call it `name`."""
     try:
         result = late_reward(trajectory)
     except (Exception, SystemExit):
@@ -92,7 +92,7 @@ def _per_step(given: Any, steps: int, label: str) -> Array:
             f"late_reward gave {found} as {label}, which has {steps} steps. Give one number for each step: "
             "a score for the whole episode goes on its last step, with zeros before it."
         )
-    if not (np.abs(values) <= np.finfo(np.float32).max).all():
+    if not (np.abs(values) <= FLOAT32_MAX).all():
         raise ScoringError(f"late_reward gave a value that is not finite in {label}. Look for a division by zero.")
     return values
 
@@ -100,7 +100,7 @@ def _per_step(given: Any, steps: int, label: str) -> Array:
 def with_late_reward(
     env: AnyEnv, late_reward: Code | None, codec: Codec | None = None, info_keys: Sequence[str] = ()
 ) -> AnyEnv:
-    """The environment to evaluate on: it pays each episode's late reward with its last step."""
+    """Wraps an environment for evaluation, so that it pays each episode's late reward with the last step."""
     if late_reward is None:
         return env
     if not isinstance(env, gymnasium.Env):
@@ -128,7 +128,8 @@ class _LateRewardWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         return obs, info
 
     def step(self, action: Any) -> Step:
-        row = dict(_parts(self._codec.action, action))
+        parts = zip(self._codec.action_leaves, self._codec.spaces.parts, strict=True)
+        row: dict[str, Any] = {f"parts/{part.name}": np.array(at.pick(action), part.dtype) for at, part in parts}
         obs, reward, terminated, truncated, info = five_values(self.env.step(action))
         for key in self._info_keys:
             if key not in info:
@@ -147,15 +148,9 @@ class _LateRewardWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         return {f"obs/{name}": leaf for name, leaf in self._codec.encode(obs).items()}
 
 
-def _parts(node: ActionNode, action: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, ActionField):
-        yield f"parts/{node.part.name}", np.array(action, node.part.dtype)
-    else:
-        for key, member in zip(node.keys or range(len(node.members)), node.members, strict=True):
-            yield from _parts(member, action[key])
-
-
 class Scorers:
+    """Runs `late_reward` in so many worker processes: with None in one for each core, and with 0 in this one."""
+
     def __init__(self, late_reward: Code, workers: int | None) -> None:
         self._late_reward = late_reward
         count = usable_cores() if workers is None else workers

@@ -4,20 +4,18 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Discrete
 
 from canter.core.arrays import Array
 from canter.core.seeds import derive_generator
 from canter.core.spaces import Spaces
 from canter.envs.codec.codec import Codec
-from canter.envs.options import EnvOptions
 
 
 class RandomPolicy:
     """Unlike `action_space.sample()`, it has a generator of its own and takes masks in any of their forms."""
 
     def __init__(self, action_space: Space[Any], seed: int) -> None:
-        self._codec = Codec.from_spaces(Discrete(1), action_space, EnvOptions(), masked=True)  # It observes nothing.
+        self._codec = Codec.of_actions(action_space)
         self._generator = derive_generator(seed, "random policy")
 
     def __call__(self, obs: Any, mask: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""Notices observations that would be better declared in another way: a stack of frames, or a set of entities."""
+"""Advice on observations that would be better declared in another way: a stack of frames, or a set of entities."""
 
 from collections.abc import Iterable, Mapping
 

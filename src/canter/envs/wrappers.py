@@ -17,6 +17,7 @@ VISITOR = "_canter_visitor"
 
 Result = TypeVar("Result")
 
+# These change nothing that a policy sees or does.
 ONLY_WATCHING = {"RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "HumanRendering", "Monitor"}
 
 _OF_OBSERVATIONS = (
@@ -69,8 +70,9 @@ def _visit(function: Callable[..., Result], *args: Any) -> Result:
 
 
 def needed_layers(bare: Any, wrapped: Any, *, own: bool) -> list[str]:
-    """What was put around `bare`; and if that is the user's `own`, its wrappers that change observations or actions.
+    """The names of the wrappers that a policy depends on.
 
+    They are those around `bare`; and if that is the user's `own`, its wrappers that change observations or actions.
     A class is listed as often as it occurs, so that an id's own TimeLimit cannot pass for a second one.
     """
     inner = set(map(id, layers(bare)))

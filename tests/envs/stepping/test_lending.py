@@ -50,7 +50,7 @@ class Pair:
             open_envs(EnvFactory(maker, kwargs), options or EnvOptions(), count=count, seed=0, workers=workers)
             for maker, workers in zip(makers, (SpareCores(cores, 10**9), 0), strict=True)
         )
-        self.stepper = self.lending._stepper
+        self.stepper = self.lending.stepper
         self.lending.reset(), self.plain.reset()
 
     def advance(self, rounds):
@@ -180,7 +180,7 @@ def test_an_error_is_raised_by_the_copy_itself(advance):
 def test_a_workers_death_is_told_of_and_changes_no_result(advance):
     with Pair(advance, [own_env()[0], own_env()[0]]) as pair:
         assert pair.settle() == pair.advance(20) == [2, 3]
-        os.kill(next(iter(pair.stepper._loan._crew.rows))._process.pid, signal.SIGKILL)
+        os.kill(next(iter(pair.stepper._loan._group.rows))._process.pid, signal.SIGKILL)
         with pytest.warns(canter.CanterWarning, match=r"environments \[2, 3\] died .* goes on without workers"):
             assert pair.advance(20) == []
 
@@ -231,7 +231,7 @@ def test_no_process_is_started_for_doubtful_copies(advance, env, kwargs, options
         envs.reset()
         advance(envs, 5)
         assert not started
-        assert envs._stepper._review_at == math.inf  # It has tried.
+        assert envs.stepper._review_at == math.inf  # It has tried.
 
 
 @pytest.mark.parametrize(("name", "value"), [("LEAST_SHARE_SECONDS", 10), ("LEAST_SECONDS_LEFT", 1e12), ("busy", 1)])
@@ -259,7 +259,7 @@ def test_a_default_run_that_lends_is_resumed_without_workers_to_the_same_bits(mo
 
     class Patient(StopAt):
         def on_step(self, training):
-            stepper, deadline = training.parts.source.envs._stepper, time.monotonic() + PATIENCE
+            stepper, deadline = training.parts.source.envs.stepper, time.monotonic() + PATIENCE
             while stepper._loan and not stepper._loan.has_begun and time.monotonic() < deadline:
                 time.sleep(0.05)
                 stepper._loan.begin_if_ready()

@@ -33,6 +33,11 @@ def test_another_instance_is_another_run():
         canter.train("a2c", Level(2.0), out="run", steps=40, **QUICK)
 
 
+def test_its_gymnasium_form_trains_as_an_instance():
+    run = canter.train("a2c", Level(3.0).as_gymnasium(), steps=20, eval_every_steps=0, compile="off", **QUICK)
+    assert run.episodes["return"].tolist() == [30, 30]
+
+
 def test_and_another_study():
     settings = QUICK | {"out": "study", "steps": 20, "seeds": 1, "jobs": 1, "score_episodes": 2}
     canter.compare(["a2c"], {"task": Level(2.0)}, **settings)

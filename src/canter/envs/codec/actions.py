@@ -36,7 +36,7 @@ class ActionField:
 
     @cached_property
     def flags(self) -> int:
-        """How many its mask has."""
+        """The number of flags in its mask."""
         return sum(self.part.sizes)
 
     @property
@@ -126,7 +126,7 @@ def action_leaves(node: ActionNode, path: KeyPath = ()) -> Iterator[ObsField]:
 
 
 def tolerated_bounds(part: ActionPart) -> tuple[Array, Array]:
-    """Of a part's numbers, with room for the rounding of a log or a rule."""
+    """A part's bounds, widened a little to allow for the rounding of a log or a rule."""
     low, high = np.reshape(part.low, part.shape), np.reshape(part.high, part.shape)
     margin = _ROUNDING * np.where(np.isfinite(high - low), high - low, 1)
     return low - margin, high + margin

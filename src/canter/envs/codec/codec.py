@@ -17,7 +17,7 @@ from canter.envs.codec.leaves import observation_fields, pointed_set, usual_edge
 from canter.envs.codec.masks import as_flags, as_flags_if_listed, flatten_mask
 from canter.envs.codec.observations import MASK_KEY, ObsField, has_mask_key
 from canter.envs.codec.padding import read
-from canter.envs.codec.spaces import check_size, describe_part, name_paths, walk
+from canter.envs.codec.spaces import KeyPath, check_size, describe_part, name_paths, nested, walk
 from canter.envs.codec.stored import from_json, to_json
 from canter.envs.contract import as_numbers, is_mapping
 from canter.envs.options import EnvOptions
@@ -31,8 +31,9 @@ class Codec:
     action: ActionNode
     masked: bool
     points_to: str = ""  # The set of which the action picks an entity. It then has a value for each of its rows.
-    observes_mask: bool = dataclasses.field(default=False, compare=False)  # Under `MASK_KEY`. It is not stored.
-    pointer_values: int = dataclasses.field(default=0, compare=False)  # In the environment's action. Nor is this.
+    # These two describe the environment at hand, and are not stored.
+    observes_mask: bool = dataclasses.field(default=False, compare=False)  # The mask is a key of the observation.
+    pointer_values: int = dataclasses.field(default=0, compare=False)  # With `points_to`, its action space's size.
 
     @classmethod
     def from_spaces(
@@ -52,6 +53,11 @@ class Codec:
             _check_rows(codec)
         return codec
 
+    @classmethod
+    def of_actions(cls, action_space: Space[Any]) -> "Codec":
+        """For actions and their masks alone. What it observes is a placeholder."""
+        return cls.from_spaces(spaces.Discrete(1), action_space, EnvOptions(), masked=True)
+
     def with_capacities(self, capacities: Mapping[str, int]) -> "Codec":
         """With room for other numbers of entities, by set."""
         check_size("With that capacity, a set", max(capacities.values(), default=0))
@@ -64,7 +70,7 @@ class Codec:
         return dataclasses.replace(self, fields=fields, action=action)
 
     def with_edges(self, capacities: Mapping[str, int]) -> dict[str, int]:
-        """These, and for each graph among them as many edges for a node as it has now, or the usual number."""
+        """Adds a capacity for the edges of each graph that is resized: as many for a node as now, or the default."""
         links, now = (field.leaf for field in self.fields if field.leaf.links in capacities), self.capacities
         edges = {
             leaf.of_set: max(usual_edges(nodes), -(-leaf.shape[0] * nodes // now[leaf.links]))
@@ -133,7 +139,7 @@ class Codec:
         return flags
 
     def read_named_mask(self, mask: Any) -> Any:
-        """One that `masks` names may list the legal actions."""
+        """A mask that `masks` names may be a list of the legal actions, which this turns into flags."""
         if not (isinstance(self.action, ActionField) and len(self.spaces.choices) == 1):
             return mask
         return as_flags_if_listed(mask, self.action.flags, self.action.part.starts[0], any_length=bool(self.points_to))
@@ -158,7 +164,7 @@ class Codec:
         return next(each for each in (*options, np.arange(len(present)) == 0) if each.any())
 
     def check_pointer(self, leaves: Mapping[str, Array], mask: Any) -> None:
-        """That the environment can be told of each entity, and that its mask, as it gave it, has a flag for each."""
+        """Raises unless the action has a value for each entity, and the environment's own mask a flag for each."""
         assert self._pointed_set is not None
         count = int(np.flatnonzero(self._pointed_set.presence(leaves)).max(initial=-1)) + 1
         if count > self.pointer_values:
@@ -197,27 +203,24 @@ class Codec:
         return parts
 
     def are_legal(self, parts: Mapping[str, Array], masks: Array) -> Array:
-        """For N actions, and their masks. -> [N]."""
+        """Whether each of N actions is allowed by its mask. parts [N, ...], masks [N, flags] -> [N]."""
         choices = (parts[part.name].reshape(len(masks), -1) - part.starts for part in self.spaces.parts if part.sizes)
         places: Array = np.hstack(list(choices)) + self._mask_offsets
         return np.asarray(np.take_along_axis(masks, places, 1).all(1))
 
     def observation(self, leaves: Mapping[str, Array], index: int, mask: Array | None) -> Any:
         """Row `index` of the leaves as a new observation, which lacks the keys that were dropped."""
-        found: dict[Any, Any] = {}
+        values: dict[KeyPath, Any] = {}
         row = {
             x.leaf.name: leaves[x.leaf.name][index, ...].astype(x.declared_dtype or x.leaf.dtype) for x in self.fields
         }
         for field in {field.path: field for field in self.fields}.values():
             value = row[field.leaf.name]
-            place, (*keys, last) = found, ("obs", *field.path)
-            for key in keys:
-                place = place.setdefault(key, {})
             is_integer = field.leaf.kind == "category" and not value.ndim
-            place[last] = read(field.form, row) if field.form else value.item() if is_integer else value
+            values[field.path] = read(field.form, row) if field.form else value.item() if is_integer else value
         if self.observes_mask and mask is not None:
-            found["obs"].setdefault(MASK_KEY, mask.astype(np.int8))
-        return _with_tuples(found["obs"])
+            values.setdefault((MASK_KEY,), mask.astype(np.int8))
+        return _with_tuples(nested(values))
 
     @cached_property
     def action_leaves(self) -> tuple[ObsField, ...]:
@@ -258,8 +261,9 @@ def _check_rows(codec: Codec) -> None:
         )
 
 
-def _with_tuples(nested: Any) -> Any:
-    if not isinstance(nested, dict):
-        return nested
-    members = {key: _with_tuples(member) for key, member in nested.items()}
+def _with_tuples(value: Any) -> Any:
+    """Dicts whose keys count from 0 stand for tuples."""
+    if not isinstance(value, dict):
+        return value
+    members = {key: _with_tuples(member) for key, member in value.items()}
     return tuple(members.values()) if list(members) == list(range(len(members))) else members

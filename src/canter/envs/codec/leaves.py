@@ -126,7 +126,7 @@ def observation_fields(space: Space[Any], options: EnvOptions, *, without_mask: 
 
 
 def _capacities(found: list[_Found], options: EnvOptions) -> dict[str, int]:
-    """Of each set that declares none. A graph's edges need not be given one."""
+    """The capacity of each set or text whose space declares none. That of a graph's edges has a default."""
     sets = dict.fromkeys(each.traits["of_set"] for each in found if each.form and "of_set" in each.traits)
     texts = [each.name for each in found if _alphabet(each.space) and not isinstance(each.space, spaces.Text)]
     linked = {each.traits["of_set"]: each.traits["links"] for each in found if "links" in each.traits}
@@ -196,7 +196,7 @@ def _with_declared_sets(fields: list[ObsField], options: EnvOptions) -> list[Obs
 
 
 def _check_whole(fields: list[ObsField]) -> None:
-    """Whoever sees a leaf must see what says where it is, and a set needs a feature."""
+    """Raises if the policy or the critic sees only part of a set: a leaf without its flags, or no feature at all."""
     for viewers in (fields, [field for field in fields if not field.leaf.critic_only]):
         leaves = {field.leaf.name: field.leaf for field in viewers}
         with_features = {leaf.of_set for leaf in leaves.values() if leaf.role == "value"}

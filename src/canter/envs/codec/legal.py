@@ -12,7 +12,7 @@ from canter.envs.options import EnvOptions
 def pointer_of(
     policy: Any, observation_space: Space[Any], action_space: Space[Any], options: EnvOptions
 ) -> Codec | None:
-    """What finds the entities of which the action picks one, by the policy's word or else by the options'."""
+    """A codec for an action that picks an entity, if the policy or else the options have `points_to`."""
     codec: Codec | None = getattr(policy, "codec", None)
     if codec and codec.points_to:
         return codec.with_capacities(codec.capacities_for(observation_space, action_space))
@@ -20,14 +20,16 @@ def pointer_of(
 
 
 class LegalActions:
+    """Turns a mask as the environment gave it, and the entities that a pointer may pick, into one mask."""
+
     def __init__(self, action_space: Space[Any], mask_name: str | None, pointer: Codec | None) -> None:
         self._action_space, self._pointer = action_space, pointer
         self._of_lists: Codec | None = None
         if mask_name:
-            self._of_lists = pointer or Codec.from_spaces(spaces.Discrete(1), action_space, EnvOptions(), masked=True)
+            self._of_lists = pointer or Codec.of_actions(action_space)
 
     def as_flags(self, mask: Any) -> Any:
-        """A mask that was named may list them."""
+        """A mask that `masks` names may be a list of the legal actions. Any other is returned as it is."""
         return self._of_lists.read_named_mask(mask) if self._of_lists and mask is not None else mask
 
     def __call__(self, obs: Any, mask: Any) -> Any:

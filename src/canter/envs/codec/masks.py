@@ -40,7 +40,7 @@ def find_mask(obs: Any, info: Mapping[str, Any], method: Callable[[], Any] | Non
 
 
 def has_masks(obs: Any, info: Mapping[str, Any], has_method: bool, name: str | None) -> bool:
-    """At the first reset. One that was named must be there."""
+    """Whether the first reset shows a mask. Raises if `masks` names one that is not there."""
     if name is None:
         return has_method or MASK_KEY in info
     if not (has_method or name in info or (is_mapping(obs) and name in obs)):
@@ -99,7 +99,7 @@ def unexpected_mask() -> EnvError:
 
 
 def misnamed_mask_notices(env: Any, obs: Any, info: Mapping[str, Any]) -> list[str]:
-    """For an environment in which no mask was found."""
+    """For an environment in which no mask was found: a warning, if something in it is named like one."""
     attributes = (name for layer in layers(env) for name in dir(type(layer)))
     holders = {
         "info[{!r}]": info,

@@ -59,7 +59,7 @@ class ObsField:
         return value
 
     def pad(self, value: Any) -> Array:
-        """From what has its `form`."""
+        """This leaf's padded array, from the whole Sequence, Graph, OneOf or Text that it is part of."""
         assert self.form is not None
         try:
             write(self.form, value, self.leaf.name, padded := self._padding.copy())
@@ -69,12 +69,12 @@ class ObsField:
 
     @cached_property
     def as_column(self) -> "ObsField":
-        """As a log has it, once it is padded."""
+        """The field that reads this leaf from a log, which holds it already padded."""
         return self if self.form is None else dataclasses.replace(self, path=(f"#{self.leaf.name}",), form=None)
 
     @cached_property
     def _padding(self) -> Array:
-        """Wide enough to keep whatever is wrong with a value."""
+        """A leaf of nothing but padding. Its dtype is wide, so that a bad value survives until it is checked."""
         leaf = self.leaf
         if leaf.kind == "category":
             return np.reshape(leaf.starts, leaf.shape).astype(np.int64 if leaf.role == "text" else np.float64)
@@ -170,7 +170,7 @@ def as_finite_float32(array: Array, label: str) -> Array:
 
 
 def beyond_float32(array: Array) -> Array:
-    """Where it cannot tell whole numbers apart, as with timestamps. What is larger still is a code, and no quantity."""
+    """Where float32 cannot tell whole numbers apart, as with timestamps. From 2^63 on, a value is a sentinel."""
     sizes = abs(array.astype(np.float64))
     return np.asarray((sizes >= _EXACT_IN_FLOAT32) & (sizes < 2.0**63))
 

@@ -19,7 +19,7 @@ Kind = Literal["array", "text", "dict", "tuple", "one_of", "sequence", "stack", 
 
 @dataclass(frozen=True)
 class Form:
-    """Where the leaves lie in such a value."""
+    """The structure of a value of such a space: a tree that says where each of its leaves lies."""
 
     kind: Kind
     name: str  # Of an array's or a text's leaf, of a set's flags, or of a graph's links.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from gymnasium import Space, spaces
@@ -18,7 +18,7 @@ MAX_VALUES = 2**24  # In one observation, in one action, and in either once its 
 
 
 class Mission(spaces.Text):
-    """MiniGrid's, which a run may have been made without."""
+    """The text of a MiniGrid task. It has a class of its own so that `mission=False` can leave it out."""
 
 
 def branches(space: Space[Any]) -> dict[Key, Space[Any]] | None:
@@ -55,6 +55,17 @@ def name_paths(space: Space[Any], bare: str) -> dict[KeyPath, str]:
         names[path] = unused_name(".".join(map(str, path)) or bare, taken)
         taken.add(names[path])
     return names
+
+
+def nested(values: Mapping[KeyPath, Any]) -> Any:
+    """The inverse of walking: dicts that hold each value at its path. The empty path gives its value bare."""
+    root: dict[Key, Any] = {}
+    for path, value in values.items():
+        place, (*keys, last) = root, ("root", *path)
+        for key in keys:
+            place = place.setdefault(key, {})
+        place[last] = value
+    return root["root"]
 
 
 def unused_name(name: str, taken: Container[str]) -> str:

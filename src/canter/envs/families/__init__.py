@@ -25,7 +25,7 @@ class Family:
     ids: str | None = None  # A pattern for ids that Gymnasium does not know until `package` has been imported.
     switch: str | None = None  # If two families share a package, the entry of `env_kwargs` that chooses this one.
     protocol: Callable[[Env], Env] | None = None
-    stepper: str | None = None  # "module:Class" of a `Stepper` that serves in the place of copies as they come.
+    stepper: str | None = None  # "module:Class" of a `Stepper` that steps unwrapped copies in one call.
     settings: Mapping[str, Any] = field(default_factory=dict)  # Agent settings that are part of the protocol.
     reseed_every_steps: int = 0  # Where seeding is slow, a copy plays at least this long on one seed.
 

@@ -197,11 +197,9 @@ class AtariStepper(Stepper):
         self.reset(seeds, 0)
 
     def reset(self, seeds: Seeds, steps: int) -> None:
-        time_step, chosen = self.time_step, list(seeds)
+        chosen = list(seeds)
         self._frames[chosen] = self._consoles.reset(seeds)[chosen]
-        time_step.first[chosen] = True
-        time_step.reward[chosen] = 0
-        time_step.terminated[chosen] = time_step.truncated[chosen] = False
+        self.time_step.mark_first(chosen)
 
     def step(self, steps: int, only: Collection[int] | None = None) -> list[int]:
         time_step = self.time_step

@@ -1,8 +1,8 @@
-"""The workers that step environments: asking them, and noticing one that has died, is frozen or is stuck.
+"""The worker processes that step environments: asking them, and noticing one that has died, is frozen or is stuck.
 
 A message and its answer cost 40 microseconds. So one message starts a *streak* of steps, each of which is asked for and
-confirmed by a number in shared memory. The worker answers the message, and so ends the streak, when it has more to say,
-is told to, or has waited too long. Whoever sleeps does so on the connection, so no wake-up can be lost.
+confirmed by a counter in shared memory. The worker answers the message, and so ends the streak, when it has more to
+say, is told to, or has waited too long. Whoever sleeps does so on the connection, so no wake-up can be lost.
 """
 
 import platform
@@ -40,8 +40,8 @@ class WorkerLostError(EnvError):
         self.finding = finding
 
 
-class CrewBoard(NamedTuple):
-    """What a crew and its workers share."""
+class SharedArrays(NamedTuple):
+    """The arrays that the run and its workers have in shared memory."""
 
     time_step: TimeStep
     actions: dict[str, Array]
@@ -49,9 +49,9 @@ class CrewBoard(NamedTuple):
     notes: Array  # [N, _NOTE_BYTES]: where a copy is, while a call of it takes long.
 
 
-def new_board(env_info: EnvInfo, count: int, zeros: Allocate) -> CrewBoard:
+def new_shared_arrays(env_info: EnvInfo, count: int, zeros: Allocate) -> SharedArrays:
     signals, notes = zeros((count, _SIGNALS), "int64"), zeros((count, _NOTE_BYTES), "uint8")
-    return CrewBoard(*allocate(env_info, count, zeros), signals, notes)
+    return SharedArrays(*allocate(env_info, count, zeros), signals, notes)
 
 
 class _Line:
@@ -63,11 +63,13 @@ class _Line:
         self.streak: list[int] = []  # The copies that it is stepping, until it has answered.
 
 
-class Crew:
+class WorkerGroup:
+    """The run's end of the workers, each of which steps a range of the copies."""
+
     def __init__(self) -> None:
         self.rows: dict[Worker, range] = {}  # The copies that each has.
         self.steps = 0  # The run's clock, for messages.
-        self._board: CrewBoard | None = None
+        self._shared: SharedArrays | None = None
         self._lines: dict[Worker, _Line] = {}
         self._asked: Mapping[Worker, Message] = {}
         self._stepping: Mapping[Worker, list[int]] = {}
@@ -75,12 +77,12 @@ class Crew:
         # Time is counted in polls, so that none passes while the whole job is suspended.
         self._waited, self._frozen, self._has_warned = 0.0, Counter[Worker](), False
 
-    def attach(self, board: CrewBoard) -> None:
-        self._board = board
-        self._lines = {worker: _Line(board.signals[rows.start]) for worker, rows in self.rows.items()}
+    def attach(self, shared: SharedArrays) -> None:
+        self._shared = shared
+        self._lines = {worker: _Line(shared.signals[rows.start]) for worker, rows in self.rows.items()}
 
     def holders_of(self, copies: Collection[int]) -> dict[Worker, list[int]]:
-        """The workers that have some of these, and which."""
+        """Each worker that has some of these copies, with those that it has."""
         shares = {worker: [index for index in rows if index in copies] for worker, rows in self.rows.items()}
         return {worker: own for worker, own in shares.items() if own}
 
@@ -113,7 +115,7 @@ class Crew:
                 worker.send(("step_streak", own))
 
     def finish_step(self) -> list[Any]:
-        """All that the workers' steps have listed."""
+        """Waits for the step, and returns all that the workers report of it, such as the episodes that ended."""
         late: list[Worker] = []
         for worker in self._stepping:
             line = self._lines[worker]
@@ -123,13 +125,13 @@ class Crew:
         if not late:
             self._longest.setdefault("step", 0.0)
             return []
-        listed = []
+        reports = []
         for worker, (turn, own) in zip(late, self._end_streaks(late), strict=True):
             if turn != self._lines[worker].signals[_ASKED]:  # It left just as it was asked.
                 worker.send(("step", self.steps, self._stepping[worker]))
                 (own,) = self._answers([worker], "step")
-            listed += own
-        return listed
+            reports += own
+        return reports
 
     def _end_streaks(self, workers: Collection[Worker]) -> list[Any]:
         for worker in workers:
@@ -153,8 +155,8 @@ class Crew:
     def _look_at(self, late: Iterable[Worker], method: str) -> None:
         if not self._waited:
             self._frozen, self._has_warned = Counter(), False
-            if self._board:
-                self._board.notes[...] = 0
+            if self._shared:
+                self._shared.notes[...] = 0
         self._waited += POLL_SECONDS
         for worker in late:
             self._frozen[worker] = self._frozen[worker] + 1 if worker.is_frozen else 0
@@ -180,7 +182,7 @@ class Crew:
 
     def _whereabouts(self, worker: Worker) -> str:
         for index in self.rows[worker]:
-            if self._board and (note := self._board.notes[index].tobytes().rstrip(b"\0")):
+            if self._shared and (note := self._shared.notes[index].tobytes().rstrip(b"\0")):
                 return f"Environment {index}, in {note.decode(errors='replace')},"
         return self._name(worker)  # Compiled code that keeps the interpreter's lock lets no note be written.
 
@@ -188,8 +190,8 @@ class Crew:
         return f"The worker process of environments {list(self.rows[worker])}"
 
 
-class CrewService(Service):
-    """A worker's end of a crew."""
+class GroupService(Service):
+    """A worker's end of a `WorkerGroup`."""
 
     spins = True
 
@@ -198,23 +200,23 @@ class CrewService(Service):
         self._notes: Array | None = None
         self._turn = 0
 
-    def join(self, board: CrewBoard, first_row: int) -> None:
-        self._notes = board.notes
-        self._signals = own = board.signals[first_row].data
+    def join(self, shared: SharedArrays, first_row: int) -> None:
+        self._notes = shared.notes
+        self._signals = own = shared.signals[first_row].data
         self._spinner = Spinner(lambda: own[_ASKED] != self._turn or own[_MUST_ANSWER])
 
     def step(self, steps: int, only: list[int]) -> list[Any]:
-        """Lists what the run must hear of, such as the episodes that ended."""
+        """Steps these copies, and reports what the run must hear of, such as the episodes that ended."""
         raise NotImplementedError
 
     def step_streak(self, only: list[int]) -> tuple[int, list[Any]]:
-        """The number of the last step that it took, and what that listed."""
+        """Steps for as long as it is asked to. Returns the number of its last step, and what that reported."""
         signals = self._signals
         try:
             while True:
                 self._turn = turn = signals[_ASKED]
-                if listed := self.step(signals[_STEPS], only):
-                    return turn, listed
+                if reports := self.step(signals[_STEPS], only):
+                    return turn, reports
                 signals[_DONE] = turn
                 if not self._spinner.catches() or signals[_ASKED] == turn:
                     return turn, []
@@ -222,6 +224,7 @@ class CrewService(Service):
             signals[_HAS_LEFT] = True
 
     def note_long_call(self, frame: FrameType) -> None:
+        """Writes down the line that a slow copy is at. The stepper's local `index` says which copy that is."""
         if (notes := self._notes) is None:
             return
         for outer, _ in traceback.walk_stack(frame):

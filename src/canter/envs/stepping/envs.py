@@ -14,7 +14,7 @@ from canter.core.errors import RunError, SettingError, warn
 from canter.core.seeds import derive_seed
 from canter.envs.channels import Channels
 from canter.envs.codec.observations import beyond_float32
-from canter.envs.contract import Env
+from canter.envs.contract import Env, InTensors
 from canter.envs.factory import AnyEnv, EnvFactory
 from canter.envs.options import EnvOptions
 from canter.envs.stepping.resuming import ActionLog, PersistentState, Playback
@@ -28,7 +28,7 @@ _ENOUGH_TO_MEASURE = 4
 
 
 class SpareCores(NamedTuple):
-    """In the place of a number of workers: one on each may help, if it pays before the budget is spent."""
+    """`env_workers="auto"`: up to this many workers may be started, if that pays before the budget is spent."""
 
     cores: int
     budget: int  # In steps.
@@ -58,7 +58,7 @@ def open_envs(
 
 def _too_large_for_float32(stepper: Stepper) -> tuple[str, ...]:
     """The leaves whose spaces declare more digits, and whose first observations need them."""
-    groups = zip(stepper.env_info.groups, stepper.time_step.groups or [stepper.time_step], strict=True)
+    groups = zip(stepper.env_info.groups, stepper.time_step.by_group, strict=True)
     return tuple(
         field.leaf.name
         for group, time_step in groups
@@ -88,16 +88,15 @@ def _open_stepper(
     owned = not factory.is_instance
     first = factory.make(0, seed=build_seed)
     with contextlib.ExitStack() as on_failure:
-        if hasattr(type(first), "stepper_for"):  # It is in tensors.
-            stepper = cast(Any, first).stepper_for(count, options, first_seeds(1)[0], owned=owned)
+        envs = {0: first}
+        if owned:
+            on_failure.callback(close_all, envs)
+        if isinstance(first, InTensors):
+            stepper = first.stepper_for(count, options, first_seeds(1)[0], owned=owned)
         elif isinstance(first, VectorEnv):
-            if owned:
-                on_failure.callback(first.close)
             stepper = VectorStepper(first, options, first_seeds(first.num_envs), owned=owned)
         else:
-            envs = {0: first}
             if owned:
-                on_failure.callback(close_all, envs)
                 envs.update(make_copies(factory, range(1, count), build_seed))
             if isinstance(workers, SpareCores) and len(envs) > 1 and not isinstance(first, Team):
                 from canter.envs.stepping.lending import LendingStepper
@@ -117,7 +116,10 @@ def _episode_seed(seed: int, index: int, episode: int) -> int:
 
 
 class Envs:
-    """Call `reset` or `load_state_dict` once, then `step` and `restart` in turn. Each refills `time_step`."""
+    """A run's copies of an environment, however they are stepped.
+
+    Call `reset` or `load_state_dict` once, then `step` and `restart` in turn. Each refills `time_step`.
+    """
 
     def __init__(self, stepper: Stepper, factory: EnvFactory, seed: int) -> None:
         self.env_info = stepper.env_info
@@ -127,10 +129,10 @@ class Envs:
         self.steps = 0
         self.taken = 0  # How many streams made a real step in the latest call. The others spent it on a reset.
         self.ended: list[int] = []  # The streams whose episodes it ended.
-        self.inexact_reason: str | None = None
+        self.inexact_reason: str | None = None  # Why a resume had to start new episodes.
         self.doubt: str | None = None  # Why a resume that went back to mid-episode may still not be exact.
         self.swaps_generators = stepper.swaps_generators
-        self._stepper = stepper
+        self.stepper = stepper
         self._keeps_whole_info = False
         self._seed = seed
         self._is_instance = factory.is_instance
@@ -140,26 +142,26 @@ class Envs:
         self._log = ActionLog(stepper.actions, self.count)
         self._add_rewards = adder(self._log.rewards, self.time_step.reward)
         self._episodes = [0] * self.count  # The number of each stream's latest seeded episode.
-        self._untouched = True  # The reset made on opening still stands.
-        self._due: list[int] = []  # Ended, and not yet restarted.
+        self._is_just_opened = True  # The reset made on opening still stands.
+        self._to_restart: list[int] = []
         self._idle = 0  # How many streams will spend the next step on restarting.
         # A hash of the first seeded observations; None for an instance, or if seeding does not repeat.
         self.fingerprint = None if factory.is_instance else self._obs_digest()
         # Before the second reset, so that whatever counts resets is seen to change.
         self._persistent = PersistentState({}) if factory.is_instance or factory.is_stock else stepper.watch_state()
-        self._beside = PersistentState({})
+        self._eval_persistent = PersistentState({})
         if factory.wrappers or not self._reseed_every_steps:  # A family that is slow to seed is known to repeat.
             self._confirm_fingerprint()
 
     def reset(self) -> TimeStep:
         """Start new episodes everywhere."""
         everyone = range(self.count)
-        if not self._untouched:
-            self._stepper.reset(self._next_seeds(everyone), self.steps)
+        if not self._is_just_opened:
+            self.stepper.reset(self._next_seeds(everyone), self.steps)
         elif self._log.calls and not self._is_instance:  # Calls since then may change how episodes begin.
-            self._stepper.reset(self._seeds(everyone), self.steps)
+            self.stepper.reset(self._seeds(everyone), self.steps)
         self._log.add_starts(everyone)
-        self.ended, self._due, self._idle, self._untouched = [], [], 0, False
+        self.ended, self._to_restart, self._idle, self._is_just_opened = [], [], 0, False
         return self.time_step
 
     def step(self, parts: Mapping[str, Array]) -> TimeStep:
@@ -167,51 +169,51 @@ class Envs:
 
         A mapping that is given again must hold the same arrays, refilled.
         """
-        if self._due:
+        if self._to_restart:
             raise RuntimeError("An episode has ended: call restart() before the next step().")
         if parts is not self._parts:
             self._parts = parts
-            self._copy_parts = [copier(own, np.asarray(parts[name])) for name, own in self._stepper.actions.items()]
+            self._copy_parts = [copier(own, np.asarray(parts[name])) for name, own in self.stepper.actions.items()]
         for copy in self._copy_parts:
             copy()
-        if self._stepper.needs_replay:
+        if self.stepper.needs_replay:
             self._log.add_round()
         self.taken = taken = self.count - self._idle
         self.steps += taken
         self._idle = 0
-        self.ended = self._due = self._stepper.step(self.steps)
+        self.ended = self._to_restart = self.stepper.step(self.steps)
         self._add_rewards()
         return self.time_step
 
     def restart(self) -> list[int]:
         """Start new episodes where they ended, and say where. Some vector environments do so only at the next step."""
-        due, self._due = self._due, []
+        due, self._to_restart = self._to_restart, []
         if not due:
             return []
-        if self._stepper.seeds_each_episode:
+        if self.stepper.seeds_each_episode:
             stale = self._log.seeded_long_ago(due, self._log.round, self._reseed_every_steps)
             self._log.add_starts(stale)
-            return self._stepper.restart(dict.fromkeys(due) | self._next_seeds(stale), self.steps)
-        restarted = self._stepper.restart(self._seeds(due), self.steps)
+            return self.stepper.restart(dict.fromkeys(due) | self._next_seeds(stale), self.steps)
+        restarted = self.stepper.restart(self._seeds(due), self.steps)
         self._idle = len(due) - len(restarted)
         return restarted
 
     def keep_whole_info(self) -> None:
         """From now on `episode_info` has more than the numbers to log, at the price of a copy for each episode."""
         self._keeps_whole_info = True
-        self._stepper.keep_whole_info()
+        self.stepper.keep_whole_info()
 
     def episode_info(self, index: int) -> EpisodeInfo:
-        """Of the stream's latest step. Nothing is logged unless that ended its episode."""
+        """The info of the stream's latest step. It has numbers to log only if that step ended its episode."""
         if index in self.ended:
-            return self._stepper.episode_infos[index]
-        return self._stepper.latest_info(index) if self._keeps_whole_info else EpisodeInfo()
+            return self.stepper.episode_infos[index]
+        return self.stepper.latest_info(index) if self._keeps_whole_info else EpisodeInfo()
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method, or read an attribute, of every environment. A resumed run repeats the call."""
         if name in ("reset", "step", "close"):
             raise SettingError(f"Only the run itself may call an environment's {name}(): call a method of your own.")
-        results = self._stepper.call(name, args, kwargs)
+        results = self.stepper.call(name, args, kwargs)
         self._log.add_call(name, args, kwargs)
         return results
 
@@ -229,22 +231,18 @@ class Envs:
     @property
     def own_copies(self) -> list[Env]:
         """The plain Gymnasium environments that were made for this run, in this process. Others give none."""
-        if isinstance(self._stepper, PlainStepper) and not self._is_instance:
-            self._stepper.keep_at_home()
-            return list(self._stepper.envs.values())
+        if isinstance(self.stepper, PlainStepper) and not self._is_instance:
+            self.stepper.keep_at_home()
+            return list(self.stepper.envs.values())
         return []
-
-    @property
-    def stepper(self) -> Stepper:
-        return self._stepper
 
     def save_also(self, persistent: PersistentState) -> None:
         """Also saves and restores this, the state of the environment on which the run is evaluated."""
-        self._beside = persistent
+        self._eval_persistent = persistent
 
     def holds(self, env: AnyEnv) -> bool:
         """Whether `env` is one of these environments, under whatever wrappers."""
-        return self._stepper.holds(env.unwrapped)
+        return self.stepper.holds(env.unwrapped)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -254,8 +252,8 @@ class Envs:
             "fingerprint": self.fingerprint,
             "arrival": self._time_step_digest(),
             "journal": self._log.state_dict(),
-            "tensors": self._stepper.get_state(),
-            "carried": self._persistent.state_dict() | self._beside.state_dict(),
+            "tensors": self.stepper.get_state(),
+            "carried": self._persistent.state_dict() | self._eval_persistent.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
@@ -269,11 +267,11 @@ class Envs:
                 "resume it with the same number."
             )
         self.steps, self._episodes, self._idle = state["steps"], list(state["episodes"]), state["idle"]
-        self._untouched = False
+        self._is_just_opened = False
         self._log.load_state_dict(state["journal"])
         had_calls = bool(self._log.calls)
         self.inexact_reason = self._replay(state)
-        self.doubt = self._beside.restore_idle(persistent := state.get("carried", {}))
+        self.doubt = self._eval_persistent.restore_idle(persistent := state.get("carried", {}))
         if not (had_calls and state.get("withhold_calls")):  # Or their effects would come back.
             self.doubt = self._persistent.restore(persistent) or self.doubt
         if self.inexact_reason:
@@ -284,7 +282,7 @@ class Envs:
         return self.inexact_reason is None
 
     def close(self) -> None:
-        self._stepper.close()
+        self.stepper.close()
 
     def __enter__(self) -> Self:
         return self
@@ -299,14 +297,14 @@ class Envs:
         if self._log.calls and state.get("withhold_calls"):
             self._log.forget_calls()
             return str(state["withhold_calls"])
-        if not self._stepper.needs_replay:
-            playback = Playback(self._stepper, self._log, self.steps, 0)
+        if not self.stepper.needs_replay:
+            playback = Playback(self.stepper, self._log, self.steps, 0)
             playback.repeat_remaining_calls()
-            return self._stepper.set_state(state.get("tensors")) or self._log.lost_calls or playback.failure
+            return self.stepper.set_state(state.get("tensors")) or self._log.lost_calls or playback.failure
         reason = self._log.why_incomplete
         if self.fingerprint is None or state["fingerprint"] != self.fingerprint:
             reason = "the environment does not start the same way twice from the same seed"
-        playback = Playback(self._stepper, self._log, self.steps, self._reseed_every_steps)
+        playback = Playback(self.stepper, self._log, self.steps, self._reseed_every_steps)
         if reason is None:
             playback.replay_episodes(self._seeds(range(self.count)))
         playback.repeat_remaining_calls()
@@ -319,7 +317,7 @@ class Envs:
     def _confirm_fingerprint(self) -> None:
         """Resets with the same seeds again, and drops the fingerprint if the observations differ."""
         if self.fingerprint is not None:
-            self._stepper.reset(self._seeds(range(self.count)), self.steps)
+            self.stepper.reset(self._seeds(range(self.count)), self.steps)
             if self._obs_digest() != self.fingerprint:
                 self.fingerprint = None
 

@@ -31,7 +31,7 @@ _builds: list[int] = []  # The seeds of the environments that are being built.
 
 
 class OwnGenerators:
-    """Encloses calls of one environment. If that cannot draw, it does nothing, and so costs nothing."""
+    """Swaps one environment's states of the global generators in for a block. If it cannot draw, that is skipped."""
 
     def __init__(self, env: Any, enabled: bool = True) -> None:
         self.state = GlobalGenerators(0) if enabled and may_draw(env) else None
@@ -46,7 +46,7 @@ class OwnGenerators:
             self.state.swap()
 
     def seeded(self, seed: int | None) -> "OwnGenerators":
-        """For a reset. With None they carry on."""
+        """Seeds them for a reset, unless the seed is None, and returns itself to enclose that reset."""
         if self.state and seed is not None:
             with self.state:
                 seed_global_generators(seed % 2**31)
@@ -67,7 +67,7 @@ class OwnGenerators:
 
 
 def _sampled_spaces(env: Any) -> list[gymnasium.Space[Any]]:
-    """Those whose `sample` the user's code may call. Each has a generator of its own, which `reset` does not seed."""
+    """The spaces whose `sample` the user's code may call. Each has a generator that `reset` does not seed."""
     names = {
         name
         for layer in layers(env)
@@ -83,7 +83,7 @@ def _sampled_spaces(env: Any) -> list[gymnasium.Space[Any]]:
 
 
 def seed_subprocesses(vector: Any, seeds: list[int | None]) -> None:
-    """Those of an AsyncVectorEnv, each of which has the global generators to itself."""
+    """Seeds the global generators in each subprocess of an AsyncVectorEnv."""
     in_each_slot(vector, _seed_process, seeds)
 
 
@@ -154,7 +154,7 @@ def _count_fork() -> None:
 
 
 def _seed_fork() -> None:
-    """Or the slots of an AsyncVectorEnv would all draw the same from NumPy, and anything at all from `random`."""
+    """Unseeded, an AsyncVectorEnv's slots would all draw the same from NumPy, and anything at all from `random`."""
     if _builds:
         seed_global_generators(_builds[-1])
         _builds.clear()

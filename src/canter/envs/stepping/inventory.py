@@ -54,7 +54,7 @@ class Item(NamedTuple):
 
 
 class Inventory:
-    """By the path that leads to each, such as `Market.feed.row`."""
+    """All the values that an environment holds, each with a hash, by the path to it, such as `Market.feed.row`."""
 
     def __init__(self, layers: Iterable[Any], arrays: dict[int, tuple[Any, bytes]]) -> None:
         """`arrays` keeps the hashes of large ones, which several copies may share."""

@@ -31,7 +31,7 @@ _FETCH_SECONDS, _FETCH_FACTOR = 1.0, 100  # States are fetched this seldom, and 
 
 
 class LendingStepper(PlainStepper):
-    """Only its speed depends on the clock and on the machine."""
+    """Times its own steps, and starts or ends a `Loan` by what it finds. Only its speed depends on those timings."""
 
     def __init__(self, envs: dict[int, Env], recipe: Recipe, spare: SpareCores) -> None:
         super().__init__(envs, recipe.options, recipe.seeds, owned=True)
@@ -140,7 +140,7 @@ class LendingStepper(PlainStepper):
         return self._loan
 
     def _apart(self, method: Callable[..., Result], *args: Any) -> Result:
-        """After an error at home, or a second Ctrl-C, the workers are in mid-call, and the copies need not catch up."""
+        """Calls a method that uses the workers. If it raises they are in mid-call, so the loan is abandoned."""
         try:
             return method(*args)
         except BaseException:
@@ -180,6 +180,7 @@ class LendingStepper(PlainStepper):
             self._meter, self._losses, self._lent_at = None, 0, now
 
     def _judge(self, loan: Loan, round_seconds: float, now: float) -> None:
+        """Ends a loan that does not pay, and waits longer each time before trying another."""
         limit = self._round_at_home * (_PAYING if loan.is_complete else _PAYING_WHILE_LEAVING)
         self._losses = self._losses + 1 if round_seconds > limit else 0
         if self._losses >= _MOST_LOSSES:
@@ -215,6 +216,7 @@ class LendingStepper(PlainStepper):
             loan.end()
 
     def _give_up(self, error: Exception) -> None:
+        """Takes the copies back for good. The error is dropped: if it was the environment's, it recurs at home."""
         was_lent, self._review_at = bool(self.lent), math.inf
         self._end_loan()
         if isinstance(error, CanterWarning):  # The program has made an error of it.

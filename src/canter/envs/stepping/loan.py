@@ -24,10 +24,10 @@ from canter.envs.contract import SOFT_TERMINATION, Env
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
 from canter.envs.random_actions import random_parts
-from canter.envs.stepping.crew import Crew, CrewBoard, CrewService, new_board
+from canter.envs.stepping.crew import GroupService, SharedArrays, WorkerGroup, new_shared_arrays
 from canter.envs.stepping.envs import make_copies
 from canter.envs.stepping.generators import may_draw
-from canter.envs.stepping.luggage import Luggage
+from canter.envs.stepping.luggage import StatePickler
 from canter.envs.stepping.resuming import PersistentState
 from canter.envs.stepping.stepper import EnvInfo, PlainStepper, Seeds, digest
 from canter.envs.stepping.surroundings import CONSTANTS, NotSelfContainedError, Surroundings
@@ -38,7 +38,7 @@ from canter.workers.process import THREAD_VARIABLES, Worker, WorkerSetup
 from canter.workers.service import Message
 from canter.workers.shared_memory import SharedMemory
 
-_REHEARSED_STEPS = 20
+_DRY_RUN_STEPS = 20
 
 
 class Recipe(NamedTuple):
@@ -56,66 +56,66 @@ class Loan:
     def __init__(
         self, home: PlainStepper, recipe: Recipe, shares: Sequence[range], watch: PersistentState | None
     ) -> None:
-        self._home, self._watch, self._crew = home, watch, Crew()
+        self._home, self._watch, self._group = home, watch, WorkerGroup()
         self.logs: dict[int, list[Message]] = {}  # For each copy that is away, the calls that it lags behind.
         self.at_home: Collection[int] = set(home.envs)
         self.has_begun = False
         self._seeds: dict[int, int | None] = {}  # Of the resets in progress.
-        self._rehearsals: set[str] = set()  # Those of a family's twins.
+        self._dry_runs: set[str] = set()  # For a family's environment, the hash of each worker's dry run.
         self._away: dict[Worker, list[int]] = {}
         self._copy_results: list[Callable[[], object]] = []
 
         factory = recipe.factory
         _check_movable(home, recipe)
         self.surroundings = Surroundings(factory, home.envs.values())
-        self._luggage = {} if factory.is_stock else _luggage(home, itertools.chain(*shares), self.surroundings)
-        for luggage in self._luggage.values():
-            luggage.pack()  # Before any process is started for it.
+        self._picklers = {} if factory.is_stock else _picklers_of(home, itertools.chain(*shares), self.surroundings)
+        for pickler in self._picklers.values():
+            pickler.pack()  # Before any process is started for it.
         packed = pack(recipe, with_registry=not factory.is_stock)
         setup = WorkerSetup(variables={} if factory.is_stock else _blas_threads())
         with closing(SharedMemory()) as memory:
             layout = partial(_arrays, home.env_info, home.count, len(packed))
-            self._board, parcel = memory.arrays(layout)
-            parcel[:] = np.frombuffer(packed, np.uint8)  # A long message would wait for the worker to start.
+            self._shared, recipe_bytes = memory.arrays(layout)
+            recipe_bytes[:] = np.frombuffer(packed, np.uint8)  # A long message would wait for the worker to start.
             try:
                 for rows in shares:
-                    self._crew.rows[Worker(_BorrowingService(memory, layout), setup)] = rows
+                    self._group.rows[Worker(_BorrowingService(memory, layout), setup)] = rows
             except BaseException:
                 self.end()
                 raise
-        self._crew.attach(self._board)
-        self._copy_actions = [copier(self._board.actions[name], array) for name, array in home.actions.items()]
-        self._crew.send(
-            {worker: ("open", rows, home.keeps_whole_info, np.geterr()) for worker, rows in self._crew.rows.items()}
+        self._group.attach(self._shared)
+        self._copy_actions = [copier(self._shared.actions[name], array) for name, array in home.actions.items()]
+        self._group.send(
+            {worker: ("open", rows, home.keeps_whole_info, np.geterr()) for worker, rows in self._group.rows.items()}
         )
 
     @property
     def is_complete(self) -> bool:
-        return len(self.logs) == sum(map(len, self._crew.rows.values()))
+        return len(self.logs) == sum(map(len, self._group.rows.values()))
 
     def begin_if_ready(self) -> None:
-        if not all(worker.has_answered for worker in self._crew.rows):
+        if not all(worker.has_answered for worker in self._group.rows):
             return
-        digests, self._rehearsals = map(set, zip(*self._crew.collect(), strict=True))
+        digests, self._dry_runs = map(set, zip(*self._group.collect(), strict=True))
         if digests != {self.surroundings.digest} or self.surroundings.have_changed():
             raise NotSelfContainedError("a fresh process has other code or values")
-        if self._luggage:
-            for index, luggage in self._luggage.items():
-                luggage.keepsakes = self._watch and self._watch.originals(str(index))
-            packed = {worker: {i: self._luggage[i].pack() for i in rows} for worker, rows in self._crew.rows.items()}
-            self._crew.ask({worker: ("take", own) for worker, own in packed.items()})
-            self._send_away(self._luggage)
+        if self._picklers:
+            for index, pickler in self._picklers.items():
+                pickler.originals = self._watch and self._watch.originals(str(index))
+            packed = {worker: {i: self._picklers[i].pack() for i in rows} for worker, rows in self._group.rows.items()}
+            self._group.ask({worker: ("take", own) for worker, own in packed.items()})
+            self._send_away(self._picklers)
         self.has_begun = True
 
     def start_step(self, steps: int) -> None:
         for copy in self._copy_actions:
             copy()
-        self._crew.start_step(steps, self._away)
+        self._group.start_step(steps, self._away)
 
     def finish_step(self) -> list[int]:
         """After the copies at home have taken theirs. Says which ended."""
-        call = ("step", self._crew.steps, [array.tobytes() for array in self._home.actions.values()])
-        infos = self._crew.finish_step()
+        call = ("step", self._group.steps, [array.tobytes() for array in self._home.actions.values()])
+        infos = self._group.finish_step()
         self._check_surroundings()
         for log in self.logs.values():
             log.append(call)
@@ -126,47 +126,47 @@ class Loan:
         return [index for index, _, _ in infos]
 
     def start_reset(self, seeds: Seeds, steps: int) -> Seeds:
-        """Gives those that are left to do at home."""
-        shares = self._crew.holders_of([i for i, seed in seeds.items() if i in self.logs or seed is not None])
-        self._seeds, self._crew.steps = {i: seeds[i] for own in shares.values() for i in own}, steps
+        """Has the workers reset their share, and returns the seeds of those that are left to reset at home."""
+        shares = self._group.holders_of([i for i, seed in seeds.items() if i in self.logs or seed is not None])
+        self._seeds, self._group.steps = {i: seeds[i] for own in shares.values() for i in own}, steps
         if self._seeds and not self.logs:  # The first to leave, whose episode is over.
             first = self._home.envs[min(self._seeds)]
-            if self._rehearsals != {_rehearse(first, self._home.env_info.codec)}:
+            if self._dry_runs != {_dry_run(first, self._home.env_info.codec)}:
                 raise NotSelfContainedError("its twin plays otherwise")
-        self._crew.send({worker: ("reset", steps, {i: seeds[i] for i in own}) for worker, own in shares.items()})
+        self._group.send({worker: ("reset", steps, {i: seeds[i] for i in own}) for worker, own in shares.items()})
         return {index: seed for index, seed in seeds.items() if index not in self._seeds}
 
     def finish_reset(self) -> None:
-        self._crew.collect()
+        self._group.collect()
         self._check_surroundings()
         if leaving := self._seeds.keys() - self.logs.keys():
             self._send_away(leaving)
         for index, seed in self._seeds.items():
-            if seed is not None and not self._luggage:
+            if seed is not None and not self._picklers:
                 self.logs[index].clear()
-            self.logs[index].append(("reset", self._crew.steps, {index: seed}))
+            self.logs[index].append(("reset", self._group.steps, {index: seed}))
         for copy in self._copy_results:
             copy()
 
     def fetch(self) -> None:
         """Brings the copies at home up to date, if they are of a kind that can be packed. The loan goes on."""
-        if self._luggage and any(self.logs.values()):
-            for share in self._crew.ask(dict.fromkeys(self._crew.rows, ("give",))):
+        if self._picklers and any(self.logs.values()):
+            for share in self._group.ask(dict.fromkeys(self._group.rows, ("give",))):
                 for index, packed in share.items():
-                    self._luggage[index].unpack(packed)
+                    self._picklers[index].unpack(packed)
                     self.logs[index].clear()
                     if self._watch:
-                        self._watch.replace_originals(str(index), self._luggage[index].keepsakes)
+                        self._watch.replace_originals(str(index), self._picklers[index].originals)
 
     def end(self) -> None:
         """Nothing in a worker needs closing, so none is waited for."""
-        workers, self._crew.rows = self._crew.rows, {}
+        workers, self._group.rows = self._group.rows, {}
         for worker in workers:
             worker.kill()
             worker.connection.close()
 
     def catch_up(self) -> None:
-        """After `end`. The time step ends up as it was."""
+        """After `end`, has each copy at home repeat its log. The time step ends up as it was."""
         home = self._home
         actions = [array.tobytes() for array in home.actions.values()]
         with self.surroundings.as_they_were():
@@ -180,51 +180,51 @@ class Loan:
         _put_actions(home.actions, actions)
 
     def _check_surroundings(self) -> None:
-        if self._luggage and self.surroundings.have_changed():  # The twins should have seen that.
+        if self._picklers and self.surroundings.have_changed():  # The twins should have seen that.
             raise NotSelfContainedError("a copy changed what they share")
 
     def _send_away(self, indices: Collection[int]) -> None:
         self.logs |= {index: [] for index in indices}
         self.at_home = self._home.envs.keys() - self.logs.keys()
-        self._away = self._crew.holders_of(self.logs)
+        self._away = self._group.holders_of(self.logs)
         runs = [slice(min(self.logs), None)] if self.is_complete else [slice(index, index + 1) for index in self.logs]
-        pairs = list(zip(self._home.time_step.arrays(), self._board.time_step.arrays(), strict=True))
+        pairs = list(zip(self._home.time_step.arrays(), self._shared.time_step.arrays(), strict=True))
         self._copy_results = [copier(ours[rows], theirs[rows]) for rows in runs for ours, theirs in pairs]
 
 
-class _BorrowingService(CrewService):
+class _BorrowingService(GroupService):
     """Has the twins of one worker. They are never closed, since the copies at home are."""
 
-    def __init__(self, memory: SharedMemory, layout: Callable[[Allocate], tuple[CrewBoard, Array]]) -> None:
+    def __init__(self, memory: SharedMemory, layout: Callable[[Allocate], tuple[SharedArrays, Array]]) -> None:
         super().__init__(memory)
         self._layout = layout
 
     def open(self, rows: range, keeps_whole_info: bool, numpy_errors: Any) -> tuple[bytes, str]:
-        """Gives what shows whether the twins are like the copies."""
+        """Builds the twins. Returns hashes of their surroundings and of a dry run, to compare with the copies'."""
         self._confinement = Confinement()
         np.seterr(**numpy_errors)
-        board, parcel = self._memory.arrays(self._layout)
-        factory, options, seeds, build_seed = unpack(parcel.tobytes())
+        shared, recipe_bytes = self._memory.arrays(self._layout)
+        factory, options, seeds, build_seed = unpack(recipe_bytes.tobytes())
         if not factory.is_stock:
             self._confinement.forbid_side_effects()
         envs: dict[int, Any] = dict(make_copies(factory, rows, build_seed))
         self._stepper = PlainStepper(envs, options, seeds, owned=True)
-        self._stepper.attach(board.time_step, board.actions)
+        self._stepper.attach(shared.time_step, shared.actions)
         self._stepper.keeps_whole_info = keeps_whole_info
-        self.join(board, rows.start)
+        self.join(shared, rows.start)
         self._surroundings = Surroundings(factory, envs.values())
-        self._luggage = {} if factory.is_stock else _luggage(self._stepper, rows, self._surroundings)
-        rehearsal = _rehearse(envs[rows.start], self._stepper.env_info.codec) if factory.is_stock else ""
+        self._picklers = {} if factory.is_stock else _picklers_of(self._stepper, rows, self._surroundings)
+        dry_run = _dry_run(envs[rows.start], self._stepper.env_info.codec) if factory.is_stock else ""
         self._confinement.has_spoken = False  # The copies at home have said the same.
         self._check()
-        return self._surroundings.digest, rehearsal
+        return self._surroundings.digest, dry_run
 
     def take(self, packed: Mapping[int, bytes]) -> None:
         for index, state in packed.items():
-            self._luggage[index].unpack(state)
+            self._picklers[index].unpack(state)
 
     def give(self) -> dict[int, bytes]:
-        return {index: luggage.pack() for index, luggage in self._luggage.items()}
+        return {index: pickler.pack() for index, pickler in self._picklers.items()}
 
     def step(self, steps: int, only: list[int]) -> list[tuple[int, Any, Any]]:
         stepper = self._stepper
@@ -242,7 +242,7 @@ class _BorrowingService(CrewService):
 
     def _check(self) -> None:
         confinement = self._confinement
-        if confinement.has_spoken or confinement.was_stopped or (self._luggage and self._surroundings.have_changed()):
+        if confinement.has_spoken or confinement.was_stopped or (self._picklers and self._surroundings.have_changed()):
             raise NotSelfContainedError("it had an effect outside itself")
 
 
@@ -257,12 +257,12 @@ def _check_movable(home: PlainStepper, recipe: Recipe) -> None:
         raise NotSelfContainedError("an argument may have changed since the copies were built")
 
 
-def _rehearse(env: Env, codec: Codec) -> str:
+def _dry_run(env: Env, codec: Codec) -> str:
     """A hash of a few steps. It shows what the program has changed deep in a library, such as a hook of MuJoCo's."""
     generator, seen = np.random.default_rng(0), []
     with GlobalGenerators(0):
         env.reset(seed=0)
-        for _ in range(_REHEARSED_STEPS):
+        for _ in range(_DRY_RUN_STEPS):
             action = codec.decode(random_parts(codec.spaces, generator, None), 0)
             obs, reward, terminated, truncated, _ = env.step(action)
             seen += [np.array(reward), *(np.array(field.pick(obs)) for field in codec.fields)]
@@ -277,8 +277,8 @@ def _is_constant(value: Any) -> bool:
     return all(map(_is_constant, value)) if type(value) is tuple else isinstance(value, CONSTANTS)
 
 
-def _luggage(stepper: PlainStepper, indices: Iterable[int], surroundings: Surroundings) -> dict[int, Luggage]:
-    return {index: Luggage(stepper.state_holders(index), surroundings) for index in indices}
+def _picklers_of(stepper: PlainStepper, indices: Iterable[int], surroundings: Surroundings) -> dict[int, StatePickler]:
+    return {index: StatePickler(stepper.state_holders(index), surroundings) for index in indices}
 
 
 def _blas_threads() -> dict[str, str]:
@@ -287,8 +287,8 @@ def _blas_threads() -> dict[str, str]:
     return dict.fromkeys(THREAD_VARIABLES, str(min(counts))) if counts else {}
 
 
-def _arrays(env_info: EnvInfo, count: int, parcel_bytes: int, zeros: Allocate) -> tuple[CrewBoard, Array]:
-    return new_board(env_info, count, zeros), zeros((parcel_bytes,), "uint8")
+def _arrays(env_info: EnvInfo, count: int, recipe_size: int, zeros: Allocate) -> tuple[SharedArrays, Array]:
+    return new_shared_arrays(env_info, count, zeros), zeros((recipe_size,), "uint8")
 
 
 def _put_actions(actions: Mapping[str, Array], data: Sequence[bytes]) -> None:

@@ -1,4 +1,4 @@
-"""The whole state of an environment that is written in Python, packed for its twin in another process."""
+"""Pickles the whole state of an environment that is written in Python, for its twin in another process."""
 
 import io
 import pickle
@@ -29,14 +29,17 @@ _MOST_VALUES, _MOST_BYTES = 100_000, 2**25
 _NO_STATE = -1
 
 
-class Luggage:
-    """Of one copy. Its `holders` (its layers and generators) and its surroundings stay, and travel as their places."""
+class StatePickler:
+    """Packs and unpacks the attributes of one copy's `holders`: its layers and generators.
+
+    Both processes have their own holders and surroundings, so a reference to one of those is pickled as its position.
+    """
 
     def __init__(self, holders: Sequence[Any], surroundings: Surroundings) -> None:
         self._holders = holders
         self._staying = [*surroundings.objects, *holders]
         self._places = {id(each): place for place, each in enumerate(self._staying)}
-        self.keepsakes: Any = None  # Travel along, and so keep their identity with any part of the state.
+        self.originals: Any = None  # `PersistentState`'s. They are pickled with the state, to keep their identity.
 
     def pack(self) -> bytes:
         """Raises NotSelfContainedError for whatever might not arrive exactly as it is."""
@@ -45,14 +48,14 @@ class Luggage:
         unused = [each.of_torch for each in self._holders if isinstance(each, GlobalGenerators)]
         places = self._places | {id(each): _NO_STATE for each in unused if each is not None}
         try:
-            _Packer(file, places, self._staying).dump(([vars(each) for each in self._holders], self.keepsakes))
+            _Packer(file, places, self._staying).dump(([vars(each) for each in self._holders], self.originals))
         except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
             raise NotSelfContainedError(str(error)) from None
         return file.getvalue()
 
     def unpack(self, packed: bytes) -> None:
         """In place, since the stepper is bound to the holders."""
-        tables, self.keepsakes = _Unpacker(io.BytesIO(packed), self._staying).load()
+        tables, self.originals = _Unpacker(io.BytesIO(packed), self._staying).load()
         for holder, table in zip(self._holders, tables, strict=True):
             vars(holder).clear()
             vars(holder).update(table)

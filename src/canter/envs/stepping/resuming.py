@@ -237,16 +237,16 @@ class Playback:
 
 
 class PersistentState:
-    """Watches several environments, each given as its layers under a key of its own."""
+    """Saves and restores the state that outlives `reset`. Each environment is given as its layers, under a key."""
 
     def __init__(self, layers: Mapping[str, list[Any]]) -> None:
         self._layers = layers
-        self._at_first = self._take_stock()
+        self._at_first = self._inventories()
 
     def state_dict(self) -> dict[str, str]:
         """For each environment, as JSON: by path, the hash and how to put the value back."""
         saved = {}
-        for key, now in self._take_stock().items():
+        for key, now in self._inventories().items():
             before = self._at_first[key].items
             changes = {path: now.items.get(path) for path in _changed(before, now.items)}
             entries = {
@@ -257,27 +257,28 @@ class PersistentState:
         return saved
 
     def restore(self, saved: Mapping[str, str]) -> str | None:
-        """After a replay. Gives the reason if the environments may still not be as they were."""
-        entries, stock = {key: json.loads(saved[key]) for key in self._layers if key in saved}, self._take_stock()
-        differing = {key: self._differing(key, stock[key], entries[key]) for key in entries}
+        """Puts back what still differs after a replay. Returns the reason if anything may differ even then."""
+        entries = {key: json.loads(saved[key]) for key in self._layers if key in saved}
+        inventories = self._inventories()
+        differing = {key: self._differing(key, inventories[key], entries[key]) for key in entries}
         for key, paths in differing.items():
-            own = [path for path in paths if path.startswith(tuple(f"{owner}." for owner in stock[key].owners))]
-            changes = [_change(path, entries[key].get(path), stock[key]) for path in own]
+            own = [path for path in paths if path.startswith(tuple(f"{owner}." for owner in inventories[key].owners))]
+            changes = [_change(path, entries[key].get(path), inventories[key]) for path in own]
             if all(changes):  # A position without the list that it points into would be worse than neither.
-                _make(changes)
+                _apply(changes)
         if any(differing.values()):
-            stock = self._take_stock()
+            inventories = self._inventories()
         for key in entries:
-            if paths := self._differing(key, stock[key], entries[key]):
+            if paths := self._differing(key, inventories[key], entries[key]):
                 return _lost(paths)
-        unseen = next(filter(None, (each.unseen for each in stock.values())), None)
+        unseen = next(filter(None, (each.unseen for each in inventories.values())), None)
         return unseen and f"the environment holds {unseen}, whose state cannot be checked"
 
     def restore_idle(self, saved: Mapping[str, str]) -> str | None:
         """For environments that are reset before they are next used, so that most of what differs does not matter."""
-        for key, now in self._take_stock().items():
+        for key, now in self._inventories().items():
             entries = json.loads(saved.get(key, "{}"))
-            _make(_change(path, entry, now) for path, entry in entries.items())
+            _apply(_change(path, entry, now) for path, entry in entries.items())
             differing = (path for path, entry in entries.items() if entry and entry[0] != _digest(now.items, path))
             if paths := [path for path in differing if path in now.items and _outlasts_reset(now.items[path])]:
                 return f"for evaluation, {_lost(paths)}"
@@ -289,11 +290,11 @@ class PersistentState:
         return {path: item.value for path, item in items if item.is_own and isinstance(item.value, _CONTAINERS)}
 
     def replace_originals(self, key: str, originals: Mapping[str, Any]) -> None:
-        """With their copies, once the environment's whole state has been replaced by a copy."""
+        """Tracks these copies of the `originals`, after the environment's whole state has been replaced by a copy."""
         items = self._at_first[key].items
         items |= {path: items[path]._replace(value=value) for path, value in originals.items()}
 
-    def _take_stock(self) -> dict[str, Inventory]:
+    def _inventories(self) -> dict[str, Inventory]:
         arrays: dict[int, Any] = {}
         return {key: Inventory(layers, arrays) for key, layers in self._layers.items()}
 
@@ -395,7 +396,7 @@ def _change(path: str, entry: list[Any] | None, now: Inventory) -> Callable[[], 
     return (lambda: _refill(now.items[path].value, untag(json.loads(text)))) if path in now.items else None
 
 
-def _make(changes: Iterable[Callable[[], object] | None]) -> None:
+def _apply(changes: Iterable[Callable[[], object] | None]) -> None:
     for change in filter(None, changes):
         with suppress(TypeError, ValueError):  # It has become something else, and its hash will say so.
             change()

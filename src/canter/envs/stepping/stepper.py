@@ -93,7 +93,8 @@ class Stepper(ABC):
         """Step all streams and say which ended. With `only`, what becomes of the others does not matter."""
 
     @abstractmethod
-    def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]: ...
+    def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Calls a method, or reads an attribute, and gives a result for each copy."""
 
     def keep_whole_info(self) -> None:
         self.keeps_whole_info = True
@@ -108,21 +109,22 @@ class Stepper(ABC):
         return False
 
     def watch_state(self) -> PersistentState | ScatteredState:
-        """From now on, what it returns notices what changes in the environments."""
+        """Starts to track what changes in the environments, for a checkpoint to save."""
         return PersistentState({})
 
     def get_state(self) -> dict[str, Any] | None:
+        """The environments' whole state, if it can be stored. Only that of a `TensorEnv` can."""
         return None
 
     def set_state(self, state: Mapping[str, Any] | None) -> str | None:
-        """Gives the reason if it cannot go back to that."""
+        """Goes back to what `get_state` gave, or returns the reason why it cannot."""
         raise NotImplementedError
 
     def move_to(self, device: str) -> None:  # noqa: B027
-        """Only one that steps in tensors can."""
+        """Moves environments in tensors to the device. Any others stay on the host."""
 
     def keep_at_home(self) -> None:  # noqa: B027
-        """From now on, the copies that this process holds are the ones that are stepped."""
+        """Takes back any copies that are lent to workers, and lends none again."""
 
     def holds(self, env: object) -> bool:
         """Whether this very environment, unwrapped, is among those stepped."""
@@ -183,6 +185,8 @@ class CopiesStepper(Stepper, Generic[Copy]):
 
 
 class PlainStepper(CopiesStepper[Env]):
+    """Steps ordinary Gymnasium environments one after another."""
+
     def _first_reset(self, index: int, seed: int) -> EnvInfo:
         env, options = self.envs[index], self._options
         notices = check_normalizers(env, options)

@@ -63,6 +63,17 @@ class TimeStep:
         for group in self.groups:
             yield from group.arrays()
 
+    @property
+    def by_group(self) -> tuple["TimeStep", ...]:
+        """Those that hold the observations: a team's groups, or else this one."""
+        return self.groups or (self,)
+
+    def mark_first(self, rows: int | list[int]) -> None:
+        """Marks these rows as the start of an episode, to which no step led."""
+        for array in (self.reward, self.terminated, self.truncated, *self.info.values(), *self.channels.values()):
+            array[rows] = 0
+        self.first[rows] = True
+
     def legal(self, codec: Codec, row: int) -> Array | None:
         """Which actions a stream may take. None if it may take any."""
         leaves = {name: leaf[row] for name, leaf in self.obs.items()}
@@ -94,7 +105,7 @@ def new_time_step(
 
 
 class EpisodeInfo(dict[Any, Any]):
-    """The numbers that are `logged`, over a copy of the `whole` info if somebody is to read that."""
+    """An episode's last `info`: the numbers that are `logged`, and a copy of the `whole` if a callback reads it."""
 
     def __init__(self, logged: Mapping[str, float] | None = None, whole: Mapping[Any, Any] | None = None) -> None:
         self.logged = dict(logged or {})
@@ -103,11 +114,11 @@ class EpisodeInfo(dict[Any, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         if len(self) == len(self.logged):
             return EpisodeInfo, (self.logged,)
-        return _unpickled, (self.logged, cloudpickle.dumps(_fit_for(cloudpickle.dumps, dict(self))))
+        return _unpickled, (self.logged, cloudpickle.dumps(_packable(cloudpickle.dumps, dict(self))))
 
     def state_dict(self) -> dict[str, Any]:
         """Pairs, since the order of the numbers decides the order of columns."""
-        return {"info": list(self.logged.items()), "whole_info": tag(_fit_for(tag, dict(self)))}
+        return {"info": list(self.logged.items()), "whole_info": tag(_packable(tag, dict(self)))}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
@@ -173,11 +184,7 @@ class StepWriter:
         self.check_finite()
 
     def put_reset(self, index: int, obs: Any, info: Mapping[str, Any], mask: Any) -> None:
-        self._first[index] = True
-        self._reward[index] = 0.0
-        self._terminated[index] = self._truncated[index] = False
-        for values in (*self.time_step.info.values(), *self.time_step.channels.values()):
-            values[index] = 0
+        self.time_step.mark_first(index)
         try:
             self._write_obs[index](obs)
             if self.time_step.mask is not None:
@@ -293,7 +300,7 @@ class StepWriter:
         return flags
 
     def _put_channels(self, index: int, reward: Any, info: Mapping[str, Any]) -> float:
-        """Gives the one reward."""
+        """Writes the costs and the reward's parts, and returns the weighted sum of those parts."""
         weighed, parts = self._channels.weigh(reward)
         for name, amount in (self._channels.costs_in(info) | parts).items():
             self.time_step.channels[name][index] = amount
@@ -420,14 +427,14 @@ def snapshot(value: Any) -> Any:
         return value
 
 
-def _fit_for(pack: Callable[[Any], object], value: Any) -> Any:
-    """With its text in the place of each part that `pack` refuses."""
+def _packable(pack: Callable[[Any], object], value: Any) -> Any:
+    """The value, with each part that `pack` refuses replaced by its `repr`."""
     try:
         pack(value)
     except Exception:
         if isinstance(value, dict):
-            return {_fit_for(pack, key): _fit_for(pack, item) for key, item in value.items()}
-        return [_fit_for(pack, item) for item in value] if isinstance(value, list) else repr(value)
+            return {_packable(pack, key): _packable(pack, item) for key, item in value.items()}
+        return [_packable(pack, item) for item in value] if isinstance(value, list) else repr(value)
     return value
 
 

@@ -10,7 +10,7 @@ import cloudpickle
 from canter.core.errors import EnvError, SettingError
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
-from canter.envs.stepping.crew import Crew, CrewService, new_board
+from canter.envs.stepping.crew import GroupService, WorkerGroup, new_shared_arrays
 from canter.envs.stepping.envs import make_copies, stepper_for
 from canter.envs.stepping.resuming import ScatteredState
 from canter.envs.stepping.stepper import EnvInfo, Seeds, Stepper, close_all, common_env_info
@@ -21,6 +21,8 @@ from canter.workers.shared_memory import SharedMemory
 
 
 class WorkerStepper(Stepper):
+    """Shares the copies evenly among the workers, and holds none itself."""
+
     def __init__(
         self, factory: EnvFactory, options: EnvOptions, seeds: Seeds, workers: int, build_seed: int | None
     ) -> None:
@@ -28,7 +30,7 @@ class WorkerStepper(Stepper):
             raise SettingError("An instance cannot be copied into worker processes: pass its class, or env_workers=0.")
         self.count = len(seeds)
         self.episode_infos = {}
-        self._crew = Crew()
+        self._group = WorkerGroup()
         try:
             self._open(_packed(factory), options, seeds, min(workers, self.count), build_seed)
         except BaseException:
@@ -39,23 +41,23 @@ class WorkerStepper(Stepper):
         with closing(SharedMemory()) as memory:
             for number in range(workers):
                 rows = range(number * self.count // workers, (number + 1) * self.count // workers)
-                self._crew.rows[Worker(_SteppingService(memory), WorkerSetup())] = rows
+                self._group.rows[Worker(_SteppingService(memory), WorkerSetup())] = rows
             shares = self._shares_of(seeds)
-            env_infos = self._crew.ask({each: ("open", packed, options, shares[each], build_seed) for each in shares})
+            env_infos = self._group.ask({each: ("open", packed, options, shares[each], build_seed) for each in shares})
             self.env_info = common_env_info(dict(zip(map(min, shares.values()), env_infos, strict=True)))
-            board = memory.arrays(partial(new_board, self.env_info, self.count))
-        self.time_step, self.actions = board.time_step, board.actions
-        self._crew.attach(board)
-        self._all_copies = self._crew.holders_of(range(self.count))
+            shared = memory.arrays(partial(new_shared_arrays, self.env_info, self.count))
+        self.time_step, self.actions = shared.time_step, shared.actions
+        self._group.attach(shared)
+        self._all_copies = self._group.holders_of(range(self.count))
         self._ask_all("attach", self.count)
 
     def reset(self, seeds: Seeds, steps: int) -> None:
-        self._crew.steps = steps
-        self._crew.ask({worker: ("reset", own, steps) for worker, own in self._shares_of(seeds).items()})
+        self._group.steps = steps
+        self._group.ask({worker: ("reset", own, steps) for worker, own in self._shares_of(seeds).items()})
 
     def step(self, steps: int, only: Collection[int] | None = None) -> list[int]:
-        self._crew.start_step(steps, self._all_copies if only is None else self._crew.holders_of(only))
-        infos = dict(self._crew.finish_step())
+        self._group.start_step(steps, self._all_copies if only is None else self._group.holders_of(only))
+        infos = dict(self._group.finish_step())
         self.episode_infos |= infos
         return list(infos)
 
@@ -63,8 +65,8 @@ class WorkerStepper(Stepper):
         self._ask_all("relay", "keep_whole_info")
 
     def latest_info(self, index: int) -> EpisodeInfo:
-        worker = next(each for each, rows in self._crew.rows.items() if index in rows)
-        info: EpisodeInfo = self._crew.ask({worker: ("relay", "latest_info", index)})[0]
+        worker = next(each for each, rows in self._group.rows.items() if index in rows)
+        info: EpisodeInfo = self._group.ask({worker: ("relay", "latest_info", index)})[0]
         return info
 
     def watch_state(self) -> ScatteredState:
@@ -76,17 +78,17 @@ class WorkerStepper(Stepper):
         return [result for packed in replies for result in cloudpickle.loads(packed)]
 
     def close(self) -> None:
-        workers, self._crew.rows = self._crew.rows, {}
+        workers, self._group.rows = self._group.rows, {}
         stop(workers)
 
     def _shares_of(self, seeds: Seeds) -> dict[Worker, Seeds]:
-        return {worker: {i: seeds[i] for i in own} for worker, own in self._crew.holders_of(seeds).items()}
+        return {worker: {i: seeds[i] for i in own} for worker, own in self._group.holders_of(seeds).items()}
 
     def _ask_all(self, *call: Any) -> list[Any]:
-        return self._crew.ask(dict.fromkeys(self._crew.rows, call))
+        return self._group.ask(dict.fromkeys(self._group.rows, call))
 
 
-class _SteppingService(CrewService):
+class _SteppingService(GroupService):
     """One worker's share of the environments."""
 
     tidies_up = True
@@ -101,9 +103,9 @@ class _SteppingService(CrewService):
         return self._stepper.env_info
 
     def attach(self, count: int) -> None:
-        board = self._memory.arrays(partial(new_board, self._stepper.env_info, count))
-        self._stepper.attach(board.time_step, board.actions)
-        self.join(board, min(self._envs))
+        shared = self._memory.arrays(partial(new_shared_arrays, self._stepper.env_info, count))
+        self._stepper.attach(shared.time_step, shared.actions)
+        self.join(shared, min(self._envs))
 
     def reset(self, seeds: Seeds, steps: int) -> None:
         self._stepper.reset(seeds, steps)

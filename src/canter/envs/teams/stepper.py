@@ -19,6 +19,8 @@ from canter.envs.teams.team import AgentId, AgentStep, AgentSteps, Team
 
 
 class TeamStepper(CopiesStepper[Team]):
+    """Fills a time step for each group, and an outer one with each team's reward and ending."""
+
     def _first_reset(self, index: int, seed: int) -> EnvInfo:
         team, options = self.envs[index], self._options
         team.channels = Channels.of(options)
@@ -87,11 +89,7 @@ class TeamStepper(CopiesStepper[Team]):
         return EpisodeInfo(whole=self.envs[index].latest_infos)
 
     def _put_start(self, index: int, reports: AgentSteps, where: str) -> None:
-        time_step = self.time_step
-        time_step.first[index], time_step.reward[index] = True, 0
-        time_step.terminated[index] = time_step.truncated[index] = False
-        for amounts in time_step.channels.values():
-            amounts[index] = 0
+        self.time_step.mark_first(index)
         for writer in self._groups:
             writer.clear_episode(index)
         self._put(index, reports, where)

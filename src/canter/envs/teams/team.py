@@ -35,7 +35,10 @@ AgentSteps: TypeAlias = dict[AgentId, AgentStep]
 
 
 class Team(ABC):
-    """An agent is reported from its first reward or appearance until it ends. If it comes back, that is a new life."""
+    """One interface to both of PettingZoo's, in which a step gives an `AgentStep` for each agent that takes part.
+
+    An agent is reported from its first reward or appearance until it ends. If it comes back, that is a new life.
+    """
 
     spec = None
 

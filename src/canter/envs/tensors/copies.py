@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 
 class TensorCopies(TensorStreams):
+    """The streams of a `TensorEnv`, whose state it holds."""
+
     def __init__(self, env: "TensorEnv", count: int, options: EnvOptions, restarts: bool = True) -> None:
         """It tries one step, which shows the shapes of `info`. Without `restarts`, only `start` begins episodes."""
         limit, random = env.max_episode_steps, Random(0)
@@ -51,9 +53,8 @@ class TensorCopies(TensorStreams):
     def _choose_any_actions(self) -> None:
         generator, masks = np.random.default_rng(0), self.current.mask
         for row, mask in [(slice(None), None)] if masks is None else enumerate(masks.numpy()):
-            for name, part in random_parts(
-                self.codec.spaces, generator, mask if mask is None or mask.any() else None
-            ).items():
+            legal = mask if mask is None or mask.any() else None  # An empty mask is reported later, with its place.
+            for name, part in random_parts(self.codec.spaces, generator, legal).items():
                 self.actions[name][row] = torch.from_numpy(part)[0]
 
     def _on_device(self) -> AbstractContextManager[Any]:

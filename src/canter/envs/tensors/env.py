@@ -18,6 +18,7 @@ from canter.core.random import Random
 from canter.core.seeds import derive_seed
 from canter.envs.codec.observations import MASK_KEY
 from canter.envs.codec.spaces import name_paths, walk
+from canter.envs.contract import InTensors
 from canter.envs.options import EnvOptions
 from canter.envs.tensors.copies import TensorCopies
 from canter.envs.tensors.stepper import TensorStepper
@@ -63,7 +64,9 @@ class TensorEnv:
         return OneCopy(self, render_mode)
 
 
-class OneCopy(gymnasium.Env[Any, Any]):
+class OneCopy(gymnasium.Env[Any, Any], InTensors):
+    """One copy of a `TensorEnv` behind Gymnasium's interface."""
+
     def __init__(self, env: TensorEnv, render_mode: str | None) -> None:
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(env, name, None), gymnasium.Space):
@@ -90,7 +93,7 @@ class OneCopy(gymnasium.Env[Any, Any]):
         return self._stepper
 
     def engine(self) -> AbstractContextManager[Any]:
-        """A run's own decides whether it is compiled. Outside any it is, since eager steps are ten times slower."""
+        """Outside a run its steps are compiled, since eager ones are ten times slower. In one, the run decides."""
         return self._accelerator if active_engine.get(self) is self else nullcontext()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -19,12 +19,13 @@ from canter.core.nests import leaves_of, with_leaves
 from canter.core.random import Random
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.observations import MASK_KEY
+from canter.envs.contract import InTensors
 from canter.envs.options import EnvOptions
 from canter.envs.tensors.stepper import TensorStepper
 from canter.envs.tensors.streams import TensorStreams, by_copy, where_ended
 
 
-class Simulator(VectorEnv[Any, Any, Any]):
+class Simulator(VectorEnv[Any, Any, Any], InTensors):
     """Any of them as a Gymnasium vector environment, whose `final_obs` and `final_info` cover all copies."""
 
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
@@ -83,7 +84,7 @@ class Simulator(VectorEnv[Any, Any, Any]):
         self.env.close()
 
     def stepper_for(self, count: int, options: EnvOptions, seed: int, owned: bool) -> TensorStepper:
-        """It has a count of its own."""
+        """`count` is ignored, since the simulator has its own."""
         return TensorStepper(_SimulatedStreams(self, options, owned), options, seed)
 
 

@@ -12,6 +12,7 @@ from canter.core.arrays import Array
 from canter.core.errors import EnvError
 from canter.core.random import Random
 from canter.envs.codec.masks import refuse_mask_name
+from canter.envs.codec.spaces import nested
 from canter.envs.contract import located
 from canter.envs.options import EnvOptions
 from canter.envs.stepping.resuming import PersistentState
@@ -53,13 +54,10 @@ class TensorStepper(Stepper):
         self.restart(dict.fromkeys(range(self.count)), steps)
 
     def restart(self, seeds: Seeds, steps: int) -> list[int]:
-        """Their new episodes have already begun."""
-        rows, time_step = list(seeds), self.time_step
+        """The step has already reset these copies, so this only shows their first observations."""
+        rows = list(seeds)
         self._show(self.streams.current, rows)
-        of_steps = (*time_step.info.values(), *time_step.channels.values())
-        for array in (time_step.reward, time_step.terminated, time_step.truncated, *of_steps):
-            array[rows] = 0
-        time_step.first[rows] = True
+        self.time_step.mark_first(rows)
         return rows
 
     def advance(self, steps: int) -> None:
@@ -109,17 +107,17 @@ class TensorStepper(Stepper):
         return {name: name if name in info else "success" for name in logged_numbers(info, self._options.log_info)}
 
     def fault(self, steps: int, has_stepped: bool = True) -> EnvError:
-        """What the checks of an ordinary environment say of the results that are not sound."""
+        """The error for results that failed the checks in tensors. It is found by repeating them in a `StepWriter`."""
         streams, time_step = self.streams, allocate(self.env_info, self.count)[0]
         options = dataclasses.replace(self._options, reward_weights=tuple(streams.weights.tolist()))
-        writer, reward = StepWriter(streams.codec, self.count, options, time_step), streams.parts
-        reward = reward if len(streams.weights) else streams.reward
+        writer = StepWriter(streams.codec, self.count, options, time_step)
+        reward = streams.parts if len(streams.weights) else streams.reward
         writer.steps = steps
         try:
             for row in range(self.count if has_stepped else 0):
                 obs, mask = self._row_of(streams.arrived, row)
-                step = (_host(each)[row] for each in (reward, streams.terminated, streams.truncated))
-                writer.put_step(row, obs, next(step), next(step), next(step), self.info_of(row), mask)
+                terminated, truncated = _host(streams.terminated)[row], _host(streams.truncated)[row]
+                writer.put_step(row, obs, _host(reward)[row], terminated, truncated, self.info_of(row), mask)
             writer.check_finite()
             for row in range(self.count):
                 obs, mask = self._row_of(streams.current, row)
@@ -130,13 +128,8 @@ class TensorStepper(Stepper):
         return EnvError(f"The environment, at step {steps}: a number is too large for float32. Use larger units.")
 
     def _row_of(self, seen: Seen, row: int) -> tuple[Any, Array | None]:
-        nested: dict[Any, Any] = {}
-        for field in self.streams.codec.fields:
-            place, (*keys, last) = nested, ("obs", *field.path)
-            for key in keys:
-                place = place.setdefault(key, {})
-            place[last] = _host(seen.leaves[field.leaf.name][row])
-        return nested["obs"], None if seen.mask is None else _host(seen.mask[row])
+        leaves = {field.path: _host(seen.leaves[field.leaf.name][row]) for field in self.streams.codec.fields}
+        return nested(leaves), None if seen.mask is None else _host(seen.mask[row])
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         env = self.streams.env

@@ -29,15 +29,17 @@ class Seen:
 
 
 class TensorStreams(nn.Module):
-    """`advance` reads `actions`. It fills `arrived`, the rest of the step, and `current`, which follows any reset.
+    """Steps all copies at once, between tensors that are allocated once and refilled in place.
 
-    `is_sound` then says whether all of that can be learned from.
+    `advance` reads `actions`, and fills `reward`, `terminated`, `truncated`, `info` and two sets of observations.
+    `arrived` is what the step led to, and `current` is what the agent acts on next: they differ where an episode ended.
+    `is_sound` then says whether all of that passed the checks, since compiled code cannot raise.
     """
 
     env: Any  # Whose methods a callback may call.
 
     def __init__(self, codec: Codec, count: int, obs: Any) -> None:
-        """`obs` is an example."""
+        """`obs` is a first observation, which shows the dtypes."""
         super().__init__()
         for field in (field for field in codec.fields if field.form):
             raise EnvError(
@@ -54,7 +56,7 @@ class TensorStreams(nn.Module):
         self._ranges = {field.leaf.name: _range_of(field) for field in codec.fields if not field.leaf.is_float}
 
     def expect_info(self, info: Mapping[str, Any], options: EnvOptions) -> None:
-        """Of an example, it keeps the tensors that have a row for each copy."""
+        """Allocates a buffer for each tensor of this example `info` that has a row for each copy."""
         rows, self._channels = by_copy(info, self.count), Channels.of(options)
         self.weights = torch.tensor(options.reward_weights, dtype=torch.float64)
         self.parts = self._zeros(torch.float64, len(self.weights))  # Of a reward that is a vector.
@@ -102,10 +104,10 @@ class TensorStreams(nn.Module):
         return None
 
     def close(self) -> None:
-        """When the run ends."""
+        """Closes whatever was opened for the run."""
 
     def move_to(self, device: torch.device) -> None:
-        """Before any of its tensors is handed out."""
+        """Replaces its tensors, so it must be called before any of them is handed out."""
         for name, value in list(vars(self).items()):
             if name != "env" and (tensors := leaves_of(value, Tensor)):
                 setattr(self, name, with_leaves(value, {path: each.to(device) for path, each in tensors.items()}))
@@ -154,7 +156,7 @@ class TensorStreams(nn.Module):
             target.copy_(self._shaped(info.get(key), tuple(target.shape[1:]), f"info[{key!r}]"))
 
     def _put_seen(self, seen: Seen, obs: Any, mask: Any, terminated: Tensor | None = None) -> Tensor:
-        """Gives whether they are sound."""
+        """Copies observations and masks into `seen`, and returns whether they pass the checks."""
         checks = []
         for field in self._fields:
             target, given = seen.leaves[field.leaf.name], self._shaped(field.locate(obs), field.leaf.shape, field.label)
@@ -201,7 +203,7 @@ def _range_of(field: ObsField) -> tuple[Tensor, Tensor]:
 
 
 def where_ended(ended: Tensor, fresh: Any, going_on: Any) -> Any:
-    """Of two nests that are alike, each copy's row of the first if its episode has ended."""
+    """`torch.where` over two nests of one structure: rows of `fresh` where `ended`, and of `going_on` elsewhere."""
     new = leaves_of(fresh)
     rows = {
         path: torch.where(ended.view(-1, *itertools.repeat(1, old.dim() - 1)), new[path], old)
