@@ -4,14 +4,10 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import importlib.util
 import inspect
 import pkgutil
-import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
-from pathlib import Path
 from typing import Any, TypeAlias, cast
 
 import gymnasium
@@ -22,10 +18,11 @@ from canter.core.code import describe, load_object
 from canter.core.errors import EnvError, SettingError, suggestion, warn
 from canter.core.seeds import derive_seed
 from canter.envs.contract import Env, InTensors, beside_others
-from canter.envs.families import Family, family_of, known_specs, warn_if_off_protocol
+from canter.envs.families import Family, family_of
 from canter.envs.families.graphics import quiet_mujoco
 from canter.envs.families.tensor import TensorSpec
 from canter.envs.families.zoo import TeamSpec
+from canter.envs.ids import explaining_imports, find_spec, is_id
 from canter.envs.options import EnvOptions
 from canter.envs.stepping.generators import building
 from canter.envs.teams.team import Team, team_class
@@ -33,20 +30,6 @@ from canter.envs.wrappers import check_normalizers, needed_layers
 from canter.workers.pickling import with_loaded_entry_point
 
 AnyEnv: TypeAlias = Env | VectorEnv | Team
-
-_VERSION = re.compile(r"[-_]v(\d+)$")
-
-_MOST_FILES = 200
-_PACKAGES = {
-    "(Fetch|Hand|Adroit|Franka|PointMaze|AntMaze)": "gymnasium_robotics",
-    "(highway|merge|roundabout|parking|intersection|racetrack)-": "highway_env",
-    "Panda": "panda_gym",
-    "MiniWorld-": "miniworld",
-    "FlappyBird": "flappy_bird_gymnasium",
-    "(stocks|forex)-": "gym_anytrading",
-    "Meta-World/": "metaworld",
-    "Vizdoom": "vizdoom.gymnasium_wrapper",
-}
 
 
 class EnvFactory:
@@ -63,7 +46,7 @@ class EnvFactory:
         self._made: weakref.WeakValueDictionary[int, AnyEnv] = weakref.WeakValueDictionary()
 
         if isinstance(env, str):
-            env = _find_spec(env) if _is_id(env) else load_object(env)
+            env = find_spec(env) if is_id(env) else load_object(env)
         env = env if is_tensor_env(env) else _as_gymnasium(env)
         self.is_instance = _is_env(env)
         if isinstance(env, EnvSpec):
@@ -71,7 +54,7 @@ class EnvFactory:
             self._family = family_of(env, self.env_kwargs)
             if self._family:
                 self._family.require(env.id)
-            with _explaining_imports(env):
+            with explaining_imports(env):
                 # Canter's own checks replace Gymnasium's, which cost time at every step.
                 env = dataclasses.replace(with_loaded_entry_point(env), disable_env_checker=True, order_enforce=False)
             # A class that passes its keywords on can name, in `keywords_of`, what finally takes them.
@@ -177,7 +160,7 @@ class EnvFactory:
     def _from_spec(self, kwargs: dict[str, Any]) -> Any:
         if isinstance(self.maker, TensorSpec):
             return cast(Any, self.maker.entry_point)(**kwargs).as_gymnasium()
-        with _explaining_imports(self.maker):
+        with explaining_imports(self.maker):
             env = self.maker.build(kwargs) if isinstance(self.maker, TeamSpec) else gymnasium.make(self.maker, **kwargs)
         env = _as_gymnasium(env)
         return self._family.protocol(env) if self._family and self._family.protocol else env
@@ -327,83 +310,3 @@ def _not_an_env(finding: str, env: Any) -> EnvError:
         f"{finding} {env!r:.80}, which is not a Gymnasium environment. Derive its class from gymnasium.Env, or with "
         "several agents from pettingzoo.ParallelEnv or pettingzoo.AECEnv."
     )
-
-
-@contextlib.contextmanager
-def _explaining_imports(spec: EnvSpec) -> Iterator[None]:
-    """For an id that needs a package, or a version of one, that is not installed."""
-    env_id = spec.id
-    try:
-        yield
-    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-        newest = _newest_version(env_id, gymnasium.registry)
-        if newest not in (None, env_id):
-            raise SettingError(f"{env_id} cannot be built: {error} Did you mean {newest!r}?") from None
-        if isinstance(error, ImportError) and isinstance(spec, TeamSpec):
-            raise EnvError(f"{env_id} needs a package that is not installed: {error}. See its documentation.") from None
-        if isinstance(error, ImportError):
-            raise
-        raise EnvError(f"{env_id} cannot be built: {error}") from None
-
-
-def _newest_version(env_id: str, known: Mapping[str, EnvSpec]) -> str | None:
-    versions = [name for name in known if _VERSION.sub("", name) == _VERSION.sub("", env_id)]
-    return max(versions, key=lambda name: known[name].version or 0, default=None)
-
-
-def _is_id(text: str) -> bool:
-    """After `module:` may come an id that the module registers, or one of its attributes."""
-    module, _, name = text.rpartition(":")
-    if not module or re.search(r"-v\d+$", name):
-        return True
-    load_object(f"{module}:__name__")
-    with contextlib.suppress(SettingError):
-        load_object(text)
-        return False
-    return name in gymnasium.registry
-
-
-def _find_spec(env_id: str) -> EnvSpec:
-    module, _, env_id = env_id.rpartition(":")
-    if module:
-        load_object(f"{module}:__name__")  # Running it registers the id.
-    specs = known_specs(env_id)
-    if env_id.endswith(".py"):
-        raise SettingError(f"Say which environment in {env_id} to use, as {env_id}:name.")
-
-    # Ids that Gymnasium has retired remain in its registry, with an entry point that only raises.
-    usable = {
-        known: spec
-        for known, spec in specs.items()
-        if not getattr(spec.entry_point, "__name__", "").startswith("_raise")
-    }
-    if env_id in usable:
-        warn_if_off_protocol(usable[env_id])
-        return usable[env_id]
-    if (newest := _newest_version(env_id, specs)) in usable:
-        raise SettingError(f"There is no usable environment {env_id!r}. Did you mean {newest!r}?")
-    raise SettingError(f"There is no environment {env_id!r}.{suggestion(env_id, usable)} {advice_for_unknown(env_id)}")
-
-
-def advice_for_unknown(env_id: str) -> str:
-    """For an id that nothing has registered. It imports nothing, since the user has not asked for that."""
-    if module := _likely_module(env_id):
-        return f"{module} seems to register it. To have that imported first, write {module}:{env_id}."
-    return (
-        f"If a package or a file of yours registers it, put that in front: module:{env_id} or file.py:{env_id}. "
-        "Give an environment that has no id as file.py:name."
-    )
-
-
-def _likely_module(env_id: str) -> str | None:
-    for path in islice((*Path().glob("*.py"), *Path().glob("*/__init__.py")), _MOST_FILES):
-        try:
-            text = path.read_text("utf-8", errors="replace")
-        except OSError:
-            continue
-        if re.search(rf"register\(\s*(id\s*=\s*)?[\"']{re.escape(env_id)}[\"']", text):
-            return path.parent.name or path.name
-    namespace = env_id.rpartition("/")[0]
-    if namespace.isidentifier() and importlib.util.find_spec(namespace):
-        return namespace
-    return next((package for pattern, package in _PACKAGES.items() if re.match(pattern, env_id)), None)

@@ -20,7 +20,7 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from canter.core.inspection import is_routine, names_in
 from canter.core.seeds import GlobalGenerators, derive_seed, is_global_generator, seed_global_generators
 from canter.envs.contract import Env
-from canter.envs.stepping.inventory import SIMULATORS, class_members, is_library, package_of, referred_to
+from canter.envs.stepping.references import SIMULATORS, class_members, is_library, package_of, referred_to
 from canter.envs.wrappers import in_each_slot, layers
 
 _NEVER_DRAW = {"canter", "numpy", "gymnasium", "pettingzoo", "minatar", "pygame"}

@@ -22,7 +22,8 @@ from gymnasium.vector import AsyncVectorEnv
 from canter.core.arrays import Array
 from canter.core.serialization import tag_as_text, untag
 from canter.envs.contract import to_array
-from canter.envs.stepping.inventory import Inventory, Item, generator_state, package_of
+from canter.envs.stepping.inventory import Inventory, Item, generator_state
+from canter.envs.stepping.references import package_of
 
 if TYPE_CHECKING:
     from canter.envs.stepping.stepper import Stepper

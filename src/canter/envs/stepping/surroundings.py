@@ -21,7 +21,7 @@ import numpy as np
 from canter.core.inspection import is_routine, names_in
 from canter.core.seeds import is_global_generator
 from canter.envs.factory import EnvFactory
-from canter.envs.stepping.inventory import dotted_names, is_library, package_of
+from canter.envs.stepping.references import dotted_names, is_library, package_of
 from canter.envs.wrappers import layers
 
 # These compute the same in any process, and keep nothing that another could miss.
