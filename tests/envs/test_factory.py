@@ -154,7 +154,7 @@ def test_minigrid_comes_as_category_codes():
 def test_mujoco_leaves_no_log_and_nothing_imports_torch(tmp_path):
     script = """
 import os, sys, gymnasium
-import canter.envs.diagnosis, canter.evaluation.episodes, canter.envs.probes, canter.envs.stepping.workers
+import canter.envs.diagnosis, canter.evaluation.episodes, canter.envs.probes, canter.envs.workers.stepper
 from canter.envs.factory import EnvFactory
 for env in (lambda: gymnasium.make("HalfCheetah-v5"), "HalfCheetah-v5"):
     EnvFactory(env).make()

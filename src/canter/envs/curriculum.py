@@ -13,9 +13,10 @@ from canter.envs.contract import SecondCopyError
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
 from canter.envs.stepping.envs import Envs, SpareCores, open_envs
-from canter.envs.stepping.resuming import PersistentState
+from canter.envs.stepping.episode_info import EpisodeInfo
+from canter.envs.stepping.persistent_state import PersistentState
 from canter.envs.stepping.stepper import allocate
-from canter.envs.stepping.time_step import EpisodeInfo, TimeStep
+from canter.envs.stepping.time_step import TimeStep
 from canter.envs.teams.groups import describe_groups, float64_keys
 
 

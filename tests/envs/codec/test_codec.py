@@ -11,7 +11,7 @@ from canter.envs.codec.spaces import walk
 from canter.envs.options import EnvOptions
 from canter.envs.probes import CueMatching
 from canter.envs.random_actions import random_parts
-from canter.envs.stepping.time_step import StepWriter
+from canter.envs.stepping.writer import StepWriter
 
 SHAPES = [(), (1,), (3,), (2, 3), (2, 1, 2), (8, 9), (3, 5, 5), (6, 6, 2)]
 UNIT = Box(-1, 1, (2,))

@@ -20,8 +20,8 @@ from outcomes import StopAt, assert_same_run, no_stray_warnings
 import canter
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
-from canter.envs.stepping import lending
 from canter.envs.stepping.envs import SpareCores, open_envs
+from canter.envs.workers import lending
 from canter.runs.settings import RunSettings
 from canter.training import choices
 
@@ -226,7 +226,7 @@ def known_to_the_program(made=[]):  # noqa: B006
 )
 def test_no_process_is_started_for_doubtful_copies(advance, env, kwargs, options, monkeypatch):
     started = []
-    monkeypatch.setattr("canter.envs.stepping.loan.Worker", lambda *arguments: started.append(arguments))
+    monkeypatch.setattr("canter.envs.workers.loan.Worker", lambda *arguments: started.append(arguments))
     with open_envs(EnvFactory(env, kwargs), EnvOptions(**options), count=2, seed=0, workers=SpareCores(1, 99)) as envs:
         envs.reset()
         advance(envs, 5)

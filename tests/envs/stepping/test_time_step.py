@@ -5,7 +5,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from canter.core.errors import EnvError
 from canter.envs.codec.codec import Codec
 from canter.envs.options import EnvOptions
-from canter.envs.stepping.time_step import StepWriter
+from canter.envs.stepping.writer import StepWriter
 
 SPACE = Dict(
     price=Box(-np.inf, np.inf, (3,), np.float64),

@@ -17,8 +17,8 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from canter.core.errors import CanterWarning, EnvError, SettingError
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
-from canter.envs.stepping import crew
 from canter.envs.stepping.envs import open_envs
+from canter.envs.workers import group
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="These tests send signals.")
 ZEROS = {"action": np.zeros(2, np.int64)}
@@ -79,7 +79,7 @@ def test_workers_give_the_same_bits_as_one_process(walk, advance, monkeypatch):
     options = EnvOptions(info_keys=("cost",), log_info=("cost",))
     with started(lambda: walk("method"), 2, 5, options) as apart, started(walk, 0, 5, options) as together:
         assert advance(apart, 40) == advance(together, 40)
-        monkeypatch.setattr(crew, "_HAS_STREAKS", False)  # As on other processors.
+        monkeypatch.setattr(group, "_HAS_STREAKS", False)  # As on other processors.
         assert advance(apart, 10) == advance(together, 10)
         assert apart.fingerprint == together.fingerprint is not None
 
@@ -125,8 +125,8 @@ def test_a_worker_killed_between_steps_is_named_with_its_signal():
 
 
 def test_a_stuck_step_is_named_and_awaited_but_a_frozen_worker_is_an_error(monkeypatch):
-    monkeypatch.setattr(crew, "_STUCK_SECONDS", 1.0)
-    monkeypatch.setattr(crew, "_FROZEN_SECONDS", 1.0)
+    monkeypatch.setattr(group, "_STUCK_SECONDS", 1.0)
+    monkeypatch.setattr(group, "_FROZEN_SECONDS", 1.0)
     with started(Scripted, workers=1) as envs:
         envs.step(ZEROS)
         envs.call("plan", "dawdle")

@@ -17,8 +17,8 @@ from canter.envs.codec.codec import Codec
 from canter.envs.codec.masks import refuse_mask_name
 from canter.envs.families import require_flags, require_integers, require_probabilities
 from canter.envs.options import EnvOptions
+from canter.envs.stepping.episode_info import EpisodeInfo
 from canter.envs.stepping.stepper import EnvInfo, Seeds, Stepper, allocate
-from canter.envs.stepping.time_step import EpisodeInfo
 
 _FRAMES_PER_SECOND = 60
 _SCREEN_HEIGHT, _SCREEN_WIDTH = 210, 160

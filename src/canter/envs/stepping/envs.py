@@ -17,9 +17,11 @@ from canter.envs.codec.observations import beyond_float32
 from canter.envs.contract import Env, InTensors
 from canter.envs.factory import AnyEnv, EnvFactory
 from canter.envs.options import EnvOptions
-from canter.envs.stepping.resuming import ActionLog, PersistentState, Playback
+from canter.envs.stepping.episode_info import EpisodeInfo
+from canter.envs.stepping.persistent_state import PersistentState
+from canter.envs.stepping.resuming import ActionLog, Playback
 from canter.envs.stepping.stepper import PlainStepper, Stepper, allocate, close_all, digest
-from canter.envs.stepping.time_step import EpisodeInfo, TimeStep
+from canter.envs.stepping.time_step import TimeStep
 from canter.envs.stepping.vector import VectorStepper
 from canter.envs.teams.stepper import TeamStepper
 from canter.envs.teams.team import Team
@@ -75,7 +77,7 @@ def _open_stepper(
 
     build_seed = seed if options.seed_globals else None
     if workers and isinstance(workers, int):
-        from canter.envs.stepping.workers import WorkerStepper
+        from canter.envs.workers.stepper import WorkerStepper
 
         return WorkerStepper(factory, options, first_seeds(count), workers, build_seed)
 
@@ -99,8 +101,8 @@ def _open_stepper(
             if owned:
                 envs.update(make_copies(factory, range(1, count), build_seed))
             if isinstance(workers, SpareCores) and len(envs) > 1 and not isinstance(first, Team):
-                from canter.envs.stepping.lending import LendingStepper
-                from canter.envs.stepping.loan import Recipe
+                from canter.envs.workers.lending import LendingStepper
+                from canter.envs.workers.loan import Recipe
 
                 recipe = Recipe(factory, options, first_seeds(count), build_seed)
                 stepper = LendingStepper(cast(dict[int, Env], envs), recipe, workers)

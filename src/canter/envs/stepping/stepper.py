@@ -27,18 +27,11 @@ from canter.envs.contract import (
 )
 from canter.envs.options import EnvOptions
 from canter.envs.random_actions import random_parts
+from canter.envs.stepping.episode_info import EpisodeInfo, snapshot
 from canter.envs.stepping.generators import OwnGenerators
-from canter.envs.stepping.resuming import PersistentState, ScatteredState
-from canter.envs.stepping.time_step import (
-    Allocate,
-    EpisodeInfo,
-    Shape,
-    StepWriter,
-    TimeStep,
-    info_shapes,
-    new_time_step,
-    snapshot,
-)
+from canter.envs.stepping.persistent_state import PersistentState, ScatteredState
+from canter.envs.stepping.time_step import Allocate, Shape, TimeStep, new_time_step
+from canter.envs.stepping.writer import StepWriter, info_shapes
 from canter.envs.teams.groups import GroupSpec
 from canter.envs.teams.team import Team
 from canter.envs.wrappers import call_or_read, check_normalizers, layers, no_such_method

@@ -1,4 +1,4 @@
-"""Gymnasium's vector environments, in any autoreset mode: as streams of true transitions, or played in slot 0."""
+"""Steps Gymnasium's vector environments, in any autoreset mode, as streams of true transitions."""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -8,49 +8,34 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import wrappers
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
-from gymnasium.vector.utils import concatenate, create_empty_array
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from canter.core.arrays import Array
 from canter.envs.channels import Channels
 from canter.envs.codec.actions import ActionField
 from canter.envs.codec.codec import Codec
-from canter.envs.codec.legal import LegalActions, pointer_of
-from canter.envs.codec.masks import MASK_METHOD, find_mask, has_masks, mask_method, misnamed_mask_notices
+from canter.envs.codec.masks import MASK_METHOD, has_masks, mask_method, misnamed_mask_notices
 from canter.envs.codec.observations import MASK_KEY, has_mask_key
-from canter.envs.codec.spaces import branches
-from canter.envs.contract import Env, as_numbers, checked_reset, explain_step, five_values
+from canter.envs.contract import Env, checked_reset, explain_step, five_values
 from canter.envs.options import EnvOptions
-from canter.envs.random_actions import RandomPolicy
+from canter.envs.stepping.episode_info import EpisodeInfo, snapshot
 from canter.envs.stepping.generators import OwnGenerators, may_draw, seed_subprocesses
-from canter.envs.stepping.resuming import PersistentState, ScatteredState
+from canter.envs.stepping.persistent_state import PersistentState, ScatteredState
+from canter.envs.stepping.slots import (
+    OF_COPIES,
+    PartialReset,
+    autoreset_mode,
+    by_position,
+    call_vector,
+    owner_of,
+    slot,
+    slot_info,
+    stack,
+)
 from canter.envs.stepping.stepper import EnvInfo, Seeds, Stepper, allocate
-from canter.envs.stepping.time_step import EpisodeInfo, StepWriter, info_shapes, snapshot
-from canter.envs.wrappers import call_or_read, check_normalizers, in_each_slot, layers, no_such_method
-
-OF_COPIES = (SyncVectorEnv, AsyncVectorEnv)  # Their slots are plain environments.
+from canter.envs.stepping.writer import StepWriter, info_shapes
+from canter.envs.wrappers import check_normalizers, in_each_slot, layers, no_such_method
 
 _in_this_subprocess: list[PersistentState] = []
-
-
-class _PartialReset(dict[str, Any]):
-    """The options that reset some slots. They still show the mask after the vector environment has popped it.
-
-    Gymnasium's RecordEpisodeStatistics looks only then, and would take this for a reset of every slot.
-    """
-
-    def __init__(self, mask: Array) -> None:
-        super().__init__(reset_mask=mask)
-        self._mask = mask
-
-    def __contains__(self, key: object) -> bool:
-        return key == "reset_mask" or super().__contains__(key)
-
-    def pop(self, key: str, *default: Any) -> Any:
-        return super().pop(key, *([self._mask] if key == "reset_mask" else default))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
 
 
 class VectorStepper(Stepper):
@@ -98,7 +83,7 @@ class VectorStepper(Stepper):
             seed = [seeds.get(index) for index in range(self.count)] if self.seeds_each_episode else None
             where = f"Environments {list(seeds)}, after step {steps}"
             with self._inside.seeded(seeds if self.seeds_each_episode else {}):
-                started = checked_reset(self._env, seed, where, options=_PartialReset(chosen))
+                started = checked_reset(self._env, seed, where, options=PartialReset(chosen))
             self._put_starts(seeds, *started)
         elif self._mode is AutoresetMode.SAME_STEP:
             for index in seeds:
@@ -286,117 +271,3 @@ def _watch(env: Env, key: str) -> None:
 
 def _ask_watch(method: Callable[[PersistentState], Any], env: Env) -> Any:
     return method(_in_this_subprocess[0])
-
-
-class FirstSlot(gymnasium.Env[Any, Any]):
-    """Slot 0 of a vector environment as a plain one. The other slots must step too, and do so at random."""
-
-    def __init__(self, vector: VectorEnv, policy: Any = None, options: EnvOptions | None = None) -> None:
-        """The policy of slot 0, and the options, say where the legal actions are found."""
-        options = options or EnvOptions()
-        self.observation_space = vector.single_observation_space
-        self.action_space = vector.single_action_space
-        self._vector = vector
-        self._mode = autoreset_mode(vector)
-        self._mask_name = name = options.mask_name
-        self._mask_owner = owner_of(vector, name or MASK_METHOD)
-        pointer = pointer_of(policy, self.observation_space, self.action_space, options)
-        self._legal = LegalActions(self.action_space, name, pointer)
-        self._others = range(1, vector.num_envs)
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self._random = RandomPolicy(self.action_space, seed or 0)
-        if seed is not None and isinstance(self._vector.unwrapped, AsyncVectorEnv):
-            seed_subprocesses(self._vector, [seed + index for index in range(self._vector.num_envs)])
-        self._latest = self._slots(*self._vector.reset(seed=seed, options=options))
-        return self._latest[0]
-
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        actions = stack(self.action_space, [action, *(self._at_random(*self._latest[index]) for index in self._others)])
-        batch, rewards, terminated, truncated, infos = five_values(self._vector.step(actions))
-        self._latest = self._slots(batch, infos)
-        obs, info = self._latest[0]
-        terminated, truncated = as_numbers(terminated, "terminated"), as_numbers(truncated, "truncated")
-        ended = np.logical_or(terminated, truncated)
-        if self._mode is AutoresetMode.SAME_STEP:
-            if ended[0]:
-                obs, info = info["final_obs"], info.get("final_info", info)
-        elif ended.any() and not ended[0]:
-            restarted: list[Any] = [(None, {})] * len(ended)  # A slot that resets ignores its action.
-            if self._mode is AutoresetMode.DISABLED:
-                restarted = self._slots(*self._vector.reset(options=_PartialReset(ended)))
-            for index in np.flatnonzero(ended):
-                self._latest[index] = restarted[index]
-        return obs, by_position(rewards)[0], terminated[0], truncated[0], info
-
-    def _at_random(self, obs: Any, info: dict[str, Any]) -> Any:
-        return self._random(None, self._legal(obs, find_mask(obs, info, None, self._mask_name)))
-
-    def _slots(self, batch: Any, infos: Any) -> list[tuple[Any, dict[str, Any]]]:
-        space, name = self.observation_space, self._mask_name
-        slots = [(slot(batch, index, space), slot_info(infos, index)) for index in range(self._vector.num_envs)]
-        if self._mask_owner is not None:
-            for (_, info), mask in zip(slots, call_vector(self._mask_owner, name or MASK_METHOD), strict=True):
-                info.setdefault(name or MASK_KEY, mask)
-        return slots
-
-
-def stack(space: gymnasium.Space[Any], actions: list[Any]) -> Any:
-    batch: Any = create_empty_array(space, len(actions))
-    return concatenate(space, actions, batch)
-
-
-def slot(batch: Any, index: int, space: gymnasium.Space[Any] | None) -> Any:
-    """Of a space that is no array, a batch is a tuple of its members."""
-    members = (branches(space) if space is not None else None) or {}
-    if isinstance(batch, Mapping):
-        return {key: slot(member, index, members.get(key)) for key, member in batch.items()}
-    if type(batch) is tuple and members:
-        return tuple(slot(member, index, members.get(place)) for place, member in enumerate(batch))
-    return by_position(batch)[index]
-
-
-def by_position(rows: Any) -> Any:
-    """A pandas table would take a number for a label."""
-    return getattr(rows, "iloc", rows)
-
-
-def slot_info(infos: Any, index: int) -> dict[str, Any]:
-    """Gymnasium puts an array beside each key, under "_key", that says which slots gave it."""
-    if isinstance(infos, list):
-        return dict(infos[index])
-    info = {}
-    for key, values in infos.items():
-        is_presence = str(key).startswith("_") and key[1:] in infos
-        if is_presence or (f"_{key}" in infos and not infos[f"_{key}"][index]):
-            continue
-        if isinstance(values, Mapping):
-            info[key] = slot_info(values, index)
-        else:
-            info[key] = by_position(values)[index] if getattr(values, "ndim", 0) or isinstance(values, list) else values
-    return info
-
-
-def autoreset_mode(env: VectorEnv) -> AutoresetMode:
-    # The attribute comes first, because some classes share one `metadata` among all their instances.
-    declared = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-    return AutoresetMode(declared or AutoresetMode.NEXT_STEP)
-
-
-def owner_of(env: VectorEnv, name: str) -> VectorEnv | None:
-    """The outermost layer that has this method or attribute. A vector of copies has those that all its copies have."""
-    if name not in dir(VectorWrapper):  # Those only lead inward.
-        for layer in layers(env):
-            if isinstance(layer, VectorWrapper) and hasattr(layer, name):
-                return layer
-    inner = env.unwrapped
-    # The copies are asked first, since an error inside a subprocess would end it.
-    has_it = all(inner.call("has_wrapper_attr", name)) if isinstance(inner, OF_COPIES) else hasattr(inner, name)
-    return inner if has_it else None
-
-
-def call_vector(owner: VectorEnv, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """A vector of copies gives a result for each. Any other gives its one result."""
-    if isinstance(owner, OF_COPIES):
-        return owner.call(name, *args, **kwargs)
-    return call_or_read(getattr(owner, name), args, kwargs)

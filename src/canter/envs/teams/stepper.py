@@ -12,8 +12,10 @@ from canter.envs.channels import Channels
 from canter.envs.codec.masks import find_mask, flatten_mask, misnamed_mask_notices
 from canter.envs.contract import located
 from canter.envs.options import EnvOptions
+from canter.envs.stepping.episode_info import EpisodeInfo
 from canter.envs.stepping.stepper import CopiesStepper, EnvInfo, Seeds, of_group
-from canter.envs.stepping.time_step import EpisodeInfo, StepWriter, TimeStep, info_shapes
+from canter.envs.stepping.time_step import TimeStep
+from canter.envs.stepping.writer import StepWriter, info_shapes
 from canter.envs.teams.groups import STATE_KEY, GroupSpec, form_groups
 from canter.envs.teams.team import AgentId, AgentStep, AgentSteps, Team
 

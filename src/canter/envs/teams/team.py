@@ -12,7 +12,7 @@ from canter.core.arrays import copy_of
 from canter.core.errors import EnvError, suggestion
 from canter.envs.channels import Channels
 from canter.envs.contract import as_flag, as_info, located
-from canter.envs.stepping.time_step import EpisodeInfo, logged_numbers
+from canter.envs.stepping.episode_info import EpisodeInfo, logged_numbers
 
 AgentId: TypeAlias = Hashable
 REQUIRED_KEY = "action_required"

@@ -15,9 +15,10 @@ from canter.envs.codec.masks import refuse_mask_name
 from canter.envs.codec.spaces import nested
 from canter.envs.contract import located
 from canter.envs.options import EnvOptions
-from canter.envs.stepping.resuming import PersistentState
+from canter.envs.stepping.episode_info import EpisodeInfo, logged_numbers
+from canter.envs.stepping.persistent_state import PersistentState
 from canter.envs.stepping.stepper import EnvInfo, Seeds, Stepper, allocate
-from canter.envs.stepping.time_step import EpisodeInfo, StepWriter, logged_numbers
+from canter.envs.stepping.writer import StepWriter
 from canter.envs.tensors.streams import Seen, TensorStreams
 from canter.envs.wrappers import call_or_read, no_such_method
 

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 from canter.core.errors import CanterWarning, warn
 from canter.core.memory import available_memory
 from canter.envs.contract import Env
-from canter.envs.stepping.crew import WorkerLostError
 from canter.envs.stepping.envs import SpareCores
-from canter.envs.stepping.loan import Loan, Recipe
-from canter.envs.stepping.resuming import PersistentState, ScatteredState
+from canter.envs.stepping.episode_info import EpisodeInfo
+from canter.envs.stepping.persistent_state import PersistentState, ScatteredState
 from canter.envs.stepping.stepper import PlainStepper, Seeds
-from canter.envs.stepping.time_step import EpisodeInfo
+from canter.envs.workers.group import WorkerLostError
+from canter.envs.workers.loan import Loan, Recipe
 from canter.workers.load import LoadMeter
 
 Result = TypeVar("Result")

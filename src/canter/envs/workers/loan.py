@@ -24,14 +24,15 @@ from canter.envs.contract import SOFT_TERMINATION, Env
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
 from canter.envs.random_actions import random_parts
-from canter.envs.stepping.crew import GroupService, SharedArrays, WorkerGroup, new_shared_arrays
 from canter.envs.stepping.envs import make_copies
+from canter.envs.stepping.episode_info import EpisodeInfo
 from canter.envs.stepping.generators import may_draw
-from canter.envs.stepping.luggage import StatePickler
-from canter.envs.stepping.resuming import PersistentState
+from canter.envs.stepping.persistent_state import PersistentState
 from canter.envs.stepping.stepper import EnvInfo, PlainStepper, Seeds, digest
-from canter.envs.stepping.surroundings import CONSTANTS, NotSelfContainedError, Surroundings
-from canter.envs.stepping.time_step import Allocate, EpisodeInfo
+from canter.envs.stepping.time_step import Allocate
+from canter.envs.workers.group import GroupService, SharedArrays, WorkerGroup, new_shared_arrays
+from canter.envs.workers.state_pickler import StatePickler
+from canter.envs.workers.surroundings import CONSTANTS, NotSelfContainedError, Surroundings
 from canter.workers.confinement import Confinement
 from canter.workers.pickling import pack, unpack
 from canter.workers.process import THREAD_VARIABLES, Worker, WorkerSetup

@@ -10,11 +10,11 @@ import cloudpickle
 from canter.core.errors import EnvError, SettingError
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
-from canter.envs.stepping.crew import GroupService, WorkerGroup, new_shared_arrays
 from canter.envs.stepping.envs import make_copies, stepper_for
-from canter.envs.stepping.resuming import ScatteredState
+from canter.envs.stepping.episode_info import EpisodeInfo
+from canter.envs.stepping.persistent_state import ScatteredState
 from canter.envs.stepping.stepper import EnvInfo, Seeds, Stepper, close_all, common_env_info
-from canter.envs.stepping.time_step import EpisodeInfo
+from canter.envs.workers.group import GroupService, WorkerGroup, new_shared_arrays
 from canter.workers.pickling import pack, unpack
 from canter.workers.process import Worker, WorkerSetup, stop
 from canter.workers.shared_memory import SharedMemory

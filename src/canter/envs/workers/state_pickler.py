@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from canter.core.inspection import is_routine
 from canter.core.seeds import GlobalGenerators
 from canter.envs.stepping.references import is_library, package_of
-from canter.envs.stepping.surroundings import (
+from canter.envs.workers.surroundings import (
     CONSTANTS,
     PURE_PACKAGES,
     NotSelfContainedError,
