@@ -13,14 +13,15 @@ from canter.envs.contract import SecondCopyError
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
 from canter.envs.stepping.envs import Envs, SpareCores, open_envs
-from canter.envs.stepping.resuming import PersistentState
+from canter.envs.stepping.episode_info import EpisodeInfo
+from canter.envs.stepping.persistent_state import PersistentState
 from canter.envs.stepping.stepper import allocate
-from canter.envs.stepping.time_step import EpisodeInfo, TimeStep
+from canter.envs.stepping.time_step import TimeStep
 from canter.envs.teams.groups import describe_groups, float64_keys
 
 
 def split_tasks(env: Any) -> list[Any]:
-    """The members of a list, or of a text with commas. Any other environment is the only task."""
+    """The tasks in a list, or in a text with commas. Any other environment is the only task."""
     if isinstance(env, str) and "," in env and not Path(env.rpartition(":")[0]).is_file():
         return [name.strip() for name in env.split(",")]
     return list(env) if isinstance(env, list | tuple) else [env]

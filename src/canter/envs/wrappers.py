@@ -3,20 +3,21 @@
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium
 from gymnasium import ActionWrapper, ObservationWrapper
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from canter.core.errors import SettingError
+from canter.core.errors import SettingError, suggestion
 from canter.envs.options import EnvOptions
 
 VISITOR = "_canter_visitor"
 
 Result = TypeVar("Result")
 
+# These change nothing that a policy sees or does.
 ONLY_WATCHING = {"RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "HumanRendering", "Monitor"}
 
 _OF_OBSERVATIONS = (
@@ -41,6 +42,16 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(env.envs[0])
 
 
+def call_or_read(found: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
+    """The result of a method, or the value of any other attribute."""
+    return found(*args, **kwargs or {}) if callable(found) else found
+
+
+def no_such_method(name: str, searched: Iterable[Any]) -> SettingError:
+    known = [attribute for layer in searched for attribute in dir(layer)]
+    return SettingError(f"The environment has no method {name!r}.{suggestion(name, known)}")
+
+
 def in_each_slot(env: Any, function: Callable[..., Result], *columns: Sequence[Any]) -> list[Result]:
     """As `map(function, slots, *columns)`, in whichever process each slot is. Only a vector of copies has slots."""
     inner = env.unwrapped
@@ -59,8 +70,9 @@ def _visit(function: Callable[..., Result], *args: Any) -> Result:
 
 
 def needed_layers(bare: Any, wrapped: Any, *, own: bool) -> list[str]:
-    """What was put around `bare`; and if that is the user's `own`, its wrappers that change observations or actions.
+    """The names of the wrappers that a policy depends on.
 
+    They are those around `bare`; and if that is the user's `own`, its wrappers that change observations or actions.
     A class is listed as often as it occurs, so that an id's own TimeLimit cannot pass for a second one.
     """
     inner = set(map(id, layers(bare)))

@@ -14,10 +14,11 @@ from gymnasium.envs.registration import EnvSpec
 from canter.core.arrays import Array
 from canter.core.errors import SettingError
 from canter.envs.codec.codec import Codec
+from canter.envs.codec.masks import refuse_mask_name
 from canter.envs.families import require_flags, require_integers, require_probabilities
 from canter.envs.options import EnvOptions
+from canter.envs.stepping.episode_info import EpisodeInfo
 from canter.envs.stepping.stepper import EnvInfo, Seeds, Stepper, allocate
-from canter.envs.stepping.time_step import EpisodeInfo
 
 _FRAMES_PER_SECOND = 60
 _SCREEN_HEIGHT, _SCREEN_WIDTH = 210, 160
@@ -185,6 +186,7 @@ class AtariStepper(Stepper):
     """Gives the same time steps as `AtariGame`s that are stepped one by one."""
 
     def __init__(self, rules: Mapping[str, Any], options: EnvOptions, seeds: Seeds, threads: int) -> None:
+        refuse_mask_name(options.mask_name, "an Atari game has no masks. Add them with `wrappers`, or leave it out.")
         self.count = len(seeds)
         self.episode_infos = {}
         self._consoles = consoles = Consoles(Rules(**rules), self.count, min(threads, self.count))
@@ -195,11 +197,9 @@ class AtariStepper(Stepper):
         self.reset(seeds, 0)
 
     def reset(self, seeds: Seeds, steps: int) -> None:
-        time_step, chosen = self.time_step, list(seeds)
+        chosen = list(seeds)
         self._frames[chosen] = self._consoles.reset(seeds)[chosen]
-        time_step.first[chosen] = True
-        time_step.reward[chosen] = 0
-        time_step.terminated[chosen] = time_step.truncated[chosen] = False
+        self.time_step.mark_first(chosen)
 
     def step(self, steps: int, only: Collection[int] | None = None) -> list[int]:
         time_step = self.time_step

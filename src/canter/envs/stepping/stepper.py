@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import numpy as np
 
 from canter.core.arrays import Array
-from canter.core.errors import EnvError, SettingError, suggestion
+from canter.core.errors import EnvError
 from canter.core.spaces import Spaces
 from canter.envs.channels import Channels
 from canter.envs.codec.codec import Codec
@@ -27,21 +27,14 @@ from canter.envs.contract import (
 )
 from canter.envs.options import EnvOptions
 from canter.envs.random_actions import random_parts
+from canter.envs.stepping.episode_info import EpisodeInfo, snapshot
 from canter.envs.stepping.generators import OwnGenerators
-from canter.envs.stepping.resuming import PersistentState, ScatteredState
-from canter.envs.stepping.time_step import (
-    Allocate,
-    EpisodeInfo,
-    Shape,
-    StepWriter,
-    TimeStep,
-    info_shapes,
-    new_time_step,
-    snapshot,
-)
+from canter.envs.stepping.persistent_state import PersistentState, ScatteredState
+from canter.envs.stepping.time_step import Allocate, Shape, TimeStep, new_time_step
+from canter.envs.stepping.writer import StepWriter, info_shapes
 from canter.envs.teams.groups import GroupSpec
 from canter.envs.teams.team import Team
-from canter.envs.wrappers import check_normalizers, layers
+from canter.envs.wrappers import call_or_read, check_normalizers, layers, no_such_method
 
 Copy = TypeVar("Copy", Env, Team)
 
@@ -93,7 +86,8 @@ class Stepper(ABC):
         """Step all streams and say which ended. With `only`, what becomes of the others does not matter."""
 
     @abstractmethod
-    def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]: ...
+    def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Calls a method, or reads an attribute, and gives a result for each copy."""
 
     def keep_whole_info(self) -> None:
         self.keeps_whole_info = True
@@ -108,21 +102,22 @@ class Stepper(ABC):
         return False
 
     def watch_state(self) -> PersistentState | ScatteredState:
-        """From now on, what it returns notices what changes in the environments."""
+        """Starts to track what changes in the environments, for a checkpoint to save."""
         return PersistentState({})
 
     def get_state(self) -> dict[str, Any] | None:
+        """The environments' whole state, if it can be stored. Only that of a `TensorEnv` can."""
         return None
 
     def set_state(self, state: Mapping[str, Any] | None) -> str | None:
-        """Gives the reason if it cannot go back to that."""
+        """Goes back to what `get_state` gave, or returns the reason why it cannot."""
         raise NotImplementedError
 
     def move_to(self, device: str) -> None:  # noqa: B027
-        """Only one that steps in tensors can."""
+        """Moves environments in tensors to the device. Any others stay on the host."""
 
     def keep_at_home(self) -> None:  # noqa: B027
-        """From now on, the copies that this process holds are the ones that are stepped."""
+        """Takes back any copies that are lent to workers, and lends none again."""
 
     def holds(self, env: object) -> bool:
         """Whether this very environment, unwrapped, is among those stepped."""
@@ -159,11 +154,9 @@ class CopiesStepper(Stepper, Generic[Copy]):
         results = []
         for index, env in self.envs.items():
             if not env.has_wrapper_attr(name):
-                known = [attribute for layer in layers(env) for attribute in dir(layer)]
-                raise SettingError(f"The environment has no method {name!r}.{suggestion(name, known)}")
-            found = env.get_wrapper_attr(name)
+                raise no_such_method(name, layers(env))
             with self._generators[index]:
-                results.append(found(*args, **kwargs) if callable(found) else found)
+                results.append(call_or_read(env.get_wrapper_attr(name), args, kwargs))
         return results
 
     @property
@@ -185,6 +178,8 @@ class CopiesStepper(Stepper, Generic[Copy]):
 
 
 class PlainStepper(CopiesStepper[Env]):
+    """Steps ordinary Gymnasium environments one after another."""
+
     def _first_reset(self, index: int, seed: int) -> EnvInfo:
         env, options = self.envs[index], self._options
         notices = check_normalizers(env, options)

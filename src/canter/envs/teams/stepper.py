@@ -12,13 +12,17 @@ from canter.envs.channels import Channels
 from canter.envs.codec.masks import find_mask, flatten_mask, misnamed_mask_notices
 from canter.envs.contract import located
 from canter.envs.options import EnvOptions
+from canter.envs.stepping.episode_info import EpisodeInfo
 from canter.envs.stepping.stepper import CopiesStepper, EnvInfo, Seeds, of_group
-from canter.envs.stepping.time_step import EpisodeInfo, StepWriter, TimeStep, info_shapes
+from canter.envs.stepping.time_step import TimeStep
+from canter.envs.stepping.writer import StepWriter, info_shapes
 from canter.envs.teams.groups import STATE_KEY, GroupSpec, form_groups
 from canter.envs.teams.team import AgentId, AgentStep, AgentSteps, Team
 
 
 class TeamStepper(CopiesStepper[Team]):
+    """Fills a time step for each group, and an outer one with each team's reward and ending."""
+
     def _first_reset(self, index: int, seed: int) -> EnvInfo:
         team, options = self.envs[index], self._options
         team.channels = Channels.of(options)
@@ -87,11 +91,7 @@ class TeamStepper(CopiesStepper[Team]):
         return EpisodeInfo(whole=self.envs[index].latest_infos)
 
     def _put_start(self, index: int, reports: AgentSteps, where: str) -> None:
-        time_step = self.time_step
-        time_step.first[index], time_step.reward[index] = True, 0
-        time_step.terminated[index] = time_step.truncated[index] = False
-        for amounts in time_step.channels.values():
-            amounts[index] = 0
+        self.time_step.mark_first(index)
         for writer in self._groups:
             writer.clear_episode(index)
         self._put(index, reports, where)
@@ -195,6 +195,8 @@ class _GroupWriter(StepWriter):
             return None
         mask = find_mask(report.obs, report.info, None, self._mask_name)
         with suppress(EnvError):  # It is found again, and reported with its place.
+            if mask is not None and self._mask_name:
+                mask = self.codec.read_named_mask(mask)
             if mask is None or not flatten_mask(self.codec.action, mask).any():
                 last: Array = self.time_step.mask[row]
                 return last

@@ -12,7 +12,7 @@ from canter.core.arrays import copy_of
 from canter.core.errors import EnvError, suggestion
 from canter.envs.channels import Channels
 from canter.envs.contract import as_flag, as_info, located
-from canter.envs.stepping.time_step import EpisodeInfo, logged_numbers
+from canter.envs.stepping.episode_info import EpisodeInfo, logged_numbers
 
 AgentId: TypeAlias = Hashable
 REQUIRED_KEY = "action_required"
@@ -35,7 +35,10 @@ AgentSteps: TypeAlias = dict[AgentId, AgentStep]
 
 
 class Team(ABC):
-    """An agent is reported from its first reward or appearance until it ends. If it comes back, that is a new life."""
+    """One interface to both of PettingZoo's, in which a step gives an `AgentStep` for each agent that takes part.
+
+    An agent is reported from its first reward or appearance until it ends. If it comes back, that is a new life.
+    """
 
     spec = None
 
