@@ -1,4 +1,9 @@
-"""Finite MDPs with exact answers, and linear off-policy learners to check against them. It never imports PyTorch."""
+"""Finite MDPs with exact answers, and linear off-policy learners to check against them. It never imports PyTorch.
+
+`exact` solves an MDP, and `fixed_points` gives the weights that a learner should reach. The learners are tested against
+those closed forms, and not against the papers' text or curves. "DeepRL" in their docstrings is their authors' code. A
+learner's default settings suit its paper's task. Every learner needs a finite MDP: there is no tile coding.
+"""
 
 from canter.envs.finite import FiniteEnv, FiniteMDP, from_env
 from canter.linear import exact, fixed_points, tasks

@@ -1,4 +1,7 @@
-"""Exact answers about a policy in a finite MDP. A policy is a table [S, A], or one row [A] for all states."""
+"""Exact answers about a policy in a finite MDP. A policy is a table [S, A], or one row [A] for all states.
+
+Where episodes end, the reward rate and the stationary distribution are those of the process that then restarts.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from canter.analysis.formatting import counted
 from canter.analysis.panels import panels_figure
 from canter.analysis.style import save_figure
 from canter.core.arrays import Array
@@ -148,7 +149,7 @@ class Result:
 
     @property
     def diverged(self) -> Array:
-        """[V, R]: whether the last error is over 1,000 times the scale of the task."""
+        """[V, R]: whether the last error is over 1,000 times the largest of the first errors, the true values and 1."""
         return np.asarray(self.errors[-1] > _DIVERGED * self._scale)
 
     @property
@@ -164,8 +165,7 @@ class Result:
         return plot({type(self.learner).__name__: [self]}, path)
 
     def __repr__(self) -> str:
-        runs = self.errors.shape[2]
-        title = f"{type(self.learner).__name__}, {runs} run{'s' * (runs > 1)} of {self.steps[-1]:,} steps"
+        title = f"{type(self.learner).__name__}, {counted(self.errors.shape[2], 'run')} of {self.steps[-1]:,} steps"
         rounded = dict.fromkeys(["error", "min", "max"], "{:.3g}".format)
         rows = self.table.to_string(index=False, float_format="{:g}".format, formatters=rounded)
         return f"{title}. {self.learner.error_name}:\n{rows}"

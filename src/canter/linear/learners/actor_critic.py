@@ -1,4 +1,11 @@
-"""Off-policy actor-critics. The critic is `y.w`, and the policy a softmax of `y.theta`; both are tables by default."""
+"""Off-policy actor-critics. The critic is `y.w`, and the policy a softmax of `y.theta`; both are tables by default.
+
+Zhang, Tachet des Combes and Laroche, "Global Optimality and Finite Sample Analysis of Softmax Off-Policy Actor Critic
+under State Distribution Mismatch", JMLR 2022.
+
+Zhang, Liu, Yao and Whiteson, "Provably Convergent Two-Timescale Off-Policy Actor-Critic with Function Approximation",
+ICML 2020.
+"""
 
 import numpy as np
 
@@ -12,7 +19,10 @@ from canter.linear.task import RowSampler, Transition
 
 
 class LinearActorCritic(Control):
-    """The estimate is the policy [S, A], and the error is the optimal return minus that policy's exact return."""
+    """The estimate is the policy [S, A], and the error is the optimal return minus that policy's exact return.
+
+    A policy that never ends an episode of an undiscounted task has an infinite error.
+    """
 
     error_name = "Return below the optimum"
 
@@ -51,10 +61,15 @@ class LinearActorCritic(Control):
 
 
 class OffPACKL(LinearActorCritic):
-    """Off-policy actor-critic with a decaying KL regulariser, and no correction of the state distribution.
+    """Off-policy actor-critic with a decaying KL regulariser (Zhang, Tachet des Combes and Laroche 2022).
 
-    Zhang, Tachet des Combes and Laroche 2022. Each of `lr`, `actor_lr` and `regularization` is divided by
-    `step + offset_steps` to the power of its decay.
+        w     += lr (r + gamma E[y'.w] - y.w) y
+        theta += actor_lr (rho clip(y.w) grad log pi(a|s) - regularization grad KL(uniform || pi))
+
+    The state distribution is not corrected, and there is no baseline. `clip` keeps a value within the largest that the
+    rewards allow. Each of `lr`, `actor_lr` and `regularization` is divided by `step + offset_steps` to the power of its
+    decay. The policy's return is solved exactly, where DeepRL samples episodes. DeepRL's temperature multiplies the
+    logits, so its 0.1 is a `behaviour_temperature` of 10.
     """
 
     class Settings(LinearActorCritic.Settings):
@@ -97,7 +112,11 @@ class OffPACKL(LinearActorCritic):
 
 
 class ExpectedSAC(OffPACKL):
-    """OffPACKL with an entropy bonus in place of the KL term, and an actor that sums over all actions."""
+    """Expected soft actor-critic (Zhang, Tachet des Combes and Laroche 2022).
+
+    It is `OffPACKL` with the soft values `y.w - regularization log pi` in the critic's target and in the actor's step,
+    and no KL term. The actor sums over all actions, so it needs no importance ratio.
+    """
 
     def start(self) -> None:
         super().start()
@@ -115,7 +134,15 @@ class ExpectedSAC(OffPACKL):
 
 
 class COFPAC(LinearActorCritic):
-    """The off-policy policy gradient, with GEM's emphasis and a gradient-TD critic (Zhang et al. 2020)."""
+    """The off-policy policy gradient, with GEM's emphasis and a gradient-TD critic (Zhang, Liu, Yao and Whiteson 2020).
+
+        h = y.k, which learns the mean of r + gamma rho' y'.w - y.w, with the next action drawn from the behaviour
+        w     += lr (h (y - gamma rho' y') - ridge w)
+        theta += actor_lr damping rho emphasis(s) (y.w) grad log pi(a|s)
+
+    GEM shares `lr` and `ridge`. The step sizes are constant, whereas the paper's proof has them decay. DeepRL has no
+    linear form of this method to compare with.
+    """
 
     needs = "a trajectory"
 

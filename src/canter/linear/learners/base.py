@@ -1,7 +1,16 @@
 """The base classes of the linear learners, and their operations on vectors.
 
 A learner advances B streams at once, one for each run of each variant of its settings. B is the last axis of every
-array, so a number is [B], a vector is [F, B], and `lr * delta * x` reads as it does on paper.
+array, so a number is [B], a vector is [F, B], and `lr * delta * x` reads as it does on paper. Each run has its own
+generator, so adding one changes no other result. An overflow stays in its own column, and is reported afterwards.
+
+The learners' equations share these conventions:
+
+- x is the features of a state, and y those of a state-action pair. A prime marks the successor, and `x.w` is a dot
+  product. gamma is the successor's discount, or 0 on termination. rho is the importance ratio of the action.
+- The updates of one step are simultaneous, each using the old values, unless an order is given.
+- `ridge` is the penalty `ridge / 2 * |w|^2`. It biases the answer, most in states that are rarely visited.
+- The error is the Euclidean distance from the truth over all states or pairs, unless `error_name` says otherwise.
 """
 
 from abc import ABC, abstractmethod
@@ -140,7 +149,7 @@ class Learner(ABC):
 class Control(Learner):
     """The base class of learners that estimate the optimal action values as `y.w`.
 
-    They ignore the task's target policy, and may steer the behaviour.
+    They ignore the task's target policy. With `behaviour_mix`, they choose that share of the behaviour's actions.
     """
 
     class Settings(Learner.Settings):

@@ -1,7 +1,13 @@
-"""Density ratios from data of an unknown behaviour (Zhang, Liu and Whiteson 2020), each by a saddle-point problem.
+"""Density ratios from data of an unknown behaviour, each by a saddle-point problem.
 
-The ratio `tau` of the target's occupancy to the data's is learned against a critic `f = y.k`. After a termination the
-process restarts if gamma is 1. Otherwise it is absorbed, so the ratio's mean is below 1 and is not normalised.
+Zhang, Liu and Whiteson, "GradientDICE: Rethinking Generalized Offline Estimation of Stationary Values", ICML 2020.
+
+The ratio `tau` of the target's occupancy to the data's is learned against a critic `f = y.k`. f' is the critic at the
+successor and f0 at an independent start, each with an action drawn from the target. Both sides take simultaneous steps
+of one size, and `ridge` applies to the ratio's weights alone.
+
+The papers' processes never end. Here a termination leads to a start if gamma is 1. Otherwise the process is absorbed,
+so the ratio's mean is below 1 and is not normalised.
 """
 
 import numpy as np
@@ -54,10 +60,14 @@ class DICE(Learner):
 
 
 class GradientDICE(DICE):
-    """Estimates the density ratio by a saddle-point problem that is convex-concave with linear features.
+    """Estimates the density ratio as `tau = y.w`, by a convex-concave problem (Zhang, Liu and Whiteson 2020).
 
-    min over tau, max over f and eta, of E[(1-gamma) f0 + gamma tau f' - tau f - f^2/2 + N],
-    where N = normalization_weight (eta tau - eta - eta^2/2).
+        min over tau, max over f and eta, of E[(1 - gamma) f0 + gamma tau f' - tau f - f^2/2 + N]
+        N = normalization_weight (eta tau - eta - eta^2/2)
+
+    The critic is `f = y.k`, and f0 is its value at a start. N is left out where episodes end and gamma < 1, since the
+    true ratio's mean is then below 1. DeepRL's ridge lacks the factor 1/2, so double its values. The error is the mean
+    squared error over the pairs that the data hold.
     """
 
     class Settings(DICE.Settings):
@@ -72,9 +82,11 @@ class GradientDICE(DICE):
 
 
 class GenDICE(GradientDICE):
-    """Estimates the density ratio as a square, `(y.w)^2`, by a chi-squared divergence.
+    """Estimates the density ratio as `tau = (y.w)^2`, by a chi-squared divergence (Zhang, Dai, Li and Schuurmans 2020).
 
-    min over tau, max over f and eta, of E[(1-gamma) f0 + gamma tau f' - tau (f + f^2/4) + N], with GradientDICE's N.
+        min over tau, max over f and eta, of E[(1 - gamma) f0 + gamma tau f' - tau (f + f^2/4) + N]
+
+    The symbols are `GradientDICE`'s. The square makes the problem non-convex, and weights of 0 would never move.
     """
 
     def update(self, t: Transition) -> None:
@@ -90,9 +102,12 @@ class GenDICE(GradientDICE):
 
 
 class DualDICE(DICE):
-    """Estimates the density ratio without normalising it, so at gamma = 1 the estimate falls to 0.
+    """Estimates the density ratio as `tau = y.w`, with no normalisation (Nachum, Chow, Dai and Li 2019).
 
-    min over f, max over tau, of E[(f - gamma f') tau - |tau|^3/3 - (1-gamma) f0].
+        min over f, max over tau, of E[(f - gamma f') tau - |tau|^3/3 - (1 - gamma) f0]
+
+    The symbols are `GradientDICE`'s. At gamma = 1 the estimate falls to 0. DeepRL omits the absolute value, without
+    which there is no maximum over negative ratios.
     """
 
     def update(self, t: Transition) -> None:

@@ -1,6 +1,9 @@
-"""A target policy's reward rate and differential action values `y.w` (Zhang, Wan, Sutton and Whiteson 2021).
+"""A target policy's reward rate and differential action values `y.w`.
 
-There is no discount, and a termination leads to a start state.
+Zhang, Wan, Sutton and Whiteson, "Average-Reward Off-Policy Policy Evaluation with Function Approximation", ICML 2021.
+
+There is no discount, and a termination leads to a start state. The action in y' is drawn from the target policy. The
+error is that of the rate, which starts at 0. The weights start at the task's, where DeepRL draws small random ones.
 """
 
 import numpy as np
@@ -15,7 +18,12 @@ from canter.linear.task import Transition
 
 
 class DiffSGQ(Learner):
-    """Estimates the reward rate by semi-gradient differential TD, which can diverge."""
+    """Estimates the reward rate by semi-gradient differential TD (Zhang, Wan, Sutton and Whiteson 2021).
+
+        delta = r - rate + y'.w - y.w;  w += lr delta y;  rate += lr delta
+
+    It can diverge, as it does on `tasks.two_state`. DeepRL calls it FQE.
+    """
 
     error_name = "Error of the reward rate"
 
@@ -44,7 +52,13 @@ class DiffSGQ(Learner):
 
 
 class DiffGQ1(DiffSGQ):
-    """Gradient TD on the rate and the weights together, where `k0 + y.k` estimates the mean TD error."""
+    """Gradient TD on the reward rate and the weights together (Zhang, Wan, Sutton and Whiteson 2021).
+
+        h = k0 + y.k, which learns the mean of DiffSGQ's delta
+        w += lr (h (y - y') - ridge w);  rate += lr h
+
+    DeepRL's loss is twice this one's, so double its step sizes.
+    """
 
     class Settings(DiffSGQ.Settings):
         ridge: NonNegative = 0.0  # On the weights, and not on the rate.
@@ -63,7 +77,14 @@ class DiffGQ1(DiffSGQ):
 
 
 class DiffGQ2(DiffSGQ):
-    """Gradient TD on the difference of two samples, in which the rate cancels. It updates at every second step."""
+    """Gradient TD on the difference of two samples, in which the rate cancels (Zhang, Wan, Sutton and Whiteson 2021).
+
+        g = r + y'.w - y.w, for each of two independent samples
+        h = y1.k, which learns the mean of g1 - g2
+        w += lr (h ((y1 - y1') - (y2 - y2')) - ridge w);  rate += lr rate_lr_factor ((g1 + g2) / 2 - rate)
+
+    It updates at every second step, and needs a task with a `state_distribution` or a `dataset`.
+    """
 
     needs = "independent draws"
 
@@ -90,7 +111,12 @@ class DiffGQ2(DiffSGQ):
 
 
 class DiffDICE(GradientDICE):
-    """Estimates the reward rate as a running mean of the rewards, weighted by GradientDICE's ratios."""
+    """Estimates the reward rate from GradientDICE's ratios: the baseline of Zhang, Wan, Sutton and Whiteson 2021.
+
+        rate += lr (tau r - rate)
+
+    It needs gamma = 1. Unlike `GradientDICE`'s, its weights start at 0.
+    """
 
     error_name = DiffSGQ.error_name
 

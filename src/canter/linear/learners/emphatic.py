@@ -1,7 +1,11 @@
-"""Emphatic methods, which weigh each update by the follow-on trace.
+"""Emphatic methods, which weigh each update by the follow-on trace, or by a learned estimate of its mean.
 
-Truncated emphatic TD keeps only its recent ratios (Zhang and Whiteson 2022). Gradient emphasis learning estimates its
-mean, state by state (Zhang, Liu, Yao and Whiteson 2020).
+Zhang and Whiteson, "Truncated Emphatic Temporal Difference Methods for Prediction and Control", JMLR 2022.
+
+Zhang, Liu, Yao and Whiteson, "Provably Convergent Two-Timescale Off-Policy Actor-Critic with Function Approximation",
+ICML 2020.
+
+All need one unbroken trajectory. A termination clears the trace, which DeepRL carries into the next episode.
 """
 
 from collections import deque
@@ -43,7 +47,13 @@ class FollowOnTrace:
 
 
 class EmphaticTD(TD):
-    """Truncated emphatic TD for state values. A window of 0 is off-policy TD, and None is full emphatic TD."""
+    """Truncated emphatic TD for state values (Zhang and Whiteson 2022).
+
+        F = interest(s) + gamma rho_previous F_previous, begun `window` steps ago
+        w += lr F rho (r + gamma x'.w - x.w) x
+
+    A window of 0 is off-policy TD, and None is full emphatic TD. A termination clears the trace.
+    """
 
     needs = "a trajectory"
 
@@ -63,9 +73,14 @@ class EmphaticTD(TD):
 
 
 class EmphaticSarsa(Control):
-    """Truncated emphatic expected SARSA, whose target policy is a softmax of its own action values.
+    """Truncated emphatic expected SARSA, whose target policy is a softmax of `y.w` (Zhang and Whiteson 2022).
 
-    The trace includes the present step's ratio. The form that the paper analyses has `recompute=True` and a `radius`.
+        F = interest(s) + gamma rho F_previous, begun `window` steps ago
+        w += lr F (r + gamma E[y'.w] - y.w) y
+
+    Unlike `EmphaticTD`'s, the trace includes the present step's ratio, except at an episode's first step. By default,
+    as in DeepRL, each ratio stays as it was first computed and the weights are not projected. The form that the paper
+    analyses has `recompute=True` and a `radius`.
     """
 
     needs = "a trajectory"
@@ -138,7 +153,13 @@ class EmphasisSettings(Learner.Settings):
 
 
 class FollowOn(Learner):
-    """Estimates each state's emphasis as the follow-on trace at its latest visit. It has no step size."""
+    """Estimates each state's emphasis as the follow-on trace at its latest visit. It has no step size.
+
+        F = interest(s) + gamma rho_previous F_previous
+
+    It is the baseline for `GEM` in Zhang, Liu, Yao and Whiteson 2020. The error is the mean absolute error over the
+    data.
+    """
 
     needs = "a trajectory"
     error_name = "Mean error of the emphasis"
@@ -164,7 +185,14 @@ class FollowOn(Learner):
 
 
 class GEM(FollowOn):
-    """Gradient emphasis learning. It estimates the emphasis as `x.w`."""
+    """Gradient emphasis learning, which estimates the emphasis as `x.w` (Zhang, Liu, Yao and Whiteson 2020).
+
+        h = x'.k, which learns the mean of interest(s') + gamma rho x.w - x'.w
+        w += lr (h (x' - gamma rho x) - ridge w)
+
+    It is gradient TD run backwards in time: the successor's estimate moves. After a termination x' is the new start's.
+    The error is the mean absolute error over the data.
+    """
 
     class Settings(EmphasisSettings):
         lr: NonNegative = 0.0125
@@ -180,7 +208,13 @@ class GEM(FollowOn):
 
 
 class GEMETD(TD):
-    """Emphatic TD with GEM's estimate in place of the trace."""
+    """Emphatic TD with GEM's estimate in place of the follow-on trace (Zhang, Liu, Yao and Whiteson 2020).
+
+        GEM takes a step of `emphasis_lr`, and then
+        w += lr emphasis(s) rho (r + gamma x'.w - x.w) x
+
+    `ridge` applies to GEM's weights alone.
+    """
 
     needs = "a trajectory"
 

@@ -1,6 +1,6 @@
 """Off-policy TD(0), which can diverge; and TD and Q-learning with a target network, two projections and a ridge.
 
-Those break the deadly triad (Zhang, Yao and Whiteson 2021). With `tau=1` and `ridge=0` they are the usual algorithms.
+Zhang, Yao and Whiteson, "Breaking the Deadly Triad with a Target Network", ICML 2021.
 """
 
 from types import SimpleNamespace
@@ -17,7 +17,10 @@ from canter.linear.task import Transition
 
 
 class TD(Learner):
-    """Off-policy TD(0). It estimates the target policy's values as `x.w`."""
+    """Off-policy TD(0), which estimates the target policy's values as `x.w`. It can diverge.
+
+    w += lr interest(s) rho (r + gamma x'.w - x.w) x
+    """
 
     def start(self) -> None:
         self.w = self.batched(self.task.weights)
@@ -60,7 +63,15 @@ class TargetUpdate:
 
 
 class TargetTD(TD):
-    """Off-policy TD(0) that bootstraps from a target network, with a ridge."""
+    """Off-policy TD(0) with a target network and a ridge (Zhang, Yao and Whiteson 2021).
+
+        w += lr (interest(s) rho (r + gamma x'.w_target - x.w) x - ridge w), and then
+        w_target = project_outer(w_target + tau (project_inner(w) - w_target))
+
+    With `tau=1` and `ridge=0` it is plain TD. The projections are off until their radii are given. DeepRL has none, and
+    penalises `|w|` unsquared, so its curves differ. More ridge is not always more stable: on Baird's task the mean step
+    is stable at 0, 0.01 and 0.3, and not at 0.1. `fixed_points.target_radius` tells which.
+    """
 
     class Settings(TargetSettings):
         pass
@@ -77,7 +88,13 @@ class TargetTD(TD):
 
 
 class TargetQ(Control):
-    """Q-learning with a target network and a ridge. Any `behaviour_mix` acts on the target network's values."""
+    """Q-learning with a target network and a ridge (Zhang, Yao and Whiteson 2021).
+
+        w += lr ((r + gamma max y'.w_target - y.w) y - ridge w)
+
+    The target then follows as in `TargetTD`, whose departures from DeepRL apply. With `tau=1` and `ridge=0` it is plain
+    Q-learning. Any `behaviour_mix` acts on the target network's values.
+    """
 
     class Settings(TargetSettings, Control.Settings):
         tau: Share = 0.001
@@ -97,7 +114,14 @@ class TargetQ(Control):
 
 
 class DiffTargetQ(TargetQ):
-    """Estimates the best reward rate. The rate has a target too, which is projected together with the weights'."""
+    """Differential Q-learning with a target network, for the best reward rate (Zhang, Yao and Whiteson 2021).
+
+        w    += lr ((r - rate_target + max y'.w_target - y.w) y - ridge w)
+        rate += lr (r + max y'.w_target - y.w_target - rate)
+
+    The two targets then follow as one vector, as in `TargetTD`. There is no discount, and a termination leads to a
+    start.
+    """
 
     error_name = "Error of the reward rate"
 
@@ -129,7 +153,10 @@ class DiffTargetQ(TargetQ):
 
 
 class DiffTargetTD(DiffTargetQ):
-    """Estimates the reward rate of the task's target policy."""
+    """Differential TD with a target network, for the target policy's reward rate (Zhang, Yao and Whiteson 2021).
+
+    It is `DiffTargetQ` with the target policy's expectation in place of the maximum.
+    """
 
     def actions_to_cover(self) -> Array:
         return self.task.target
