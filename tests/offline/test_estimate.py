@@ -350,3 +350,20 @@ def test_nested_spaces_and_masks_read_alike_from_a_dataset_and_from_rows(make_po
         del obs["secret"]
     for each in (public, minari.MinariDataset("data/data")):
         assert np.isfinite(offline.estimate(policy, each, **BRIEF, batch_size=4).values["fqe"]).all()
+
+
+def test_values_for_each_transition_follow_the_rows_of_a_shuffled_table(cart):
+    policy, data = cart
+    count, space = len(data["reward"]), gymnasium.make("CartPole-v1").observation_space
+    data = data | {"episode": np.append(0, data["terminated"][:-1].cumsum()), "time": np.arange(count)}
+    order, weight = np.random.default_rng(0).permutation(count), np.linspace(0, 2, count)
+
+    def per_transition(rows):
+        table = {name: column[rows] for name, column in data.items()}
+        result = offline.estimate(policy, table, methods="gen-dice", seeds=1, updates=5, progress=False)
+        model = offline.reverse_values(table, space, weight=weight[rows], updates=5, hidden=(4,))
+        return result.ratios["gen-dice"][0], model.anomaly_scores(table)
+
+    for in_order, shuffled in zip(per_transition(np.arange(count)), per_transition(order), strict=True):
+        assert not np.array_equal(in_order[order], in_order)
+        assert np.array_equal(in_order[order], shuffled)

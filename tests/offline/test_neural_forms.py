@@ -13,7 +13,8 @@ from canter.accel.cpu.program import TraceCache
 from canter.core.spaces import Leaf
 from canter.linear import FiniteEnv, exact, tasks
 from canter.offline.estimation import METHODS, fit_estimator
-from canter.offline.fitting import EstimatorData, Sample, as_obs, fit
+from canter.offline.fitting import fit
+from canter.offline.transitions import EstimatorData, Sample, as_obs
 
 
 def transitions(task, columns, gamma):

@@ -41,7 +41,7 @@ class Cells:
             return _compact(values), None
         truth = _FLAGS if is_flag else _TRUTH
         if categories is None and self._texts.isin([*truth, *_GAPS]).all():
-            return _compact(self._spread(self._texts.map(truth))), None
+            return _compact(self._by_row(self._texts.map(truth))), None
         if categories is None and (numbers := self._numbers()) is not None:
             return _compact(numbers), None
         spelled = {as_label(each): each for each in self._spellings[~self._texts.isin(_GAPS)].sort_values()}
@@ -54,21 +54,23 @@ class Cells:
             )
         places = self._spellings.map(as_label).map({as_label(each): place for place, each in enumerate(labels)})
         self._require(places.notna() | self._texts.isin(_GAPS), f"Add it to its categories, {list(labels)}.")
-        return _compact(self._spread(places)), Text(labels, is_numbered=categories is not None)
+        return _compact(self._by_row(places)), Text(labels, is_numbered=categories is not None)
 
     def identities(self) -> Array:
         """A number for each episode's name. Text is numbered as it first appears, so that its spelling is no matter."""
         if self.is_text and (numbers := self._numbers(leniently=True)) is not None:
             return numbers
         if self.is_text:
-            return self._spread(pd.Series(pd.factorize(self._texts.where(self._texts != ""))[0]).replace(-1, np.nan))
+            return self._by_row(pd.Series(pd.factorize(self._texts.where(self._texts != ""))[0]).replace(-1, np.nan))
         codes = pd.factorize(self._column, sort=True)[0]
         return np.where(codes < 0, np.nan, codes)
 
     def times(self) -> list[Array]:
-        """Each way to read it. Dates are in seconds, and have several if the order of their parts is open."""
+        """Each possible reading, with dates in seconds. There are several if the day or the month could come first."""
+        if self._column.dtype.kind in "mM":
+            return [_seconds(self._column)]
         if not self.is_text:
-            return [_seconds(self._column) if self._column.dtype.kind in "mM" else self.values_in_full()]
+            return [self._column.to_numpy(np.float64, na_value=np.nan)]
         if (numbers := self._numbers(leniently=True)) is not None:
             return [numbers]
         spellings, is_gap = self._spellings.where(~self._texts.isin(_GAPS)), self._texts.isin(_GAPS)
@@ -79,17 +81,14 @@ class Cells:
         if not whole:
             best = min(read, key=lambda each: np.isnan(each).sum())
             self._require(is_gap | ~np.isnan(best), "Write all times alike, best as 2024-03-01 14:30.")
-        return [self._spread(pd.Series(each)) for each in whole]
-
-    def values_in_full(self) -> Array:
-        return self._column.to_numpy(np.float64, na_value=np.nan)
+        return [self._by_row(pd.Series(each)) for each in whole]
 
     def _numbers(self, leniently: bool = False) -> Array | None:
         """None for text that is no numbers. Unless `leniently`, text among numbers is taken for a fault."""
         texts, is_gap = self._texts, self._texts.isin(_GAPS)
         numbers = _parsed(texts.str.replace(",", ".", regex=False))
         is_fine = is_gap | numbers.notna()
-        if not is_fine.all() and (leniently or self._spread(numbers.notna()).mean() < 0.5):
+        if not is_fine.all() and (leniently or self._by_row(numbers.notna()).mean() < 0.5):
             if not leniently:
                 is_number = texts.str.fullmatch(r"[-+(]?\W?[\d.,'\s]+[%)]?")
                 self._require(is_fine | ~is_number, "Write plain numbers, without separators of thousands or units.")
@@ -101,15 +100,15 @@ class Cells:
             self._require(
                 ~has_comma, "Its comma may mark decimals or thousands. Save the numbers with a decimal point."
             )
-        return self._spread(numbers)
+        return self._by_row(numbers)
 
-    def _spread(self, by_text: "pd.Series[Any]") -> Array:
-        """To each row. A gap's code is -1, and so gets the NaN at the end."""
+    def _by_row(self, by_text: "pd.Series[Any]") -> Array:
+        """From a value for each different text to one for each row. A gap's code is -1, which picks a final NaN."""
         return np.asarray(np.append(by_text.to_numpy(np.float64, na_value=np.nan), np.nan)[self._codes])
 
     def _require(self, by_text: "pd.Series[Any]", remedy: str) -> None:
         if not by_text.all():
-            self._refuse(int(np.argmax(self._spread(by_text) == 0)), remedy)
+            self._refuse(int(np.argmax(self._by_row(by_text) == 0)), remedy)
 
     def _refuse(self, place: int, remedy: str) -> NoReturn:
         raise DataError(
@@ -118,7 +117,7 @@ class Cells:
 
 
 def _ways_to_read(dates: "pd.Series[Any]") -> list[dict[str, Any]]:
-    """As keywords of pandas, which would swap the day and the month of any one date that does not fit the others."""
+    """Keywords for `pd.to_datetime`, for each order that fits all dates. Alone, it would choose anew for each date."""
     if dates.str.match(r"\d{4}\D").all():
         return [{"format": "ISO8601"}, {}]
     may_be_month = ~(dates.str.extract(r"^(\d\d?)[-./](\d\d?)[-./]").astype(float) > 12).any()

@@ -29,7 +29,7 @@ class Text(NamedTuple):
 
 @dataclass(frozen=True)
 class Origin:
-    """How the user knows the data."""
+    """The user's own names for the data, their rows and their columns, for errors and for inferring spaces."""
 
     name: str = "the data"
     numbers: Array | None = None  # Of each row, where those are not its place from 0.
@@ -60,7 +60,7 @@ class Log:
 
     @cached_property
     def height(self) -> int:
-        """Of the columns."""
+        """The number of rows in the columns, not all of which need be transitions."""
         column: Any = next((self.columns[name] for name in ("reward", "terminated") if name in self.columns), None)
         if column is None:
             column = self.columns[next(name for name in self.columns if role_of(name) == "action")]
@@ -82,9 +82,14 @@ class Log:
             )
 
     def only(self, chosen: Array) -> Self:
-        """These of its transitions."""
+        """The log with only these of its transitions."""
         rows = np.arange(self.height) if self.rows is None else self.rows
         return replace(self, rows=rows[chosen], successors=None if self.successors is None else self.successors[chosen])
+
+    @cached_property
+    def given_order(self) -> Array:
+        """[N]: the transitions in the order of the user's rows, which values given or returned for each one follow."""
+        return np.arange(self.height) if self.rows is None else np.argsort(self.rows)
 
     @cached_property
     def reward(self) -> Array:
@@ -209,7 +214,7 @@ class Log:
         return first
 
     def true_successors(self, obs: dict[str, Array], next_obs: dict[str, Array]) -> Array:
-        """[N]: all rows, but for those at a time limit if each of them leads to the next episode's start."""
+        """[N]: which rows have a true `next_obs`. After a time limit, some logs have the next episode's first."""
         cut: Array = self.truncated & ~self.terminated
         after_cut = self.follows(obs, next_obs)[1:][cut[:-1]]
         if self.successors is not None or len(after_cut) <= 2 or not after_cut.all():

@@ -72,6 +72,7 @@ def stored_columns(
 
 
 def fingerprint_of(parts: Sequence[dict[str, Array]]) -> str:
+    """A hash of these columns. A checkpoint holds it in place of the data, so that a resume can refuse other data."""
     digest = hashlib.sha256()
     for column in (columns[name] for columns in parts for name in sorted(columns)):
         digest.update(np.ascontiguousarray(column).data)

@@ -45,7 +45,7 @@ def codec_of(log: Log, options: EnvOptions, of_env: tuple[Space[Any], Space[Any]
 
 
 def check_spaces(log: Log, codec: Codec, fields: list[ObsField]) -> None:
-    """Of those that the log declares. Minari stores every key as text and sorts them, so neither of those counts."""
+    """Refuses a log that declares other spaces than the codec's. Minari sorts keys as text, so order does not count."""
     remedy = "Use data from the environment, arguments and wrappers that the policy is trained with."
     parts = codec.spaces.parts
     declared = parts if log.action_space is None else [field.part for field in action_tree(log.action_space).fields()]
@@ -70,6 +70,7 @@ def check_spaces(log: Log, codec: Codec, fields: list[ObsField]) -> None:
 
 
 def _infer(log: Log, role: str, path: KeyPath = ()) -> Space[Any]:
+    """The space that the values of a role, or of one `path` within it, suggest."""
     names, prefix = log.names_of(role, path), ".".join(map(str, (role, *path)))
     is_table = bool(log.origin.headings)
     if len(names) == 1 and names[0] in log.origin.texts and names[0] == prefix:
@@ -91,35 +92,35 @@ def _infer(log: Log, role: str, path: KeyPath = ()) -> Space[Any]:
     if isinstance(example, tuple):
         return spaces.Tuple(_infer(log, role, (*path, place)) for place in range(len(example)))
     values = as_array(column, prefix)
-    is_cell = is_table and values.ndim == 1
+    from_table = is_table and values.ndim == 1
     if role == "action":
-        return _actions(values if log.rows is None else values[log.rows], is_cell, is_whole=bool(path))
-    return _observations(values, is_cell, is_whole=bool(path))
+        return _actions(values if log.rows is None else values[log.rows], from_table, is_member=bool(path))
+    return _observations(values, from_table, is_member=bool(path))
 
 
-def _observations(values: Array, is_cell: bool, is_whole: bool) -> Space[Any]:
-    """`is_whole` keeps a lone number from being wrapped in an array."""
+def _observations(values: Array, from_table: bool, is_member: bool) -> Space[Any]:
+    """A lone number becomes an array of one, unless it `is_member` of a list or a dict of columns."""
     shape = values.shape[1:]
     if values.dtype == np.uint8 and len(shape) > 1:
         return spaces.Box(0, 255, shape, np.uint8)
-    if values.dtype.kind in "iu" and not (shape or is_cell) and 0 <= values.min() <= values.max() < _MOST_STATES:
+    if values.dtype.kind in "iu" and not (shape or from_table) and 0 <= values.min() <= values.max() < _MOST_STATES:
         return spaces.Discrete(int(values.max()) + 1)
-    return spaces.Box(-np.inf, np.inf, shape or (() if is_whole else (1,)))
+    return spaces.Box(-np.inf, np.inf, shape or (() if is_member else (1,)))
 
 
-def _actions(values: Array, is_cell: bool, is_whole: bool) -> Space[Any]:
-    """A table's numbers go by their values, since a spreadsheet saves 1.0 as 1. Arrays go by their dtype."""
+def _actions(values: Array, from_table: bool, is_member: bool) -> Space[Any]:
+    """A table's values say whether they are choices, since a spreadsheet saves 1.0 as 1. An array's dtype does."""
     values = values[np.isfinite(values.reshape(len(values), -1)).all(1)]  # The others are refused by row, later.
     if not len(values):
-        raise DataError("No row of the data has a whole action. Check that its columns are the right ones.")
+        raise DataError("No row of the data has an action without gaps. Check that its columns are the right ones.")
     low, high = values.min(0).astype(np.float64), values.max(0).astype(np.float64)
     sizes = high - low + 1
-    is_integer = bool((values % 1 == 0).all()) if is_cell else values.dtype.kind != "f"
+    is_integer = bool((values % 1 == 0).all()) if from_table else values.dtype.kind != "f"
     if is_integer and sizes.max() <= MAX_INTEGER_CHOICES and 2 * len(np.unique(values)) > sizes.max():
         if values.ndim == 1:
             return spaces.Discrete(int(sizes), start=int(low))
         return spaces.MultiDiscrete(sizes.astype(np.int64), start=low.astype(np.int64))
-    shape = values.shape[1:] or (() if is_whole else (1,))
+    shape = values.shape[1:] or (() if is_member else (1,))
     return spaces.Box(np.reshape(low, shape).astype(np.float32), np.reshape(high, shape).astype(np.float32), shape)
 
 

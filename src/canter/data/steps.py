@@ -13,16 +13,18 @@ ROLES = (
     *("obs", "action", "reward", "episode", "time", "terminated", "truncated"),
     *("next_obs", "first", "mask", "next_mask", "info"),
 )
-_UNSAID_ENDINGS = ("done", "dones")
-_ENDINGS = (*_UNSAID_ENDINGS, "is_done", "terminal", "terminals", "is_terminal", "terminations")
-_GAP = 1.5  # Usual periods.
-_FEW_GAPS, _MOSTLY_USUAL = 0.1, 0.7  # Either share of the periods shows that a log is regular.
+_AMBIGUOUS_ENDINGS = ("done", "dones")  # These may mark terminations, time limits or both.
+_ENDINGS = (*_AMBIGUOUS_ENDINGS, "is_done", "terminal", "terminals", "is_terminal", "terminations")
+_GAP_PERIODS = 1.5  # A longer wait than this many usual periods is a gap.
+_FEW_GAPS, _MOSTLY_USUAL = 0.1, 0.7  # A log is regular if so few of its periods are gaps, or so many are usual.
 
 
 def with_steps(log: Log, all_terminate: bool | None = None) -> Log:
-    """With `all_terminate`, each episode's last row ends its task.
+    """The log with its transitions in order, and with the flags `first`, `terminated` and `truncated`.
 
-    The column `time` is a list, with each way to read it.
+    Without `next_obs`, a row's successor is the next row of its episode, so the last row of one that was cut short is
+    no transition. With `all_terminate`, each episode's last row ends its task. The column `time` is given as a list of
+    its possible readings, as from `Cells.times`.
     """
     log.require_roles("obs", "action")
     if unused := log.origin.unused:
@@ -39,8 +41,8 @@ def with_steps(log: Log, all_terminate: bool | None = None) -> Log:
 
     order, is_last, log = _in_order(log)
     terminated, truncated, first = (_flags(log, name, order) for name in ("terminated", "truncated", "first"))
-    if as_label(_heading(log, "terminated")) in _UNSAID_ENDINGS:  # Beside `truncated`, it marks endings of both kinds.
-        terminated &= ~truncated
+    if as_label(_heading(log, "terminated")) in _AMBIGUOUS_ENDINGS:
+        terminated &= ~truncated  # Beside `truncated`, it marks endings of both kinds.
     ends = is_last | np.append(first[1:], False)
     terminated |= ends & bool(all_terminate)
     ends |= terminated | truncated
@@ -50,11 +52,12 @@ def with_steps(log: Log, all_terminate: bool | None = None) -> Log:
     is_gap, log = _gaps(log, order, ends | terminated)
     ends |= is_gap | terminated
     starts, cut = np.append(True, ends[:-1]), ends & ~terminated
-    _doubt_terminations(log, starts, terminated)
+    _warn_if_time_limit(log, starts, terminated)
     if not log.has("reward"):  # Cloning has no use for a successor.
         terminated, cut = terminated | (cut & _has_action(log)[order]), cut & ~_has_action(log)[order]
     if log.has("next_obs"):
-        return _placed(log, order, np.ones(len(order), bool), None, first=starts, terminated=terminated, truncated=cut)
+        every_row = np.ones(len(order), bool)
+        return _with_transitions(log, order, every_row, None, first=starts, terminated=terminated, truncated=cut)
     if cut.all():
         raise DataError(
             "No row of the data has a successor, since each is the last of its episode. Check the episode column; or, "
@@ -66,7 +69,7 @@ def with_steps(log: Log, all_terminate: bool | None = None) -> Log:
         dropped = f"dropped: the last action of {count:,} episodes that were cut short, since nothing follows it"
         log = replace(log, notes=(*log.notes, dropped))
     successors = np.where(ends, order, np.roll(order, -1))
-    return _placed(
+    return _with_transitions(
         log, order, ~cut, successors, first=starts, terminated=terminated, truncated=np.roll(cut, -1) & ~ends
     )
 
@@ -88,7 +91,7 @@ def _ask_about_endings(log: Log, unused: tuple[str, ...]) -> None:
 
 
 def _in_order(log: Log) -> tuple[Array, Array, Log]:
-    """The rows by episode and then by time, and which of those is its episode's last."""
+    """The rows' order by episode and time, which of those ends an episode, and the log with its times settled."""
     names = [name for name in log.columns if role_of(name) == "episode"]
     keys = [log.numbers(name) for name in names]
     episode: Array = np.zeros(log.height, np.int64)
@@ -144,12 +147,13 @@ def _is_gap(times: Array, ends: Array) -> Array:
     if not within.any():
         return within
     usual = np.median(periods[within])
-    is_gap: Array = within & (periods > _GAP * usual)
+    is_gap: Array = within & (periods > _GAP_PERIODS * usual)
     is_regular = np.isclose(periods[within], usual, rtol=0.1).mean() >= _MOSTLY_USUAL
     return is_gap & bool(is_regular or is_gap.sum() <= max(1, _FEW_GAPS * within.sum()))
 
 
 def _gaps(log: Log, order: Array, ends: Array) -> tuple[Array, Log]:
+    """Which rows a gap in time follows, and the log with a note of those. It warns of the first."""
     is_gap = _is_gap(log.numbers("time")[order], ends) if log.has("time") else np.zeros(len(order), bool)
     if not is_gap.any():
         return is_gap, log
@@ -162,7 +166,7 @@ def _gaps(log: Log, order: Array, ends: Array) -> tuple[Array, Log]:
 
 
 def _flags(log: Log, name: str, order: Array) -> Array:
-    """A row that holds only the final observation may leave them empty."""
+    """A column of flags in this `order`, or all false. A row with only the final observation may leave it empty."""
     flags = np.zeros(len(order), bool)
     if log.has(name):
         filled = (_has_action(log) | _is_filled(log.columns[name], log.height))[order]
@@ -180,10 +184,10 @@ def _is_filled(column: object, height: int) -> Array:
     return np.ones(height, bool)
 
 
-def _doubt_terminations(log: Log, starts: Array, terminated: Array) -> None:
+def _warn_if_time_limit(log: Log, starts: Array, terminated: Array) -> None:
     lengths = (np.arange(len(starts)) - np.flatnonzero(starts)[starts.cumsum() - 1] + 1)[terminated]
-    is_unsaid = as_label(_heading(log, "terminated")) in _UNSAID_ENDINGS
-    if is_unsaid and len(lengths) > 2 and lengths.min() == lengths.max() > 1:
+    is_ambiguous = as_label(_heading(log, "terminated")) in _AMBIGUOUS_ENDINGS
+    if is_ambiguous and len(lengths) > 2 and lengths.min() == lengths.max() > 1:
         warn(
             f"Every episode that {_heading(log, 'terminated')} ends has {lengths[0]:,} steps, as if by a time limit. "
             "Unless the observations tell how much time is left, give that column as 'truncated'."
@@ -199,8 +203,8 @@ def _check_rewards_are_kept(log: Log, dropped: Array) -> None:
         )
 
 
-def _placed(log: Log, order: Array, kept: Array, successors: Array | None, **flags: Array) -> Log:
-    """`flags` are in the `order` of the rows."""
+def _with_transitions(log: Log, order: Array, kept: Array, successors: Array | None, **flags: Array) -> Log:
+    """The log whose transitions are the `kept` rows. `kept`, `successors` and `flags` all follow the `order`."""
     back = np.argsort(order)
     columns = {name: column for name, column in log.columns.items() if role_of(name) not in ("episode", "time")}
     columns |= {name: column[back] for name, column in flags.items()}

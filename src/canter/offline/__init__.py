@@ -1,4 +1,8 @@
-"""Logged data, and what it says of a policy."""
+"""Logged data, and what it says of a policy.
+
+`estimate` first asks the policy for its action at every logged successor and start (`querying`), and checks that the
+data cover those (`coverage`). An estimator then sees only state-action pairs, and knows no algorithm.
+"""
 
 from canter.offline.collecting import collect
 from canter.offline.estimation import Estimates, estimate

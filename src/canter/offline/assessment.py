@@ -14,8 +14,8 @@ from canter.data.log import Log
 from canter.offline.coverage import check_coverage
 from canter.offline.estimation import fit_estimator
 from canter.offline.estimators import FQE
-from canter.offline.fitting import EstimatorData, rows_of
 from canter.offline.querying import query_policy
+from canter.offline.transitions import EstimatorData, rows_of
 from canter.policies.policy import Policy
 
 _MOST_TRANSITIONS = 200_000
@@ -28,7 +28,10 @@ class Assessment(NamedTuple):
 
 
 def assess(policy: Policy, log: Log, episode: Array, gamma: float, seed: int) -> Assessment:
-    """`episode` numbers each transition's. Of a large log, a sample of whole episodes is used."""
+    """Estimates the returns of the policy and of the logged behaviour by FQE, and how far their actions differ.
+
+    `episode` has the number of each transition's episode. Of a large log, a sample of whole episodes is used.
+    """
     if len(log) > _MOST_TRANSITIONS:
         order = derive_generator(seed, "assessment").permutation(episode[-1] + 1)
         count = np.bincount(episode)[order].cumsum().searchsorted(_MOST_TRANSITIONS) + 1
@@ -54,10 +57,10 @@ def assess(policy: Policy, log: Log, episode: Array, gamma: float, seed: int) ->
 
 def _distance(data: EstimatorData) -> dict[str, float]:
     """How often the policy's choices are not the logged ones, and by how many logged deviations its numbers differ."""
-    assert data.follower is not None
-    known, differences = data.follower >= 0, dict[str, list[Array]]()
+    assert data.leaving is not None
+    known, differences = data.leaving >= 0, dict[str, list[Array]]()
     for name, column in data.action.items():
-        gap = (data.policy_action[name][known, 0] - column[data.follower[known]]).reshape(known.sum(), -1)
+        gap = (data.policy_action[name][known, 0] - column[data.leaving[known]]).reshape(known.sum(), -1)
         if column.dtype.kind == "f":
             differences.setdefault("numbers_apart", []).append(np.abs(gap) / column.std(0).ravel().clip(1e-12))
         else:
@@ -67,8 +70,8 @@ def _distance(data: EstimatorData) -> dict[str, float]:
 
 def _as_logged(data: EstimatorData) -> EstimatorData | None:
     """With the logged actions as the policy's. One estimator then judges both, beyond their time limits."""
-    assert data.follower is not None
-    is_known = (data.follower >= 0) | np.append(data.terminated, np.zeros(data.starts, bool))
+    assert data.leaving is not None
+    is_known = (data.leaving >= 0) | np.append(data.terminated, np.zeros(data.starts, bool))
     steps = is_known[: len(data)]
     if steps.mean() < 0.5 or not is_known[len(data) :].any():
         return None
@@ -79,5 +82,5 @@ def _as_logged(data: EstimatorData) -> EstimatorData | None:
         reward=data.reward[steps],
         terminated=data.terminated[steps],
         query_state=rows_of(data.query_state, is_known),
-        policy_action=rows_of(data.action, data.follower[is_known, None]),
+        policy_action=rows_of(data.action, data.leaving[is_known, None]),
     )

@@ -58,7 +58,8 @@ def collect(
 ) -> Evaluation:
     """Writes the episodes that `evaluate` would play to the new folder `path`, and returns their scores.
 
-    A share `epsilon` of the actions is replaced by legal ones drawn at random.
+    The folder is a Minari dataset, and appears only once it is complete. A share `epsilon` of the actions is replaced
+    by legal ones drawn at random. A late reward is logged only if it is among the `wrappers`.
     """
     noise, source = _Noise(epsilon=epsilon, seed=seed), EnvFactory(env, env_kwargs, wrappers or ())
     with opened(source, seed=noise.seed) as made:

@@ -6,7 +6,7 @@ import torch
 from canter.core.arrays import Array
 from canter.core.errors import DataError
 from canter.core.spaces import Leaf
-from canter.offline.fitting import EstimatorData, Table, joined, rows_of
+from canter.offline.transitions import EstimatorData, Table, joined, rows_of
 
 _REMEDY = "Log a behaviour that explores, as `canter eval --dataset FOLDER --epsilon 0.3` does."
 # A gap is a state and action that the policy reaches and the data lack.

@@ -11,6 +11,7 @@ import pandas as pd
 
 from canter.accel.cpu.program import TraceCache
 from canter.accel.engine import using_threads
+from canter.analysis.formatting import counted
 from canter.core.arrays import Array
 from canter.core.code import load_object
 from canter.core.console import say
@@ -21,8 +22,9 @@ from canter.data.reading import read_log
 from canter.evaluation.evaluate import show_return
 from canter.offline.coverage import check_coverage
 from canter.offline.estimators import FQE, DiffGQ1, DiffGQ2, DiffSGQ, DualDICE, GenDICE, GradientDICE, RatioEstimator
-from canter.offline.fitting import Estimator, EstimatorData, FitSettings, fit
+from canter.offline.fitting import Estimator, FitSettings, fit
 from canter.offline.querying import query_policy
+from canter.offline.transitions import EstimatorData
 from canter.policies.loading import load
 from canter.policies.policy import Policy, TeamPolicy
 
@@ -66,7 +68,7 @@ class Estimates:
     transitions: int
     episodes: int
     values: dict[str, Array]  # By method, one for each seed. NaN where the fit diverged.
-    ratios: dict[str, Array]  # By DICE method, [seeds, N]: each transition's weight under the policy.
+    ratios: dict[str, Array]  # By DICE method, [seeds, N]: each transition's density ratio, in the order of the rows.
 
     @property
     def table(self) -> pd.DataFrame:
@@ -77,9 +79,7 @@ class Estimates:
 
     def __str__(self) -> str:
         asked = "Reward rate" if self.gamma is None else f"Discounted return (gamma {self.gamma})"
-        lines = [
-            f"{asked}, from {self.transitions:,} transitions in {self.episodes:,} episode{'s' * (self.episodes > 1)}"
-        ]
+        lines = [f"{asked}, from {self.transitions:,} transitions in {counted(self.episodes, 'episode')}"]
         return "\n".join(lines + [f"  {name:<13} {_summary(values)}" for name, values in self.values.items()])
 
     __repr__ = __str__
@@ -130,8 +130,10 @@ def estimate(
             "This policy acts differently for each agent. Give one seat's, as policy[agent] in Python or with --agent "
             "on the command line, and that agent's transitions."
         )
-    unfit, threads = _lacking_a_ratio(policy, kinds), max(each.threads for each in method_settings.values())
+    without_ratio = _lacking_a_ratio(policy, kinds)
+    threads = max(each.threads for each in method_settings.values())
     log = read_log(data, columns)
+    given_order = log.given_order
     for note in log.notes if asked.progress else ():
         say(note)
     with using_threads(threads):
@@ -141,7 +143,7 @@ def estimate(
 
     def fit(name: str) -> Array:
         """Gives the method's estimates, and notes its ratios."""
-        if name in unfit:
+        if name in without_ratio:
             warn(
                 "A deterministic policy with continuous actions has no density ratio to the data, so expect large "
                 f"errors from {name}. Rely on fqe, or on diff-sgq for a rate."
@@ -151,9 +153,8 @@ def estimate(
             with using_threads(threads):
                 seed = derive_seed(asked.seed, "fit", number)
                 model, per_step = fit_estimator(kinds[name], transitions, method_settings[name], seed, traces)
-                rows += (
-                    [transitions.by_logged_row(model.ratios(transitions))] if isinstance(model, RatioEstimator) else []
-                )
+                if isinstance(model, RatioEstimator):
+                    rows.append(transitions.by_logged_row(model.ratios(transitions))[given_order])
             found.append(per_step if asked.rate else per_step / (1 - discount))
             if asked.progress:
                 say(f"{name}, fit {number + 1} of {asked.seeds}: {_summary(np.array(found[-1:]))}")
@@ -161,7 +162,7 @@ def estimate(
             ratios[name] = np.array(rows, np.float32)
         return np.array(found)
 
-    left_out = [] if named else unfit
+    left_out = [] if named else without_ratio
     ratios = _Ratios(left_out, fit)
     values = {name: fit(name) for name in kinds if name not in left_out}
     return Estimates(
@@ -176,7 +177,11 @@ def estimate(
 def fit_estimator(
     kind: type[Estimator], data: EstimatorData, settings: FitSettings, seed: int, traces: TraceCache | None = None
 ) -> tuple[Estimator, float]:
-    """The fitted estimator, and the reward per step that it finds: NaN if it diverged."""
+    """The fitted estimator, and the reward per step that it finds.
+
+    That is NaN if the fit diverged: its loss is not finite, or its estimate lies beyond what the logged rewards allow
+    by more than their whole range.
+    """
     scaled, mean, unit = data.standardized()
     inputs = data.state | data.action
     model, is_finite = fit(lambda: kind(scaled, settings), settings, inputs, scaled.samples, seed, traces)

@@ -1,7 +1,11 @@
-"""The methods of off-policy evaluation, in three families.
+"""The methods of off-policy evaluation, in three families. None needs the behaviour's probabilities.
 
-Fitted Q evaluation learns action values (Le, Voloshin and Yue 2019). The differential methods learn a reward rate with
-them (Zhang, Wan, Sutton and Whiteson 2021). The DICE methods learn a density ratio, and reweight the rewards.
+Fitted Q evaluation learns action values. The differential methods learn a reward rate with them. The DICE methods learn
+a density ratio, and reweight the rewards. `canter.linear` has the linear forms of the last two, and the papers' titles.
+
+In the equations, q is a network's output at a logged pair, q' that at its successor and q0 that at a start, each with
+the policy's action. A time limit is bootstrapped through. Unlike in the papers, observations, actions and rewards are
+standardised, so that their units do not matter.
 """
 
 import math
@@ -18,16 +22,8 @@ from canter.core.records import Obs
 from canter.core.settings import Count, NonNegative
 from canter.maths.losses import td_error
 from canter.nets.target import Target
-from canter.offline.fitting import (
-    BootstrapSettings,
-    Estimator,
-    EstimatorData,
-    FitSettings,
-    Minimax,
-    MinimaxSettings,
-    Sample,
-    Scalar,
-)
+from canter.offline.fitting import BootstrapSettings, Estimator, FitSettings, Minimax, MinimaxSettings, Scalar
+from canter.offline.transitions import EstimatorData, Sample
 
 _MAX_TAIL = 0.05  # The share of the discounted future that may lie beyond the last refresh.
 _HORIZONS = 5  # Unless told otherwise, it looks this many times 1 / (1 - gamma) steps ahead, and misses under 1%.
@@ -35,7 +31,15 @@ _MOST_UPDATES = 2_000_000  # Unasked. That takes about ten minutes for each seed
 
 
 class FQE(Estimator):
-    """Fitted Q evaluation: learns the policy's action values, and averages them over the logged starts."""
+    """Fitted Q evaluation: learns the policy's action values, and averages them over the starts (Le et al. 2019).
+
+        q -> r + gamma q_target', with nothing after a termination
+
+    The paper (Le, Voloshin and Yue, "Batch Policy Learning under Constraints") solves each regression in turn. Here one
+    network takes `target_every_updates` steps on each, and its bootstrapped values are clipped to what the logged
+    rewards allow. Each refresh of the target looks one step further ahead, so by default `updates` grows with the
+    horizon.
+    """
 
     answers = ("return",)
 
@@ -84,6 +88,8 @@ class FQE(Estimator):
 
 
 class Differential(Estimator):
+    """Learns differential action values `q` and a reward `rate`, with no discount. A termination leads to a start."""
+
     answers = ("rate",)
 
     def __init__(self, data: EstimatorData, settings: FitSettings) -> None:
@@ -95,7 +101,12 @@ class Differential(Estimator):
 
 
 class DiffSGQ(Differential):
-    """The semi-gradient method: fitted Q evaluation with the rate taken from each reward. It can diverge."""
+    """The semi-gradient method for the reward rate, which can diverge (Zhang, Wan, Sutton and Whiteson 2021).
+
+        q -> r - rate_target + q_target';  rate -> the mean of r + q_target' - q_target
+
+    Unlike the linear form, it bootstraps from target networks, as fitted Q evaluation does.
+    """
 
     class Settings(BootstrapSettings):
         pass
@@ -116,7 +127,12 @@ class DiffSGQ(Differential):
 
 
 class DiffGQ1(Differential, Minimax):
-    """Descends the mean squared projected Bellman error, with `h` learning each pair's expected error."""
+    """Finds the reward rate by descending the projected Bellman error (Zhang, Wan, Sutton and Whiteson 2021).
+
+        min over q and rate, max over h, of E[h (r - rate + q' - q) - h^2/2]
+
+    `h` learns each pair's expected TD error. The gradient flows through q' too, so there is no target network.
+    """
 
     def __init__(self, data: EstimatorData, settings: FitSettings) -> None:
         super().__init__(data, settings)
@@ -135,7 +151,12 @@ class DiffGQ1(Differential, Minimax):
 
 
 class DiffGQ2(DiffGQ1):
-    """DiffGQ1 on the difference of two independent transitions, so the values never depend on the rate."""
+    """DiffGQ1 on the difference of two transitions, in which the rate cancels (Zhang, Wan, Sutton and Whiteson 2021).
+
+        min over q, max over h, of E[h1 (g1 - g2) - h1^2/2], where g = r + q' - q;  rate -> the mean of g
+
+    The second transition is the next row of the same batch, where the paper draws a second sample.
+    """
 
     def objective(self, sample: Sample) -> Tensor:
         h, rate_sample = self.h(sample.pair), self.rate_sample(sample)
@@ -147,9 +168,12 @@ class DiffGQ2(DiffGQ1):
 class RatioEstimator(Minimax):
     """Learns `tau`, how much more often the policy meets each pair than the data do, against a critic `f`.
 
-    The papers' processes never end, so here a termination leads to a start. With a discount that only scales the
-    visits, to a mean ratio of 1, and `estimate` undoes the scale. An absorbing state has the same exact solution, but
-    networks can then meet the normalisation by putting nearly all weight on the terminations. The ratio starts at 1.
+    The papers' processes never end, so here a termination leads to a start, and the true ratio has a mean of 1. With a
+    discount that only scales the visits, and `estimate` undoes the scale. An absorbing state has the same exact
+    solution, but networks can then meet the normalisation by putting nearly all weight on the terminations.
+
+    The ratio starts at 1. In the estimate it is normalised, and counts as 0 where it is negative. A deterministic
+    policy with continuous actions has no such ratio, so its estimates are mostly bias.
     """
 
     def __init__(self, data: EstimatorData, settings: FitSettings) -> None:
@@ -177,7 +201,13 @@ class RatioEstimator(Minimax):
 
 
 class GradientDICE(RatioEstimator):
-    """Learns the density ratio by a saddle-point problem, and normalises it (Zhang, Liu and Whiteson 2020)."""
+    """Learns the density ratio by a saddle-point problem, and normalises it (Zhang, Liu and Whiteson 2020).
+
+        min over tau, max over f and eta, of E[(1 - gamma) f0 + gamma tau f' - tau f - f^2/2 + N]
+        N = normalization_weight (eta tau - eta - eta^2/2)
+
+    There is no ridge. `RatioEstimator` has the departures that all DICE methods share, such as the handling of endings.
+    """
 
     answers = ("return", "rate")
 
@@ -202,7 +232,10 @@ class GradientDICE(RatioEstimator):
 
 
 class GenDICE(GradientDICE):
-    """Learns the density ratio as a square, by a chi-squared divergence (Zhang, Dai, Li and Schuurmans 2020)."""
+    """Learns the density ratio as a square, by a chi-squared divergence (Zhang, Dai, Li and Schuurmans 2020).
+
+    It is `GradientDICE` with the network's output squared, and with tau f^2/4 in place of f^2/2.
+    """
 
     def ratio(self, pair: Obs) -> Tensor:
         return super().ratio(pair).square()
@@ -212,7 +245,12 @@ class GenDICE(GradientDICE):
 
 
 class DualDICE(RatioEstimator):
-    """Learns the density ratio without normalising it, so it needs gamma < 1 (Nachum, Chow, Dai and Li 2019)."""
+    """Learns the density ratio without normalising it, so it needs gamma < 1 (Nachum, Chow, Dai and Li 2019).
+
+        min over f, max over tau, of E[(f - gamma f') tau - |tau|^3/3 - (1 - gamma) f0]
+
+    Here f is the paper's nu, and tau its zeta. `RatioEstimator` has the departures that all DICE methods share.
+    """
 
     answers = ("return",)
 

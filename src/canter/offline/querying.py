@@ -13,9 +13,9 @@ from canter.core.random import Random
 from canter.core.spaces import Leaf
 from canter.data.log import Log
 from canter.data.spaces import check_spaces
-from canter.offline.fitting import EstimatorData, Table, chunks, joined, rows_of
+from canter.offline.transitions import EstimatorData, Table, chunks, joined, rows_of
 from canter.policies.policy import Policy
-from canter.state.tracked import own_variables
+from canter.state.tracked import device_of, own_variables
 
 _DRAWS = 16  # Actions drawn at each observation from a policy that samples.
 
@@ -58,11 +58,11 @@ def query_policy(policy: Policy, log: Log, gamma: float, seed: int) -> Estimator
         policy_action={name: np.stack([draw[name] for draw in draws], 1) for name in draws[0]},
         used=used,
         points_to=f"obs/{codec.points_to}" * bool(codec.points_to),
-        follower=_followers(first, log.follows(obs, next_obs), used),
+        leaving=_leaving(first, log.follows(obs, next_obs), used),
     )
 
 
-def _followers(first: Array, follows: Array, used: Array) -> Array:
+def _leaving(first: Array, follows: Array, used: Array) -> Array:
     """For each successor and then each start: which of the `used` transitions leaves from it, or -1."""
     number = np.where(used, used.cumsum() - 1, -1)
     onward = np.append(np.where(follows & ~first, number, -1)[1:], -1)
@@ -73,10 +73,10 @@ class _PolicyReplayer:
     """Runs a policy on logged observations. The columns of its tables are `obs/NAME`, `memory/NAME` and `mask`."""
 
     def __init__(self, policy: Policy, has_critic_keys: bool, seed: int) -> None:
-        self._device = policy.agent.reward_scale.divisor.device
-        self._pilot = StatefulPolicy(policy.agent, critics=has_critic_keys).to(self._device)
+        self._device = device_of(policy.agent)
+        self._stateful = StatefulPolicy(policy.agent, critics=has_critic_keys).to(self._device)
         self._policy, self._random = policy, Random(seed, "policy", self._device)
-        self._initial_memory = self._arrays("memory", self._pilot.initial_memory(1))
+        self._initial_memory = self._arrays("memory", self._stateful.initial_memory(1))
         self.has_memory = bool(self._initial_memory)
 
     def act(self, table: Table) -> Table:
@@ -102,14 +102,14 @@ class _PolicyReplayer:
 
     def _step(self, table: Table, greedy: bool) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         with own_variables(self._policy.agent):
-            return self._pilot.step(*self._inputs(table), self._random, greedy)
+            return self._stateful.step(*self._inputs(table), self._random, greedy)
 
     def state_leaves(self) -> Iterator[Leaf]:
-        for leaf in self._pilot.leaves:
+        for leaf in self._stateful.leaves:
             yield leaf.under("obs/")
-            for frame in range(self._pilot.frames - 1):
+            for frame in range(self._stateful.frames - 1):
                 yield leaf.under(f"frame{frame}/")
-        for name, shape in self._pilot.carry_shapes.items():
+        for name, shape in self._stateful.carry_shapes.items():
             yield Leaf(name=f"memory/{name}", kind="number", shape=shape, dtype="float32")
         if self._policy.masked:
             yield Leaf(name="mask", kind="binary", shape=(sum(self._policy.codec.spaces.choices),), dtype="uint8")
@@ -117,10 +117,10 @@ class _PolicyReplayer:
     def state(self, table: Table) -> Table:
         """The table with each earlier frame as a leaf of its own."""
         earlier = {}
-        if self._pilot.frames > 1:
+        if self._stateful.frames > 1:
             writable = {name: column.copy() for name, column in table.items()}  # PyTorch warns of read-only arrays.
-            for name, stack in self._pilot.observe(*self._inputs(writable)).leaves.items():
-                for frame in range(self._pilot.frames - 1):
+            for name, stack in self._stateful.observe(*self._inputs(writable)).leaves.items():
+                for frame in range(self._stateful.frames - 1):
                     earlier[f"frame{frame}/{name}"] = stack[:, frame].cpu().numpy().copy()
         return {leaf.name: (table | earlier)[leaf.name] for leaf in self.state_leaves()}
 

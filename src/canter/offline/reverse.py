@@ -28,7 +28,8 @@ from canter.linear.learners.reverse import AnomalyScore
 from canter.maths.returns import midpoints, quantile_loss
 from canter.nets.layers import orthogonal
 from canter.nets.target import Target
-from canter.offline.fitting import BootstrapSettings, Model, Table, TableRows, as_obs, chunks, fit, joined
+from canter.offline.fitting import BootstrapSettings, Model, fit
+from canter.offline.transitions import Table, TableRows, as_obs, chunks, joined
 
 Gamma = float | Callable[[Any], ArrayLike]
 
@@ -43,7 +44,11 @@ class Step:
 
 
 class ReverseQuantiles(Model):
-    """Bootstraps from the predecessor: the prediction that moves is that of the state being entered."""
+    """Learns the quantiles at the state entered, toward r + gamma(s) times a target network's at the state left.
+
+    Rewards keep their units, and the Huber loss is quadratic within one unit, which biases the quantiles. `huber=False`
+    avoids that, and suits small rewards.
+    """
 
     class Settings(BootstrapSettings):
         updates: Count = 50_000
@@ -90,14 +95,15 @@ class ReverseValues:
     def anomaly_scores(self, data: Any, *, width: float = 1.0, sigma: float = 1.0) -> Array:
         """For each transition of whole episodes, the chance of a reverse return further than `width` from its own.
 
-        Each quantile counts as a normal distribution of deviation `sigma`. Both are in units of reward.
+        Each quantile counts as a normal distribution of deviation `sigma`. Both are in units of reward. The scores are
+        in the order of the data's rows.
         """
         score, log = AnomalyScore(width=width, sigma=sigma), read_log(data)
         _, next_obs, discount, used = _steps(log, self._codec.fields, self._gamma, in_order=True)
         collected, so_far = np.zeros(len(log)), 0.0
         for row, (reward, factor) in enumerate(zip(log.reward.tolist(), discount.tolist(), strict=True)):
             collected[row] = so_far = reward + factor * so_far
-        return np.where(used, score(collected - self._quantiles(next_obs).T), np.nan)
+        return np.where(used, score(collected - self._quantiles(next_obs).T), np.nan)[log.given_order]
 
     def _quantiles(self, table: Table) -> Array:
         return self._model.outputs(self._model.q, map(as_obs, chunks(table)))
@@ -115,7 +121,8 @@ def reverse_values(
 
     `data` is as for `estimate`. Columns, unlike a Minari dataset, need their `observation_space`.
     `gamma` is a number, or a function from the column of observations (a dict of them by leaf, if they are nested)
-    to one number for each. `weight` is each transition's density ratio, for another policy than the logged one.
+    to one number for each. `weight` is each transition's density ratio, in the order of the data's rows, for another
+    policy than the logged one.
     """
     fit_settings, log = ReverseQuantiles.Settings(**settings), read_log(data)
     space = log.observation_space if observation_space is None else observation_space
@@ -123,7 +130,7 @@ def reverse_values(
         raise SettingError("Columns do not say what their observations are: give their Gymnasium observation_space.")
     codec = Codec.from_spaces(space, Discrete(1), EnvOptions(masks=False), masked=False)  # Actions play no part.
     obs, next_obs, discount, used = _steps(log, codec.fields, gamma, in_order=False)
-    weights = np.ones(len(log)) if weight is None else per_row(weight, "weight", len(log))
+    weights = np.ones(len(log)) if weight is None else per_row(weight, "weight", len(log))[log.given_order.argsort()]
     if not 0 <= weights.min() <= weights.max() < np.inf or not weights.any():
         raise DataError(
             "weight must be a density ratio: never negative, and not 0 everywhere. Clip a learned one at 0."
