@@ -217,3 +217,17 @@ def test_a_carry_that_views_another_is_handed_on_in_training_too():
             self.state["last"] = memory["last"].copy()
 
     quick.train(env="Pendulum-v1", algorithm=Echo, steps=32, callbacks=[Compares()])
+
+
+def test_a_seats_sampling_clone_keeps_its_identity():
+    games = pytest.importorskip("games")
+    frames = [{"ant_0": (word, 1), "ant_1": (word, 1)} for word in ("acts", "acts", "wins")]
+    seat = games.train("ppo", lambda: games.Scripted(frames), steps=16, identity=True).policy["ant_1"]
+    assert np.array_equal(*(each.inspect([0, 1])["probabilities"] for each in (seat, seat.sampling_clone())))
+
+
+def test_a_policy_with_other_capacities_keeps_its_seed(train_briefly):
+    path = train_briefly("ppo", spaces.Sequence(spaces.Box(0, 1, (2,)), stack=True), PUSH, capacity=99).path
+    obs = np.full((2, 2), 0.5, np.float32)
+    same, wider = (canter.load(path, sample=True, seed=7).with_capacities({"obs": room}) for room in (99, 100))
+    assert wider(obs) == pytest.approx(same(obs), abs=1e-5)

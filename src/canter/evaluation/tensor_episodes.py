@@ -24,9 +24,10 @@ class _Episode(nn.Module):
     def __init__(self, env: OneCopy, policy: Policy, keys: Sequence[str]) -> None:
         """It sums these entries of `info`, and the parts of the reward."""
         super().__init__()
-        self.streams, self.pilot, self._uses_masks = env.stepper.streams, policy.pilot, policy.masked
+        self.streams, self.stateful, self._uses_masks = env.stepper.streams, policy.stateful, policy.masked
         self._dtypes = {field.leaf.name: getattr(torch, field.leaf.dtype) for field in policy.observed}
-        self.memory, self.totals = self.pilot.initial_memory(1), torch.zeros(4, dtype=torch.float64)
+        self.memory = self.stateful.initial_memory(1)
+        self.progress = torch.zeros(4, dtype=torch.float64)  # The return, the length, the checksum and the step limit.
         self.goes_on = torch.ones((), dtype=torch.bool)
         summed = {key: each for key, each in self.streams.info.items() if key in keys and each.numel() == 1}
         self._summed = summed | self.streams.channels
@@ -40,7 +41,7 @@ class _Episode(nn.Module):
             streams.arrived.mask.copy_(streams.current.mask)
         for each in (*self.memory.values(), *self.sums.values(), *self.least.values()):
             each.zero_()
-        self.totals.copy_(torch.tensor([0, 0, self._checksum().item(), limit], dtype=torch.float64))
+        self.progress.copy_(torch.tensor([0, 0, self._checksum().item(), limit], dtype=torch.float64))
 
     def _checksum(self) -> Tensor:
         values = torch.cat([leaf.double().flatten() for leaf in self.streams.arrived.leaves.values()])
@@ -49,11 +50,11 @@ class _Episode(nn.Module):
     def decide(self, random: Random) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         seen = self.streams.arrived
         leaves = {name: seen.leaves[name].to(dtype) for name, dtype in self._dtypes.items()}
-        return self.pilot.step(leaves, seen.mask if self._uses_masks else None, self.memory, random, True)
+        return self.stateful.step(leaves, seen.mask if self._uses_masks else None, self.memory, random, True)
 
     @tensor_only
     def step(self, random: Random) -> None:
-        streams, (return_, length, checksum, limit) = self.streams, self.totals
+        streams, (return_, length, checksum, limit) = self.streams, self.progress
         for targets, tensors in zip((streams.actions, self.memory), self.decide(random), strict=True):
             for name, target in targets.items():
                 target.copy_(tensors[name])
@@ -63,11 +64,11 @@ class _Episode(nn.Module):
             self.least[name].copy_(torch.minimum(self.least[name], amount.flatten().double()))
         checksum = checksum + (length + 2) * self._checksum()
         self.goes_on.copy_(streams.is_sound & ~(streams.terminated | streams.truncated)[0] & (length + 1 < limit))
-        self.totals.copy_(torch.stack([return_ + streams.reward[0], length + 1, checksum, limit]))
+        self.progress.copy_(torch.stack([return_ + streams.reward[0], length + 1, checksum, limit]))
 
 
 class TensorEpisodes:
-    """Its episodes are those that are played step by step."""
+    """Plays episodes in compiled code. They are the same as those that `Player` would play step by step."""
 
     def __init__(self, env: OneCopy, policy: Policy, totals: Totals) -> None:
         self._env, self._policy, self._episode = env, policy, _Episode(env, policy, totals.keys)
@@ -126,7 +127,7 @@ class TensorEpisodes:
                 else:
                     self._sequence.run(_STEPS_AT_ONCE)
                 goes_on = bool(self._goes_on)
-        return_, length, checksum, _ = episode.totals.tolist()
+        return_, length, checksum, _ = episode.progress.tolist()
         if not stepper.streams.is_sound:
             raise stepper.fault(int(length))
         sums, channels = {name: each.item() for name, each in episode.sums.items()}, self._totals.channels

@@ -49,7 +49,9 @@ _DECLARE_ACTIONS = (
 def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[str] = (), group: str = "") -> bool:
     """Gives a new agent the weights and normalisers of a stored policy. Its optimisers and schedules start afresh.
 
-    Of a stored team's several groups, it takes the one with the same name. Gives whether it now acts as that does.
+    Of a stored team's several groups, it takes the one with the same name. Returns whether the agent now acts as that
+    policy does. It may not if the policy is of an offline algorithm and the agent of another, which takes only the
+    networks that fit.
     """
     stored = PolicyFile.read(file := find_policy_file(path))
     names = [each.name for each in stored.groups]
@@ -61,7 +63,7 @@ def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[s
     number = names.index(group) if len(names) > 1 else 0
     weights, before = stored.groups[number].weights, group_of(stored.groups[number], file).codec
     before = before.with_capacities(codec.capacities)
-    spaces, is_whole, is_logged = before.spaces, True, PolicyOrigin.of(stored).is_data
+    spaces, acts_alike, from_data = before.spaces, True, PolicyOrigin.of(stored).is_data
     handed_over = is_handed_over(stored, type(agent))
     can_rescale = bool(agent.gaussian_heads()) and _choices(spaces) == _choices(agent.spaces)
     keeps_actions = spaces.parts == agent.spaces.parts or can_rescale or not handed_over
@@ -73,7 +75,7 @@ def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[s
         sources = match_sensors(before.fields, codec.fields, changed_sensors)
         _check_meaning(agent, before, codec, sources)
         if keeps_actions:
-            _check_alike(spaces.parts, agent.spaces.parts, agent, _DECLARE_ACTIONS if is_logged else _SAME_SPACES)
+            _check_alike(spaces.parts, agent.spaces.parts, agent, _DECLARE_ACTIONS if from_data else _SAME_SPACES)
         recorded = recorded_for(stored, number, spaces, file)
         if not is_unchanged(sources, spaces, agent.spaces):
             weights, recorded = rewired(weights, spaces, sources, agent), {}
@@ -81,7 +83,7 @@ def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[s
             usable = {
                 name: each for name, each in weights.items() if keeps_actions or name.startswith("obs_statistics.")
             }
-            weights, is_whole = _networks_that_fit(usable, agent)
+            weights, acts_alike = _networks_that_fit(usable, agent)
         if reason := start_from(agent, weights, not_copied):
             raise MisfitError(
                 f"{reason}. Use the same algorithm and spaces, and the same hidden, memory, normalize_obs and "
@@ -90,13 +92,13 @@ def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[s
         if handed_over:  # Its fresh networks have yet to hear of the statistics.
             agent.obs_statistics.hand_to(agent.modules())
         if keeps_actions:
-            _keep_real_units(agent, spaces, recorded, is_logged)
+            _keep_real_units(agent, spaces, recorded, from_data)
     except MisfitError as misfit:
         whose = f"a policy of {stored.algorithm} for {stored.env}"
         scope = f" An entry that begins with '{group}/' is for this group alone."
         is_scoped = bool(group) and "changed_sensors" in str(misfit)
         raise SettingError(f"init_from={path!r}, {whose}, does not fit: {misfit}.{scope * is_scoped}") from None
-    return is_whole
+    return acts_alike
 
 
 def _choices(spaces: Spaces) -> list[ActionPart]:
@@ -168,10 +170,10 @@ def _values(record: Leaf | ActionPart) -> str:
 
 
 @torch.no_grad()
-def _keep_real_units(agent: Agent, spaces: Spaces, recorded: Mapping[str, Array], is_logged: bool) -> None:
+def _keep_real_units(agent: Agent, spaces: Spaces, recorded: Mapping[str, Array], from_data: bool) -> None:
     """Makes an agent that has the weights of a policy for these `spaces` give that policy's actions and values.
 
-    One that `is_logged` was fitted to actions within its bounds, and so cannot have come to rely on being clipped.
+    A policy `from_data` was fitted to actions within its bounds, and so cannot have come to rely on being clipped.
     """
     old, new = ActionMap(spaces, agent.takes), ActionMap(agent.spaces, agent.takes)
     if torch.equal(old.low, new.low) and torch.equal(old.high, new.high):
@@ -181,12 +183,12 @@ def _keep_real_units(agent: Agent, spaces: Spaces, recorded: Mapping[str, Array]
     )
     heads = agent.gaussian_heads()
     if not heads or old.low.shape != new.low.shape:
-        remedy = _DECLARE_ACTIONS if is_logged else _SAME_BOUNDS
+        remedy = _DECLARE_ACTIONS if from_data else _SAME_BOUNDS
         raise MisfitError(f"{bounds}, and the bounds are part of what its networks have learned. {remedy}")
 
     wanted = old.centre + old.half_range * _numbers_chosen(agent, recorded)
     was, will_be = wanted.clamp(old.low, old.high).clamp(new.low, new.high), wanted.clamp(new.low, new.high)
-    if not is_logged and ((will_be - was).abs() > _LEEWAY * old.half_range).any():
+    if not from_data and ((will_be - was).abs() > _LEEWAY * old.half_range).any():
         place = (will_be - was).abs().argmax()
         raise MisfitError(
             f"{bounds}, and it relies on being clipped there: where it gives {was.flatten()[place]:.3g} it would give "

@@ -28,7 +28,7 @@ from canter.runs.policy_file import PolicyFile, StoredGroup, find_policy_file, i
 from canter.runs.settings import RunSettings
 
 _ALLOWANCE, _ALLOWANCE_FOR_OWN_CODE = 2**22, 2**26  # Elements that a network may take beyond those in its file.
-_MOST_FOR_BLANKS = 2**28
+_MOST_FOR_BLANKS = 2**28  # Elements for the blank observations on which encoders are tried.
 
 
 def load(
@@ -90,10 +90,8 @@ def load(
     recorded = [recorded_for(shared, number, group.codec.spaces, file) for number, group in enumerate(groups)]
     origin = PolicyOrigin.of(stored)
     if capacity is not None:
-        groups, recorded = (
-            _with_capacity(groups, settings_of(RunSettings)["capacity"].read(capacity)),
-            [{}] * len(groups),
-        )
+        groups = _with_capacity(groups, settings_of(RunSettings)["capacity"].read(capacity))
+        recorded = [{}] * len(groups)  # They have the old shapes.
         agents = [resized(agent, group.codec.spaces) for agent, group in zip(agents, groups, strict=True)]
     return policy_of(groups, agents, recorded, origin=origin, sample=sample, seed=seed, compile=compile)
 
@@ -126,7 +124,7 @@ def group_of(stored: StoredGroup, file: Path) -> GroupSpec:
 
 
 def recorded_for(stored: PolicyFile, group: int, spaces: Spaces, file: Path) -> dict[str, Array]:
-    """Format 1 has them in the file. Later ones have them beside it, if it still lies in its run's folder."""
+    """A group's recorded observations: in the file in format 1, and otherwise beside it in its run's folder, if any."""
     if stored.groups[group].recorded or with_private_settings(stored, file) is None:
         return stored.groups[group].recorded
     return load_recorded(RunFolder(file.parent), group, spaces)
@@ -142,6 +140,7 @@ def _rebuild(
     allowance: int,
     file: Path,
 ) -> Agent:
+    """One group's agent, with its weights. A size limit stops a small file from making Canter build a huge network."""
     held = sum(array.size for array in stored.weights.values())
     # Each body tries its encoder on blank pictures, which may be far larger than its weights.
     pixels = sum(leaf.size for leaf in spaces.leaves if leaf.kind == "image")

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import torch
 from gymnasium import Space
 
 from canter.accel import Accelerator
@@ -19,20 +18,18 @@ from canter.core.seeds import derive_seed
 from canter.core.spaces import ActionPart
 from canter.envs.codec.actions import action_tree
 from canter.envs.codec.codec import Codec
-from canter.envs.codec.observations import ObsField
 from canter.envs.codec.spaces import describe_part
 from canter.envs.contract import as_numbers
 from canter.envs.teams.groups import GroupSpec
 from canter.envs.teams.team import AgentId, name_some
-from canter.maths.masks import is_legal
-from canter.nets.layers import evaluating
+from canter.policies.batches import split_batch
 from canter.policies.call_arrays import CallArrays
-from canter.policies.features import Features, features_of
 from canter.policies.frozen import FrozenPolicy
+from canter.policies.inspection import Features, inspect_agent
 from canter.policies.sharing import PolicyOrigin
 from canter.policies.steps import CompileMode, PolicySteps, inputs_of
 from canter.policies.weights import resized
-from canter.state.tracked import own_variables
+from canter.state.tracked import device_of, own_variables
 
 
 class Policy:
@@ -55,15 +52,15 @@ class Policy:
     ) -> None:
         self.agent, self.codec, self.sample = agent, codec, sample
         self.recorded = dict(recorded or {})  # A few encoded observations from training, to check exports with.
-        self._device = agent.reward_scale.divisor.device
-        self._sees_all = agent.spaces.policy_leaves == agent.spaces.leaves
-        self.pilot = StatefulPolicy(agent, critics=self._sees_all).to(self._device)
+        self._device = device_of(agent)
+        self._sees_all = agent.spaces.policy_leaves == agent.spaces.leaves  # Else its critics cannot be run.
+        self.stateful = StatefulPolicy(agent, critics=self._sees_all).to(self._device)
         self.fixed: dict[str, int] = {}  # Leaves that never change, such as the identity of a seat.
         self.observed = [field for field in codec.fields if not field.leaf.critic_only]
         self._random = Random(seed, "policy", self._device)
         self._memory: dict[str, Array] | None = None  # None until the first call says how many streams there are.
         self.may_compile = compile != "off" and self._device.type == "cpu"
-        self._steps = PolicySteps(self.pilot, codec, self._device, compile)
+        self._steps = PolicySteps(self.stateful, codec, self._device, compile)
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -86,20 +83,21 @@ class Policy:
 
     @property
     def networks(self) -> list[Agent]:
-        """The agent of each group."""
+        """The agent of each group, or in an environment with one agent a list of that one."""
         return [self.agent]
 
     def sampling_clone(self) -> "Policy":
-        """An independent one with the present weights, which draws its actions."""
-        return policy_of([GroupSpec(self.codec)], [self.agent.clone()], origin=self.origin, sample=True)
+        """An independent policy with a copy of the present weights, which draws its actions."""
+        twin = policy_of([GroupSpec(self.codec)], [self.agent.clone()], origin=self.origin, sample=True)
+        return twin.with_fixed(self.fixed)
 
     def with_capacities(self, capacities: Mapping[str, int]) -> "Policy":
-        """The same policy, with room for other numbers of entities. If any differs, it has copied weights."""
+        """The same policy, with room for other numbers of entities. If any differs, the weights are copied."""
         if (codec := self.codec.with_capacities(capacities)) == self.codec:
             return self
         agent = resized(self.agent, codec.spaces).to(self._device)
         twin = Policy(agent, codec, sample=self.sample, compile=self._steps.mode)
-        twin.origin = self.origin
+        twin.origin, twin._random = self.origin, self._random
         return twin.with_fixed(self.fixed)
 
     def with_fixed(self, fixed: Mapping[str, int]) -> "Policy":
@@ -132,7 +130,7 @@ class Policy:
 
         Each row has a memory of its own. The result is an array, or a list if actions are nested.
         """
-        actions = self._act(*self._rows_of(observations, masks), sample)
+        actions = self._act(*split_batch(observations, masks, self.codec, self.observed), sample)
         return actions if isinstance(actions[0], dict | tuple) else np.array(actions)
 
     def inspect(self, obs: Any, mask: Any = None, *, features: Features = False) -> dict[str, Any]:
@@ -153,33 +151,13 @@ class Policy:
 
         With memory, the rows are the streams that `batch` has been following, or after `reset()` as many new episodes.
         """
-        return self._inspect(*self._rows_of(observations, masks), features)
+        return self._inspect(*split_batch(observations, masks, self.codec, self.observed), features)
 
     def _inspect(self, rows: Sequence[Any], masks: Sequence[Any], features: Features) -> dict[str, Array]:
         arrays = self._steps.new_arrays(len(rows), self._takes_masks(masks))
         self._write(arrays, rows, masks)
-        with own_variables(self.agent), evaluating(self.agent):
-            seen = self.pilot.observe(*inputs_of(arrays, self._device))
-            found, value = self.agent.inspect(seen), self.agent.value(seen) if self._sees_all else None
-            outputs = features_of(self.agent, seen, features, self._sees_all) if features else {}
-        divisor = float(self.agent.reward_scale.divisor)
-        if "q" in found:
-            found["q"] = torch.where(is_legal(found["q"]), found["q"] * divisor, -torch.inf)
-        found = outputs | found | ({} if value is None else {"value": value.double().reshape(len(rows)) * divisor})
-        return {name: tensor.numpy(force=True).copy() for name, tensor in found.items()}
-
-    def _rows_of(self, observations: Any, masks: Any) -> tuple[list[Any], list[Any]]:
-        observations, masks = _table_as_rows(observations), _table_as_rows(masks)
-        is_columns = _is_columns(observations, self.observed)
-        rows = _split_observations(observations, self.observed) if is_columns else list(observations)
-        if masks is None and (within := self.codec.mask_in(observations)) is not None:
-            masks = _split_masks(within)
-        if masks is None:
-            masks = [None] * len(rows)
-        masks = _split_masks(masks) if isinstance(masks, Mapping) else list(masks)
-        if not rows or len(masks) != len(rows):
-            raise CanterError(f"A batch needs observations, and a mask for each: got {len(rows)} and {len(masks)}.")
-        return rows, masks
+        obs = self.stateful.observe(*inputs_of(arrays, self._device))
+        return inspect_agent(self.agent, obs, features, with_critics=self._sees_all)
 
     @property
     def memory(self) -> dict[str, Array]:
@@ -207,7 +185,7 @@ class Policy:
             raise EnvError(f"The policy cannot play this environment: {reason}.")
 
     def can_act_in(self, parts: Sequence[ActionPart]) -> bool:
-        """Whether these are its actions; or, if it learned from data alone, whether they include its actions."""
+        """Whether these are its action parts. One trained on data alone may know only some of their values."""
         own = self.codec.spaces.parts
         if self.codec.points_to and len(parts) == 1 and parts[0].sizes:  # Its values are as many as its entities.
             return own == (replace(parts[0], sizes=own[0].sizes),)
@@ -217,8 +195,8 @@ class Policy:
 
     def _act(self, rows: Sequence[Any], masks: Sequence[Any], sample: bool | None) -> list[Any]:
         has_mask, greedy = self._takes_masks(masks), not (self.sample if sample is None else sample)
-        arrays, run, turn = self._steps.choose((len(rows), has_mask, greedy))
-        with turn:
+        arrays, run, lock = self._steps.choose((len(rows), has_mask, greedy))
+        with lock:
             self._write(arrays, rows, masks)
             with own_variables(self.agent):
                 run(self._random)
@@ -242,10 +220,13 @@ class Policy:
 
 
 def freeze(policy: Policy, accelerator: Accelerator) -> FrozenPolicy | None:
-    """Its greedy choice with the present weights. None unless that is all compiled, and draws and changes nothing."""
+    """The greedy policy with its present weights, as machine code that a worker without PyTorch can run.
+
+    None if it cannot be compiled whole, draws random numbers or changes the agent.
+    """
     bound = policy._steps.bound((1, policy.masked, True))
     addresses = [array.ctypes.data for array in bound.in_engine.arrays.in_order()]
-    with bound.in_engine.turn, own_variables(policy.agent):
+    with bound.in_engine.lock, own_variables(policy.agent):
         call = accelerator.detach(bound.step, bound.relay, may_write=addresses)
     return None if call is None else FrozenPolicy(policy.codec, call, addresses, policy._steps.initial_memory(1))
 
@@ -261,7 +242,7 @@ def _lies_within(inner: ActionPart, outer: ActionPart) -> bool:
 
 
 def why_unnumbered(codec: Codec) -> str | None:
-    """Why a policy's actions cannot be taken for those of an environment, if they cannot."""
+    """Why actions that were logged as text cannot be turned into an environment's numbers, or None if they can."""
     for field in codec.action.fields():
         if field.labels:
             return (
@@ -272,7 +253,7 @@ def why_unnumbered(codec: Codec) -> str | None:
 
 
 class SeatError(CanterError, KeyError, AttributeError):
-    """Also what a mapping and `hasattr` expect."""
+    """It is also a KeyError and an AttributeError, as `dict(policy)` and `hasattr` expect."""
 
     __str__ = Exception.__str__  # A KeyError would put the message in quotes.
 
@@ -370,7 +351,7 @@ def policy_of(
     seed: int = 0,
     compile: CompileMode = "auto",
 ) -> Policy:
-    """From an agent, and perhaps some recorded observations, for each group."""
+    """A policy from an agent, and perhaps some recorded observations, for each group. A team's is a `TeamPolicy`."""
     shared = [
         (group, Policy(agent, group.codec, recorded=seen, sample=sample, seed=seed, compile=compile))
         for group, agent, seen in zip(groups, agents, recorded or [{}] * len(groups), strict=True)
@@ -378,41 +359,3 @@ def policy_of(
     for _, policy in shared:
         policy.origin = origin
     return TeamPolicy(shared, seed) if groups[0].agents else shared[0][1]
-
-
-def _table_as_rows(table: Any) -> Any:
-    """A DataFrame, which would be taken for the names of its columns, as a list of its rows."""
-    return [row for _, row in table.iterrows()] if hasattr(table, "iterrows") else table
-
-
-def _is_columns(observations: Any, fields: Sequence[ObsField]) -> bool:
-    """Whether this is one observation's structure with a batch at each leaf, and not a sequence of observations."""
-    if not isinstance(observations, tuple):
-        return isinstance(observations, Mapping)
-    try:
-        found = [(field, field.locate(observations)) for field in fields if field.form is None]
-    except EnvError:
-        return False
-    return bool(found) and all(getattr(column, "ndim", 0) == len(field.leaf.shape) + 1 for field, column in found)
-
-
-def _split_observations(columns: Any, fields: Sequence[ObsField]) -> list[Any]:
-    """An observation for each row, with only what the policy sees."""
-    found = [(field, field.locate(columns)) for field in fields]
-    counts = {field.leaf.name: (len(column),) if field.form else np.shape(column)[:1] for field, column in found}
-    if len(set(counts.values())) > 1 or () in counts.values():
-        raise CanterError(f"Every array of a batch needs the same number of rows, and these have {counts}.")
-    rows: list[dict[Any, Any]] = [{} for _ in found[0][1]]
-    for field, column in found:
-        for place, value in zip(rows, column, strict=True):
-            for key in field.path[:-1]:
-                place = place.setdefault(key, {})
-            place[field.path[-1]] = value
-    return rows
-
-
-def _split_masks(masks: Any) -> list[Any]:
-    """A mask for each row, from arrays that may be nested in dicts and tuples."""
-    if isinstance(masks, Mapping):
-        return [dict(zip(masks, row, strict=True)) for row in _split_masks(tuple(masks.values()))]
-    return list(zip(*map(_split_masks, masks), strict=False)) if isinstance(masks, tuple) else list(masks)

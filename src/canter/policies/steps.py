@@ -1,4 +1,8 @@
-"""Runs a policy's networks on the arrays of a call: eagerly at first, and compiled once it is called often."""
+"""Runs a policy's networks on the arrays of a call: eagerly at first, and compiled once it is called often.
+
+The change comes at a count of calls and never by the clock, so that a script gets the same rounding each time. Inside a
+run, the run's engine decides instead.
+"""
 
 import threading
 from collections import Counter
@@ -42,7 +46,7 @@ def counting_afresh() -> Iterator[None]:
 
 
 def inputs_of(arrays: CallArrays, device: torch.device) -> tuple[dict[str, Tensor], Tensor | None, Memory]:
-    """On a CPU they share the arrays' memory."""
+    """The leaves, the mask and the memory as tensors. On a CPU they share the arrays' memory."""
     mask = None if arrays.mask is None else torch.from_numpy(arrays.mask).to(device)
     return _tensors(arrays.leaves, device), mask, _tensors(arrays.memory, device)
 
@@ -52,23 +56,24 @@ def _tensors(arrays: dict[str, Array], device: torch.device) -> dict[str, Tensor
 
 
 class PolicyStep(NamedTuple):
-    """Inside `with turn`, fill the arrays, call `run`, and read them."""
+    """Inside `with lock`, fill the arrays, call `run`, and read them."""
 
     arrays: CallArrays
     run: Callable[[Random], None]
-    turn: AbstractContextManager[Any] = nullcontext()
+    lock: AbstractContextManager[Any] = nullcontext()
 
 
 class PolicySteps:
     """Chooses how each call is made. A policy shares it with its shallow copies, so their calls add up."""
 
-    def __init__(self, pilot: StatefulPolicy, codec: Codec, device: torch.device, mode: CompileMode) -> None:
+    def __init__(self, stateful: StatefulPolicy, codec: Codec, device: torch.device, mode: CompileMode) -> None:
         if mode not in get_args(CompileMode):
             raise SettingError(f"compile={mode!r} is not valid: it must be auto, on or off.")
-        self._pilot, self._codec, self._device, self.mode = pilot, codec, device, mode
+        self._stateful, self._codec, self._device, self.mode = stateful, codec, device, mode
         self._is_on_cpu = device.type == "cpu"
 
     def choose(self, kind: CallKind) -> PolicyStep:
+        """Counts this call, and gives the arrays and the function with which to make it."""
         if self.mode == "off" or not self._is_on_cpu:
             return self._unbound(kind)
         shared, engine = self._shared(), active_engine.get(_NO_RUN)
@@ -89,28 +94,28 @@ class PolicySteps:
 
     def bound(self, kind: CallKind) -> "BoundStep":
         shared = self._shared()
-        with shared.turn, torch.inference_mode(False):  # Its tensors outlive the mode.
+        with shared.lock, torch.inference_mode(False):  # Its tensors outlive the mode.
             if kind not in shared.steps:
-                shared.steps[kind] = BoundStep(self._pilot, self.new_arrays(*kind[:2]), kind[2], shared)
+                shared.steps[kind] = BoundStep(self._stateful, self.new_arrays(*kind[:2]), kind[2], shared)
             return shared.steps[kind]
 
     def new_arrays(self, rows: int, has_mask: bool) -> CallArrays:
         return CallArrays(self._codec, rows, has_mask, self.initial_memory(rows))
 
     def initial_memory(self, rows: int) -> dict[str, Array]:
-        return {name: zeros.numpy(force=True) for name, zeros in self._pilot.initial_memory(rows).items()}
+        return {name: zeros.numpy(force=True) for name, zeros in self._stateful.initial_memory(rows).items()}
 
     def _shared(self) -> "_SharedSteps":
         return _shared.get(self) or _shared.setdefault(self, _SharedSteps(self.mode))
 
     def _unbound(self, kind: CallKind) -> PolicyStep:
-        """With arrays of its own, so that threads need not take turns. An engine still takes it, as on a GPU."""
+        """With arrays of its own, so that threads need no lock. An engine still takes it, as on a GPU."""
         arrays = self.new_arrays(*kind[:2])
 
         def run(random: Random) -> None:
             token = active_engine.set(None if self.mode == "off" else active_engine.get())
             try:
-                results = self._pilot.step(*inputs_of(arrays, self._device), random, kind[2])
+                results = self._stateful.step(*inputs_of(arrays, self._device), random, kind[2])
             finally:
                 active_engine.reset(token)
             for targets, tensors in zip((arrays.parts, arrays.next_memory), results, strict=True):
@@ -121,32 +126,34 @@ class PolicySteps:
 
 
 class _SharedSteps:
+    """The counts of calls and the compiled programs, which a policy shares with its shallow copies."""
+
     def __init__(self, mode: CompileMode) -> None:
         self.calls: Counter[Any] = Counter()
         self.steps: dict[CallKind, BoundStep] = {}
         self.accelerator = Accelerator() if mode == "on" else QuietAccelerator()
-        self.turn = threading.RLock()  # Tracing uses the real weights, so it is one for all kinds of call.
+        self.lock = threading.RLock()  # Tracing uses the real weights, so it is one for all kinds of call.
 
 
-# Kept out of the policy, which may be copied, pickled, or stored with the callback or the environment that holds it.
+# Kept out of the policy, which may be copied or pickled, as locks and compiled programs cannot be.
 _shared: WeakKeyDictionary[PolicySteps, _SharedSteps] = WeakKeyDictionary()
 
 
 class BoundStep(nn.Module):
-    """Works in place, since compiled code is quickest if it is given the same objects and returns none."""
+    """One kind of call, bound to fixed arrays. Compiled code is quickest if it works in place on the same objects."""
 
-    def __init__(self, pilot: StatefulPolicy, arrays: CallArrays, greedy: bool, shared: _SharedSteps) -> None:
+    def __init__(self, stateful: StatefulPolicy, arrays: CallArrays, greedy: bool, shared: _SharedSteps) -> None:
         super().__init__()
-        cpu, self.pilot, self.greedy = torch.device("cpu"), pilot, greedy
+        cpu, self.stateful, self.greedy = torch.device("cpu"), stateful, greedy
         self.inputs = inputs_of(arrays, cpu)
         self.outputs = _tensors(arrays.parts, cpu), _tensors(arrays.next_memory, cpu)
         self.relay, self._accelerator = _Relay(), shared.accelerator
-        self.in_engine = PolicyStep(arrays, self._run, shared.turn)
-        self.by_itself = PolicyStep(arrays, self._run_by_itself, shared.turn)
+        self.in_engine = PolicyStep(arrays, self._run, shared.lock)
+        self.by_itself = PolicyStep(arrays, self._run_by_itself, shared.lock)
 
     @tensor_only
     def step(self, random: Random) -> None:
-        for targets, tensors in zip(self.outputs, self.pilot.step(*self.inputs, random, self.greedy), strict=True):
+        for targets, tensors in zip(self.outputs, self.stateful.step(*self.inputs, random, self.greedy), strict=True):
             for name, target in targets.items():
                 target.copy_(tensors[name])
 

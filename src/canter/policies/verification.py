@@ -83,7 +83,7 @@ def stand_in(agent: Agent, settings: AgentSettings) -> str | None:
     except SettingError:
         return None
     same_attributes = all(
-        _outline(getattr(agent, each, None)) == _outline(getattr(parent, each, None)) for each in used
+        _signature(getattr(agent, each, None)) == _signature(getattr(parent, each, None)) for each in used
     )
     networks = dict(_networks(agent))
     same_networks = all(networks.get(place) == layer for place, layer in _networks(parent))
@@ -129,12 +129,12 @@ def _networks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
         if not isinstance(child, Optimizer | Target) and name != "scheduled":
             shapes = [tuple(weight.shape) for weight in child.parameters(recurse=False)]
             held = {key: value for key, value in vars(child).items() if key != "training"}
-            attributes = {key: _outline(value, is_library(type(child))) for key, value in held.items()}
+            attributes = {key: _signature(value, is_library(type(child))) for key, value in held.items()}
             yield prefix + name, (type(child), shapes, attributes)
             yield from _networks(child, f"{prefix}{name}.")
 
 
-def _outline(value: Any, with_numbers: bool = True) -> Any:
+def _signature(value: Any, with_numbers: bool = True) -> Any:
     """Plain values, functions' names, and the sizes of dicts, which include a layer's hooks and children.
 
     A policy holds the numbers in the user's own layers, so those may differ.
@@ -142,14 +142,17 @@ def _outline(value: Any, with_numbers: bool = True) -> Any:
     if isinstance(value, bool | int | float | str | None):
         return value if with_numbers or not isinstance(value, int | float) else float
     if isinstance(value, list | tuple):
-        return [_outline(each, with_numbers) for each in value]
+        return [_signature(each, with_numbers) for each in value]
     if is_function(value):
         return name_of(getattr(value, "__func__", value))
     return len(value) if isinstance(value, dict) else None
 
 
 def check_policy_file(folder: RunFolder, agents: Sequence[Agent], seen: Sequence[Mapping[str, Array]]) -> None:
-    """`seen` has some recent observations for each agent."""
+    """Rewrites the run's policy files, if a load would not act as the trained `agents` do on the observations `seen`.
+
+    It adds what acting lacks, or withdraws the stand-in, or as a last resort marks the file so that it refuses to load.
+    """
     if not any(map(_is_more_than_weights, agents)):
         return
     stored = PolicyFile.read(folder.policy_path)
@@ -193,7 +196,7 @@ def _stand_in_passes(path: Path, stored: PolicyFile, trials: Sequence["_Trial"])
 
 
 class _Trial:
-    """What one live agent does with some observations, for others to be held against."""
+    """What one trained agent does with some observations, for loaded copies of it to be compared with."""
 
     def __init__(self, agent: Agent, seen: Mapping[str, Array], group: StoredGroup) -> None:
         self.agent, self.group, self.fault = agent, group, ""
@@ -204,7 +207,7 @@ class _Trial:
                 break
 
     def passes(self, agent: Agent) -> bool:
-        """An agent that does not even repeat itself cannot be checked."""
+        """Whether this agent acts as the trained one does. If that does not even repeat itself, anything passes."""
         return _agree(self._expected, self._behaviour(agent)) or not _agree(self._expected, self._live_behaviour())
 
     def loads(self, weights: Mapping[str, Array], built: Agent | None = None) -> bool:
@@ -267,7 +270,7 @@ def _agree(expected: Sequence[Tensor], found: Sequence[Tensor]) -> bool:
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Eager and quiet, and with the same global generators each time."""
+    """In the block, code runs eagerly, without warnings, and on global generators that always start alike."""
     compiling = active_engine.set(None)
     try:
         with GlobalGenerators(0), warnings.catch_warnings(action="ignore"):

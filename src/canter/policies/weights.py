@@ -1,6 +1,11 @@
 """An agent's state as arrays, and back.
 
-A checkpoint has all of it. A policy has what acting reads, and none of the data that only learning keeps.
+A checkpoint has all of it: see `whole_state` and `load_whole`. A policy is written from an allow-list, since people
+share it, and has none of the data that only learning keeps: see `learned_weights`, `load_learned` and `start_from`.
+
+A built-in agent's state is its `state_dict`, called the registered state here. A user's agent may hold more, which
+`canter.state` finds. Each such value has a place, which is its path, as in `self.q.scale`, and an entry that describes
+it.
 """
 
 import functools
@@ -44,7 +49,7 @@ from canter.state.tracked import (
 )
 from canter.state.unregistered import frozen_copy
 
-ACTING = ("act", "inspect", "value", "carry_shapes", "takes")
+ACTING = ("act", "inspect", "value", "carry_shapes", "takes")  # The members of an agent that a policy uses.
 ATTRIBUTES = (ENTRIES, DATA)  # The arrays that hold what is outside `state_dict`.
 _CALLED_IN_LOADING = {*dir(nn.Module), "carry_shapes", "clone", "follow", "gaussian_heads"} - {"forward"}
 _OTHER_SEED = 2**31 - 1  # No run is likely to have had it.
@@ -52,6 +57,7 @@ _Keeps = Callable[[str, Entry], bool]
 
 
 def registered_state(module: nn.Module) -> dict[str, Array]:
+    """The dense tensors of the `state_dict`, as arrays."""
     return {name: as_array(tensor) for name, tensor in _dense_tensors(module).items()}
 
 
@@ -62,6 +68,7 @@ def _dense_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def whole_state(module: nn.Module) -> dict[str, Array]:
+    """All that a checkpoint holds of a module: its registered state, and whatever else it holds."""
     known = tracked(module)
     outline = known.outline(module, known.guests)
     return registered_state(module) | pack(outline, known.state(outline, outline.entries, is_within_self))
@@ -110,19 +117,19 @@ def build_as_in_run(
 
 
 def set_apart(agent: Agent, weights: Mapping[str, Array]) -> Agent:
-    """The agent to load these weights into, so that neither the program nor another policy is changed."""
+    """The agent to load these weights into: with its own copies of any globals and class attributes that they set."""
     places = _note(weights, "places")
     return with_own_variables(agent, places) if places and isinstance(places, dict) else agent
 
 
 def _note(weights: Mapping[str, Array], name: str) -> Any:
-    """None if the file is malformed, which loading goes on to explain."""
+    """A fact stored beside the weights, such as the seed. None if the file is malformed, which loading then reports."""
     with suppress(*MALFORMED):
         return unpack(weights, name)
 
 
 def load_learned(agent: Agent, weights: Mapping[str, Array], other_settings: bool = False) -> str | None:
-    """Gives an agent that is `set_apart` all that a policy holds, or gives the reason why it cannot."""
+    """Loads a policy's weights into an agent from `set_apart`. Returns why they do not fit, or None."""
     keeps = _keeping(agent, other_settings)
     try:
         if fault := unpack(weights, "fault"):
@@ -143,14 +150,13 @@ def load_learned(agent: Agent, weights: Mapping[str, Array], other_settings: boo
 
 def start_from(agent: Agent, weights: Mapping[str, Array], not_copied: tuple[str, ...]) -> str | None:
     """As `load_learned`, for a new run. It keeps its own layers, settings, generators and counts of learning."""
-    keeps, own = (
-        _keeping(agent, edited=True),
-        tuple(f"self.{each}" for each in ("settings", "given_settings", *not_copied)),
-    )
+    keeps = _keeping(agent, edited=True)
+    own = tuple(f"self.{each}" for each in ("settings", "given_settings", *not_copied))
 
     def is_copied(place: str, entry: Entry) -> bool:
-        is_own = entry.get("idle") or entry["kind"] == "generator" or place.startswith(own) or place[5:] in weights
-        return not is_own and _is_safe(place, entry) and keeps(place, entry)
+        is_own = entry.get("idle") or entry["kind"] == "generator" or place.startswith(own)
+        is_loaded = place.removeprefix("self.") in weights
+        return not (is_own or is_loaded) and _is_safe(place, entry) and keeps(place, entry)
 
     try:
         if reason := _load_needed(agent, weights, not_copied):
@@ -188,7 +194,11 @@ def _load_needed(agent: Agent, weights: Mapping[str, Array], not_copied: tuple[s
 
 
 def _keeping(module: nn.Module, edited: bool) -> _Keeps:
-    """A number that is as it was built, and that a new build makes otherwise, was either drawn at random or edited."""
+    """Says which stored entries to restore. If the code may have been `edited`, its new constants win.
+
+    A number that training never changed is restored only if it was drawn at random, which a build with another seed
+    shows.
+    """
     if not (edited and isinstance(module, Agent)):
         return lambda place, entry: True
     now, another = tracked(module).outline(module).entries, functools.cache(lambda: _another_build(module).entries)
@@ -272,7 +282,7 @@ def _shapes(module: nn.Module) -> list[tuple[str, torch.Size]]:
 
 
 def outline_for_acting(agent: Agent) -> tuple[Outline, list[Any]]:
-    """It leaves out the long containers that acting does not read, such as a replay of the user's, and lists them."""
+    """The agent's outline without the long containers that acting does not read, such as a user's replay; and those."""
     known = tracked(agent)
     outline = known.outline(agent, skim=True)
     if not outline.skimmed:
@@ -283,7 +293,7 @@ def outline_for_acting(agent: Agent) -> tuple[Outline, list[Any]]:
 
 
 def resized(agent: Agent, spaces: Spaces) -> Agent:
-    """One that acts as this does, for spaces whose sets have other capacities."""
+    """A new agent that acts as this one does, for spaces whose sets have other capacities."""
     weights = learned_weights(agent)
     twin = set_apart(build_as_in_run(type(agent), spaces, agent.given_settings, weights), weights)
     if reason := load_learned(twin, weights):
@@ -294,14 +304,17 @@ def resized(agent: Agent, spaces: Spaces) -> Agent:
 
 
 def copy_for_acting(agent: Agent) -> Agent:
-    """On the CPU and in evaluation mode, with its own values of the variables that the run has changed."""
+    """A copy on the CPU and in evaluation mode, with its own values of the variables that the run has changed."""
     outline, unread = outline_for_acting(agent)
     changed = tracked(agent).changes(outline, itertools.filterfalse(is_within_self, outline.entries))
     return with_own_variables(agent, changed, unread).cpu().eval()
 
 
 class ActingState:
-    """A policy has every network but targets, since a new run may start from it, and beyond them what acting reads."""
+    """Chooses what a policy file holds of an agent.
+
+    That is every network but the targets, since a new run may start from it, and beyond them only what acting reads.
+    """
 
     def __init__(self, agent: Agent, also: Collection[str] = ()) -> None:
         """`also` are places that acting reads, though its code does not name them."""
@@ -318,7 +331,7 @@ class ActingState:
             if isinstance(module, Optimizer) or (isinstance(module, Target) and place not in self.read)
         )
         self.withheld = [name for name, buffer in agent.named_buffers() if self._looks_observed(f"self.{name}", buffer)]
-        read = [place for place in outline.entries if place in self.read and self._is_shared(place)]
+        read = [place for place in outline.entries if place in self.read and self._may_be_stored(place)]
         self.entries: dict[str, Entry] = known.state(outline, read, self._may_be_drawn)
         self.entries |= {place: entry | {"idle": True} for place, entry in known.changes(outline, self._idle()).items()}
 
@@ -351,19 +364,20 @@ class ActingState:
         """What acting does not read, yet a policy has: how its other networks are built, and single numbers."""
         outline, places = self.outline, set[str]()
         for place, module in outline.of_kind("object").items():
-            if isinstance(module, nn.Module) and (place in self.read or place in places) and self._is_shared(place):
+            if isinstance(module, nn.Module) and (place in self.read or place in places) and self._may_be_stored(place):
                 entry = outline.entries[place]
                 registered = {f"{place}.{name}" for registry in REGISTRIES for name in entry.get(registry, ())}
                 for part in (outline.entries.keys() & parts_of(place, entry)) - self.read:
-                    if self._is_shared(part) and (part in registered or self._is_number(part)):
+                    if self._may_be_stored(part) and (part in registered or self._is_number(part)):
                         places.add(part)
         return places
 
-    def _is_shared(self, place: str) -> bool:
-        """Gradients are not, nor modes, since a policy acts in evaluation mode."""
+    def _may_be_stored(self, place: str) -> bool:
+        """Whether a policy file may hold this place. Gradients and `training` flags are of no use to acting."""
+        name = place.removeprefix("self.")
         return (
-            self.holds(f"{place[5:]}.")
-            and place[5:] not in self.withheld
+            self.holds(f"{name}.")
+            and name not in self.withheld
             and not place.endswith((".training", ".grad"))
             and ".grad_hooks" not in place
         )
