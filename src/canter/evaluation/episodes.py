@@ -94,24 +94,25 @@ def play(
     during_training: bool = False,
     on_episode: Callable[[PlayedEpisode], object] = lambda episode: None,
 ) -> list[PlayedEpisode]:
-    """Episode k is seeded from (seed, k), so all policies meet the same ones. Of a vector, slot 0 plays.
+    """Plays whole episodes. Episode k is seeded from (seed, k), so all policies meet the same ones.
 
-    A team takes a policy for each of its agents. Warns if an episode is capped at `max_steps`, or if all are
-    identical. Of `options`, `masks`, `drop_keys`, `log_info` and the channels apply. No more than `total_steps` are
-    taken: an episode that they cut short is left out, unless it is the first. `give_way` is called often, and may
-    raise.
+    A team takes a policy for each of its agents, and of a vector environment the first copy plays. Of `options`,
+    `masks`, `drop_keys`, `log_info` and the channels apply. It warns if an episode is capped at `max_steps`, or if all
+    are identical.
+
+    The rest serves a run's evaluations. No more than `total_steps` are taken: an episode that they cut short is left
+    out, unless it is the first. `give_way` is called often, so that it can stop the evaluation by raising.
     """
     limit = MAX_EPISODE_STEPS if max_steps is None else max_steps
     if episodes < 1 or limit < 1:
         raise SettingError(f"episodes={episodes} and max_steps={limit}: both must be at least 1.")
     options = options or EnvOptions()
-    player = (
-        _TeamPlayer(env, policy, options, on_step, give_way)
-        if isinstance(env, Team)
-        else Player(
-            FirstSlot(env, policy, options) if isinstance(env, VectorEnv) else env, policy, options, on_step, give_way
-        )
-    )
+    player: Player | _TeamPlayer
+    if isinstance(env, Team):
+        player = _TeamPlayer(env, policy, options, on_step, give_way)
+    else:
+        single = FirstSlot(env, policy, options) if isinstance(env, VectorEnv) else env
+        player = Player(single, policy, options, on_step, give_way)
     played: list[Played] = []
     left, shortest = total_steps or episodes * limit, 1
     with GlobalGenerators(derive_seed(seed, "players")):  # For a policy that draws from them.
@@ -152,6 +153,8 @@ def _episode_seed(seed: int, number: int) -> int:
 
 
 class Player:
+    """Plays one policy in a Gymnasium environment. `play` takes what `reset` returned."""
+
     def __init__(
         self,
         env: Env,
@@ -224,6 +227,8 @@ class Player:
 
 
 class _TeamPlayer:
+    """As `Player`, with a policy for each agent of a team."""
+
     def __init__(
         self,
         team: Team,
@@ -251,7 +256,7 @@ class _TeamPlayer:
         for seat in seats.values():
             seat.reset()
         self._totals.clear()
-        between_lives = set()
+        between_lives = set()  # Agents that have ended. One that returns starts with a blank memory.
         checksum, returns = self._check(reports, 0, f"{where} 0"), dict.fromkeys(team.agents, 0.0)
         for step in range(1, limit + 1):
             self._give_way()

@@ -1,14 +1,13 @@
-"""Scores a policy on whole episodes, and lists their steps as a table."""
+"""Scores a policy on whole episodes."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
 
+from canter.analysis.formatting import counted
 from canter.analysis.intervals import mean_interval
 from canter.core.arrays import Array
 from canter.core.errors import EnvError, SettingError
@@ -19,8 +18,9 @@ from canter.envs.channels import missing_cost
 from canter.envs.factory import AnyEnv, EnvFactory, opened
 from canter.envs.options import EnvOptions
 from canter.envs.teams.team import AgentId
-from canter.evaluation.episodes import MAX_EPISODE_STEPS, PlayedEpisode, PlayedStep, Players, play
+from canter.evaluation.episodes import MAX_EPISODE_STEPS, PlayedEpisode, Players, play
 from canter.evaluation.seating import check_against_training, check_late_reward, options_of, seat
+from canter.evaluation.step_table import StepTable
 from canter.policies.steps import counting_afresh
 from canter.runs.settings import RunSettings
 
@@ -28,12 +28,12 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _MOST_AGENTS_SHOWN = 12
-_NULLABLE = {frozenset({bool}): "boolean", frozenset({int}): "Int64"}
-_INT64 = range(-(2**63), 2**63)
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
+    """The scores of a policy's episodes, as `evaluate` and `record` return them."""
+
     returns: Array  # Each episode's undiscounted sum of raw rewards; with several agents, of all of theirs.
     lengths: Array  # Each episode's steps.
     success_rate: float | None  # The mean of info["is_success"] or ["success"] at the ends, if there is one.
@@ -89,10 +89,11 @@ class Evaluation:
 
     @property
     def excess(self) -> float:
-        """0 if those are within their limits. Otherwise by what share of them they are over, summed."""
+        """How far the costs are over their limits, each as a share of its limit, summed. It is 0 if none is over."""
         return excess(self.costs, self.limits)
 
     def require_costs(self, names: Iterable[str]) -> None:
+        """Raises an error if the environment never reported one of these costs."""
         for name in names:
             if name not in self.totals:
                 raise EnvError(f"In an evaluation, {missing_cost(name, self.totals)}")
@@ -123,11 +124,12 @@ class Evaluation:
         return list(rows.items())
 
     def describe_return(self) -> str:
+        """The mean return as text, with its interval, the number of episodes and the rate of success."""
         count = len(self.returns)
         spread = "95% interval {} to {}; ".format(*map(show_return, self.interval)) if count > 1 else ""
         success = "" if self.success_rate is None else f"; {self.success_rate:.0%} successes"
         capped = f"; {self.capped} capped" if self.capped else ""
-        return f"{show_return(self.mean)} ({spread}{count} episode{'s' * (count > 1)}{success}{capped})"
+        return f"{show_return(self.mean)} ({spread}{counted(count, 'episode')}{success}{capped})"
 
     def __str__(self) -> str:
         costs = (f"{name} {text}" for name, text in self.rows_by_total() if name in self.limits)
@@ -197,11 +199,12 @@ def evaluate_on(
     table: bool = False,
     options: EnvOptions | None = None,
 ) -> Evaluation:
+    """As `evaluate`, on an environment that is already open, and with no check that it is the policy's own."""
     options = options or options_of(policy)
     given = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
     episodes, seed, max_steps = map(whole_number, given, given.values())
     players, unseen = seat(policy, env, seed)
-    steps = _StepTable() if table else None
+    steps = StepTable() if table else None
     with counting_afresh():
         played = play(
             env,
@@ -221,51 +224,3 @@ def whole_number(name: str, given: Any) -> int:
         return parse_whole(given)
     except ValueError as expected:
         raise SettingError(f"{name}={given!r} must be {expected}.") from None
-
-
-class _StepTable:
-    def __init__(self) -> None:
-        self._rows: list[dict[str, Any]] = []
-
-    def add(self, played: PlayedStep) -> None:
-        """Copies what it keeps, since an environment may fill the same arrays again."""
-        row: dict[str, Any] = {"episode": played.episode, "step": played.step}
-        if (agent := played.agent) is not None:  # A tuple would become a list, which nothing can be grouped by.
-            row["agent"] = str(agent) if isinstance(agent, tuple) else _plain(agent)
-        row |= {name: _plain(getattr(played, name)) for name in ("action", "reward", "terminated", "truncated")}
-        self._rows.append(row | dict(_fields("info", played.info)))
-
-    def frame(self) -> "pd.DataFrame":
-        import pandas as pd
-
-        names = dict.fromkeys(name for row in self._rows for name in row)
-        columns = {name: [row.get(name) for row in self._rows] for name in names}
-        return pd.DataFrame({name: pd.Series(cells, dtype=_dtype(cells)) for name, cells in columns.items()})
-
-
-def _fields(prefix: str, info: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in info.items():
-        if isinstance(value, Mapping):
-            yield from _fields(f"{prefix}/{key}", value)
-        else:
-            yield f"{prefix}/{key}", _plain(value)
-
-
-def _plain(value: Any) -> Any:
-    """Numbers, text, and lists and dicts of them. Any other object becomes its text."""
-    if isinstance(value, np.ndarray | np.generic | Tensor):
-        value = value.tolist()
-    if isinstance(value, Enum):
-        return value.name
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return value if value is None or isinstance(value, int | float | str) else str(value)
-
-
-def _dtype(cells: list[Any]) -> Any:
-    """Left to itself, pandas would turn whole numbers with a gap into floats, and flags into objects."""
-    if None not in cells or not all(cell in _INT64 for cell in cells if type(cell) is int):
-        return None
-    return _NULLABLE.get(frozenset(type(cell) for cell in cells if cell is not None))

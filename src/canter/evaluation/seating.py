@@ -106,7 +106,7 @@ def _origins(players: Players) -> list[PolicyOrigin]:
 
 
 def seat(players: Players, env: AnyEnv, seed: int) -> tuple[Players, tuple[str, ...]]:
-    """The players as `play` takes them, checked against `env`; and the observation keys that they do without."""
+    """The players as `play` takes them, checked against `env`; and the observation keys that they do not read."""
     if not isinstance(env, Team):
         if isinstance(players, Mapping):
             raise SettingError("Policies by agent are for a PettingZoo environment. Give this one a single policy.")

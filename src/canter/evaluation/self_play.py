@@ -11,7 +11,7 @@ from canter.evaluation.episodes import Players
 from canter.evaluation.evaluate import Evaluation
 from canter.evaluation.seating import RANDOM
 
-TELLING_EPISODES = 200  # A run's first, which show what kind of game it is.
+TELLING_EPISODES = 200  # So many of a run's first episodes decide whether its game is a contest.
 
 
 def is_contest(shares: Sequence[Array]) -> bool:
@@ -32,17 +32,20 @@ def play_each_seat(policy: Players, agents: Sequence[AgentId], play: Callable[[P
 
 
 def over_seats(played: Mapping[AgentId, Evaluation]) -> Evaluation:
-    """From the same episodes for each seat, one in which a return is the mean of what the seats earned in theirs."""
+    """Joins the seats' evaluations on the same episodes. A return is the mean of what each seat earned in its own."""
     count = min(len(each.returns) for each in played.values())  # A cap may have ended some early.
     own = {agent: each.agent_returns[agent][:count] for agent, each in played.items()}
-    first = next(iter(played.values()))
+    # An entry of `info` may have come up in only some seats' episodes.
+    totals = dict.fromkeys(name for each in played.values() for name in each.totals)
+    info = dict.fromkeys(key for each in played.values() for key in each.info)
+    zeros = np.zeros(count)
     return replace(
-        first,
+        next(iter(played.values())),
         returns=np.mean(list(own.values()), 0),
         lengths=np.mean([each.lengths[:count] for each in played.values()], 0),
         success_rate=None,  # It counts the opponents' too.
         capped=max(each.capped for each in played.values()),
         agent_returns=own,
-        totals={name: np.mean([each.totals[name][:count] for each in played.values()], 0) for name in first.totals},
-        info={key: float(np.mean([x.info[key] for x in played.values() if key in x.info])) for key in first.info},
+        totals={name: np.mean([x.totals.get(name, zeros)[:count] for x in played.values()], 0) for name in totals},
+        info={key: float(np.mean([x.info[key] for x in played.values() if key in x.info])) for key in info},
     )

@@ -12,7 +12,10 @@ from canter.envs.options import EnvOptions
 
 
 class Totals:
-    """An entry named `cost` is summed whether or not it has a limit. One that has must come at every step, or none."""
+    """Sums one episode. An entry of `info` named `cost` is summed whether or not it has a limit.
+
+    A cost that has a limit must be reported at every step of the episode, or at none.
+    """
 
     def __init__(self, options: EnvOptions) -> None:
         self.channels = Channels.of(options)
@@ -24,7 +27,7 @@ class Totals:
         self.sums, self._lacked = {}, set()
 
     def add_step(self, reward: Any, info: Mapping[str, Any]) -> float:
-        """Gives the one reward."""
+        """Returns the reward as one number, with any parts weighed."""
         weighed, parts = self.channels.weigh(reward)
         self.add(parts, info)
         return weighed

@@ -1,7 +1,11 @@
-"""Plays a run's evaluations in a worker while training goes on. Without PyTorch, the worker starts quickly.
+"""Plays a run's evaluations in a worker while training goes on.
 
-Nobody waits for the worker. Whoever needs an evaluation plays the missing episodes, from the last to the first.
-An episode is the same wherever it is played, so a worker that is slow, or dies, changes nothing but the time.
+An environment's own steps are a tenth of a default run or more, so batching an evaluation's episodes would not be
+enough, and a batch rounds differently. A worker that imported PyTorch would be ready only as a short run ends, so this
+one gets a `FrozenPolicy`: the compiled greedy call, with a copy of the weights.
+
+Nobody waits for the worker. Whoever needs an evaluation plays the missing episodes, from the last to the first. An
+episode has the same bits wherever it is played, so a worker that is slow, or dies, changes nothing but the time.
 """
 
 import hashlib
@@ -45,6 +49,8 @@ class EpisodeSet:
 
 
 class SharedEvaluation:
+    """One evaluation, whose episodes the run and the worker play between them."""
+
     def __init__(self, policy: FrozenPolicy, definition: bytes, count: int) -> None:
         self.policy, self.definition, self._count = policy, definition, count
         self.played: dict[int, Played] = {}  # By the episode's number.
@@ -72,7 +78,7 @@ class EvaluationWorker:
         return evaluation
 
     def poll(self, leave_half: bool = False) -> None:
-        """Takes what the worker has played, and gives it more."""
+        """Takes what the worker has played, and gives it more. With `leave_half`, this process keeps half to play."""
         if self._is_busy:
             self._receive()
         self._unfinished = [each for each in self._unfinished if each.missing]
@@ -83,6 +89,7 @@ class EvaluationWorker:
                 self._send(("play", oldest.policy, oldest.definition, numbers))
 
     def finish(self, evaluations: Sequence[SharedEvaluation], give_way: Callable[[], None] = lambda: None) -> None:
+        """Plays here whatever the worker has not played of these evaluations."""
         self.poll(leave_half=True)
         for evaluation in reversed(evaluations):
             play = self.episodes.player(self._env, evaluation.policy)
@@ -149,7 +156,7 @@ def _take_only_spare_time() -> None:
 
 
 def _definition_of(env: Env) -> bytes:
-    """A hash of the functions and constants in its classes, and in the module of the innermost."""
+    """A hash of the environment's classes and module, which differs in the worker if the program has patched them."""
     owners = [kind for layer in layers(env) for kind in type(layer).__mro__]
     tables = map(vars, [*owners, sys.modules[type(env.unwrapped).__module__]])
     facts = [{name: _fact(each) for name, each in sorted(table.items()) if _is_own(name, each)} for table in tables]
