@@ -13,8 +13,9 @@ from small_study import SETTINGS, Paid, launch
 
 import canter
 from canter.runs.folder import RunFolder
-from canter.studies.compare import Launch, StudyProgress
+from canter.studies.compare import Launch
 from canter.studies.folder import members_among, read_failure, read_member, read_score
+from canter.studies.progress import StudyProgress
 
 
 def as_given(algorithms, env, **settings):

@@ -24,7 +24,8 @@ from canter.studies.job import TrialJob
 from canter.studies.seed_batches import TrialBatchJob
 from canter.studies.tuning import journal
 from canter.studies.tuning.journal import TuningFolder
-from canter.studies.tuning.tune import Search, Tuner
+from canter.studies.tuning.search import Search
+from canter.studies.tuning.tune import Tuner
 from canter.workers.pool import SerialPool
 
 CODE = """

@@ -1,26 +1,21 @@
 """Runs a study: algorithms x environments x a grid of settings x seeds."""
 
 import importlib
-import os
 import threading
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from datetime import timedelta
 from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from canter.accel.devices import check_device
 from canter.analysis.formatting import counted
-from canter.core.console import DrawBar, progress_bar, say, show
+from canter.core.console import say, show
 from canter.core.errors import SettingError, warn
 from canter.core.ranks import refuse_torchrun
 from canter.core.settings import settings_of
 from canter.evaluation.evaluate import show_return
-from canter.runs.folder import RunFolder
 from canter.runs.settings import RunSettings
 from canter.studies.folder import (
     Score,
@@ -32,10 +27,12 @@ from canter.studies.folder import (
     write_question,
 )
 from canter.studies.job import BaselineJob, Job
-from canter.studies.planning.checks import State, dry_run_each, kind_of, move_restarted_aside, register, state_of
+from canter.studies.planning.dry_run import dry_run_each, kind_of
 from canter.studies.planning.outline import outline
 from canter.studies.planning.plan import PlannedRun, plan
+from canter.studies.planning.states import State, move_restarted_aside, register, state_of
 from canter.studies.pools import open_pool
+from canter.studies.progress import StudyProgress
 from canter.studies.seed_batches import SeedBatchJob, check_vectorizable, into_seed_batches
 from canter.studies.settings import StudySettings
 from canter.training.callbacks import Callback, Callbacks
@@ -45,9 +42,6 @@ if TYPE_CHECKING:
     from canter.studies.reporting.study import Study
 
 _NO_FOLDER = Path("runs", ".no-study")  # Stands for the new one until that is made.
-
-_BAR_EVERY_SECONDS, _LINE_EVERY_SECONDS = 1.0, 30.0
-_TAIL_BYTES = 8192
 
 
 def compare(algorithms: Any, envs: Any = None, **settings: Any) -> "Study | None":
@@ -190,7 +184,7 @@ class Launch:
         job = run.job
         return replace(job, trained=self.states[run] == "trained") if isinstance(job, Job) else job
 
-    def _run_batches(self, batches: Sequence[_Batch], pool: Pool, progress: "StudyProgress") -> None:
+    def _run_batches(self, batches: Sequence[_Batch], pool: Pool, progress: StudyProgress) -> None:
         by_folder = {batch.job.folder: batch for batch in batches}
 
         def jobs() -> Iterator[Job | BaselineJob | SeedBatchJob]:
@@ -254,7 +248,7 @@ class Launch:
             self.states = dict.fromkeys(self.runs, "new")
         make_folder(self.out)
 
-    def _record_end(self, batch: _Batch, future: Future[Any], progress: "StudyProgress") -> None:
+    def _record_end(self, batch: _Batch, future: Future[Any], progress: StudyProgress) -> None:
         outcomes: list[Score | str]  # For each run, its score or why it failed.
         if error := future.exception():
             outcomes = [record_failure(run.folder, error) for run in batch.runs]
@@ -273,89 +267,10 @@ class Launch:
         """Only a finished run shows what a method logs, and the study's end would be late for a misspelt score."""
         if self.settings.score is None or run.member.method not in self._unchecked:
             return
-        from canter.studies.reporting.question import Yardstick, advice_on
+        from canter.studies.reporting.question import ScoreSpec, advice_on
         from canter.studies.reporting.results import read_result
 
         self._unchecked.remove(run.member.method)
         score, result = self.settings.score, read_result(run.folder)
-        if not Yardstick.of(score).scored(result).has_score:
+        if not ScoreSpec.of(score).scored(result).has_score:
             warn(f"{run.member.title} has logged nothing for score={score!r}.{advice_on(score, [result])}")
-
-
-class StudyProgress:
-    """One display for a whole study. It reads the runs' own logs, so it works wherever they train."""
-
-    def __init__(self, runs: Sequence[PlannedRun], waiting: Sequence[PlannedRun], shown: bool) -> None:
-        self.total, self.finished, self.failed = len(runs), len(runs) - len(waiting), 0
-        self._shown = shown
-        self._budget = sum(run.member.steps for run in runs)
-        self._steps_at_start = {run: _steps_taken(run) for run in waiting}
-        self._steps_left = sum(run.member.steps - taken for run, taken in self._steps_at_start.items())
-        self._running: set[PlannedRun] = set()
-        self._lock = threading.Lock()
-        self._first_seen: tuple[float, int] | None = None  # Time and steps left, once start-up is over.
-
-    def say(self, text: str) -> None:
-        if self._shown:
-            say(text)
-
-    def start(self, run: PlannedRun) -> None:
-        with self._lock:
-            self._running.add(run)
-
-    def end(self, run: PlannedRun, failed: bool) -> None:
-        with self._lock:
-            self._running.remove(run)
-            self._steps_left -= run.member.steps - self._steps_at_start[run]
-            self.failed += failed
-            self.finished += not failed
-
-    @contextmanager
-    def showing(self) -> Iterator[None]:
-        """A thread draws it, because this one may be training."""
-        with ExitStack() as stack:
-            if self._shown:
-                if bar := stack.enter_context(progress_bar(self._budget or 1)):
-                    stack.callback(self._draw, bar)
-                ended = threading.Event()
-                thread = threading.Thread(target=self._keep_drawing, args=(bar, ended), daemon=True)
-                thread.start()
-                stack.callback(thread.join)
-                stack.callback(ended.set)
-            yield
-
-    def _keep_drawing(self, bar: DrawBar | None, ended: threading.Event) -> None:
-        while not ended.wait(_BAR_EVERY_SECONDS if bar else _LINE_EVERY_SECONDS):
-            self._draw(bar)
-
-    def _draw(self, bar: DrawBar | None) -> None:
-        done, text = self.describe()
-        if bar is None:
-            self.say(text)
-        else:
-            bar(done, text)
-
-    def describe(self) -> tuple[int, str]:
-        """The steps done so far, with all those of failed runs, and a line of text."""
-        with self._lock:
-            gained = sum(max(0, _steps_taken(run) - self._steps_at_start[run]) for run in self._running)
-            left, now = self._steps_left - gained, time.monotonic()
-            facts = [f"{self.finished:,}/{self.total:,} runs", f"{len(self._running)} running"]
-            facts += [f"{self.failed:,} failed"] * bool(self.failed)
-        facts.append(f"{1 - left / (self._budget or 1):.0%} of the steps")
-        if self._first_seen is None and gained:
-            self._first_seen = now, left
-        elif self._first_seen is not None and 0 < left < self._first_seen[1]:
-            since, left_then = self._first_seen
-            facts.append(f"{timedelta(seconds=round(left * (now - since) / (left_then - left)))} left")
-        return self._budget - left, "  ".join(facts)
-
-
-def _steps_taken(run: PlannedRun) -> int:
-    """The step of the last whole row of its metrics."""
-    try:
-        with RunFolder(run.folder).metrics_path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            return min(int(file.read().split(b"\n")[-2].partition(b",")[0]), run.member.steps)
-    except (OSError, ValueError, IndexError):
-        return 0

@@ -18,7 +18,7 @@ from canter.runs.config import Config, resolve_config
 from canter.runs.fingerprint import CodeWatch
 from canter.runs.folder import RunFolder
 from canter.runs.settings import INCIDENTAL
-from canter.studies.auto.folder import RaceFolder, draw_race, table_as_text, write_table, write_winner
+from canter.studies.auto.folder import RaceFolder
 from canter.studies.auto.portfolio import TaskTraits, offline_portfolio, portfolio
 from canter.studies.auto.race import (
     LEAST_STEPS,
@@ -30,6 +30,7 @@ from canter.studies.auto.race import (
     standings,
     winner_budget,
 )
+from canter.studies.auto.report import draw_race, table_as_text, write_table, write_winner
 from canter.studies.auto.rounds import Rounds
 from canter.studies.auto.settings import Given
 from canter.studies.job import Job, Scoring

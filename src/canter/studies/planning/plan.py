@@ -1,33 +1,26 @@
 """Every run of a study, with its settings resolved: from what is given, from its earlier runs and from the defaults."""
 
-import functools
-import hashlib
-import inspect
 import itertools
-import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
-
-import torch
 
 from canter.agents.registry import ALGORITHMS
 from canter.core.errors import EnvError, FormatError, SettingError, suggestion
 from canter.core.settings import Setting, settings_of
 from canter.envs.factory import EnvFactory, opened
 from canter.evaluation.seating import check_against_training
-from canter.policies.policy import Policy, TeamPolicy
+from canter.policies.policy import Policy
 from canter.runs.config import Config, resolve_config
 from canter.runs.config_file import RECORD_TABLE, are_equal, restore_settings, split_settings, stored_settings
-from canter.runs.fingerprint import fingerprint_code, single_hashes
 from canter.runs.settings import RunSettings
 from canter.runs.settings_file import read_settings_file
 from canter.studies.folder import Member, cell_title, read_member, show_grid
 from canter.studies.job import BaselineJob, Job, Scoring, scoring_source
+from canter.studies.planning.fingerprint import baseline_fingerprint
 from canter.studies.planning.outline import OF_SCORED_ENVS, Pairing, short_name
 from canter.studies.settings import MethodSettings, StudySettings
 from canter.training.callbacks import Callback
@@ -44,8 +37,6 @@ _HINTS = {
     "algorithms": "It belongs above the first [table].",
     **{name: f"A method's table is [algorithms.{name}], in place of the list." for name in ALGORITHMS},
 }
-
-_DEPTH = 2  # From a function to a model that it names, and on to that model's network.
 
 
 @dataclass(frozen=True, eq=False)
@@ -305,43 +296,3 @@ class KeptSettings:
             if (env in by_env or hasattr(earlier.agent, name))
             and (usual is None or are_equal(usual.get(name), earlier.usual.get(name)))
         }
-
-
-def baseline_fingerprint(policy: Callable[..., Any] | None, source: EnvFactory, run: RunSettings) -> str:
-    """Changes with the user's code, constants and weights behind a baseline's score."""
-    owner = policy.__self__ if inspect.ismethod(policy) else policy
-    arguments: dict[str, Any] = {
-        "policy": None if isinstance(owner, torch.nn.Module) else owner,
-        "weights": [network.state_dict() for network in _networks(owner, _DEPTH)],
-        "sample": isinstance(owner, Policy) and owner.sample,
-        "env": (source.id, source.maker.kwargs if source.id else None, source.env_kwargs),
-    }
-    arguments |= {
-        name: value
-        for name in ("cost_limit", "reward_weights", "points_to")
-        if (value := getattr(run, name)) not in (None, ())
-    }
-    maker = source.maker.entry_point if source.id else source.maker
-    hashes = fingerprint_code(policy, maker, source.wrappers, run.late_reward, arguments=arguments)
-    return hashlib.sha256(json.dumps(single_hashes(hashes)).encode()).hexdigest()[:16]
-
-
-def _networks(holder: Any, depth: int) -> Iterator[torch.nn.Module]:
-    if isinstance(holder, torch.nn.Module):
-        yield holder
-    elif isinstance(holder, TeamPolicy):
-        yield from (holder[seat].agent for seat in holder)
-    elif isinstance(holder, Policy):
-        yield holder.agent
-    elif depth:
-        for each in _held_by(holder):
-            yield from _networks(each, depth - 1)
-
-
-def _held_by(holder: Any) -> list[Any]:
-    if isinstance(holder, functools.partial):
-        return [holder.func, *holder.args, *holder.keywords.values()]
-    if inspect.isfunction(holder):
-        named = inspect.getclosurevars(holder)
-        return [value for _, value in sorted({**named.globals, **named.nonlocals}.items())]
-    return [] if isinstance(holder, type | ModuleType) else list(getattr(holder, "__dict__", {}).values())

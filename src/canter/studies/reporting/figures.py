@@ -13,8 +13,8 @@ from canter.analysis.panels import dots_figure, panels_figure
 from canter.analysis.scores import RESAMPLES, samples_of
 from canter.core.errors import SettingError
 from canter.core.settings import Count, CountOrZero, Settings
-from canter.studies.reporting.findings import Findings
 from canter.studies.reporting.results import EVAL_RETURN, RETURN, RunResult, grouped, natural_order
+from canter.studies.reporting.statistics import Statistics
 from canter.studies.reporting.text import normalization
 
 if TYPE_CHECKING:
@@ -38,39 +38,39 @@ class CurveOptions(Settings):
     top_seeds: Count | None = None  # Draw only so many runs of each method: those with the best scores.
 
 
-def draw(findings: Findings, kind: str | None, options: Mapping[str, Any]) -> "Figure":
+def draw(stats: Statistics, kind: str | None, options: Mapping[str, Any]) -> "Figure":
     if kind is None:
-        kind = "curves" if options or any(run.curve(RETURN) for run in findings.results) else "scores"
+        kind = "curves" if options or any(run.curve(RETURN) for run in stats.results) else "scores"
     if kind == "curves":
-        return _curves_figure(findings, CurveOptions(**options))
+        return _curves_figure(stats, CurveOptions(**options))
     if kind not in _OF_SCORES:
         raise SettingError(f"There is no figure of kind={kind!r}. Choose from curves, {', '.join(_OF_SCORES)}.")
     if options:
         raise SettingError(f"Only curves take {' and '.join(options)}. Leave that out for kind={kind!r}.")
-    if (findings.table if kind == "scores" else findings.overall).empty:
-        lack = "run has finished" if findings.table.empty else "method has finished on every environment"
+    if (stats.table if kind == "scores" else stats.overall).empty:
+        lack = "run has finished" if stats.table.empty else "method has finished on every environment"
         raise SettingError(f"There is nothing to draw for kind={kind!r}, since no {lack}.")
-    return _OF_SCORES[kind](findings)
+    return _OF_SCORES[kind](stats)
 
 
-def drawable(findings: Findings) -> dict[str, Callable[[], "Figure"]]:
+def drawable(stats: Statistics) -> dict[str, Callable[[], "Figure"]]:
     """What draws each figure that has something to show, by the figure's name."""
-    metrics = {findings.yardstick.column: "logged"} | _NAMES
-    curves = {name: metric for metric, name in metrics.items() if any(run.curve(metric) for run in findings.results)}
-    kinds = [] if not findings.ranking else _OF_SCORES if findings.spans_envs else ["scores"]
+    metrics = {stats.score_spec.column: "logged"} | _NAMES
+    curves = {name: metric for metric, name in metrics.items() if any(run.curve(metric) for run in stats.results)}
+    kinds = [] if not stats.ranking else _OF_SCORES if stats.spans_envs else ["scores"]
     return {
-        **{name: functools.partial(draw, findings, "curves", {"metric": metric}) for name, metric in curves.items()},
-        **{kind: functools.partial(_OF_SCORES[kind], findings) for kind in kinds},
+        **{name: functools.partial(draw, stats, "curves", {"metric": metric}) for name, metric in curves.items()},
+        **{kind: functools.partial(_OF_SCORES[kind], stats) for kind in kinds},
     }
 
 
-def behind_verdict(findings: Findings) -> list[str]:
+def behind_verdict(stats: Statistics) -> list[str]:
     """The names of the figures that show it: the curves of what was scored, and the scores that were tested."""
-    return [_NAMES.get(findings.yardstick.column, "logged"), "overall" if findings.spans_envs else "scores"]
+    return [_NAMES.get(stats.score_spec.column, "logged"), "overall" if stats.spans_envs else "scores"]
 
 
-def _curves_figure(findings: Findings, options: CurveOptions) -> "Figure":
-    curves = {run: curve for run in findings.results if (curve := run.curve(options.metric))}
+def _curves_figure(stats: Statistics, options: CurveOptions) -> "Figure":
+    curves = {run: curve for run in stats.results if (curve := run.curve(options.metric))}
     if not curves:
         raise SettingError(
             f"None of these runs has logged {options.metric!r}, so there is no curve. "
@@ -81,7 +81,7 @@ def _curves_figure(findings: Findings, options: CurveOptions) -> "Figure":
         for runs in grouped(curves, lambda run: run.env)
     }
     is_return = options.metric in _Y_LABELS
-    levels = [run for run in findings.results if is_return and not math.isnan(run.level) and run.env in windows]
+    levels = [run for run in stats.results if is_return and not math.isnan(run.level) and run.env in windows]
 
     parts, drawn = [], []
     for runs in _by_panel([*curves, *levels]):
@@ -93,7 +93,7 @@ def _curves_figure(findings: Findings, options: CurveOptions) -> "Figure":
         parts.append(_combined(values, options, runs[0].baseline).assign(panel=runs[0].env, label=runs[0].method))
     caption = _curves_caption(drawn, set(windows.values()), options) + " Dashed levels are baselines." * bool(levels)
     y_label = _Y_LABELS.get(options.metric, options.metric)
-    figure = panels_figure(pd.concat(parts), x_label="Steps", y_label=y_label, caption=caption, pens=findings.pens)
+    figure = panels_figure(pd.concat(parts), x_label="Steps", y_label=y_label, caption=caption, pens=stats.pens)
     for axes in figure.axes:
         axes.set_xlim(left=0)
     return figure
@@ -105,42 +105,42 @@ def _window(longest: float, options: CurveOptions) -> float:
     return 0 if options.metric.startswith("eval_") else longest // _WINDOWS_IN_A_RUN
 
 
-def _scores_figure(findings: Findings) -> "Figure":
-    table, samples = findings.table, samples_of(findings.scores)
+def _scores_figure(stats: Statistics) -> "Figure":
+    table, samples = stats.table, samples_of(stats.scores)
     dots = [samples[method][env] for method, env in zip(table["method"], table["env"], strict=True)]
     caption = (
         f"Dots are the scores of {count_range(table['seeds'], 'seed')} for each method. Lines are means, and bars "
         f"their 95% bootstrap intervals ({RESAMPLES:,} resamples), which are too narrow at a few seeds."
     )
-    label = "Score" if findings.yardstick.is_usual else f"Score: {findings.yardstick.label}"
+    label = "Score" if stats.score_spec.is_usual else f"Score: {stats.score_spec.label}"
     rows = _as_bars(table, "mean").assign(panel=table["env"], dots=pd.Series(dots, dtype=object))
-    return dots_figure(rows, x_label=label, caption=caption, pens=findings.pens)
+    return dots_figure(rows, x_label=label, caption=caption, pens=stats.pens)
 
 
-def _overall_figure(findings: Findings) -> "Figure":
-    rows = pd.concat(_as_bars(findings.overall, average).assign(panel=name) for average, name in _AVERAGES.items())
-    caption = f"{_basis(findings)} Bars are {_BOOTSTRAP}."
-    return dots_figure(rows, x_label="Normalised score", caption=caption, pens=findings.pens)
+def _overall_figure(stats: Statistics) -> "Figure":
+    rows = pd.concat(_as_bars(stats.overall, average).assign(panel=name) for average, name in _AVERAGES.items())
+    caption = f"{_basis(stats)} Bars are {_BOOTSTRAP}."
+    return dots_figure(rows, x_label="Normalised score", caption=caption, pens=stats.pens)
 
 
-def _profiles_figure(findings: Findings) -> "Figure":
-    rows = findings.profiles.rename(columns={"method": "label", "threshold": "x", "share": "y"})
+def _profiles_figure(stats: Statistics) -> "Figure":
+    rows = stats.profiles.rename(columns={"method": "label", "threshold": "x", "share": "y"})
     return panels_figure(
         rows.assign(panel=""),
         x_label="Normalised score",
         y_label="Share of runs that score higher",
-        caption=f"{_basis(findings)} Bands are pointwise {_BOOTSTRAP}.",
-        pens=findings.pens,
+        caption=f"{_basis(stats)} Bands are pointwise {_BOOTSTRAP}.",
+        pens=stats.pens,
     )
 
 
 _OF_SCORES = {"scores": _scores_figure, "overall": _overall_figure, "profiles": _profiles_figure}
 
 
-def _basis(findings: Findings) -> str:
-    table = findings.table[findings.table["method"].isin(findings.overall["method"])]
+def _basis(stats: Statistics) -> str:
+    table = stats.table[stats.table["method"].isin(stats.overall["method"])]
     envs = counted(table["env"].nunique(), "environment")
-    return f"{count_range(table['seeds'], 'seed')} for each method on {envs}. {normalization(findings)}"
+    return f"{count_range(table['seeds'], 'seed')} for each method on {envs}. {normalization(stats)}"
 
 
 def _by_panel(results: Iterable[RunResult]) -> list[list[RunResult]]:

@@ -10,7 +10,7 @@ from canter.studies.reporting.results import EVAL_RETURN, RETURN, RunResult, gro
 _BySeed = dict[int, RunResult]
 
 
-class Twins(NamedTuple):
+class IdenticalMethods(NamedTuple):
     methods: tuple[str, ...]
     env: str
     # False if only the scores are the same, as where all reach a task's highest. None if no return ever varied, as
@@ -18,7 +18,7 @@ class Twins(NamedTuple):
     played_alike: bool | None
 
 
-def find_twins(results: Iterable[RunResult]) -> list[Twins]:
+def find_identical(results: Iterable[RunResult]) -> list[IdenticalMethods]:
     """On each environment. Where one method has more seeds than another, those that they share count."""
     found = []
     for on_env in grouped((run for run in results if run.has_score), lambda run: run.env):
@@ -30,8 +30,8 @@ def find_twins(results: Iterable[RunResult]) -> list[Twins]:
             same_play = _groups({name: methods[name] for name in same_score}, by_play=True)
             for names in same_play:
                 is_telling = all(any(map(_varies, methods[name].values())) for name in names)
-                found.append(Twins(names, on_env[0].env, is_telling or None))
-            found += [] if same_score in same_play else [Twins(same_score, on_env[0].env, False)]
+                found.append(IdenticalMethods(names, on_env[0].env, is_telling or None))
+            found += [] if same_score in same_play else [IdenticalMethods(same_score, on_env[0].env, False)]
     return found
 
 

@@ -7,69 +7,69 @@ from canter.analysis.formatting import Sheet, show_number
 from canter.analysis.html import Picture, fill
 from canter.analysis.style import COLOURS
 from canter.studies.reporting import figures, text
-from canter.studies.reporting.findings import Findings
 from canter.studies.reporting.results import printable
+from canter.studies.reporting.statistics import Statistics
 
 _MOST_DRAWN = 2 * len(COLOURS)
 
 
-def document(findings: Findings, content: str) -> str:
+def document(stats: Statistics, content: str) -> str:
     version = metadata.version("canter")
-    return fill("studies/reporting/document.html.jinja", version=version, title=_title(findings), content=content)
+    return fill("studies/reporting/document.html.jinja", version=version, title=_title(stats), content=content)
 
 
-def content(findings: Findings, *, whole: bool) -> str:
+def content(stats: Statistics, *, whole: bool) -> str:
     """Unless it is `whole`, it has only the figures behind the verdict, and no settings and runs."""
-    drawn, leading = _leaders(findings), figures.behind_verdict(findings)
+    drawn, leading = _leaders(stats), figures.behind_verdict(stats)
     drawable = figures.drawable(drawn)
     return fill(
         "studies/reporting/report.html.jinja",
         whole=whole,
-        title=_title(findings),
-        overview=text.overview(findings),
-        verdict=text.verdict(findings),
-        is_decided=any(pair.is_conclusive for pair in findings.pairs),
-        cautions=text.cautions(findings),
-        explanation=text.explanation(findings),
-        pairs=text.pairs_sheet(findings),
-        verdicts=text.verdicts_sheet(findings),
-        pairs_by_env=text.pairs_by_env_sheet(findings),
-        scores=text.score_sheets(findings),
+        title=_title(stats),
+        overview=text.overview(stats),
+        verdict=text.verdict(stats),
+        is_decided=any(pair.is_conclusive for pair in stats.pairs),
+        cautions=text.cautions(stats),
+        explanation=text.explanation(stats),
+        pairs=text.pairs_sheet(stats),
+        verdicts=text.verdicts_sheet(stats),
+        pairs_by_env=text.pairs_by_env_sheet(stats),
+        scores=text.score_sheets(stats),
         leading=leading,
         pictures={name: Picture.of(draw()) for name, draw in drawable.items() if whole or name in leading},
-        most_drawn=None if drawn is findings else _MOST_DRAWN,
-        settings=_settings_sheet(findings),
-        failed=text.failed_sheet(findings),
-        skipped=text.skipped_sheet(findings),
-        runs=_runs_sheet(findings),
+        most_drawn=None if drawn is stats else _MOST_DRAWN,
+        settings=_settings_sheet(stats),
+        failed=text.failed_sheet(stats),
+        skipped=text.skipped_sheet(stats),
+        runs=_runs_sheet(stats),
     )
 
 
-def _title(findings: Findings) -> str:
-    return printable(findings.folder.resolve().name)
+def _title(stats: Statistics) -> str:
+    return printable(stats.folder.resolve().name)
 
 
-def _leaders(findings: Findings) -> Findings:
+def _leaders(stats: Statistics) -> Statistics:
     """No more methods than a figure can show. A reference is among them, however it did."""
-    references = [name for name in findings.ranking if name in (findings.against or ())][: _MOST_DRAWN // 2]
-    methods = list(dict.fromkeys([*references, *findings.ranking, *(run.method for run in findings.results)]))
+    references = [name for name in stats.ranking if name in (stats.against or ())][: _MOST_DRAWN // 2]
+    methods = list(dict.fromkeys([*references, *stats.ranking, *(run.method for run in stats.results)]))
     if len(methods) <= _MOST_DRAWN:
-        return findings
-    return replace(findings, results=[run for run in findings.results if run.method in methods[:_MOST_DRAWN]])
+        return stats
+    return replace(stats, results=[run for run in stats.results if run.method in methods[:_MOST_DRAWN]])
 
 
-def _settings_sheet(findings: Findings) -> Sheet:
-    table = findings.settings
+def _settings_sheet(stats: Statistics) -> Sheet:
+    table = stats.settings
     rows = table.to_numpy().tolist() if len(table.columns) > 2 else []
     return Sheet("Settings that differ", ["method", "environment", *table.columns[2:]], rows)
 
 
-def _runs_sheet(findings: Findings) -> Sheet:
+def _runs_sheet(stats: Statistics) -> Sheet:
     rows = [
         [
             *(run.method, run.env, str(run.seed), run.status, "" if run.baseline else f"{run.step:,}"),
-            *(show_number(run.score), show_number(run.latest), findings.relative(run.path)),
+            *(show_number(run.score), show_number(run.latest), stats.relative(run.path)),
         ]
-        for run in findings.results
+        for run in stats.results
     ]
     return Sheet("Runs", ["method", "environment", "seed", "status", "step", "score", "latest return", "folder"], rows)

@@ -8,6 +8,7 @@ from typing import Self
 
 from canter.core.errors import SettingError, suggestion
 from canter.studies.folder import Member, StudyQuestion
+from canter.studies.reporting.methods import show_value
 from canter.studies.reporting.results import (
     EVAL_RETURN,
     RETURN,
@@ -15,7 +16,6 @@ from canter.studies.reporting.results import (
     flattened,
     logged_columns,
     printable,
-    show_value,
 )
 from canter.studies.settings import VerdictSettings
 
@@ -24,7 +24,7 @@ _MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class ScoreSpec:
     """A `score`, taken apart."""
 
     column: str
@@ -44,7 +44,7 @@ class Yardstick:
 
     @property
     def is_usual(self) -> bool:
-        return self == Yardstick.of(RETURN)
+        return self == ScoreSpec.of(RETURN)
 
     @property
     def label(self) -> str:
@@ -92,7 +92,7 @@ class Yardstick:
 def asked(given: VerdictSettings, stored: StudyQuestion, methods: Collection[str]) -> StudyQuestion:
     """`stored` supplies what is not given. `methods` has every name that `against` may use."""
     score = stored.score if given.score is None else given.score
-    Yardstick.of(score)
+    ScoreSpec.of(score)
     if given.against is None:
         return StudyQuestion(stored.against, score)
     names = list(dict.fromkeys(map(printable, _names_in(given.against, methods))))
@@ -112,13 +112,13 @@ def names_of(member: Member) -> list[str]:
 
 def rescored(results: Sequence[RunResult], score: str) -> list[RunResult]:
     """Refuses a score that no finished run has. Baselines log nothing, so they count only where they are alone."""
-    yardstick = Yardstick.of(score)
-    scored = list(map(yardstick.scored, results))
+    score_spec = ScoreSpec.of(score)
+    scored = list(map(score_spec.scored, results))
     telling = [run for run in scored if not run.baseline] or scored
     finished = [run for run in telling if run.status == "finished"]
-    if finished and not yardstick.is_usual and not any(run.has_score for run in finished):
+    if finished and not score_spec.is_usual and not any(run.has_score for run in finished):
         raise SettingError(
-            f"score={score!r} needs {yardstick.column!r}, which no finished run has logged."
+            f"score={score!r} needs {score_spec.column!r}, which no finished run has logged."
             f"{advice_on(score, finished)} The runs are kept, so another `score` trains nothing again."
         )
     return scored
@@ -126,7 +126,7 @@ def rescored(results: Sequence[RunResult], score: str) -> list[RunResult]:
 
 def advice_on(score: str, runs: Iterable[RunResult]) -> str:
     """Sentences, with a leading space, on what these runs have logged instead."""
-    column, one_each = Yardstick.of(score).column, {run.algorithm: run for run in runs}.values()
+    column, one_each = ScoreSpec.of(score).column, {run.algorithm: run for run in runs}.values()
     logged = dict.fromkeys(printable(name) for run in one_each for name in logged_columns(run))
     known = [name for name in (_AREA, *logged) if name not in ("step", column)]
     return f"{suggestion(column, known)} The logs have {_listed(known[1:])}." if logged else ""

@@ -18,8 +18,9 @@ from canter.core.serialization import write_csv
 from canter.runs.files import replacing
 from canter.studies.folder import make_folder
 from canter.studies.reporting import figures, page, text
-from canter.studies.reporting.findings import Criterion, Findings, best_runs, matching_runs
 from canter.studies.reporting.results import printable
+from canter.studies.reporting.selection import Criterion, best_runs, matching_runs
+from canter.studies.reporting.statistics import Statistics
 from canter.studies.settings import VerdictSettings
 
 _SIGNATURE = b'<meta name="generator" content="Canter'
@@ -54,78 +55,78 @@ class Study:
             raise SettingError(f"runs={runs!r} is one path. Give a list of run folders.")
         paths = None if runs is None else [Path(run).expanduser() for run in runs]
         asked: dict[str, Any] = {"against": against, "score": score}
-        self._findings = Findings.read(self.path, paths, normalize or {}, VerdictSettings(**asked))
-        if not self._findings.results:
-            reasons = f"\n{text.skipped_sheet(self._findings)}" if self._findings.skipped else ""
+        self._stats = Statistics.read(self.path, paths, normalize or {}, VerdictSettings(**asked))
+        if not self._stats.results:
+            reasons = f"\n{text.skipped_sheet(self._stats)}" if self._stats.skipped else ""
             raise SettingError(f"{self.path} holds no run that can be read. Name a run's or a study's `out`.{reasons}")
 
     @property
     def runs(self) -> pd.DataFrame:
         """A row for each run, with its status, its score, its path and the settings that differ."""
-        return self._findings.runs.copy()
+        return self._stats.runs.copy()
 
     @property
     def table(self) -> pd.DataFrame:
         """The mean, median and interquartile mean of each method on each environment, with bootstrap intervals."""
-        return self._findings.table.copy()
+        return self._stats.table.copy()
 
     @property
     def overall(self) -> pd.DataFrame:
         """The same of normalised scores over all environments, for the methods that have finished on them all."""
-        return self._findings.overall.copy()
+        return self._stats.overall.copy()
 
     @property
     def profiles(self) -> pd.DataFrame:
         """For those methods, the share of runs whose normalised score is above each threshold."""
-        return self._findings.profiles.copy()
+        return self._stats.profiles.copy()
 
     @property
     def comparisons(self) -> pd.DataFrame:
         """For pairs of methods: the difference, the probability of improvement, the test and its verdict."""
-        return self._findings.comparisons.copy()
+        return self._stats.comparisons.copy()
 
     @property
     def comparisons_by_env(self) -> pd.DataFrame:
         """The same on each environment alone, with one correction for them all."""
-        return self._findings.comparisons_by_env.copy()
+        return self._stats.comparisons_by_env.copy()
 
     @property
     def costs(self) -> pd.DataFrame:
         """Each method's mean cost for an episode, greedy and sampled, beside its limit; and a reward's parts."""
-        return self._findings.costs.copy()
+        return self._stats.costs.copy()
 
     @property
     def settings(self) -> pd.DataFrame:
         """The settings that differ, as text, for each trained method on each environment."""
-        return self._findings.settings.copy()
+        return self._stats.settings.copy()
 
     @property
     def skipped(self) -> pd.DataFrame:
         """The folders that are damaged, foreign or repeated, and why each was left out."""
-        return pd.DataFrame(list(self._findings.skipped.items()), columns=["path", "reason"])
+        return pd.DataFrame(list(self._stats.skipped.items()), columns=["path", "reason"])
 
     @property
     def verdict(self) -> str:
         """In words: which method is best, or that the results are inconclusive; and which have identical scores."""
-        return text.verdict(self._findings)
+        return text.verdict(self._stats)
 
     @property
     def verdicts(self) -> dict[str, str]:
         """The same for each environment."""
-        return text.verdicts(self._findings)
+        return text.verdicts(self._stats)
 
     def select(self, /, **wanted: Any) -> Self:
         """The runs with all of these settings, or this `method`, `env`, `seed` or `status`.
 
         A value is written as for `train`. A list allows any of its members, and a function decides for itself.
         """
-        results = matching_runs(self._findings.results, wanted, keep=True)
-        return self._with(replace(self._findings, results=results))
+        results = matching_runs(self._stats.results, wanted, keep=True)
+        return self._with(replace(self._stats, results=results))
 
     def without(self, /, **unwanted: Any) -> Self:
         """The runs that `select` would leave out."""
-        results = matching_runs(self._findings.results, unwanted, keep=False)
-        return self._with(replace(self._findings, results=results))
+        results = matching_runs(self._stats.results, unwanted, keep=False)
+        return self._with(replace(self._stats, results=results))
 
     def best(self, count: int = 1, *, by: Criterion = "mean", per_env: bool = False) -> Self:
         """The `count` best settings of each algorithm, over all environments or on each.
@@ -133,7 +134,7 @@ class Study:
         `by` is the "mean", "median" or "iqm" of the scores, the "area" under the learning curve, or a function from
         a run's table of episodes to a number. Verdicts allow for the choice.
         """
-        return self._with(self._findings.picked(best_runs(self._findings, count, by, per_env)))
+        return self._with(self._stats.picked(best_runs(self._stats, count, by, per_env)))
 
     def plot(self, path: str | Path | None = None, kind: str | None = None, **options: Any) -> Figure:
         """Draws the learning "curves", the final "scores", their "overall" averages or their performance "profiles".
@@ -142,7 +143,7 @@ class Study:
         take the options `metric`, `show` ("mean", "median" or "runs"), `band` ("error", "deviation", "interval" or
         "none"), `smooth`, `cut` and `top_seeds`.
         """
-        figure = figures.draw(self._findings, kind, options)
+        figure = figures.draw(self._stats, kind, options)
         if path is not None:
             save_figure(figure, path)
         return figure
@@ -150,7 +151,7 @@ class Study:
     def save(self, folder: str | Path, format: str = "pdf") -> None:
         """Writes the report's figures, and the tables as CSV files in which names stay text in a spreadsheet."""
         format = format_of(f"figure.{format}")  # A wrong one is refused even if there is no figure.
-        for name, draw in figures.drawable(self._findings).items():
+        for name, draw in figures.drawable(self._stats).items():
             save_figure(draw(), Path(folder, f"{name}.{format}"))
         for name in (
             "runs",
@@ -168,16 +169,16 @@ class Study:
                 write_csv(table, temporary)
 
     def __str__(self) -> str:
-        return text.summary(self._findings)
+        return text.summary(self._stats)
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return page.content(self._findings, whole=False)
+        return page.content(self._stats, whole=False)
 
-    def _with(self, findings: Findings) -> Self:
+    def _with(self, stats: Statistics) -> Self:
         part = copy.copy(self)
-        part._findings = findings
+        part._stats = stats
         return part
 
 
@@ -201,9 +202,9 @@ def report(study: Study | str | Path, out: str | Path | None = None) -> Path:
     path = study.path / "report.html" if out is None else Path(out).expanduser()
     if out is None and _is_someone_elses(path):
         raise SettingError(f"{path} exists, and Canter did not write it. Move it, or name another file as `out`.")
-    content = page.content(study._findings, whole=True)
+    content = page.content(study._stats, whole=True)
     with writing(path) as temporary:
-        temporary.write_text(page.document(study._findings, content), encoding="utf-8")
+        temporary.write_text(page.document(study._stats, content), encoding="utf-8")
     return ShownPath.of(path, content)
 
 

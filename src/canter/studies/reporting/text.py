@@ -10,41 +10,42 @@ import pandas as pd
 from canter.analysis.comparisons import BETTER, INCONCLUSIVE, LEVEL, MOST_FOR_ALL_PAIRS, WORSE, Pair, ranking
 from canter.analysis.formatting import Sheet, counted, show_number, show_p
 from canter.analysis.scores import AVERAGES, samples_of
-from canter.studies.reporting.findings import Findings
-from canter.studies.reporting.identical import Twins
-from canter.studies.reporting.results import Cost, RunResult, differing_or_absent, grouped, printable
+from canter.studies.reporting.identical import IdenticalMethods
+from canter.studies.reporting.methods import differing_or_absent
+from canter.studies.reporting.results import Cost, RunResult, grouped, printable
+from canter.studies.reporting.statistics import Statistics
 
 _MOST_NAMED, _WIDTH = 3, 100
 _ENDS = ("", "_low", "_high")
 _OF_THE_TASK = ("steps", "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "cost_limit", "reward_weights")
-_OF_TWINS = {
+_IF_PLAYED_ALIKE = {
     True: ", and played the same episodes: what differs between them did nothing.",
     False: ", though they played differently: this score cannot tell them apart.",
     None: ", and their returns never varied: this score cannot tell them apart.",
 }
 
 
-def summary(findings: Findings) -> str:
+def summary(stats: Statistics) -> str:
     """The verdict comes last, where it stays on the screen."""
-    sheets = [*score_sheets(findings), pairs_sheet(findings), verdicts_sheet(findings)]
-    sheets += [failed_sheet(findings), skipped_sheet(findings)]
+    sheets = [*score_sheets(stats), pairs_sheet(stats), verdicts_sheet(stats)]
+    sheets += [failed_sheet(stats), skipped_sheet(stats)]
     parts = [
-        f"{printable(str(findings.folder))}: {overview(findings)}",
+        f"{printable(str(stats.folder))}: {overview(stats)}",
         *(str(sheet) for sheet in sheets if sheet.rows),
-        _paragraph(explanation(findings)),
-        _paragraph(cautions(findings)),
-        _paragraph([verdict(findings)]),
+        _paragraph(explanation(stats)),
+        _paragraph(cautions(stats)),
+        _paragraph([verdict(stats)]),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def score_sheets(findings: Findings) -> list[Sheet]:
-    sheets = [_averages(str(env), rows, "seeds") for env, rows in findings.table.groupby("env", sort=False)]
-    sheets += [_averages("All environments, normalised", findings.overall, "runs")] if findings.spans_envs else []
-    return sheets + ([] if findings.costs.empty else [_costs_sheet(findings)])
+def score_sheets(stats: Statistics) -> list[Sheet]:
+    sheets = [_averages(str(env), rows, "seeds") for env, rows in stats.table.groupby("env", sort=False)]
+    sheets += [_averages("All environments, normalised", stats.overall, "runs")] if stats.spans_envs else []
+    return sheets + ([] if stats.costs.empty else [_costs_sheet(stats)])
 
 
-def _costs_sheet(findings: Findings) -> Sheet:
+def _costs_sheet(stats: Statistics) -> Sheet:
     rows = [
         [
             row["method"],
@@ -53,17 +54,17 @@ def _costs_sheet(findings: Findings) -> Sheet:
             *(show_number(row[name]) for name in Cost._fields),
             str(row["seeds_over"]),
         ]
-        for row in findings.costs.to_dict("records")
+        for row in stats.costs.to_dict("records")
     ]
     return Sheet("Totals of an episode", ["method", "environment", "of", *Cost._fields, "seeds over it"], rows)
 
 
-def pairs_sheet(findings: Findings) -> Sheet:
-    return _pairs_sheet("Comparisons", findings.comparisons, ["envs"] * (len(findings.ranges) > 1))
+def pairs_sheet(stats: Statistics) -> Sheet:
+    return _pairs_sheet("Comparisons", stats.comparisons, ["envs"] * (len(stats.ranges) > 1))
 
 
-def pairs_by_env_sheet(findings: Findings) -> Sheet:
-    table = findings.comparisons_by_env if len(findings.envs) > 1 else pd.DataFrame()
+def pairs_by_env_sheet(stats: Statistics) -> Sheet:
+    table = stats.comparisons_by_env if len(stats.envs) > 1 else pd.DataFrame()
     return _pairs_sheet("Comparisons on each environment", table, ["env"])
 
 
@@ -81,24 +82,24 @@ def _pairs_sheet(title: str, table: pd.DataFrame, place: list[str]) -> Sheet:
     return Sheet(title, ["method", "against", *place, "difference", "P(better run)", "p", "verdict"], rows)
 
 
-def verdicts_sheet(findings: Findings) -> Sheet:
-    rows = list(map(list, verdicts(findings).items())) if len(findings.envs) > 1 and findings.pairs else []
+def verdicts_sheet(stats: Statistics) -> Sheet:
+    rows = list(map(list, verdicts(stats).items())) if len(stats.envs) > 1 and stats.pairs else []
     return Sheet("On each environment", ["environment", "result"], rows)
 
 
-def failed_sheet(findings: Findings) -> Sheet:
-    failed = (run for run in findings.results if run.status == "failed")
+def failed_sheet(stats: Statistics) -> Sheet:
+    failed = (run for run in stats.results if run.status == "failed")
     rows = [[run.method, run.env, str(run.seed), run.problem] for run in failed]
     return Sheet("Failed", ["method", "environment", "seed", "cause"], rows)
 
 
-def skipped_sheet(findings: Findings) -> Sheet:
-    rows = [[findings.relative(path), reason] for path, reason in findings.skipped.items()]
+def skipped_sheet(stats: Statistics) -> Sheet:
+    rows = [[stats.relative(path), reason] for path, reason in stats.skipped.items()]
     return Sheet("Skipped", ["folder", "reason"], rows)
 
 
-def overview(findings: Findings) -> str:
-    results = findings.results
+def overview(stats: Statistics) -> str:
+    results = stats.results
     methods, envs = len({run.method for run in results}), len({run.env for run in results})
     text = f"{counted(methods, 'method')} on {counted(envs, 'environment')}, {counted(len(results), 'run')}"
     statuses = Counter(run.status for run in results)
@@ -106,35 +107,37 @@ def overview(findings: Findings) -> str:
     return text if statuses.keys() == {"finished"} else f"{text} ({progress})"
 
 
-def verdict(findings: Findings) -> str:
-    sentences = [_verdict(findings, findings.ranking, findings.pairs), *_on_twins(findings.twins, findings.envs)]
+def verdict(stats: Statistics) -> str:
+    sentences = [_verdict(stats, stats.ranking, stats.pairs), *_on_identical(stats.identical, stats.envs)]
     return " ".join(sentences)
 
 
-def verdicts(findings: Findings) -> dict[str, str]:
+def verdicts(stats: Statistics) -> dict[str, str]:
     """By environment."""
     found = {}
-    for env, scores in findings.scores.groupby("env", sort=False):
+    for env, scores in stats.scores.groupby("env", sort=False):
         methods = ranking(samples_of(scores))
-        pairs = [pair for pair in findings.pairs_by_env if pair.envs == [env]]
-        twins = _on_twins([each for each in findings.twins if each.env == env], [str(env)])
-        found[str(env)] = " ".join([_verdict(findings, methods, pairs), *twins])
+        pairs = [pair for pair in stats.pairs_by_env if pair.envs == [env]]
+        identical = _on_identical([each for each in stats.identical if each.env == env], [str(env)])
+        found[str(env)] = " ".join([_verdict(stats, methods, pairs), *identical])
     return found
 
 
-def _verdict(findings: Findings, methods: list[str], pairs: list[Pair]) -> str:
-    against, yardstick = findings.against, findings.yardstick
+def _verdict(stats: Statistics, methods: list[str], pairs: list[Pair]) -> str:
+    against, score_spec = stats.against, stats.score_spec
     if not methods:
         return "There is no verdict, since no run has finished with a score."
     if len(methods) == 1:
         return f"There is no verdict, since only {methods[0]} has a score."
     if against is not None and against.isdisjoint(methods):
-        return f"There is no verdict, since {' or '.join(findings.question.against)} has no score to test against."
+        return f"There is no verdict, since {' or '.join(stats.question.against)} has no score to test against."
     if against is not None and against.issuperset(methods):
         return "There is no verdict, since `against` names every method that has a score."
     if not pairs:
         return "There is no verdict, since no two methods that are compared have finished on the same environment."
-    basis = "" if yardstick.is_usual else f" The score is {'the ' * (yardstick.label[:4] == 'area')}{yardstick.label}."
+    basis = (
+        "" if score_spec.is_usual else f" The score is {'the ' * (score_spec.label[:4] == 'area')}{score_spec.label}."
+    )
     if not any(pair.is_conclusive for pair in pairs):
         subject = f"{pairs[0].method} and {pairs[0].against}" if len(pairs) == 1 else "the methods"
         return f"The comparison is inconclusive: these seeds do not tell {subject} apart.{basis}"
@@ -157,14 +160,14 @@ def _against_references(pairs: list[Pair]) -> str:
     return " ".join(sentences) + (f" The table has the tests against {_join_names(rest)}." if rest else "")
 
 
-def _on_twins(twins: list[Twins], envs: list[str]) -> list[str]:
+def _on_identical(identical: list[IdenticalMethods], envs: list[str]) -> list[str]:
     places: dict[tuple[tuple[str, ...], bool | None], list[str]] = {}
-    for each in sorted(twins, key=lambda each: not each.played_alike):
+    for each in sorted(identical, key=lambda each: not each.played_alike):
         places.setdefault((each.methods, each.played_alike), []).append(each.env)
     sentences = [
         f"{_join_names(methods)} have identical scores on every seed"
         + (f" of {_join_names(where)}" if len(where) < len(envs) else "")
-        + _OF_TWINS[played_alike]
+        + _IF_PLAYED_ALIKE[played_alike]
         for (methods, played_alike), where in places.items()
     ]
     more = len(sentences) - _MOST_NAMED
@@ -184,19 +187,19 @@ def _among_all(methods: list[str], pairs: list[Pair]) -> str:
     return f"There is no single winner. {leader} is better than {_join_names(beaten)}.{rest}"
 
 
-def cautions(findings: Findings) -> list[str]:
+def cautions(stats: Statistics) -> list[str]:
     """What may make the verdict misleading."""
-    results, found = findings.results, []
+    results, found = stats.results, []
     if failed := [run for run in results if run.status == "failed"]:
         found.append(f"Leaving out {counted(len(failed), 'failed run')} may flatter {_methods(failed)}.")
     if pending := [run for run in results if run.status in ("unfinished", "waiting")]:
         found.append(f"The scores leave out {counted(len(pending), 'unfinished run')} of {_methods(pending)}.")
-    if over := findings.over_limit:
-        basis = "returns" if findings.yardstick.is_usual else "the score"
+    if over := stats.over_limit:
+        basis = "returns" if stats.score_spec.is_usual else "the score"
         found.append(f"Verdicts go by {basis} alone, and {_join_names(over)} ended over a limit on costs.")
     unscored = [run for run in results if run.status == "finished" and not run.has_score]
-    if unscored and not findings.yardstick.is_usual:
-        column = printable(findings.yardstick.column)
+    if unscored and not stats.score_spec.is_usual:
+        column = printable(stats.score_spec.column)
         found.append(f"The scores leave out {counted(len(unscored), 'run')} of {_methods(unscored)} with no {column}.")
     by_env = grouped((run for run in results if run.has_score), lambda run: run.env)
     if mixed := [runs[0].env for runs in by_env if len({run.scoring for run in runs}) > 1]:
@@ -205,48 +208,48 @@ def cautions(findings: Findings) -> list[str]:
     for setting in _OF_THE_TASK:
         if envs := [env for env, names in differing.items() if any(name.split(".")[0] == setting for name in names)]:
             found.append(f"The runs on {_join_names(envs)} differ in {setting}, which may account for a difference.")
-    if any(pair.dominates and not pair.is_conclusive for pair in (*findings.pairs, *findings.pairs_by_env)):
+    if any(pair.dominates and not pair.is_conclusive for pair in (*stats.pairs, *stats.pairs_by_env)):
         found.append("Some methods beat others in every run, but with this few seeds that can be luck.")
     if capped := [run for run in results if run.capped]:
         found.append(f"Episodes of {_methods(capped)} were stopped before they had ended.")
     return found
 
 
-def explanation(findings: Findings) -> list[str]:
+def explanation(stats: Statistics) -> list[str]:
     """How the numbers came about."""
-    if not (scorings := dict.fromkeys(run.scoring for run in findings.results if run.has_score)):
+    if not (scorings := dict.fromkeys(run.scoring for run in stats.results if run.has_score)):
         return []
-    pairs, methods = findings.pairs, len(findings.ranking)
+    pairs, methods = stats.pairs, len(stats.ranking)
     lines = [f"A run's score is {'; or '.join(scorings)}."]
-    if not findings.yardstick.is_usual:
+    if not stats.score_spec.is_usual:
         lines.append("A higher score counts as better.")
-        if any(run.baseline and run.has_score for run in findings.results):
+        if any(run.baseline and run.has_score for run in stats.results):
             lines.append("A baseline's is its mean on the episodes that it was scored on.")
-    if findings.spans_envs or any(len(pair.first) > 1 for pair in pairs):
-        lines.append(normalization(findings))
+    if stats.spans_envs or any(len(pair.first) > 1 for pair in pairs):
+        lines.append(normalization(stats))
     lines.append("Brackets hold 95% intervals; those of the averages are a bootstrap's, and too narrow at a few seeds.")
     if tests := dict.fromkeys("Welch's test" if len(pair.first) == 1 else "a permutation test" for pair in pairs):
         corrected = ", with Holm's correction" if len(pairs) > 1 or pairs[0].p_holm > pairs[0].p else ""
         lines.append(f"Verdicts come from {' or '.join(tests)} at the {LEVEL:.0%} level{corrected}.")
-        every = "every pair" if findings.against is None else "every such pair"
-        if findings.against is not None:
-            lines.append(f"Methods are tested only against {_join_names(findings.question.against)}.")
-        if findings.chosen_from > methods:
-            lines.append(f"That counts {every} of the {findings.chosen_from:,} methods that these were picked from.")
-        elif (methods if findings.against is None else len(findings.against)) > MOST_FOR_ALL_PAIRS:
+        every = "every pair" if stats.against is None else "every such pair"
+        if stats.against is not None:
+            lines.append(f"Methods are tested only against {_join_names(stats.question.against)}.")
+        if stats.chosen_from > methods:
+            lines.append(f"That counts {every} of the {stats.chosen_from:,} methods that these were picked from.")
+        elif (methods if stats.against is None else len(stats.against)) > MOST_FOR_ALL_PAIRS:
             lines.append(f"That counts {every} of methods, though only the leader's are tested.")
-        if len(findings.envs) > 1:
+        if len(stats.envs) > 1:
             lines.append("Those on each environment come from Welch's test, with one correction for them all.")
     if any(pair.episodes for pair in pairs):
         lines.append("Two baselines must also differ by more than their episodes do.")
     return lines
 
 
-def normalization(findings: Findings) -> str:
+def normalization(stats: Statistics) -> str:
     own = "from each environment's worst run (0) to its best (1)"
-    if not findings.references:
+    if not stats.references:
         return f"Scores are normalised {own}."
-    is_partial = not set(findings.scores["env"]) <= findings.references.keys()
+    is_partial = not set(stats.scores["env"]) <= stats.references.keys()
     return f"Scores are normalised by the given references{f', or else {own}' * is_partial}."
 
 

@@ -1,22 +1,19 @@
-"""The statistics of some runs, each worked out when it is first asked for; and the selection of a part of the runs."""
+"""The statistics of a study's runs, each computed when it is first asked for. `Study` is their public face."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import pandas as pd
 
 from canter.analysis.comparisons import Baselines, FamilySize, Pair, judge, judge_by_env, ranking, table_of_pairs
 from canter.analysis.scores import (
-    AVERAGES,
     Ranges,
     Samples,
     elementwise_mean,
-    mean,
     normalized,
     samples_of,
     score_ranges,
@@ -27,37 +24,26 @@ from canter.analysis.scores import (
 from canter.analysis.style import Pen, pens_for
 from canter.core.errors import SettingError, suggestion
 from canter.core.limits import PART
-from canter.core.schedule import Schedule, parse_real, parse_whole
-from canter.runs.folder import RunFolder
-from canter.runs.log_tables import read_episodes
+from canter.core.schedule import parse_real
 from canter.studies.folder import StudyQuestion, read_question
-from canter.studies.reporting.identical import Twins, find_twins
-from canter.studies.reporting.question import Yardstick, asked, rescored
+from canter.studies.reporting.identical import IdenticalMethods, find_identical
+from canter.studies.reporting.methods import assign_methods, differing_settings, show_value
+from canter.studies.reporting.question import ScoreSpec, asked, rescored
 from canter.studies.reporting.results import (
-    RETURN,
     Cost,
     RunResult,
-    assign_methods,
-    differing_settings,
-    flattened,
     grouped,
     natural_order,
     printable,
     read_results,
-    show_value,
 )
 from canter.studies.settings import VerdictSettings
 
 _RUN_COLUMNS = ("method", "algorithm", "env", "seed", "status", "step", "score", "latest", "problem", "path")
 
-Criterion: TypeAlias = str | Callable[[pd.DataFrame], float]
-
-_RUN_FIELDS = ("method", "algorithm", "env", "seed", "status")
-_MOST_LISTED = 10
-
 
 @dataclass(frozen=True, eq=False)
-class Findings:
+class Statistics:
     folder: Path
     results: list[RunResult]
     skipped: dict[Path, str]  # With the reason for each.
@@ -92,8 +78,8 @@ class Findings:
         return replace(self, results=results, chosen_from=self.chosen_from or len(self.ranking), family=family)
 
     @property
-    def yardstick(self) -> Yardstick:
-        return Yardstick.of(self.question.score)
+    def score_spec(self) -> ScoreSpec:
+        return ScoreSpec.of(self.question.score)
 
     @cached_property
     def against(self) -> set[str] | None:
@@ -122,8 +108,8 @@ class Findings:
         return judge_by_env(*self._evidence, self.against, self.family)
 
     @cached_property
-    def twins(self) -> list[Twins]:
-        return find_twins(self.results)
+    def identical(self) -> list[IdenticalMethods]:
+        return find_identical(self.results)
 
     @cached_property
     def _evidence(self) -> tuple[Samples, Samples, Baselines]:
@@ -241,102 +227,3 @@ def _parse_references(references: Mapping[str, Any], envs: set[str]) -> dict[str
             ) from None
         ranges[env] = low, high
     return ranges
-
-
-def matching_runs(results: Sequence[RunResult], wanted: Mapping[str, Any], *, keep: bool) -> list[RunResult]:
-    """The runs that meet every condition; or, unless `keep`, all the others. Without conditions, all the runs."""
-    if not (conditions := flattened(wanted)):
-        return list(results)
-    known = {*_RUN_FIELDS, *(name for run in results for name in run.settings)}
-    for name in conditions.keys() - known:
-        raise SettingError(f"None of these runs has a setting {name!r}.{suggestion(name, known)}")
-
-    def meets_all(run: RunResult) -> bool:
-        return all(any(_meets(each, value) for each in _values(run, name)) for name, value in conditions.items())
-
-    if chosen := [run for run in results if meets_all(run) == keep]:
-        return chosen
-    asked = " and ".join(f"{name}={value!r}" for name, value in conditions.items())
-    found = "; ".join(f"{name}: {_listed(results, name)}" for name in conditions)
-    raise SettingError(f"{'No' if keep else 'Every'} run has {asked}, so none is left. The values are {found}.")
-
-
-def best_runs(findings: Findings, count: int, by: Criterion, per_env: bool) -> list[RunResult]:
-    """The runs of each algorithm's best settings, of which those within their limits come first.
-
-    Baselines stay, and so does a method that `against` names with its settings.
-    """
-    if not (callable(by) or by in (*AVERAGES, "area")):
-        raise SettingError(f"by={by!r} is not a score. Choose {', '.join(AVERAGES)} or area, or give a function.")
-    if not isinstance(count, int) or count < 1:
-        raise SettingError(f"{count!r} is not a number of settings to keep. Give a whole number from 1.")
-    trained = [run for run in findings.results if not run.baseline]
-    measured = {run: _measure(run, by) for run in trained if run.status == "finished"}
-    scores = {run: score for run, score in measured.items() if math.isfinite(score)}
-    if not scores:
-        raise SettingError("No trained run has finished with a score yet, so no setting is best. Try again later.")
-    # The user's ranges apply only to numbers in the units of the score.
-    has_its_units = by in AVERAGES or (by == "area" and findings.yardstick.column == RETURN)
-    ranges = score_ranges(score_table(scores.items())) | (dict(findings.references) if has_its_units else {})
-    average = AVERAGES.get(by, mean) if isinstance(by, str) else mean
-
-    def contest(run: RunResult) -> tuple[str, str]:
-        return run.algorithm, run.env if per_env else ""
-
-    winners = set()
-    for rivals in grouped(scores, contest):
-        samples = samples_of(normalized(score_table((run, scores[run]) for run in rivals), ranges))
-        # A setting that lacks an environment cannot be ranked against one that has it.
-        over = replace(findings, results=rivals).over_limit
-        merit = {
-            name: (len(by_env), name not in over, average(list(by_env.values()))) for name, by_env in samples.items()
-        }
-        winners |= {
-            (contest(rivals[0]), method) for method in sorted(merit, key=merit.__getitem__, reverse=True)[:count]
-        }
-    winners |= {(contest(run), run.method) for run in trained if run.method in findings.question.against}
-    return [run for run in findings.results if run.baseline or (contest(run), run.method) in winners]
-
-
-def _measure(run: RunResult, by: Criterion) -> float:
-    if callable(by):
-        return float(by(read_episodes(RunFolder(run.path).episodes_path)))
-    if by == "area":
-        return curve.area() if (curve := run.curve(RETURN)) else math.nan
-    return run.score
-
-
-def _values(run: RunResult, name: str) -> list[Any]:
-    if name in _RUN_FIELDS:
-        return [getattr(run, name), *[run.algorithm] * (name == "method")]
-    return [run.settings[name]] if name in run.settings else []
-
-
-def _meets(value: Any, wanted: Any) -> bool:
-    """Several values are alternatives, unless the setting itself is a list. Then they are in a list or set of lists."""
-    if callable(wanted):
-        return bool(wanted(value))
-    if _canonical(wanted) == _canonical(value):
-        return True
-    if isinstance(wanted, str) and "," in wanted:
-        wanted = wanted.split(",")
-    is_many = isinstance(wanted, list | tuple | set | frozenset | range)
-    if isinstance(value, list | tuple) and _canonical(wanted if is_many else [wanted]) == _canonical(value):
-        return True
-    return is_many and _canonical(value) in map(_canonical, wanted)
-
-
-def _canonical(value: Any) -> Any:
-    """The same for each way to write a value: 100k and 100000, "3e-4:0" and "0.0003:0.0", None and "none"."""
-    if isinstance(value, list | tuple):
-        return [_canonical(item) for item in value]
-    text = str(value).strip()
-    for read in (parse_whole, Schedule):
-        with suppress(ValueError):
-            return read(text)
-    return text.lower() if text.lower() in ("none", "true", "false") else text
-
-
-def _listed(results: Sequence[RunResult], name: str) -> str:
-    values = list(dict.fromkeys(show_value(value) for run in results for value in _values(run, name)[-1:]))
-    return ", ".join(values[:_MOST_LISTED]) + (" and more" if len(values) > _MOST_LISTED else "")
