@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 import quick
+from games import Scripted
 from outcomes import assert_same_run, snapshot
 from small_study import SETTINGS, Paid, launch
 
@@ -228,6 +229,32 @@ def test_a_baseline_starts_afresh_for_each_seed_and_is_scored_again_when_it_chan
     changed = as_given([Coin(1.0), "random"], Paid, score_episodes=50)
     assert states(changed) == ["new", "finished"] * 2
     assert means(changed) == [1, other, 1, other_again]
+
+
+def test_a_baseline_is_scored_again_against_other_opponents():
+    def game():
+        return Scripted([{"a": ("acts", 0), "b": ("acts", 0)}, {"a": ("wins", 1), "b": ("wins", 3)}])
+
+    def score(**settings):
+        return means(as_given("random", game, seeds=1, score_episodes=2, **settings))
+
+    assert score() == [4]  # The team's return.
+    assert score(eval_opponent="random") == [2]  # The mean of its seats.
+
+
+def test_a_baseline_is_scored_again_without_the_mask():
+    class Masked(Paid):
+        def action_masks(self):
+            return np.array([False, True])
+
+    assert means(as_given("random", Masked, seeds=1, score_episodes=20)) == [1]
+    assert means(as_given("random", Masked, seeds=1, score_episodes=20, masks=False))[0] < 1
+
+
+@pytest.mark.filterwarnings("ignore::canter.CanterWarning")
+def test_a_baseline_plays_behind_the_normalizing_wrappers_that_the_study_allows():
+    allowed = {"wrappers": [gymnasium.wrappers.NormalizeObservation], "allow_normalizing_wrappers": True}
+    assert means(as_given(lambda obs: 1, Paid, seeds=1, score_episodes=2, **allowed)) == [1]
 
 
 def test_a_trained_policy_is_a_baseline_too():

@@ -37,6 +37,12 @@ def test_the_default_space_lies_around_the_values_in_use():
     assert shown(read_space({"tau": "auto"}, SAC.Settings(tau=0.5), ())) == {"tau": "0.1 to 1 on a logarithmic scale"}
 
 
+def test_a_value_of_one_is_searched_around_unless_it_switches_something_off():
+    space = shown(read_space(None, SAC.Settings(lr=1, tau=1), ()))
+    assert space["lr"] == "0.1 to 10 on a logarithmic scale"
+    assert "tau" not in space
+
+
 def test_a_trace_that_adapts_is_searched_beside_fixed_ones():
     expected = {"gae_lambda": "0.8, 0.9, 0.95, 0.98, auto"}
     assert shown(read_space(None, PPO.Settings(), ())).items() >= expected.items()

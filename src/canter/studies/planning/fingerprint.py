@@ -17,12 +17,15 @@ from canter.envs.factory import EnvFactory
 from canter.policies.policy import Policy, TeamPolicy
 from canter.runs.fingerprint import fingerprint_code, single_hashes
 from canter.runs.settings import RunSettings
+from canter.studies.planning.outline import ENV_SETTINGS
 
+# Those that are not hashed as a part of the environment's factory or as code.
+_OPTIONS = set(ENV_SETTINGS) - {"env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "late_reward"}
 _DEPTH = 2  # From a function to a model that it names, and on to that model's network.
 
 
 def baseline_fingerprint(policy: Callable[..., Any] | None, source: EnvFactory, run: RunSettings) -> str:
-    """Changes with the user's code, constants and weights behind a baseline's score."""
+    """Changes with the settings, and the user's code, constants and weights, that are behind a baseline's score."""
     owner = policy.__self__ if inspect.ismethod(policy) else policy
     arguments: dict[str, Any] = {
         "policy": None if isinstance(owner, torch.nn.Module) else owner,
@@ -30,11 +33,9 @@ def baseline_fingerprint(policy: Callable[..., Any] | None, source: EnvFactory, 
         "sample": isinstance(owner, Policy) and owner.sample,
         "env": (source.id, source.maker.kwargs if source.id else None, source.env_kwargs),
     }
-    arguments |= {
-        name: value
-        for name in ("cost_limit", "reward_weights", "points_to")
-        if (value := getattr(run, name)) not in (None, ())
-    }
+    # Defaults are left out, so that a further setting in a later release changes no stored hash.
+    defaults = RunSettings()
+    arguments |= {name: getattr(run, name) for name in _OPTIONS if getattr(run, name) != getattr(defaults, name)}
     maker = source.maker.entry_point if source.id else source.maker
     hashes = fingerprint_code(policy, maker, source.wrappers, run.late_reward, arguments=arguments)
     return hashlib.sha256(json.dumps(single_hashes(hashes)).encode()).hexdigest()[:16]

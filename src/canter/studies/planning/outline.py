@@ -87,11 +87,13 @@ class Pairing:
     layer: Layer
 
 
-_OF_ENVIRONMENTS = ("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "eval_opponent")
-_OF_LATE_REWARDS = ("late_reward", "info_keys", "drop_keys", "layouts", "capacity")  # The rest shape what it is given.
-_OF_PLAYING = ("cost_limit", "reward_weights", "points_to", "masks")
-OF_SCORED_ENVS = (*_OF_ENVIRONMENTS, *_OF_LATE_REWARDS, *_OF_PLAYING)
-_OF_BASELINES = (*settings_of(MethodSettings), *OF_SCORED_ENVS, "config")
+# The settings of a run that shape the episodes on which it is scored. They apply to baselines too.
+ENV_SETTINGS = (
+    *("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "allow_normalizing_wrappers", "seed_globals"),
+    *("eval_opponent", "cost_limit", "reward_weights", "points_to", "masks"),
+    *("late_reward", "info_keys", "drop_keys", "layouts", "capacity", "mission"),  # A late reward, and what it sees.
+)
+_BASELINE_SETTINGS = (*settings_of(MethodSettings), *ENV_SETTINGS, "config")
 
 
 def outline(algorithms: Any, envs: Any, shared: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[Pairing]:
@@ -108,7 +110,7 @@ def outline(algorithms: Any, envs: Any, shared: Mapping[str, Any], overrides: Ma
     if all(
         pairing.algorithm is None for pairing in pairings
     ):  # Otherwise a method that learns refuses what is unknown.
-        known = [*settings_of(RunSettings), *_OF_BASELINES, *settings_of(StudySettings), "grid"]
+        known = [*settings_of(RunSettings), *_BASELINE_SETTINGS, *settings_of(StudySettings), "grid"]
         for name in sorted({*shared, *overrides} - {*known}):
             raise SettingError(f"Fixed policies have no setting {name!r}.{suggestion(name, known)}")
     return pairings
@@ -137,9 +139,9 @@ def _pairings(algorithms: Any, envs: Any, shared: Layer, overrides: Layer) -> It
             layer = shared | Layer.of(of_study, label) | own | overrides
             if algorithm is None:
                 for name in (*own.values, *own.grid):
-                    if name.partition(".")[0] not in _OF_BASELINES:
+                    if name.partition(".")[0] not in _BASELINE_SETTINGS:
                         raise SettingError(f"{method} is a fixed policy, so {name} cannot apply to it. Remove that.")
-                layer = layer.only(_OF_BASELINES)
+                layer = layer.only(_BASELINE_SETTINGS)
             yield Pairing(method, position, algorithm, policy, label, env, layer)
 
 

@@ -21,7 +21,7 @@ from canter.runs.settings_file import read_settings_file
 from canter.studies.folder import Member, cell_title, read_member, show_grid
 from canter.studies.job import BaselineJob, Job, Scoring, scoring_source
 from canter.studies.planning.fingerprint import baseline_fingerprint
-from canter.studies.planning.outline import OF_SCORED_ENVS, Pairing, short_name
+from canter.studies.planning.outline import ENV_SETTINGS, Pairing, short_name
 from canter.studies.settings import MethodSettings, StudySettings
 from canter.training.callbacks import Callback
 
@@ -198,7 +198,7 @@ def _environment_in(file: str | Path | None) -> dict[str, Any]:
     """A baseline has to play in the environment that the file gives the trained methods."""
     values = read_settings_file(file) if file else {}
     values = restore_settings(values) if values.pop(RECORD_TABLE, None) else values
-    return {name: value for name, value in values.items() if name in OF_SCORED_ENVS}
+    return {name: value for name, value in values.items() if name in ENV_SETTINGS}
 
 
 def _resolve(
@@ -278,7 +278,7 @@ class KeptSettings:
         self._of_envs[env] = {
             name: value
             for name, value in config.kept.items()
-            if name in OF_SCORED_ENVS and name in agreed and are_equal(value, agreed[name])
+            if name in ENV_SETTINGS and name in agreed and are_equal(value, agreed[name])
         }
 
     def of_env(self, env: str) -> dict[str, Any]:

@@ -250,7 +250,8 @@ _ALTERNATIVES = {
     "n_step": (1, 3, 5),
     "expectile": (0.6, 0.7, 0.8, 0.9),
 }
-_EXPLORING_SHARES = (0.05, 0.2, 0.5)
+_EXPLORING_SHARES = (0.05, 0.2, 0.5)  # Of the run, over which epsilon falls.
+_OFF_AT_ONE = ("tau", "target_every_steps", "batch_size", "rollout_steps")  # 1 means no target network, or no batches.
 
 
 def _default_dimension(setting: Setting, base: AgentSettings) -> Choices | Range | None:
@@ -266,7 +267,7 @@ def _default_dimension(setting: Setting, base: AgentSettings) -> Choices | Range
         return _allowed(
             setting, base, [_changed_schedule(usual, steps=None, share=share) for share in _EXPLORING_SHARES]
         )
-    if centre in (0, 1):  # These switch something off, as tau=1 and rollout_steps=1 do.
+    if centre == 0 or (centre == 1 and kind in _OFF_AT_ONE):
         return None
     if kind in _MULTIPLES:
         return _allowed(setting, base, [round(centre * factor) for factor in _MULTIPLES[kind]])
