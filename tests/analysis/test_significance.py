@@ -9,12 +9,12 @@ from canter.analysis.comparisons import (
     LEVEL,
     Baselines,
     FamilySize,
+    guarded_welch_test,
     holm,
     judge,
     judge_by_env,
-    least_p,
+    p_value_floor,
     permutation_test,
-    seed_test,
     table_of_pairs,
     welch_test,
 )
@@ -49,20 +49,20 @@ def test_welch_agrees_with_scipy():
 def test_scores_that_never_vary():
     assert welch_test([0.1] * 3, [0.1] * 7) == 1  # Their plain means differ in the last bit.
     assert welch_test([500] * 3, [200] * 3) == 0
-    assert seed_test([500] * 3, [200] * 3) == 2 / 2**6
-    assert math.isnan(seed_test([500], [200, 201]))
+    assert guarded_welch_test([500] * 3, [200] * 3) == 2 / 2**6
+    assert math.isnan(guarded_welch_test([500], [200, 201]))
 
 
 def test_two_seeds_each_never_give_a_winner():
-    assert seed_test([500, 499], [9, 10]) == least_p(2, 2) == 1 / 8
-    assert seed_test([1, 2, 3], [2, 3, 5]) == welch_test([1, 2, 3], [2, 3, 5])
+    assert guarded_welch_test([500, 499], [9, 10]) == p_value_floor(2, 2) == 1 / 8
+    assert guarded_welch_test([1, 2, 3], [2, 3, 5]) == welch_test([1, 2, 3], [2, 3, 5])
 
 
 def test_a_few_seeds_that_agree_do_not_beat_many_that_vary():
     few, many = [1, 1, 1], [1] * 5 + [0] * 5
     assert welch_test(few, many) < LEVEL
     # Of the 286 ways to pick three of these runs, 56 hold only 1s and 10 only 0s.
-    assert seed_test(few, many) == pytest.approx(66 / 286)
+    assert guarded_welch_test(few, many) == pytest.approx(66 / 286)
 
 
 def test_the_permutation_test_against_a_worked_example():
@@ -113,7 +113,7 @@ def test_pairs_are_compared_on_the_environments_that_they_share():
 
 def test_eight_solved_against_two_is_no_rarer_than_by_shuffling():
     """Of the 184,756 ways to deal ten solved seeds, 2 (1 + 100 + 2,025) are as uneven. Welch's test says 0.005."""
-    assert seed_test([1] * 8 + [0] * 2, [1] * 2 + [0] * 8) == pytest.approx(4_252 / 184_756, abs=0.004)
+    assert guarded_welch_test([1] * 8 + [0] * 2, [1] * 2 + [0] * 8) == pytest.approx(4_252 / 184_756, abs=0.004)
 
 
 def test_a_baseline_has_no_luck_in_training():
@@ -126,9 +126,9 @@ def test_a_pick_by_results_is_corrected_for_every_pair():
     raw = samples(**{f"m{level}": [np.arange(8) + 100 * level] for level in range(12)})
     pairs = judge(raw, raw)
     assert [(pair.method, pair.against) for pair in pairs] == [("m11", f"m{level}") for level in range(10, -1, -1)]
-    assert pairs[0].p_holm == pytest.approx(66 * least_p(8, 8))
+    assert pairs[0].p_holm == pytest.approx(66 * p_value_floor(8, 8))
     two = {name: raw[name] for name in ("m0", "m1")}
-    assert judge(two, two, picked_from=FamilySize(10, 10))[0].p_holm == pytest.approx(10 * least_p(8, 8))
+    assert judge(two, two, picked_from=FamilySize(10, 10))[0].p_holm == pytest.approx(10 * p_value_floor(8, 8))
 
 
 def solve_or_fail(random, seeds):

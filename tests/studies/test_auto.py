@@ -408,7 +408,7 @@ def test_init_from_takes_the_algorithm_and_the_network_of_its_policy(finished, s
 
 def fitting(env, **given):
     task = TaskTraits.of(resolve_config("ppo", env, {"preset": "none"}))
-    return auto.Given.read(given, None, is_offline=False).fitting(portfolio(task, 10**6), env)
+    return auto.GivenSettings.read(given, None, is_offline=False).fitting(portfolio(task, 10**6), env)
 
 
 def test_a_given_setting_rules_out_those_that_it_does_not_fit_or_makes_alike():

@@ -231,6 +231,7 @@ def test_a_baseline_starts_afresh_for_each_seed_and_is_scored_again_when_it_chan
     assert means(changed) == [1, other, 1, other_again]
 
 
+@pytest.mark.filterwarnings("ignore::canter.CanterWarning")
 def test_a_baseline_is_scored_again_against_other_opponents():
     def game():
         return Scripted([{"a": ("acts", 0), "b": ("acts", 0)}, {"a": ("wins", 1), "b": ("wins", 3)}])

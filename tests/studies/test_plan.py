@@ -207,7 +207,7 @@ def test_the_limit_is_of_the_whole_study():
         ("ppo", CART, {"index": 0, "out": None}, "needs `out`"),
         ("ppo", CART, {"index": 0, "restart": True}, "other jobs' runs"),
         ("ppo", CART, {"device": "cuda:99"}, "is not there"),
-        ({"ppo": {"jobs": 2}}, CART, {}, "of the whole study"),
+        ({"ppo": {"jobs": 2}}, CART, {}, "applies to the whole study"),
         ({"ppo": {"on": {"CartPole": {}}}}, CART, {}, "Did you mean 'CartPole-v1'"),
         ({"random": {"lr": 1}}, CART, {}, "is a fixed policy"),
         ({"ppo": {}, "gamma": 0.5}, CART, {}, "above the first"),

@@ -8,7 +8,7 @@ from made_runs import make_member, make_study
 from small_study import SETTINGS, Paid, launch
 
 import canter
-from canter.analysis.comparisons import least_p
+from canter.analysis.comparisons import p_value_floor
 from canter.cli import main
 from canter.studies.compare import Launch
 from canter.studies.folder import Member, Score, StudyQuestion, tracked_as, write_member, write_question, write_score
@@ -57,7 +57,7 @@ def test_a_label_stands_for_its_grid_and_a_pick_is_corrected_for_every_such_pair
     study = canter.Study("s", against="dqn")
     assert len(study.comparisons) == 9
     (row,) = study.best().comparisons.itertuples()
-    assert row.p_holm == pytest.approx(9 * least_p(6, 6))
+    assert row.p_holm == pytest.approx(9 * p_value_floor(6, 6))
 
 
 @pytest.mark.usefixtures("grid")

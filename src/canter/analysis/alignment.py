@@ -49,7 +49,7 @@ class Curve:
         return float(self.at(self.steps[-1:], window)[0])
 
     def area(self) -> float:
-        """The mean over steps, which rewards learning early."""
+        """The area under the curve, as its mean over the steps from its first value on. It rewards learning early."""
         return float(self.at(np.linspace(self.steps[0], self.end, _BINS)).mean())
 
 

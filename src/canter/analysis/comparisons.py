@@ -1,4 +1,21 @@
-"""Which methods are better than which: tests of whether they differ by more than their seeds do, and the verdicts."""
+"""Which methods are better than which: tests of whether they differ by more than their seeds do, and the verdicts.
+
+Two methods are compared on the environments that they share. Every test is two-sided, at the 5% level.
+
+- On one environment: Welch's test of the seeds' raw scores. Between two trained methods its p-value has the guards of
+  `guarded_welch_test`. Against a baseline it has none, so a method that fails on some seeds can win with a lucky few.
+- On several: a permutation test of the difference in mean normalised score, stratified by environment.
+- Between two baselines, Welch's test of their episodes must agree too, since a fixed policy may score the same on every
+  seed. The p-value is the larger of the two, and the interval of the difference covers that test's too.
+
+Holm's correction covers all pairs, or those with the references in `against`. With more than 10 methods only the
+leader's pairs are tested, and with more than 10 references only the leading one's. The correction still counts every
+pair, as it does after methods were picked by their results. The verdicts on each environment alone are a second family,
+with one correction over all environments and pairs.
+
+A difference has Welch's interval on one environment, and a bootstrap interval on several. Intervals only describe, and
+never decide. `benchmarks/statistics/verdicts.py` simulates how often identical methods get a winner.
+"""
 
 import functools
 import itertools
@@ -43,29 +60,33 @@ def welch_test(first: ArrayLike, second: ArrayLike) -> float:
     return float(2 * stdtr(degrees, -abs(difference) / standard_error))
 
 
-def seed_test(first: ArrayLike, second: ArrayLike) -> float:
+def guarded_welch_test(first: ArrayLike, second: ArrayLike) -> float:
     """Welch's test for two trained methods, with a guard against each way in which it finds too many winners.
 
-    The p-value is never below `least_p`. With unequal numbers of seeds it is not below the permutation test's
-    either, since a few seeds that happen to agree look to Welch's test like a method that never varies. Where the
-    methods' scores overlap, the same holds below the level: a correction for many tests relies on small p-values, and
-    Welch's are too small for seeds that either solve a task or fail.
+    1. The p-value is never below `p_value_floor`.
+    2. With unequal numbers of seeds it is not below the permutation test's, since a few seeds that happen to agree look
+       to Welch's test like a method that never varies. Asking that of equal numbers too would leave three seeds each
+       without a verdict, since the least p-value of their 20 permutations is 0.1.
+    3. With equal numbers whose scores overlap, a p-value under `LEVEL` is raised to the permutation test's, but no
+       further than `LEVEL`. A correction for many tests relies on small p-values, and Welch's are too small for seeds
+       that either solve a task or fail.
     """
     a, b = np.asarray(first, dtype=np.float64), np.asarray(second, dtype=np.float64)
-    p = float(np.max([welch_test(a, b), least_p(len(a), len(b))]))
+    p = float(np.max([welch_test(a, b), p_value_floor(len(a), len(b))]))
     if len(a) != len(b):
         return float(np.max([p, permutation_test([a], [b])]))
     if p < LEVEL and a.min() <= b.max() and b.min() <= a.max():
-        # Less the least that drawn permutations can show, which would be too much for a very large family.
+        # Drawn permutations never give less than 1 / 10,000, which would bar every verdict in a very large family.
         return max(p, min(LEVEL, permutation_test([a], [b]) - 1 / (1 + PERMUTATIONS)))
     return p
 
 
-def least_p(first_seeds: int, second_seeds: int) -> float:
+def p_value_floor(first_seeds: int, second_seeds: int) -> float:
     """A bound on the chance that, of seeds which either solve a task or fail, one method gets all that solve it.
 
     That happens to two identical methods once in 32 times with three seeds each. Welch's test sees two tight
-    clusters there, and gives a p-value so small that it survives any correction.
+    clusters there, and gives a p-value so small that it survives any correction. With n seeds each the floor is
+    2 / 4**n, so under Holm's correction two methods need 3 seeds for a verdict, up to four need 4, and up to seven 5.
     """
     share = first_seeds / (first_seeds + second_seeds)
     return min(1.0, 2 * share**first_seeds * (1 - share) ** second_seeds)
@@ -114,7 +135,7 @@ def _splits(runs: int, count: int) -> np.ndarray:
 
 
 class Baselines(NamedTuple):
-    """Of each method that is not trained, the return in each episode, averaged over its seeds."""
+    """For each method that is not trained, the return of each episode, averaged over its seeds."""
 
     raw: Samples
     normalized: Samples
@@ -130,7 +151,7 @@ class Pair:
     first: Strata
     second: Strata
     p: float  # NaN if there are too few seeds for a test.
-    episodes: list[np.ndarray]  # Of both, if neither is trained.
+    episodes: list[np.ndarray]  # The returns of both methods' episodes, if neither is trained.
     p_holm: float = math.nan
 
     @property
@@ -217,7 +238,7 @@ def table_of_pairs(pairs: list[Pair]) -> pd.DataFrame:
 def _chosen_pairs(
     raw: Samples, normalized: Samples, against: Collection[str] | None, picked_from: FamilySize | None
 ) -> tuple[list[tuple[str, str]], FamilySize]:
-    """The pairs to test; and their family, if it also has some that are passed over."""
+    """The pairs to test, and the size of their family. That is 0 where it is just the tests that are made."""
     ranked = ranking(normalized)
     if against is not None:
         references = [name for name in ranked if name in against]
@@ -245,10 +266,9 @@ def _test_pair(names: list[str], envs: list[str], scores: Samples, of_baselines:
     if len(envs) > 1:
         p = permutation_test(first, second)
     else:
-        p = (welch_test if episodes else seed_test)(first[0], second[0])
+        p = (welch_test if episodes else guarded_welch_test)(first[0], second[0])
     if len(episodes) < 2:
         return Pair(names[0], names[1], envs, first, second, p, [])
-    # A fixed policy may repeat itself on every seed. Then seeds show nothing of the luck in its episodes.
     p = float(np.maximum(welch_test(*episodes), np.nan_to_num(p)))
     return Pair(names[0], names[1], envs, first, second, p, episodes)
 

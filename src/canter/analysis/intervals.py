@@ -43,13 +43,12 @@ def t_factor(degrees: ArrayLike, level: float = 0.95) -> np.ndarray:
         raise SettingError(f"level={level} is not a share: choose 0 < level < 1, such as 0.95.")
     given = np.asarray(degrees, dtype=np.float64)
     distinct, places = np.unique(given, return_inverse=True)
-    return np.array([_t_factor(each, level) if each > 0 else math.nan for each in distinct])[places].reshape(
-        given.shape
-    )
+    factors = np.array([_t_factor(each, level) if each > 0 else math.nan for each in distinct])
+    return factors[places].reshape(given.shape)
 
 
 def _t_factor(degrees: float, level: float) -> float:
-    """Importing SciPy for it would take a twentieth of a short run.
+    """The quantile of Student's t. Every run's summary needs it, and importing SciPy would slow a short run by 5%.
 
     With t = sqrt(degrees) sinh(u), the density is a multiple of cosh(u) ** -degrees. Its integral is concave, so
     Newton's method climbs to the level from below.

@@ -2,6 +2,10 @@
 
 A method's scores are an array [..., seeds] for each environment, and a statistic reduces them all to [...].
 The tables are made from one with a row for each run: its `method`, `env` and `score`.
+
+An interval is the 2.5th and 97.5th percentiles of 2,000 resamples of the runs, drawn within each environment from a
+fixed seed. At a few seeds it is too narrow (`benchmarks/statistics/intervals.py` measures how much), so no verdict
+rests on it.
 """
 
 import functools
@@ -14,8 +18,7 @@ from scipy import stats
 
 RESAMPLES = 2_000
 
-Strata: TypeAlias = Sequence[np.ndarray]
-
+Strata: TypeAlias = Sequence[np.ndarray]  # One method's scores: an array for each environment.
 Samples: TypeAlias = dict[str, dict[str, np.ndarray]]  # The seeds' scores, by method and then environment.
 Ranges: TypeAlias = Mapping[str, tuple[float, float]]  # By environment, the scores that count as 0 and as 1.
 
@@ -34,7 +37,7 @@ def mean(strata: Strata) -> np.ndarray:
 
 
 def median(strata: Strata) -> np.ndarray:
-    """Of the environments' means; or of the runs, if there is one environment."""
+    """The median of the environments' means; or of the runs, if there is one environment."""
     values = strata[0] if len(strata) == 1 else np.stack([scores.mean(-1) for scores in strata], axis=-1)
     return np.asarray(np.median(values, axis=-1))
 
@@ -113,7 +116,7 @@ def score_ranges(scores: pd.DataFrame) -> dict[str, tuple[float, float]]:
 
 
 def normalized(scores: pd.DataFrame, ranges: Ranges) -> pd.DataFrame:
-    """Where every run has the same score, that counts as 0."""
+    """The table with each environment's range mapped to 0 and 1. Where all runs have one score, that counts as 0."""
     low, high = np.array([ranges[env] for env in scores["env"]], dtype=np.float64).reshape(-1, 2).T
     return scores.assign(score=(scores["score"] - low) / np.where(high == low, 1, high - low))
 
@@ -131,7 +134,7 @@ def table_by_env(scores: pd.DataFrame) -> pd.DataFrame:
 
 
 def table_overall(scores: pd.DataFrame) -> pd.DataFrame:
-    """The same over all environments at once, of scores that are normalised, for the methods that ran on them all."""
+    """The averages of normalised scores over all environments at once, for the methods that ran on them all."""
     rows = [[method, sum(map(len, strata)), *_averages(strata)] for method, strata in _complete(scores).items()]
     return pd.DataFrame(rows, columns=["method", "runs", *_AVERAGE_COLUMNS])
 

@@ -32,6 +32,8 @@ _MAX_LEGEND_ENTRIES = len(COLOURS) * len(_DASHES)
 
 @dataclass(frozen=True)
 class Pen:
+    """How one method's lines are drawn."""
+
     colour: str
     dashes: Dashes = "-"
 

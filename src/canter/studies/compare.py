@@ -41,7 +41,7 @@ from canter.workers.pool import Pool, as_finished
 if TYPE_CHECKING:
     from canter.studies.reporting.study import Study
 
-_NO_FOLDER = Path("runs", ".no-study")  # Stands for the new one until that is made.
+_NO_FOLDER = Path("runs", ".no-study")  # Stands in for a default `out` until that folder is made.
 
 
 def compare(algorithms: Any, envs: Any = None, **settings: Any) -> "Study | None":
@@ -65,7 +65,7 @@ def compare(algorithms: Any, envs: Any = None, **settings: Any) -> "Study | None
     return launch.study()
 
 
-class _Batch(NamedTuple):
+class _Task(NamedTuple):
     """One call to the pool, and the runs that it is for."""
 
     runs: list[PlannedRun]
@@ -102,9 +102,9 @@ class Launch:
         check_out(self.out, "study")
         pairings = outline(algorithms, envs, shared, overrides)
         runs = plan(pairings, self.out, tuple(Callbacks(callbacks).named.values()), stored)
-        self.question = self._ask(runs)
-        self._unchecked = {run.member.method for run in runs if not run.member.baseline}
-        self.runs = runs if settings.index is None else [self._pick(runs, settings.index)]
+        self.question = self._question_for(runs)
+        self._score_unchecked = {run.member.method for run in runs if not run.member.baseline}
+        self.runs = runs if settings.index is None else [self._run_at(runs, settings.index)]
         self.states: dict[PlannedRun, State] = {
             run: "new" if settings.out is None else state_of(run) for run in self.runs
         }
@@ -112,13 +112,14 @@ class Launch:
             check_vectorizable(self.runs)
         self._demands = dry_run_each(self.runs, elsewhere=settings.dry_run or settings.scheduler is not None)
 
-    def _ask(self, runs: Sequence[PlannedRun]) -> StudyQuestion:
+    def _question_for(self, runs: Sequence[PlannedRun]) -> StudyQuestion:
         if self.settings.against is None and self.settings.score is None:
             return StudyQuestion()
-        from canter.studies.reporting.question import asked, names_of  # pandas is slow to import.
+        from canter.studies.reporting.question import names_of, resolve_question  # pandas is slow to import.
 
         names = [names_of(cell.member) for cell in dict.fromkeys(run.cell for run in runs)]
-        question = asked(self.settings, StudyQuestion(), dict.fromkeys(name for each in names for name in each))
+        known = dict.fromkeys(name for each in names for name in each)
+        question = resolve_question(self.settings, StudyQuestion(), known)
         if all(set(each) & set(question.against) for each in names):
             raise SettingError(
                 f"against={self.settings.against!r} leaves no other method to test. Add one, or name one point of a "
@@ -126,7 +127,7 @@ class Launch:
             )
         return question
 
-    def _pick(self, runs: Sequence[PlannedRun], index: int) -> PlannedRun:
+    def _run_at(self, runs: Sequence[PlannedRun], index: int) -> PlannedRun:
         if index >= len(runs):
             raise SettingError(f"index={index} is not valid: the study's runs are numbered from 0 to {len(runs) - 1}.")
         if self.settings.out is None:
@@ -136,6 +137,7 @@ class Launch:
         return runs[index]
 
     def listing(self) -> str:
+        """What a dry run prints: each run with its number and state."""
         numbered = enumerate(self.runs, self.settings.index or 0)
         lines = [
             f"{number:>5}  {self.states[run]:<8}  {run.member.title}"
@@ -163,13 +165,13 @@ class Launch:
                 progress.say(f"The earlier runs are now in {aside}.")
             for note in self._kept_notes():
                 progress.say(note)
-            batches = self._batches(waiting, pool.size)
-            at_once = sum(len(batch.runs) for batch in batches[: pool.size])
+            tasks = self._tasks(waiting, pool.size)
+            at_once = sum(len(task.runs) for task in tasks[: pool.size])
             progress.say(self._headline() + (f", {at_once} at a time" if waiting else ""))
             if waiting:
-                self._run_batches(batches, pool, progress)
+                self._run_tasks(tasks, pool, progress)
 
-    def _batches(self, waiting: Sequence[PlannedRun], processes: int) -> list[_Batch]:
+    def _tasks(self, waiting: Sequence[PlannedRun], processes: int) -> list[_Task]:
         untrained = {run for run in waiting if not run.member.baseline and self.states[run] != "trained"}
         seed_batches = (
             into_seed_batches(self.runs, untrained, max(1, processes), self._share_envs)
@@ -177,21 +179,21 @@ class Launch:
             else []
         )
         batched = {run for members in seed_batches for run in members}
-        together = [_Batch(members, SeedBatchJob.of(members, self._share_envs)) for members in seed_batches]
-        return together + [_Batch([run], self._job_of(run)) for run in waiting if run not in batched]
+        together = [_Task(members, SeedBatchJob.of(members, self._share_envs)) for members in seed_batches]
+        return together + [_Task([run], self._job_of(run)) for run in waiting if run not in batched]
 
     def _job_of(self, run: PlannedRun) -> Job | BaselineJob:
         job = run.job
         return replace(job, trained=self.states[run] == "trained") if isinstance(job, Job) else job
 
-    def _run_batches(self, batches: Sequence[_Batch], pool: Pool, progress: StudyProgress) -> None:
-        by_folder = {batch.job.folder: batch for batch in batches}
+    def _run_tasks(self, tasks: Sequence[_Task], pool: Pool, progress: StudyProgress) -> None:
+        by_folder = {task.job.folder: task for task in tasks}
 
         def jobs() -> Iterator[Job | BaselineJob | SeedBatchJob]:
-            for batch in batches:
-                for run in batch.runs:
+            for task in tasks:
+                for run in task.runs:
                     progress.start(run)
-                yield batch.job
+                yield task.job
 
         if pool.size > 1:  # The statistics take seconds to import, and this process has nothing else to do.
             threading.Thread(target=importlib.import_module, args=["canter.studies.reporting.study"]).start()
@@ -229,6 +231,7 @@ class Launch:
         return Study(self.out, [run.folder for run in self.runs])
 
     def _kept_notes(self) -> list[str]:
+        """Names the stored settings that are kept although the defaults differ."""
         cells = dict.fromkeys(run.cell for run in self.runs)
         kept = ((cell.member, cell.config.describe_kept()) for cell in cells if cell.config)
         notes = (
@@ -248,13 +251,13 @@ class Launch:
             self.states = dict.fromkeys(self.runs, "new")
         make_folder(self.out)
 
-    def _record_end(self, batch: _Batch, future: Future[Any], progress: StudyProgress) -> None:
+    def _record_end(self, task: _Task, future: Future[Any], progress: StudyProgress) -> None:
         outcomes: list[Score | str]  # For each run, its score or why it failed.
         if error := future.exception():
-            outcomes = [record_failure(run.folder, error) for run in batch.runs]
+            outcomes = [record_failure(run.folder, error) for run in task.runs]
         else:
-            outcomes = future.result() if isinstance(batch.job, SeedBatchJob) else [future.result()]
-        for run, outcome in zip(batch.runs, outcomes, strict=True):
+            outcomes = future.result() if isinstance(task.job, SeedBatchJob) else [future.result()]
+        for run, outcome in zip(task.runs, outcomes, strict=True):
             progress.end(run, failed=isinstance(outcome, str))
             if isinstance(outcome, str):
                 self.failures.append(run)
@@ -265,12 +268,12 @@ class Launch:
 
     def _check_logs_score(self, run: PlannedRun) -> None:
         """Only a finished run shows what a method logs, and the study's end would be late for a misspelt score."""
-        if self.settings.score is None or run.member.method not in self._unchecked:
+        if self.settings.score is None or run.member.method not in self._score_unchecked:
             return
         from canter.studies.reporting.question import ScoreSpec, advice_on
         from canter.studies.reporting.results import read_result
 
-        self._unchecked.remove(run.member.method)
+        self._score_unchecked.remove(run.member.method)
         score, result = self.settings.score, read_result(run.folder)
         if not ScoreSpec.of(score).scored(result).has_score:
             warn(f"{run.member.title} has logged nothing for score={score!r}.{advice_on(score, [result])}")

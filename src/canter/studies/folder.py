@@ -136,22 +136,18 @@ def tracked_as(run: Path, study: Path | None = None) -> tuple[str, str] | None:
 
 def read_score(run: Path) -> Score | None:
     """None until the run has finished. A damaged record is a `FormatError`."""
-    score = _read(path := _beside(run, _SCORE), Score)
-    if score and not _are_numbers(score.returns):
+    if (score := _read(path := _beside(run, _SCORE), Score)) is None:
+        return None
+    if not _are_numbers(score.returns):
         raise DamagedFileError(f"{path} is damaged: its returns are not a list of numbers.")
-    if score and not all(
-        map(_are_numbers, [*score.totals.values(), *map(_values, (score.limits, score.sampled_costs))])
-    ):
+    single = ([each] for each in (*score.limits.values(), *score.sampled_costs.values()))
+    if not all(map(_are_numbers, [*score.totals.values(), *single])):
         raise DamagedFileError(f"{path} is damaged: its costs are not numbers.")
     return score
 
 
 def _are_numbers(values: Any) -> bool:
     return isinstance(values, list) and bool(values) and all(isinstance(each, int | float) for each in values)
-
-
-def _values(table: dict[str, float]) -> list[float]:
-    return [0.0, *table.values()]
 
 
 def read_failure(run: Path) -> str | None:

@@ -37,7 +37,7 @@ from canter.training.callbacks import Callback
 from canter.training.session import without_advice
 from canter.training.train import train_alone
 
-_TELLING_EPISODES = 20
+_RANDOM_EPISODES = 20  # Enough to tell whether a game of several agents is a contest.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,10 @@ class Scoring:
         return is_whole and (score.policy, score.episode_seed) == (self.policy, self.episode_seed)
 
     def play(self, policy: Players, env: AnyEnv, step: int, settings: RunSettings) -> Score:
-        """Random play says whether it is a contest, so that all methods are scored alike."""
+        """Plays the episodes. In a contest between agents, the policy takes each seat in turn against random opponents.
+
+        Whether it is a contest is decided from random play, so that all methods are scored alike.
+        """
 
         def play(players: Players, episodes: int = self.episodes) -> Evaluation:
             seed, options = self.episode_seed, settings.env_options
@@ -70,7 +73,7 @@ class Scoring:
 
         opponent = settings.eval_opponent
         if isinstance(env, Team) and opponent == "auto":
-            shares = play(random_policy(env, self.episode_seed), _TELLING_EPISODES).agent_returns
+            shares = play(random_policy(env, self.episode_seed), _RANDOM_EPISODES).agent_returns
             opponent = "random" if is_contest(list(shares.values())) else "self"
         result = (
             play_each_seat(policy, env.agents, play) if isinstance(env, Team) and opponent == "random" else play(policy)
@@ -83,6 +86,8 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Job:
+    """One run to train and score. It holds all that a worker needs, since the worker may be on another machine."""
+
     folder: Path
     algorithm: str | type[Agent]
     env: Any
@@ -95,7 +100,7 @@ class Job:
 
     @classmethod
     def of(cls, folder: Path, config: Config, scoring: Scoring) -> Self:
-        """No file of settings is read later, so editing one changes no run."""
+        """The job takes the settings by value, so that editing a settings file meanwhile changes no run."""
         settings = {name: value for name, value in config.values().items() if name in config.given}
         if config.run.eval_env is not None and config.eval_source is not None:
             settings["eval_env"] = _loaded_env(config.run.eval_env, config.eval_source)
@@ -103,7 +108,7 @@ class Job:
         return cls(folder.absolute(), config.agent_class, tasks, settings, scoring, stored=config.stored)
 
     def config(self, **changes: Any) -> Config:
-        """A run takes no more cores than it was given, since others run beside it."""
+        """The run's config. It takes no more cores than it was given, since other runs train beside it."""
         settings = {**self.settings, "out": self.folder, "restart": False, "progress": False} | changes
         stored = stored_settings(settings["out"], checked=False) | dict(self.stored)
         config = resolve_config(self.algorithm, self.env, settings, stored=stored)
@@ -164,7 +169,7 @@ class BaselineJob:
 
 
 def estimated_score(folder: RunFolder) -> Score:
-    """Of an offline run, by its data: its estimated return or, where they have no rewards, its held-out likelihood."""
+    """An offline run's score without an environment: its estimated return or, without rewards, held-out likelihood."""
     metrics, step = metric_columns(folder.metrics_path), PolicyFile.read(folder.policy_path).step
     steps, values = filled(metrics, "estimated_return" if "logged_return" in metrics else "final_held_out_log_prob")
     if not len(steps) or steps[-1] != step:
@@ -220,7 +225,7 @@ class TrialJob:
         return self.score()
 
     def prepare(self) -> bool:
-        """Gives whether it has yet to train: it may have come this far before an interruption."""
+        """Records the run, and returns whether it has yet to train: it may have reached `step` before a stop."""
         write_member(self.job.folder, self.member)
         with suppress(CanterError):
             return PolicyFile.read(RunFolder(self.job.folder).policy_path).step < self.step

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 from canter.accel.cpu.program import TraceCache
 from canter.core.errors import SettingError
@@ -19,8 +19,6 @@ from canter.training.session import without_advice
 from canter.training.sources.shared import seed_batch_of, slots_each
 
 MOST_MEMBERS = 32  # Each keeps files open, and more would gain nothing.
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class TrialBatchJob:
 
 
 def _train(jobs: Sequence[Job], traces: TraceCache, **options: Any) -> dict[Path, Exception]:
-    """Gives the failures, by folder."""
+    """Trains the runs side by side, and returns their failures by folder."""
     configs, callbacks = [job.config() for job in jobs], [copy.deepcopy(job.callbacks) for job in jobs]
     with without_advice():
         failures = train_together(configs, callbacks, "num_envs" in jobs[0].settings, traces, **options)
@@ -67,8 +65,8 @@ def _train(jobs: Sequence[Job], traces: TraceCache, **options: Any) -> dict[Path
 
 
 def _outcome(
-    folder: Path, failures: dict[Path, Exception], score: Callable[[TraceCache], Result], traces: TraceCache
-) -> Result | str:
+    folder: Path, failures: dict[Path, Exception], score: Callable[[TraceCache], Score], traces: TraceCache
+) -> Score | str:
     try:
         return record_failure(folder, failures[folder]) if folder in failures else score(traces)
     except Exception as error:

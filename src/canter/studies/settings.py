@@ -1,7 +1,8 @@
 """The settings that a study and a tuning have beyond those of their runs, and the files that hold them."""
 
 import re
-from collections.abc import Iterator, Mapping
+import textwrap
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,7 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from canter.core.console import say
 from canter.core.errors import SettingError
 from canter.core.settings import Count, CountOrZero, Settings, Within
-from canter.runs.settings_file import error_at, line_of, read_settings_file
+from canter.runs.files import replacing
+from canter.runs.settings_file import error_at, line_of, read_settings_file, write_settings_file
+
+if TYPE_CHECKING:
+    from canter.studies.compare import Launch
 
 Jobs = Annotated[int, Within(1, 1024)]
 
@@ -22,7 +27,7 @@ class VerdictSettings(Settings):
     """What the verdicts are about. They change no run."""
 
     against: str | tuple[str, ...] | None = None  # Test the other methods against this one or these, and no other pair.
-    score: str | None = None  # What to judge by: return, area, a logged number, or area:NUMBER. With a -, less is more.
+    score: str | None = None  # Judge by return, area, a logged COLUMN or area:COLUMN. A leading - prefers low values.
 
 
 class StudySettings(VerdictSettings):
@@ -75,9 +80,6 @@ class TuningSettings(Settings):
             say(text)
 
 
-if TYPE_CHECKING:
-    from canter.studies.compare import Launch
-
 _Synonyms = Mapping[str, tuple[str, ...]]  # For each key, the other words that may stand for it.
 
 
@@ -97,6 +99,15 @@ def read_study_file(path: str | Path) -> dict[str, Any]:
 
 def read_tuning_file(path: str | Path) -> dict[str, Any]:
     return _read(path, {"algorithm": ()}, {"env": ("environment",), "space": ("search_space",)})
+
+
+def write_winning_settings(path: Path, values: Mapping[str, Any], notes: Iterable[str], code: Collection[str]) -> None:
+    """A file for `--config`, with `notes` as comments. `code` names the settings whose values a file cannot hold."""
+    reminder = [f"Pass your own {' and '.join(code)} again, beside this file."] if code else []
+    comments = "".join(f"# {line}\n" for note in (*notes, *reminder) for line in textwrap.wrap(note, 100))
+    with replacing(path) as temporary:
+        write_settings_file(temporary, values, {})
+        temporary.write_bytes(f"{comments}\n".encode() + temporary.read_bytes())
 
 
 @contextmanager

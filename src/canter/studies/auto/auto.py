@@ -32,7 +32,7 @@ from canter.studies.auto.race import (
 )
 from canter.studies.auto.report import draw_race, table_as_text, write_table, write_winner
 from canter.studies.auto.rounds import Rounds
-from canter.studies.auto.settings import Given
+from canter.studies.auto.settings import GivenSettings
 from canter.studies.job import Job, Scoring
 from canter.tracking.tracker import require_tracker
 from canter.training import resuming
@@ -64,9 +64,9 @@ def train_auto(
             raise
 
 
-def given_for(explicit: Mapping[str, Any], file: str | Path | None, is_offline: bool) -> Given:
+def given_for(explicit: Mapping[str, Any], file: str | Path | None, is_offline: bool) -> GivenSettings:
     """What a command gives, over what the race that it continues was given."""
-    given = Given.read(explicit, file, is_offline)
+    given = GivenSettings.read(explicit, file, is_offline)
     if given.values.get("out") is None or given.values.get("restart"):
         return given
     folder = RaceFolder(RunFolder(Path(given.values["out"]).expanduser()))
@@ -75,14 +75,16 @@ def given_for(explicit: Mapping[str, Any], file: str | Path | None, is_offline: 
 
 
 def _earlier_race(folder: RaceFolder) -> Race | None:
-    """One in which nothing was saved counts as none, since the user may be back after mending what stopped it."""
+    """A race in which nothing was saved counts as none, since the user may have mended what stopped it."""
     is_saved = folder.run.race_path.exists() and any(each.has_run for each in folder.runs)
     return Race.read(folder.run.race_path) if is_saved else None
 
 
 class _Auto:
+    """One call of `train("auto")`. `shared` is the part of every candidate's config that no algorithm affects."""
+
     def __init__(
-        self, env: Any, given: Given, shared: Config, callbacks: tuple[Callback, ...], folder: RaceFolder
+        self, env: Any, given: GivenSettings, shared: Config, callbacks: tuple[Callback, ...], folder: RaceFolder
     ) -> None:
         self.env, self.given, self.shared, self.callbacks, self.folder = env, given, shared, callbacks, folder
         self.title = f"{AUTO} on {unqualified(shared.env_name)}"
@@ -130,7 +132,7 @@ class _Auto:
         )
 
     def _check_same_run(self) -> None:
-        """Against any candidate that was saved, since the others would not notice another environment, or an edit."""
+        """Compares the call with one saved candidate. Those that have not started would not notice a change."""
         top, race = self.folder.run, self.race
         places = [(race.named(race.winner), top)] if race.winner else []
         places += [(each, self.folder.of(each.name)) for each in race.candidates]
@@ -145,8 +147,8 @@ class _Auto:
             self._say(f"The old run is now in {self.folder.run.moved_to}.")
         rounds = Rounds(self.race, self.folder, self.shared, self.task, self._deadline, self._say, self.given.vectorize)
         if not self.race.winner and (stopped := rounds.run(self.title, self._job, self.callbacks)):
-            # A callback's stop is about its own candidate. The clock's is about none, and so the leader is returned.
-            return self._leave_undecided((rounds.is_out_of_time and self.folder.show_leader(self.race)) or stopped)
+            # When time runs out the leader is returned. When a callback stops the race, its own candidate is.
+            return self._leave_undecided((rounds.is_out_of_time and self.folder.publish_leader(self.race)) or stopped)
         while True:
             winner = self._choose_winner()
             try:
@@ -161,7 +163,7 @@ class _Auto:
     def _leave_undecided(self, candidate: Candidate) -> Run:
         with without_advice():
             run = train_alone(self._job(candidate).config(), self.callbacks, False, pause_step=0)
-        self.folder.show(candidate.name)
+        self.folder.publish(candidate.name)
         view = replace(run._view, heading=self.title, rows=[])
         heading = f"{self.title} is undecided. Until it is continued, its policy is that of {candidate.name}."
         run = self._report(replace(run, path=self.folder.path, summary="", _view=view), heading)
@@ -206,23 +208,21 @@ class _Auto:
         else:
             settings |= winner_budget(self.race, self.shared, copies, self.task.time_limit)
         config = resolve_config(winner.algorithm, self.env, settings)
-        worth_keeping = self.given.settings_for(winner).keys() & self.given.lasting.keys() - INCIDENTAL
         self.folder.run.release()
         with warnings.catch_warnings(), without_advice() if self.shared.is_offline else nullcontext():
             if not self._has_new_budget:  # Its schedules were drawn for a guess at its share.
                 warnings.filterwarnings("ignore", "The budget changes", CanterWarning)
             run = train_alone(config, self.callbacks, "num_envs" in self.given.values)
-        kept = {name: settings[name] for name in settings if name in {*worth_keeping, *winner.settings, "steps"}}
-        write_winner(self.folder, winner.algorithm, kept)
+        lasting = {*self.given.lasting.keys() - INCIDENTAL, *winner.settings}
+        write_winner(self.folder, winner.algorithm, {name: settings[name] for name in settings if name in lasting})
         heading = f"{self.title} chose {winner.name}"
-        reason = f", its one candidate, since {self.race.why_alone}." if self.race.why_alone else " by these scores:"
-        if self.shared.is_offline:
-            reason = reason.replace(
-                "scores", "scores" if self.shared.eval_source else "estimates of the discounted return"
-            )
-            if self.shared.run.progress and not self.race.why_alone and not self._has_new_budget:
-                show(run.summary)  # It had finished in the race, where nothing is shown.
-        return self._report(run, heading + reason)
+        if self.race.why_alone:
+            return self._report(run, f"{heading}, its one candidate, since {self.race.why_alone}.")
+        if self.shared.is_offline and self.shared.run.progress and not self._has_new_budget:
+            show(run.summary)  # It had finished in the race, where nothing is shown.
+        is_estimated = self.shared.is_offline and not self.shared.eval_source
+        basis = "estimates of the discounted return" if is_estimated else "scores"
+        return self._report(run, f"{heading} by these {basis}:")
 
     def _report(self, run: Run, heading: str) -> Run:
         folder, race = self.folder, self.race
@@ -231,7 +231,7 @@ class _Auto:
             draw_race(folder, race, self.title)
         except Exception as error:  # No picture is worth the policy.
             warn(f"The race could not be drawn: {error}")
-        lines = [heading, *[table_as_text(race)] * bool(race.rounds)]
+        lines = [table_as_text(race, heading) if race.rounds else heading]
         lines += [f"  {'tried':<13} {folder.table_path} and {folder.figure_path.name}"]
         if race.winner:
             lines += [f"  {'steps':<13} the winner trained for {run.steps:,} of the budget of {self.given.steps:,}"]
@@ -242,7 +242,7 @@ class _Auto:
         return replace(run, summary="\n".join(filter(None, [run.summary, *lines])), _view=view)
 
     def _settings(self, candidate: Candidate) -> dict[str, Any]:
-        """One thread, since their number changes the bits."""
+        """Candidates take one thread, since the result would otherwise depend on the number of cores."""
         return {"threads": 1, "eval_episodes": MOST_FINAL_EPISODES} | self.given.settings_for(candidate)
 
     def _job(self, candidate: Candidate) -> Job:

@@ -33,14 +33,14 @@ class RaceFolder:
     def say_how_to_continue(self) -> None:
         say(f"The race is saved. To continue, run the same again with out={str(self.path)!r} (--out).")
 
-    def show_leader(self, race: Race) -> Candidate | None:
-        """The best that has been saved, if any has."""
+    def publish_leader(self, race: Race) -> Candidate | None:
+        """Publishes the best candidate that has been saved, if any has, and returns it."""
         if leader := next((each for each in standings(race) if self.of(each.name).policy_path.exists()), None):
-            self.show(leader.name)
+            self.publish(leader.name)
         return leader
 
-    def show(self, name: str) -> None:
-        """So that the folder has a policy to load while the race is undecided."""
+    def publish(self, name: str) -> None:
+        """Copies a candidate's policy into the folder itself, so that one can be loaded while the race is undecided."""
         leader = self.of(name)
         for source in (leader.config_path, leader.recorded_path, leader.policy_path):
             with replacing(self.path / source.name) as temporary:
@@ -62,7 +62,7 @@ class RaceFolder:
         if not self.run.race_path.exists():
             return
         with self._writing():
-            for each in self.runs[:0:-1]:
+            for each in reversed(self.runs[1:]):
                 for path in (*each.run_files(), each.ledger_path, each.lock_path):
                     with suppress(OSError):
                         path.rmdir() if path.is_dir() else path.unlink()

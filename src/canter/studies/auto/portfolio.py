@@ -84,7 +84,7 @@ class TaskTraits:
 
 
 def portfolio(task: TaskTraits, steps: int) -> list[Candidate]:
-    """Those that take the task's spaces, in order. A race has as many as its budget allows."""
+    """The candidates that fit the task's spaces, the most promising first. A race takes as many as it can afford."""
     if task.has_goals or steps < _FEW_STEPS:
         order = _WITH_GOALS if task.has_goals else _WITH_FEW_STEPS
     else:
@@ -121,7 +121,7 @@ def _settings(algorithm: str, variant: str, task: TaskTraits, steps: int) -> Val
     }
     if algorithm in ("sac", "dqn"):
         values = _with_replay(algorithm, task, steps)
-    elif task.preset in presets_of(algorithm):  # It knows better.
+    elif task.preset in presets_of(algorithm):  # A preset was tuned for this very task.
         return variants[variant]
     elif algorithm == "pqn":
         values = {"epsilon": "1:0.05@5%"}  # Over within the first round, whose training returns are evidence.

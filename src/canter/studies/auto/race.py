@@ -1,6 +1,10 @@
 """A race by successive halving (Jamieson and Talwalkar 2016): its scores, who goes on, and how its steps are shared.
 
-Every choice is a function of the scores, so neither the number of cores nor an interruption can change one.
+There are up to three rounds. After each, the candidates pause and are judged: their greedy policies play the same new
+episodes. They are ranked by those returns and by their latest returns in training, and the better half goes on to twice
+as many steps. The winner then trains alone, and ends with about half of the budget.
+
+Every choice is a function of the stored scores, so neither the number of cores nor an interruption can change one.
 """
 
 import itertools
@@ -21,20 +25,21 @@ from canter.runs.files import fields_from, load_tree, save_tree
 _KIND = "race"
 
 MOST_CANDIDATES = 8
-_TRAINING_SHARES = 0.5, 0.5, 0.65  # Of the budget, for one round, two and three. The winner's part is not lost.
-_JUDGING_SHARE = 0.07
-_FORESIGHT = 0.5  # The share of its latest gain that a candidate is expected to gain again.
-_LONG_EPISODE = 400  # Several times the usual horizon.
-_FIRST_ROUND = 1_250  # Its least steps, over the square of the candidates: a larger field has closer rivals.
-LEAST_STEPS = round(2 * 2**2 * _FIRST_ROUND / _TRAINING_SHARES[0])
+_TRAINING_SHARES = 0.5, 0.5, 0.65  # Of the budget, for all candidates' training in a race of one, two or three rounds.
+_JUDGING_SHARE = 0.07  # Of the budget, for judging them.
+_MOST_RACING_SHARE = 0.8  # No round starts that would bring the steps spent past this share of the budget.
+_TREND_WEIGHT = 0.5  # The share of its latest gain that a candidate is expected to gain again.
+_LONG_EPISODE_STEPS = 400  # Several times the horizon of gamma=0.99.
+_FIRST_ROUND_STEPS = 1_250  # A first round takes at least this times candidates ** 2, since more of them lie closer.
+LEAST_STEPS = round(2 * 2**2 * _FIRST_ROUND_STEPS / _TRAINING_SHARES[0])  # For two candidates in one round.
 
 MOST_FINAL_EPISODES = 100
-_PLAYS_AT_THE_END = 3  # Of the greedy policy, a random one, and perhaps the sampled one.
+_FINAL_EVALUATIONS = 3  # Of the greedy policy, a random one, and perhaps the sampled one.
 
 
 @dataclass(frozen=True)
 class RoundScore:
-    """Of one candidate, at the end of a round."""
+    """How one candidate did, at the end of a round."""
 
     step: int
     returns: list[float]  # Of the greedy policy. Episode k of a round is the same for all candidates.
@@ -42,7 +47,7 @@ class RoundScore:
     judging_steps: int
     replay_steps: int  # What it takes to bring its environments back to mid-episode, if it goes on.
     longest_episode: int
-    excess: float = 0.0  # Of the greedy policy's costs, over their limits and some leeway.
+    excess: float = 0.0  # How far the greedy policy's costs are over their limits, with some leeway.
 
     @property
     def mean(self) -> float:
@@ -121,14 +126,17 @@ class Round(NamedTuple):
 
 
 def plan_rounds(steps: int, candidates: int) -> list[list[int]]:
-    """As many candidates as can have a telling first round. Each later one has half of them, and twice the steps."""
+    """Each round's number of candidates and last step, or no rounds if the budget is too small for a race.
+
+    The first has as many candidates as it can tell apart. Each later one has half of them, and twice the steps.
+    """
     for count in range(min(candidates, MOST_CANDIDATES), 1, -1):
         counts = [count]
         while counts[-1] > 2:
             counts.append(-(-counts[-1] // 2))
         rounds = [[each, 2**number] for number, each in enumerate(counts)]
         first = int(_TRAINING_SHARES[len(rounds) - 1] * steps / _training_steps(rounds))
-        if first >= _FIRST_ROUND * count**2:
+        if first >= _FIRST_ROUND_STEPS * count**2:
             return [[each, factor * (first // 1000 * 1000)] for each, factor in rounds]
     return []
 
@@ -153,7 +161,7 @@ def next_round(race: Race, steps: int, stop_at_return: float | None) -> Round | 
             spent += sum(step - score.step + score.replay_steps for score in latest)
             judging = sum(allowance_for(judging_steps, score.longest_episode, step) for score in latest)
             has_reached = stop_at_return is not None and any(x.mean >= stop_at_return and not x.excess for x in latest)
-            if len(field) < 2 or has_reached or spent + judging > 0.8 * steps:
+            if len(field) < 2 or has_reached or spent + judging > _MOST_RACING_SHARE * steps:
                 return None
         else:
             spent = step * len(field)
@@ -165,8 +173,12 @@ def next_round(race: Race, steps: int, stop_at_return: float | None) -> Round | 
 
 
 def _after_first_round(ranked: list[Candidate], count: int, favourite: Candidate) -> list[Candidate]:
-    """So early a score is too little to drop the best guess on, or a long horizon, which starts slowly."""
-    long_ones = (each for each in ranked if each.scores[0].longest_episode >= _LONG_EPISODE)
+    """The `count` candidates that go on from the first of three rounds.
+
+    So early a score is weak evidence. Beside the leader, the portfolio's first choice therefore keeps its place, and
+    where episodes are long so does a candidate with a long horizon, which starts slowly.
+    """
+    long_ones = (each for each in ranked if each.scores[0].longest_episode >= _LONG_EPISODE_STEPS)
     far_sighted = next((each for each in long_ones if each.name.endswith("-far")), None)
     places = [*ranked[:1], *(each for each in ranked if each in (favourite, far_sighted)), *ranked]
     kept = list(dict.fromkeys(places))[:count]
@@ -174,7 +186,7 @@ def _after_first_round(ranked: list[Candidate], count: int, favourite: Candidate
 
 
 def allowance_for(judging_steps: int, longest_episode: int, step: int) -> int:
-    """Room for one whole episode, unless judging would then rival training."""
+    """The steps for judging a candidate: enough for one whole episode, up to a quarter of its steps of training."""
     return max(judging_steps, min(longest_episode, step // 4))
 
 
@@ -195,7 +207,10 @@ def _ranked(field: Sequence[Candidate], number: int) -> list[Candidate]:
 
 
 def _lead(one: RoundScore, other: RoundScore) -> float:
-    """The mean of two measures, since a greedy policy is erratic as it learns, and training includes exploring."""
+    """How far `one` is ahead: the mean of its leads as judged and in training.
+
+    Neither is enough alone, since a greedy policy is erratic as it learns, and training includes exploration.
+    """
     common = min(len(one.returns), len(other.returns))  # On the episodes that both played, luck cancels.
     judged = float(np.mean(one.returns[:common]) - np.mean(other.returns[:common]))
     trained = _forecast(one) - _forecast(other)
@@ -203,13 +218,13 @@ def _lead(one: RoundScore, other: RoundScore) -> float:
 
 
 def _forecast(score: RoundScore) -> float:
-    """Of training's return, a little further on: one that is still rising is worth more than its level."""
+    """The return in training a little further on, since one that is still rising is worth more than its level."""
     _, second, _, last = score.training
-    return last + _FORESIGHT * max(0.0, last - second)
+    return last + _TREND_WEIGHT * max(0.0, last - second)
 
 
 def winner_budget(race: Race, shared: Config, copies: int, time_limit: int | None) -> dict[str, Any]:
-    """Its `steps`, `eval_every_steps` and `eval_max_steps`, which share what is left so that the budget bounds all."""
+    """The winner's `steps`, `eval_every_steps` and `eval_max_steps`, which share what is left of the budget."""
     run, winner = shared.run, race.named(race.winner)
     left = run.steps - sum(each.spent for each in race.candidates) - sum(s.replay_steps for s in winner.scores[-1:])
     if shared.eval_source is None or run.eval_every_steps == 0:
@@ -217,7 +232,7 @@ def winner_budget(race: Race, shared: Config, copies: int, time_limit: int | Non
 
     seen = max((score.longest_episode for each in race.candidates for score in each.scores), default=0)
     each = _evaluation_steps(shared, time_limit or seen)
-    left -= _PLAYS_AT_THE_END * each
+    left -= _FINAL_EVALUATIONS * each
     period = run.eval_every_steps or (None if run.stop_at_return is None else 10 * each)
     if period:  # One more is due as it takes over.
         left = (left - each) * period // (period + each)
@@ -226,12 +241,15 @@ def winner_budget(race: Race, shared: Config, copies: int, time_limit: int | Non
 
 
 def _after(step: int, more: int, copies: int) -> int:
-    """All copies step together, so any other budget would be overrun."""
+    """`step` and up to `more` steps, in whole steps of all `copies`, since any other budget would be overrun."""
     return step + max(1, more // copies) * copies
 
 
 def _evaluation_steps(shared: Config, episode_steps: int) -> int:
-    """`episode_steps` is 0 if nothing is known of how long an episode is."""
+    """The steps that one evaluation of the winner may take: about 1% of the budget, and never over a tenth.
+
+    `episode_steps` is 0 if nothing is known of how long an episode is.
+    """
     run = shared.run
     most = min(max(1, run.steps // 10), run.eval_max_steps or run.steps)
     if run.eval_max_steps or "eval_episodes" in shared.given:

@@ -7,21 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from canter.analysis.formatting import Sheet
 from canter.analysis.style import add_caption, add_legend, label_axes, panel_grid, pens_for, render
 from canter.core.code import importing
 from canter.core.serialization import as_spreadsheet_text
 from canter.runs.config_file import restore_settings, split_settings
 from canter.runs.files import replacing, write_atomically
 from canter.runs.log_tables import episode_columns
-from canter.runs.settings_file import write_settings_file
 from canter.studies.auto.folder import RaceFolder
 from canter.studies.auto.race import Candidate, Race, standings
+from canter.studies.settings import write_winning_settings
 
 _MOST_POINTS, _EPISODES_IN_A_POINT = 30, 16  # Of a curve of training.
 
 
-def describe_settings(candidate: Candidate, race: Race) -> str:
-    """Those that the race chose."""
+def _describe_settings(candidate: Candidate, race: Race) -> str:
+    """The settings that are the candidate's own, and not fixed by the user."""
     own = (name for name in candidate.settings if name not in {*race.settings, *race.code})
     return " ".join(f"{name}={_as_flag(candidate.settings[name])}" for name in own)
 
@@ -36,16 +37,15 @@ def _status(candidate: Candidate, race: Race) -> str:
     return "won" if candidate.name == race.winner else "lost" if race.winner else "undecided"
 
 
-def table_as_text(race: Race) -> str:
+def table_as_text(race: Race, heading: str) -> str:
     steps = [step for _, step in race.rounds[: max(len(each.scores) for each in race.candidates)]]
-    rows = [["candidate", *(f"at {step:,}" for step in steps), "settings"]]
-    for each in (order := standings(race)):
-        scores = list(map(str, each.scores)) + [""] * (len(steps) - len(each.scores))
-        rows.append([each.name, *scores, describe_settings(each, race)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(["", *map(str.ljust, row, widths)]).rstrip() for row in rows]
-    lines += [f"  {each.name} was dropped: {textwrap.shorten(each.problem, 200)}" for each in order if each.problem]
-    return "\n".join(lines)
+    order, header = standings(race), ["candidate", *(f"at {step:,}" for step in steps), "settings"]
+    rows = [
+        [each.name, *map(str, each.scores), *[""] * (len(steps) - len(each.scores)), _describe_settings(each, race)]
+        for each in order
+    ]
+    dropped = [f"  {each.name} was dropped: {textwrap.shorten(each.problem, 200)}" for each in order if each.problem]
+    return "\n".join([str(Sheet(heading, header, rows)), *dropped])
 
 
 def write_table(folder: RaceFolder, race: Race, winner_steps: int) -> None:
@@ -55,7 +55,7 @@ def write_table(folder: RaceFolder, race: Race, winner_steps: int) -> None:
     for each in standings(race):
         scores: list[Any] = [score.mean for score in each.scores]
         steps = [winner_steps if each.name == race.winner else each.step, each.spent - each.step]
-        start = [each.name, each.algorithm, describe_settings(each, race), _status(each, race), *steps]
+        start = [each.name, each.algorithm, _describe_settings(each, race), _status(each, race), *steps]
         blanks = [""] * (len(race.rounds) - len(scores))
         rows.append([*start, scores[-1] if scores else "", each.problem, *scores, *blanks])
     with replacing(folder.table_path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
@@ -88,8 +88,5 @@ def draw_race(folder: RaceFolder, race: Race, title: str) -> None:
 
 def write_winner(folder: RaceFolder, algorithm: str, settings: Mapping[str, Any]) -> None:
     stored, code = split_settings(settings)
-    notes = [f"The settings that won, for: canter train {algorithm} ENV --config {folder.winner_path.name}"]
-    notes += [f"Pass your own {' and '.join(code)} again, beside this file."] * bool(code)
-    with replacing(folder.winner_path) as temporary:
-        write_settings_file(temporary, restore_settings(stored), {})
-        temporary.write_bytes("".join(f"# {note}\n" for note in notes).encode() + temporary.read_bytes())
+    note = f"The settings that won, for: canter train {algorithm} ENV --config {folder.winner_path.name}"
+    write_winning_settings(folder.winner_path, restore_settings(stored), [note], code)

@@ -45,7 +45,7 @@ _traces_of_process = functools.cache(TraceCache)  # They outlast a job, and end 
 
 
 class Failure(NamedTuple):
-    """Of this candidate alone."""
+    """A failure of one candidate, which leaves the others in the race."""
 
     problem: str
     step: int  # It got no further.
@@ -63,11 +63,11 @@ class RoundJob:
     shares_traces: bool = False  # With the other jobs of its process.
 
     def run(self) -> RoundScore | Failure | None:
-        """None if a callback or the deadline stopped it. What would befall any candidate is raised."""
+        """None if a callback or the deadline stopped it. An error that any candidate would meet is raised."""
         RunFolder(self.job.folder).wait_until_free(SAVING_SECONDS)  # After a kill, its last worker saves it.
         seconds = None if self.deadline is None else max(self.deadline - time.time(), 1e-3)
         try:
-            with warnings.catch_warnings(record=True, action="default"), without_advice():  # The winner has its own.
+            with warnings.catch_warnings(record=True, action="default"), without_advice():  # The winner will warn.
                 config = self.job.config(stop_after_seconds=seconds)
                 if config.is_offline:
                     return self._train_offline(config)
@@ -90,12 +90,10 @@ class RoundJob:
         if not run.finished:
             return None
         try:
-            is_estimated = config.eval_source is None
-            score = (
-                estimated_score(RunFolder(run.path)).mean
-                if is_estimated
-                else run.metrics["eval_return"].dropna().iloc[-1]
-            )
+            if config.eval_source is None:
+                score = estimated_score(RunFolder(run.path)).mean
+            else:
+                score = run.metrics["eval_return"].dropna().iloc[-1]
         except RunError as error:
             return Failure(str(error), run.steps)
         return RoundScore(run.steps, [float(score)], [math.nan] * 4, 0, 0, 0)
@@ -118,12 +116,15 @@ class RoundJob:
             judged = judge.score(longest)
         assert isinstance(parts.source, EnvSource)
         assert isinstance(parts.source.envs, Envs)
-        training = _by_quarter(episodes, parts.clock.step)
-        spent, over = (
-            (judge.steps_taken, parts.source.envs.steps_to_replay),
-            excess(judged.costs, judged.limits, MIDWAY_LEEWAY),
+        return RoundScore(
+            step=parts.clock.step,
+            returns=judged.returns.tolist(),
+            training=_by_quarter(episodes, parts.clock.step),
+            judging_steps=judge.steps_taken,
+            replay_steps=parts.source.envs.steps_to_replay,
+            longest_episode=longest,
+            excess=excess(judged.costs, judged.limits, MIDWAY_LEEWAY),
         )
-        return RoundScore(parts.clock.step, judged.returns.tolist(), training, *spent, longest, over)
 
 
 def _by_quarter(episodes: dict[str, np.ndarray], step: int) -> list[float]:
@@ -147,7 +148,7 @@ class Rounds:
         return self.deadline is not None and time.time() > self.deadline
 
     def run(self, title: str, job_of: Callable[[Candidate], Job], callbacks: Iterable[Callback]) -> Candidate | None:
-        """Those that are left. Gives the candidate that was stopped, if one was."""
+        """Runs the rounds that are left. Returns the candidate that was stopped, if one was."""
         if (round_ := self._next()) is None:
             return None
         race, folder, copies = self.race, self.folder, tuple(filter(_can_be_copied, callbacks))
@@ -164,11 +165,11 @@ class Rounds:
                 while round_ is not None:
                     if stopped := self._run_round(pool, round_, jobs):
                         return stopped
-                    folder.show_leader(race)
+                    folder.publish_leader(race)
                     round_ = self._next()
             except (KeyboardInterrupt, SystemExit):
                 pool.close()
-                folder.show_leader(race)
+                folder.publish_leader(race)
                 folder.say_how_to_continue()
                 raise
             finally:
@@ -179,7 +180,7 @@ class Rounds:
         return next_round(self.race, self.shared.run.steps, self.shared.run.stop_at_return)
 
     def _memory_each(self) -> int:
-        """With a replay, which stops growing at its default size."""
+        """The bytes that a candidate with a replay may take. A replay stops growing at its default size."""
         row_bytes = self.task.pixels + 4 * (self.task.size - self.task.pixels)
         return _PROCESS_BYTES + min(row_bytes * self.race.rounds[-1][1], 2**31)
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 from canter.agents.registry import ALGORITHMS, OFFLINE, find_algorithm
 from canter.agents.settings import NETWORK_SETTINGS
 from canter.core.errors import SettingError, suggestion
-from canter.core.settings import BadValueError, Count, Setting, Settings, Within, settings_of
+from canter.core.settings import BadValueError, Count, Setting, Settings, settings_of
 from canter.runs.config import NAMES_ELSEWHERE, Config, read_given, resolve_config
 from canter.runs.config_file import (
     are_equal,
@@ -27,6 +27,7 @@ from canter.runs.settings import CHANGEABLE, NOT_STORED, RunSettings
 from canter.runs.settings_file import error_at, line_of
 from canter.studies.auto.portfolio import RACED_ALGORITHMS
 from canter.studies.auto.race import Candidate, Race
+from canter.studies.settings import Jobs
 from canter.training.resuming import refuse
 
 _DEFAULT_ALGORITHM = "ppo"  # It takes any environment, so it can stand for all in reading the run's settings.
@@ -35,7 +36,7 @@ _OFFLINE_UPDATES = 120_000  # Of all candidates together.
 
 class AutoSettings(Settings):
     steps: Count = 1_000_000  # The budget: all steps of all candidates, in training, judging and the final score.
-    jobs: Annotated[int, Within(1, 1024)] | None = None  # Candidates trained at once. None: one for each core.
+    jobs: Jobs | None = None  # Candidates trained at once. None: one for each core.
     vectorize: bool = False  # Each process reuses what it has compiled for earlier candidates. It changes no result.
 
 
@@ -53,7 +54,7 @@ def known_settings(is_offline: bool) -> dict[str, list[Setting]]:
 
 
 @dataclass(frozen=True)
-class Given:
+class GivenSettings:
     """The user's settings, converted and checked."""
 
     values: dict[str, Any]
@@ -76,7 +77,7 @@ class Given:
         values |= {name: getattr(of_run, name) for name in ("data", "teacher") if name in values}
         return cls(values, values.pop("jobs", None), is_offline, values.pop("vectorize", False))
 
-    def continuing(self, race: Race, folder: RunFolder) -> "Given":
+    def continuing(self, race: Race, folder: RunFolder) -> "GivenSettings":
         """With the race's own values where none are given. Refuses what would make it another race."""
         require_code(race.code, self.values, folder.path)
         known = known_settings(self.is_offline)
@@ -91,7 +92,7 @@ class Given:
         ]
         if changes:
             refuse(folder, changes)
-        return Given(stored | self.values, self.jobs, self.is_offline, self.vectorize)
+        return GivenSettings(stored | self.values, self.jobs, self.is_offline, self.vectorize)
 
     @property
     def steps(self) -> int:
@@ -99,7 +100,7 @@ class Given:
 
     @property
     def lasting(self) -> dict[str, Any]:
-        """Those that describe the run, and not just this command."""
+        """The settings that describe the run, and not just this command."""
         return {name: value for name, value in self.values.items() if name not in NOT_STORED} | {"steps": self.steps}
 
     def record_in(self, race: Race) -> None:
@@ -107,7 +108,7 @@ class Given:
         race.jobs = self.jobs or race.jobs
 
     def shared_config(self, env: Any) -> Config:
-        """Right in all but the algorithm and its settings."""
+        """The settings of the run and its environment, which all candidates share. Its algorithm is a stand-in."""
         of_run = {name: value for name, value in self.values.items() if name in settings_of(RunSettings)}
         return resolve_config(
             OFFLINE[0] if self.is_offline else _DEFAULT_ALGORITHM, env, of_run | {"steps": self.steps}, stored={}
@@ -118,7 +119,7 @@ class Given:
         return usable(candidate.settings, known) | self.values
 
     def fitting(self, candidates: Sequence[Candidate], env: Any) -> list[Candidate]:
-        """Those that can take these settings, less any that they make the same as an earlier one."""
+        """The candidates that can take these settings, without any that the settings make equal to an earlier one."""
         if self.values.get("init_from") is not None:
             candidates = _like_policy(candidates, self.values["init_from"])
         kept: list[tuple[Candidate, Any]] = []
@@ -144,7 +145,7 @@ class Given:
         return [candidate for candidate, _ in kept]
 
     def _adapt(self, candidate: Candidate, env: Any) -> Config:
-        """Takes from the candidate's own settings any that clash with the user's."""
+        """Resolves the candidate's config, after deleting those of its own settings that clash with the user's."""
         if "lr" in self.values:  # It is meant for the critic too.
             candidate.settings.pop("critic_lr", None)
         try:

@@ -30,13 +30,15 @@ from canter.training.choices import choose, gpu_pays
 
 Kind = tuple[str, str, str]  # A method, an environment, and the device that is asked for.
 
-_SMALL_REPLAY = 10_000
-_MOST_OF_A_KIND = 32
+_SMALL_REPLAY = 10_000  # Stands in for a replay that need not fit this machine.
+_MOST_OF_A_KIND = 32  # Dry runs.
 _PROCESS_BYTES = 400_000_000
 _COPIES_OF_DATA = 4  # While they are read.
 
 
 class Demand(NamedTuple):
+    """What a run needs of a machine."""
+
     device: str
     memory: int = 0  # Bytes, once its replay has filled.
 
@@ -48,16 +50,16 @@ def kind_of(cell: GridCell) -> Kind:
 def dry_run_each(runs: Iterable[PlannedRun], elsewhere: bool) -> dict[Kind, Demand]:
     """Returns what each kind needs of a machine. With `elsewhere`, the runs need not fit this machine.
 
-    For each trait one run is tried: a stored one if there is any, so that changed data in the environment is noticed.
+    One run of each variant is tried: a stored one if there is any, so that a change in the environment is noticed.
     """
     first: dict[Any, PlannedRun] = {}
     stored: dict[Any, PlannedRun] = {}
     for run in runs:
-        if run.cell.config is not None and (traits := [each for each in _traits(run.cell) if each not in stored]):
-            for trait in traits:
-                first.setdefault(trait, run)
+        if run.cell.config is not None and (variants := [each for each in _variants(run.cell) if each not in stored]):
+            for variant in variants:
+                first.setdefault(variant, run)
             if _record_of(run):
-                stored.update(dict.fromkeys(traits, run))
+                stored.update(dict.fromkeys(variants, run))
     demands: dict[Kind, Demand] = {}
     counts: Counter[Kind] = Counter()
     with warnings.catch_warnings(action="ignore"):  # The runs give their own.
@@ -69,8 +71,8 @@ def dry_run_each(runs: Iterable[PlannedRun], elsewhere: bool) -> dict[Kind, Dema
     return demands
 
 
-def _traits(cell: GridCell) -> list[Any]:
-    """Its kind, and each of its grid's values that may change what is built. A rate or a weight does not."""
+def _variants(cell: GridCell) -> list[Any]:
+    """What needs a dry run: the cell's kind, and each grid value that may change what is built, as a rate cannot."""
     kind, grid = kind_of(cell), cell.member.grid
     return [kind, *((kind, name, str(grid[name])) for name in grid if "." in name or not isinstance(grid[name], float))]
 

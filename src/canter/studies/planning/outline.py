@@ -37,7 +37,7 @@ class Layer:
             if name == "seed":
                 raise SettingError("seed= is for one run. A study takes seeds=5 for seeds 0 to 4, or seeds=[3, 7].")
             if name in settings_of(StudySettings):
-                raise SettingError(f"{name} is of the whole study. In a file, put it above the first [table].")
+                raise SettingError(f"{name} applies to the whole study. In a file, put it above the first [table].")
             if name in grid and name in (*settings_of(MethodSettings), "config"):
                 raise SettingError(f"A grid cannot vary {name}. In a file, put it above [grid].")
             if name in grid and name in values:
@@ -107,9 +107,8 @@ def outline(algorithms: Any, envs: Any, shared: Mapping[str, Any], overrides: Ma
                 f"The study has at least {min(runs, 10**15):,} runs, past the limit of {MOST_RUNS:,}. "
                 "Use fewer seeds or a smaller grid, or search the settings with `canter tune`."
             )
-    if all(
-        pairing.algorithm is None for pairing in pairings
-    ):  # Otherwise a method that learns refuses what is unknown.
+    # A method that learns refuses an unknown setting itself, but baselines would pass over it.
+    if all(pairing.algorithm is None for pairing in pairings):
         known = [*settings_of(RunSettings), *_BASELINE_SETTINGS, *settings_of(StudySettings), "grid"]
         for name in sorted({*shared, *overrides} - {*known}):
             raise SettingError(f"Fixed policies have no setting {name!r}.{suggestion(name, known)}")
@@ -212,7 +211,7 @@ def _env_label(given: Any) -> str:
 
 
 def short_name(given: Any) -> str:
-    """Without the file or module, which depends on how a program was started."""
+    """Its name without the file or module, which depends on how a program was started."""
     if isinstance(given, EnvSpec):
         return given.id
     name = given if isinstance(given, str) else describe(given.func if isinstance(given, functools.partial) else given)
@@ -247,7 +246,7 @@ def _table(given: Any, place: str) -> dict[str, Any]:
 
 
 def _keyed(given: Any, place: str) -> dict[str, Any]:
-    """With `_` for `-`, as at the top of a file. An environment's own arguments keep their spelling."""
+    """The table with `_` for `-` in its keys. An environment's own arguments keep their spelling."""
     values: dict[str, Any] = {}
     for key, value in _table(given, place).items():
         name, dot, entry = key.partition(".")

@@ -98,7 +98,7 @@ class _Draft:
 def plan(
     pairings: Iterable[Pairing], out: Path, callbacks: tuple[Callback, ...], stored: Mapping[str, Any] | None = None
 ) -> list[PlannedRun]:
-    """Seed by seed, so that half a study is already a comparison, and further seeds leave the runs' numbers alone.
+    """The study's runs, seed by seed: half a study is then already a comparison, and more seeds renumber no run.
 
     What is not given comes from the earlier runs in `out`, then from `stored`, and only then from the defaults.
     """
@@ -127,6 +127,7 @@ def plan(
 
 @contextmanager
 def _naming(draft: _Draft) -> Iterator[None]:
+    """Adds to an error which cell it is about."""
     try:
         yield
     except (SettingError, EnvError) as error:
@@ -160,27 +161,28 @@ def _cell(draft: _Draft, callbacks: tuple[Callback, ...], stored: Mapping[str, A
         job = BaselineJob(Path(), pairing.policy, pairing.env, run, 0, scoring, fingerprint)
     else:
         config = _resolve(pairing, settings, file, stored)
-        if config.run.stop_after_seconds is not None:
-            raise SettingError(
-                "stop_after_seconds cannot apply to a study or a tuning, whose scores would then depend on the "
-                "machine. Stop it with Ctrl-C or SIGTERM, as `timeout` does: the same command continues it."
-            )
-        if own.best and not config.run.eval_period:
-            raise SettingError("best=True picks a policy by its evaluations, and eval_every_steps=0 makes none.")
-        if (
-            config.eval_source is None
-            and config.is_offline
-            and (own.best or own.score_sampled or not config.run.eval_period)
-        ):
-            raise SettingError(
-                "Without an eval_env, a run is scored by the estimate that it makes of its final policy. "
-                "Leave out best, score_sampled and eval_every_steps=0, or give an eval_env."
-            )
+        _check_scorable(config, own)
         sources, steps = [*config.tasks, *filter(None, [config.eval_source])], config.run.steps
         job = replace(Job.of(Path(), config, scoring), callbacks=callbacks)
     if any(source.is_instance for source in sources):
         raise SettingError("Each run needs an environment of its own, so give an id, a class or a function.")
     return GridCell(draft.member(steps), job, config, own.restart)
+
+
+def _check_scorable(config: Config, own: MethodSettings) -> None:
+    if config.run.stop_after_seconds is not None:
+        raise SettingError(
+            "stop_after_seconds cannot apply to a study or a tuning, whose scores would then depend on the "
+            "machine. Stop it with Ctrl-C or SIGTERM, as `timeout` does: the same command continues it."
+        )
+    if own.best and not config.run.eval_period:
+        raise SettingError("best=True picks a policy by its evaluations, and eval_every_steps=0 makes none.")
+    is_estimated = config.is_offline and config.eval_source is None
+    if is_estimated and (own.best or own.score_sampled or not config.run.eval_period):
+        raise SettingError(
+            "Without an eval_env, a run is scored by the estimate that it makes of its final policy. "
+            "Leave out best, score_sampled and eval_every_steps=0, or give an eval_env."
+        )
 
 
 def _check_plays_as_trained(policy: Policy, source: EnvFactory, run: RunSettings, given: Mapping[str, Any]) -> None:
@@ -263,9 +265,10 @@ def _steps_asked_of(run: Path) -> int:
 
 
 class KeptSettings:
-    """Passes what the continued cells keep on to new cells: further grid values, environments and methods.
+    """The stored settings that continued cells keep although the defaults have changed since.
 
-    So no method mixes old defaults with new ones.
+    New cells (further grid values, environments and methods) inherit them, so that no method mixes old defaults with
+    new ones.
     """
 
     def __init__(self) -> None:
@@ -282,11 +285,11 @@ class KeptSettings:
         }
 
     def of_env(self, env: str) -> dict[str, Any]:
-        """Whatever is compared on an environment has to meet the same one."""
+        """The kept settings of an environment. Every method that is compared on it has to play in the same one."""
         return self._of_envs.get(env, {})
 
     def of_method(self, method: str, env: str, usual: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """With the new cell's `usual` values, it leaves out those for which that cell has a preset of its own."""
+        """The kept settings of a method. Given a new cell's `usual` values, it omits those that its preset sets."""
         if not (by_env := self._of_methods.get(method)):
             return {}
         earlier = by_env.get(env) or next(iter(by_env.values()))

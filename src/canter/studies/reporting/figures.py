@@ -112,7 +112,7 @@ def _scores_figure(stats: Statistics) -> "Figure":
         f"Dots are the scores of {count_range(table['seeds'], 'seed')} for each method. Lines are means, and bars "
         f"their 95% bootstrap intervals ({RESAMPLES:,} resamples), which are too narrow at a few seeds."
     )
-    label = "Score" if stats.score_spec.is_usual else f"Score: {stats.score_spec.label}"
+    label = "Score" if stats.score_spec.is_default else f"Score: {stats.score_spec.label}"
     rows = _as_bars(table, "mean").assign(panel=table["env"], dots=pd.Series(dots, dtype=object))
     return dots_figure(rows, x_label=label, caption=caption, pens=stats.pens)
 

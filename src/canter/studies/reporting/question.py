@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from canter.analysis.formatting import listed
 from canter.core.errors import SettingError, suggestion
 from canter.studies.folder import Member, StudyQuestion
 from canter.studies.reporting.methods import show_value
@@ -20,12 +21,11 @@ from canter.studies.reporting.results import (
 from canter.studies.settings import VerdictSettings
 
 _AREA = "area"
-_MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
 class ScoreSpec:
-    """A `score`, taken apart."""
+    """The parts of a `score`, which is written [-][area:]COLUMN. "area" alone is the area under the returns."""
 
     column: str
     is_area: bool
@@ -43,7 +43,7 @@ class ScoreSpec:
         return cls(column, column != name, name != score)
 
     @property
-    def is_usual(self) -> bool:
+    def is_default(self) -> bool:
         return self == ScoreSpec.of(RETURN)
 
     @property
@@ -54,7 +54,7 @@ class ScoreSpec:
         return "minus " * self.is_negated + (area if self.is_area else column)
 
     def scored(self, run: RunResult) -> RunResult:
-        if self.is_usual or run.status != "finished":
+        if self.is_default or run.status != "finished":
             return run
         sign = -1 if self.is_negated else 1
         if self.column == RETURN and not self.is_area:
@@ -89,7 +89,7 @@ class ScoreSpec:
         return f"minus {text}" if self.is_negated else text
 
 
-def asked(given: VerdictSettings, stored: StudyQuestion, methods: Collection[str]) -> StudyQuestion:
+def resolve_question(given: VerdictSettings, stored: StudyQuestion, methods: Collection[str]) -> StudyQuestion:
     """`stored` supplies what is not given. `methods` has every name that `against` may use."""
     score = stored.score if given.score is None else given.score
     ScoreSpec.of(score)
@@ -99,7 +99,7 @@ def asked(given: VerdictSettings, stored: StudyQuestion, methods: Collection[str
     for name in names:
         if name not in methods:
             raise SettingError(
-                f"against={name!r} is not one of the methods.{suggestion(name, methods)} They are {_listed(methods)}."
+                f"against={name!r} is not one of the methods.{suggestion(name, methods)} They are {listed(methods)}."
             )
     return StudyQuestion(names, score)
 
@@ -114,9 +114,9 @@ def rescored(results: Sequence[RunResult], score: str) -> list[RunResult]:
     """Refuses a score that no finished run has. Baselines log nothing, so they count only where they are alone."""
     score_spec = ScoreSpec.of(score)
     scored = list(map(score_spec.scored, results))
-    telling = [run for run in scored if not run.baseline] or scored
-    finished = [run for run in telling if run.status == "finished"]
-    if finished and not score_spec.is_usual and not any(run.has_score for run in finished):
+    with_logs = [run for run in scored if not run.baseline] or scored
+    finished = [run for run in with_logs if run.status == "finished"]
+    if finished and not score_spec.is_default and not any(run.has_score for run in finished):
         raise SettingError(
             f"score={score!r} needs {score_spec.column!r}, which no finished run has logged."
             f"{advice_on(score, finished)} The runs are kept, so another `score` trains nothing again."
@@ -129,7 +129,7 @@ def advice_on(score: str, runs: Iterable[RunResult]) -> str:
     column, one_each = ScoreSpec.of(score).column, {run.algorithm: run for run in runs}.values()
     logged = dict.fromkeys(printable(name) for run in one_each for name in logged_columns(run))
     known = [name for name in (_AREA, *logged) if name not in ("step", column)]
-    return f"{suggestion(column, known)} The logs have {_listed(known[1:])}." if logged else ""
+    return f"{suggestion(column, known)} The logs have {listed(known[1:])}." if logged else ""
 
 
 def _names_in(against: str | Sequence[str], methods: Collection[str]) -> Sequence[str]:
@@ -137,7 +137,3 @@ def _names_in(against: str | Sequence[str], methods: Collection[str]) -> Sequenc
     if not isinstance(against, str):
         return against
     return [against] if printable(against) in methods else list(filter(None, re.split(r",\s*(?![^()]*\))", against)))
-
-
-def _listed(names: Collection[str]) -> str:
-    return ", ".join(list(names)[:_MOST_LISTED]) + " and more" * (len(names) > _MOST_LISTED)

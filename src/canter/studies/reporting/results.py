@@ -38,6 +38,8 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RunResult:
+    """What one run has shown so far."""
+
     path: Path
     algorithm: str  # As the user named it.
     env: str
@@ -69,7 +71,7 @@ class RunResult:
 
     @property
     def has_config(self) -> bool:
-        """Unlike a baseline, or a run that has not started."""
+        """False for a baseline, and for a run that has not started."""
         return bool(self.code)
 
     def curve(self, metric: str) -> Curve | None:
@@ -144,11 +146,13 @@ def _read_run(folder: RunFolder) -> RunResult:
     if isinstance(target := stored.get("stop_at_return"), int | float) and reaches_return(metrics, step, target):
         budget = step
     is_finished = step >= budget
-    if len(evaluations) and (not is_finished or evaluations["step"].iloc[-1] >= budget):
+    recent = episodes.tail(min(_RECENT_EPISODES, math.ceil(len(episodes) / 10)))
+    is_evaluated = len(evaluations) > 0 and (not is_finished or evaluations["step"].iloc[-1] >= budget)
+    if is_evaluated:
         latest = evaluations[EVAL_RETURN].iloc[-1]
         scoring = "the final policy's mean return in the run's last evaluation"
     else:
-        latest = episodes[RETURN].tail(min(_RECENT_EPISODES, math.ceil(len(episodes) / 10))).mean()
+        latest = recent[RETURN].mean()
         scoring = f"the mean return in the last tenth of the training episodes, or the last {_RECENT_EPISODES}"
     return RunResult(
         path=folder.path,
@@ -162,7 +166,7 @@ def _read_run(folder: RunFolder) -> RunResult:
         score=float(latest) if is_finished and math.isfinite(latest) else math.nan,
         scoring=scoring,
         latest=float(latest),
-        costs=_logged_costs(stored, metrics, episodes, "evaluation" in scoring) if is_finished else {},
+        costs=_logged_costs(stored, metrics, recent, is_evaluated) if is_finished else {},
         curves={
             RETURN: Curve.of(episodes["step"], episodes[RETURN], end=step),
             EVAL_RETURN: Curve.of(evaluations["step"], evaluations[EVAL_RETURN]),
@@ -170,13 +174,12 @@ def _read_run(folder: RunFolder) -> RunResult:
     )
 
 
-def _logged_costs(stored: Mapping[str, Any], metrics: Any, episodes: Any, is_evaluated: bool) -> dict[str, Cost]:
+def _logged_costs(stored: Mapping[str, Any], metrics: Any, recent: Any, is_evaluated: bool) -> dict[str, Cost]:
+    """From the last evaluation, or else from the `recent` episodes of training."""
     limits = by_cost(settings_of(RunSettings)["cost_limit"].read(restore_settings(stored).get("cost_limit")))
 
     def last(column: str) -> float:
         return float(values.iloc[-1]) if len(values := metrics.reindex(columns=[column])[column].dropna()) else math.nan
-
-    recent = episodes.tail(min(_RECENT_EPISODES, math.ceil(len(episodes) / 10)))
 
     def cost(column: str, limit: float) -> Cost:
         if is_evaluated:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
+from canter.analysis.formatting import listed
 from canter.analysis.scores import (
     AVERAGES,
     mean,
@@ -31,7 +32,6 @@ from canter.studies.reporting.statistics import Statistics, score_table
 Criterion: TypeAlias = str | Callable[[pd.DataFrame], float]
 
 _RUN_FIELDS = ("method", "algorithm", "env", "seed", "status")
-_MOST_LISTED = 10
 
 
 def matching_runs(results: Sequence[RunResult], wanted: Mapping[str, Any], *, keep: bool) -> list[RunResult]:
@@ -48,7 +48,7 @@ def matching_runs(results: Sequence[RunResult], wanted: Mapping[str, Any], *, ke
     if chosen := [run for run in results if meets_all(run) == keep]:
         return chosen
     asked = " and ".join(f"{name}={value!r}" for name, value in conditions.items())
-    found = "; ".join(f"{name}: {_listed(results, name)}" for name in conditions)
+    found = "; ".join(f"{name}: {_values_found(results, name)}" for name in conditions)
     raise SettingError(f"{'No' if keep else 'Every'} run has {asked}, so none is left. The values are {found}.")
 
 
@@ -104,7 +104,7 @@ def _values(run: RunResult, name: str) -> list[Any]:
 
 
 def _meets(value: Any, wanted: Any) -> bool:
-    """Several values are alternatives, unless the setting itself is a list. Then they are in a list or set of lists."""
+    """Several wanted values are alternatives. For a setting that is itself a list, alternatives are a list of lists."""
     if callable(wanted):
         return bool(wanted(value))
     if _canonical(wanted) == _canonical(value):
@@ -128,6 +128,5 @@ def _canonical(value: Any) -> Any:
     return text.lower() if text.lower() in ("none", "true", "false") else text
 
 
-def _listed(results: Sequence[RunResult], name: str) -> str:
-    values = list(dict.fromkeys(show_value(value) for run in results for value in _values(run, name)[-1:]))
-    return ", ".join(values[:_MOST_LISTED]) + (" and more" if len(values) > _MOST_LISTED else "")
+def _values_found(results: Sequence[RunResult], name: str) -> str:
+    return listed(dict.fromkeys(show_value(value) for run in results for value in _values(run, name)[-1:]))

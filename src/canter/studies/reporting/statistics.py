@@ -28,7 +28,7 @@ from canter.core.schedule import parse_real
 from canter.studies.folder import StudyQuestion, read_question
 from canter.studies.reporting.identical import IdenticalMethods, find_identical
 from canter.studies.reporting.methods import assign_methods, differing_settings, show_value
-from canter.studies.reporting.question import ScoreSpec, asked, rescored
+from canter.studies.reporting.question import ScoreSpec, rescored, resolve_question
 from canter.studies.reporting.results import (
     Cost,
     RunResult,
@@ -47,13 +47,13 @@ class Statistics:
     folder: Path
     results: list[RunResult]
     skipped: dict[Path, str]  # With the reason for each.
-    references: Ranges  # Those that the user gave.
+    references: Ranges  # The scores that count as 0 and 1, where the user gave them as `normalize`.
     # These two cover every run that was read, so that a selection keeps a method's normalised scores and its colour.
     ranges: Ranges
     all_pens: dict[str, Pen]
     question: StudyQuestion
     chosen_from: int = 0  # Among how many methods these were picked by their results.
-    family: FamilySize | None = None  # The tests that there were before that.
+    family: FamilySize | None = None  # How many tests there were to make before that choice.
 
     @classmethod
     def read(
@@ -65,7 +65,7 @@ class Statistics:
         if results:
             names = dict.fromkeys(name for run in results for name in (run.algorithm, run.method))
             is_complete = given.against is not None and given.score is not None
-            question = asked(given, question if is_complete else read_question(folder), names)
+            question = resolve_question(given, question if is_complete else read_question(folder), names)
             results = rescored(results, question.score)
         references = _parse_references(references, {run.env for run in results}) if results else {}
         ranges = score_ranges(_final_scores(results)) | references
@@ -113,6 +113,7 @@ class Statistics:
 
     @cached_property
     def _evidence(self) -> tuple[Samples, Samples, Baselines]:
+        """What the tests are made on: raw scores, normalised scores, and the baselines' episodes."""
         seeds = grouped((run for run in self.results if run.returns), lambda run: (run.method, run.env))
         episodes = score_table(
             (runs[0], each) for runs in seeds for each in elementwise_mean([r.returns for r in runs])
@@ -143,7 +144,7 @@ class Statistics:
 
     @cached_property
     def costs(self) -> pd.DataFrame:
-        """Of those that some run has a limit on, and of the parts of a reward."""
+        """Each method's means of the costs that some run has a limit on, and of the parts of a vector reward."""
         found = [(run, name, cost) for run in self.results if run.has_score for name, cost in run.costs.items()]
         limited = {name for _, name, cost in found if not math.isnan(cost.limit) or name.startswith(PART)}
         rows = [
@@ -176,7 +177,7 @@ class Statistics:
 
     @property
     def envs(self) -> list[str]:
-        """Those on which some run has a score."""
+        """The environments on which some run has a score."""
         return list(self.scores["env"].unique())
 
     @property

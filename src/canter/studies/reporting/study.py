@@ -23,6 +23,7 @@ from canter.studies.reporting.selection import Criterion, best_runs, matching_ru
 from canter.studies.reporting.statistics import Statistics
 from canter.studies.settings import VerdictSettings
 
+_TABLES = ("runs", "table", "overall", "profiles", "comparisons", "comparisons_by_env", "settings", "skipped")
 _SIGNATURE = b'<meta name="generator" content="Canter'
 
 
@@ -33,8 +34,8 @@ class Study:
     such as a random policy's and a human's; by default they are the worst and the best run's.
 
     `against` names the methods that the others are tested against, or is `[]` for all pairs. `score` is "return", the
-    "area" under the learning curve, a logged number, or "area:NUMBER"; with a "-" before it, less is better. Both
-    default to what the study was run with.
+    "area" under the learning curve, a column of the logs, or "area:COLUMN"; with a "-" before it, lower is better.
+    Both default to what the study was run with.
 
     A *method* is an algorithm with one choice of settings. Only finished runs have a score.
     """
@@ -72,12 +73,12 @@ class Study:
 
     @property
     def overall(self) -> pd.DataFrame:
-        """The same of normalised scores over all environments, for the methods that have finished on them all."""
+        """The averages of normalised scores over all environments, for the methods that have finished on them all."""
         return self._stats.overall.copy()
 
     @property
     def profiles(self) -> pd.DataFrame:
-        """For those methods, the share of runs whose normalised score is above each threshold."""
+        """Performance profiles: the share of each method's runs whose normalised score is above each threshold."""
         return self._stats.profiles.copy()
 
     @property
@@ -87,7 +88,7 @@ class Study:
 
     @property
     def comparisons_by_env(self) -> pd.DataFrame:
-        """The same on each environment alone, with one correction for them all."""
+        """The comparisons on each environment alone, with one correction for multiple tests over them all."""
         return self._stats.comparisons_by_env.copy()
 
     @property
@@ -112,7 +113,7 @@ class Study:
 
     @property
     def verdicts(self) -> dict[str, str]:
-        """The same for each environment."""
+        """The verdict on each environment alone."""
         return text.verdicts(self._stats)
 
     def select(self, /, **wanted: Any) -> Self:
@@ -153,19 +154,9 @@ class Study:
         format = format_of(f"figure.{format}")  # A wrong one is refused even if there is no figure.
         for name, draw in figures.drawable(self._stats).items():
             save_figure(draw(), Path(folder, f"{name}.{format}"))
-        for name in (
-            "runs",
-            "table",
-            "overall",
-            "profiles",
-            "comparisons",
-            "comparisons_by_env",
-            "settings",
-            "skipped",
-            *["costs"] * (not self.costs.empty),
-        ):
+        for name in _TABLES if self.costs.empty else (*_TABLES, "costs"):
             table = getattr(self, name).map(lambda cell: printable(str(cell)) if isinstance(cell, Path) else cell)
-            with writing(Path(folder, f"{name}.csv")) as temporary:
+            with _writing(Path(folder, f"{name}.csv")) as temporary:
                 write_csv(table, temporary)
 
     def __str__(self) -> str:
@@ -183,7 +174,7 @@ class Study:
 
 
 @contextmanager
-def writing(path: str | Path) -> Iterator[Path]:
+def _writing(path: str | Path) -> Iterator[Path]:
     """A temporary path that then replaces `path`, in a folder that is made if need be."""
     path = Path(path).expanduser()
     make_folder(path.parent)
@@ -203,7 +194,7 @@ def report(study: Study | str | Path, out: str | Path | None = None) -> Path:
     if out is None and _is_someone_elses(path):
         raise SettingError(f"{path} exists, and Canter did not write it. Move it, or name another file as `out`.")
     content = page.content(study._stats, whole=True)
-    with writing(path) as temporary:
+    with _writing(path) as temporary:
         temporary.write_text(page.document(study._stats, content), encoding="utf-8")
     return ShownPath.of(path, content)
 

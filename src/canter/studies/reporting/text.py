@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from canter.analysis.comparisons import BETTER, INCONCLUSIVE, LEVEL, MOST_FOR_ALL_PAIRS, WORSE, Pair, ranking
-from canter.analysis.formatting import Sheet, counted, show_number, show_p
+from canter.analysis.formatting import Sheet, counted, p_in_words, show_number, show_p
 from canter.analysis.scores import AVERAGES, samples_of
 from canter.studies.reporting.identical import IdenticalMethods
 from canter.studies.reporting.methods import differing_or_absent
@@ -135,15 +135,14 @@ def _verdict(stats: Statistics, methods: list[str], pairs: list[Pair]) -> str:
         return "There is no verdict, since `against` names every method that has a score."
     if not pairs:
         return "There is no verdict, since no two methods that are compared have finished on the same environment."
-    basis = (
-        "" if score_spec.is_usual else f" The score is {'the ' * (score_spec.label[:4] == 'area')}{score_spec.label}."
-    )
+    article = "the " if score_spec.is_area and not score_spec.is_negated else ""
+    basis = "" if score_spec.is_default else f" The score is {article}{score_spec.label}."
     if not any(pair.is_conclusive for pair in pairs):
         subject = f"{pairs[0].method} and {pairs[0].against}" if len(pairs) == 1 else "the methods"
         return f"The comparison is inconclusive: these seeds do not tell {subject} apart.{basis}"
     if len(pairs) == 1:
-        p = f"p = {show_p(pairs[0].p_holm)}".replace("= <", "< ")
-        return f"{pairs[0].method} is {pairs[0].verdict} than {pairs[0].against} ({p}).{basis}"
+        (pair,) = pairs
+        return f"{pair.method} is {pair.verdict} than {pair.against} ({p_in_words(pair.p_holm)}).{basis}"
     return (_among_all(methods, pairs) if against is None else _against_references(pairs)) + basis
 
 
@@ -195,10 +194,10 @@ def cautions(stats: Statistics) -> list[str]:
     if pending := [run for run in results if run.status in ("unfinished", "waiting")]:
         found.append(f"The scores leave out {counted(len(pending), 'unfinished run')} of {_methods(pending)}.")
     if over := stats.over_limit:
-        basis = "returns" if stats.score_spec.is_usual else "the score"
+        basis = "returns" if stats.score_spec.is_default else "the score"
         found.append(f"Verdicts go by {basis} alone, and {_join_names(over)} ended over a limit on costs.")
     unscored = [run for run in results if run.status == "finished" and not run.has_score]
-    if unscored and not stats.score_spec.is_usual:
+    if unscored and not stats.score_spec.is_default:
         column = printable(stats.score_spec.column)
         found.append(f"The scores leave out {counted(len(unscored), 'run')} of {_methods(unscored)} with no {column}.")
     by_env = grouped((run for run in results if run.has_score), lambda run: run.env)
@@ -221,7 +220,7 @@ def explanation(stats: Statistics) -> list[str]:
         return []
     pairs, methods = stats.pairs, len(stats.ranking)
     lines = [f"A run's score is {'; or '.join(scorings)}."]
-    if not stats.score_spec.is_usual:
+    if not stats.score_spec.is_default:
         lines.append("A higher score counts as better.")
         if any(run.baseline and run.has_score for run in stats.results):
             lines.append("A baseline's is its mean on the episodes that it was scored on.")

@@ -48,7 +48,7 @@ def define(config: Config, job: Job, member: Member, space: SearchSpace, setting
 
 
 def earlier_definition(folder: TuningFolder) -> Definition | None:
-    """That of the tuning which a start would continue. It is read from a copy, since opening a journal repairs it."""
+    """The definition of the tuning that would be continued. It reads a copy, since opening a journal repairs it."""
     with suppress(OSError, FormatError), tempfile.TemporaryDirectory() as scratch, quiet_optuna():
         copy = Path(shutil.copyfile(folder.journal_path, Path(scratch, "journal")))
         journal = TrialJournal(copy, filelock.FileLock(Path(scratch, "lock")))
@@ -57,6 +57,7 @@ def earlier_definition(folder: TuningFolder) -> Definition | None:
 
 
 def own_settings(earlier: Definition) -> dict[str, Any]:
+    """Its values of `TuningSettings`."""
     return {name: earlier["settings"][name] for name in ("seeds", *SCORING)} | dict(earlier.get("search", {}))
 
 

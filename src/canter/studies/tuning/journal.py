@@ -38,7 +38,8 @@ except ModuleNotFoundError as error:
 
 FORMAT_VERSION = 1
 _NAME = "canter"  # Of Optuna's study, and of the attribute that says what it tunes.
-_OVER_LIMIT, _BELOW_ANY_RETURN = "over_limit/", 1e100
+_OVER_LIMIT = "over_limit/"  # With a step: the attribute of a trial that holds its true score and its excess there.
+_BELOW_ANY_RETURN = 1e100
 _RANDOM_TRIALS = 10  # Before the sampler goes by results.
 _UNPRUNED_TRIALS = 5  # So many must have finished before a median means anything.
 
@@ -101,7 +102,7 @@ class Trial:
     status: Status
     scores: dict[int, float]  # The mean over its seeds, at each step where it was scored.
     problem: str
-    excess: float = 0.0  # Over the limits on its costs, at the latest of those steps.
+    excess: float = 0.0  # How far its costs are over their limits, at the latest of those steps.
 
     @property
     def name(self) -> str:
@@ -117,7 +118,7 @@ class Trial:
 
     @property
     def rank_key(self) -> tuple[float, float, float, int]:
-        """Limits come first. Of those that end equally well, as all that solve a task do, the sooner is better."""
+        """Limits come first, and then the score. A tie, as between trials that solve a task, goes to the quicker."""
         return -self.excess, self.score, sum(self.scores.values()) / len(self.scores), -self.number
 
     def __str__(self) -> str:
@@ -171,6 +172,7 @@ class TrialJournal:
     def ask(self, space: SearchSpace, seed: int) -> Trial:
         """A new trial, unlike any other, which depends only on the seed and on what the journal holds.
 
+        Its sampler is seeded from its number, so that an interruption changes no draw.
         It is drawn from a copy of the study, so that the journal gets it whole, in one line.
         """
         known = self._study.get_trials(deepcopy=False)

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,7 @@ from typing import Any
 import pandas as pd
 
 from canter.analysis.comparisons import BETTER
-from canter.analysis.formatting import Sheet, counted, show_number, show_p
-from canter.runs.files import replacing
-from canter.runs.settings_file import write_settings_file
+from canter.analysis.formatting import Sheet, counted, p_in_words, show_number
 from canter.studies.reporting.study import Study
 from canter.studies.tuning.journal import Trial
 from canter.studies.tuning.search_space import SearchSpace, label_of
@@ -79,7 +77,7 @@ def verdict_on(winner: Trial, study: Study) -> str:
     means, pair = runs.groupby("method")["score"].mean(), study.comparisons.iloc[0]
     facts = (
         f"On {len(runs) // 2} fresh seeds the winner scores {show_number(means[winner.name])} and the default "
-        f"{show_number(means[DEFAULT])} (p: {show_p(pair['p'])}); in the search it scored {show_number(winner.score)}."
+        f"{show_number(means[DEFAULT])} ({p_in_words(pair['p'])}); in the search it scored {show_number(winner.score)}."
     )
     costs = study.costs
     if over := list(dict.fromkeys(costs["method"][costs["mean"] > costs["limit"]])):
@@ -88,17 +86,6 @@ def verdict_on(winner: Trial, study: Study) -> str:
     if pair["verdict"] != BETTER:
         return f"Tuning is not shown to help. {facts} More fresh_seeds can show a smaller difference."
     return f"Tuning did harm: keep the default. {facts}" if pair["method"] == DEFAULT else f"Tuning helped. {facts}"
-
-
-def write_best(path: Path, winner: Trial, verdict: str, values: Mapping[str, Any], unnamed: Collection[str]) -> None:
-    """`unnamed` are settings whose values a file cannot name, such as a class from a notebook."""
-    notes = [f"The settings of {winner.name}, for --config.", verdict]
-    if unnamed:
-        notes.append(f"Pass your own {' and '.join(unnamed)} again, beside this file.")
-    comment = textwrap.indent(textwrap.fill(" ".join(notes), _WIDTH), "# ")
-    with replacing(path) as temporary:
-        write_settings_file(temporary, values, {})
-        temporary.write_bytes(f"{comment}\n\n".encode() + temporary.read_bytes())
 
 
 def _column(setting: str) -> str:

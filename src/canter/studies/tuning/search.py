@@ -33,6 +33,8 @@ _MOST_FAILURES_IN_A_ROW = 10
 
 @dataclass
 class _Stage:
+    """A trial on its way to its next pause, with the scores of the seeds that have arrived."""
+
     trial: Trial
     pending: int  # Jobs that have not ended.
     scores: list[Score] = field(default_factory=list)
@@ -42,9 +44,8 @@ class _Stage:
         """The mean return of its seeds, and how far their mean costs are over the limits."""
         limits = self.scores[0].limits
         costs = {name: statistics.fmean(each.costs[name] for each in self.scores) for name in limits}
-        return statistics.fmean(each.mean for each in self.scores), excess(
-            costs, limits, 0 if is_last else MIDWAY_LEEWAY
-        )
+        leeway = 0 if is_last else MIDWAY_LEEWAY
+        return statistics.fmean(each.mean for each in self.scores), excess(costs, limits, leeway)
 
 
 class Search:
@@ -57,13 +58,8 @@ class Search:
         template: TrialJob,
     ) -> None:
         """Every job is made from `template`, which is a whole run with the default settings."""
-        self._folder, self._journal, self._space, self._settings, self._template = (
-            folder,
-            journal,
-            space,
-            settings,
-            template,
-        )
+        self._folder, self._journal, self._space = folder, journal, space
+        self._settings, self._template = settings, template
         self._seeds = range(FIRST_TRIAL_SEED, FIRST_TRIAL_SEED + settings.seeds)
         self._steps, stages = template.member.steps, _STAGES if settings.prune else 1
         self._ends = [self._steps * stage // stages for stage in range(1, stages + 1)]

@@ -87,7 +87,7 @@ class SearchSpace:
         return {name: dimension.value(point[name]) for name, dimension in self.dimensions.items()}
 
     def settings_at(self, point: Point) -> dict[str, Any]:
-        """Without those that the others leave idle, such as `memory_size` where `memory` is none."""
+        """Its values without those that have no effect, such as `memory_size` where `memory` is none."""
         values = self.values_at(point)
         idle = replace(self.base, **values).inapplicable()
         return {name: value for name, value in values.items() if name not in idle}

@@ -29,7 +29,7 @@ from canter.studies.planning.plan import pop_config_file
 from canter.studies.pools import open_pool
 from canter.studies.reporting.study import Study
 from canter.studies.seed_batches import MOST_MEMBERS
-from canter.studies.settings import SCORING, TuningSettings
+from canter.studies.settings import SCORING, TuningSettings, write_winning_settings
 from canter.studies.tuning.definition import (
     Definition,
     check_same_tuning,
@@ -39,7 +39,7 @@ from canter.studies.tuning.definition import (
     run_settings,
 )
 from canter.studies.tuning.journal import Trial, TrialJournal, TuningFolder, quiet_optuna
-from canter.studies.tuning.result import DEFAULT, Tuning, ranked, table_of, verdict_on, write_best
+from canter.studies.tuning.result import DEFAULT, Tuning, ranked, table_of, verdict_on
 from canter.studies.tuning.search import Search
 from canter.studies.tuning.search_space import read_space
 from canter.training.callbacks import Callback
@@ -64,7 +64,7 @@ def tune(
 
 
 class Tuner:
-    """Building it checks every setting and writes nothing."""
+    """A tuning that is ready to run. Building it checks every setting, and writes nothing."""
 
     def __init__(
         self,
@@ -83,6 +83,7 @@ class Tuner:
             raise SettingError(f"trials x seeds is {runs:,} runs, past the limit of {MOST_RUNS:,}. Use fewer.")
         fixed = {name: value for name, value in given.items() if name not in own}
         _check_keys(find_algorithm(algorithm), env, fixed, stored)
+        # A study of one run with the default settings makes the checks, and gives the job that trials are made from.
         shared = fixed | settings.only(*SCORING, "vectorize") | {"seeds": 1}
         launch = Launch(
             [algorithm], {DATA: {"env": None}} if env is None else [env], shared, callbacks=callbacks, stored=stored
@@ -154,7 +155,7 @@ class Tuner:
         return journal.trials()
 
     def _most_members(self, processes: int) -> int:
-        """Of a seed batch. The pool was sized for the memory of one run in each process."""
+        """The largest seed batch that fits in memory. The pool was sized for one run in each process."""
         if not self.settings.vectorize:
             return 1
         fitting = available_memory() // max(1, processes * self._memory)
@@ -169,10 +170,12 @@ class Tuner:
                 f"Every trial failed; each run in {folder.runs_path} has its cause. For one: {winner.problem}"
             )
         best = self.space.settings_at(winner.point)
-        self.settings.say(f"The winner is {winner.name}. It now meets the default, on fresh seeds.")
+        self.settings.say(f"The winner is {winner.name}. It is now compared with the default, on fresh seeds.")
         study = self._compare(folder, winner.name, best)
         verdict = verdict_on(winner, study)
-        write_best(folder.best_path, winner, verdict, *self._as_file(best))
+        values, code = self._as_file(best)
+        notes = [f"The settings of {winner.name}, for --config.", verdict]
+        write_winning_settings(folder.best_path, values, notes, code)
         defaults = {name: getattr(self.space.base, name) for name in self.space.dimensions}
         return Tuning(folder.path, best, folder.best_path, table, study, verdict, defaults)
 
@@ -189,7 +192,10 @@ class Tuner:
         return launch.study()
 
     def _as_file(self, best: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """The winner's settings and the fixed ones, with code as the user named it; and those with no such name."""
+        """The winner's settings and the fixed ones, for best.toml; and the names of those that a file cannot hold.
+
+        A file can hold code only if the user gave it as `file.py:Name`.
+        """
         config, left_out = self._config, {*best, *NOT_STORED}
         kept = config.kept.keys() - {*INCIDENTAL, *config.inapplicable()}
         fixed = {name: value for name, value in config.values().items() if name in kept} | dict(self._job.settings)
