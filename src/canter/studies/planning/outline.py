@@ -37,7 +37,7 @@ class Layer:
             if name == "seed":
                 raise SettingError("seed= is for one run. A study takes seeds=5 for seeds 0 to 4, or seeds=[3, 7].")
             if name in settings_of(StudySettings):
-                raise SettingError(f"{name} is of the whole study. In a file, put it above the first [table].")
+                raise SettingError(f"{name} applies to the whole study. In a file, put it above the first [table].")
             if name in grid and name in (*settings_of(MethodSettings), "config"):
                 raise SettingError(f"A grid cannot vary {name}. In a file, put it above [grid].")
             if name in grid and name in values:
@@ -87,11 +87,13 @@ class Pairing:
     layer: Layer
 
 
-_OF_ENVIRONMENTS = ("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "eval_opponent")
-_OF_LATE_REWARDS = ("late_reward", "info_keys", "drop_keys", "layouts", "capacity")  # The rest shape what it is given.
-_OF_PLAYING = ("cost_limit", "reward_weights", "points_to", "masks")
-OF_SCORED_ENVS = (*_OF_ENVIRONMENTS, *_OF_LATE_REWARDS, *_OF_PLAYING)
-_OF_BASELINES = (*settings_of(MethodSettings), *OF_SCORED_ENVS, "config")
+# The settings of a run that shape the episodes on which it is scored. They apply to baselines too.
+ENV_SETTINGS = (
+    *("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "allow_normalizing_wrappers", "seed_globals"),
+    *("eval_opponent", "cost_limit", "reward_weights", "points_to", "masks"),
+    *("late_reward", "info_keys", "drop_keys", "layouts", "capacity", "mission"),  # A late reward, and what it sees.
+)
+_BASELINE_SETTINGS = (*settings_of(MethodSettings), *ENV_SETTINGS, "config")
 
 
 def outline(algorithms: Any, envs: Any, shared: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[Pairing]:
@@ -105,10 +107,9 @@ def outline(algorithms: Any, envs: Any, shared: Mapping[str, Any], overrides: Ma
                 f"The study has at least {min(runs, 10**15):,} runs, past the limit of {MOST_RUNS:,}. "
                 "Use fewer seeds or a smaller grid, or search the settings with `canter tune`."
             )
-    if all(
-        pairing.algorithm is None for pairing in pairings
-    ):  # Otherwise a method that learns refuses what is unknown.
-        known = [*settings_of(RunSettings), *_OF_BASELINES, *settings_of(StudySettings), "grid"]
+    # A method that learns refuses an unknown setting itself, but baselines would pass over it.
+    if all(pairing.algorithm is None for pairing in pairings):
+        known = [*settings_of(RunSettings), *_BASELINE_SETTINGS, *settings_of(StudySettings), "grid"]
         for name in sorted({*shared, *overrides} - {*known}):
             raise SettingError(f"Fixed policies have no setting {name!r}.{suggestion(name, known)}")
     return pairings
@@ -137,9 +138,9 @@ def _pairings(algorithms: Any, envs: Any, shared: Layer, overrides: Layer) -> It
             layer = shared | Layer.of(of_study, label) | own | overrides
             if algorithm is None:
                 for name in (*own.values, *own.grid):
-                    if name.partition(".")[0] not in _OF_BASELINES:
+                    if name.partition(".")[0] not in _BASELINE_SETTINGS:
                         raise SettingError(f"{method} is a fixed policy, so {name} cannot apply to it. Remove that.")
-                layer = layer.only(_OF_BASELINES)
+                layer = layer.only(_BASELINE_SETTINGS)
             yield Pairing(method, position, algorithm, policy, label, env, layer)
 
 
@@ -210,7 +211,7 @@ def _env_label(given: Any) -> str:
 
 
 def short_name(given: Any) -> str:
-    """Without the file or module, which depends on how a program was started."""
+    """Its name without the file or module, which depends on how a program was started."""
     if isinstance(given, EnvSpec):
         return given.id
     name = given if isinstance(given, str) else describe(given.func if isinstance(given, functools.partial) else given)
@@ -245,7 +246,7 @@ def _table(given: Any, place: str) -> dict[str, Any]:
 
 
 def _keyed(given: Any, place: str) -> dict[str, Any]:
-    """With `_` for `-`, as at the top of a file. An environment's own arguments keep their spelling."""
+    """The table with `_` for `-` in its keys. An environment's own arguments keep their spelling."""
     values: dict[str, Any] = {}
     for key, value in _table(given, place).items():
         name, dot, entry = key.partition(".")

@@ -1,34 +1,27 @@
 """Every run of a study, with its settings resolved: from what is given, from its earlier runs and from the defaults."""
 
-import functools
-import hashlib
-import inspect
 import itertools
-import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
-
-import torch
 
 from canter.agents.registry import ALGORITHMS
 from canter.core.errors import EnvError, FormatError, SettingError, suggestion
 from canter.core.settings import Setting, settings_of
 from canter.envs.factory import EnvFactory, opened
 from canter.evaluation.seating import check_against_training
-from canter.policies.policy import Policy, TeamPolicy
+from canter.policies.policy import Policy
 from canter.runs.config import Config, resolve_config
 from canter.runs.config_file import RECORD_TABLE, are_equal, restore_settings, split_settings, stored_settings
-from canter.runs.fingerprint import fingerprint_code, single_hashes
 from canter.runs.settings import RunSettings
 from canter.runs.settings_file import read_settings_file
 from canter.studies.folder import Member, cell_title, read_member, show_grid
 from canter.studies.job import BaselineJob, Job, Scoring, scoring_source
-from canter.studies.planning.outline import OF_SCORED_ENVS, Pairing, short_name
+from canter.studies.planning.fingerprint import baseline_fingerprint
+from canter.studies.planning.outline import ENV_SETTINGS, Pairing, short_name
 from canter.studies.settings import MethodSettings, StudySettings
 from canter.training.callbacks import Callback
 
@@ -44,8 +37,6 @@ _HINTS = {
     "algorithms": "It belongs above the first [table].",
     **{name: f"A method's table is [algorithms.{name}], in place of the list." for name in ALGORITHMS},
 }
-
-_DEPTH = 2  # From a function to a model that it names, and on to that model's network.
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +98,7 @@ class _Draft:
 def plan(
     pairings: Iterable[Pairing], out: Path, callbacks: tuple[Callback, ...], stored: Mapping[str, Any] | None = None
 ) -> list[PlannedRun]:
-    """Seed by seed, so that half a study is already a comparison, and further seeds leave the runs' numbers alone.
+    """The study's runs, seed by seed: half a study is then already a comparison, and more seeds renumber no run.
 
     What is not given comes from the earlier runs in `out`, then from `stored`, and only then from the defaults.
     """
@@ -136,6 +127,7 @@ def plan(
 
 @contextmanager
 def _naming(draft: _Draft) -> Iterator[None]:
+    """Adds to an error which cell it is about."""
     try:
         yield
     except (SettingError, EnvError) as error:
@@ -169,27 +161,28 @@ def _cell(draft: _Draft, callbacks: tuple[Callback, ...], stored: Mapping[str, A
         job = BaselineJob(Path(), pairing.policy, pairing.env, run, 0, scoring, fingerprint)
     else:
         config = _resolve(pairing, settings, file, stored)
-        if config.run.stop_after_seconds is not None:
-            raise SettingError(
-                "stop_after_seconds cannot apply to a study or a tuning, whose scores would then depend on the "
-                "machine. Stop it with Ctrl-C or SIGTERM, as `timeout` does: the same command continues it."
-            )
-        if own.best and not config.run.eval_period:
-            raise SettingError("best=True picks a policy by its evaluations, and eval_every_steps=0 makes none.")
-        if (
-            config.eval_source is None
-            and config.is_offline
-            and (own.best or own.score_sampled or not config.run.eval_period)
-        ):
-            raise SettingError(
-                "Without an eval_env, a run is scored by the estimate that it makes of its final policy. "
-                "Leave out best, score_sampled and eval_every_steps=0, or give an eval_env."
-            )
+        _check_scorable(config, own)
         sources, steps = [*config.tasks, *filter(None, [config.eval_source])], config.run.steps
         job = replace(Job.of(Path(), config, scoring), callbacks=callbacks)
     if any(source.is_instance for source in sources):
         raise SettingError("Each run needs an environment of its own, so give an id, a class or a function.")
     return GridCell(draft.member(steps), job, config, own.restart)
+
+
+def _check_scorable(config: Config, own: MethodSettings) -> None:
+    if config.run.stop_after_seconds is not None:
+        raise SettingError(
+            "stop_after_seconds cannot apply to a study or a tuning, whose scores would then depend on the "
+            "machine. Stop it with Ctrl-C or SIGTERM, as `timeout` does: the same command continues it."
+        )
+    if own.best and not config.run.eval_period:
+        raise SettingError("best=True picks a policy by its evaluations, and eval_every_steps=0 makes none.")
+    is_estimated = config.is_offline and config.eval_source is None
+    if is_estimated and (own.best or own.score_sampled or not config.run.eval_period):
+        raise SettingError(
+            "Without an eval_env, a run is scored by the estimate that it makes of its final policy. "
+            "Leave out best, score_sampled and eval_every_steps=0, or give an eval_env."
+        )
 
 
 def _check_plays_as_trained(policy: Policy, source: EnvFactory, run: RunSettings, given: Mapping[str, Any]) -> None:
@@ -207,7 +200,7 @@ def _environment_in(file: str | Path | None) -> dict[str, Any]:
     """A baseline has to play in the environment that the file gives the trained methods."""
     values = read_settings_file(file) if file else {}
     values = restore_settings(values) if values.pop(RECORD_TABLE, None) else values
-    return {name: value for name, value in values.items() if name in OF_SCORED_ENVS}
+    return {name: value for name, value in values.items() if name in ENV_SETTINGS}
 
 
 def _resolve(
@@ -272,9 +265,10 @@ def _steps_asked_of(run: Path) -> int:
 
 
 class KeptSettings:
-    """Passes what the continued cells keep on to new cells: further grid values, environments and methods.
+    """The stored settings that continued cells keep although the defaults have changed since.
 
-    So no method mixes old defaults with new ones.
+    New cells (further grid values, environments and methods) inherit them, so that no method mixes old defaults with
+    new ones.
     """
 
     def __init__(self) -> None:
@@ -287,15 +281,15 @@ class KeptSettings:
         self._of_envs[env] = {
             name: value
             for name, value in config.kept.items()
-            if name in OF_SCORED_ENVS and name in agreed and are_equal(value, agreed[name])
+            if name in ENV_SETTINGS and name in agreed and are_equal(value, agreed[name])
         }
 
     def of_env(self, env: str) -> dict[str, Any]:
-        """Whatever is compared on an environment has to meet the same one."""
+        """The kept settings of an environment. Every method that is compared on it has to play in the same one."""
         return self._of_envs.get(env, {})
 
     def of_method(self, method: str, env: str, usual: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """With the new cell's `usual` values, it leaves out those for which that cell has a preset of its own."""
+        """The kept settings of a method. Given a new cell's `usual` values, it omits those that its preset sets."""
         if not (by_env := self._of_methods.get(method)):
             return {}
         earlier = by_env.get(env) or next(iter(by_env.values()))
@@ -305,43 +299,3 @@ class KeptSettings:
             if (env in by_env or hasattr(earlier.agent, name))
             and (usual is None or are_equal(usual.get(name), earlier.usual.get(name)))
         }
-
-
-def baseline_fingerprint(policy: Callable[..., Any] | None, source: EnvFactory, run: RunSettings) -> str:
-    """Changes with the user's code, constants and weights behind a baseline's score."""
-    owner = policy.__self__ if inspect.ismethod(policy) else policy
-    arguments: dict[str, Any] = {
-        "policy": None if isinstance(owner, torch.nn.Module) else owner,
-        "weights": [network.state_dict() for network in _networks(owner, _DEPTH)],
-        "sample": isinstance(owner, Policy) and owner.sample,
-        "env": (source.id, source.maker.kwargs if source.id else None, source.env_kwargs),
-    }
-    arguments |= {
-        name: value
-        for name in ("cost_limit", "reward_weights", "points_to")
-        if (value := getattr(run, name)) not in (None, ())
-    }
-    maker = source.maker.entry_point if source.id else source.maker
-    hashes = fingerprint_code(policy, maker, source.wrappers, run.late_reward, arguments=arguments)
-    return hashlib.sha256(json.dumps(single_hashes(hashes)).encode()).hexdigest()[:16]
-
-
-def _networks(holder: Any, depth: int) -> Iterator[torch.nn.Module]:
-    if isinstance(holder, torch.nn.Module):
-        yield holder
-    elif isinstance(holder, TeamPolicy):
-        yield from (holder[seat].agent for seat in holder)
-    elif isinstance(holder, Policy):
-        yield holder.agent
-    elif depth:
-        for each in _held_by(holder):
-            yield from _networks(each, depth - 1)
-
-
-def _held_by(holder: Any) -> list[Any]:
-    if isinstance(holder, functools.partial):
-        return [holder.func, *holder.args, *holder.keywords.values()]
-    if inspect.isfunction(holder):
-        named = inspect.getclosurevars(holder)
-        return [value for _, value in sorted({**named.globals, **named.nonlocals}.items())]
-    return [] if isinstance(holder, type | ModuleType) else list(getattr(holder, "__dict__", {}).values())

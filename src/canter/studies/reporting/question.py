@@ -6,8 +6,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from canter.analysis.formatting import listed
 from canter.core.errors import SettingError, suggestion
 from canter.studies.folder import Member, StudyQuestion
+from canter.studies.reporting.methods import show_value
 from canter.studies.reporting.results import (
     EVAL_RETURN,
     RETURN,
@@ -15,17 +17,15 @@ from canter.studies.reporting.results import (
     flattened,
     logged_columns,
     printable,
-    show_value,
 )
 from canter.studies.settings import VerdictSettings
 
 _AREA = "area"
-_MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
-class Yardstick:
-    """A `score`, taken apart."""
+class ScoreSpec:
+    """The parts of a `score`, which is written [-][area:]COLUMN. "area" alone is the area under the returns."""
 
     column: str
     is_area: bool
@@ -43,8 +43,8 @@ class Yardstick:
         return cls(column, column != name, name != score)
 
     @property
-    def is_usual(self) -> bool:
-        return self == Yardstick.of(RETURN)
+    def is_default(self) -> bool:
+        return self == ScoreSpec.of(RETURN)
 
     @property
     def label(self) -> str:
@@ -54,7 +54,7 @@ class Yardstick:
         return "minus " * self.is_negated + (area if self.is_area else column)
 
     def scored(self, run: RunResult) -> RunResult:
-        if self.is_usual or run.status != "finished":
+        if self.is_default or run.status != "finished":
             return run
         sign = -1 if self.is_negated else 1
         if self.column == RETURN and not self.is_area:
@@ -89,17 +89,17 @@ class Yardstick:
         return f"minus {text}" if self.is_negated else text
 
 
-def asked(given: VerdictSettings, stored: StudyQuestion, methods: Collection[str]) -> StudyQuestion:
+def resolve_question(given: VerdictSettings, stored: StudyQuestion, methods: Collection[str]) -> StudyQuestion:
     """`stored` supplies what is not given. `methods` has every name that `against` may use."""
     score = stored.score if given.score is None else given.score
-    Yardstick.of(score)
+    ScoreSpec.of(score)
     if given.against is None:
         return StudyQuestion(stored.against, score)
     names = list(dict.fromkeys(map(printable, _names_in(given.against, methods))))
     for name in names:
         if name not in methods:
             raise SettingError(
-                f"against={name!r} is not one of the methods.{suggestion(name, methods)} They are {_listed(methods)}."
+                f"against={name!r} is not one of the methods.{suggestion(name, methods)} They are {listed(methods)}."
             )
     return StudyQuestion(names, score)
 
@@ -112,13 +112,13 @@ def names_of(member: Member) -> list[str]:
 
 def rescored(results: Sequence[RunResult], score: str) -> list[RunResult]:
     """Refuses a score that no finished run has. Baselines log nothing, so they count only where they are alone."""
-    yardstick = Yardstick.of(score)
-    scored = list(map(yardstick.scored, results))
-    telling = [run for run in scored if not run.baseline] or scored
-    finished = [run for run in telling if run.status == "finished"]
-    if finished and not yardstick.is_usual and not any(run.has_score for run in finished):
+    score_spec = ScoreSpec.of(score)
+    scored = list(map(score_spec.scored, results))
+    with_logs = [run for run in scored if not run.baseline] or scored
+    finished = [run for run in with_logs if run.status == "finished"]
+    if finished and not score_spec.is_default and not any(run.has_score for run in finished):
         raise SettingError(
-            f"score={score!r} needs {yardstick.column!r}, which no finished run has logged."
+            f"score={score!r} needs {score_spec.column!r}, which no finished run has logged."
             f"{advice_on(score, finished)} The runs are kept, so another `score` trains nothing again."
         )
     return scored
@@ -126,10 +126,10 @@ def rescored(results: Sequence[RunResult], score: str) -> list[RunResult]:
 
 def advice_on(score: str, runs: Iterable[RunResult]) -> str:
     """Sentences, with a leading space, on what these runs have logged instead."""
-    column, one_each = Yardstick.of(score).column, {run.algorithm: run for run in runs}.values()
+    column, one_each = ScoreSpec.of(score).column, {run.algorithm: run for run in runs}.values()
     logged = dict.fromkeys(printable(name) for run in one_each for name in logged_columns(run))
     known = [name for name in (_AREA, *logged) if name not in ("step", column)]
-    return f"{suggestion(column, known)} The logs have {_listed(known[1:])}." if logged else ""
+    return f"{suggestion(column, known)} The logs have {listed(known[1:])}." if logged else ""
 
 
 def _names_in(against: str | Sequence[str], methods: Collection[str]) -> Sequence[str]:
@@ -137,7 +137,3 @@ def _names_in(against: str | Sequence[str], methods: Collection[str]) -> Sequenc
     if not isinstance(against, str):
         return against
     return [against] if printable(against) in methods else list(filter(None, re.split(r",\s*(?![^()]*\))", against)))
-
-
-def _listed(names: Collection[str]) -> str:
-    return ", ".join(list(names)[:_MOST_LISTED]) + " and more" * (len(names) > _MOST_LISTED)

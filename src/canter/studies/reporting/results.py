@@ -1,7 +1,4 @@
-"""Finds the runs in a folder, reads what each has shown so far, and sorts them into methods.
-
-A method's runs differ only in their seed and environment. Nothing that a run's files name is run.
-"""
+"""Finds the runs in a folder, and reads what each has shown so far. Nothing that a run's files name is executed."""
 
 import hashlib
 import json
@@ -24,16 +21,11 @@ from canter.runs.config_file import RunRecord, read_config, restore_settings
 from canter.runs.fingerprint import single_hashes
 from canter.runs.folder import RunFolder, is_aside
 from canter.runs.log_tables import reaches_return, read_episodes, read_metrics
-from canter.runs.settings import INCIDENTAL, RunSettings
+from canter.runs.settings import RunSettings
 from canter.studies.folder import ESTIMATED, Member, Score, members_among, read_failure, read_member, read_score
 
 RETURN, EVAL_RETURN = "return", "eval_return"
 _RECENT_EPISODES = 100
-
-# These change at most the last bits of what a run learns.
-_INCIDENTAL = INCIDENTAL | {"seed", "eval_episodes", "compile"}
-_CODE = "code"
-_MOST_NAMED, _LONGEST_VALUE = 3, 40
 
 
 class Cost(NamedTuple):
@@ -46,6 +38,8 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RunResult:
+    """What one run has shown so far."""
+
     path: Path
     algorithm: str  # As the user named it.
     env: str
@@ -77,7 +71,7 @@ class RunResult:
 
     @property
     def has_config(self) -> bool:
-        """Unlike a baseline, or a run that has not started."""
+        """False for a baseline, and for a run that has not started."""
         return bool(self.code)
 
     def curve(self, metric: str) -> Curve | None:
@@ -114,6 +108,13 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
+def grouped(results: Iterable[RunResult], key: Callable[[RunResult], Hashable]) -> list[list[RunResult]]:
+    groups: dict[Hashable, list[RunResult]] = {}
+    for run in results:
+        groups.setdefault(key(run), []).append(run)
+    return list(groups.values())
+
+
 def natural_order(text: str) -> list[Any]:
     """A key that puts run-2 before run-10, and lr=3e-05 before lr=0.001."""
     parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)", text)
@@ -145,11 +146,13 @@ def _read_run(folder: RunFolder) -> RunResult:
     if isinstance(target := stored.get("stop_at_return"), int | float) and reaches_return(metrics, step, target):
         budget = step
     is_finished = step >= budget
-    if len(evaluations) and (not is_finished or evaluations["step"].iloc[-1] >= budget):
+    recent = episodes.tail(min(_RECENT_EPISODES, math.ceil(len(episodes) / 10)))
+    is_evaluated = len(evaluations) > 0 and (not is_finished or evaluations["step"].iloc[-1] >= budget)
+    if is_evaluated:
         latest = evaluations[EVAL_RETURN].iloc[-1]
         scoring = "the final policy's mean return in the run's last evaluation"
     else:
-        latest = episodes[RETURN].tail(min(_RECENT_EPISODES, math.ceil(len(episodes) / 10))).mean()
+        latest = recent[RETURN].mean()
         scoring = f"the mean return in the last tenth of the training episodes, or the last {_RECENT_EPISODES}"
     return RunResult(
         path=folder.path,
@@ -163,7 +166,7 @@ def _read_run(folder: RunFolder) -> RunResult:
         score=float(latest) if is_finished and math.isfinite(latest) else math.nan,
         scoring=scoring,
         latest=float(latest),
-        costs=_logged_costs(stored, metrics, episodes, "evaluation" in scoring) if is_finished else {},
+        costs=_logged_costs(stored, metrics, recent, is_evaluated) if is_finished else {},
         curves={
             RETURN: Curve.of(episodes["step"], episodes[RETURN], end=step),
             EVAL_RETURN: Curve.of(evaluations["step"], evaluations[EVAL_RETURN]),
@@ -171,13 +174,12 @@ def _read_run(folder: RunFolder) -> RunResult:
     )
 
 
-def _logged_costs(stored: Mapping[str, Any], metrics: Any, episodes: Any, is_evaluated: bool) -> dict[str, Cost]:
+def _logged_costs(stored: Mapping[str, Any], metrics: Any, recent: Any, is_evaluated: bool) -> dict[str, Cost]:
+    """From the last evaluation, or else from the `recent` episodes of training."""
     limits = by_cost(settings_of(RunSettings)["cost_limit"].read(restore_settings(stored).get("cost_limit")))
 
     def last(column: str) -> float:
         return float(values.iloc[-1]) if len(values := metrics.reindex(columns=[column])[column].dropna()) else math.nan
-
-    recent = episodes.tail(min(_RECENT_EPISODES, math.ceil(len(episodes) / 10)))
 
     def cost(column: str, limit: float) -> Cost:
         if is_evaluated:
@@ -275,82 +277,3 @@ def _search(folder: Path) -> tuple[list[Path], dict[Path, str]]:
         if path not in holding and path != folder and (path.parent in holding or path.parent == folder):
             skipped[path] = "It holds no run of Canter's."
     return sorted(runs, key=lambda path: natural_order(str(path))), skipped
-
-
-def assign_methods(results: Sequence[RunResult]) -> tuple[list[RunResult], dict[Path, str]]:
-    """Returns the runs with `method` filled in, in the study's order; and why each duplicate of a run was left out."""
-    methods: dict[RunResult, str] = {}
-    for alike in grouped(results, lambda run: (run.algorithm, *_assignments(run, run.grid))):
-        names, is_abridged = _distinguishing_settings(alike)
-        for run in alike:
-            assignments = [*_assignments(run, [*run.grid, *names]), *["…"] * is_abridged]
-            methods[run] = f"{run.algorithm} ({', '.join(assignments)})" if assignments else run.algorithm
-
-    kept = []
-    repeats: dict[Path, str] = {}
-    for same in grouped(results, lambda run: (methods[run], run.env, run.seed)):
-        first, *others = sorted(same, key=lambda run: (run.status != "finished", -run.step))
-        kept.append(replace(first, method=methods[first]))
-        repeats |= {run.path: f"It has the settings and seed of {printable(str(first.path))}." for run in others}
-
-    sort_keys = {runs[0].method: _sort_key(runs) for runs in grouped(kept, lambda run: run.method)}
-    return sorted(kept, key=lambda run: (sort_keys[run.method], natural_order(run.env), run.seed)), repeats
-
-
-def differing_settings(results: Iterable[RunResult]) -> list[str]:
-    """The names that have several values among the runs that have them."""
-    values: dict[str, set[str]] = {}
-    for run in results:
-        for name, value in run.settings.items():
-            if name not in _INCIDENTAL or name in run.grid:
-                values.setdefault(name, set()).add(show_value(value))
-    return [name for name, seen in values.items() if len(seen) > 1]
-
-
-def show_value(value: Any) -> str:
-    """Short, and different for different values."""
-    text = printable(f"[{', '.join(map(str, value))}]" if isinstance(value, list | tuple) else str(value))
-    if len(text) > _LONGEST_VALUE:
-        return f"{text[: _LONGEST_VALUE - 10]}… #{hashlib.sha256(text.encode()).hexdigest()[:6]}"
-    return text.lower() if value is None or isinstance(value, bool) else text
-
-
-def grouped(results: Iterable[RunResult], key: Callable[[RunResult], Hashable]) -> list[list[RunResult]]:
-    groups: dict[Hashable, list[RunResult]] = {}
-    for run in results:
-        groups.setdefault(key(run), []).append(run)
-    return list(groups.values())
-
-
-def _distinguishing_settings(alike: list[RunResult]) -> tuple[list[str], bool]:
-    """The settings that tell these runs apart, and whether more differ. Presets may differ between environments."""
-    groups = grouped((run for run in alike if run.has_config), lambda run: run.env)
-    differing = list(dict.fromkeys(name for runs in groups for name in differing_or_absent(runs)))
-    needed = []
-    for name in [*differing, _CODE]:
-        parts = [part for runs in groups for part in _split(runs, name)]
-        if len(parts) > len(groups):
-            groups = parts
-            needed.append(name)
-    if len(differing) > _MOST_NAMED:
-        return needed, not set(differing) <= set(needed)
-    return differing + [_CODE] * (_CODE in needed), False
-
-
-def differing_or_absent(runs: list[RunResult]) -> list[str]:
-    """`differing_settings`, and the entries of tables such as `env_kwargs` that only some of the runs have."""
-    names = dict.fromkeys(name for run in runs for name in run.settings if "." in name)
-    return [*differing_settings(runs), *(name for name in names if any(name not in run.settings for run in runs))]
-
-
-def _split(runs: list[RunResult], name: str) -> list[list[RunResult]]:
-    return grouped(runs, lambda run: tuple(_assignments(run, [name])))
-
-
-def _assignments(run: RunResult, names: Iterable[str]) -> list[str]:
-    values = {_CODE: run.code} | run.settings if run.has_config else run.settings
-    return [f"{name}={show_value(values[name])}" for name in names if name in values]
-
-
-def _sort_key(runs: list[RunResult]) -> tuple[Any, ...]:
-    return min(run.position for run in runs), natural_order(runs[0].method), runs[0].method

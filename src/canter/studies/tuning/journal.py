@@ -12,11 +12,9 @@ One process claims the folder, and only that one writes the journal.
 import json
 import math
 import os
-import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -26,16 +24,8 @@ import filelock
 from canter.analysis.formatting import show_number
 from canter.core.errors import FormatError, RunError, missing_extra
 from canter.core.seeds import derive_seed
-from canter.core.settings import settings_of
-from canter.runs.config import Config
-from canter.runs.config_file import VALUES_BEFORE_THEY_EXISTED, restore_settings, stored_settings
 from canter.runs.files import write_error
-from canter.runs.fingerprint import CodeWatch, code_changes
-from canter.runs.settings import BUDGET, CHANGEABLE
-from canter.studies.folder import Member, check_out, move_aside
-from canter.studies.job import Job
-from canter.studies.planning.outline import short_name
-from canter.studies.settings import SCORING, TuningSettings
+from canter.studies.folder import check_out, move_aside
 from canter.studies.tuning.search_space import Choices, Point, Range, SearchSpace
 
 try:
@@ -48,7 +38,8 @@ except ModuleNotFoundError as error:
 
 FORMAT_VERSION = 1
 _NAME = "canter"  # Of Optuna's study, and of the attribute that says what it tunes.
-_OVER_LIMIT, _BELOW_ANY_RETURN = "over_limit/", 1e100
+_OVER_LIMIT = "over_limit/"  # With a step: the attribute of a trial that holds its true score and its excess there.
+_BELOW_ANY_RETURN = 1e100
 _RANDOM_TRIALS = 10  # Before the sampler goes by results.
 _UNPRUNED_TRIALS = 5  # So many must have finished before a median means anything.
 
@@ -59,11 +50,6 @@ _STATUSES: dict[TrialState, Status] = {
     TrialState.PRUNED: "pruned",
     TrialState.FAIL: "failed",
 }
-
-Definition = dict[str, Any]  # All that has to stay the same, and what a tuning goes on with if nothing is given.
-
-_WITHOUT_EFFECT_ON_SCORES = CHANGEABLE - {*BUDGET, "eval_every_steps"}
-_OF_THE_SEARCH = ("trials", "fresh_seeds", "prune", "seed")  # These may change.
 
 
 class TuningFolder:
@@ -116,7 +102,7 @@ class Trial:
     status: Status
     scores: dict[int, float]  # The mean over its seeds, at each step where it was scored.
     problem: str
-    excess: float = 0.0  # Over the limits on its costs, at the latest of those steps.
+    excess: float = 0.0  # How far its costs are over their limits, at the latest of those steps.
 
     @property
     def name(self) -> str:
@@ -132,7 +118,7 @@ class Trial:
 
     @property
     def rank_key(self) -> tuple[float, float, float, int]:
-        """Limits come first. Of those that end equally well, as all that solve a task do, the sooner is better."""
+        """Limits come first, and then the score. A tie, as between trials that solve a task, goes to the quicker."""
         return -self.excess, self.score, sum(self.scores.values()) / len(self.scores), -self.number
 
     def __str__(self) -> str:
@@ -186,6 +172,7 @@ class TrialJournal:
     def ask(self, space: SearchSpace, seed: int) -> Trial:
         """A new trial, unlike any other, which depends only on the seed and on what the journal holds.
 
+        Its sampler is seeded from its number, so that an interruption changes no draw.
         It is drawn from a copy of the study, so that the journal gets it whole, in one line.
         """
         known = self._study.get_trials(deepcopy=False)
@@ -285,64 +272,3 @@ def _drop_partial_line(path: Path) -> None:
         for line in whole:  # Optuna passes over a damaged last line, until it has written another.
             json.loads(line)
         file.truncate(sum(map(len, whole)))
-
-
-def define(config: Config, job: Job, member: Member, space: SearchSpace, settings: TuningSettings) -> Definition:
-    stored, code = config.split()
-    values = stored | {name: short_name(reference) for name, reference in code.items()}
-    free = {*_WITHOUT_EFFECT_ON_SCORES, *space.dimensions}
-    fixed = {"the algorithm": member.method, "the environment": member.env}
-    fixed |= {name: value for name, value in values.items() if name not in {*free, "seed"}}
-    return {
-        "settings": fixed | settings.only("seeds", *SCORING),
-        "space": {name: str(dimension) for name, dimension in space.dimensions.items()},
-        "code": CodeWatch(config, job.callbacks).fingerprints,
-        "defaults": {name: value for name, value in stored.items() if name in free},
-        "search": settings.only(*_OF_THE_SEARCH),
-    }
-
-
-def earlier_definition(folder: TuningFolder) -> Definition | None:
-    """That of the tuning which a start would continue. It is read from a copy, since opening a journal repairs it."""
-    with suppress(OSError, FormatError), tempfile.TemporaryDirectory() as scratch, quiet_optuna():
-        copy = Path(shutil.copyfile(folder.journal_path, Path(scratch, "journal")))
-        journal = TrialJournal(copy, filelock.FileLock(Path(scratch, "lock")))
-        return journal.definition if journal.trials() and not journal.has_only_failed else None
-    return None
-
-
-def own_settings(earlier: Definition) -> dict[str, Any]:
-    return {name: earlier["settings"][name] for name in ("seeds", *SCORING)} | dict(earlier.get("search", {}))
-
-
-def run_settings(earlier: Definition, folder: TuningFolder) -> dict[str, Any]:
-    """The settings of the tuning's default run."""
-    if (defaults := earlier.get("defaults")) is None:  # The first format left them to the runs.
-        trial = next(filter(None, map(stored_settings, sorted(folder.runs_path.glob("*/seed-*/")))), {})
-        defaults = {name: value for name, value in trial.items() if name in CHANGEABLE}
-        shapes = {name: words.partition(", shaped like ")[2] for name, words in earlier["space"].items()}
-        defaults |= {name: shape for name, shape in shapes.items() if shape}
-    values = restore_settings(VALUES_BEFORE_THEY_EXISTED | defaults | earlier["settings"])
-    return {name: value for name, value in values.items() if name not in settings_of(TuningSettings)}
-
-
-def check_same_tuning(folder: TuningFolder, before: Mapping[str, Any], now: Definition, allow_edits: bool) -> None:
-    """Scores of different tunings cannot be ranked together."""
-    fixed = VALUES_BEFORE_THEY_EXISTED | before["settings"]
-    differences = [
-        f"{name} was {fixed[name]}, and is now {value}"
-        for name, value in now["settings"].items()
-        if json.dumps(fixed.get(name, value), sort_keys=True) != json.dumps(value, sort_keys=True)
-    ]
-    for name in sorted({*before["space"], *now["space"]}):
-        old, new = (each["space"].get(name, "nothing") for each in (before, now))
-        if old != new:
-            differences.append(f"for {name} the space had {old}, and now has {new}")
-    edits = [] if allow_edits else code_changes(before["code"], now["code"])
-    if differences or edits:
-        listed = "".join(f"\n  - {difference}" for difference in (differences + edits)[:12])
-        remedy = "If the edit is harmless, add allow_code_change=True (--allow-code-change). " * (not differences)
-        raise RunError(
-            f"{folder.path} holds a different tuning:{listed}\n{remedy}"
-            "To start again and move the old one aside, add restart=True (--restart); or choose another `out`."
-        )
