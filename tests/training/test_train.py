@@ -162,6 +162,23 @@ def test_progress_lines_wait_for_a_meaningful_rate_and_leave_compiling_out(monke
     assert capsys.readouterr().err == "400/10,000 steps  return 12.0  100 steps/s  0:01:36 left\n"
 
 
+@pytest.mark.parametrize(
+    ("updates", "ending"),
+    [
+        # A long update or evaluation is one part of the rate, and not all of it.
+        ([(0, 0), (1000, 1), (2000, 2), (2002, 40)], "  50 steps/s  0:02:40 left"),
+        ([(0, 0), (1, 4)], "  0.25 steps/s  11:06:36 left"),
+        ([(0, 0), (100, 1, True)], "  100 steps/s"),  # It was stopped.
+    ],
+)
+def test_progress_promises_no_absurd_time(updates, ending, monkeypatch, capsys):
+    progress = Progress(10_000, True, lambda: 0.0)
+    for step, now, *last in updates:
+        monkeypatch.setattr("time.monotonic", lambda now=now: now)
+        progress.update(step, 12.0, *last)
+    assert capsys.readouterr().err.endswith(ending + "\n")
+
+
 def test_global_state_is_left_as_found():
     program = """
 import logging, os, random, signal, sys, warnings

@@ -16,6 +16,8 @@ _RECENT_EPISODES = 20
 
 
 class MetricMeans:
+    """Averages each metric between two rows of metrics.csv."""
+
     def __init__(self) -> None:
         self._sums: dict[str, list[float]] = {}  # For each name, the total and the count.
         self.recent_returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
@@ -62,10 +64,14 @@ _LINE_EVERY_SECONDS = 10.0
 _ENTRY_EVERY_SECONDS = 60.0
 _FIRST_LINE_SECONDS = 3.0
 _LEAST_RATE_SECONDS = 0.5  # Over less than this, a rate means nothing.
-_RATE_SECONDS = 20.0  # The rate is measured over about this long, so that a warm-up soon drops out of it.
+# The rate is measured over this many calls, or about 20 seconds, so that a warm-up soon drops out of it. A window in
+# seconds could be filled by one long update or evaluation, and then hold almost no steps.
+_RATE_MARKS = 80
 
 
 class Progress:
+    """A bar on a terminal, a line now and then elsewhere, and a line a minute for `log`."""
+
     def __init__(
         self,
         budget: int,
@@ -77,7 +83,7 @@ class Progress:
         self.budget, self.shown, self._compiling_seconds, self._log = budget, shown, compiling_seconds, log
         self._unit = unit
         self._bar: DrawBar | None = None
-        self._marks: list[tuple[float, int]] = []
+        self._marks: deque[tuple[float, int]] = deque(maxlen=_RATE_MARKS)  # Times and steps.
         self._next_line_at = self._next_entry_at = 0.0
 
     def say(self, text: str) -> None:
@@ -93,16 +99,11 @@ class Progress:
         now = time.monotonic() - self._compiling_seconds()  # Compiling happens once, and says nothing of the rest.
         if not self._marks:
             self._next_line_at = self._next_entry_at = now + _FIRST_LINE_SECONDS
-        self._marks = [mark for mark in self._marks[:-1] if now - mark[0] < _RATE_SECONDS] + self._marks[-1:]
         self._marks.append((now, step))
         since, from_step = self._marks[0]
         if step == from_step or (now - since < _LEAST_RATE_SECONDS and not last):
             return
-        rate = (step - from_step) / max(now - since, 1e-9)
-        left = timedelta(seconds=round(max(0, self.budget - step) / rate))
-        score = "-" if recent_return is None else show_return(recent_return)
-        unit, earned = self._unit, f"  return {score}" * (self._unit == "steps")
-        text = f"{step:,}/{self.budget:,} {unit}{earned}  {rate:,.0f} {unit}/s  {left} left"
+        text = self._describe(step, recent_return, (step - from_step) / max(now - since, 1e-9), last)
         if self._log and (last or now >= self._next_entry_at):
             self._next_entry_at = now + _ENTRY_EVERY_SECONDS
             self._log(text)
@@ -111,3 +112,12 @@ class Progress:
         elif last or now >= self._next_line_at:
             self._next_line_at = now + _LINE_EVERY_SECONDS
             self.say(text)
+
+    def _describe(self, step: int, recent_return: float | None, rate: float, last: bool) -> str:
+        cells = [f"{step:,}/{self.budget:,} {self._unit}"]
+        if self._unit == "steps":
+            cells.append(f"return {'-' if recent_return is None else show_return(recent_return)}")
+        cells.append(f"{rate:{',.0f' if rate >= 10 else '.2g'}} {self._unit}/s")
+        if not last:
+            cells.append(f"{timedelta(seconds=round(max(0, self.budget - step) / rate))} left")
+        return "  ".join(cells)
