@@ -1,5 +1,6 @@
 """Runs on data alone: their summary, resuming, the command line, studies, tuning and auto."""
 
+import functools
 import shlex
 from pathlib import Path
 
@@ -38,6 +39,17 @@ def test_the_summary_has_the_estimate_beside_the_logged_return():
         assert words in run.summary
     assert (run.path / "curve.png").read_bytes().startswith(b"\x89PNG")
     assert canter.train("iql", data=BANDIT, out=run.path).summary.splitlines()[1:] == run.summary.splitlines()[1:]
+
+
+def test_the_estimate_is_logged_once_however_the_run_was_interrupted():
+    train = functools.partial(canter.train, "bc", data=BANDIT, updates=20, log_every_steps=5, **SHORT)
+    train(out="unbroken")
+    assert "An estimate, not a measurement" in train(out="run", callbacks=[StopAt(9)]).summary
+    train(out="run")
+    assert_same_run("run", "unbroken")
+    Path("run/policy.safetensors").unlink()  # As if it was killed just after its last checkpoint.
+    train(out="run")
+    assert_same_run("run", "unbroken")
 
 
 def test_a_policy_that_leaves_its_data_is_a_finding():

@@ -1,7 +1,7 @@
 """The lines and the panels that show a run at its end. Training and evaluation are never averaged together."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,18 +20,12 @@ _OFFLINE_PANELS = {
 _LABEL_WIDTH, _WIDTH = 13, 110
 
 
-def summary_rows(run: Evidence, files: Mapping[str, object]) -> list[tuple[str, str]]:
-    return [
-        *_returns(run),
-        *_starts(run),
-        *_assessment(run),
-        *_measures(run),
-        *((name, str(path)) for name, path in files.items()),
-    ]
+def summary_rows(run: Evidence) -> list[tuple[str, str]]:
+    """Each is a label and its text."""
+    return [*_returns(run), *_starts(run), *_assessment(run), *_measures(run)]
 
 
-def summarize(heading: str, run: Evidence, findings: Sequence[Finding], files: Mapping[str, object]) -> str:
-    rows = summary_rows(run, files)
+def summarize(heading: str, rows: Sequence[tuple[str, str]], findings: Sequence[Finding]) -> str:
     width = max(_LABEL_WIDTH, *(len(name) for name, _ in rows))
     lines = [heading, *(f"  {name:<{width}} {text}" for name, text in rows)]
     if findings:

@@ -13,7 +13,7 @@ from canter.core.console import AbandonedError
 from canter.core.errors import warn
 from canter.evaluation.evaluate import Evaluation
 from canter.explaining.diagnostics import NEWEST_ROWS
-from canter.explaining.findings import Evidence, Learned, find, warn_of_no_update
+from canter.explaining.findings import Evidence, Learned, filled, find, warn_of_no_update
 from canter.explaining.summary import summarize, summary_rows
 from canter.policies.policy import Policy, policy_of
 from canter.policies.recorded import recent_observations
@@ -144,7 +144,11 @@ def _play_sampled(parts: RunParts) -> Evaluation:
 def wrap_up(parts: RunParts, folder: RunFolder, recorder: Recorder | None, seconds: float) -> Run:
     """A run that had finished before has no `recorder`, and nothing is written."""
     config, clock = parts.config, parts.clock
-    doubts = _assess(recorder) if recorder and config.is_offline and config.run.eval_period else []
+    estimates = config.is_offline and config.run.eval_period
+    if recorder and (estimates or not clock.is_complete):
+        # Saved first, so that going on after a stop leaves no trace of it, and a failed estimate loses no training.
+        recorder.checkpointer.save()
+    doubts = _assess(recorder, folder) if recorder and estimates else []
     evidence = gather(parts, folder, _evaluate_and_save(recorder) if recorder else None)
     findings = None if recorder else read_findings(folder, clock.step)
     findings = doubts + _find(evidence) if findings is None else findings
@@ -163,9 +167,9 @@ def wrap_up(parts: RunParts, folder: RunFolder, recorder: Recorder | None, secon
                 warn_of_no_update(whose, config, clock.step, group.updater.due)
     agents = parts.agents
     policy = policy_of(parts.source.groups, list(map(copy_for_acting, agents.values())), seen, origin=origin_of(config))
-    files = {"curve": folder.curve_path, "policy": folder.policy_path}
-    view = RunView(_heading(parts, seconds), summary_rows(evidence, files), curve_of(config.title, evidence))
-    summary = summarize(view.heading, evidence, findings, files)
+    rows = [*summary_rows(evidence), ("curve", str(folder.curve_path)), ("policy", str(folder.policy_path))]
+    view = RunView(_heading(parts, seconds), rows, curve_of(config.title, evidence))
+    summary = summarize(view.heading, rows, findings)
     logs, report = (evidence.episodes, evidence.metrics), parts.engine.report()
     return Run(folder.path, clock.step, clock.is_complete, policy, agents, *logs, summary, findings, report, view)
 
@@ -185,14 +189,13 @@ def _draw(path: Path, title: str, run: Evidence) -> None:
         draw_curve(temporary, **curve_of(title, run))
 
 
-def _assess(recorder: Recorder) -> list[Finding]:
-    """Logs what an offline run's data say of its policy, once the run is saved."""
+def _assess(recorder: Recorder, folder: RunFolder) -> list[Finding]:
+    """Logs what an offline run's data say of its policy."""
     from canter.offline.assessment import assess  # pandas is slow to import.
 
     parts = recorder.parts
     group, needs = parts.groups[0], parts.config.needs()
     assert group.data is not None
-    recorder.checkpointer.save()
     recorder.progress.say("Estimating the policy's return from the data.")
     with undisturbed():
         policy = policy_of(parts.source.groups, [copy_for_acting(group.agent)])
@@ -200,14 +203,13 @@ def _assess(recorder: Recorder) -> list[Finding]:
         measures |= group.data.held_out_measures(policy.agent)
     if (returns := group.data.returns) is not None:
         measures["logged_return"] = float(returns.mean())
-    if measures:
+    logged = metric_columns(folder.metrics_path)  # A process that died while it wrapped up may have written the row.
+    if measures and not any(parts.clock.step in filled(logged, name)[0] for name in measures):
         recorder.write_row(measures)
+    if doubt is None:
+        return []
     remedy = "Try it with care, or keep it nearer the data: train bc, or lower advantage_weight or q_weight."
-    return (
-        []
-        if doubt is None
-        else [Finding("strays from the data", doubt.partition(" Log a behaviour")[0].rstrip("."), remedy)]
-    )
+    return [Finding("strays from the data", doubt.partition(" Log a behaviour")[0].rstrip("."), remedy)]
 
 
 def _evaluate_and_save(recorder: Recorder) -> Evaluation | None:
@@ -215,8 +217,6 @@ def _evaluate_and_save(recorder: Recorder) -> Evaluation | None:
     parts, checkpointer = recorder.parts, recorder.checkpointer
     clock, evaluations, longest = parts.clock, parts.evaluations, parts.means.longest_episode
     early = not clock.is_complete
-    if early:  # Saved first, so that going on from here leaves no trace of the stop.
-        checkpointer.save()
     random_score = None
     if (evaluator := evaluations.evaluator) is not None:
         evaluator.choose_opponent(recorder.logs.read_episodes)
