@@ -12,6 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from canter.core.errors import CanterWarning, FormatError, RunError
+from canter.runs.events import histogram_columns
 from canter.runs.log_tables import read_episodes, read_metrics
 from canter.runs.logs import RunLog
 
@@ -101,6 +102,17 @@ def test_a_running_tensorboard_drops_abandoned_steps(tmp_path):
     with closing(RunLog(tmp_path, state)) as log:
         play(log, [2])
     assert losses(events) == [(1, 1), (2, 2)]
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-9] + b"?" + data[-8:]])
+def test_histograms_are_read_up_to_one_that_is_cut_short_or_damaged(tmp_path, damage):
+    with closing(RunLog(tmp_path)) as log:
+        log.histogram(1, "first", [2.0, 2.0])
+        log.histogram(2, "second", [3.0])
+    (path,) = tmp_path.glob("events.*")
+    path.write_bytes(damage(path.read_bytes()))
+    found = {name: column.tolist() for name, column in histogram_columns(tmp_path, 2).items()}
+    assert found == {"name": ["first"], "step": [1], "low": [2.0], "high": [2.0], "count": [2]}
 
 
 def test_no_state_starts_afresh_and_lost_rows_are_reported(tmp_path):

@@ -4,11 +4,9 @@ The CSV tables and TensorBoard's events can be cut back to a checkpoint.
 """
 
 import csv
-import itertools
 import json
 import os
 import shutil
-import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,11 +18,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from canter.core.code import importing
 from canter.core.console import say
 from canter.core.errors import FormatError, RunError, warn
-from canter.runs.files import FORMAT_VERSION, name_aside, replacing, sync_folder, write_atomically, write_error
-from canter.runs.folder import EPISODES_FILE, EVENTS_PATTERN, METRICS_FILE, Ledger, RunFolder
+from canter.runs.events import EventWriter
+from canter.runs.files import FORMAT_VERSION, name_aside, replacing, sync_folder, write_error
+from canter.runs.folder import EPISODES_FILE, METRICS_FILE, Ledger, RunFolder
 from canter.runs.log_tables import (
     EPISODE_COLUMNS,
     METRIC_COLUMNS,
@@ -34,8 +32,6 @@ from canter.runs.log_tables import (
     read_table,
     unreadable,
 )
-
-_BINS = 30
 
 
 class RunLog:
@@ -54,14 +50,14 @@ class RunLog:
         if not _is_valid(state):
             raise FormatError(f"The checkpoint's record of the logs in {folder} is damaged. Use restart=True.")
         names = [*METRIC_COLUMNS, *state["names"]]
-        episodes = _Past(self._folder / EPISODES_FILE, columns, EPISODE_COLUMNS, state["episodes"], step)
-        metrics = _Past(self._folder / METRICS_FILE, names, METRIC_COLUMNS, state["metrics"], step)
+        episodes = _CheckpointedRows(self._folder / EPISODES_FILE, columns, EPISODE_COLUMNS, state["episodes"], step)
+        metrics = _CheckpointedRows(self._folder / METRICS_FILE, names, METRIC_COLUMNS, state["metrics"], step)
         with self._writing(), ExitStack() as stack:
             self._episodes = episodes.reopen()
             stack.callback(self._episodes.close)
             self._metrics = metrics.reopen()
             stack.callback(self._metrics.close)
-            self._events = _Events(self._folder, **state["events"])
+            self._events = EventWriter(self._folder, **state["events"])
             stack.callback(self._events.file.close)
             self._open_files = stack.pop_all()
 
@@ -81,7 +77,7 @@ class RunLog:
             self._metrics.add_columns(row)
             cells = (repr(row[name]) if name in row else "" for name in self._metrics.columns[1:])
             self._metrics.append(",".join([str(step), *cells]) + "\n")
-            self._events.append(int(step), [{"tag": name, "simple_value": value} for name, value in row.items()])
+            self._events.add_scalars(step, row)
 
     def histogram(self, step: int, name: str, values: ArrayLike) -> None:
         """Add a histogram of the finite values, if there are any, to TensorBoard's events."""
@@ -89,7 +85,7 @@ class RunLog:
         numbers = numbers[np.isfinite(numbers)]
         if numbers.size:
             with self._writing():
-                self._events.append(int(step), [{"tag": _on_one_line(name), "histo": _histogram(numbers)}])
+                self._events.add_histogram(step, _on_one_line(name), numbers)
 
     def read_episodes(self) -> Columns:
         self.flush()
@@ -202,7 +198,7 @@ def read_findings(folder: RunFolder, step: int) -> list[Finding] | None:
     return None
 
 
-class _Past:
+class _CheckpointedRows:
     """The rows that a table had at a checkpoint. They are found among those of its file, whoever saved that last."""
 
     def __init__(self, path: Path, columns: list[str], required: Sequence[str], count: int, step: int) -> None:
@@ -277,89 +273,6 @@ class _Table:
                 new.write(line)
                 self.rows += 1
         self.file = self.path.open("ab")
-
-
-class _Events:
-    """TensorBoard's files, one for each start. Written in this thread, so that a full disk is noticed."""
-
-    def __init__(self, folder: Path, number: int, bytes: int, next_step: int) -> None:
-        # TensorBoard imports boto3 if that is installed, which adds filters.
-        with importing(), warnings.catch_warnings():
-            from tensorboard.compat.proto.event_pb2 import SessionLog
-            from tensorboard.summary.writer.record_writer import RecordWriter
-
-        existing = {int(path.name.split(".")[-2]): path for path in folder.glob(EVENTS_PATTERN)}
-        for other, path in existing.items():
-            if other > number and _starts_from(path, next_step):
-                path.unlink()
-            elif other == number and path.stat().st_size > bytes:
-                write_atomically(path, path.read_bytes()[:bytes])  # A backup may be a hard link to it.
-        self._number = max([number, *existing]) + 1
-        self._next_step = next_step
-        self.file = (folder / f"events.out.tfevents.{self._number:06d}.canter").open("wb")
-        self._records = RecordWriter(self.file)
-        self._write(file_version="brain.Event:2")
-        # A TensorBoard that is already running has read the abandoned steps; this makes it drop them.
-        self._write(step=next_step, session_log={"status": SessionLog.START})
-
-    def append(self, step: int, values: list[dict[str, Any]]) -> None:
-        self._write(step=step, summary={"value": values})
-        self._next_step = step + 1
-
-    def state_dict(self) -> dict[str, int]:
-        return {"number": self._number, "bytes": self.file.tell(), "next_step": self._next_step}
-
-    def _write(self, **fields: Any) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-
-        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
-
-
-def histogram_columns(folder: Path, last_step: int) -> Columns:
-    """A row for each bin of each histogram in a run's events, up to a step."""
-    rows = []
-    for event in (event for path in sorted(folder.glob(EVENTS_PATTERN)) for event in _events_in(path)):
-        for value in event.summary.value if event.step <= last_step else ():
-            edges = itertools.pairwise([value.histo.min, *value.histo.bucket_limit])
-            rows += [(value.tag, event.step, *each, n) for each, n in zip(edges, value.histo.bucket, strict=False)]
-    kinds = {"name": object, "step": np.int64, "low": float, "high": float, "count": np.int64}
-    rows.sort(key=lambda row: row[1])
-    return {name: np.array([row[place] for row in rows], kind) for place, (name, kind) in enumerate(kinds.items())}
-
-
-def _events_in(path: Path) -> Iterator[Any]:
-    """Up to the first that a kill has cut short."""
-    with importing(), warnings.catch_warnings():
-        from tensorboard.compat.proto.event_pb2 import Event
-
-    records = memoryview(path.read_bytes())
-    # A record is its length, a checksum, the event and another checksum.
-    while len(records) >= (end := 16 + int.from_bytes(records[:8], "little")):
-        try:
-            event = Event.FromString(records[12 : end - 4].tobytes())
-        except Exception:
-            raise FormatError(f"{path} is damaged. Move it away to read the other histograms.") from None
-        yield event
-        records = records[end:]
-
-
-def _starts_from(path: Path, step: int) -> bool:
-    """Whether a start at this step or later began these events. A copy of older ones may be named like them."""
-    from tensorboard.compat.proto.event_pb2 import Event
-
-    with path.open("rb") as file, suppress(Exception):  # What cannot be decoded is someone else's.
-        for _ in range(2):  # A record is its length, a checksum, the event and another checksum.
-            length = int.from_bytes(file.read(12)[:8], "little")
-            event = Event.FromString(file.read(min(length, 1024) + 4)[:-4])
-        return not file.tell() or (event.HasField("session_log") and event.step >= step)
-    return False
-
-
-def _histogram(numbers: np.ndarray) -> dict[str, Any]:
-    low, high = numbers.min(), numbers.max()
-    counts, edges = np.histogram(numbers, np.linspace(low, high, 1 + (_BINS if low < high else 1)))
-    totals = {"num": numbers.size, "sum": numbers.sum(), "sum_squares": np.square(numbers).sum()}
-    return {"min": low, "max": high, "bucket_limit": edges[1:].tolist(), "bucket": counts.tolist(), **totals}
 
 
 def _is_valid(state: Mapping[str, Any]) -> bool:

@@ -22,10 +22,11 @@ from canter.policies.verification import check_policy_file, undisturbed
 from canter.policies.weights import copy_for_acting
 from canter.runs.config import Config
 from canter.runs.config_file import are_equal, comparable
+from canter.runs.events import histogram_columns
 from canter.runs.files import replacing
 from canter.runs.folder import RunFolder
 from canter.runs.log_tables import Columns, as_table, episode_columns, metric_columns
-from canter.runs.logs import Finding, histogram_columns, read_findings, write_findings
+from canter.runs.logs import Finding, read_findings, write_findings
 from canter.training.agent_group import AgentGroup, only_agent
 from canter.training.checkpointer import RunParts
 from canter.training.recorder import Recorder
