@@ -1,4 +1,8 @@
-"""Decides whether a command may continue the run that is in its folder."""
+"""Decides whether a command may continue the run that is in its folder, and warns if that may not be exact.
+
+The device, the number of threads and whether to compile all change bits, so a run records them and a resume reuses
+them. Stored settings come before defaults, so a better default never changes a run that exists.
+"""
 
 import functools
 import hashlib
@@ -8,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,6 +47,11 @@ _COMPILER, _NO_COMPILER = "the C compiler", "none that works"
 _SIMULATORS = ("ale_py", "Box2D", "dm_control", "flatland", "minatar", "minigrid", "mpe2", "mujoco", "pettingzoo")
 
 
+class StoredRun(NamedTuple):
+    settings: dict[str, Any]
+    record: RunRecord
+
+
 def versions(config: Config, choices: EngineChoices) -> dict[str, str]:
     found = dict(_library_versions())
     if any(task.family not in (None, "classic", "toy-text") for task in config.tasks):
@@ -72,10 +81,16 @@ def stays_on_device(record: RunRecord, wanted: str) -> bool:
     return is_there(record.device) if wanted == "auto" else own_device(wanted) == record.device
 
 
+def warn_of_differences(folder: RunFolder, before: RunRecord, now: RunRecord, config: Config, step: int) -> None:
+    if before.device != now.device:
+        warn_not_exact(folder.path, step, f", since the run was on {before.device} and is now on {now.device}")
+        return
+    for doubt in doubts(before, now, config.run.asynchronous):
+        warn_not_exact(folder.path, step, f", since {doubt}", surely=False)
+
+
 def doubts(before: RunRecord, now: RunRecord, asynchronous: bool = False) -> Iterator[str]:
     """The reasons why the run may not go on as it would have without a break."""
-    if before.device != now.device:
-        return  # It has been told that it is not exact.
     known = {_COMPILER: "a working one"} if now.versions.get(_COMPILER) == _NO_COMPILER else {}
     known |= before.versions  # The first format did not record the compiler.
     changed = [name for name in known if name in now.versions and now.versions[name] != known[name]]
@@ -118,12 +133,12 @@ def make_record(
     )
 
 
-def stored_run(folder: RunFolder) -> tuple[dict[str, Any], RunRecord]:
+def stored_run(folder: RunFolder) -> StoredRun:
     """The run's settings and record, from a file with a checksum wherever one has them."""
     if folder.config_path.exists():
         values, record = read_config(folder.config_path)  # A newer format is refused here.
     copy = checkpointed_config(folder.checkpoints_path)
-    return copy or (PolicyFile.read(folder.policy_path).settings_over(values), record)
+    return StoredRun(*copy) if copy else StoredRun(PolicyFile.read(folder.policy_path).settings_over(values), record)
 
 
 def check_same_settings(folder: RunFolder, stored: Mapping[str, Any], record: RunRecord, config: Config) -> None:
@@ -169,6 +184,7 @@ def check_same_data(
 
 
 def check_same_logs(folder: RunFolder, record: RunRecord, data: LoggedData | None) -> None:
+    """Of the setting `data`. `check_same_data` is of whatever lies behind an environment."""
     if record.data != (data.fingerprint if data else ""):
         remedy = (
             "Give the data that it began with; or, to go on with others, start a new run with this one as init_from. "

@@ -14,12 +14,9 @@ from canter.accel.cpu.program import TraceCache
 from canter.accel.devices import usual_gpu
 from canter.accel.engine import Engine, EngineChoices, using_threads
 from canter.agents.agent import Agent
-from canter.core.console import AbandonedError, StopRequest, command_line, say, show
+from canter.core.console import AbandonedError, StopRequest, say, show
 from canter.core.errors import CanterError, FormatError, RunError
-from canter.envs.codec.spaces import describe_leaf
 from canter.envs.contract import is_from_env
-from canter.envs.teams.team import name_some
-from canter.envs.watches import stacking_advice
 from canter.policies.fine_tuning import init_from
 from canter.policies.policy import policy_of
 from canter.policies.sensors import changes_for, with_columns
@@ -46,13 +43,13 @@ from canter.training.execution.inline import Execution, Setup
 from canter.training.execution.threaded import ThreadedExecution
 from canter.training.limits import CostLimits
 from canter.training.loop import Loop
+from canter.training.messages import describe_finished, describe_pause, describe_start
 from canter.training.progress import MetricMeans
 from canter.training.recorder import Recorder
-from canter.training.resuming import doubts, warn_not_exact
+from canter.training.resuming import StoredRun, warn_not_exact
 from canter.training.sources.source import Source, source_state
 from canter.training.wrap_up import Run, wrap_up
 
-_LARGE_PICTURE = 4096  # Values. With more, it is memory that limits a replay.
 _advising = ContextVar("advising", default=True)
 
 
@@ -105,7 +102,7 @@ class Session:
             self.folder, self.text_log, self._began_at = folder, TextLog(folder.log_path), time.monotonic()
             on_failure.callback(self._resources.close)
             self._resources.callback(self._code.look)  # The run may change more after its last checkpoint.
-            self._before = self._compare_with_folder()
+            self._stored = self._compare_with_folder()
             with self.text_log.noting_warnings():
                 make_execution = execution or (ThreadedExecution if config.run.asynchronous else Execution)
                 self.parts, described = self._build(self._open(open_source), make_execution, traces)
@@ -113,15 +110,15 @@ class Session:
                     self.loop = self._start(described)  # None for a run that had finished before.
             on_failure.pop_all()
 
-    def _compare_with_folder(self) -> tuple[dict[str, Any], RunRecord] | None:
+    def _compare_with_folder(self) -> StoredRun | None:
         """Gives the settings and the record of the run that is continued, if one is."""
         folder = self.folder
         if folder.has_run:
-            stored, record = resuming.stored_run(folder)
-            resuming.check_same_settings(folder, stored, record, self.config)
+            settings, record = stored = resuming.stored_run(folder)
+            resuming.check_same_settings(folder, settings, record, self.config)
             resuming.check_same_code(folder, record, self.config, self._code.fingerprints)
             self._code.fingerprints |= varying(record.fingerprints)
-            return stored, record
+            return stored
         if folder.has_episodes and folder.config_path.is_file():
             # It died before its first checkpoint, and starts again. Its code may have been mended meanwhile.
             resuming.check_same_settings(folder, *read_config(folder.config_path), self.config)
@@ -130,9 +127,9 @@ class Session:
     def _open(self, open_source: Callable[[], Source]) -> Source:
         source = open_source()
         self._resources.callback(source.close)
-        if self._before is not None:
-            resuming.check_same_spaces(self.folder, self._before[1], source)
-            resuming.check_same_data(self.folder, self._before[1], source, source.fresh_fingerprint)
+        if self._stored is not None:
+            resuming.check_same_spaces(self.folder, self._stored.record, source)
+            resuming.check_same_data(self.folder, self._stored.record, source, source.fresh_fingerprint)
         return source
 
     def _build(
@@ -144,24 +141,24 @@ class Session:
             callbacks.attend(agents)  # A callback may hold their parts.
             described = describe_policy(config, agents)
         largest = max(agents, key=lambda agent: sum(weight.numel() for weight in agent.parameters()))
-        record, streams = self._before and self._before[1], len(source.time_step.first)
+        record, streams = self._stored and self._stored.record, len(source.time_step.first)
         if record and resuming.stays_on_device(record, config.run.device):
             choices = EngineChoices(record.device, record.threads, record.compiled)
         else:
             choices = choose(config, largest, streams, source.is_in_tensors)
         self._has_moved = record is not None and record.device != choices.device
         is_default = choices.device == "cpu" and "device" not in config.given and not record
-        self._idle_gpu = is_default and gpu_pays(config, largest, streams) and usual_gpu()
+        self._faster_gpu = usual_gpu() if is_default and gpu_pays(config, largest, streams) else None
         if record is None and config.run.init_from is not None:
-            self._start_from(self._follow_move(config.run.init_from), agents, source)
+            self._load_initial_weights(self._follow_move(config.run.init_from), agents, source)
         engine = Engine(choices, config.run.seed, traces)
         check_precision(config.run.precision, choices)
         agents = [agent.to(choices.device) for agent in agents]
         source.move_to(choices.device)
         execution = make_execution(Setup(config, callbacks, clock, engine, source, agents))
         self._resources.callback(execution.close)
-        if self._before is not None:
-            resuming.check_same_logs(self.folder, self._before[1], execution.groups[0].data)
+        if self._stored is not None:
+            resuming.check_same_logs(self.folder, self._stored.record, execution.groups[0].data)
         if callbacks.on_episode:
             execution.source.keep_whole_info()
         policy = policy_of(source.groups, agents, origin=origin_of(config))
@@ -173,7 +170,7 @@ class Session:
         parts = RunParts(config, callbacks, clock, engine, execution, evaluations, MetricMeans(), policy, limits)
         return parts, described
 
-    def _start_from(self, path: str, agents: Sequence[Agent], source: Source) -> None:
+    def _load_initial_weights(self, path: str, agents: Sequence[Agent], source: Source) -> None:
         run, names = self.config.run, [group.name for group in source.groups]
         for agent, group in zip(agents, source.groups, strict=True):
             changed = changes_for(group.name, names, run.changed_sensors)
@@ -187,17 +184,14 @@ class Session:
         return str(moved_to / old.relative_to(folder)) if moved_to and old.is_relative_to(folder) else path
 
     def _start(self, described: PolicyFile) -> Loop | None:
+        """Restores or begins the run. Whatever may refuse it comes before anything in the folder changes."""
         parts, config, folder, clock = self.parts, self.config, self.folder, self.clock
         checkpoints, collector = Checkpoints(folder.checkpoints_path), parts.execution.collector
-        state = None if self._before is None else self._restore(checkpoints)
-        if self._before is not None and self._is_finished(state is not None):
+        state = None if self._stored is None else self._restore(checkpoints)
+        if self._stored is not None and self._is_finished(state is not None):
             if state is None:
                 parts.source.start(collector, None)  # Its policy is tried on the first observations.
-            more = "a higher stop_at_return" if clock.has_reached_return else f"more {config.unit}"
-            _advise(
-                f"{folder.path} is already finished, at {clock.step:,} {config.unit}. Give it {more} to extend it, "
-                f"or restart=True (--restart) to start again.{self._kept_note}"
-            )
+            _advise(describe_finished(parts, folder))
             self._track()  # It may have finished while the tracker was out of reach.
             return None
         self._score_teacher()  # Before a resume puts back what the evaluations' environment had kept.
@@ -207,15 +201,12 @@ class Session:
             # Only now, since replaying episodes may draw from them.
             parts.engine.generators.load_state_dict(state, self._has_moved)
         record = resuming.make_record(config, parts.source, parts.engine.choices, self._code, parts.groups[0].data)
-        if self._before is not None:
-            if self._has_moved:
-                why = f", since the run was on {self._before[1].device} and is now on {record.device}"
-                warn_not_exact(folder.path, clock.step, why)
-            for doubt in doubts(self._before[1], record, config.run.asynchronous):
-                warn_not_exact(folder.path, clock.step, f", since {doubt}", surely=False)
-            resuming.warn_of_new_budget(self._before[0], clock.budget, parts.groups[0].agent.schedules, clock.step)
+        if self._stored is not None:
+            resuming.warn_of_differences(folder, self._stored.record, record, config, clock.step)
+            schedules = parts.groups[0].agent.schedules
+            resuming.warn_of_new_budget(self._stored.settings, clock.budget, schedules, clock.step)
         parts.callbacks.check_storable()
-        for group in parts.groups if self._before is None else ():  # A stored run is never locked out.
+        for group in parts.groups if self._stored is None else ():  # A stored run is never locked out.
             group.check_storable()
         # The first to write, since it may still refuse.
         logs = RunLog(folder.path, None if state is None else state["logs"], parts.episode_columns, clock.step)
@@ -230,13 +221,10 @@ class Session:
             folder.tracking_path.unlink(missing_ok=True)
         logs.flush()
         recorder = Recorder(parts, checkpointer, logs, self.text_log, self._track())
-        self.text_log.open(banner := describe_start(parts, folder) + self._kept_note + self._gpu_note)
+        self.text_log.open(banner := describe_start(parts, folder, self._faster_gpu))
         recorder.progress.say(banner)
-        if (
-            state is None
-            and (parts.execution.start_from_data() or self._starts_trained)
-            and parts.evaluations.evaluator
-        ):
+        has_head_start = state is None and (parts.execution.start_from_data() or self._starts_trained)
+        if has_head_start and parts.evaluations.evaluator:
             recorder.evaluate()
         return Loop(clock, parts.source, collector, parts.execution, recorder, Bursts.if_possible(recorder))
 
@@ -261,19 +249,10 @@ class Session:
             ) from error
 
     def _describe(self, record: RunRecord) -> dict[str, Any]:
+        """The copy of config.toml for a checkpoint, with what the user's code has changed by now."""
         self._code.look()
         record = dataclasses.replace(record, fingerprints=self._code.fingerprints, changing=self._code.changing())
         return self._settings | {RECORD_TABLE: record.as_table()}
-
-    @property
-    def _kept_note(self) -> str:
-        kept = self.config.describe_kept()
-        return f"\n  as stored, since none were given: {kept}" if kept else ""
-
-    @property
-    def _gpu_note(self) -> str:
-        name = self._idle_gpu
-        return f'\n  this machine has a GPU, which should be faster: add device="{name}"' if name else ""
 
     def _restore(self, checkpoints: Checkpoints) -> dict[str, Any] | None:
         try:
@@ -291,7 +270,10 @@ class Session:
         return state
 
     def _is_finished(self, has_checkpoint: bool) -> bool:
-        """The final policy is the last thing that a run writes, unless `on_end` failed."""
+        """The final policy is the last thing that a run writes, unless `on_end` failed.
+
+        A finished run whose checkpoints were deleted gets its weights and its step from that policy.
+        """
         clock, budget, target = self.clock, self.config.run.steps, self.config.run.stop_at_return
         if has_checkpoint:
             if (self._callbacks.on_end or clock.step < budget) and clock.done_at["end"] < clock.step:
@@ -376,7 +358,7 @@ class Session:
         self.text_log.write(f"Failed at step {self.clock.step:,}.\n{traceback.format_exc()}")
 
     def _say_how_to_continue(self) -> None:
-        self.text_log.write(text := f"Saved at step {self.clock.step:,}. To continue: {self._resume_command()}")
+        self.text_log.write(text := describe_pause(self.parts, self.folder))
         _advise(text)
 
     def close(self) -> None:
@@ -384,46 +366,3 @@ class Session:
             self._resources.close()
         finally:
             self.folder.release()
-
-    def _resume_command(self) -> str:
-        config, out = self.config, str(self.folder.path)
-        code = config.split().code | ({"algorithm": config.algorithm} if ":" in config.algorithm else {})
-        code |= {} if config.env_is_id or config.is_offline else {"env": config.env_name}
-        if self.parts.execution.rank_count > 1:
-            return f"run the same torchrun command again, with out={out!r} (--out)"
-        if (
-            self._callbacks.named
-            or config.own_source
-            or config.own_transforms
-            or not all(".py:" in reference for reference in code.values())
-        ):
-            return f"run the same code again with out={out!r}"
-        flags = [word for name, each in code.items() for word in (f"--{name.replace('_', '-')}", each)]
-        return command_line(["canter", "resume", out, *flags])
-
-
-def describe_start(parts: RunParts, folder: RunFolder) -> str:
-    config, choices, step, groups = parts.config, parts.engine.choices, parts.clock.step, parts.source.groups
-    ranks, needs = parts.execution.rank_count, config.agent.needs()
-    count = parts.execution.collector.count * ranks
-    facts = [
-        f"preset {config.run.preset}" if config.run.preset else "default settings",
-        "no environment" if config.is_offline else f"{count} environment{'s' * (count > 1)}",
-        "compiled" if parts.engine.is_compiling else "eager, as no C compiler works" if choices.compiled else "eager",
-        f"{choices.threads} thread{'s' * (choices.threads > 1)}" if choices.device == "cpu" else choices.device,
-        *[f"{ranks} ranks, whose updates are eager"] * (ranks > 1),
-        *["asynchronous"] * config.run.asynchronous,
-        *["action masks"] * any(group.codec.masked for group in groups),
-        *[f"tracked with {config.run.track}"] * bool(config.run.track),
-    ]
-    verb = f"Continuing {config.title} from step {step:,}" if step else f"Training {config.title}"
-    lines = [f"The old run is now in {folder.moved_to}."] if folder.moved_to else []
-    lines.append(f"{verb} in {folder.path} ({', '.join(facts)})")
-    lines += [f"  policy {group.name}: {name_some(group.agents)}" for group in groups if group.agents]
-    lines += [f"  {note}" for group in parts.groups if group.data for note in group.data.notes]
-    images = [leaf for group in groups for leaf in group.codec.spaces.leaves if leaf.kind == "image"]
-    lines += [f"  {leaf.name}: {describe_leaf(leaf)}; `layouts` overrides this guess" for leaf in images]
-    if needs.replay and needs.frames == 1:
-        large = [leaf.shape for group in groups for leaf in group.codec.spaces.leaves if leaf.size >= _LARGE_PICTURE]
-        lines += [f" {advice}"] if (advice := stacking_advice(large)) else []
-    return "\n".join(lines)
