@@ -16,7 +16,7 @@ from canter.envs.curriculum import split_tasks
 from canter.envs.families import known_specs
 from canter.envs.options import Capacity
 from canter.evaluation.episodes import MAX_EPISODE_STEPS, Players
-from canter.runs.settings import NAMES_OR_CODE, RunSettings
+from canter.runs.settings import RunSettings, names_code
 
 if TYPE_CHECKING:
     from canter.policies.policy import Policy
@@ -53,8 +53,7 @@ def code_among(values: Mapping[str, Any], known: Mapping[str, Setting]) -> dict[
     return {
         name: ", ".join(map(str, value)) if isinstance(value, list) else str(value)
         for name, value in values.items()
-        if (name in known and known[name].takes_code and value not in ("none", []))
-        or (name in NAMES_OR_CODE and ":" in str(value))
+        if names_code(name, value, known)
     }
 
 

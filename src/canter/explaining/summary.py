@@ -111,17 +111,15 @@ def _assessment(run: Evidence) -> list[tuple[str, str]]:
 def _measures(run: Evidence) -> list[tuple[str, str]]:
     sources = {
         "held out" if run.is_held_out else "in evaluation": _scores(run.final),
-        "sampled": _scores(run.final and run.final.sampled) if run.limits else {},
+        "sampled": _scores(run.final and run.final.sampled),
         "at random": _scores(run.random),
         "in training": _recent_means(run),
     }
     rows = []
     for name, label in _labels(run).items():
         show = "{:.0%}".format if name == "success_rate" else show_return
-        limit, shown = (
-            _limits(run).get(name),
-            [where for where in sources if where != "sampled" or name in _limits(run)],
-        )
+        limit = _limits(run).get(name)
+        shown = [where for where in sources if where != "sampled" or limit is not None]
         if cells := [f"{show(sources[where][name])} {where}" for where in shown if name in sources[where]]:
             rows.append((label, ", ".join(cells) + ("" if limit is None else f"; the limit is {limit:,g}")))
     return rows

@@ -17,7 +17,7 @@ from canter.core.settings import Setting, plain
 from canter.runs.checkpoints import Checkpoints
 from canter.runs.files import FORMAT_VERSION, fields_from
 from canter.runs.folder import RunFolder
-from canter.runs.settings import CHANGEABLE, NAMES_OR_CODE, NOT_STORED
+from canter.runs.settings import CHANGEABLE, NAMES_OR_CODE, NOT_STORED, names_code
 from canter.runs.settings_file import read_settings_file, write_settings_file
 
 RECORD_TABLE = "canter"
@@ -150,12 +150,8 @@ def stored_settings(out: str | Path | None, checked: bool = True) -> dict[str, A
 
 def usable(stored: Mapping[str, Any], known: Mapping[str, Setting]) -> dict[str, Any]:
     """Those that are settings of this run, and name nothing that would be imported."""
-
-    def names_code(name: str, value: Any) -> bool:
-        return ":" in str(value) if name in NAMES_OR_CODE else known[name].takes_code and value not in ("none", [])
-
     names = known.keys() - NOT_STORED
-    return {name: value for name, value in stored.items() if name in names and not names_code(name, value)}
+    return {name: value for name, value in stored.items() if name in names and not names_code(name, value, known)}
 
 
 def _split_config(values: dict[str, Any], path: Path) -> tuple[dict[str, Any], RunRecord]:

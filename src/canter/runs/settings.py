@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Mapping
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
@@ -9,7 +10,7 @@ from canter.core.code import load_object
 from canter.core.errors import SettingError
 from canter.core.limits import CostLimit, by_cost
 from canter.core.schedule import Schedule
-from canter.core.settings import Code, Count, CountOrZero, Positive, Settings, Share, Within
+from canter.core.settings import Code, Count, CountOrZero, Positive, Setting, Settings, Share, Within
 from canter.envs.options import OPTION_SETTINGS, Capacity, EnvOptions
 from canter.experience.dataset import Dataset
 
@@ -213,3 +214,10 @@ CHANGEABLE = frozenset(
 
 INCIDENTAL = (CHANGEABLE - BUDGET) | {"threads"}
 """These have no bearing on what a run learns, beyond rounding."""
+
+
+def names_code(name: str, value: Any, known: Mapping[str, Setting]) -> bool:
+    """Whether taking this stored value as the setting would import something."""
+    if name in NAMES_OR_CODE:
+        return ":" in str(value)
+    return name in known and known[name].takes_code and value not in ("none", [])

@@ -54,38 +54,36 @@ _STATEFUL_FUNCTIONS = ("reward_shaping", "compute_reward")
 
 def build_agents(config: Config, groups: Sequence[GroupSpec]) -> list[Agent]:
     """A new agent for each group."""
-    if not groups[0].agents:
-        for name in TEAM_SETTINGS:
-            if getattr(config.run, name) != getattr(RunSettings(), name):
-                raise SettingError(f"{name} cannot apply: it is for PettingZoo environments, and this has one agent.")
-        if config.run.eval_opponent == "random":
-            raise SettingError("eval_opponent cannot apply: it is for PettingZoo environments, and this has one agent.")
-    elif config.run.late_reward is not None:
-        raise SettingError("late_reward cannot apply to several agents: it scores the steps of one. Leave it out.")
-    else:
-        refuse_for_teams(config)
-    if setting := config.agent.needs().joint:
-        _check_is_one_team(setting, groups)
+    _check_team_settings(config, groups)
     agents = []
     for number, group in enumerate(groups):
         try:
             with _own_draws(config, seed := _seed(config, number), "agent"):
-                agents.append(build_if_it_fits(config.agent_class, group.codec.spaces, config.agent, seed))
+                agent = build_if_it_fits(config.agent_class, group.codec.spaces, config.agent, seed)
         except SettingError as error:
             raise SettingError(f"For {group.name}: {error}") if len(groups) > 1 else error from None
-        tracked(agents[-1]).seed = seed if _seeds_draws(config) and tracked(agents[-1]).code.definitions else None
-        keep_as_built(agents[-1])
+        known = tracked(agent)
+        known.seed = seed if _seeds_draws(config) and known.code.definitions else None
+        keep_as_built(agent)
+        agents.append(agent)
     if launched_ranks() > 1:
         _check_gradients_are_shared(agents[0])
     return agents
 
 
-def _check_is_one_team(setting: str, groups: Sequence[GroupSpec]) -> None:
+def _check_team_settings(config: Config, groups: Sequence[GroupSpec]) -> None:
+    run, joint = config.run, config.agent.needs().joint
     if not groups[0].agents:
-        raise SettingError(f"{setting} cannot apply: it is for PettingZoo environments, and this has one agent.")
-    if len(groups) > 1:
+        misplaced = [name for name in TEAM_SETTINGS if getattr(run, name) != getattr(RunSettings(), name)]
+        for name in filter(None, [*misplaced, "eval_opponent" * (run.eval_opponent == "random"), joint]):
+            raise SettingError(f"{name} cannot apply: it is for PettingZoo environments, and this has one agent.")
+        return
+    if run.late_reward is not None:
+        raise SettingError("late_reward cannot apply to several agents: it scores the steps of one. Leave it out.")
+    refuse_for_teams(config)
+    if joint and len(groups) > 1:
         raise SettingError(
-            f"{setting} needs all agents to share one policy, and these form the groups "
+            f"{joint} needs all agents to share one policy, and these form the groups "
             f"{[each.name for each in groups]}. Leave out groups and share_policy, and wrap the environment so that "
             "all have the same spaces. With identity=True they can still act differently."
         )

@@ -34,12 +34,8 @@ class Bursts:
     def __init__(self, envs: Envs, stepper: TensorStepper, collector: Collector, recorder: Recorder) -> None:
         parts = recorder.parts
         self._envs, self._stepper, self._collector, self._recorder = envs, stepper, collector, recorder
-        self._clock, self._execution, self._group, self._count = (
-            parts.clock,
-            parts.execution,
-            parts.groups[0],
-            envs.count,
-        )
+        self._clock, self._execution, self._group = parts.clock, parts.execution, parts.groups[0]
+        self._count = envs.count
         self._tensors = TensorCollector(collector, stepper)
         streams = stepper.streams
         self._is_sound = streams.is_sound.numpy() if streams.is_sound.is_cpu else streams.is_sound
@@ -65,11 +61,8 @@ class Bursts:
             return None
         is_together = stepper.streams.device == parts.agent.reward_scale.divisor.device
         assert isinstance(collector, Collector)
-        return (
-            cls(envs, stepper, collector, recorder)
-            if is_together and (choices.compiled or choices.device != "cpu")
-            else None
-        )
+        gains = choices.compiled or choices.device != "cpu"
+        return cls(envs, stepper, collector, recorder) if is_together and gains else None
 
     def take(self) -> bool:
         """At least one step of every copy, and no more than until something is due. False if a teacher needs each."""

@@ -116,7 +116,7 @@ class RunParts:
 def describe_policy(config: Config, agents: Sequence[Agent]) -> PolicyFile:
     """All that the run's policy files will say, but for their weights. Takes the agents as they were built."""
     stand_ins = {stand_in(agent, config.agent) for agent in agents}
-    return describe_for_sharing(config, stand_ins.pop() or "" if len(stand_ins) == 1 else "")
+    return describe_for_sharing(config, (stand_ins.pop() or "") if len(stand_ins) == 1 else "")
 
 
 class Checkpointer:

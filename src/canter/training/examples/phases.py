@@ -22,24 +22,22 @@ class Phases:
         self._first_round = max(self._first_round, needs.replay.warmup_steps if needs.replay else 0)
 
     def teacher_share(self, step: int) -> float:
-        return float(
-            self._has_teacher * self._settings["teacher_share"].at(max(0, step - self._first_round), self.span)
-        )
+        if not self._has_teacher:
+            return 0.0
+        return float(self._settings["teacher_share"].at(max(0, step - self._first_round), self.span))
 
     @property
     def cloning_ends(self) -> int:
+        if not self._has_teacher:
+            return 0
         share = self._settings["teacher_share"]
-        return (
-            self._first_round + (0 if share.constant else round(share.arrival(self.span))) if self._has_teacher else 0
-        )
+        return self._first_round + (0 if share.constant else round(share.arrival(self.span)))
 
     def cloned_share(self, step: int) -> float:
         """Of the updates that are spent on cloning. A third come at once, since the agent is about to act."""
-        return (
-            min(1.0, 1 / 3 + 2 / 3 * (step - self._first_round) / max(1, self.cloning_ends - self._first_round))
-            if step < self.cloning_ends
-            else 1.0
-        )
+        if step >= self.cloning_ends:
+            return 1.0
+        return min(1.0, 1 / 3 + 2 / 3 * (step - self._first_round) / max(1, self.cloning_ends - self._first_round))
 
     def freedom(self, step: int) -> float:
         """The share of each of the actor's own steps that it keeps: none while the critic warms up, and soon all."""

@@ -27,6 +27,7 @@ class EnvSource(Source):
         self.fingerprint = envs.fingerprint
         self.is_in_tensors = isinstance(envs, Envs) and not envs.stepper.needs_replay
         if self.is_in_tensors and config.run.asynchronous and envs.stepper.get_state():  # type: ignore[union-attr]
+            envs.close()
             raise SettingError(
                 "asynchronous cannot apply to a TensorEnv: its steps and updates are compiled together, and leave "
                 "nothing to wait for. Leave it out."
