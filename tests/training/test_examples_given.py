@@ -267,7 +267,7 @@ def test_an_override_is_stored_by_those_that_can_learn_from_it(algorithm, takes_
         for _ in range(5):
             proposed.append(learner.act(obs))
             obs, reward, terminated, *_ = env.step(1 - proposed[-1])
-            with pytest.raises(CanterError, match=r"At step \d, observe\(\) was told of an action that cannot be"):
+            with pytest.raises(CanterError, match=r"At step \d, observe\(\) was given an invalid action"):
                 learner.observe(reward, obs, terminated, action=7)
             learner.observe(reward, obs, terminated, action=1 - proposed[-1])
         stored = learner._parts.storages[0].columns["action"][1:6].tolist()

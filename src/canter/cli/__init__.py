@@ -23,7 +23,7 @@ COMMANDS = {
     "resume": "Continue or extend a run",
     "eval": "Score a trained policy",
     "record": "Film a trained policy as MP4, GIF or PNG frames",
-    "export": "Write a trained policy as ONNX",
+    "export": "Write a trained policy as ONNX or C",
     "study": "Run algorithms x environments x settings x seeds",
     "tune": "Search for good settings",
     "report": "Write one HTML page on a folder of runs",

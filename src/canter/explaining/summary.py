@@ -104,7 +104,7 @@ def _assessment(run: Evidence) -> list[tuple[str, str]]:
         )
     apart = [f"{found['choices_apart']:.0%} of its choices are not the logged ones"] if "choices_apart" in found else []
     if "numbers_apart" in found:
-        apart.append(f"its numbers lie {found['numbers_apart']:.2g} deviations from the logged ones")
+        apart.append(f"its actions lie {found['numbers_apart']:.2g} standard deviations from the logged ones")
     return rows + [("strays", "; ".join(apart))] * bool(apart)
 
 

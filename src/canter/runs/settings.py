@@ -24,20 +24,20 @@ class RunSettings(Settings):
     seed: CountOrZero = 0  # Every random stream of the run derives from it.
     out: str | None = None  # The run's folder; an existing run there is continued. None: a new one under runs/.
     preset: str | None = "auto"  # Tuned settings to start from: auto (the environment's, if any), none, or a name.
-    init_from: str | None = None  # A run or policy file whose weights to start from.
-    changed_sensors: tuple[str | int, ...] = ()  # Since init_from: a name or place that came or went, or old=new.
+    init_from: str | None = None  # A run's folder or a policy file, whose weights a new run starts from.
+    changed_sensors: tuple[str | int, ...] = ()  # Inputs added or removed since init_from; old=new renames one.
     restart: bool = False  # Move the run in `out` aside, and start again.
     allow_code_change: bool = False  # Continue the run although your code was edited.
 
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # Arguments for building the environment.
     wrappers: tuple[Code, ...] = ()  # Applied in order, to the evaluation environment too.
     eval_env: Any | None = None  # Another environment to evaluate on, such as held-out data.
-    eval_env_kwargs: dict[str, Any] = field(default_factory=dict)  # Its arguments; without it, changes to env_kwargs.
+    eval_env_kwargs: dict[str, Any] = field(default_factory=dict)  # eval_env's arguments, or changes to env_kwargs.
     env_workers: Workers = "auto"  # Processes that step the environments; 0 for none. auto: if safe and quicker.
-    masks: bool | str = True  # Obey an action mask, if there is one; or the name of the method or key that has it.
-    critic_only: tuple[str, ...] = ()  # Observation keys that the policy does without.
-    drop_keys: tuple[str, ...] = ()  # Observation keys that nothing sees.
-    layouts: dict[str, str] = field(default_factory=dict)  # By leaf: channels_first, channels_last, vector or set.
+    masks: bool | str = True  # Obey an action mask if there is one. Text names the method or key that gives it.
+    critic_only: tuple[str, ...] = ()  # Observation keys that only the critic sees, so that the policy needs none.
+    drop_keys: tuple[str, ...] = ()  # Observation keys to ignore.
+    layouts: dict[str, str] = field(default_factory=dict)  # By key: channels_first, channels_last, vector or set.
     capacity: Capacity = None  # The most entities in a Sequence or a Graph: one number, or one for each by name.
     points_to: str | None = None  # A set in the observation. The action is then the choice of one of its entities.
     mission: bool = True  # Read the mission of a MiniGrid or BabyAI id, where that varies.
@@ -50,31 +50,33 @@ class RunSettings(Settings):
     columns: dict[str, Any] = field(default_factory=dict)  # The data's own name for each role: obs, action, reward...
     updates: Count | None = None  # Without an environment: the budget, in place of steps. None: 30,000.
     data_share: Share = 0.5  # With an environment: the share of each replayed batch that is data. 0 ignores them.
-    teacher: Any | None = None  # A rule, a policy or a run's folder to start from, and then to pass.
-    teacher_share: Annotated[Schedule, Within(0, 1)] = Schedule("0.98:0@5%")  # Of the steps: the teacher takes these.
-    cloning_updates: CountOrZero | None = None  # Spent on cloning at the start. None: steps / 4, and at most 5,000.
-    critic_warmup_share: Share = 0.05  # Of the run: after cloning, only the critic learns for this long.
-    imitation_weight: Annotated[Schedule, Within(0)] = Schedule("0.15:0")  # How hard examples pull, from then on.
-    imitation_noise: Share = 0.2  # How widely the clone explores, where an action's bounds count as -1 and 1.
+    teacher: Any | None = None  # A rule, a policy or a run's folder that the agent imitates, and then improves on.
+    teacher_share: Annotated[Schedule, Within(0, 1)] = Schedule(
+        "0.98:0@5%"
+    )  # The share of steps that the teacher takes.
+    cloning_updates: CountOrZero | None = None  # Behaviour cloning at the start. None: steps / 4, and at most 5,000.
+    critic_warmup_share: Share = 0.05  # After cloning, only the critic learns for this share of the run.
+    imitation_weight: Annotated[Schedule, Within(0)] = Schedule("0.15:0")  # The strength of imitation after cloning.
+    imitation_noise: Share = 0.2  # The cloned policy's exploration noise, for actions scaled to -1 and 1.
 
-    groups: dict[str, list[Any]] = field(default_factory=dict)  # By name: agents, or patterns, that share a policy.
-    share_policy: bool = True  # Other agents with equal spaces share a policy too. Without it, each has its own.
+    groups: dict[str, list[Any]] = field(default_factory=dict)  # Each group's agents, or patterns, share a policy.
+    share_policy: bool = True  # Agents outside `groups` share a policy if their spaces are equal.
     identity: bool = False  # Tell a shared policy which agent it acts for.
     team_reward: bool = False  # Every agent learns from the sum of all agents' rewards.
-    discount_per: Literal["step", "decision"] = "step"  # What gamma applies to, for agents that act now and then.
+    discount_per: Literal["step", "decision"] = "step"  # Apply gamma at each step, or at each of an agent's turns.
 
-    cost_limit: CostLimit = None  # On an episode's mean total of info["cost"]; or a table of entries and their limits.
+    cost_limit: CostLimit = None  # The most that info["cost"] may total in a mean episode; or limits by key of info.
     reward_weights: tuple[float, ...] = ()  # For a reward that is a vector: what each part is worth.
     reward_shaping: Code | None = None  # Your function from a batch of steps to the rewards that the agent learns from.
     compute_reward: Code | None = None  # With hindsight: takes the place of the environment's method of that name.
     late_reward: Code | None = None  # Your function that scores a finished episode. For agents with a replay.
-    reward_workers: Annotated[int, Within(0, 1024)] | None = None  # Processes for it; 0 for none. None: one a core.
+    reward_workers: Annotated[int, Within(0, 1024)] | None = None  # Processes that run late_reward. None: one a core.
     pending_episodes: CountOrZero = 8  # An episode's late reward is taken when this many more have ended.
 
     device: str = "cpu"  # cpu, cuda, cuda:N, or auto: a GPU if there is one and the updates are large.
     threads: Annotated[int, Within(1, 1024)] | None = None  # None: chosen by the size of an update.
     compile: Literal["auto", "on", "off"] = "auto"  # auto compiles unless the run is too short to repay it.
-    precision: Literal["float32", "bfloat16"] = "float32"  # Of the factors of large products, in learning only.
+    precision: Literal["float32", "bfloat16"] = "float32"  # bfloat16 speeds up large matrix products in updates.
     asynchronous: bool = False  # Learn in a second thread while the environments step, on slightly older weights.
 
     progress: bool = True  # Show progress and a summary.
@@ -84,7 +86,7 @@ class RunSettings(Settings):
     eval_every_steps: CountOrZero | None = None  # 0: never evaluate. None: a tenth of the run, and at least 5,000.
     eval_episodes: Count = 10  # Episodes in each evaluation.
     eval_max_steps: Count | None = None  # An evaluation plays only as many of them as fit in this many steps.
-    eval_opponent: Literal["auto", "self", "random"] = "auto"  # With several agents. auto: random, in a contest.
+    eval_opponent: Literal["auto", "self", "random"] = "auto"  # Whom agents play. auto: random, if they compete.
     checkpoint_every_steps: CountOrZero | None = None  # 0: not by steps. None: 100,000, but at most every 10 seconds.
     checkpoint_every_seconds: Positive | None = 300.0  # None: not by the clock.
     keep_policy_every_steps: CountOrZero = 0  # Keep a copy of the policy this often; 0 for never.

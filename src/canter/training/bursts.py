@@ -43,7 +43,7 @@ class Bursts:
         moving = {name: each for name, each in agent.schedules.items() if not each.constant}
         self._schedule_inputs = [
             (getattr(agent.settings, name).numpy(), functools.partial(self._fill_schedule, schedule))
-            for name, schedule in ({} if self._tensors.is_apart else moving).items()
+            for name, schedule in ({} if self._tensors.has_own_copies else moving).items()
         ]
         self._logged, self._retries, self._most = list(stepper.logged_keys), Retries(), 1
         self._tick: Calls | None = None
@@ -85,7 +85,7 @@ class Bursts:
             sequence = self._sequence_for(None)
             done = self._run(sequence, ticks := min(ticks, sequence.most))
             self._finish(sequence.outputs[:done], done == ticks)
-        elif self._retries.is_due() and can_capture() and not tensors.is_apart:
+        elif self._retries.is_due() and can_capture() and not tensors.has_own_copies:
             with tensors.collecting(), capturing() as calls:
                 is_sound = self._one_tick(self._clock.step)
                 calls.add_output(tensors.outcome)

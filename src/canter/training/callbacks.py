@@ -144,7 +144,7 @@ class Callbacks:
         if training.parts.clock.stopped:
             self._stopper = self._stopper or name
 
-    def attend(self, agents: Iterable["Agent"]) -> None:
+    def attach(self, agents: Iterable["Agent"]) -> None:
         """A callback may hold parts of these, as a scheduler does its optimiser, or give them hooks of its own."""
         self._agents[:] = agents
         for each in self._companions.values():

@@ -238,7 +238,7 @@ class UserSource(SimpleSource):
         try:
             parts = self.codec.encode_action(action, self.time_step.legal(self.codec, 0))
         except EnvError as fault:
-            raise EnvError(f"At step {step:,}, observe() was told of an action that cannot be: {fault}") from None
+            raise EnvError(f"At step {step:,}, observe() was given an invalid action: {fault}") from None
         return {name: part[None] for name, part in parts.items()}
 
     def is_at(self, obs: Any) -> bool:

@@ -44,4 +44,4 @@ class Loop:
         for metrics in self.execution.run_due(self.clock.step):
             self.recorder.add_update(metrics)
         self.recorder.do_due()
-        self.execution.go_on()
+        self.execution.before_next_step()

@@ -132,7 +132,7 @@ class Recorder:
         parts, clock = self.parts, self._clock
         if not clock.done_at["log"]:
             self._callbacks.state_dict()  # Warns of what cannot be stored, long before the first checkpoint would.
-        if means := self._means.take_means() | self._look_inside():
+        if means := self._means.take_means() | self._take_gradients_and_histograms():
             row: dict[str, float] = {"updates": parts.updates}
             if parts.seats:
                 row["decisions"] = parts.execution.count_decisions()
@@ -146,9 +146,9 @@ class Recorder:
                     means |= {name: value for name, value in measured.items() if name not in means}
             self.write_row(row | means)
 
-    def _look_inside(self) -> dict[str, float]:
+    def _take_gradients_and_histograms(self) -> dict[str, float]:
         """What the updates since the last row have left apart from their metrics. Histograms are written at once."""
-        self.parts.execution.settle()
+        self.parts.execution.wait_for_learner()
         row: dict[str, float] = {}
         for group in self.parts.groups:
             row |= group.named(take_gradient_norms(group.agent)) if self._settings.log_gradients else {}
@@ -174,7 +174,7 @@ class Recorder:
 
     def write_histograms(self) -> None:
         self.training.log_histogram("recent_returns", list(self._means.recent_returns))
-        self.parts.execution.settle()
+        self.parts.execution.wait_for_learner()
         for group in self.parts.groups:
             for name, weight in group.agent.named_parameters():
                 if weight.requires_grad:

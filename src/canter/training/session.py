@@ -138,7 +138,7 @@ class Session:
         config, callbacks, clock = self.config, self._callbacks, self.clock
         with using_threads(1):  # Initial weights must not depend on the machine's size.
             agents = build_agents(config, source.groups)
-            callbacks.attend(agents)  # A callback may hold their parts.
+            callbacks.attach(agents)  # A callback may hold their parts.
             described = describe_policy(config, agents)
         largest = max(agents, key=lambda agent: sum(weight.numel() for weight in agent.parameters()))
         record, streams = self._stored and self._stored.record, len(source.time_step.first)
@@ -165,7 +165,7 @@ class Session:
         copies = execution.collector.count * execution.rank_count
         evaluations = Evaluations(config, policy, source.groups[0].codec, copies, clock.request, engine)
         self._resources.callback(evaluations.close)
-        execution.source.attend(evaluations)
+        execution.source.attach_evaluations(evaluations)
         limits = CostLimits(config.run.limits, config.run.steps) if config.run.limits else None
         parts = RunParts(config, callbacks, clock, engine, execution, evaluations, MetricMeans(), policy, limits)
         return parts, described

@@ -16,7 +16,7 @@ from canter.runs.config import Config, resolve_config
 from canter.training.callbacks import Callback
 from canter.training.checkpointer import RunParts
 from canter.training.clock import Clock
-from canter.training.execution.ranks import RanksExecution, check_shareable, dismiss, follow, share_of
+from canter.training.execution.ranks import RanksExecution, check_shareable, dismiss_followers, follow, share_of
 from canter.training.session import Session
 from canter.training.sources.data import DataSource
 from canter.training.sources.environments import EnvSource, wrong_count
@@ -44,7 +44,7 @@ def train_algorithm(
             ranks.send(rank, resolved.stored)
         source = functools.partial(EnvSource, share_of(resolved, ranks), count_was_given)
         session = Session(resolved, callbacks, source, execution=functools.partial(RanksExecution, ranks))
-        return cast(Run, session.train(on_end=functools.partial(dismiss, ranks)))
+        return cast(Run, session.train(on_end=functools.partial(dismiss_followers, ranks)))
 
 
 def train_alone(

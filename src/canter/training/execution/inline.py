@@ -67,7 +67,7 @@ class Execution:
         """Before a new run's first step. Gives whether that has left the agent a clone of the data."""
         return self.groups[0].updater.start_from_data()
 
-    def go_on(self) -> None:
+    def before_next_step(self) -> None:
         """After the periodic tasks, and before the next step."""
 
     def set_schedules(self) -> None:
@@ -89,12 +89,12 @@ class Execution:
         finally:
             self._engine.expect_changes()
 
-    def settle(self) -> None:
+    def wait_for_learner(self) -> None:
         """Waits until no other thread is changing the agents."""
 
     def lend(self) -> None:
         """The user is being handed an agent, so from now on compiled code must look for changes to it."""
-        self.settle()
+        self.wait_for_learner()
         self._is_lent = True
         self._engine.expect_changes()
         self._allow_capture(False)

@@ -293,8 +293,8 @@ class RanksSource(Source):
     def keep_whole_info(self) -> None:
         self._leader.ask(self._leader.everyone, "keep_whole_info")
 
-    def attend(self, evaluations: Evaluations) -> None:
-        self._own.attend(evaluations)
+    def attach_evaluations(self, evaluations: Evaluations) -> None:
+        self._own.attach_evaluations(evaluations)
 
 
 _OWN = (CHANGEABLE - {"steps"}) | {"out"}  # Settings in which ranks may differ.
@@ -308,7 +308,7 @@ def shared_facts(setup: Setup) -> dict[str, Any]:
     return settings | {"the algorithm": config.algorithm, "their spaces": spaces, "their environments": count}
 
 
-def dismiss(ranks: Ranks, run: Run | None) -> None:
+def dismiss_followers(ranks: Ranks, run: Run | None) -> None:
     """The leader's last word: the finished run, or None if it was interrupted."""
     names = {field.name for field in dataclasses.fields(Run)} - {"policy", "agents"}
     parts = run and {name: getattr(run, name) for name in names}

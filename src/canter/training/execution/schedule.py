@@ -10,7 +10,7 @@ from canter.experience.rollout import Rollout
 from canter.experience.storage import Storage
 from canter.runs.settings import RunSettings
 
-_CREDIT = 1.25  # The extra quarter pays off arrears.
+_CATCH_UP = 1.25  # The most rounds that follow a scored episode, as a multiple of those that its own steps call for.
 
 
 class UpdateSchedule:
@@ -46,23 +46,23 @@ class ByRollouts(UpdateSchedule):
 
 
 class _Counting(UpdateSchedule):
-    """Owes a round for every so many of something that it counts in the storage's new rows."""
+    """Counts something in the storage's new rows, and has a round due for every so many."""
 
     def __init__(self, storage: Storage, needs: ReplayNeeds) -> None:
         super().__init__()
         self._storage, self._needs = storage, needs
-        self._seen = self._counted = self._paid = 0
+        self._seen = self._counted = self._rounds_done = 0
 
     def _new_rows(self) -> Array:
         rows, self._seen = self._storage.arrivals(self._seen), self._storage.stop
         return rows
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"pace": [self._seen, self._counted, self._paid]}
+        return super().state_dict() | {"pace": [self._seen, self._counted, self._rounds_done]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._seen, self._counted, self._paid = state["pace"]
+        self._seen, self._counted, self._rounds_done = state["pace"]
 
 
 class ByEpisodes(_Counting):
@@ -73,15 +73,15 @@ class ByEpisodes(_Counting):
         self.due, rows = step + 1, self._new_rows()
         if step > self._needs.warmup_steps:
             self._counted += int(self._storage.ended(rows).sum())
-        owed = self._counted // self._needs.every_episodes - self._paid
-        self._paid += owed
-        return owed
+        count = self._counted // self._needs.every_episodes - self._rounds_done
+        self._rounds_done += count
+        return count
 
 
-class ByCredits(_Counting):
-    """A round for every so many transitions that were delivered, as late rewards need it.
+class ByScoredSteps(_Counting):
+    """A round for every so many steps whose late rewards have arrived.
 
-    A delivery pays for little more than itself, so that learning never keeps the scorers waiting for long.
+    If updates have fallen behind, they catch up gradually, so that the scorers always have episodes.
     """
 
     def __init__(self, storage: Storage, needs: ReplayNeeds, batch_size: int, budget: int) -> None:
@@ -89,14 +89,14 @@ class ByCredits(_Counting):
         self._batch_size, self._budget = batch_size, budget
 
     def rounds(self, step: int) -> int:
-        needs, self.due, delivered = self._needs, step + 1, len(self._new_rows())
-        self._counted += delivered
+        needs, self.due, scored = self._needs, step + 1, len(self._new_rows())
+        self._counted += scored
         every = needs.every_steps
-        owed = max(0, self._counted // every - needs.warmup_steps // every - self._paid)
+        count = max(0, self._counted // every - needs.warmup_steps // every - self._rounds_done)
         if step < self._budget:
-            owed = min(owed, math.ceil(_CREDIT * delivered / every)) if self._counted > self._batch_size else 0
-        self._paid += owed
-        return owed
+            count = min(count, math.ceil(_CATCH_UP * scored / every)) if self._counted > self._batch_size else 0
+        self._rounds_done += count
+        return count
 
 
 def choose_schedule(needs: Needs, storage: Storage, rollout: Rollout | None, run: RunSettings) -> UpdateSchedule:
@@ -106,5 +106,5 @@ def choose_schedule(needs: Needs, storage: Storage, rollout: Rollout | None, run
     if needs.replay.every_episodes:
         return ByEpisodes(storage, needs.replay)
     if run.late_reward is not None:
-        return ByCredits(storage, needs.replay, needs.batch_size, run.steps)
+        return ByScoredSteps(storage, needs.replay, needs.batch_size, run.steps)
     return UpdateSchedule(needs.replay.every_steps, needs.replay.warmup_steps)

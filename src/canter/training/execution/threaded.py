@@ -154,7 +154,7 @@ class ThreadedExecution(Execution):
             try:
                 yield
             except AbandonedError:
-                self.settle()  # The run is about to be saved, so its period must not be cancelled halfway.
+                self.wait_for_learner()  # The run is about to be saved, so its period must not be cancelled halfway.
                 raise
 
     def start_from_data(self) -> bool:
@@ -163,7 +163,7 @@ class ThreadedExecution(Execution):
             self._lanes[0].snapshot.refresh()
         return is_cloned
 
-    def settle(self) -> None:
+    def wait_for_learner(self) -> None:
         self._learner.wait()
 
     def run_due(self, step: int) -> Iterable[dict[str, float]]:
@@ -181,17 +181,17 @@ class ThreadedExecution(Execution):
             self._hand_over()
             yield from self._take_results()
 
-    def go_on(self) -> None:
+    def before_next_step(self) -> None:
         if not self.is_at_rest:
             self._learner.give_way()
         elif not self._clock.is_complete:  # The policy that reached its return is the one to keep.
             self._hand_over()
         self.set_schedules()
         if self._has_users_code and self.source.swaps_generators:
-            self.settle()  # The user's agent would draw from the environment's generators.
+            self.wait_for_learner()  # The user's agent would draw from the environment's generators.
 
     def _take_results(self) -> list[dict[str, float]]:
-        self.settle()
+        self.wait_for_learner()
         results, self._results = self._results, []
         return results
 
@@ -236,7 +236,7 @@ class ThreadedExecution(Execution):
             self._results += [lane.group.named(updater.read(*update)) for update in unread]
 
     def state_dict(self) -> dict[str, Any]:
-        self.settle()
+        self.wait_for_learner()
         period = join_states([lane.state_dict() for lane in self._lanes]) | {
             "end": self._period_end,
             "results": [list(metrics.items()) for metrics in self._results],  # Pairs keep the order of columns.

@@ -74,7 +74,7 @@ class EnvSource(Source):
     def keep_whole_info(self) -> None:
         self.envs.keep_whole_info()
 
-    def attend(self, evaluations: Evaluations) -> None:
+    def attach_evaluations(self, evaluations: Evaluations) -> None:
         self._evaluations, evaluator, factory = evaluations, evaluations.evaluator, self._config.eval_source
         if evaluator and isinstance(self.envs, Envs) and self.envs.holds(evaluator.env):
             raise SettingError("eval_env is the very environment that is trained on. Give it an instance of its own.")
@@ -108,7 +108,7 @@ class EnvSource(Source):
     def _follow_task(self, factory: EnvFactory, begins: bool) -> None:
         if self._evaluations is not None:
             self._evaluations.follow_task(factory, begins)
-            self.attend(self._evaluations)
+            self.attach_evaluations(self._evaluations)
 
 
 def wrong_count(config: Config, count: int) -> SettingError:

@@ -68,7 +68,7 @@ class Source(ABC):
     def keep_whole_info(self) -> None:
         self.keeps_whole_info = True
 
-    def attend(self, evaluations: Evaluations) -> None:  # noqa: B027
+    def attach_evaluations(self, evaluations: Evaluations) -> None:  # noqa: B027
         """Lets it save the state of the environment that is evaluated on, and tell of a new task."""
 
     def fresh_fingerprint(self) -> str | None:

@@ -21,18 +21,18 @@ _INBOX_BYTES = 2**26
 
 
 class TensorCollector(nn.Module):
-    """It works on the collector's arrays and storage. On a GPU it is apart: it has copies, and an inbox for rows."""
+    """It works on the collector's arrays and storage. On a GPU it has copies of them, and hands them back."""
 
-    def __init__(self, collector: Collector, stepper: TensorStepper, is_apart: bool | None = None) -> None:
+    def __init__(self, collector: Collector, stepper: TensorStepper, has_own_copies: bool | None = None) -> None:
         super().__init__()
         vars(self).update(_collector=collector, _actor=collector.actor)
         self._streams, self._logged = stepper.streams, list(stepper.logged_keys.values())
         device, count, storage = stepper.streams.device, collector.count, collector.storage
-        self.is_apart = device.type != "cpu" if is_apart is None else is_apart
+        self.has_own_copies = device.type != "cpu" if has_own_copies is None else has_own_copies
         self._pairs: dict[int, tuple[Array, Tensor]] = {}
 
         def tensor_of(array: Array) -> Tensor:
-            pair = array, torch.from_numpy(array).to(device, copy=self.is_apart)
+            pair = array, torch.from_numpy(array).to(device, copy=self.has_own_copies)
             return self._pairs.setdefault(id(array), pair)[1]
 
         self._row = {name: tensor_of(array) for name, array in collector.columns.items()}
@@ -43,7 +43,9 @@ class TensorCollector(nn.Module):
         )
         self._leaves = {name: tensor_of(leaf) for name, leaf in collector.time_step.obs.items()}
         self._warming = None if collector.actor.warming is None else tensor_of(collector.actor.warming.numpy())
-        self._is_legal = (self._outputs if self.is_apart else collector.actor.outputs).get("legal", np.ones((), bool))
+        self._is_legal = (self._outputs if self.has_own_copies else collector.actor.outputs).get(
+            "legal", np.ones((), bool)
+        )
         self._returns, self._began = tensor_of(collector.returns), tensor_of(collector.began)
         self._totals = {name: tensor_of(total) for name, total in collector.totals.items()}
         self._counts = np.zeros(1, np.int64), np.zeros(count, np.int64), np.zeros(2, np.int64)
@@ -53,7 +55,7 @@ class TensorCollector(nn.Module):
         )
         self.most_ticks, self.ticks_taken = max(1, _INBOX_BYTES // (2 * count * storage.row_bytes)), 0
         self._ring = storage.ring
-        if self.is_apart:
+        if self.has_own_copies:
             self.most_ticks = min(self.most_ticks, max(1, storage.capacity // (2 * count)))
             rows = 2 * count * self.most_ticks
             self._ring = Ring(
@@ -66,12 +68,12 @@ class TensorCollector(nn.Module):
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
-        """Encloses up to `most_ticks` of `act` and `store`, or any number if it is not apart."""
+        """Encloses up to `most_ticks` of `act` and `store`, or any number if it has no copies of its own."""
         collector, (ticks, newest, span) = self._collector, self._counts
         storage, start = collector.storage, collector.storage.stop
         storage.show()
         ticks[0], newest[:], span[:] = collector.ticks, np.array(storage.newest), start
-        for array, tensor in self._pairs.values() if self.is_apart else ():
+        for array, tensor in self._pairs.values() if self.has_own_copies else ():
             tensor.copy_(torch.from_numpy(array))
         try:
             yield
@@ -80,7 +82,7 @@ class TensorCollector(nn.Module):
 
     def _hand_back(self, start: int) -> None:
         collector, storage, (ticks, newest, span) = self._collector, self._collector.storage, self._counts
-        if self.is_apart:
+        if self.has_own_copies:
             for array, tensor in self._pairs.values():
                 array[...] = tensor.numpy(force=True)
             rows = torch.arange(start, span[1], device=self._ticks.device)
@@ -92,7 +94,7 @@ class TensorCollector(nn.Module):
     def act(self) -> Any:
         """Fills `parts`, and gives a flag that says whether they are legal."""
         random = self._collector.random
-        if self.is_apart:
+        if self.has_own_copies:
             inputs = self._leaves, self._row.get("mask"), self._memory, self._warming
             for name, value in self._actor.decide(*inputs, random).items():
                 self._outputs[name].copy_(value)

@@ -38,7 +38,9 @@ class TrialCollector(Collector):
                 "not an instance, a vector or a list of them, and give env_workers no number but 0."
             )
         if config.run.reward_shaping or config.run.limits:
-            raise SettingError(f"{setting} have raw rewards, so they cannot combine with clipping, shaping or costs.")
+            raise SettingError(
+                f"{setting} have raw rewards, so they cannot combine with reward_shaping or cost_limit. Leave one out."
+            )
         check_clonable(config.tasks[0])
         self._envs, self._codec = source.own_copies, dataclasses.replace(source.groups[0].codec, masked=False)
         self._options = EnvOptions(masks=False, reward_weights=config.run.reward_weights)
