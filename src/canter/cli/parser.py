@@ -2,6 +2,9 @@
 
 It decides itself which words belong to which flag. argparse cannot: it takes `-1e-3` for a flag, and lets
 `--hidden 64 64` or `--restart` swallow a positional.
+
+Values stay text until the settings read them. A library that builds a parser from annotations would need a second set
+of rules beside those for keywords and TOML.
 """
 
 import argparse
@@ -86,7 +89,7 @@ def split(words: Sequence[str], shapes: Mapping[str, Shape], positionals: int) -
 
 
 class Parser(argparse.ArgumentParser):
-    """Values stay text, for the settings to read just as they read a keyword or a line of a file."""
+    """Uses argparse for the help and the positionals, and `split` for the flags."""
 
     def __init__(self, command: str, description: str | None, **positionals: str) -> None:
         usage = " ".join(["%(prog)s", *map(str.upper, positionals), "[flags]"])

@@ -3,6 +3,10 @@
 A save writes new chunks, then the checkpoint that names them, and only then deletes what is no longer
 needed. Each file appears in one step, so a kill at any moment leaves a whole checkpoint. A file that is
 not just what its name says may be the user's, and is never deleted.
+
+A checkpoint is a tree (files.py) with `state`, `first_row` and `chunks`, and for each further group of agents the last
+two in `other_rows`. Rows are numbered from the start of the run and never change, so a save writes only the new ones.
+A chunk maps each column's name to its rows. One that is damaged costs only those rows, which count as overwritten.
 """
 
 import re

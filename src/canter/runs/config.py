@@ -1,4 +1,8 @@
-"""Everything that defines a run, resolved from defaults, a preset, what is stored, a file and explicit values."""
+"""Everything that defines a run, resolved from its settings.
+
+Each of these overrules those before it: Canter's defaults, a preset, the defaults of the user's own class, the run that
+is continued, a settings file, and keywords or flags.
+"""
 
 from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
@@ -58,8 +62,9 @@ NAMES_ELSEWHERE = {
 }
 
 _OFFLINE_UPDATES, _OFFLINE_LOG_PERIOD = 30_000, 500
-_EXAMPLES = 50_000
-_OF_STEPPING = (
+_EXAMPLES = 50_000  # Steps that a teacher has labelled, kept for cloning.
+# The settings that have no effect without an environment.
+_STEPPING_SETTINGS = (
     *("num_envs", "env_kwargs", "env_workers", "asynchronous", "late_reward", "teacher", "data_share"),
     *("replay_capacity", "warmup_steps", "random_steps", "update_every_steps", "update_every_episodes"),
     *("updates_per_round", "replay_newest", "replay_episodes"),
@@ -145,7 +150,9 @@ class Config:
         idle = () if self.is_taught else WARM_START_SETTINGS
         reasons = dict.fromkeys(idle, "this agent learns from the examples itself, and is not cloned first")
         if self.is_offline:
-            reasons |= dict.fromkeys(_OF_STEPPING, "there is no environment, and each step of the run is one update")
+            reasons |= dict.fromkeys(
+                _STEPPING_SETTINGS, "there is no environment, and each step of the run is one update"
+            )
         return reasons | self.run.inapplicable() | self.agent.inapplicable()
 
     def describe_kept(self) -> str:

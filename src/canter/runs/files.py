@@ -1,4 +1,9 @@
-"""Atomic writes, and checksummed files that hold a tree of values and arrays."""
+"""Atomic writes, and checksummed files that hold a tree of values and arrays.
+
+Such a file is safetensors, so nothing in it is pickled. Its one entry of metadata, `canter`, is JSON: the `format`, the
+`release`, the `kind` of file, the `tree` with null for each array, the place of each of the `arrays` in the tree, and a
+`checksum`. That is the SHA-256 of the whole file with zeros in its own place. It detects damage, and is no signature.
+"""
 
 import functools
 import hashlib

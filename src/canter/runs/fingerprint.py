@@ -5,6 +5,9 @@ of Python. That of its bytecode serves where there is no source, as after `exec`
 
 A value that the run itself changes must not stop a resume, so it is marked as varying. That is whatever the code
 plainly assigns or mutates, and whatever has in fact changed by the time of a checkpoint.
+
+Where in doubt, it misses an edit rather than refuse an unchanged script. It does not look into Canter, the standard
+library, installed packages, modules imported inside a function, or the attributes of ordinary objects.
 """
 
 import argparse

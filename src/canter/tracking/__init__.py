@@ -1,1 +1,4 @@
-"""Sends a run's settings, metrics and policy to Weights & Biases or MLflow."""
+"""Sends a run's settings, metrics and policy to Weights & Biases or MLflow.
+
+The libraries run in a worker process, since their threads, imports and waits must not reach the run.
+"""

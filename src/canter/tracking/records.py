@@ -1,4 +1,7 @@
-"""A run's record in each tracker. This is in a worker, since both libraries import slowly and start threads."""
+"""The worker's side of tracking. A record is what the trackers themselves call a run.
+
+A run's tracking.json has, under `records`, a `_Position` for each tracker. Without it the run gets a new record.
+"""
 
 import copy
 import json

@@ -37,6 +37,8 @@ from canter.training.sources.trials import TrialCollector
 
 
 class Schedules:
+    """Sets the tensors of an agent's scheduled settings, such as `lr`, to their values at a step."""
+
     def __init__(self, agent: Agent, budget: int) -> None:
         moving = {name: schedule for name, schedule in agent.schedules.items() if not schedule.constant}
         # Set at every step, and an array is filled ten times as fast as a tensor.
@@ -109,7 +111,7 @@ def _check_gradients_are_shared(agent: Agent) -> None:
 
 
 def _seed(config: Config, number: int) -> int:
-    """By place and not by name, so that renaming agents changes nothing."""
+    """A group's seed goes by its number and not its name, so that renaming agents changes nothing."""
     return derive_seed(config.run.seed, "group", number) if number else config.run.seed
 
 
@@ -141,7 +143,10 @@ class AgentGroup:
     def __init__(
         self, config: Config, source: Source, number: int, agents: tuple[Agent, Agent], device: str, uneven: bool
     ) -> None:
-        """For the source's group of that number. `agents` are the one that learns, and it or a copy that acts."""
+        """For the source's group of that number. `agents` are the one that learns, and it or a copy that acts.
+
+        With `uneven`, the clock also counts steps that do not reach this group's storage, such as other ranks'.
+        """
         agent, acting = agents
         self.spec, self.agent = source.groups[number], agent
         self.prefix = f"{self.spec.name}/" if len(source.groups) > 1 else ""  # Of the names of its metrics.

@@ -1,6 +1,9 @@
 """Takes all the steps of an environment in tensors until something is due: compiled, in one call.
 
 Where a captured round is all that is due, that goes into the same call. The result is that of one step at a time.
+
+A burst is such a call, and a tick is one step of every copy. Ticks are captured as rounds are: a scan would need a
+program for each length. Since no bit depends on where a burst ends, the wall clock may set its length.
 """
 
 import functools
@@ -25,7 +28,7 @@ from canter.training.recorder import Recorder
 from canter.training.sources.collector import Collector
 from canter.training.sources.tensor_collector import ENDED, LENGTH, LOGGED, RETURN, TensorCollector
 
-_MOST_TICKS, _MOST_BYTES = 1024, 2**22  # Of a call, and of its noise and its outputs. A tick steps every copy.
+_MOST_TICKS, _MOST_BYTES = 1024, 2**22  # Of a call, and of its noise and its outputs.
 _MOST_SECONDS = 0.1  # Ctrl-C and the progress bar wait for a burst.
 _MOST_CALLS = 1024  # In a cycle of ticks and rounds. Beside a longer one, Python costs nothing.
 
@@ -51,7 +54,7 @@ class Bursts:
 
     @classmethod
     def if_possible(cls, recorder: Recorder) -> "Bursts | None":
-        """Nothing may want to see each step or episode. Eager code on a CPU gains nothing."""
+        """None if anything has to see each step or episode, or if the run is eager on a CPU, where it gains nothing."""
         parts = recorder.parts
         envs, collector, choices = getattr(parts.source, "envs", None), parts.execution.collector, parts.engine.choices
         if not (isinstance(envs, Envs) and isinstance(stepper := envs.stepper, TensorStepper)):

@@ -1,4 +1,31 @@
-"""All that a checkpoint holds of a run, and the writing of checkpoints and policies."""
+"""All that a checkpoint holds of a run, and the writing of checkpoints and policies.
+
+A checkpoint's state is one tree. Its keys never change, although some are the former names of their parts:
+
+    step, done_at        The clock, and the step at which each periodic task was last done.
+    latest_score         The step and the return of the latest evaluation, for `stop_at_return`.
+    config               A copy of config.toml, against which a resume is checked.
+    best_return          The best evaluation so far. `best_policy` has the bytes of its policy file.
+    limits, best_excess  With `cost_limit`: the prices and their controllers, and how far the best policy is over it.
+    agent                The whole `state_dict`, with optimisers and targets.
+    attributes           What a user's agent holds beside that. `functions` has the same for their reward functions.
+    collector            Each stream's memory and unfinished episode, and the episodes that await a late reward.
+    updater              The counts of updates, the replay's and the transforms' states, and any `warm_start`.
+    teacher, phases      The memory of each copy of a teacher, and the length of a warm start's phases.
+    other_groups         With several policies: the keys from `agent` to here, for each group but the first.
+    world                The source: what brings each environment back to mid-episode.
+    tally                `MetricMeans`: the metrics that are not yet logged, and the recent returns.
+    logs                 Where a resume cuts the logs.
+    callbacks            Each one's `state` and other attributes, and which of them called the environments.
+    torch_generator      PyTorch's on the run's device. `global_generators` has Python's, NumPy's and the CPU's.
+    compiling            For each thread and method: the numbers that became inputs, or why it runs eagerly.
+    lap                  With `asynchronous`: the acting snapshot, and the sync period that awaits the learner.
+    followers            Under torchrun: each further rank's own state and rows.
+    stopped_short_of     In a seed batch, if a callback stopped this run: its last step at the time.
+
+Format 1 lacks `latest_score`, `attributes`, `global_generators` and `compiling`. The rows of experience are saved
+beside the tree, by runs/checkpoints.py.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,7 +65,7 @@ from canter.training.sources.source import SOURCE_KEY, Source
 
 @dataclass(frozen=True)
 class RunParts:
-    """The parts of a run that have a state. The keys that these are stored under are those of format 1."""
+    """The parts of a run that have a state."""
 
     config: Config
     callbacks: Callbacks
@@ -151,7 +178,7 @@ class Checkpointer:
 
     @contextmanager
     def saving_if_scoring_fails(self) -> Iterator[None]:
-        """What `late_reward` failed on is still due, so a mended one goes on from here."""
+        """If `late_reward` raises, the run is saved with that episode pending, for a mended function to score."""
         try:
             yield
         except ScoringError:
@@ -196,6 +223,8 @@ class Checkpointer:
 
 
 class SavedPolicies:
+    """Writes a run's policy files, and never replaces or deletes one that the user put there."""
+
     def __init__(self, folder: RunFolder, settings: Mapping[str, Any]) -> None:
         self._folder, self._settings, self._ledger = folder, settings, Ledger(folder.ledger_path)
         self.best: np.ndarray | None = None  # The bytes of the best policy's file, for checkpoints.

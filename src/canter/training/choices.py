@@ -29,6 +29,7 @@ _CPU_WORK, _GPU_ACT, _GPU_UPDATE = 2e-10, 2e-4, 1e-3
 
 
 def gpu_pays(config: Config, agent: Agent, streams: int) -> bool:
+    """Whether the run should be faster on a GPU than on the CPU."""
     acts, updates = _calls(config, streams)
     return _has_images(agent) or updates * _work(config, agent) * _CPU_WORK > acts * _GPU_ACT + updates * _GPU_UPDATE
 

@@ -38,11 +38,12 @@ class Clock:
         return bool(period) and self.step // period > self.done_at[task] // period
 
     def note_score(self, step: float, score: float) -> None:
+        """Compares an evaluation's mean return with `stop_at_return`."""
         self._latest, target = [step, score], self._settings.stop_at_return
         self.has_reached_return = target is not None and score >= target and step > self._counts_after
 
     def note_deadline(self, now: float) -> None:
-        """The first call starts the clock. Every start gets a step further, however little time it has."""
+        """For `stop_after_seconds`. The first call sets the deadline. However near that is, a step is taken."""
         if self.deadline == -math.inf:
             self.deadline, self._first_step = now + (self._settings.stop_after_seconds or 0), self.step
         self.is_out_of_time = self.step > self._first_step
@@ -51,7 +52,7 @@ class Clock:
         return {"step": self.step, "done_at": self.done_at, "latest_score": self._latest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The target may have changed. It is held only against a score of the policy as it is now."""
+        """`stop_at_return` may have changed. It is compared only with a score of the policy as it is now."""
         self.step, self.done_at = state["step"], {task: state["done_at"].get(task, 0) for task in _TASKS}
         if latest := state.get("latest_score"):
             self.note_score(*latest)

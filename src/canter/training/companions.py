@@ -20,7 +20,10 @@ _LONGEST_WAIT = 365 * 86_400
 
 
 class Companion:
-    """A checkpoint holds what the run has changed in it, if its code reads that again: not a log that it gathers."""
+    """Saves and restores an object of the user's, such as a teacher or a reward function.
+
+    A checkpoint holds what the run has changed in it and its code reads again. A list that it only adds to is left out.
+    """
 
     def __init__(
         self, name: str, thing: Any, methods: Collection[str], agents: Sequence[Agent], without: Collection[str] = ()
@@ -107,7 +110,7 @@ class CallbackCompanion(Companion):
         return not self.steers or bool(hooks if has_lost_hooks else hooks - _STORED_HOOKS)
 
     def _take_back_hooks(self) -> None:
-        """Since it is about to add them again."""
+        """Removes the hooks that it gave the agents, since it is about to add them again."""
         for agent in self._agents:
             own = self._tracked.code.definitions.keys() - tracked(agent).code.definitions.keys()
             for hooks in hook_tables(Outline({"self": agent}, skim=True).values.values()):

@@ -1,4 +1,9 @@
-"""Evaluation during a run, on an environment and episodes of its own."""
+"""Evaluation during a run, on an environment and episodes of its own.
+
+The environment's own steps are a tenth of a default run or more, so batching the episodes would not be enough, and a
+batch rounds differently. Instead a worker plays them with a frozen copy of the compiled policy, while training goes on.
+The run can play any of those episodes itself, to the same bits, so it never waits for the worker.
+"""
 
 import copy
 import functools
@@ -41,12 +46,14 @@ from canter.training.examples.teacher import open_teacher
 from canter.workers.process import usable_cores
 
 _LEAST_CAP = 10_000
-# Both count each episode at its time limit.
+# These two count each episode as if it ran to its time limit.
 _LEAST_STEPS_FOR_A_WORKER = 20_000  # In all of a run's evaluations.
 _MOST_STEPS_BEHIND = 30_000  # A checkpoint, and so Ctrl-C, may have to play them first.
 
 
 class Evaluator:
+    """Scores a policy, a teacher or random play, always on the same episodes."""
+
     def __init__(self, env: AnyEnv, policy: Policy, settings: RunSettings, request: StopRequest) -> None:
         self.env, self.policy, self.settings, self.request = env, policy, settings, request
         self.seed = derive_seed(settings.seed, "evaluation")

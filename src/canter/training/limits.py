@@ -1,6 +1,11 @@
 """Holds a run to its `cost_limit`, by setting the price of each cost: the reward that one unit of it takes away.
 
 Batches are charged as they are gathered, at the present price: no agent knows of costs, and nothing stored goes stale.
+
+The price is a Lagrange multiplier, set by a PID controller (Stooke et al. 2020). The papers give each algorithm a
+second critic, which follows a change of price at once, but is code in every algorithm and half as much work again in
+every update. Here one critic learns the priced reward. The controller steers the price's logarithm, since the right
+price may lie anywhere within several orders of magnitude.
 """
 
 import math
@@ -14,10 +19,10 @@ from canter.maths.control import PID
 
 ADJUSTMENTS = 500  # In a run. An agent learns in about its budget, whatever that is, so the gains are set against it.
 
-# The controller sees the excess as a share of the limit, and steers the logarithm of the price: it knows no units.
+# The controller sees the excess as a share of the limit, so it knows no units.
 _KP, _KI, _KD, _MOST = 4.0, 0.1, 0.4, 8.0
 _LAST_KI_SHARE, _STANDARD_ERRORS = 0.2, 1.5
-_FIRST_PRICE = 0.05  # Of the whole limit, as a share of the stakes. Well above this, the price grows exponentially.
+_FIRST_PRICE = 0.05  # Of the whole limit, in deviations of the return. Well above it, the price grows exponentially.
 _RECENT_KEPT, _LASTING_KEPT = 0.9, 0.98  # Of past episodes' weight, at each adjustment.
 _MOST_RECENT, _HALF_TRUSTED = 50, 10  # Episodes.
 
@@ -58,7 +63,7 @@ class Multiplier:
         self.unit = self.unit or self.recent.mean  # A limit of 0 is no unit; the first cost that was seen is.
 
     def adjust(self, progress: float) -> float:
-        """The price of a unit of cost, as a share of the stakes. `progress` goes from 0 to 1 in a run."""
+        """The price of a unit of cost, in standard deviations of the return. `progress` goes from 0 to 1 in a run."""
         if not self.unit:
             return 0.0
         # Aim somewhat below the limit: a run that aimed at it would end over it half of the time.
@@ -99,9 +104,9 @@ class CostLimits:
 
     def adjust(self, step: int) -> None:
         if self._returns.count:
-            # What is at stake in an episode gives prices the reward's units. A constant in it is not at stake.
-            stakes = max(self._returns.deviation, abs(self._returns.mean) / 1000) or 1.0
-            self.prices = {name: stakes * each.adjust(step / self._budget) for name, each in self._multipliers.items()}
+            # The spread of returns gives prices the reward's units, and a constant in the reward does not change it.
+            spread = max(self._returns.deviation, abs(self._returns.mean) / 1000) or 1.0
+            self.prices = {name: spread * each.adjust(step / self._budget) for name, each in self._multipliers.items()}
 
     def measures(self) -> dict[str, float]:
         return {f"price/{column_of(name)}": price for name, price in self.prices.items()}

@@ -12,17 +12,17 @@ from canter.training.sources.teams import AnyCollector
 
 @dataclass(frozen=True)
 class Loop:
-    """Between calls of `learn` and `collect`, and if a signal has some of `learn` abandoned, a run is safe to save."""
+    """A run is safe to save between calls of `collect` and `learn`, and also where a signal cuts `learn` short."""
 
     clock: Clock  # Counts the steps, and says when the run is over.
-    source: Source  # Has the steps taken: in environments, in the user's own loop, or on every rank.
+    source: Source  # Takes the steps: in environments, in the user's own loop, or on every rank.
     collector: AnyCollector  # Chooses their actions, and stores them.
     execution: Execution  # Learns from what is stored: between steps, in a thread, or across ranks.
     recorder: Recorder  # Logs, evaluates, saves and calls the callbacks.
     bursts: Bursts | None = None  # For an environment in tensors: takes many steps at a time.
 
     def run(self) -> None:
-        self.learn()  # Something that was due may have been abandoned.
+        self.learn()  # A signal may have cut short something that was due before the last checkpoint.
         while self.clock.running:
             self.collect()
             self.learn()

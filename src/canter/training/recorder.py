@@ -147,7 +147,7 @@ class Recorder:
             self.write_row(row | means)
 
     def _take_gradients_and_histograms(self) -> dict[str, float]:
-        """What the updates since the last row have left apart from their metrics. Histograms are written at once."""
+        """Gradient norms and histograms' quantiles since the last row. The histograms also go to TensorBoard."""
         self.parts.execution.wait_for_learner()
         row: dict[str, float] = {}
         for group in self.parts.groups:

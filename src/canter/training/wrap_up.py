@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """What `canter.train` returns: the trained policy, the logs as tables, and the summary."""
+
     path: Path  # Its folder.
     steps: int  # Taken so far. With auto, those of the winner's training.
     finished: bool  # False if `stop_after_seconds` or a callback stopped it, so that the same call would go on.

@@ -1,4 +1,8 @@
-"""A run's logged data, in storages with the columns of its own."""
+"""A run's logged data, in storages with the columns of its own.
+
+So every kind of batch and every transform works on them. Logs have no recurrent states, and a burn-in from each
+episode's start stands in for those, which leaves nothing that a resume would have to restore.
+"""
 
 import functools
 import statistics
@@ -55,7 +59,6 @@ class LoggedData:
         self.fingerprint = fingerprint_of(parts)
         self.storage, *held_out = (self._completed(columns, like, agent) for columns in parts)
         self.held_out = held_out[0] if held_out else None
-        # Logs hold no recurrent state, so memory is run from each episode's start.
         self.burn_in = min(int(np.bincount(self.episode).max()) - 1, _LONGEST_BURN_IN)
 
     @functools.cached_property

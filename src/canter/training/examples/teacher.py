@@ -1,4 +1,7 @@
-"""Asks a teacher what it would do in each stream, and lets it take some of the steps."""
+"""Asks a teacher what it would do in each stream, and lets it take some of the steps.
+
+The agent is cloned from its answers in every state, also those that the agent led to (DAgger, Ross et al. 2011).
+"""
 
 import copy
 from collections.abc import Callable, Sequence

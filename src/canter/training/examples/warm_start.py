@@ -3,6 +3,9 @@
 A fresh critic's advantages are mostly error, and would undo the cloning (Ramrakhya et al. 2023). Afterwards the
 examples keep pulling on the agent's own states, less and less (Schmitt et al. 2018). That pull has an optimiser of its
 own, so no agent's loss knows of it, and its strength does not depend on the size of rewards.
+
+Adam's steps have one size whatever the loss, so `imitation_weight` says how consistent the agent's own gradient must be
+to win. A pull that ended halfway would let noisy rewards wear a good rule away, so it fades with the learning rate.
 """
 
 from typing import Any
@@ -29,10 +32,10 @@ _MOST_CLONING_UPDATES, _BATCH_SIZE = 5_000, 256
 
 
 class Imitator(nn.Module):
-    """It steps only the weights that bear on acting, and keeps a copy of them to hold the agent's own steps back to."""
+    """Trains the weights that bear on acting. It holds the actor back by undoing part of the agent's own steps."""
 
     lr: Tensor
-    freedom: Tensor
+    freedom: Tensor  # The share of each of those steps that is kept.
 
     def __init__(self, agent: Agent, weights: list[Tensor], noise: float) -> None:
         super().__init__()

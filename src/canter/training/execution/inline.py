@@ -51,7 +51,7 @@ class Execution:
         self._allow_capture(not (callbacks.on_update or (callbacks.named and self._has_users_code)))
 
     def run_due(self, step: int) -> Iterable[dict[str, float]]:
-        """The metrics of each update that is due, which is made as they are asked for."""
+        """Yields the metrics of each update that is due. The updates are made as the caller iterates."""
         for schedules in self._moving:
             schedules.move_to(step)
         return self._run(step) if step >= self.next_due else ()
@@ -75,13 +75,13 @@ class Execution:
             group.schedules.move_to(self._clock.step)
 
     def set_prices(self, prices: Mapping[str, float]) -> None:
-        """Of the costs, while all is at rest."""
+        """Sets the price of each limited cost. No update may be in progress."""
         for group in self.groups:
             group.updater.set_prices(prices)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Encloses the loop. Only code that has the agent in hand can change it."""
+        """Encloses the loop. Compiled code skips its checks unless the user's code can reach the agent."""
         if not (self._is_lent or self._has_users_code):
             self._engine.assume_unchanged()
         try:

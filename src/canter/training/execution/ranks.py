@@ -1,4 +1,9 @@
-"""A run under torchrun. Rank 0 alone has the loop, the folder, the callbacks and the evaluations."""
+"""A run under torchrun. Rank 0 alone has the loop, the folder, the callbacks and the evaluations.
+
+It is the leader, and calls each rank's `Shard`. So the clock, callbacks, signals and checkpoints have one owner, at the
+price of an exchange at every step. Agents need no code for it: `batch.mean`, the optimisers and the normalisers call
+core/ranks.py, which does nothing in a single process.
+"""
 
 import copy
 import dataclasses
@@ -41,7 +46,7 @@ from canter.training.wrap_up import Run
 
 
 class Edits:
-    """Is made as the agent is handed out."""
+    """Finds what a callback changes in the leader's agent from now on, so that the other ranks can do the same."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent, self._before = agent, tracked(agent).outline(agent)
@@ -62,7 +67,7 @@ class Edits:
 
 
 class VariableEdits:
-    """The same for the globals, closures and class attributes that it reads, which need no agent in hand."""
+    """The same for the globals, closures and class attributes that it reads, which a callback can always reach."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent

@@ -1,4 +1,9 @@
-"""Captures a round of `learn`, so that later ones are one call into C: sampling, updates and priorities."""
+"""Captures a round of `learn`, so that later ones are one call into C: sampling, updates and priorities.
+
+Capturing notes the compiled programs that a round ran, and what Python put into their inputs. Any eager operation
+spoils it. A later round runs the same programs on the same memory, so a run has the same bits whichever of its rounds
+went through Python.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -20,7 +25,7 @@ class Numbers(dict[str, float]):
 
 
 class CapturedRound:
-    """It stands for any later round in which `learn` would get the same answers from its `Experience`."""
+    """Can be run in place of any later round in which `learn` would get the same answers from its `Experience`."""
 
     def __init__(self, calls: Calls, names: list[list[str]], watched: "_Watched") -> None:
         self.calls, self.sequence, self.updates = calls, CallSequence(calls), len(names)
@@ -88,7 +93,7 @@ class Retries:
 
 
 class RoundCapturer:
-    """Tries until a round does nothing but make compiled calls."""
+    """Tries to capture a round, until one does nothing but make compiled calls."""
 
     def __init__(self) -> None:
         self.round: CapturedRound | None = None

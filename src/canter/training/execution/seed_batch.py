@@ -2,6 +2,9 @@
 
 They are traced and compiled once. Where the environment's maker takes `num_envs`, one call chooses the actions of all,
 and one steps them.
+
+Each member is an ordinary run. Their weights are not stacked, since on a CPU that gains nothing, and `learn` may branch
+differently for each.
 """
 
 import functools

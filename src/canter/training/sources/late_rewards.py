@@ -1,4 +1,8 @@
-"""Keeps episodes out of the storage until the user's function has scored them."""
+"""Keeps episodes out of the storage until the user's function has scored them.
+
+Late rewards are no transform, since they are real. Taking scores as they come would make the run depend on timing, so
+an episode is stored when `pending_episodes` more have ended.
+"""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -28,7 +32,7 @@ class _Pending:
 
 
 class LateCollector(Collector):
-    """Episodes are stored in the order in which they ended, so timing decides nothing."""
+    """Stores whole episodes, in the order in which they ended."""
 
     holds_episodes_back = True
 

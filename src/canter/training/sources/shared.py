@@ -112,7 +112,10 @@ class MemberEnvs(Source):
 
 
 class SharedEnvs:
-    """The last member that has not failed keeps the environment's history, and is the last to be saved."""
+    """The environment's history is in the checkpoint of the `keeper`, the last member that has not failed.
+
+    That is saved last. So after a kill a member is at most one checkpoint ahead of the history, and steps back.
+    """
 
     def __init__(self, configs: Sequence[Config], slots: int) -> None:
         first, count = configs[0], slots * len(configs)

@@ -22,11 +22,11 @@ from canter.training.sources.teams import AnyCollector
 if TYPE_CHECKING:
     from canter.data.log import Log
 
-SOURCE_KEY = "world"  # Of its state, in a checkpoint.
+SOURCE_KEY = "world"  # The key of a source's state in a checkpoint.
 
 
 class Source(ABC):
-    """Has steps taken in N streams, and hands them to a collector. A new one mostly derives from `SimpleSource`."""
+    """Takes steps in N streams, and hands them to a collector. To write a new one, start from `SimpleSource`."""
 
     fingerprint: str | None = None  # A hash of the first seeded observations, if they repeat.
     is_in_tensors = False
@@ -47,7 +47,7 @@ class Source(ABC):
 
     @abstractmethod
     def start(self, collector: AnyCollector, state: dict[str, Any] | None) -> str | None:
-        """Goes back to a saved state, or else begins. Gives the reason if there is one and it had to begin."""
+        """Restores `state`, or else starts new episodes. If a state could not be restored, it returns the reason."""
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
@@ -69,10 +69,10 @@ class Source(ABC):
         self.keeps_whole_info = True
 
     def attach_evaluations(self, evaluations: Evaluations) -> None:  # noqa: B027
-        """Lets it save the state of the environment that is evaluated on, and tell of a new task."""
+        """Lets it save the evaluation environment's state, and tell the evaluations of a curriculum's next task."""
 
     def fresh_fingerprint(self) -> str | None:
-        """That of a second source like this one."""
+        """The `fingerprint` of a second source that is built like this one."""
         return None
 
     @property

@@ -1,4 +1,8 @@
-"""Turns the steps of a team into each agent's transitions, which reach from one of its decisions to the next."""
+"""Turns the steps of a team into each agent's transitions, which reach from one of its decisions to the next.
+
+A stream's row is written only where its agent is asked to act, or ends. It holds the discounted rewards since the last
+row, and the steps that have `elapsed`.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
