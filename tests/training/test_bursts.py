@@ -90,7 +90,7 @@ def test_steps_that_are_kept_apart_as_on_a_gpu_give_the_same_result(monkeypatch)
         canter.train, "dqn", Corridor, steps=900, info_keys=("cost",), **QUIET | CASES["cycles"][2]
     )
     together = outcome(train())
-    monkeypatch.setattr(bursts, "TensorCollector", functools.partial(TensorCollector, is_apart=True))
+    monkeypatch.setattr(bursts, "TensorCollector", functools.partial(TensorCollector, has_own_copies=True))
     assert outcome(train()) == together
 
 

@@ -7,7 +7,7 @@ A value that the run itself changes must not stop a resume, so it is marked as v
 plainly assigns or mutates, and whatever has in fact changed by the time of a checkpoint.
 
 Where in doubt, it misses an edit rather than refuse an unchanged script. It does not look into Canter, the standard
-library, installed packages, modules imported inside a function, or the attributes of ordinary objects.
+library, installed packages, modules imported inside a function, or ordinary objects outside `env_kwargs`.
 """
 
 import argparse

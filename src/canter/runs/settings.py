@@ -51,9 +51,7 @@ class RunSettings(Settings):
     updates: Count | None = None  # Without an environment: the budget, in place of steps. None: 30,000.
     data_share: Share = 0.5  # With an environment: the share of each replayed batch that is data. 0 ignores them.
     teacher: Any | None = None  # A rule, a policy or a run's folder that the agent imitates, and then improves on.
-    teacher_share: Annotated[Schedule, Within(0, 1)] = Schedule(
-        "0.98:0@5%"
-    )  # The share of steps that the teacher takes.
+    teacher_share: Annotated[Schedule, Within(0, 1)] = Schedule("0.98:0@5%")  # The teacher's share of the steps.
     cloning_updates: CountOrZero | None = None  # Behaviour cloning at the start. None: steps / 4, and at most 5,000.
     critic_warmup_share: Share = 0.05  # After cloning, only the critic learns for this share of the run.
     imitation_weight: Annotated[Schedule, Within(0)] = Schedule("0.15:0")  # The strength of imitation after cloning.
