@@ -1,121 +1,18 @@
 """The checks of a run's learning. Each gives a finding, or None if it has no clear evidence."""
 
-import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from canter.agents.settings import AgentSettings
 from canter.analysis.intervals import mean_interval, welch_terms
 from canter.core.arrays import Array
-from canter.core.errors import warn
-from canter.core.limits import by_cost, column_of
+from canter.core.limits import column_of
 from canter.core.schedule import Schedule
-from canter.evaluation.evaluate import Evaluation, show_return
-from canter.evaluation.self_play import is_contest
-from canter.runs.config import Config
-from canter.runs.log_tables import EXCESS, Columns, agent_returns
+from canter.evaluation.evaluate import show_return
+from canter.explaining.evidence import LEAST_EPISODES, AgentEvidence, Evidence
+from canter.runs.log_tables import EXCESS
 from canter.runs.logs import Finding
-
-LEAST_EPISODES = 10
-
-
-@dataclass(frozen=True, eq=False)
-class Learned:
-    """Of one group's agent, and of its newest steps."""
-
-    prefix: str  # Of the names of its metrics.
-    reward: Array
-    terminated: Array
-    reward_divisor: float | None  # None if it learns from other rewards than these.
-    mean_value: float
-    largest_gain: float  # Of a linear layer.
-    greedy_numbers: Array  # [B, D]: continuous actions, whose bounds count as -1 and 1. NaN without bounds.
-    has_choices: bool  # Beside those numbers.
-
-
-@dataclass(frozen=True, eq=False)
-class Evidence:
-    settings: dict[str, Any]
-    of_agent: AgentSettings
-    step: int
-    episodes: Columns
-    metrics: Columns
-    final: Evaluation | None = None
-    random: Evaluation | None = None  # On the same episodes.
-    play_sampled: Callable[[], Evaluation] | None = None  # Those again, as in training. It costs an evaluation.
-    look_at_agents: Callable[[], list[Learned]] = list
-    since: int = 0  # The step at which a curriculum's current task began.
-    is_held_out: bool = False
-    against_random: bool = False  # The evaluations were of each seat against random opponents.
-    has_reached_return: bool = False
-    teacher: Evaluation | None = None  # On the same episodes.
-    logged_returns: Array | None = None  # Of the episodes in its data.
-    is_offline: bool = False
-
-    @functools.cached_property
-    def learned(self) -> list[Learned]:
-        return self.look_at_agents()
-
-    @functools.cached_property
-    def is_self_play(self) -> bool:
-        """Then the returns of training say nothing."""
-        return self.against_random or is_contest(agent_returns(self.episodes))
-
-    @property
-    def limits(self) -> dict[str, float]:
-        return by_cost(self.settings.get("cost_limit"))
-
-    def uses(self, setting: str) -> bool:
-        """Whether the algorithm has this setting, and the others leave it an effect."""
-        return setting in self.settings and setting not in self.of_agent.inapplicable()
-
-    def may_try(self, setting: str, value: Any) -> bool:
-        """Whether the algorithm would take this value, and has another."""
-        try:
-            changed = replace(self.of_agent, **{setting: value})
-        except Exception:  # A subclass may refuse in its own way.
-            return False
-        return self.settings[setting] != value and setting not in changed.inapplicable()
-
-    def training(self, start: float, stop: float, column: str = "return") -> Array:
-        """Of the episodes that ended between these shares of the current task's steps."""
-        if self.is_self_play:
-            return np.zeros(0)
-        return self.episodes[column][self._within(self.episodes["step"], start, stop)]
-
-    def untrained(self, column: str = "return") -> Array:
-        """Of the first episodes, which stand for random play. None do if the run began with what it had learned."""
-        if self.since or any(self.settings.get(name) is not None for name in ("init_from", "teacher", "data")):
-            return np.zeros(0)
-        # Of copies that start together, the very first to end are the shortest.
-        whole, least = self.training(0, 1, column), max(LEAST_EPISODES, 2 * self.settings["num_envs"])
-        return whole[: min(max(least, len(self.training(0, 0.02))), len(whole) // 2)]
-
-    def trained(self, column: str = "return") -> Array:
-        """Of the last episodes."""
-        whole = self.training(0, 1, column)
-        return whole[len(whole) - min(max(LEAST_EPISODES, len(self.training(0.9, 1))), len(whole) // 2) :]
-
-    def logged(self, name: str, start: float = 0, stop: float = 1) -> tuple[Array, Array]:
-        """The steps and values of a metric, between these shares of the current task's steps."""
-        steps, values = filled(self.metrics, name)
-        chosen = self._within(steps, start, stop)
-        return steps[chosen], values[chosen]
-
-    def _within(self, steps: Array, start: float, stop: float) -> Array:
-        shares: Array = (steps - self.since) / max(1, self.step - self.since)
-        return (start < shares) & (shares <= stop)
-
-
-def filled(metrics: Columns, name: str) -> tuple[Array, Array]:
-    """The steps and values of the rows that have this metric."""
-    values = metrics.get(name, np.full(len(metrics["step"]), np.nan))
-    return metrics["step"][~np.isnan(values)], values[~np.isnan(values)]
-
 
 _CLEAR = 3.0  # Standard errors. The episodes of a run are not independent, so two would be too few.
 _NEARLY_ALWAYS = 0.95
@@ -127,15 +24,15 @@ _AT_ONCE = 3  # Steps.
 def find(run: Evidence) -> list[Finding]:
     """Causes come before their symptoms."""
     if run.is_offline:  # The other findings are of exploring, and of training's episodes.
-        return list(filter(None, (_diverging(run, each, is_failing=False) for each in run.learned)))
+        return list(filter(None, (_diverging(run, each, is_failing=False) for each in run.agents)))
     collapsed, no_better = _collapsed(run), _no_better_than_random(run)
     is_failing = bool(collapsed or no_better)
     faults = [
         *(_over_its_limit(run, name, limit) for name, limit in run.limits.items()),
         _never_rewarded(run),
-        *(_diverging(run, each, is_failing) for each in run.learned),
+        *(_diverging(run, each, is_failing) for each in run.agents),
         ends_early := _ends_early(run),
-        *(_stuck_at_bounds(run, each, is_failing) for each in run.learned),
+        *(_stuck_at_bounds(run, each, is_failing) for each in run.agents),
         collapsed,
         _greedy_is_worse(run) or _poor_on_held_out(run),
         no_better,
@@ -207,7 +104,7 @@ def _never_rewarded(run: Evidence) -> Finding | None:
     )
 
 
-def _diverging(run: Evidence, agent: Learned, is_failing: bool) -> Finding | None:
+def _diverging(run: Evidence, agent: AgentEvidence, is_failing: bool) -> Finding | None:
     """A blow-up may be over by the end, having wrecked the policy. So a run that fails is judged by its worst rows."""
 
     def size_of(name: str) -> float:
@@ -235,7 +132,7 @@ def _diverging(run: Evidence, agent: Learned, is_failing: bool) -> Finding | Non
     return Finding("diverging", agent.prefix + evidence, f"Try {', or '.join(['a tenth of the lr', *others])}.")
 
 
-def _possible_values(run: Evidence, agent: Learned, divisor: float) -> tuple[float, float]:
+def _possible_values(run: Evidence, agent: AgentEvidence, divisor: float) -> tuple[float, float]:
     gamma, lengths = run.settings["gamma"], run.episodes["length"]
     horizon = 1 / (1 - gamma) if gamma < 1 else lengths.max() if len(lengths) else run.step
     rewards = np.array([-1, 1]) if run.settings["clip_reward"] else agent.reward
@@ -284,7 +181,7 @@ def _may_be_the_goal(run: Evidence, lengths: Array, usual: float) -> bool:
     return bool(last > usual / 2 or not len(costs) or np.ptp(np.quantile(costs, [0.1, 0.9])) < -usual / 2)
 
 
-def _stuck_at_bounds(run: Evidence, agent: Learned, is_failing: bool) -> Finding | None:
+def _stuck_at_bounds(run: Evidence, agent: AgentEvidence, is_failing: bool) -> Finding | None:
     """Bounds are often the best control. So they count only in a run that fails, or if the action never changes."""
     if not (numbers := agent.greedy_numbers).size:
         return None
@@ -452,14 +349,14 @@ def _may_turn_on(run: Evidence, setting: str, value: Any) -> bool:
     return not run.settings.get(setting) and run.may_try(setting, value)
 
 
-def _column(run: Evidence, agent: Learned, name: str) -> Array:
+def _column(run: Evidence, agent: AgentEvidence, name: str) -> Array:
     return run.metrics.get(agent.prefix + name, np.zeros(len(run.metrics["step"])))
 
 
 def _rewards(run: Evidence) -> tuple[Array, Array]:
     """The newest rewards of all groups, and which of them ended a task."""
-    reward = np.concatenate([np.zeros(0), *(each.reward for each in run.learned)])
-    return reward, np.concatenate([np.zeros(0, bool), *(each.terminated for each in run.learned)])
+    reward = np.concatenate([np.zeros(0), *(each.reward for each in run.agents)])
+    return reward, np.concatenate([np.zeros(0, bool), *(each.terminated for each in run.agents)])
 
 
 def _lead(first: Array, second: Array) -> float:
@@ -475,17 +372,3 @@ def _beats(first: Array, second: Array, level: float = 0.95) -> bool:
     count = min(len(first), len(second))  # A cap may have ended either early.
     differences = first[:count] - second[:count]
     return bool((mean_interval(differences, level)[0] if count > 1 else differences[0]) > 0)
-
-
-def warn_of_no_update(whose: str, config: Config, step: int, due: int) -> None:
-    """`due` is the step of the next round of learning."""
-    wait = f"learning was next due at step {due:,}" if due > step + 1 else "gathered too little to learn from"
-    replay, remedy = config.agent.needs().replay, "a shorter rollout_steps"
-    if replay:
-        remedy = "a shorter warmup_steps"
-        if (config.run.late_reward or replay.episodes or replay.every_episodes) and step > replay.warmup_steps:
-            wait, remedy = "too few episodes ended, which these settings wait for", "a time limit"
-    warn(
-        f"The run ended without a single update, so {whose} is untrained: it took {step:,} steps, and {wait}. "
-        f"Give it more steps, or {remedy}."
-    )

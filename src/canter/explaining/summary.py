@@ -8,7 +8,8 @@ import numpy as np
 from canter.analysis.curves import Measure
 from canter.core.limits import PART, column_of
 from canter.evaluation.evaluate import Evaluation, show_return
-from canter.explaining.findings import Evidence, filled
+from canter.explaining.evidence import Evidence
+from canter.runs.log_tables import filled
 from canter.runs.logs import Finding
 
 _RECENT_EPISODES = 20

@@ -55,6 +55,12 @@ def metric_columns(path: str | Path) -> Columns:
     return _read_columns(Path(path), METRIC_COLUMNS)
 
 
+def filled(metrics: Columns, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The steps and values of the rows that have this metric."""
+    values = metrics.get(name, np.full(len(metrics["step"]), np.nan))
+    return metrics["step"][~np.isnan(values)], values[~np.isnan(values)]
+
+
 def agent_returns(episodes: Columns) -> list[np.ndarray]:
     """With several agents, each one's column."""
     return [column for name, column in episodes.items() if name.startswith("return/")]

@@ -1,6 +1,11 @@
-"""What a run tells its user as it starts, when it is already finished, and when it is saved halfway."""
+"""What a run tells its user as it starts, when it is already finished, when it is saved halfway, or ends untrained."""
 
-from canter.core.console import command_line
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from canter.core.console import command_line, say
+from canter.core.errors import warn
 from canter.envs.codec.spaces import describe_leaf
 from canter.envs.teams.team import name_some
 from canter.envs.watches import stacking_advice
@@ -9,6 +14,22 @@ from canter.runs.folder import RunFolder
 from canter.training.checkpointer import RunParts
 
 _LARGE_PICTURE = 4096  # Values. With more, it is memory that limits a replay.
+_advising = ContextVar("advising", default=True)
+
+
+@contextmanager
+def without_advice() -> Iterator[None]:
+    """For the runs of a study, which says itself how to go on with them all."""
+    token = _advising.set(False)
+    try:
+        yield
+    finally:
+        _advising.reset(token)
+
+
+def advise(text: str) -> None:
+    if _advising.get():
+        say(text)
 
 
 def describe_start(parts: RunParts, folder: RunFolder, faster_gpu: str | None) -> str:
@@ -54,6 +75,20 @@ def describe_finished(parts: RunParts, folder: RunFolder) -> str:
 
 def describe_pause(parts: RunParts, folder: RunFolder) -> str:
     return f"Saved at step {parts.clock.step:,}. To continue: {_resume_command(parts, str(folder.path))}"
+
+
+def warn_of_no_update(whose: str, config: Config, step: int, due: int) -> None:
+    """`due` is the step of the next round of learning."""
+    wait = f"learning was next due at step {due:,}" if due > step + 1 else "gathered too little to learn from"
+    replay, remedy = config.agent.needs().replay, "a shorter rollout_steps"
+    if replay:
+        remedy = "a shorter warmup_steps"
+        if (config.run.late_reward or replay.episodes or replay.every_episodes) and step > replay.warmup_steps:
+            wait, remedy = "too few episodes ended, which these settings wait for", "a time limit"
+    warn(
+        f"The run ended without a single update, so {whose} is untrained: it took {step:,} steps, and {wait}. "
+        f"Give it more steps, or {remedy}."
+    )
 
 
 def _kept_settings(config: Config) -> list[str]:

@@ -4,9 +4,8 @@ import dataclasses
 import functools
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from canter.accel.cpu.program import TraceCache
 from canter.accel.devices import usual_gpu
 from canter.accel.engine import Engine, EngineChoices, using_threads
 from canter.agents.agent import Agent
-from canter.core.console import AbandonedError, StopRequest, say, show
+from canter.core.console import AbandonedError, StopRequest, show
 from canter.core.errors import CanterError, FormatError, RunError
 from canter.envs.contract import is_from_env
 from canter.policies.fine_tuning import init_from
@@ -43,29 +42,12 @@ from canter.training.execution.inline import Execution, Setup
 from canter.training.execution.threaded import ThreadedExecution
 from canter.training.limits import CostLimits
 from canter.training.loop import Loop
-from canter.training.messages import describe_finished, describe_pause, describe_start
+from canter.training.messages import advise, describe_finished, describe_pause, describe_start
 from canter.training.progress import MetricMeans
 from canter.training.recorder import Recorder
 from canter.training.resuming import StoredRun, warn_not_exact
 from canter.training.sources.source import Source, source_state
 from canter.training.wrap_up import Run, wrap_up
-
-_advising = ContextVar("advising", default=True)
-
-
-@contextmanager
-def without_advice() -> Iterator[None]:
-    """For the runs of a study, which says itself how to go on with them all."""
-    token = _advising.set(False)
-    try:
-        yield
-    finally:
-        _advising.reset(token)
-
-
-def _advise(text: str) -> None:
-    if _advising.get():
-        say(text)
 
 
 def claim_folder(config: Config) -> RunFolder:
@@ -191,7 +173,7 @@ class Session:
         if self._stored is not None and self._is_finished(state is not None):
             if state is None:
                 parts.source.start(collector, None)  # Its policy is tried on the first observations.
-            _advise(describe_finished(parts, folder))
+            advise(describe_finished(parts, folder))
             self._track()  # It may have finished while the tracker was out of reach.
             return None
         self._score_teacher()  # Before a resume puts back what the evaluations' environment had kept.
@@ -359,7 +341,7 @@ class Session:
 
     def _say_how_to_continue(self) -> None:
         self.text_log.write(text := describe_pause(self.parts, self.folder))
-        _advise(text)
+        advise(text)
 
     def close(self) -> None:
         try:

@@ -9,9 +9,9 @@ from canter.analysis.curves import MOST_ROWS, Measure, curve_figure
 from canter.analysis.formatting import Sheet
 from canter.analysis.style import save_figure
 from canter.core.errors import SettingError, suggestion
-from canter.explaining.findings import Evidence, filled
+from canter.explaining.evidence import Evidence
 from canter.explaining.summary import measures_of
-from canter.runs.log_tables import Columns
+from canter.runs.log_tables import Columns, filled
 from canter.runs.logs import Finding
 
 if TYPE_CHECKING:

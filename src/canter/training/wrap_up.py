@@ -13,7 +13,8 @@ from canter.core.console import AbandonedError
 from canter.core.errors import warn
 from canter.evaluation.evaluate import Evaluation
 from canter.explaining.diagnostics import NEWEST_ROWS
-from canter.explaining.findings import Evidence, Learned, filled, find, warn_of_no_update
+from canter.explaining.evidence import AgentEvidence, Evidence
+from canter.explaining.findings import find
 from canter.explaining.summary import summarize, summary_rows
 from canter.policies.policy import Policy, policy_of
 from canter.policies.recorded import recent_observations
@@ -25,10 +26,11 @@ from canter.runs.config_file import are_equal, comparable
 from canter.runs.events import histogram_columns
 from canter.runs.files import replacing
 from canter.runs.folder import RunFolder
-from canter.runs.log_tables import Columns, as_table, episode_columns, metric_columns
+from canter.runs.log_tables import Columns, as_table, episode_columns, filled, metric_columns
 from canter.runs.logs import Finding, read_findings, write_findings
 from canter.training.agent_group import AgentGroup, only_agent
 from canter.training.checkpointer import RunParts
+from canter.training.messages import warn_of_no_update
 from canter.training.recorder import Recorder
 from canter.training.view import RunView, curve_of
 
@@ -88,7 +90,7 @@ class Run:
         return self._view.html(self.findings)
 
 
-def gather(parts: RunParts, folder: RunFolder, random: Evaluation | None) -> Evidence:
+def _gather_evidence(parts: RunParts, folder: RunFolder, random: Evaluation | None) -> Evidence:
     """`random` is the score of random play, if this process has evaluated the run."""
     config, step, evaluator = parts.config, parts.clock.step, parts.evaluations.evaluator
     run, tasks = config.run, max(1, len(config.tasks))
@@ -123,10 +125,10 @@ def _is_held_out(config: Config) -> bool:
     return run.eval_env is not None or bool(run.eval_env_kwargs)
 
 
-def _look_at(group: AgentGroup) -> Learned:
+def _look_at(group: AgentGroup) -> AgentEvidence:
     storage, diagnostics = group.storage, group.diagnostics
     rows = storage.arrivals(storage.stop - NEWEST_ROWS)
-    return Learned(
+    return AgentEvidence(
         group.prefix,
         storage.take("reward", rows).astype(float),
         storage.take("terminated", rows),
@@ -152,7 +154,7 @@ def wrap_up(parts: RunParts, folder: RunFolder, recorder: Recorder | None, secon
         # Saved first, so that going on after a stop leaves no trace of it, and a failed estimate loses no training.
         recorder.checkpointer.save()
     doubts = _assess(recorder, folder) if recorder and estimates else []
-    evidence = gather(parts, folder, _evaluate_and_save(recorder) if recorder else None)
+    evidence = _gather_evidence(parts, folder, _evaluate_and_save(recorder) if recorder else None)
     findings = None if recorder else read_findings(folder, clock.step)
     findings = doubts + _find(evidence) if findings is None else findings
     seen = [recent_observations(group.agent, group.storage) for group in parts.groups]
