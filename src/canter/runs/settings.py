@@ -63,7 +63,7 @@ class RunSettings(Settings):
     team_reward: bool = False  # Every agent learns from the sum of all agents' rewards.
     discount_per: Literal["step", "decision"] = "step"  # Apply gamma at each step, or at each of an agent's turns.
 
-    cost_limit: CostLimit = None  # The most that info["cost"] may total in a mean episode; or limits by key of info.
+    cost_limit: CostLimit = None  # A limit on an episode's mean total of info["cost"]; or several, by key of info.
     reward_weights: tuple[float, ...] = ()  # For a reward that is a vector: what each part is worth.
     reward_shaping: Code | None = None  # Your function from a batch of steps to the rewards that the agent learns from.
     compute_reward: Code | None = None  # With hindsight: takes the place of the environment's method of that name.
@@ -84,7 +84,7 @@ class RunSettings(Settings):
     eval_every_steps: CountOrZero | None = None  # 0: never evaluate. None: a tenth of the run, and at least 5,000.
     eval_episodes: Count = 10  # Episodes in each evaluation.
     eval_max_steps: Count | None = None  # An evaluation plays only as many of them as fit in this many steps.
-    eval_opponent: Literal["auto", "self", "random"] = "auto"  # Whom agents play. auto: random, if they compete.
+    eval_opponent: Literal["auto", "self", "random"] = "auto"  # For several agents. auto: random, if they compete.
     checkpoint_every_steps: CountOrZero | None = None  # 0: not by steps. None: 100,000, but at most every 10 seconds.
     checkpoint_every_seconds: Positive | None = 300.0  # None: not by the clock.
     keep_policy_every_steps: CountOrZero = 0  # Keep a copy of the policy this often; 0 for never.

@@ -1,4 +1,4 @@
-"""What a run tells its user as it starts, when it is already finished, when it is saved halfway, or ends untrained."""
+"""What a run tells its user as it starts, and if it is already finished, is saved halfway or ends untrained."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
