@@ -42,9 +42,10 @@ def test_the_summary_has_the_estimate_beside_the_logged_return():
 
 
 def test_the_estimate_is_logged_once_however_the_run_was_interrupted():
-    train = functools.partial(canter.train, "bc", data=BANDIT, updates=20, log_every_steps=5, **SHORT)
+    data = {name: column for name, column in BANDIT.items() if name != "reward"}
+    train = functools.partial(canter.train, "bc", data=data, updates=20, log_every_steps=5, **SHORT)
     train(out="unbroken")
-    assert "An estimate, not a measurement" in train(out="run", callbacks=[StopAt(9)]).summary
+    assert "an estimate of fit" in train(out="run", callbacks=[StopAt(9)]).summary
     train(out="run")
     assert_same_run("run", "unbroken")
     Path("run/policy.safetensors").unlink()  # As if it was killed just after its last checkpoint.
