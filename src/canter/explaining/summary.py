@@ -1,14 +1,15 @@
 """The lines and the panels that show a run at its end. Training and evaluation are never averaged together."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from canter.analysis.curves import Measure
 from canter.core.limits import PART, column_of
 from canter.evaluation.evaluate import Evaluation, show_return
-from canter.explaining.findings import Evidence, filled
+from canter.explaining.evidence import Evidence
+from canter.runs.log_tables import filled
 from canter.runs.logs import Finding
 
 _RECENT_EPISODES = 20
@@ -20,18 +21,12 @@ _OFFLINE_PANELS = {
 _LABEL_WIDTH, _WIDTH = 13, 110
 
 
-def summary_rows(run: Evidence, files: Mapping[str, object]) -> list[tuple[str, str]]:
-    return [
-        *_returns(run),
-        *_starts(run),
-        *_assessment(run),
-        *_measures(run),
-        *((name, str(path)) for name, path in files.items()),
-    ]
+def summary_rows(run: Evidence) -> list[tuple[str, str]]:
+    """Each is a label and its text."""
+    return [*_returns(run), *_starts(run), *_assessment(run), *_measures(run)]
 
 
-def summarize(heading: str, run: Evidence, findings: Sequence[Finding], files: Mapping[str, object]) -> str:
-    rows = summary_rows(run, files)
+def summarize(heading: str, rows: Sequence[tuple[str, str]], findings: Sequence[Finding]) -> str:
     width = max(_LABEL_WIDTH, *(len(name) for name, _ in rows))
     lines = [heading, *(f"  {name:<{width}} {text}" for name, text in rows)]
     if findings:
@@ -110,24 +105,22 @@ def _assessment(run: Evidence) -> list[tuple[str, str]]:
         )
     apart = [f"{found['choices_apart']:.0%} of its choices are not the logged ones"] if "choices_apart" in found else []
     if "numbers_apart" in found:
-        apart.append(f"its numbers lie {found['numbers_apart']:.2g} deviations from the logged ones")
+        apart.append(f"its actions lie {found['numbers_apart']:.2g} standard deviations from the logged ones")
     return rows + [("strays", "; ".join(apart))] * bool(apart)
 
 
 def _measures(run: Evidence) -> list[tuple[str, str]]:
     sources = {
         "held out" if run.is_held_out else "in evaluation": _scores(run.final),
-        "sampled": _scores(run.final and run.final.sampled) if run.limits else {},
+        "sampled": _scores(run.final and run.final.sampled),
         "at random": _scores(run.random),
         "in training": _recent_means(run),
     }
     rows = []
     for name, label in _labels(run).items():
         show = "{:.0%}".format if name == "success_rate" else show_return
-        limit, shown = (
-            _limits(run).get(name),
-            [where for where in sources if where != "sampled" or name in _limits(run)],
-        )
+        limit = _limits(run).get(name)
+        shown = [where for where in sources if where != "sampled" or limit is not None]
         if cells := [f"{show(sources[where][name])} {where}" for where in shown if name in sources[where]]:
             rows.append((label, ", ".join(cells) + ("" if limit is None else f"; the limit is {limit:,g}")))
     return rows

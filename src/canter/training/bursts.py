@@ -1,6 +1,9 @@
 """Takes all the steps of an environment in tensors until something is due: compiled, in one call.
 
 Where a captured round is all that is due, that goes into the same call. The result is that of one step at a time.
+
+A burst is such a call, and a tick is one step of every copy. Ticks are captured as rounds are: a scan would need a
+program for each length. Since no bit depends on where a burst ends, the wall clock may set its length.
 """
 
 import functools
@@ -25,7 +28,7 @@ from canter.training.recorder import Recorder
 from canter.training.sources.collector import Collector
 from canter.training.sources.tensor_collector import ENDED, LENGTH, LOGGED, RETURN, TensorCollector
 
-_MOST_TICKS, _MOST_BYTES = 1024, 2**22  # Of a call, and of its noise and its outputs. A tick steps every copy.
+_MOST_TICKS, _MOST_BYTES = 1024, 2**22  # Of a call, and of its noise and its outputs.
 _MOST_SECONDS = 0.1  # Ctrl-C and the progress bar wait for a burst.
 _MOST_CALLS = 1024  # In a cycle of ticks and rounds. Beside a longer one, Python costs nothing.
 
@@ -34,12 +37,8 @@ class Bursts:
     def __init__(self, envs: Envs, stepper: TensorStepper, collector: Collector, recorder: Recorder) -> None:
         parts = recorder.parts
         self._envs, self._stepper, self._collector, self._recorder = envs, stepper, collector, recorder
-        self._clock, self._execution, self._group, self._count = (
-            parts.clock,
-            parts.execution,
-            parts.groups[0],
-            envs.count,
-        )
+        self._clock, self._execution, self._group = parts.clock, parts.execution, parts.groups[0]
+        self._count = envs.count
         self._tensors = TensorCollector(collector, stepper)
         streams = stepper.streams
         self._is_sound = streams.is_sound.numpy() if streams.is_sound.is_cpu else streams.is_sound
@@ -47,7 +46,7 @@ class Bursts:
         moving = {name: each for name, each in agent.schedules.items() if not each.constant}
         self._schedule_inputs = [
             (getattr(agent.settings, name).numpy(), functools.partial(self._fill_schedule, schedule))
-            for name, schedule in ({} if self._tensors.is_apart else moving).items()
+            for name, schedule in ({} if self._tensors.has_own_copies else moving).items()
         ]
         self._logged, self._retries, self._most = list(stepper.logged_keys), Retries(), 1
         self._tick: Calls | None = None
@@ -55,7 +54,7 @@ class Bursts:
 
     @classmethod
     def if_possible(cls, recorder: Recorder) -> "Bursts | None":
-        """Nothing may want to see each step or episode. Eager code on a CPU gains nothing."""
+        """None if anything has to see each step or episode, or if the run is eager on a CPU, where it gains nothing."""
         parts = recorder.parts
         envs, collector, choices = getattr(parts.source, "envs", None), parts.execution.collector, parts.engine.choices
         if not (isinstance(envs, Envs) and isinstance(stepper := envs.stepper, TensorStepper)):
@@ -65,11 +64,8 @@ class Bursts:
             return None
         is_together = stepper.streams.device == parts.agent.reward_scale.divisor.device
         assert isinstance(collector, Collector)
-        return (
-            cls(envs, stepper, collector, recorder)
-            if is_together and (choices.compiled or choices.device != "cpu")
-            else None
-        )
+        gains = choices.compiled or choices.device != "cpu"
+        return cls(envs, stepper, collector, recorder) if is_together and gains else None
 
     def take(self) -> bool:
         """At least one step of every copy, and no more than until something is due. False if a teacher needs each."""
@@ -92,7 +88,7 @@ class Bursts:
             sequence = self._sequence_for(None)
             done = self._run(sequence, ticks := min(ticks, sequence.most))
             self._finish(sequence.outputs[:done], done == ticks)
-        elif self._retries.is_due() and can_capture() and not tensors.is_apart:
+        elif self._retries.is_due() and can_capture() and not tensors.has_own_copies:
             with tensors.collecting(), capturing() as calls:
                 is_sound = self._one_tick(self._clock.step)
                 calls.add_output(tensors.outcome)

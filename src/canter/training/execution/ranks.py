@@ -1,4 +1,9 @@
-"""A run under torchrun. Rank 0 alone has the loop, the folder, the callbacks and the evaluations."""
+"""A run under torchrun. Rank 0 alone has the loop, the folder, the callbacks and the evaluations.
+
+It is the leader, and calls each rank's `Shard`. So the clock, callbacks, signals and checkpoints have one owner, at the
+price of an exchange at every step. Agents need no code for it: `batch.mean`, the optimisers and the normalisers call
+core/ranks.py, which does nothing in a single process.
+"""
 
 import copy
 import dataclasses
@@ -41,7 +46,7 @@ from canter.training.wrap_up import Run
 
 
 class Edits:
-    """Is made as the agent is handed out."""
+    """Finds what a callback changes in the leader's agent from now on, so that the other ranks can do the same."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent, self._before = agent, tracked(agent).outline(agent)
@@ -62,7 +67,7 @@ class Edits:
 
 
 class VariableEdits:
-    """The same for the globals, closures and class attributes that it reads, which need no agent in hand."""
+    """The same for the globals, closures and class attributes that it reads, which a callback can always reach."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
@@ -293,8 +298,8 @@ class RanksSource(Source):
     def keep_whole_info(self) -> None:
         self._leader.ask(self._leader.everyone, "keep_whole_info")
 
-    def attend(self, evaluations: Evaluations) -> None:
-        self._own.attend(evaluations)
+    def attach_evaluations(self, evaluations: Evaluations) -> None:
+        self._own.attach_evaluations(evaluations)
 
 
 _OWN = (CHANGEABLE - {"steps"}) | {"out"}  # Settings in which ranks may differ.
@@ -308,7 +313,7 @@ def shared_facts(setup: Setup) -> dict[str, Any]:
     return settings | {"the algorithm": config.algorithm, "their spaces": spaces, "their environments": count}
 
 
-def dismiss(ranks: Ranks, run: Run | None) -> None:
+def dismiss_followers(ranks: Ranks, run: Run | None) -> None:
     """The leader's last word: the finished run, or None if it was interrupted."""
     names = {field.name for field in dataclasses.fields(Run)} - {"policy", "agents"}
     parts = run and {name: getattr(run, name) for name in names}
