@@ -6,7 +6,6 @@ import importlib
 import inspect
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch

@@ -7,7 +7,6 @@ import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -42,6 +41,8 @@ INTERNAL = {
     "check_fit",
     "gaussian_heads",
     "values_actions",
+    "squashes_actions",
+    "idle_settings",
     "position",
     "history",
     "depends_on_budget",

@@ -1,8 +1,8 @@
 """Runs one of the study files here, keeps its scores in results/NAME.csv, and holds them against marks/NAME.toml.
 
-    python benchmarks/learning/run.py presets [--only PATTERN] [--seed N] [--stored | --afresh] [--jobs N] [--out FOLDER]
+    python benchmarks/learning/run.py NAME [--only PATTERN] [--seed N] [--stored | --afresh] [--jobs N] [--out FOLDER]
 
-The training is that of `canter study benchmarks/learning/presets.toml`, so what is finished in the study's folder is
+The training is that of `canter study benchmarks/learning/NAME.toml`, so what is finished in the study's folder is
 skipped. The exit status is 1 if a mark is missed or a run has no score. `make docs` puts the scores into the manual.
 """
 
@@ -79,8 +79,8 @@ def read_marks(path):
 def verdict(mark, scores, of_others):
     """The mark in words, and whether it is met. `of_others` has the other methods' scores on this task.
 
-    `needed` seeds must reach the mark; without that key, the median must. `mean` is a mark for the mean, which must also
-    be `above` that of the method that this names. Every seed of a control must stay `below`.
+    `needed` seeds must reach the mark; without that key, the median must. `mean` is a mark for the mean, which must
+    also be `above` that of the method that this names. Every seed of a control must stay `below`.
     """
     if "below" in mark:
         return f"all below {mark['below']}", max(scores) < mark["below"]

@@ -266,19 +266,19 @@ def train(
     :param seed: Every random stream of the run derives from it.
     :param out: The run's folder; an existing run there is continued. None: a new one under runs/.
     :param preset: Tuned settings to start from: auto (the environment's, if any), none, or a name.
-    :param init_from: A run or policy file whose weights to start from.
-    :param changed_sensors: Since init_from: a name or place that came or went, or old=new.
+    :param init_from: A run's folder or a policy file, whose weights a new run starts from.
+    :param changed_sensors: Inputs added or removed since init_from; old=new renames one.
     :param restart: Move the run in `out` aside, and start again.
     :param allow_code_change: Continue the run although your code was edited.
     :param env_kwargs: Arguments for building the environment.
     :param wrappers: Applied in order, to the evaluation environment too.
     :param eval_env: Another environment to evaluate on, such as held-out data.
-    :param eval_env_kwargs: Its arguments; without it, changes to env_kwargs.
+    :param eval_env_kwargs: eval_env's arguments, or changes to env_kwargs.
     :param env_workers: Processes that step the environments; 0 for none. auto: if safe and quicker.
-    :param masks: Obey an action mask, if there is one; or the name of the method or key that has it.
-    :param critic_only: Observation keys that the policy does without.
-    :param drop_keys: Observation keys that nothing sees.
-    :param layouts: By leaf: channels_first, channels_last, vector or set.
+    :param masks: Obey an action mask if there is one. Text names the method or key that gives it.
+    :param critic_only: Observation keys that only the critic sees, so that the policy needs none.
+    :param drop_keys: Observation keys to ignore.
+    :param layouts: By key: channels_first, channels_last, vector or set.
     :param capacity: The most entities in a Sequence or a Graph: one number, or one for each by name.
     :param points_to: A set in the observation. The action is then the choice of one of its entities.
     :param mission: Read the mission of a MiniGrid or BabyAI id, where that varies.
@@ -290,28 +290,28 @@ def train(
     :param columns: The data's own name for each role: obs, action, reward...
     :param updates: Without an environment: the budget, in place of steps. None: 30,000.
     :param data_share: With an environment: the share of each replayed batch that is data. 0 ignores them.
-    :param teacher: A rule, a policy or a run's folder to start from, and then to pass.
-    :param teacher_share: Of the steps: the teacher takes these.
-    :param cloning_updates: Spent on cloning at the start. None: steps / 4, and at most 5,000.
-    :param critic_warmup_share: Of the run: after cloning, only the critic learns for this long.
-    :param imitation_weight: How hard examples pull, from then on.
-    :param imitation_noise: How widely the clone explores, where an action's bounds count as -1 and 1.
-    :param groups: By name: agents, or patterns, that share a policy.
-    :param share_policy: Other agents with equal spaces share a policy too. Without it, each has its own.
+    :param teacher: A rule, a policy or a run's folder that the agent imitates, and then improves on.
+    :param teacher_share: The teacher's share of the steps.
+    :param cloning_updates: Behaviour cloning at the start. None: steps / 4, and at most 5,000.
+    :param critic_warmup_share: After cloning, only the critic learns for this share of the run.
+    :param imitation_weight: The strength of imitation after cloning.
+    :param imitation_noise: The cloned policy's exploration noise, for actions scaled to -1 and 1.
+    :param groups: Each group's agents, or patterns, share a policy.
+    :param share_policy: Agents outside `groups` share a policy if their spaces are equal.
     :param identity: Tell a shared policy which agent it acts for.
     :param team_reward: Every agent learns from the sum of all agents' rewards.
-    :param discount_per: What gamma applies to, for agents that act now and then.
-    :param cost_limit: On an episode's mean total of info["cost"]; or a table of entries and their limits.
+    :param discount_per: Apply gamma at each step, or at each of an agent's turns.
+    :param cost_limit: A limit on an episode's mean total of info["cost"]; or several, by key of info.
     :param reward_weights: For a reward that is a vector: what each part is worth.
     :param reward_shaping: Your function from a batch of steps to the rewards that the agent learns from.
     :param compute_reward: With hindsight: takes the place of the environment's method of that name.
     :param late_reward: Your function that scores a finished episode. For agents with a replay.
-    :param reward_workers: Processes for it; 0 for none. None: one a core.
+    :param reward_workers: Processes that run late_reward. None: one a core.
     :param pending_episodes: An episode's late reward is taken when this many more have ended.
     :param device: cpu, cuda, cuda:N, or auto: a GPU if there is one and the updates are large.
     :param threads: None: chosen by the size of an update.
     :param compile: auto compiles unless the run is too short to repay it.
-    :param precision: Of the factors of large products, in learning only.
+    :param precision: bfloat16 speeds up large matrix products in updates.
     :param asynchronous: Learn in a second thread while the environments step, on slightly older weights.
     :param progress: Show progress and a summary.
     :param track: Also send the settings, the metrics and the final policy there.
@@ -320,7 +320,7 @@ def train(
     :param eval_every_steps: 0: never evaluate. None: a tenth of the run, and at least 5,000.
     :param eval_episodes: Episodes in each evaluation.
     :param eval_max_steps: An evaluation plays only as many of them as fit in this many steps.
-    :param eval_opponent: With several agents. auto: random, in a contest.
+    :param eval_opponent: For several agents. auto: random, if they compete.
     :param checkpoint_every_steps: 0: not by steps. None: 100,000, but at most every 10 seconds.
     :param checkpoint_every_seconds: None: not by the clock.
     :param keep_policy_every_steps: Keep a copy of the policy this often; 0 for never.
@@ -333,16 +333,16 @@ def train(
     :param optimizer: How gradients move the weights.
     :param optimizer_eps: Added to the optimiser's divisor.
     :param max_grad_norm: Longer gradients are shortened to this length.
-    :param hidden: The widths of the hidden layers. For iqn: The widths of the hidden layers. The last follows the fraction's entry. For flash-sac: The actor's residual blocks, which all have one width. For ace: The first is the latent state, which all the networks share. For mrq: Of each of its networks. The last is also the latent state's width.
+    :param hidden: The widths of the hidden layers. For iqn: The widths of the hidden layers. The last follows the fraction's entry. For flash-sac: The actor's residual blocks, which all have one width. For ace: The first is the latent state, which all the networks share. For mrq: The hidden widths of each network. The last is the latent state's.
     :param activation: What follows each hidden layer. For a2c, ppo, trpo and others: auto: relu with images, or tanh. For mrq: What follows each hidden layer, but for the actor's, which have a ReLU.
     :param layer_norm: Normalise each hidden layer before its activation.
     :param vision: The convolutional network for images; auto picks one that fits.
     :param attention: The entities of a set attend to each other before they are pooled.
     :param entity_size: The width of each entity's layers. None: 64, or 32 with attention or links.
-    :param entity_rounds: Of attention, and of the messages along a graph's links.
+    :param entity_rounds: Rounds of attention, and of messages along a graph's links.
     :param encoder: Your own network before the hidden layers, built as encoder(shapes).
     :param memory: A recurrent cell, for tasks that one observation does not describe.
-    :param memory_size: The width of that cell.
+    :param memory_size: The width of the recurrent cell.
     :param sequence_steps: With memory: how far back gradients reach.
     :param remember_raw_obs: Memory and frame stacks keep the Obs that `act` was given, not a changed copy.
     :param frame_stack: The agent sees this many of the latest observations.
@@ -352,11 +352,11 @@ def train(
     :param normalize_reward: Divide rewards by the running deviation of their discounted sum.
     :param clip_reward: Learn from the sign of each reward. Reported returns stay raw.
     :param curiosity: Reward steps that a learned model predicts badly. Returns stay raw.
-    :param curiosity_weight: The reward for one unit of that model's error.
-    :param curiosity_lr: That model's learning rate.
-    :param normalize_curiosity: The unit of its error is the running deviation.
+    :param curiosity_weight: The reward for one unit of the curiosity model's error.
+    :param curiosity_lr: The curiosity model's learning rate.
+    :param normalize_curiosity: Divide the curiosity model's error by its running deviation.
     :param risk_aversion: Maximise the mean of a step's reward, less this times its variance.
-    :param risk_window: That mean is taken over this many of the latest steps.
+    :param risk_window: The latest steps that give risk_aversion its mean.
     :param rollout_steps: For q-learning, naive-q, nstep-dqn and others: Steps of each environment between two rounds of learning.
     :param epsilon: For q-learning, naive-q, dqn and others: The share of random actions. For option-critic: The share of options that are chosen at random.
     :param initial_q: For q-learning: What the table starts with. A high value makes every action get tried.
@@ -365,30 +365,30 @@ def train(
     :param tau: For dqn, c51, qr-dqn and others: Soft targets instead: the share of the network mixed in after each update. For ddpg, sac, tqc and others: The share of each network mixed into its target after each update. For td3, mvpi, td3-bc: The share of each network mixed into its target after each update of the actor.
     :param replay_capacity: Observations kept. None: a million, or as many as fit in 2 GB.
     :param warmup_steps: Do not learn for this long.
-    :param random_steps: Act at random for this long. None: as warmup_steps.
+    :param random_steps: Steps of random actions. None: warmup_steps.
     :param update_every_steps: Steps between two rounds of learning.
     :param update_every_episodes: Count episodes between two rounds, instead of steps.
     :param updates_per_round: Updates in each round. For droq: Updates of the critics in each round. The actor gets one.
-    :param burn_in_steps: With memory: steps that refresh it before a sequence.
+    :param burn_in_steps: Steps that refresh the memory before each sequence.
     :param n_step: Sum this many rewards before bootstrapping. A schedule's values are rounded. For ace: Sum this many rewards before bootstrapping. The model takes them for one. For td3-bc, cql: More would value the logged actions that follow.
-    :param priority_exponent: Above 0, transitions are drawn by their error to this power.
-    :param priority_offset: Added to each error, so that none is never drawn. For mrq: Added to each error, which counts as at least 1.
-    :param importance_exponent: How far weights undo that bias.
+    :param priority_exponent: Prioritised replay: above 0, draw transitions by their error to this power.
+    :param priority_offset: Added to each error of prioritised replay, so that all can be drawn. For mrq: Added to each error, which counts as at least 1.
+    :param importance_exponent: Prioritised replay's beta.
     :param replay_newest: Each batch has this many of the newest transitions (combined replay).
     :param replay_episodes: Draw only from this many of the latest finished episodes.
     :param hindsight: Replay steps with a goal that their episode achieved later, or at its end.
-    :param hindsight_share: The share of a batch that gets such a goal.
+    :param hindsight_share: The share of each batch whose goals hindsight relabels.
     :param check_hindsight: With hindsight: refuse a compute_reward that contradicts the real rewards.
-    :param double: For dqn, c51, qr-dqn and others: The network picks the next action for the target. None: unless munchausen.
+    :param double: For dqn, c51, qr-dqn and others: Double Q-learning. None: on, unless munchausen is.
     :param noisy: For dqn, c51, qr-dqn and others: Explore by learned noise in the weights, instead of by epsilon.
-    :param loss: For dqn, qr-dqn, iqn and others: What is made of the error. Huber's plays down rare disasters. For c51, rainbow: The only one.
+    :param loss: For dqn, qr-dqn, iqn and others: The loss on the TD error. Huber's plays down rare disasters. For c51, rainbow: The only one.
     :param munchausen: For dqn, c51, qr-dqn and others: Add the action's log-probability to its reward, and entropy to the next value.
-    :param munchausen_bonus: For dqn, c51, qr-dqn and others: The weight of that log-probability.
-    :param munchausen_temperature: For dqn, c51, qr-dqn and others: Of the softmax policy over the target's values.
+    :param munchausen_bonus: For dqn, c51, qr-dqn and others: The weight of Munchausen's log-probability in the reward.
+    :param munchausen_temperature: For dqn, c51, qr-dqn and others: The temperature of Munchausen's softmax policy.
     :param mixer: For dqn, c51, qr-dqn and others: With several agents: learn the team's value, as a mix of theirs.
-    :param atoms: For c51, rainbow, flash-sac: How many returns the grid has.
-    :param support: For c51, rainbow, flash-sac: Its ends. With normalize_reward, returns lie within these.
-    :param quantiles: For qr-dqn, quota, quota-continuous: How many are learned for each action. For iqn: Fractions drawn for the prediction, and as many for the target. For tqc: How many each critic learns.
+    :param atoms: For c51, rainbow, flash-sac: How many possible returns the distribution has.
+    :param support: For c51, rainbow, flash-sac: The lowest and the highest atom, in scaled rewards.
+    :param quantiles: For qr-dqn, quota, quota-continuous: How many quantiles are learned for each action. For iqn: Fractions drawn for the prediction, and as many for the target. For tqc: How many quantiles each critic learns.
     :param acting_quantiles: For iqn: Fractions over which an action's value is averaged.
     :param risk: For iqn: Act on this lowest share of returns (CVaR).
     :param epochs: For pqn, ppo, ppo-td and others: Passes over each rollout. For trpo: The critic's passes over each rollout. For dac: Passes over each rollout, for each level.
@@ -396,47 +396,47 @@ def train(
     :param options: For quota, quota-continuous: Windows of quantiles to choose among. For option-critic, dac: How many options are learned.
     :param option_ending: For quota, quota-continuous: The chance that an option ends at each step.
     :param option_epsilon: For quota, quota-continuous: The share of options that are chosen at random.
-    :param noise: For a2c, ppo, trpo and others: What `act` draws: fresh each step, or correlated in time. For ddpg, td3, quota-continuous and others: Fresh, or correlated in time.
-    :param greedy_allows_for_clipping: For a2c, ppo, trpo and others: A greedy number is the mean of the clipped ones, not the Gaussian's.
+    :param noise: For a2c, ppo, trpo and others: Exploration noise: independent, or correlated in time. For ddpg, td3, quota-continuous and others: Fresh, or correlated in time.
+    :param greedy_allows_for_clipping: For a2c, ppo, trpo and others: Act greedily by the mean of the clipped samples, not the Gaussian's.
     :param shared: For a2c, ppo, trpo and others: Actor and critic are two heads on one body.
-    :param gae_lambda: For a2c, trpo, dac: From one-step errors at 0 to whole returns at 1. For ppo, ppo-td, ppo-fhtd and others: auto adapts it, from 0.67 to 0.98.
-    :param return_lambda: For a2c, ppo, trpo and others: The same, for the critic's target alone. None: as gae_lambda.
+    :param gae_lambda: For a2c, trpo, dac: GAE's lambda: from one-step errors at 0 to whole returns at 1. For ppo, ppo-td, ppo-fhtd and others: auto adapts it, from 0.67 to 0.98.
+    :param return_lambda: For a2c, ppo, trpo and others: The lambda of the critic's target. None: as gae_lambda.
     :param entropy_weight: For a2c, ppo, trpo and others: The weight of the entropy bonus. For option-critic, dac: The weight of the entropy bonus within options.
-    :param value_weight: For a2c, ppo, trpo and others: The weight of half the critic's squared error. For ace: Of the critic's gradient beside the actors', in the layer that they share.
-    :param initial_log_std: For a2c, ppo, trpo and others: Of continuous actions, whose bounds count as -1 and 1.
+    :param value_weight: For a2c, ppo, trpo and others: The weight of half the critic's squared error. For ace: The weight of the critic's loss beside the actors', in their shared layer.
+    :param initial_log_std: For a2c, ppo, trpo and others: The Gaussian's log deviation at the start, with bounds at -1 and 1.
     :param critic_lr: For ppo, ppo-td, ppo-fhtd and others: Gives the critic an optimiser of its own. None: one for both networks. For ddpg, td3, quota-continuous and others: The critic's own learning rate. None: as lr.
-    :param log_std_drop: For ppo, ppo-td, ppo-fhtd and others: Holds bounded actions this far below initial_log_std, or more.
-    :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: Of the actor's squared raw outputs, which keeps it off its bounds.
+    :param log_std_drop: For ppo, ppo-td, ppo-fhtd and others: Caps the log deviation at initial_log_std less this.
+    :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: The penalty on a Gaussian's mean that lies far beyond its bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: The penalty on the actor's squared outputs, with continuous actions.
     :param clip: For ppo, dac, ppo-td and others: How far from 1 the ratio of new to old probability is rewarded.
-    :param clip_value: For ppo, ppo-td, ppo-fhtd and others: Nor is the critic rewarded for moving further than `clip`.
+    :param clip_value: For ppo, ppo-td, ppo-fhtd and others: Clip the change of the critic's value by `clip` too.
     :param normalize_advantage: For ppo, ppo-td, ppo-fhtd and others: Over what advantages are standardised. For iql: Without it, advantage_weight is the paper's beta, per unit of reward.
     :param target_kl: For ppo, ppo-td, ppo-fhtd and others: The policy takes no step once it is 1.5 times this far from the old.
-    :param kl_mode: For ppo, ppo-td, ppo-fhtd and others: Then end the rollout's updates, or train the critic on.
+    :param kl_mode: For ppo, ppo-td, ppo-fhtd and others: At target_kl: stop both networks, or only the actor.
     :param max_kl: For trpo: The mean KL divergence from the old policy that a step may have.
-    :param damping: For trpo: Added to the diagonal of that divergence's Hessian.
-    :param cg_steps: For trpo: Of the conjugate gradients that find the step's direction.
-    :param search_steps: For trpo: How many lengths of the step are tried.
-    :param search_factor: For trpo: Each is this share of the one before.
+    :param damping: For trpo: Added to the diagonal of the Fisher matrix.
+    :param cg_steps: For trpo: Iterations of the conjugate gradients that find the step's direction.
+    :param search_steps: For trpo: How many step lengths the line search tries.
+    :param search_factor: For trpo: The line search's backtracking factor.
     :param switching_cost: For option-critic: What ending an option is charged; more makes options longer.
     :param base: For dac: What trains both levels.
-    :param option_entropy_weight: For dac: The same, for the choice of option.
-    :param noise_std: For ddpg, td3, quota-continuous and others: Its size, where the bounds of an action count as -1 and 1. For mrq: Of exploration, where the bounds of an action count as -1 and 1.
+    :param option_entropy_weight: For dac: The weight of the entropy bonus for the choice of option.
+    :param noise_std: For ddpg, td3, quota-continuous and others: The exploration noise's deviation, with bounds at -1 and 1.
     :param actor_every_updates: For td3, mvpi, td3-bc: Updates of the critics for each of the actor and the targets. For crossq, flash-sac: Updates of the critics for each of the actor and the temperature.
     :param smoothing_std: For td3, mvpi, mrq and others: The noise on the target's action.
-    :param smoothing_clip: For td3, mvpi, mrq and others: Its largest size.
-    :param critic_hidden: For sac, tqc, crossq and others: The widths of the critics' hidden layers. None: as hidden. For flash-sac: Those of the critics. None: as hidden.
+    :param smoothing_clip: For td3, mvpi, mrq and others: The largest size of the noise on the target's action.
+    :param critic_hidden: For sac, tqc, crossq and others: The widths of the critics' hidden layers. None: as hidden. For flash-sac: The critics' residual blocks. None: as hidden.
     :param alpha: For sac, tqc, crossq and others: The temperature at the start: what a unit of entropy is worth.
     :param learn_alpha: For sac, tqc, crossq and others: Adjust the temperature to keep the entropy at its target.
     :param target_entropy: For sac, tqc, crossq and others: None: -1 for each continuous dimension, and see entropy_share. For flash-sac: None: that of a Gaussian with a deviation of 0.15.
-    :param entropy_share: For sac, tqc, crossq and others: The target of choices, as a share of the most.
-    :param critics: For tqc: How many there are.
-    :param dropped_quantiles: For tqc: How many of the highest, of all critics together, the target leaves out.
+    :param entropy_share: For sac, tqc, crossq and others: Discrete target entropy, as a share of its most.
+    :param critics: For tqc: How many critics there are.
+    :param dropped_quantiles: For tqc: How many of the highest pooled quantiles the target leaves out.
     :param adam_beta1: For crossq: The decay of Adam's mean gradient.
-    :param renorm_after_batches: For crossq: Until then, a layer does plain batch normalisation.
+    :param renorm_after_batches: For crossq: Batches of plain batch normalisation, before renormalisation.
     :param dropout: For droq: The share of the critics' hidden units that a pass drops.
     :param critic_layer_norm: For droq: As layer_norm, for the critics alone.
-    :param longest_noise_steps: For flash-sac: Exploration holds its noise for a random time, up to this.
-    :param members: For sunrise: Each has an actor, two critics and a temperature.
+    :param longest_noise_steps: For flash-sac: The most steps for which exploration repeats its noise.
+    :param members: For sunrise: How many learners there are, each with an actor, two critics and a temperature.
     :param mask_probability: For sunrise: The chance that a member learns from a transition. One always does.
     :param backup_temperature: For sunrise: How steeply a target's weight falls as the critics disagree.
     :param disagreement: For sunrise: Which next actions critics compare at.
@@ -444,7 +444,7 @@ def train(
     :param optimism: For sunrise: What ucb adds to a proposal's mean value, in deviations.
     :param evaluation: For sunrise: The mean action, or a sample from a random member each step.
     :param member: For sunrise: Only this one acts. They count from 0.
-    :param actors: For ace: How many propose an action.
+    :param actors: For ace: How many actors propose an action.
     :param depth: For ace: Steps of the model before a value is taken; 0 is Ensemble-DDPG.
     :param train_actors: For ace: On each sample; "chosen" is ACE-Alt.
     :param train_model: For ace: "latent" predicts it, and searches only to act: TM-ACE.
@@ -452,33 +452,33 @@ def train(
     :param residual_form: For bi-res-ddpg: The ablations have one error: the networks that value s', and then s.
     :param model_lr: For mrq: The model's learning rate.
     :param weight_decay: For mrq: Each step shrinks the weights by this share of its rate.
-    :param critic_grad_norm: For mrq: The critics' own max_grad_norm.
+    :param critic_grad_norm: For mrq: The critics' gradients are shortened to this length.
     :param target_every_updates: For mrq: Updates between two copies of all networks into their targets.
-    :param model_updates: For mrq: Steps of the model after each such copy. It is fixed in between.
+    :param model_updates: For mrq: Updates of the model after each copy into the targets.
     :param model_steps: For mrq: How far the model is rolled out in its loss.
-    :param reward_weight: For mrq: Of the reward in the model's loss.
-    :param ending_weight: For mrq: Of the termination in the model's loss.
-    :param logit_weight: For mrq: In its place, where no action is continuous.
+    :param reward_weight: For mrq: The weight of the predicted reward in the model's loss.
+    :param ending_weight: For mrq: The weight of the predicted termination in the model's loss.
+    :param logit_weight: For mrq: The penalty on the actor's squared logits, if all actions are discrete.
     :param shift_pixels: For mrq: A batch's images, if at least 36 wide, are moved at random by up to this.
     :param rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The largest importance ratio in the actor's step.
-    :param value_rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The same, in the critic's.
+    :param value_rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The largest importance ratio in the critic's step.
     :param emphasis_lambda: For emphatic-ac, geoff-pac: From Off-PAC's weights at 0 to the whole trace at 1.
     :param trace_rho_clip: For emphatic-ac, geoff-pac: The largest importance ratio within traces.
     :param gamma_hat: For geoff-pac: From the behaviour's states at 0 to the policy's near 1.
     :param shift_lambda: For geoff-pac: How far back the ratio's own gradient is traced.
     :param ratio_clip: For geoff-pac: The largest ratio of states in the actor's step.
-    :param normalization_weight: For geoff-pac: Of the loss that holds the mean of that ratio at 1.
+    :param normalization_weight: For geoff-pac: The weight of the loss that holds the state ratio's mean at 1.
     :param center_values: For geoff-pac: The ratio's gradient is weighted by values less their running mean.
-    :param extra_transitions: For ppo-td: Tried from each state, in a copy of the simulator.
+    :param extra_transitions: For ppo-td: Further actions tried in copies of the simulator.
     :param advantage_gamma: For ppo-td: The discount within advantages. None: as gamma.
     :param horizon: For ppo-fhtd: The value in advantages counts the rewards of this many steps.
     :param horizons: For ppo-fhtd: The critic learns every horizon up to this one. None: as horizon.
-    :param least_std: For bc: Of continuous actions. A teacher that never varies would drive it to zero. For iql: Of continuous actions, so that it explores. Without an environment: 0.05.
-    :param held_out_share: For bc: Of logged episodes: these choose the weights to keep.
+    :param least_std: For bc: The smallest deviation of the cloned continuous actions. For iql: The smallest deviation of continuous actions. Without an environment: 0.05.
+    :param held_out_share: For bc: The share of episodes kept for validation.
     :param best_share: For bc: Clone only this share, the best by return.
     :param expectile: For iql: From the logged actions' mean value at 0.5 to their best.
     :param advantage_weight: For iql: How much more a better action is cloned. 0 is plain cloning.
-    :param degrees_of_freedom: For iql: Of the t that continuous actions are fitted with. None: a Gaussian.
+    :param degrees_of_freedom: For iql: Fit actions with a Student's t of this many. None: a Gaussian.
     :param q_weight: For td3-bc: The paper's alpha: what value counts for beside cloning. 0 is plain cloning.
     :param penalty_weight: For cql: The paper's alpha, in a batch's units of reward. 0 is DQN.
     :param jobs: Candidates trained at once. None: one for each core.
@@ -574,19 +574,19 @@ def train(
     :param seed: Every random stream of the run derives from it.
     :param out: The run's folder; an existing run there is continued. None: a new one under runs/.
     :param preset: Tuned settings to start from: auto (the environment's, if any), none, or a name.
-    :param init_from: A run or policy file whose weights to start from.
-    :param changed_sensors: Since init_from: a name or place that came or went, or old=new.
+    :param init_from: A run's folder or a policy file, whose weights a new run starts from.
+    :param changed_sensors: Inputs added or removed since init_from; old=new renames one.
     :param restart: Move the run in `out` aside, and start again.
     :param allow_code_change: Continue the run although your code was edited.
     :param env_kwargs: Arguments for building the environment.
     :param wrappers: Applied in order, to the evaluation environment too.
     :param eval_env: Another environment to evaluate on, such as held-out data.
-    :param eval_env_kwargs: Its arguments; without it, changes to env_kwargs.
+    :param eval_env_kwargs: eval_env's arguments, or changes to env_kwargs.
     :param env_workers: Processes that step the environments; 0 for none. auto: if safe and quicker.
-    :param masks: Obey an action mask, if there is one; or the name of the method or key that has it.
-    :param critic_only: Observation keys that the policy does without.
-    :param drop_keys: Observation keys that nothing sees.
-    :param layouts: By leaf: channels_first, channels_last, vector or set.
+    :param masks: Obey an action mask if there is one. Text names the method or key that gives it.
+    :param critic_only: Observation keys that only the critic sees, so that the policy needs none.
+    :param drop_keys: Observation keys to ignore.
+    :param layouts: By key: channels_first, channels_last, vector or set.
     :param capacity: The most entities in a Sequence or a Graph: one number, or one for each by name.
     :param points_to: A set in the observation. The action is then the choice of one of its entities.
     :param mission: Read the mission of a MiniGrid or BabyAI id, where that varies.
@@ -598,28 +598,28 @@ def train(
     :param columns: The data's own name for each role: obs, action, reward...
     :param updates: Without an environment: the budget, in place of steps. None: 30,000.
     :param data_share: With an environment: the share of each replayed batch that is data. 0 ignores them.
-    :param teacher: A rule, a policy or a run's folder to start from, and then to pass.
-    :param teacher_share: Of the steps: the teacher takes these.
-    :param cloning_updates: Spent on cloning at the start. None: steps / 4, and at most 5,000.
-    :param critic_warmup_share: Of the run: after cloning, only the critic learns for this long.
-    :param imitation_weight: How hard examples pull, from then on.
-    :param imitation_noise: How widely the clone explores, where an action's bounds count as -1 and 1.
-    :param groups: By name: agents, or patterns, that share a policy.
-    :param share_policy: Other agents with equal spaces share a policy too. Without it, each has its own.
+    :param teacher: A rule, a policy or a run's folder that the agent imitates, and then improves on.
+    :param teacher_share: The teacher's share of the steps.
+    :param cloning_updates: Behaviour cloning at the start. None: steps / 4, and at most 5,000.
+    :param critic_warmup_share: After cloning, only the critic learns for this share of the run.
+    :param imitation_weight: The strength of imitation after cloning.
+    :param imitation_noise: The cloned policy's exploration noise, for actions scaled to -1 and 1.
+    :param groups: Each group's agents, or patterns, share a policy.
+    :param share_policy: Agents outside `groups` share a policy if their spaces are equal.
     :param identity: Tell a shared policy which agent it acts for.
     :param team_reward: Every agent learns from the sum of all agents' rewards.
-    :param discount_per: What gamma applies to, for agents that act now and then.
-    :param cost_limit: On an episode's mean total of info["cost"]; or a table of entries and their limits.
+    :param discount_per: Apply gamma at each step, or at each of an agent's turns.
+    :param cost_limit: A limit on an episode's mean total of info["cost"]; or several, by key of info.
     :param reward_weights: For a reward that is a vector: what each part is worth.
     :param reward_shaping: Your function from a batch of steps to the rewards that the agent learns from.
     :param compute_reward: With hindsight: takes the place of the environment's method of that name.
     :param late_reward: Your function that scores a finished episode. For agents with a replay.
-    :param reward_workers: Processes for it; 0 for none. None: one a core.
+    :param reward_workers: Processes that run late_reward. None: one a core.
     :param pending_episodes: An episode's late reward is taken when this many more have ended.
     :param device: cpu, cuda, cuda:N, or auto: a GPU if there is one and the updates are large.
     :param threads: None: chosen by the size of an update.
     :param compile: auto compiles unless the run is too short to repay it.
-    :param precision: Of the factors of large products, in learning only.
+    :param precision: bfloat16 speeds up large matrix products in updates.
     :param asynchronous: Learn in a second thread while the environments step, on slightly older weights.
     :param progress: Show progress and a summary.
     :param track: Also send the settings, the metrics and the final policy there.
@@ -628,7 +628,7 @@ def train(
     :param eval_every_steps: 0: never evaluate. None: a tenth of the run, and at least 5,000.
     :param eval_episodes: Episodes in each evaluation.
     :param eval_max_steps: An evaluation plays only as many of them as fit in this many steps.
-    :param eval_opponent: With several agents. auto: random, in a contest.
+    :param eval_opponent: For several agents. auto: random, if they compete.
     :param checkpoint_every_steps: 0: not by steps. None: 100,000, but at most every 10 seconds.
     :param checkpoint_every_seconds: None: not by the clock.
     :param keep_policy_every_steps: Keep a copy of the policy this often; 0 for never.
@@ -887,7 +887,7 @@ def compare(
     finished and resumes the rest.
 
     :param against: Test the other methods against this one or these, and no other pair.
-    :param score: What to judge by: return, area, a logged number, or area:NUMBER. With a -, less is more.
+    :param score: Judge by return, area, a logged COLUMN or area:COLUMN. A leading - prefers low values.
     :param out: The study's folder; what is there is continued.
     :param jobs: Runs at once. None: all that the cores or the GPUs hold.
     :param vectorize: Train runs that differ only in seed or schedules side by side, in one process.
@@ -904,18 +904,18 @@ def compare(
     :param steps: The budget: calls of an environment's step, summed over the copies.
     :param stop_at_return: The run is finished once an evaluation's mean return is at least this.
     :param preset: Tuned settings to start from: auto (the environment's, if any), none, or a name.
-    :param init_from: A run or policy file whose weights to start from.
-    :param changed_sensors: Since init_from: a name or place that came or went, or old=new.
+    :param init_from: A run's folder or a policy file, whose weights a new run starts from.
+    :param changed_sensors: Inputs added or removed since init_from; old=new renames one.
     :param allow_code_change: Continue the run although your code was edited.
     :param env_kwargs: Arguments for building the environment.
     :param wrappers: Applied in order, to the evaluation environment too.
     :param eval_env: Another environment to evaluate on, such as held-out data.
-    :param eval_env_kwargs: Its arguments; without it, changes to env_kwargs.
+    :param eval_env_kwargs: eval_env's arguments, or changes to env_kwargs.
     :param env_workers: Processes that step the environments; 0 for none. auto: if safe and quicker.
-    :param masks: Obey an action mask, if there is one; or the name of the method or key that has it.
-    :param critic_only: Observation keys that the policy does without.
-    :param drop_keys: Observation keys that nothing sees.
-    :param layouts: By leaf: channels_first, channels_last, vector or set.
+    :param masks: Obey an action mask if there is one. Text names the method or key that gives it.
+    :param critic_only: Observation keys that only the critic sees, so that the policy needs none.
+    :param drop_keys: Observation keys to ignore.
+    :param layouts: By key: channels_first, channels_last, vector or set.
     :param capacity: The most entities in a Sequence or a Graph: one number, or one for each by name.
     :param points_to: A set in the observation. The action is then the choice of one of its entities.
     :param mission: Read the mission of a MiniGrid or BabyAI id, where that varies.
@@ -927,28 +927,28 @@ def compare(
     :param columns: The data's own name for each role: obs, action, reward...
     :param updates: Without an environment: the budget, in place of steps. None: 30,000.
     :param data_share: With an environment: the share of each replayed batch that is data. 0 ignores them.
-    :param teacher: A rule, a policy or a run's folder to start from, and then to pass.
-    :param teacher_share: Of the steps: the teacher takes these.
-    :param cloning_updates: Spent on cloning at the start. None: steps / 4, and at most 5,000.
-    :param critic_warmup_share: Of the run: after cloning, only the critic learns for this long.
-    :param imitation_weight: How hard examples pull, from then on.
-    :param imitation_noise: How widely the clone explores, where an action's bounds count as -1 and 1.
-    :param groups: By name: agents, or patterns, that share a policy.
-    :param share_policy: Other agents with equal spaces share a policy too. Without it, each has its own.
+    :param teacher: A rule, a policy or a run's folder that the agent imitates, and then improves on.
+    :param teacher_share: The teacher's share of the steps.
+    :param cloning_updates: Behaviour cloning at the start. None: steps / 4, and at most 5,000.
+    :param critic_warmup_share: After cloning, only the critic learns for this share of the run.
+    :param imitation_weight: The strength of imitation after cloning.
+    :param imitation_noise: The cloned policy's exploration noise, for actions scaled to -1 and 1.
+    :param groups: Each group's agents, or patterns, share a policy.
+    :param share_policy: Agents outside `groups` share a policy if their spaces are equal.
     :param identity: Tell a shared policy which agent it acts for.
     :param team_reward: Every agent learns from the sum of all agents' rewards.
-    :param discount_per: What gamma applies to, for agents that act now and then.
-    :param cost_limit: On an episode's mean total of info["cost"]; or a table of entries and their limits.
+    :param discount_per: Apply gamma at each step, or at each of an agent's turns.
+    :param cost_limit: A limit on an episode's mean total of info["cost"]; or several, by key of info.
     :param reward_weights: For a reward that is a vector: what each part is worth.
     :param reward_shaping: Your function from a batch of steps to the rewards that the agent learns from.
     :param compute_reward: With hindsight: takes the place of the environment's method of that name.
     :param late_reward: Your function that scores a finished episode. For agents with a replay.
-    :param reward_workers: Processes for it; 0 for none. None: one a core.
+    :param reward_workers: Processes that run late_reward. None: one a core.
     :param pending_episodes: An episode's late reward is taken when this many more have ended.
     :param device: cpu, cuda, cuda:N, or auto: a GPU if there is one and the updates are large.
     :param threads: None: chosen by the size of an update.
     :param compile: auto compiles unless the run is too short to repay it.
-    :param precision: Of the factors of large products, in learning only.
+    :param precision: bfloat16 speeds up large matrix products in updates.
     :param asynchronous: Learn in a second thread while the environments step, on slightly older weights.
     :param track: Also send the settings, the metrics and the final policy there.
     :param log_every_steps: Steps between two rows of metrics.csv.
@@ -956,7 +956,7 @@ def compare(
     :param eval_every_steps: 0: never evaluate. None: a tenth of the run, and at least 5,000.
     :param eval_episodes: Episodes in each evaluation.
     :param eval_max_steps: An evaluation plays only as many of them as fit in this many steps.
-    :param eval_opponent: With several agents. auto: random, in a contest.
+    :param eval_opponent: For several agents. auto: random, if they compete.
     :param checkpoint_every_steps: 0: not by steps. None: 100,000, but at most every 10 seconds.
     :param checkpoint_every_seconds: None: not by the clock.
     :param keep_policy_every_steps: Keep a copy of the policy this often; 0 for never.
@@ -970,16 +970,16 @@ def compare(
     :param optimizer: How gradients move the weights.
     :param optimizer_eps: Added to the optimiser's divisor.
     :param max_grad_norm: Longer gradients are shortened to this length.
-    :param hidden: The widths of the hidden layers. For iqn: The widths of the hidden layers. The last follows the fraction's entry. For flash-sac: The actor's residual blocks, which all have one width. For ace: The first is the latent state, which all the networks share. For mrq: Of each of its networks. The last is also the latent state's width.
+    :param hidden: The widths of the hidden layers. For iqn: The widths of the hidden layers. The last follows the fraction's entry. For flash-sac: The actor's residual blocks, which all have one width. For ace: The first is the latent state, which all the networks share. For mrq: The hidden widths of each network. The last is the latent state's.
     :param activation: What follows each hidden layer. For a2c, ppo, trpo and others: auto: relu with images, or tanh. For mrq: What follows each hidden layer, but for the actor's, which have a ReLU.
     :param layer_norm: Normalise each hidden layer before its activation.
     :param vision: The convolutional network for images; auto picks one that fits.
     :param attention: The entities of a set attend to each other before they are pooled.
     :param entity_size: The width of each entity's layers. None: 64, or 32 with attention or links.
-    :param entity_rounds: Of attention, and of the messages along a graph's links.
+    :param entity_rounds: Rounds of attention, and of messages along a graph's links.
     :param encoder: Your own network before the hidden layers, built as encoder(shapes).
     :param memory: A recurrent cell, for tasks that one observation does not describe.
-    :param memory_size: The width of that cell.
+    :param memory_size: The width of the recurrent cell.
     :param sequence_steps: With memory: how far back gradients reach.
     :param remember_raw_obs: Memory and frame stacks keep the Obs that `act` was given, not a changed copy.
     :param frame_stack: The agent sees this many of the latest observations.
@@ -989,11 +989,11 @@ def compare(
     :param normalize_reward: Divide rewards by the running deviation of their discounted sum.
     :param clip_reward: Learn from the sign of each reward. Reported returns stay raw.
     :param curiosity: Reward steps that a learned model predicts badly. Returns stay raw.
-    :param curiosity_weight: The reward for one unit of that model's error.
-    :param curiosity_lr: That model's learning rate.
-    :param normalize_curiosity: The unit of its error is the running deviation.
+    :param curiosity_weight: The reward for one unit of the curiosity model's error.
+    :param curiosity_lr: The curiosity model's learning rate.
+    :param normalize_curiosity: Divide the curiosity model's error by its running deviation.
     :param risk_aversion: Maximise the mean of a step's reward, less this times its variance.
-    :param risk_window: That mean is taken over this many of the latest steps.
+    :param risk_window: The latest steps that give risk_aversion its mean.
     :param rollout_steps: For q-learning, naive-q, nstep-dqn and others: Steps of each environment between two rounds of learning.
     :param epsilon: For q-learning, naive-q, dqn and others: The share of random actions. For option-critic: The share of options that are chosen at random.
     :param initial_q: For q-learning: What the table starts with. A high value makes every action get tried.
@@ -1002,30 +1002,30 @@ def compare(
     :param tau: For dqn, c51, qr-dqn and others: Soft targets instead: the share of the network mixed in after each update. For ddpg, sac, tqc and others: The share of each network mixed into its target after each update. For td3, mvpi, td3-bc: The share of each network mixed into its target after each update of the actor.
     :param replay_capacity: Observations kept. None: a million, or as many as fit in 2 GB.
     :param warmup_steps: Do not learn for this long.
-    :param random_steps: Act at random for this long. None: as warmup_steps.
+    :param random_steps: Steps of random actions. None: warmup_steps.
     :param update_every_steps: Steps between two rounds of learning.
     :param update_every_episodes: Count episodes between two rounds, instead of steps.
     :param updates_per_round: Updates in each round. For droq: Updates of the critics in each round. The actor gets one.
-    :param burn_in_steps: With memory: steps that refresh it before a sequence.
+    :param burn_in_steps: Steps that refresh the memory before each sequence.
     :param n_step: Sum this many rewards before bootstrapping. A schedule's values are rounded. For ace: Sum this many rewards before bootstrapping. The model takes them for one. For td3-bc, cql: More would value the logged actions that follow.
-    :param priority_exponent: Above 0, transitions are drawn by their error to this power.
-    :param priority_offset: Added to each error, so that none is never drawn. For mrq: Added to each error, which counts as at least 1.
-    :param importance_exponent: How far weights undo that bias.
+    :param priority_exponent: Prioritised replay: above 0, draw transitions by their error to this power.
+    :param priority_offset: Added to each error of prioritised replay, so that all can be drawn. For mrq: Added to each error, which counts as at least 1.
+    :param importance_exponent: Prioritised replay's beta.
     :param replay_newest: Each batch has this many of the newest transitions (combined replay).
     :param replay_episodes: Draw only from this many of the latest finished episodes.
     :param hindsight: Replay steps with a goal that their episode achieved later, or at its end.
-    :param hindsight_share: The share of a batch that gets such a goal.
+    :param hindsight_share: The share of each batch whose goals hindsight relabels.
     :param check_hindsight: With hindsight: refuse a compute_reward that contradicts the real rewards.
-    :param double: For dqn, c51, qr-dqn and others: The network picks the next action for the target. None: unless munchausen.
+    :param double: For dqn, c51, qr-dqn and others: Double Q-learning. None: on, unless munchausen is.
     :param noisy: For dqn, c51, qr-dqn and others: Explore by learned noise in the weights, instead of by epsilon.
-    :param loss: For dqn, qr-dqn, iqn and others: What is made of the error. Huber's plays down rare disasters. For c51, rainbow: The only one.
+    :param loss: For dqn, qr-dqn, iqn and others: The loss on the TD error. Huber's plays down rare disasters. For c51, rainbow: The only one.
     :param munchausen: For dqn, c51, qr-dqn and others: Add the action's log-probability to its reward, and entropy to the next value.
-    :param munchausen_bonus: For dqn, c51, qr-dqn and others: The weight of that log-probability.
-    :param munchausen_temperature: For dqn, c51, qr-dqn and others: Of the softmax policy over the target's values.
+    :param munchausen_bonus: For dqn, c51, qr-dqn and others: The weight of Munchausen's log-probability in the reward.
+    :param munchausen_temperature: For dqn, c51, qr-dqn and others: The temperature of Munchausen's softmax policy.
     :param mixer: For dqn, c51, qr-dqn and others: With several agents: learn the team's value, as a mix of theirs.
-    :param atoms: For c51, rainbow, flash-sac: How many returns the grid has.
-    :param support: For c51, rainbow, flash-sac: Its ends. With normalize_reward, returns lie within these.
-    :param quantiles: For qr-dqn, quota, quota-continuous: How many are learned for each action. For iqn: Fractions drawn for the prediction, and as many for the target. For tqc: How many each critic learns.
+    :param atoms: For c51, rainbow, flash-sac: How many possible returns the distribution has.
+    :param support: For c51, rainbow, flash-sac: The lowest and the highest atom, in scaled rewards.
+    :param quantiles: For qr-dqn, quota, quota-continuous: How many quantiles are learned for each action. For iqn: Fractions drawn for the prediction, and as many for the target. For tqc: How many quantiles each critic learns.
     :param acting_quantiles: For iqn: Fractions over which an action's value is averaged.
     :param risk: For iqn: Act on this lowest share of returns (CVaR).
     :param epochs: For pqn, ppo, ppo-td and others: Passes over each rollout. For trpo: The critic's passes over each rollout. For dac: Passes over each rollout, for each level.
@@ -1033,47 +1033,47 @@ def compare(
     :param options: For quota, quota-continuous: Windows of quantiles to choose among. For option-critic, dac: How many options are learned.
     :param option_ending: For quota, quota-continuous: The chance that an option ends at each step.
     :param option_epsilon: For quota, quota-continuous: The share of options that are chosen at random.
-    :param noise: For a2c, ppo, trpo and others: What `act` draws: fresh each step, or correlated in time. For ddpg, td3, quota-continuous and others: Fresh, or correlated in time.
-    :param greedy_allows_for_clipping: For a2c, ppo, trpo and others: A greedy number is the mean of the clipped ones, not the Gaussian's.
+    :param noise: For a2c, ppo, trpo and others: Exploration noise: independent, or correlated in time. For ddpg, td3, quota-continuous and others: Fresh, or correlated in time.
+    :param greedy_allows_for_clipping: For a2c, ppo, trpo and others: Act greedily by the mean of the clipped samples, not the Gaussian's.
     :param shared: For a2c, ppo, trpo and others: Actor and critic are two heads on one body.
-    :param gae_lambda: For a2c, trpo, dac: From one-step errors at 0 to whole returns at 1. For ppo, ppo-td, ppo-fhtd and others: auto adapts it, from 0.67 to 0.98.
-    :param return_lambda: For a2c, ppo, trpo and others: The same, for the critic's target alone. None: as gae_lambda.
+    :param gae_lambda: For a2c, trpo, dac: GAE's lambda: from one-step errors at 0 to whole returns at 1. For ppo, ppo-td, ppo-fhtd and others: auto adapts it, from 0.67 to 0.98.
+    :param return_lambda: For a2c, ppo, trpo and others: The lambda of the critic's target. None: as gae_lambda.
     :param entropy_weight: For a2c, ppo, trpo and others: The weight of the entropy bonus. For option-critic, dac: The weight of the entropy bonus within options.
-    :param value_weight: For a2c, ppo, trpo and others: The weight of half the critic's squared error. For ace: Of the critic's gradient beside the actors', in the layer that they share.
-    :param initial_log_std: For a2c, ppo, trpo and others: Of continuous actions, whose bounds count as -1 and 1.
+    :param value_weight: For a2c, ppo, trpo and others: The weight of half the critic's squared error. For ace: The weight of the critic's loss beside the actors', in their shared layer.
+    :param initial_log_std: For a2c, ppo, trpo and others: The Gaussian's log deviation at the start, with bounds at -1 and 1.
     :param critic_lr: For ppo, ppo-td, ppo-fhtd and others: Gives the critic an optimiser of its own. None: one for both networks. For ddpg, td3, quota-continuous and others: The critic's own learning rate. None: as lr.
-    :param log_std_drop: For ppo, ppo-td, ppo-fhtd and others: Holds bounded actions this far below initial_log_std, or more.
-    :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: Of the actor's squared raw outputs, which keeps it off its bounds.
+    :param log_std_drop: For ppo, ppo-td, ppo-fhtd and others: Caps the log deviation at initial_log_std less this.
+    :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: The penalty on a Gaussian's mean that lies far beyond its bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: The penalty on the actor's squared outputs, with continuous actions.
     :param clip: For ppo, dac, ppo-td and others: How far from 1 the ratio of new to old probability is rewarded.
-    :param clip_value: For ppo, ppo-td, ppo-fhtd and others: Nor is the critic rewarded for moving further than `clip`.
+    :param clip_value: For ppo, ppo-td, ppo-fhtd and others: Clip the change of the critic's value by `clip` too.
     :param normalize_advantage: For ppo, ppo-td, ppo-fhtd and others: Over what advantages are standardised. For iql: Without it, advantage_weight is the paper's beta, per unit of reward.
     :param target_kl: For ppo, ppo-td, ppo-fhtd and others: The policy takes no step once it is 1.5 times this far from the old.
-    :param kl_mode: For ppo, ppo-td, ppo-fhtd and others: Then end the rollout's updates, or train the critic on.
+    :param kl_mode: For ppo, ppo-td, ppo-fhtd and others: At target_kl: stop both networks, or only the actor.
     :param max_kl: For trpo: The mean KL divergence from the old policy that a step may have.
-    :param damping: For trpo: Added to the diagonal of that divergence's Hessian.
-    :param cg_steps: For trpo: Of the conjugate gradients that find the step's direction.
-    :param search_steps: For trpo: How many lengths of the step are tried.
-    :param search_factor: For trpo: Each is this share of the one before.
+    :param damping: For trpo: Added to the diagonal of the Fisher matrix.
+    :param cg_steps: For trpo: Iterations of the conjugate gradients that find the step's direction.
+    :param search_steps: For trpo: How many step lengths the line search tries.
+    :param search_factor: For trpo: The line search's backtracking factor.
     :param switching_cost: For option-critic: What ending an option is charged; more makes options longer.
     :param base: For dac: What trains both levels.
-    :param option_entropy_weight: For dac: The same, for the choice of option.
-    :param noise_std: For ddpg, td3, quota-continuous and others: Its size, where the bounds of an action count as -1 and 1. For mrq: Of exploration, where the bounds of an action count as -1 and 1.
+    :param option_entropy_weight: For dac: The weight of the entropy bonus for the choice of option.
+    :param noise_std: For ddpg, td3, quota-continuous and others: The exploration noise's deviation, with bounds at -1 and 1.
     :param actor_every_updates: For td3, mvpi, td3-bc: Updates of the critics for each of the actor and the targets. For crossq, flash-sac: Updates of the critics for each of the actor and the temperature.
     :param smoothing_std: For td3, mvpi, mrq and others: The noise on the target's action.
-    :param smoothing_clip: For td3, mvpi, mrq and others: Its largest size.
-    :param critic_hidden: For sac, tqc, crossq and others: The widths of the critics' hidden layers. None: as hidden. For flash-sac: Those of the critics. None: as hidden.
+    :param smoothing_clip: For td3, mvpi, mrq and others: The largest size of the noise on the target's action.
+    :param critic_hidden: For sac, tqc, crossq and others: The widths of the critics' hidden layers. None: as hidden. For flash-sac: The critics' residual blocks. None: as hidden.
     :param alpha: For sac, tqc, crossq and others: The temperature at the start: what a unit of entropy is worth.
     :param learn_alpha: For sac, tqc, crossq and others: Adjust the temperature to keep the entropy at its target.
     :param target_entropy: For sac, tqc, crossq and others: None: -1 for each continuous dimension, and see entropy_share. For flash-sac: None: that of a Gaussian with a deviation of 0.15.
-    :param entropy_share: For sac, tqc, crossq and others: The target of choices, as a share of the most.
-    :param critics: For tqc: How many there are.
-    :param dropped_quantiles: For tqc: How many of the highest, of all critics together, the target leaves out.
+    :param entropy_share: For sac, tqc, crossq and others: Discrete target entropy, as a share of its most.
+    :param critics: For tqc: How many critics there are.
+    :param dropped_quantiles: For tqc: How many of the highest pooled quantiles the target leaves out.
     :param adam_beta1: For crossq: The decay of Adam's mean gradient.
-    :param renorm_after_batches: For crossq: Until then, a layer does plain batch normalisation.
+    :param renorm_after_batches: For crossq: Batches of plain batch normalisation, before renormalisation.
     :param dropout: For droq: The share of the critics' hidden units that a pass drops.
     :param critic_layer_norm: For droq: As layer_norm, for the critics alone.
-    :param longest_noise_steps: For flash-sac: Exploration holds its noise for a random time, up to this.
-    :param members: For sunrise: Each has an actor, two critics and a temperature.
+    :param longest_noise_steps: For flash-sac: The most steps for which exploration repeats its noise.
+    :param members: For sunrise: How many learners there are, each with an actor, two critics and a temperature.
     :param mask_probability: For sunrise: The chance that a member learns from a transition. One always does.
     :param backup_temperature: For sunrise: How steeply a target's weight falls as the critics disagree.
     :param disagreement: For sunrise: Which next actions critics compare at.
@@ -1081,7 +1081,7 @@ def compare(
     :param optimism: For sunrise: What ucb adds to a proposal's mean value, in deviations.
     :param evaluation: For sunrise: The mean action, or a sample from a random member each step.
     :param member: For sunrise: Only this one acts. They count from 0.
-    :param actors: For ace: How many propose an action.
+    :param actors: For ace: How many actors propose an action.
     :param depth: For ace: Steps of the model before a value is taken; 0 is Ensemble-DDPG.
     :param train_actors: For ace: On each sample; "chosen" is ACE-Alt.
     :param train_model: For ace: "latent" predicts it, and searches only to act: TM-ACE.
@@ -1089,33 +1089,33 @@ def compare(
     :param residual_form: For bi-res-ddpg: The ablations have one error: the networks that value s', and then s.
     :param model_lr: For mrq: The model's learning rate.
     :param weight_decay: For mrq: Each step shrinks the weights by this share of its rate.
-    :param critic_grad_norm: For mrq: The critics' own max_grad_norm.
+    :param critic_grad_norm: For mrq: The critics' gradients are shortened to this length.
     :param target_every_updates: For mrq: Updates between two copies of all networks into their targets.
-    :param model_updates: For mrq: Steps of the model after each such copy. It is fixed in between.
+    :param model_updates: For mrq: Updates of the model after each copy into the targets.
     :param model_steps: For mrq: How far the model is rolled out in its loss.
-    :param reward_weight: For mrq: Of the reward in the model's loss.
-    :param ending_weight: For mrq: Of the termination in the model's loss.
-    :param logit_weight: For mrq: In its place, where no action is continuous.
+    :param reward_weight: For mrq: The weight of the predicted reward in the model's loss.
+    :param ending_weight: For mrq: The weight of the predicted termination in the model's loss.
+    :param logit_weight: For mrq: The penalty on the actor's squared logits, if all actions are discrete.
     :param shift_pixels: For mrq: A batch's images, if at least 36 wide, are moved at random by up to this.
     :param rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The largest importance ratio in the actor's step.
-    :param value_rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The same, in the critic's.
+    :param value_rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The largest importance ratio in the critic's step.
     :param emphasis_lambda: For emphatic-ac, geoff-pac: From Off-PAC's weights at 0 to the whole trace at 1.
     :param trace_rho_clip: For emphatic-ac, geoff-pac: The largest importance ratio within traces.
     :param gamma_hat: For geoff-pac: From the behaviour's states at 0 to the policy's near 1.
     :param shift_lambda: For geoff-pac: How far back the ratio's own gradient is traced.
     :param ratio_clip: For geoff-pac: The largest ratio of states in the actor's step.
-    :param normalization_weight: For geoff-pac: Of the loss that holds the mean of that ratio at 1.
+    :param normalization_weight: For geoff-pac: The weight of the loss that holds the state ratio's mean at 1.
     :param center_values: For geoff-pac: The ratio's gradient is weighted by values less their running mean.
-    :param extra_transitions: For ppo-td: Tried from each state, in a copy of the simulator.
+    :param extra_transitions: For ppo-td: Further actions tried in copies of the simulator.
     :param advantage_gamma: For ppo-td: The discount within advantages. None: as gamma.
     :param horizon: For ppo-fhtd: The value in advantages counts the rewards of this many steps.
     :param horizons: For ppo-fhtd: The critic learns every horizon up to this one. None: as horizon.
-    :param least_std: For bc: Of continuous actions. A teacher that never varies would drive it to zero. For iql: Of continuous actions, so that it explores. Without an environment: 0.05.
-    :param held_out_share: For bc: Of logged episodes: these choose the weights to keep.
+    :param least_std: For bc: The smallest deviation of the cloned continuous actions. For iql: The smallest deviation of continuous actions. Without an environment: 0.05.
+    :param held_out_share: For bc: The share of episodes kept for validation.
     :param best_share: For bc: Clone only this share, the best by return.
     :param expectile: For iql: From the logged actions' mean value at 0.5 to their best.
     :param advantage_weight: For iql: How much more a better action is cloned. 0 is plain cloning.
-    :param degrees_of_freedom: For iql: Of the t that continuous actions are fitted with. None: a Gaussian.
+    :param degrees_of_freedom: For iql: Fit actions with a Student's t of this many. None: a Gaussian.
     :param q_weight: For td3-bc: The paper's alpha: what value counts for beside cloning. 0 is plain cloning.
     :param penalty_weight: For cql: The paper's alpha, in a batch's units of reward. 0 is DQN.
     """
@@ -1216,7 +1216,7 @@ def compare(
     finished and resumes the rest.
 
     :param against: Test the other methods against this one or these, and no other pair.
-    :param score: What to judge by: return, area, a logged number, or area:NUMBER. With a -, less is more.
+    :param score: Judge by return, area, a logged COLUMN or area:COLUMN. A leading - prefers low values.
     :param out: The study's folder; what is there is continued.
     :param jobs: Runs at once. None: all that the cores or the GPUs hold.
     :param vectorize: Train runs that differ only in seed or schedules side by side, in one process.
@@ -1233,18 +1233,18 @@ def compare(
     :param steps: The budget: calls of an environment's step, summed over the copies.
     :param stop_at_return: The run is finished once an evaluation's mean return is at least this.
     :param preset: Tuned settings to start from: auto (the environment's, if any), none, or a name.
-    :param init_from: A run or policy file whose weights to start from.
-    :param changed_sensors: Since init_from: a name or place that came or went, or old=new.
+    :param init_from: A run's folder or a policy file, whose weights a new run starts from.
+    :param changed_sensors: Inputs added or removed since init_from; old=new renames one.
     :param allow_code_change: Continue the run although your code was edited.
     :param env_kwargs: Arguments for building the environment.
     :param wrappers: Applied in order, to the evaluation environment too.
     :param eval_env: Another environment to evaluate on, such as held-out data.
-    :param eval_env_kwargs: Its arguments; without it, changes to env_kwargs.
+    :param eval_env_kwargs: eval_env's arguments, or changes to env_kwargs.
     :param env_workers: Processes that step the environments; 0 for none. auto: if safe and quicker.
-    :param masks: Obey an action mask, if there is one; or the name of the method or key that has it.
-    :param critic_only: Observation keys that the policy does without.
-    :param drop_keys: Observation keys that nothing sees.
-    :param layouts: By leaf: channels_first, channels_last, vector or set.
+    :param masks: Obey an action mask if there is one. Text names the method or key that gives it.
+    :param critic_only: Observation keys that only the critic sees, so that the policy needs none.
+    :param drop_keys: Observation keys to ignore.
+    :param layouts: By key: channels_first, channels_last, vector or set.
     :param capacity: The most entities in a Sequence or a Graph: one number, or one for each by name.
     :param points_to: A set in the observation. The action is then the choice of one of its entities.
     :param mission: Read the mission of a MiniGrid or BabyAI id, where that varies.
@@ -1256,28 +1256,28 @@ def compare(
     :param columns: The data's own name for each role: obs, action, reward...
     :param updates: Without an environment: the budget, in place of steps. None: 30,000.
     :param data_share: With an environment: the share of each replayed batch that is data. 0 ignores them.
-    :param teacher: A rule, a policy or a run's folder to start from, and then to pass.
-    :param teacher_share: Of the steps: the teacher takes these.
-    :param cloning_updates: Spent on cloning at the start. None: steps / 4, and at most 5,000.
-    :param critic_warmup_share: Of the run: after cloning, only the critic learns for this long.
-    :param imitation_weight: How hard examples pull, from then on.
-    :param imitation_noise: How widely the clone explores, where an action's bounds count as -1 and 1.
-    :param groups: By name: agents, or patterns, that share a policy.
-    :param share_policy: Other agents with equal spaces share a policy too. Without it, each has its own.
+    :param teacher: A rule, a policy or a run's folder that the agent imitates, and then improves on.
+    :param teacher_share: The teacher's share of the steps.
+    :param cloning_updates: Behaviour cloning at the start. None: steps / 4, and at most 5,000.
+    :param critic_warmup_share: After cloning, only the critic learns for this share of the run.
+    :param imitation_weight: The strength of imitation after cloning.
+    :param imitation_noise: The cloned policy's exploration noise, for actions scaled to -1 and 1.
+    :param groups: Each group's agents, or patterns, share a policy.
+    :param share_policy: Agents outside `groups` share a policy if their spaces are equal.
     :param identity: Tell a shared policy which agent it acts for.
     :param team_reward: Every agent learns from the sum of all agents' rewards.
-    :param discount_per: What gamma applies to, for agents that act now and then.
-    :param cost_limit: On an episode's mean total of info["cost"]; or a table of entries and their limits.
+    :param discount_per: Apply gamma at each step, or at each of an agent's turns.
+    :param cost_limit: A limit on an episode's mean total of info["cost"]; or several, by key of info.
     :param reward_weights: For a reward that is a vector: what each part is worth.
     :param reward_shaping: Your function from a batch of steps to the rewards that the agent learns from.
     :param compute_reward: With hindsight: takes the place of the environment's method of that name.
     :param late_reward: Your function that scores a finished episode. For agents with a replay.
-    :param reward_workers: Processes for it; 0 for none. None: one a core.
+    :param reward_workers: Processes that run late_reward. None: one a core.
     :param pending_episodes: An episode's late reward is taken when this many more have ended.
     :param device: cpu, cuda, cuda:N, or auto: a GPU if there is one and the updates are large.
     :param threads: None: chosen by the size of an update.
     :param compile: auto compiles unless the run is too short to repay it.
-    :param precision: Of the factors of large products, in learning only.
+    :param precision: bfloat16 speeds up large matrix products in updates.
     :param asynchronous: Learn in a second thread while the environments step, on slightly older weights.
     :param track: Also send the settings, the metrics and the final policy there.
     :param log_every_steps: Steps between two rows of metrics.csv.
@@ -1285,7 +1285,7 @@ def compare(
     :param eval_every_steps: 0: never evaluate. None: a tenth of the run, and at least 5,000.
     :param eval_episodes: Episodes in each evaluation.
     :param eval_max_steps: An evaluation plays only as many of them as fit in this many steps.
-    :param eval_opponent: With several agents. auto: random, in a contest.
+    :param eval_opponent: For several agents. auto: random, if they compete.
     :param checkpoint_every_steps: 0: not by steps. None: 100,000, but at most every 10 seconds.
     :param checkpoint_every_seconds: None: not by the clock.
     :param keep_policy_every_steps: Keep a copy of the policy this often; 0 for never.
@@ -1545,19 +1545,19 @@ class Learner(learner.Learner):
         :param seed: Every random stream of the run derives from it.
         :param out: The run's folder; an existing run there is continued. None: a new one under runs/.
         :param preset: Tuned settings to start from: auto (the environment's, if any), none, or a name.
-        :param init_from: A run or policy file whose weights to start from.
-        :param changed_sensors: Since init_from: a name or place that came or went, or old=new.
+        :param init_from: A run's folder or a policy file, whose weights a new run starts from.
+        :param changed_sensors: Inputs added or removed since init_from; old=new renames one.
         :param restart: Move the run in `out` aside, and start again.
         :param allow_code_change: Continue the run although your code was edited.
         :param env_kwargs: Arguments for building the environment.
         :param wrappers: Applied in order, to the evaluation environment too.
         :param eval_env: Another environment to evaluate on, such as held-out data.
-        :param eval_env_kwargs: Its arguments; without it, changes to env_kwargs.
+        :param eval_env_kwargs: eval_env's arguments, or changes to env_kwargs.
         :param env_workers: Processes that step the environments; 0 for none. auto: if safe and quicker.
-        :param masks: Obey an action mask, if there is one; or the name of the method or key that has it.
-        :param critic_only: Observation keys that the policy does without.
-        :param drop_keys: Observation keys that nothing sees.
-        :param layouts: By leaf: channels_first, channels_last, vector or set.
+        :param masks: Obey an action mask if there is one. Text names the method or key that gives it.
+        :param critic_only: Observation keys that only the critic sees, so that the policy needs none.
+        :param drop_keys: Observation keys to ignore.
+        :param layouts: By key: channels_first, channels_last, vector or set.
         :param capacity: The most entities in a Sequence or a Graph: one number, or one for each by name.
         :param points_to: A set in the observation. The action is then the choice of one of its entities.
         :param mission: Read the mission of a MiniGrid or BabyAI id, where that varies.
@@ -1569,28 +1569,28 @@ class Learner(learner.Learner):
         :param columns: The data's own name for each role: obs, action, reward...
         :param updates: Without an environment: the budget, in place of steps. None: 30,000.
         :param data_share: With an environment: the share of each replayed batch that is data. 0 ignores them.
-        :param teacher: A rule, a policy or a run's folder to start from, and then to pass.
-        :param teacher_share: Of the steps: the teacher takes these.
-        :param cloning_updates: Spent on cloning at the start. None: steps / 4, and at most 5,000.
-        :param critic_warmup_share: Of the run: after cloning, only the critic learns for this long.
-        :param imitation_weight: How hard examples pull, from then on.
-        :param imitation_noise: How widely the clone explores, where an action's bounds count as -1 and 1.
-        :param groups: By name: agents, or patterns, that share a policy.
-        :param share_policy: Other agents with equal spaces share a policy too. Without it, each has its own.
+        :param teacher: A rule, a policy or a run's folder that the agent imitates, and then improves on.
+        :param teacher_share: The teacher's share of the steps.
+        :param cloning_updates: Behaviour cloning at the start. None: steps / 4, and at most 5,000.
+        :param critic_warmup_share: After cloning, only the critic learns for this share of the run.
+        :param imitation_weight: The strength of imitation after cloning.
+        :param imitation_noise: The cloned policy's exploration noise, for actions scaled to -1 and 1.
+        :param groups: Each group's agents, or patterns, share a policy.
+        :param share_policy: Agents outside `groups` share a policy if their spaces are equal.
         :param identity: Tell a shared policy which agent it acts for.
         :param team_reward: Every agent learns from the sum of all agents' rewards.
-        :param discount_per: What gamma applies to, for agents that act now and then.
-        :param cost_limit: On an episode's mean total of info["cost"]; or a table of entries and their limits.
+        :param discount_per: Apply gamma at each step, or at each of an agent's turns.
+        :param cost_limit: A limit on an episode's mean total of info["cost"]; or several, by key of info.
         :param reward_weights: For a reward that is a vector: what each part is worth.
         :param reward_shaping: Your function from a batch of steps to the rewards that the agent learns from.
         :param compute_reward: With hindsight: takes the place of the environment's method of that name.
         :param late_reward: Your function that scores a finished episode. For agents with a replay.
-        :param reward_workers: Processes for it; 0 for none. None: one a core.
+        :param reward_workers: Processes that run late_reward. None: one a core.
         :param pending_episodes: An episode's late reward is taken when this many more have ended.
         :param device: cpu, cuda, cuda:N, or auto: a GPU if there is one and the updates are large.
         :param threads: None: chosen by the size of an update.
         :param compile: auto compiles unless the run is too short to repay it.
-        :param precision: Of the factors of large products, in learning only.
+        :param precision: bfloat16 speeds up large matrix products in updates.
         :param asynchronous: Learn in a second thread while the environments step, on slightly older weights.
         :param progress: Show progress and a summary.
         :param track: Also send the settings, the metrics and the final policy there.
@@ -1599,7 +1599,7 @@ class Learner(learner.Learner):
         :param eval_every_steps: 0: never evaluate. None: a tenth of the run, and at least 5,000.
         :param eval_episodes: Episodes in each evaluation.
         :param eval_max_steps: An evaluation plays only as many of them as fit in this many steps.
-        :param eval_opponent: With several agents. auto: random, in a contest.
+        :param eval_opponent: For several agents. auto: random, if they compete.
         :param checkpoint_every_steps: 0: not by steps. None: 100,000, but at most every 10 seconds.
         :param checkpoint_every_seconds: None: not by the clock.
         :param keep_policy_every_steps: Keep a copy of the policy this often; 0 for never.
@@ -1612,16 +1612,16 @@ class Learner(learner.Learner):
         :param optimizer: How gradients move the weights.
         :param optimizer_eps: Added to the optimiser's divisor.
         :param max_grad_norm: Longer gradients are shortened to this length.
-        :param hidden: The widths of the hidden layers. For iqn: The widths of the hidden layers. The last follows the fraction's entry. For flash-sac: The actor's residual blocks, which all have one width. For ace: The first is the latent state, which all the networks share. For mrq: Of each of its networks. The last is also the latent state's width.
+        :param hidden: The widths of the hidden layers. For iqn: The widths of the hidden layers. The last follows the fraction's entry. For flash-sac: The actor's residual blocks, which all have one width. For ace: The first is the latent state, which all the networks share. For mrq: The hidden widths of each network. The last is the latent state's.
         :param activation: What follows each hidden layer. For a2c, ppo, trpo and others: auto: relu with images, or tanh. For mrq: What follows each hidden layer, but for the actor's, which have a ReLU.
         :param layer_norm: Normalise each hidden layer before its activation.
         :param vision: The convolutional network for images; auto picks one that fits.
         :param attention: The entities of a set attend to each other before they are pooled.
         :param entity_size: The width of each entity's layers. None: 64, or 32 with attention or links.
-        :param entity_rounds: Of attention, and of the messages along a graph's links.
+        :param entity_rounds: Rounds of attention, and of messages along a graph's links.
         :param encoder: Your own network before the hidden layers, built as encoder(shapes).
         :param memory: A recurrent cell, for tasks that one observation does not describe.
-        :param memory_size: The width of that cell.
+        :param memory_size: The width of the recurrent cell.
         :param sequence_steps: With memory: how far back gradients reach.
         :param remember_raw_obs: Memory and frame stacks keep the Obs that `act` was given, not a changed copy.
         :param frame_stack: The agent sees this many of the latest observations.
@@ -1631,11 +1631,11 @@ class Learner(learner.Learner):
         :param normalize_reward: Divide rewards by the running deviation of their discounted sum.
         :param clip_reward: Learn from the sign of each reward. Reported returns stay raw.
         :param curiosity: Reward steps that a learned model predicts badly. Returns stay raw.
-        :param curiosity_weight: The reward for one unit of that model's error.
-        :param curiosity_lr: That model's learning rate.
-        :param normalize_curiosity: The unit of its error is the running deviation.
+        :param curiosity_weight: The reward for one unit of the curiosity model's error.
+        :param curiosity_lr: The curiosity model's learning rate.
+        :param normalize_curiosity: Divide the curiosity model's error by its running deviation.
         :param risk_aversion: Maximise the mean of a step's reward, less this times its variance.
-        :param risk_window: That mean is taken over this many of the latest steps.
+        :param risk_window: The latest steps that give risk_aversion its mean.
         :param rollout_steps: For q-learning, naive-q, nstep-dqn and others: Steps of each environment between two rounds of learning.
         :param epsilon: For q-learning, naive-q, dqn and others: The share of random actions. For option-critic: The share of options that are chosen at random.
         :param initial_q: For q-learning: What the table starts with. A high value makes every action get tried.
@@ -1644,30 +1644,30 @@ class Learner(learner.Learner):
         :param tau: For dqn, c51, qr-dqn and others: Soft targets instead: the share of the network mixed in after each update. For ddpg, sac, tqc and others: The share of each network mixed into its target after each update. For td3, mvpi, td3-bc: The share of each network mixed into its target after each update of the actor.
         :param replay_capacity: Observations kept. None: a million, or as many as fit in 2 GB.
         :param warmup_steps: Do not learn for this long.
-        :param random_steps: Act at random for this long. None: as warmup_steps.
+        :param random_steps: Steps of random actions. None: warmup_steps.
         :param update_every_steps: Steps between two rounds of learning.
         :param update_every_episodes: Count episodes between two rounds, instead of steps.
         :param updates_per_round: Updates in each round. For droq: Updates of the critics in each round. The actor gets one.
-        :param burn_in_steps: With memory: steps that refresh it before a sequence.
+        :param burn_in_steps: Steps that refresh the memory before each sequence.
         :param n_step: Sum this many rewards before bootstrapping. A schedule's values are rounded. For ace: Sum this many rewards before bootstrapping. The model takes them for one. For td3-bc, cql: More would value the logged actions that follow.
-        :param priority_exponent: Above 0, transitions are drawn by their error to this power.
-        :param priority_offset: Added to each error, so that none is never drawn. For mrq: Added to each error, which counts as at least 1.
-        :param importance_exponent: How far weights undo that bias.
+        :param priority_exponent: Prioritised replay: above 0, draw transitions by their error to this power.
+        :param priority_offset: Added to each error of prioritised replay, so that all can be drawn. For mrq: Added to each error, which counts as at least 1.
+        :param importance_exponent: Prioritised replay's beta.
         :param replay_newest: Each batch has this many of the newest transitions (combined replay).
         :param replay_episodes: Draw only from this many of the latest finished episodes.
         :param hindsight: Replay steps with a goal that their episode achieved later, or at its end.
-        :param hindsight_share: The share of a batch that gets such a goal.
+        :param hindsight_share: The share of each batch whose goals hindsight relabels.
         :param check_hindsight: With hindsight: refuse a compute_reward that contradicts the real rewards.
-        :param double: For dqn, c51, qr-dqn and others: The network picks the next action for the target. None: unless munchausen.
+        :param double: For dqn, c51, qr-dqn and others: Double Q-learning. None: on, unless munchausen is.
         :param noisy: For dqn, c51, qr-dqn and others: Explore by learned noise in the weights, instead of by epsilon.
-        :param loss: For dqn, qr-dqn, iqn and others: What is made of the error. Huber's plays down rare disasters. For c51, rainbow: The only one.
+        :param loss: For dqn, qr-dqn, iqn and others: The loss on the TD error. Huber's plays down rare disasters. For c51, rainbow: The only one.
         :param munchausen: For dqn, c51, qr-dqn and others: Add the action's log-probability to its reward, and entropy to the next value.
-        :param munchausen_bonus: For dqn, c51, qr-dqn and others: The weight of that log-probability.
-        :param munchausen_temperature: For dqn, c51, qr-dqn and others: Of the softmax policy over the target's values.
+        :param munchausen_bonus: For dqn, c51, qr-dqn and others: The weight of Munchausen's log-probability in the reward.
+        :param munchausen_temperature: For dqn, c51, qr-dqn and others: The temperature of Munchausen's softmax policy.
         :param mixer: For dqn, c51, qr-dqn and others: With several agents: learn the team's value, as a mix of theirs.
-        :param atoms: For c51, rainbow, flash-sac: How many returns the grid has.
-        :param support: For c51, rainbow, flash-sac: Its ends. With normalize_reward, returns lie within these.
-        :param quantiles: For qr-dqn, quota, quota-continuous: How many are learned for each action. For iqn: Fractions drawn for the prediction, and as many for the target. For tqc: How many each critic learns.
+        :param atoms: For c51, rainbow, flash-sac: How many possible returns the distribution has.
+        :param support: For c51, rainbow, flash-sac: The lowest and the highest atom, in scaled rewards.
+        :param quantiles: For qr-dqn, quota, quota-continuous: How many quantiles are learned for each action. For iqn: Fractions drawn for the prediction, and as many for the target. For tqc: How many quantiles each critic learns.
         :param acting_quantiles: For iqn: Fractions over which an action's value is averaged.
         :param risk: For iqn: Act on this lowest share of returns (CVaR).
         :param epochs: For pqn, ppo, ppo-td and others: Passes over each rollout. For trpo: The critic's passes over each rollout. For dac: Passes over each rollout, for each level.
@@ -1675,47 +1675,47 @@ class Learner(learner.Learner):
         :param options: For quota, quota-continuous: Windows of quantiles to choose among. For option-critic, dac: How many options are learned.
         :param option_ending: For quota, quota-continuous: The chance that an option ends at each step.
         :param option_epsilon: For quota, quota-continuous: The share of options that are chosen at random.
-        :param noise: For a2c, ppo, trpo and others: What `act` draws: fresh each step, or correlated in time. For ddpg, td3, quota-continuous and others: Fresh, or correlated in time.
-        :param greedy_allows_for_clipping: For a2c, ppo, trpo and others: A greedy number is the mean of the clipped ones, not the Gaussian's.
+        :param noise: For a2c, ppo, trpo and others: Exploration noise: independent, or correlated in time. For ddpg, td3, quota-continuous and others: Fresh, or correlated in time.
+        :param greedy_allows_for_clipping: For a2c, ppo, trpo and others: Act greedily by the mean of the clipped samples, not the Gaussian's.
         :param shared: For a2c, ppo, trpo and others: Actor and critic are two heads on one body.
-        :param gae_lambda: For a2c, trpo, dac: From one-step errors at 0 to whole returns at 1. For ppo, ppo-td, ppo-fhtd and others: auto adapts it, from 0.67 to 0.98.
-        :param return_lambda: For a2c, ppo, trpo and others: The same, for the critic's target alone. None: as gae_lambda.
+        :param gae_lambda: For a2c, trpo, dac: GAE's lambda: from one-step errors at 0 to whole returns at 1. For ppo, ppo-td, ppo-fhtd and others: auto adapts it, from 0.67 to 0.98.
+        :param return_lambda: For a2c, ppo, trpo and others: The lambda of the critic's target. None: as gae_lambda.
         :param entropy_weight: For a2c, ppo, trpo and others: The weight of the entropy bonus. For option-critic, dac: The weight of the entropy bonus within options.
-        :param value_weight: For a2c, ppo, trpo and others: The weight of half the critic's squared error. For ace: Of the critic's gradient beside the actors', in the layer that they share.
-        :param initial_log_std: For a2c, ppo, trpo and others: Of continuous actions, whose bounds count as -1 and 1.
+        :param value_weight: For a2c, ppo, trpo and others: The weight of half the critic's squared error. For ace: The weight of the critic's loss beside the actors', in their shared layer.
+        :param initial_log_std: For a2c, ppo, trpo and others: The Gaussian's log deviation at the start, with bounds at -1 and 1.
         :param critic_lr: For ppo, ppo-td, ppo-fhtd and others: Gives the critic an optimiser of its own. None: one for both networks. For ddpg, td3, quota-continuous and others: The critic's own learning rate. None: as lr.
-        :param log_std_drop: For ppo, ppo-td, ppo-fhtd and others: Holds bounded actions this far below initial_log_std, or more.
-        :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: Keeps the means of bounded actions within reach of their bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: Of the actor's squared raw outputs, which keeps it off its bounds.
+        :param log_std_drop: For ppo, ppo-td, ppo-fhtd and others: Caps the log deviation at initial_log_std less this.
+        :param saturation_weight: For ppo, ppo-td, ppo-fhtd and others: The penalty on a Gaussian's mean that lies far beyond its bounds. For ddpg, td3, quota-continuous and others: Keeps the actor off the flat ends of its tanh, where it would stick. For mrq: The penalty on the actor's squared outputs, with continuous actions.
         :param clip: For ppo, dac, ppo-td and others: How far from 1 the ratio of new to old probability is rewarded.
-        :param clip_value: For ppo, ppo-td, ppo-fhtd and others: Nor is the critic rewarded for moving further than `clip`.
+        :param clip_value: For ppo, ppo-td, ppo-fhtd and others: Clip the change of the critic's value by `clip` too.
         :param normalize_advantage: For ppo, ppo-td, ppo-fhtd and others: Over what advantages are standardised. For iql: Without it, advantage_weight is the paper's beta, per unit of reward.
         :param target_kl: For ppo, ppo-td, ppo-fhtd and others: The policy takes no step once it is 1.5 times this far from the old.
-        :param kl_mode: For ppo, ppo-td, ppo-fhtd and others: Then end the rollout's updates, or train the critic on.
+        :param kl_mode: For ppo, ppo-td, ppo-fhtd and others: At target_kl: stop both networks, or only the actor.
         :param max_kl: For trpo: The mean KL divergence from the old policy that a step may have.
-        :param damping: For trpo: Added to the diagonal of that divergence's Hessian.
-        :param cg_steps: For trpo: Of the conjugate gradients that find the step's direction.
-        :param search_steps: For trpo: How many lengths of the step are tried.
-        :param search_factor: For trpo: Each is this share of the one before.
+        :param damping: For trpo: Added to the diagonal of the Fisher matrix.
+        :param cg_steps: For trpo: Iterations of the conjugate gradients that find the step's direction.
+        :param search_steps: For trpo: How many step lengths the line search tries.
+        :param search_factor: For trpo: The line search's backtracking factor.
         :param switching_cost: For option-critic: What ending an option is charged; more makes options longer.
         :param base: For dac: What trains both levels.
-        :param option_entropy_weight: For dac: The same, for the choice of option.
-        :param noise_std: For ddpg, td3, quota-continuous and others: Its size, where the bounds of an action count as -1 and 1. For mrq: Of exploration, where the bounds of an action count as -1 and 1.
+        :param option_entropy_weight: For dac: The weight of the entropy bonus for the choice of option.
+        :param noise_std: For ddpg, td3, quota-continuous and others: The exploration noise's deviation, with bounds at -1 and 1.
         :param actor_every_updates: For td3, mvpi, td3-bc: Updates of the critics for each of the actor and the targets. For crossq, flash-sac: Updates of the critics for each of the actor and the temperature.
         :param smoothing_std: For td3, mvpi, mrq and others: The noise on the target's action.
-        :param smoothing_clip: For td3, mvpi, mrq and others: Its largest size.
-        :param critic_hidden: For sac, tqc, crossq and others: The widths of the critics' hidden layers. None: as hidden. For flash-sac: Those of the critics. None: as hidden.
+        :param smoothing_clip: For td3, mvpi, mrq and others: The largest size of the noise on the target's action.
+        :param critic_hidden: For sac, tqc, crossq and others: The widths of the critics' hidden layers. None: as hidden. For flash-sac: The critics' residual blocks. None: as hidden.
         :param alpha: For sac, tqc, crossq and others: The temperature at the start: what a unit of entropy is worth.
         :param learn_alpha: For sac, tqc, crossq and others: Adjust the temperature to keep the entropy at its target.
         :param target_entropy: For sac, tqc, crossq and others: None: -1 for each continuous dimension, and see entropy_share. For flash-sac: None: that of a Gaussian with a deviation of 0.15.
-        :param entropy_share: For sac, tqc, crossq and others: The target of choices, as a share of the most.
-        :param critics: For tqc: How many there are.
-        :param dropped_quantiles: For tqc: How many of the highest, of all critics together, the target leaves out.
+        :param entropy_share: For sac, tqc, crossq and others: Discrete target entropy, as a share of its most.
+        :param critics: For tqc: How many critics there are.
+        :param dropped_quantiles: For tqc: How many of the highest pooled quantiles the target leaves out.
         :param adam_beta1: For crossq: The decay of Adam's mean gradient.
-        :param renorm_after_batches: For crossq: Until then, a layer does plain batch normalisation.
+        :param renorm_after_batches: For crossq: Batches of plain batch normalisation, before renormalisation.
         :param dropout: For droq: The share of the critics' hidden units that a pass drops.
         :param critic_layer_norm: For droq: As layer_norm, for the critics alone.
-        :param longest_noise_steps: For flash-sac: Exploration holds its noise for a random time, up to this.
-        :param members: For sunrise: Each has an actor, two critics and a temperature.
+        :param longest_noise_steps: For flash-sac: The most steps for which exploration repeats its noise.
+        :param members: For sunrise: How many learners there are, each with an actor, two critics and a temperature.
         :param mask_probability: For sunrise: The chance that a member learns from a transition. One always does.
         :param backup_temperature: For sunrise: How steeply a target's weight falls as the critics disagree.
         :param disagreement: For sunrise: Which next actions critics compare at.
@@ -1723,7 +1723,7 @@ class Learner(learner.Learner):
         :param optimism: For sunrise: What ucb adds to a proposal's mean value, in deviations.
         :param evaluation: For sunrise: The mean action, or a sample from a random member each step.
         :param member: For sunrise: Only this one acts. They count from 0.
-        :param actors: For ace: How many propose an action.
+        :param actors: For ace: How many actors propose an action.
         :param depth: For ace: Steps of the model before a value is taken; 0 is Ensemble-DDPG.
         :param train_actors: For ace: On each sample; "chosen" is ACE-Alt.
         :param train_model: For ace: "latent" predicts it, and searches only to act: TM-ACE.
@@ -1731,33 +1731,33 @@ class Learner(learner.Learner):
         :param residual_form: For bi-res-ddpg: The ablations have one error: the networks that value s', and then s.
         :param model_lr: For mrq: The model's learning rate.
         :param weight_decay: For mrq: Each step shrinks the weights by this share of its rate.
-        :param critic_grad_norm: For mrq: The critics' own max_grad_norm.
+        :param critic_grad_norm: For mrq: The critics' gradients are shortened to this length.
         :param target_every_updates: For mrq: Updates between two copies of all networks into their targets.
-        :param model_updates: For mrq: Steps of the model after each such copy. It is fixed in between.
+        :param model_updates: For mrq: Updates of the model after each copy into the targets.
         :param model_steps: For mrq: How far the model is rolled out in its loss.
-        :param reward_weight: For mrq: Of the reward in the model's loss.
-        :param ending_weight: For mrq: Of the termination in the model's loss.
-        :param logit_weight: For mrq: In its place, where no action is continuous.
+        :param reward_weight: For mrq: The weight of the predicted reward in the model's loss.
+        :param ending_weight: For mrq: The weight of the predicted termination in the model's loss.
+        :param logit_weight: For mrq: The penalty on the actor's squared logits, if all actions are discrete.
         :param shift_pixels: For mrq: A batch's images, if at least 36 wide, are moved at random by up to this.
         :param rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The largest importance ratio in the actor's step.
-        :param value_rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The same, in the critic's.
+        :param value_rho_clip: For off-pac, emphatic-ac, geoff-pac and others: The largest importance ratio in the critic's step.
         :param emphasis_lambda: For emphatic-ac, geoff-pac: From Off-PAC's weights at 0 to the whole trace at 1.
         :param trace_rho_clip: For emphatic-ac, geoff-pac: The largest importance ratio within traces.
         :param gamma_hat: For geoff-pac: From the behaviour's states at 0 to the policy's near 1.
         :param shift_lambda: For geoff-pac: How far back the ratio's own gradient is traced.
         :param ratio_clip: For geoff-pac: The largest ratio of states in the actor's step.
-        :param normalization_weight: For geoff-pac: Of the loss that holds the mean of that ratio at 1.
+        :param normalization_weight: For geoff-pac: The weight of the loss that holds the state ratio's mean at 1.
         :param center_values: For geoff-pac: The ratio's gradient is weighted by values less their running mean.
-        :param extra_transitions: For ppo-td: Tried from each state, in a copy of the simulator.
+        :param extra_transitions: For ppo-td: Further actions tried in copies of the simulator.
         :param advantage_gamma: For ppo-td: The discount within advantages. None: as gamma.
         :param horizon: For ppo-fhtd: The value in advantages counts the rewards of this many steps.
         :param horizons: For ppo-fhtd: The critic learns every horizon up to this one. None: as horizon.
-        :param least_std: For bc: Of continuous actions. A teacher that never varies would drive it to zero. For iql: Of continuous actions, so that it explores. Without an environment: 0.05.
-        :param held_out_share: For bc: Of logged episodes: these choose the weights to keep.
+        :param least_std: For bc: The smallest deviation of the cloned continuous actions. For iql: The smallest deviation of continuous actions. Without an environment: 0.05.
+        :param held_out_share: For bc: The share of episodes kept for validation.
         :param best_share: For bc: Clone only this share, the best by return.
         :param expectile: For iql: From the logged actions' mean value at 0.5 to their best.
         :param advantage_weight: For iql: How much more a better action is cloned. 0 is plain cloning.
-        :param degrees_of_freedom: For iql: Of the t that continuous actions are fitted with. None: a Gaussian.
+        :param degrees_of_freedom: For iql: Fit actions with a Student's t of this many. None: a Gaussian.
         :param q_weight: For td3-bc: The paper's alpha: what value counts for beside cloning. 0 is plain cloning.
         :param penalty_weight: For cql: The paper's alpha, in a batch's units of reward. 0 is DQN.
         """
@@ -1848,19 +1848,19 @@ class Learner(learner.Learner):
         :param seed: Every random stream of the run derives from it.
         :param out: The run's folder; an existing run there is continued. None: a new one under runs/.
         :param preset: Tuned settings to start from: auto (the environment's, if any), none, or a name.
-        :param init_from: A run or policy file whose weights to start from.
-        :param changed_sensors: Since init_from: a name or place that came or went, or old=new.
+        :param init_from: A run's folder or a policy file, whose weights a new run starts from.
+        :param changed_sensors: Inputs added or removed since init_from; old=new renames one.
         :param restart: Move the run in `out` aside, and start again.
         :param allow_code_change: Continue the run although your code was edited.
         :param env_kwargs: Arguments for building the environment.
         :param wrappers: Applied in order, to the evaluation environment too.
         :param eval_env: Another environment to evaluate on, such as held-out data.
-        :param eval_env_kwargs: Its arguments; without it, changes to env_kwargs.
+        :param eval_env_kwargs: eval_env's arguments, or changes to env_kwargs.
         :param env_workers: Processes that step the environments; 0 for none. auto: if safe and quicker.
-        :param masks: Obey an action mask, if there is one; or the name of the method or key that has it.
-        :param critic_only: Observation keys that the policy does without.
-        :param drop_keys: Observation keys that nothing sees.
-        :param layouts: By leaf: channels_first, channels_last, vector or set.
+        :param masks: Obey an action mask if there is one. Text names the method or key that gives it.
+        :param critic_only: Observation keys that only the critic sees, so that the policy needs none.
+        :param drop_keys: Observation keys to ignore.
+        :param layouts: By key: channels_first, channels_last, vector or set.
         :param capacity: The most entities in a Sequence or a Graph: one number, or one for each by name.
         :param points_to: A set in the observation. The action is then the choice of one of its entities.
         :param mission: Read the mission of a MiniGrid or BabyAI id, where that varies.
@@ -1872,28 +1872,28 @@ class Learner(learner.Learner):
         :param columns: The data's own name for each role: obs, action, reward...
         :param updates: Without an environment: the budget, in place of steps. None: 30,000.
         :param data_share: With an environment: the share of each replayed batch that is data. 0 ignores them.
-        :param teacher: A rule, a policy or a run's folder to start from, and then to pass.
-        :param teacher_share: Of the steps: the teacher takes these.
-        :param cloning_updates: Spent on cloning at the start. None: steps / 4, and at most 5,000.
-        :param critic_warmup_share: Of the run: after cloning, only the critic learns for this long.
-        :param imitation_weight: How hard examples pull, from then on.
-        :param imitation_noise: How widely the clone explores, where an action's bounds count as -1 and 1.
-        :param groups: By name: agents, or patterns, that share a policy.
-        :param share_policy: Other agents with equal spaces share a policy too. Without it, each has its own.
+        :param teacher: A rule, a policy or a run's folder that the agent imitates, and then improves on.
+        :param teacher_share: The teacher's share of the steps.
+        :param cloning_updates: Behaviour cloning at the start. None: steps / 4, and at most 5,000.
+        :param critic_warmup_share: After cloning, only the critic learns for this share of the run.
+        :param imitation_weight: The strength of imitation after cloning.
+        :param imitation_noise: The cloned policy's exploration noise, for actions scaled to -1 and 1.
+        :param groups: Each group's agents, or patterns, share a policy.
+        :param share_policy: Agents outside `groups` share a policy if their spaces are equal.
         :param identity: Tell a shared policy which agent it acts for.
         :param team_reward: Every agent learns from the sum of all agents' rewards.
-        :param discount_per: What gamma applies to, for agents that act now and then.
-        :param cost_limit: On an episode's mean total of info["cost"]; or a table of entries and their limits.
+        :param discount_per: Apply gamma at each step, or at each of an agent's turns.
+        :param cost_limit: A limit on an episode's mean total of info["cost"]; or several, by key of info.
         :param reward_weights: For a reward that is a vector: what each part is worth.
         :param reward_shaping: Your function from a batch of steps to the rewards that the agent learns from.
         :param compute_reward: With hindsight: takes the place of the environment's method of that name.
         :param late_reward: Your function that scores a finished episode. For agents with a replay.
-        :param reward_workers: Processes for it; 0 for none. None: one a core.
+        :param reward_workers: Processes that run late_reward. None: one a core.
         :param pending_episodes: An episode's late reward is taken when this many more have ended.
         :param device: cpu, cuda, cuda:N, or auto: a GPU if there is one and the updates are large.
         :param threads: None: chosen by the size of an update.
         :param compile: auto compiles unless the run is too short to repay it.
-        :param precision: Of the factors of large products, in learning only.
+        :param precision: bfloat16 speeds up large matrix products in updates.
         :param asynchronous: Learn in a second thread while the environments step, on slightly older weights.
         :param progress: Show progress and a summary.
         :param track: Also send the settings, the metrics and the final policy there.
@@ -1902,7 +1902,7 @@ class Learner(learner.Learner):
         :param eval_every_steps: 0: never evaluate. None: a tenth of the run, and at least 5,000.
         :param eval_episodes: Episodes in each evaluation.
         :param eval_max_steps: An evaluation plays only as many of them as fit in this many steps.
-        :param eval_opponent: With several agents. auto: random, in a contest.
+        :param eval_opponent: For several agents. auto: random, if they compete.
         :param checkpoint_every_steps: 0: not by steps. None: 100,000, but at most every 10 seconds.
         :param checkpoint_every_seconds: None: not by the clock.
         :param keep_policy_every_steps: Keep a copy of the policy this often; 0 for never.

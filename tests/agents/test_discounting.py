@@ -146,6 +146,21 @@ def test_a_twin_of_mujoco_has_its_state():
         assert np.array_equal(clone_env(env).step(np.ones(3))[0], env.step(np.ones(3))[0])
 
 
+class OneWay(Line):
+    action_space = gymnasium.spaces.Discrete(9)
+
+    def allowed(self):
+        return [4]
+
+    def step(self, action):
+        assert action == 4
+        return super().step(np.ones(1, np.float32))
+
+
+def test_the_check_of_a_copy_obeys_a_mask_under_another_name():
+    assert Subject("ppo-td", False).train(OneWay, steps=16, extra_transitions=1, masks="allowed").finished
+
+
 class Locked(Line):
     def __init__(self):
         self.lock = threading.Lock()

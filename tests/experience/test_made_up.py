@@ -205,10 +205,11 @@ def test_a_run_that_makes_them_up_resumes_to_the_bit(more):
 
 @functools.cache
 def manuals():
-    """The classes of the manual's page."""
-    page = (Path(__file__).parents[2] / "docs/experience.md").read_text("utf-8")
-    code = "".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[:-1])
-    return re.sub(r"^run = .*$", "", code, flags=re.MULTILINE)
+    """The classes of the manual's pages."""
+    guides = Path(__file__).parents[2] / "docs/guides"
+    pages = "".join((guides / name).read_text("utf-8") for name in ("experience.md", "extending.md"))
+    code = "".join(re.findall(r"^```python\n(.*?)^```", pages, re.MULTILINE | re.DOTALL))
+    return re.sub(r"^(run = |print).*$", "", code, flags=re.MULTILINE)
 
 
 @pytest.mark.long
@@ -229,7 +230,7 @@ def test_the_manuals_ideas_compile_match_eager_resume_and_export(idea):
     canter.export(eager.policy, "policy.c")  # It checks itself against the policy.
 
 
-@pytest.mark.parametrize("parent", [canter.agents.SAC, canter.agents.TD3])
+@pytest.mark.parametrize("parent", [canter.agents.SAC, canter.agents.TD3, canter.agents.MRQ])
 def test_an_action_in_the_environments_units_is_refused(parent):
     class Unscaled(parent):
         def sample(self, experience):

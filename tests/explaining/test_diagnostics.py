@@ -10,7 +10,7 @@ from subjects import without_curve
 
 import canter
 from canter.analysis.curves import curve_figure
-from canter.envs.stepping.time_step import logged_numbers
+from canter.envs.stepping.episode_info import logged_numbers
 from canter.explaining.diagnostics import is_due
 from canter.maths.losses import is_clipped
 from canter.nets.optimizers import SGD, Adam

@@ -1,12 +1,11 @@
 """Builds an agent from its seed, and refuses what it cannot do."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from canter.agents.agent import Agent
 from canter.agents.mistakes import check_optimizers, warn_of_idle_parts, warn_of_idle_settings
@@ -18,6 +17,7 @@ from canter.agents.settings import SET_SETTINGS, AgentSettings
 from canter.core.errors import SettingError
 from canter.core.seeds import GlobalGenerators, derive_seed
 from canter.core.spaces import Spaces
+from canter.nets.attention import avoid_fused_attention
 from canter.nets.body import Body
 from canter.nets.pointers import ChoosingNetwork
 from canter.nets.target import Target
@@ -44,11 +44,7 @@ def build_agent(
     with torch.random.fork_rng(devices=[]), checking_makers(agent_class) if advise else contextlib.nullcontext():
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         agent = agent_class(spaces, settings)
-    for layer in agent.modules():
-        if isinstance(layer, nn.TransformerEncoder):  # Or it zeroes padded rows when it acts, and not when it learns.
-            layer.use_nested_tensor = False
-        if isinstance(layer, nn.MultiheadAttention):
-            layer.register_forward_pre_hook(_with_additive_masks, with_kwargs=True)
+    avoid_fused_attention(agent)
     _check_settings_apply(agent, name, spaces, settings)
     if advise:
         warn_of_idle_settings(agent)
@@ -85,20 +81,6 @@ def _check_settings_apply(agent: Agent, name: str, spaces: Spaces, settings: Age
     for setting in ("memory", "encoder"):
         if getattr(settings, setting) and not bodies:
             raise SettingError(f"{setting} cannot apply to {name}: build its networks on self.make_body().")
-
-
-def _with_additive_masks(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Keeps attention, and a transformer layer around it, from the fused kernels that PyTorch uses only to act.
-
-    Unlike learning and compiled code, those give NaN for a step that may see nothing, and take a bias for a mask.
-    """
-
-    def additive(value: Any) -> Any:
-        if not (isinstance(value, Tensor) and value.dtype == torch.bool):
-            return value
-        return torch.zeros_like(value, dtype=(args[0] if args else kwargs["query"]).dtype).masked_fill(value, -math.inf)
-
-    return tuple(map(additive, args)), {name: additive(value) for name, value in kwargs.items()}
 
 
 def bodies_of(module: nn.Module) -> Iterator[Body]:

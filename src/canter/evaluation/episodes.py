@@ -15,6 +15,7 @@ from canter.envs.codec.leaves import leaf_names
 from canter.envs.codec.masks import mask_method
 from canter.envs.contract import (
     Env,
+    InTensors,
     as_flag,
     as_info,
     beside_others,
@@ -26,9 +27,9 @@ from canter.envs.contract import (
 from canter.envs.factory import AnyEnv, spaces_of
 from canter.envs.options import EnvOptions
 from canter.envs.random_actions import RandomPolicy
+from canter.envs.stepping.episode_info import logged_numbers
+from canter.envs.stepping.first_slot import FirstSlot
 from canter.envs.stepping.generators import OwnGenerators
-from canter.envs.stepping.time_step import logged_numbers
-from canter.envs.stepping.vector import FirstSlot
 from canter.envs.teams.groups import options_for
 from canter.envs.teams.team import AgentId, AgentSteps, Team
 from canter.evaluation.seat import Seat
@@ -175,7 +176,7 @@ class Player:
 
     def play(self, number: int, start: Any, limit: int) -> Played:
         self._totals.clear()
-        if self._on_step is None and hasattr(type(self._env), "stepper_for"):
+        if self._on_step is None and isinstance(self._env, InTensors):
             from canter.evaluation.tensor_episodes import TensorEpisodes  # It needs PyTorch.
 
             if episodes := TensorEpisodes.of(env := cast(Any, self._env), self._policy, self._totals):

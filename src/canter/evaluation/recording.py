@@ -23,7 +23,7 @@ from canter.core.errors import CanterError, EnvError, SettingError, missing_extr
 from canter.core.seeds import GlobalGenerators
 from canter.envs.factory import AnyEnv, EnvFactory, opened
 from canter.envs.families.graphics import has_display, no_opengl, offscreen
-from canter.envs.stepping.vector import FirstSlot
+from canter.envs.stepping.first_slot import FirstSlot
 from canter.envs.teams.team import Team
 from canter.evaluation.episodes import MAX_EPISODE_STEPS, Players
 from canter.evaluation.evaluate import Evaluation, evaluate_on, whole_number

@@ -208,7 +208,7 @@ def _collapsed(run: Evidence) -> Finding | None:
     steps, scores = run.logged("eval_return")
     if run.limits:  # What was earned over a limit had to be given up.
         steps, scores = (each[run.logged(EXCESS)[1] == 0] for each in (steps, scores))
-    if final and random and len(scores) and len(final.returns) > 1:
+    if final and random and len(scores) and min(len(final.returns), len(random.returns)) > 1:
         error = max(final.returns.std(ddof=1), random.returns.std(ddof=1)) / math.sqrt(len(final.returns))
         gain, loss = scores.max() - random.mean, scores.max() - final.mean
         if min(gain, loss) > 5 * error and loss > 0.4 * gain:  # The best of many is also a lucky one.

@@ -11,7 +11,7 @@ from canter.core.arrays import Array
 from canter.core.errors import DataError
 from canter.core.seeds import derive_generator, derive_seed
 from canter.data.log import Log
-from canter.offline.coverage import check_coverage
+from canter.offline.coverage import REMEDY, check_coverage
 from canter.offline.estimation import fit_estimator
 from canter.offline.estimators import FQE
 from canter.offline.querying import query_policy
@@ -45,14 +45,19 @@ def assess(policy: Policy, log: Log, episode: Array, gamma: float, seed: int) ->
             measures |= _distance(data)
             doubt = check_coverage(data)
     except DataError as refusal:
-        return Assessment(measures, str(refusal))
+        return Assessment(measures, _cause(str(refusal)))
     if has_rewards:
         settings, traces = FQE.settings_for(gamma, {}), TraceCache()
         for name, each in {"estimated_return": data, "estimated_logged_return": _as_logged(data)}.items():
             if each is not None:
                 per_step = fit_estimator(FQE, each, settings, derive_seed(seed, "fit", 0), traces)[1]
                 measures |= {name: per_step / (1 - gamma), "estimate_gamma": gamma} if np.isfinite(per_step) else {}
-    return Assessment(measures, doubt)
+    return Assessment(measures, doubt and _cause(doubt))
+
+
+def _cause(message: str) -> str:
+    """Logging other data is no remedy for a run that has already learned from these."""
+    return message.removesuffix(REMEDY).rstrip(". ")
 
 
 def _distance(data: EstimatorData) -> dict[str, float]:

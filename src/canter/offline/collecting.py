@@ -29,7 +29,7 @@ from canter.envs.codec.spaces import branches, walk
 from canter.envs.contract import as_flag, five_values
 from canter.envs.factory import EnvFactory, opened
 from canter.envs.random_actions import RandomPolicy
-from canter.envs.stepping.vector import FirstSlot
+from canter.envs.stepping.first_slot import FirstSlot
 from canter.evaluation.episodes import MAX_EPISODE_STEPS
 from canter.evaluation.evaluate import Evaluation, evaluate_on
 from canter.evaluation.seating import check_against_training, options_of

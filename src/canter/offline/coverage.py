@@ -8,7 +8,7 @@ from canter.core.errors import DataError
 from canter.core.spaces import Leaf
 from canter.offline.transitions import EstimatorData, Table, joined, rows_of
 
-_REMEDY = "Log a behaviour that explores, as `canter eval --dataset FOLDER --epsilon 0.3` does."
+REMEDY = "Log a behaviour that explores, as `canter eval --dataset FOLDER --epsilon 0.3` does."
 # A gap is a state and action that the policy reaches and the data lack.
 _RARE_GAP = 0.01  # A gap that the policy reaches with at most this probability is ignored.
 _MIN_VISITS = 10  # A missing action counts as a gap only in a state that was logged this often.
@@ -48,7 +48,7 @@ def _check_values(leaf: Leaf, taken: Array, wanted: Array) -> None:
             value = chosen[missing][0] if leaf.kind == "category" else f"near {chosen[missing][0]:.3g}"
             raise DataError(
                 f"The behaviour never takes {name} {value}. The policy does, in {missing.sum():,} of "
-                f"{len(missing):,} cases, and the data cannot say what follows. {_REMEDY}"
+                f"{len(missing):,} cases, and the data cannot say what follows. {REMEDY}"
             )
 
 
@@ -79,7 +79,7 @@ def _check_table(data: EstimatorData) -> str | None:
         place = _described(rows_of(data.query_state, worst // draws))
         message = (
             f"The behaviour never takes {_described(rows_of(chosen, worst))} at {place}, and the policy does. It meets "
-            f"such a gap with a chance of {chance:.0%}, and the data cannot say what follows. {_REMEDY}"
+            f"such a gap with a chance of {chance:.0%}, and the data cannot say what follows. {REMEDY}"
         )
         if chance > _MAX_UNCOVERED:
             raise DataError(message)
@@ -107,7 +107,7 @@ def _check_neighbours(data: EstimatorData, acting: Array) -> str | None:
     if (uncovered := 1 - covered.mean()) > _MAX_UNCOVERED:
         return (
             f"At {uncovered:.0%} of the logged observations, the behaviour takes no action like the policy's anywhere "
-            f"near, so the estimates rest on extrapolation. {_REMEDY}"
+            f"near, so the estimates rest on extrapolation. {REMEDY}"
         )
     return None
 

@@ -22,19 +22,18 @@ from canter.envs.teams.team import Team
 from canter.evaluation.episodes import MAX_EPISODE_STEPS, Players, random_policy
 from canter.evaluation.evaluate import Evaluation, evaluate_on
 from canter.evaluation.self_play import is_contest, play_each_seat
-from canter.explaining.findings import filled
 from canter.policies.loading import load
 from canter.policies.policy import Policy
 from canter.runs.config import Config, resolve_config
 from canter.runs.config_file import read_config, stored_settings
 from canter.runs.folder import RunFolder
-from canter.runs.log_tables import metric_columns
+from canter.runs.log_tables import filled, metric_columns
 from canter.runs.logs import read_findings
 from canter.runs.policy_file import PolicyFile
 from canter.runs.settings import RunSettings
 from canter.studies.folder import ESTIMATED, Member, Score, clear_outcome, tracked_as, write_member, write_score
 from canter.training.callbacks import Callback
-from canter.training.session import without_advice
+from canter.training.messages import without_advice
 from canter.training.train import train_alone
 
 _RANDOM_EPISODES = 20  # Enough to tell whether a game of several agents is a contest.

@@ -15,7 +15,7 @@ from canter.studies.folder import Score, record_failure
 from canter.studies.job import Job, TrialJob
 from canter.studies.planning.plan import PlannedRun
 from canter.training.execution.seed_batch import train_together
-from canter.training.session import without_advice
+from canter.training.messages import without_advice
 from canter.training.sources.shared import seed_batch_of, slots_each
 
 MOST_MEMBERS = 32  # Each keeps files open, and more would gain nothing.

@@ -20,7 +20,7 @@ from canter.core.records import Episode
 from canter.core.schedule import Schedule
 from canter.envs.contract import located
 from canter.envs.stepping.envs import Envs
-from canter.envs.stepping.time_step import EpisodeInfo
+from canter.envs.stepping.episode_info import EpisodeInfo
 from canter.envs.tensors.stepper import TensorStepper
 from canter.training.execution.inline import Execution
 from canter.training.execution.rounds import CapturedRound, Retries

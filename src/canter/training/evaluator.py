@@ -28,7 +28,7 @@ from canter.envs.codec.observations import MASK_KEY
 from canter.envs.codec.spaces import walk
 from canter.envs.factory import AnyEnv, EnvFactory, opened, spaces_of
 from canter.envs.late_reward import with_late_reward
-from canter.envs.stepping.resuming import PersistentState
+from canter.envs.stepping.persistent_state import PersistentState
 from canter.envs.teams.team import Team
 from canter.envs.wrappers import layers
 from canter.evaluation.episodes import PlayedEpisode, Players, play, random_policy

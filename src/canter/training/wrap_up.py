@@ -214,7 +214,7 @@ def _assess(recorder: Recorder, folder: RunFolder) -> list[Finding]:
     if doubt is None:
         return []
     remedy = "Try it with care, or keep it nearer the data: train bc, or lower advantage_weight or q_weight."
-    return [Finding("strays from the data", doubt.partition(" Log a behaviour")[0].rstrip("."), remedy)]
+    return [Finding("strays from the data", doubt, remedy)]
 
 
 def _evaluate_and_save(recorder: Recorder) -> Evaluation | None:

@@ -22,6 +22,7 @@ from canter.experience.transform import Transform
 from canter.maths.losses import select
 from canter.maths.masks import ILLEGAL, mask_scores
 from canter.nets.actions import ActionMap
+from canter.nets.attention import avoid_fused_attention
 from canter.nets.body import Body
 from canter.nets.inputs import Standardize
 from canter.nets.layers import evaluating, mlp
@@ -176,6 +177,7 @@ def _make_body(agent: Agent) -> Body:
         sets=settings.set_options,
         points_to=agent.spaces.points_to,
     )
+    avoid_fused_attention(body)
     # An agent that starts from a stored policy already has statistics.
     known = {layer.leaf_name: layer for layer in agent.modules() if isinstance(layer, Standardize)}
     for layer in body.modules():

@@ -37,7 +37,7 @@ from canter.studies.job import Job, Scoring
 from canter.tracking.tracker import require_tracker
 from canter.training import resuming
 from canter.training.callbacks import Callback, Callbacks
-from canter.training.session import without_advice
+from canter.training.messages import without_advice
 from canter.training.train import train_alone
 from canter.training.wrap_up import Run
 

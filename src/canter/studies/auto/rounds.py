@@ -31,7 +31,7 @@ from canter.studies.pools import open_pool
 from canter.training.callbacks import Callback
 from canter.training.checkpointer import RunParts
 from canter.training.evaluator import Evaluator
-from canter.training.session import without_advice
+from canter.training.messages import without_advice
 from canter.training.sources.environments import EnvSource
 from canter.training.train import train_alone, train_until
 from canter.workers.pool import LostWorkerError, PackedCall, Pool, as_finished

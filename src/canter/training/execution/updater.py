@@ -56,7 +56,7 @@ class Updater:
         needs, seed = config.needs(), config.run.seed
         spec = BatchSpec(needs.gamma, needs.frames, needs.sequence_steps, clip_reward=needs.clip_reward, device=device)
         spec.pointed_set = agent.spaces.pointed_set
-        spec.spaces, spec.squashes_actions = agent.spaces, agent.takes == "continuous" or agent.values_actions
+        spec.spaces, spec.squashes_actions = agent.spaces, agent.takes == "continuous" or agent.squashes_actions
         self.prices = spec.prices = {name: torch.zeros(()) for name in config.run.limits}
         if needs.rollout and config.run.late_reward is not None:
             raise SettingError(

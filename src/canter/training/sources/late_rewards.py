@@ -16,7 +16,8 @@ from canter.core.arrays import Array
 from canter.core.errors import warn
 from canter.core.records import Episode
 from canter.envs.late_reward import AwaitScore, Scorers, ScoringError, Trajectory
-from canter.envs.stepping.time_step import EpisodeInfo, TimeStep
+from canter.envs.stepping.episode_info import EpisodeInfo
+from canter.envs.stepping.time_step import TimeStep
 from canter.runs.config import Config
 from canter.training.clock import Clock
 from canter.training.sources.collector import Collector, Ended

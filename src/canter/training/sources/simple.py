@@ -10,7 +10,7 @@ from gymnasium import Space
 from canter.core.errors import EnvError, SettingError
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.leaves import bounded_beyond_float32
-from canter.envs.stepping.time_step import StepWriter
+from canter.envs.stepping.writer import StepWriter
 from canter.envs.teams.groups import GroupSpec
 from canter.runs.config import Config
 from canter.training.sources.collector import Collected

@@ -14,12 +14,13 @@ from canter.agents.agent import Agent
 from canter.core.arrays import Array
 from canter.core.errors import SettingError
 from canter.core.seeds import GlobalGenerators, derive_generator
+from canter.envs.codec.legal import LegalActions
 from canter.envs.codec.masks import find_mask, mask_method
 from canter.envs.contract import Env, five_values
 from canter.envs.factory import EnvFactory
 from canter.envs.options import EnvOptions
 from canter.envs.random_actions import RandomPolicy
-from canter.envs.stepping.time_step import StepWriter
+from canter.envs.stepping.writer import StepWriter
 from canter.envs.wrappers import layers
 from canter.experience.experience import TRIAL_ACTION, TRIAL_OBS, TRIAL_REWARD, TRIAL_TERMINATED
 from canter.runs.config import Config
@@ -41,7 +42,7 @@ class TrialCollector(Collector):
             raise SettingError(
                 f"{setting} have raw rewards, so they cannot combine with reward_shaping or cost_limit. Leave one out."
             )
-        check_clonable(config.tasks[0])
+        check_clonable(config.tasks[0], config.run.env_options.mask_name)
         self._envs, self._codec = source.own_copies, dataclasses.replace(source.groups[0].codec, masked=False)
         self._options = EnvOptions(masks=False, reward_weights=config.run.reward_weights)
         self._generator = derive_generator(config.run.seed, "trials")
@@ -95,16 +96,17 @@ def clone_env(env: Env) -> Env:
     return outermost
 
 
-def check_clonable(factory: EnvFactory) -> None:
+def check_clonable(factory: EnvFactory, mask_name: str | None = None) -> None:
     """Refuses an environment whose clone steps differently, or shares state with the original."""
     refusal = f"extra_transitions needs copies of {factory.name} in the middle of an episode, but "
     with GlobalGenerators(0), closing(factory.make(0)) as copied, closing(factory.make(0)) as untouched:
         assert isinstance(copied, gymnasium.Env)
         assert isinstance(untouched, gymnasium.Env)
         (obs, info), _ = copied.reset(seed=0), untouched.reset(seed=0)
-        policy, method = RandomPolicy(copied.action_space, 0), mask_method(copied, info)
+        policy, method = RandomPolicy(copied.action_space, 0), mask_method(copied, info, mask_name)
+        legal = LegalActions(copied.action_space, mask_name, pointer=None)
         for _ in range(_CHECKED_STEPS):
-            action = policy(obs, mask=find_mask(obs, info, method))
+            action = policy(obs, mask=legal(obs, find_mask(obs, info, method, mask_name)))
             try:
                 clone = clone_env(copied)
             except Exception as error:
