@@ -158,7 +158,7 @@ class OneWay(Line):
 
 
 def test_the_check_of_a_copy_obeys_a_mask_under_another_name():
-    assert Subject("ppo-td", False).train(OneWay, steps=16, extra_transitions=1, masks="allowed").finished
+    assert Subject("ppo-td", False).train(OneWay, steps=64, extra_transitions=1, masks="allowed").finished
 
 
 class Locked(Line):
