@@ -5,6 +5,10 @@
     D3RLPY_PYTHON=$PWD/.venv-d3rlpy/bin/python python benchmarks/data/run.py [CASE...]
 
 It runs what results.csv lacks, in about two CPU-hours for all. The timed cases come last, and alone.
+
+A figure is the mean of three seeds on one thread, with default settings, which were chosen on some of these tasks with
+other seeds. A task of the untuned suite is scored as it is there, and any other on 20 or 50 fresh episodes. With a
+teacher, the greedy policy is scored 14 times, from step 2,000 on.
 """
 
 import argparse

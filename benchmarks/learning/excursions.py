@@ -5,6 +5,7 @@
 Each learns Reacher from random behaviour on three seeds. Its first and its final policy then sample with one deviation,
 the first's, so that shrinking the noise earns nothing. They meet the same excursions and the same noise, and each seed
 has its own. The exit status is 1 unless every gain's 95% interval, over the seeds, lies above zero.
+Gains are small, since that noise alone costs most of the score and leaves little control.
 """
 
 import argparse

@@ -2,8 +2,8 @@
 
     .venv-flatland/bin/python benchmarks/learning/flatland_arrivals.py [FOLDER]
 
-Every policy meets the same maps, which training never saw. The exit status is 1 unless the 95% interval over the seeds
-lies above both fixed policies.
+`make test-flatland` makes that environment. Every policy drives five trains on the same 200 maps of 30 x 30, which
+training never saw. The exit status is 1 unless the 95% interval over the seeds lies above both fixed policies.
 """
 
 import functools

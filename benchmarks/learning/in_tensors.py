@@ -2,7 +2,8 @@
 
 python benchmarks/learning/in_tensors.py [--seeds 3] [--only NAME ...]
 
-It fails if, over all seeds' episodes, the original gives less by more than three standard errors and 1%.
+A score is of 100 episodes. It fails if, over all seeds' episodes, the original gives less by more than three
+standard errors and 1%.
 """
 
 import argparse

@@ -4,6 +4,8 @@
 
 A processor without bfloat16 emulates it, which says as much about learning but nothing about speed. The exit status is
 1 if bfloat16's final return is lower by more than the 95% interval of the difference.
+
+Each of five seeds is scored on 10 episodes. Only `pendulum` has been run, emulated on a Xeon (Skylake).
 """
 
 import sys

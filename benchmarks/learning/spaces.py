@@ -4,6 +4,8 @@
 
 The task is to match one of two cues, and is solved at 0.9 of the best return. The recall tasks, which no agent
 without memory can take past 0.5, may use 50,000 steps. The exit status is 1 if one is not solved.
+
+Each figure is of one seed, evaluated on 40 episodes every 250 steps.
 """
 
 import functools

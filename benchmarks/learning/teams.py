@@ -5,6 +5,9 @@
 A cooperative task passes if the 95% interval of its difference from a random policy, over the seeds, lies above zero.
 Tic-tac-toe passes if every seed loses under 5% of its games to a random opponent from either seat. In the two-step
 game, every seed of QMIX must earn 8 and of VDN 7. Otherwise the exit status is 1.
+
+Every cooperative policy plays the same 200 episodes, and tic-tac-toe 2,000 games from each seat. The mixers learn from
+6,000 steps of uniform play. No sum of the agents' values fits that game, which is why VDN settles for 7.
 """
 
 import argparse

@@ -1,6 +1,11 @@
 """`cost_limit` against the best fixed penalty that a sweep finds. Results are kept, so that it can go on.
 
-python benchmarks/limits/run.py [sweep] [limit] [ppo] [sac] [TASK ...]     # With no words, it only prints the table.
+    python benchmarks/limits/run.py [sweep] [limit] [ppo] [sac] [TASK ...]  # With no words, it only prints the table.
+
+The best penalty is the one that earns most among those whose three seeds average at most 5% over the limit. A score is
+the final greedy policy's, and tasks.py has each task's steps and episodes. Only `velocity-by-id` has a preset, and its
+sweep is unfinished. The exit status is 1 unless every sweep is finished, and with `cost_limit` the mean cost is at most
+5% over the limit and the return at least 90% of the best penalty's.
 """
 
 import csv

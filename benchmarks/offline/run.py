@@ -4,6 +4,10 @@
 
 Each result is added to results.csv as it comes, and those that are there are skipped. Then the table is printed.
 The exit status is 1 if fitted Q evaluation ranks the policies wrongly on any seed.
+
+Estimators have their default settings and three seeds. The error is the mean absolute one of all nine fits, against
+Monte Carlo. The defaults and the logged behaviour were chosen on another training seed of these tasks. A behaviour that
+covers less, such as a middling policy with `epsilon=0.3`, can make fitted Q evaluation rank wrongly too.
 """
 
 import argparse

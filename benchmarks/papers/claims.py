@@ -1,4 +1,7 @@
-"""What the scripts of the linear papers share: each states claims, draws a figure, and fails if a claim does."""
+"""What the scripts of the linear papers share: each states claims, draws a figure, and fails if a claim does.
+
+A learner's number is the median of 10 runs, from seed 0 unless `--seed` is given.
+"""
 
 import argparse
 import math

@@ -1,6 +1,9 @@
 """Measures the resident memory of PPO on CartPole at each tenth of a long run.
 
-python benchmarks/reliability/memory.py [--steps 5000000] [--env CartPole-v1]
+    python benchmarks/reliability/memory.py [--steps 5000000] [--env CartPole-v1]
+
+The manual's figure is of `--steps 100000000 --env tensor/CartPole-v1 --epochs 1`. The exit status is 1 if a reading is
+over 2% above the first.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """Kills one run with SIGKILL at random moments, and checks that it ends as the unbroken run does.
 
-python benchmarks/reliability/soak.py [--kills 50] [--algorithm dqn] [--compile on]
+    python benchmarks/reliability/soak.py [--kills 50] [--algorithm dqn] [--compile on]
+
+Weights, optimisers, episodes.csv and metrics.csv must have the same bytes. Every third kill waits for a save.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """The marks for sets, graphs and text, with default settings. It exits with 1 if one is missed.
 
-python benchmarks/sets/run.py [largest] [job-shop] [babyai] [scaling]
+    python benchmarks/sets/run.py [largest] [job-shop] [babyai] [scaling]
+
+A score is the final greedy policy's on fresh episodes: 2,000 for each size of `largest`, 200 for the job shop, which
+has one seed, and 500 for BabyAI. `scaling` checks that a step with ten times the entities takes at most ten times as
+long.
 """
 
 import statistics

@@ -3,7 +3,8 @@
     python benchmarks/speed/algorithms.py [--algorithms ppo sac] [--markdown FILE]
 
 Each has its default settings, a short warm-up and one thread. A rate is the steps of whole rounds of learning over the
-processor time that they take, so the cores can share the algorithms out.
+processor time that they take, so the cores can share the algorithms out. The task is CartPole, or where an algorithm
+does not take that, Pendulum or FrozenLake.
 """
 
 import argparse

@@ -3,6 +3,10 @@
 python benchmarks/speed/around.py [policy] [CartPole-v1] [LunarLander-v3] [Hopper-v5] [--pairs]
 
 The exit status is 1 if a mark is missed.
+
+A call of a 64-64 policy, from the raw observation to the action, is set beside the bare network on a ready tensor: the
+medians of 15 alternating laps of 2,000 calls on one thread. A run is PPO's in a new process, with ten evaluations of
+ten episodes, timed with compiling and without imports. Evaluating may take a tenth of it.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """The processor time of one compiled update of SUNRISE, in updates of SAC. The exit status is 1 above the mark.
 
-python benchmarks/speed/ensembles.py
+    python benchmarks/speed/ensembles.py
+
+SUNRISE has five members, and both have HalfCheetah's sizes and one thread. A figure is the median of 15 alternating
+laps.
 """
 
 import statistics

@@ -2,7 +2,9 @@
 
 python benchmarks/speed/exported.py [--repeats 7]
 
-Both are called from Python, on one thread and on arrays that are bound beforehand.
+Both are called from Python, on one thread and on arrays that are bound beforehand. A figure is the median of
+alternating laps of 20,000 calls. The C is built with `cc -O2`, and onnxruntime gets the quicker of its two ways to be
+called. The size is that of a whole program, which is linked and not run.
 """
 
 import argparse

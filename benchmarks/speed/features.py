@@ -114,6 +114,7 @@ def rainbow_replay(scale: float) -> Table:
 
 
 def replay_at_scale(scale: float) -> Table:
+    """Scales 20,000 real steps of Breakout up to a replay of a million, with a checkpoint every 100,000."""
     steps, found = max(500, round(20_000 * scale)), {}
 
     def weigh(training: Any) -> None:

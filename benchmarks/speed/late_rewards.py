@@ -2,7 +2,8 @@
 
     python benchmarks/speed/late_rewards.py
 
-The times include starting the workers. The exit status is 1 if the two runs differ, or the gain is under 3.
+SAC plays 200 episodes of 10 steps, and scoring one sleeps for 0.25 s. The times include starting the workers. The exit
+status is 1 if the two runs differ, or the gain is under 3.
 """
 
 import sys

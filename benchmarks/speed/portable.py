@@ -3,6 +3,8 @@
 python benchmarks/speed/portable.py [--seconds 0.6] [--repeats 5]
 
 That is the kernel as ARM builds it, with vectors of four, but it lacks ARM's fused multiply-add and half its registers.
+On an AMD processor, MKL's only switch may not give its quickest code without AVX. On Apple's, PyTorch can use a matrix
+unit, which may beat this kernel on very large products.
 """
 
 import argparse

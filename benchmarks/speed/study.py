@@ -3,7 +3,8 @@
     python benchmarks/speed/study.py [--steps 100k] [--seeds 12]
 
 Both times are of whole commands, from the start of Python, and the study's includes its table. The exit status is 1
-if the study takes over 15% longer.
+if the study takes over 15% longer. A very short study misses that, since it spends several seconds on importing PyTorch
+and checking the runs before its workers start.
 """
 
 import argparse

@@ -2,7 +2,9 @@
 
     python benchmarks/speed/workers.py [steady] [whole] [crowded] [asynchrony] [--rows NAME ...] [--repeats N]
 
-The two sides take turns, and each figure is the median of its runs.
+The two sides take turns, and each figure is the median of its runs. But for `whole`, a run is timed for a few
+seconds once it has compiled and settled. One environment, or Atari's own engine, never gets workers, so those rows
+show the noise.
 """
 
 import argparse

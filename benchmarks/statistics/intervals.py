@@ -1,6 +1,8 @@
 """Measures how often the 95% intervals hold the true value, on simulated scores.
 
-python benchmarks/statistics/intervals.py [--trials 500]
+    python benchmarks/statistics/intervals.py [--trials 500]
+
+Each shape of shapes.py has 500 trials on one environment and 250 on five, for a standard error of 1 to 2.5 points.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """Measures how often some pair of identical methods gets a winner, and how often a real difference is found.
 
-python benchmarks/statistics/verdicts.py [--trials 2000]
+    python benchmarks/statistics/verdicts.py [--trials 2000]
+
+Each shape of shapes.py has 2,000 trials on one environment and 500 on three, so at a true 5% the standard error is 0.5
+or 1 point. Real differences have normal scores. The exit status is 1 if a false winner is more frequent than 5% by more
+than that noise explains.
 """
 
 import argparse

@@ -7,6 +7,11 @@ ALGORITHM is one of Canter's, "auto", "tune" (a short tuning of PPO, or of --set
 "random" or "rule". Without one, it prints the kept scores. It skips a run that is kept for the present source, and a
 task whose actions the algorithm does not take. Steer by the development tasks: those put aside are only for reporting,
 and `--tasks aside` also prints the marks.
+
+A score is the final greedy policy's, on fresh episodes. The best known is the highest mean of any kept method, the rule
+and earlier versions included, so it is no optimum. The scores of the tasks put aside were known when the last defaults
+were chosen. `auto` has all cores, and any other run one thread. The suite needs `pip install -r
+benchmarks/untuned/requirements.txt`.
 """
 
 import argparse

@@ -1,6 +1,11 @@
 """Runs the small studies here, keeps their scores in results.csv, and prints their table.
 
-python benchmarks/papers/deep/run.py [PAPER ...] [--stored] [--out FOLDER] [--jobs N]
+    python benchmarks/papers/deep/run.py [PAPER ...] [--stored] [--out FOLDER] [--jobs N]
+
+A score is the final policy's mean over 100 episodes, unless the study sets `score_episodes`. The policy samples where
+the paper's does. `geoff-pac` and `cof-pac` have the papers' settings, scores and length on Reacher, and the others are
+a few hundredths of the papers' length or less. All take about ten minutes on one core. The full-scale files beside them
+use stock tasks, and have not been run.
 """
 
 import argparse
