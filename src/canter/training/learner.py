@@ -35,6 +35,8 @@ class Learner:
 
     It takes the settings of `train`, and keeps and continues a run's folder in the same way. Use it in a `with`
     block, or call `close`. If your steps have action masks outside the observation, say `masks=True`.
+    It leaves signals to your program, but holds a first Ctrl-C back until `act` or `observe` returns, so that leaving
+    the block can save.
     """
 
     def __init__(

@@ -2,6 +2,9 @@
 
 Only the inverse model trains the features, so they hold what actions change, and cannot collapse to please the
 forward model. Without a forward model, the bonus is the inverse model's own error.
+
+The module has its own small network, without memory, and takes one step after each of the agent's updates. A rollout's
+bonus is fixed before anything learns from it, and a replay's is computed anew for each batch.
 """
 
 from collections.abc import Iterable

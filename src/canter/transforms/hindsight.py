@@ -45,7 +45,10 @@ class Hindsight(Transform):
         self._is_checked, self._own_env = not checks, own_env
 
     def relabel(self, window: Window, episodes: Episodes, spec: BatchSpec, generator: np.random.Generator) -> Window:
-        """For windows [B] or [T, B]. In a sequence, the steps of its last episode share one new goal."""
+        """For windows [B] or [T, B]. In a sequence, the steps of its last episode share one new goal.
+
+        Steps of an unfinished episode keep theirs. A burn-in starts from a memory that was stored under the old goal.
+        """
         storage, rows = episodes.storage, window.rows
         drawn = rows[0].reshape(-1, rows.shape[-1])[-1]
         chance, reach = generator.random((2, len(drawn)))

@@ -44,13 +44,13 @@ class Rules:
 
     game: str
     repeat_action_probability: float = 0.0  # That a frame keeps the action of the frame before.
-    frameskip: int = 4
-    noop_max: int = 30
+    frameskip: int = 4  # The observation is the maximum of the last two.
+    noop_max: int = 30  # A game starts after a random number of idle frames, fewer than this.
     screen_size: int = 84
-    max_num_frames_per_episode: int = 108_000
-    full_action_space: bool = False
-    terminal_on_life_loss: bool = True
-    press_fire: bool = True
+    max_num_frames_per_episode: int = 108_000  # A longer game is truncated.
+    full_action_space: bool = False  # All 18 actions, and not only the game's own.
+    terminal_on_life_loss: bool = True  # For the learner alone: the game, the frame stack and the memory go on.
+    press_fire: bool = True  # In place of the agent's first action of each life, in evaluations too.
 
     def __post_init__(self) -> None:
         if self.game not in roms.get_all_rom_ids():

@@ -65,6 +65,7 @@ class Flatland(ParallelEnv):  # type: ignore[misc]
     """A train earns 1 when it arrives, and -1 when it is deadlocked. Either ends its episode.
 
     `make_rail(**kwargs)` builds the `RailEnv`. Between its decisions a train drives on, and keeps its last observation.
+    Its `info` has `is_success` and `deadlocked`.
     """
 
     metadata = {"name": "flatland", "render_modes": ["rgb_array"], "render_fps": 8}  # noqa: RUF012

@@ -39,7 +39,10 @@ _in_this_subprocess: list[PersistentState] = []
 
 
 class VectorStepper(Stepper):
-    """If the environment can reset chosen slots, Canter resets and seeds each episode itself, as for plain copies."""
+    """If the environment can reset chosen slots, Canter resets and seeds each episode itself, as for plain copies.
+
+    Any other is seeded once, so a resume has to replay its whole run.
+    """
 
     def __init__(self, env: VectorEnv, options: EnvOptions, seeds: Seeds, *, owned: bool) -> None:
         self.count = env.num_envs

@@ -43,7 +43,7 @@ class TensorEnv:
     def step(self, state: Any, action: Any, random: Random) -> tuple[Any, ...]:
         """The next state, the reward, whether the task has ended, and optionally a dict of info.
 
-        The actions are members of the space, in its units.
+        The actions are members of the space, in its units. A reward or a flag that all share may be a plain value.
         """
         raise EnvError(f"{type(self).__name__} must define step(state, action, random).")
 

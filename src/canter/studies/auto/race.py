@@ -2,7 +2,8 @@
 
 There are up to three rounds. After each, the candidates pause and are judged: their greedy policies play the same new
 episodes. They are ranked by those returns and by their latest returns in training, and the better half goes on to twice
-as many steps. The winner then trains alone, and ends with about half of the budget.
+as many steps. The winner then trains alone, and ends with about half of the budget. What a stop
+costs, in replayed episodes and a further evaluation, is not counted in that budget.
 
 Every choice is a function of the stored scores, so neither the number of cores nor an interruption can change one.
 """

@@ -10,7 +10,8 @@ _LONGEST = 1_000_000  # Steps. A share of the run is of at most this, since a bu
 class Phases:
     """First the teacher acts, and is cloned. Then only the critic learns. Then the actor is let go, a little at a time.
 
-    They keep their lengths when a run is extended, so that a teacher who has left does not come back.
+    They keep their lengths when a run is extended, so that a teacher who has left does not come back. With `bc`
+    there is only the first, and the teacher labels to the end.
     """
 
     def __init__(self, config: Config, streams: int) -> None:

@@ -7,6 +7,9 @@ rows. Periods end at fixed steps, so timing decides nothing.
 
 It follows that the learner may as well go through its period at once, in the actor's thread. It does wherever that is
 quicker, as it is when both spend their time in Python.
+
+A third thread gathers each large replay batch during the update before it. Such a batch is drawn one update early, so
+it sees neither that update's priorities nor the newest rows.
 """
 
 import contextvars

@@ -1,7 +1,8 @@
 """Turns the steps of a team into each agent's transitions, which reach from one of its decisions to the next.
 
 A stream's row is written only where its agent is asked to act, or ends. It holds the discounted rewards since the last
-row, and the steps that have `elapsed`.
+row, and the steps that have `elapsed`. So a rollout pools the transitions of whichever agents have closed one, and an
+agent that is waiting when a curriculum changes task loses its open transition.
 """
 
 from collections.abc import Iterator, Sequence
