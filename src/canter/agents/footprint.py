@@ -1,6 +1,7 @@
 """Refuses networks and batches that cannot fit in memory, before they take it.
 
-Its estimates are on the low side, so that what could run is never refused.
+Its estimates are on the low side, so that what could run is never refused. They leave out the convolutions of the
+user's encoder, the user's own equations and a GPU's memory.
 """
 
 import dataclasses

@@ -18,7 +18,7 @@ def scan(
 
     All three are tensors, or any nesting of them, and the outputs are stacked. In place of `inputs`, a number says how
     many steps to take, each with the input None. `step` may draw from any `Random`. In tensor-only code it is compiled
-    once however many steps there are, unless gradients must pass through it.
+    once however many steps there are, unless gradients must pass through it or it changes a tensor in place.
     """
     sequences = {} if isinstance(inputs, int) else _tensors_in(inputs, "inputs")
     lengths = {inputs} if isinstance(inputs, int) else {len(x) if x.dim() else 0 for x in sequences.values()}

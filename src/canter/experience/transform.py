@@ -1,4 +1,7 @@
-"""What a transform is, and how a run's transforms revise a batch as it is gathered. Stored rows never change."""
+"""What a transform is, and how a run's transforms revise a batch as it is gathered. Stored rows never change.
+
+Nor are revised copies stored, as hindsight's might be: they would have no past for memory, and no future for n steps.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -116,6 +116,9 @@ def estimate(
 
     `policy` is a loaded policy or a run's folder. `data` and `columns` are as for `canter.train`. By default all
     `methods` that can answer are used. Further `settings` go to each of them that has such a setting.
+
+    A termination ends a return, while for a rate a new episode begins. The policy is deterministic unless it was
+    loaded with `sample=True`. What it sees and remembers is taken for the environment's whole state.
     """
     asked = Question(gamma=gamma, rate=rate, seeds=seeds, seed=seed, progress=progress)
     named = [methods] if isinstance(methods, str | type) else list(methods or ())

@@ -122,7 +122,8 @@ def reverse_values(
     `data` is as for `estimate`. Columns, unlike a Minari dataset, need their `observation_space`.
     `gamma` is a number, or a function from the column of observations (a dict of them by leaf, if they are nested)
     to one number for each. `weight` is each transition's density ratio, in the order of the data's rows, for another
-    policy than the logged one.
+    policy than the logged one. That is the ratio of the actions' probabilities only if both visit states alike.
+    Otherwise take `estimate(..., rate=True, methods="gen-dice").ratios["gen-dice"].mean(0)`.
     """
     fit_settings, log = ReverseQuantiles.Settings(**settings), read_log(data)
     space = log.observation_space if observation_space is None else observation_space

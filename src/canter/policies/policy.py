@@ -35,7 +35,8 @@ from canter.state.tracked import device_of, own_variables
 class Policy:
     """Call `reset()` at each episode's start, and then the policy itself with each observation.
 
-    It follows one episode, or one batch of them, at a time. `copy.copy` gives another that shares its weights.
+    It follows one episode, or one batch of them, at a time. `copy.copy` gives another that shares its weights,
+    and its noise until `reset(seed=...)`. Keys in `critic_only` or `drop_keys` may be left out of an observation.
     """
 
     origin = PolicyOrigin()
@@ -138,6 +139,8 @@ class Policy:
 
         Values are in the environment's units of reward, and an illegal action's is minus infinity. `features=True`
         adds `features`, the output of the acting network's body. Layers' names, as `["q.head"]`, add their outputs.
+        `mean` and `std` are of the Gaussian behind continuous actions, before any tanh. Bounds count as -1 and 1.
+        There is no `value` if the critic needs `critic_only` keys.
         """
         try:
             found = self._inspect([obs], [mask], features)

@@ -55,6 +55,9 @@ def compare(algorithms: Any, envs: Any = None, **settings: Any) -> "Study | None
     `canter study --help` lists. `against="ppo"` tests the other methods only against that one, and `score` judges by
     the "area" under the learning curve or by a logged number. The same call with the same `out` skips what is
     finished and resumes the rest.
+
+    `grid={"env_kwargs.size": [4, 8]}` varies one argument of an environment. Each run gets its own copies of any
+    `callbacks`, and each seed its own copy of a baseline. With `dry_run`, nothing is returned.
     """
     callbacks = settings.pop("callbacks", ())
     launch = Launch(algorithms, envs, settings, callbacks=callbacks)

@@ -44,7 +44,12 @@ class Compiled:
 
 
 class Accelerator(BaseAccelerator["_CompiledMethod", Compiled]):
-    """Inside `with accelerator:`, every `@tensor_only` method runs compiled. Use it from one thread at a time."""
+    """Inside `with accelerator:`, every `@tensor_only` method runs compiled. Use it from one thread at a time.
+
+    Programs persist from one block to the next. Their results agree with eager ones to rounding, and are fresh tensors
+    with no gradient, even where eager code would return a view. Calls are quickest when they pass the same objects
+    again, refilled in place. After patching one of PyTorch's or NumPy's functions, call `recheck(retrace=True)`.
+    """
 
     def __init__(self, traces: TraceCache | None = None, compiler: Compiler | None = None) -> None:
         """Without a `compiler`, it looks for one when there is something to build."""

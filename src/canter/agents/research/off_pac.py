@@ -110,7 +110,10 @@ class OffPAC(Agent):
             yield critic_metrics | actor_metrics
 
     def rho(self, batch: Batch, log_prob: Tensor) -> Tensor:
-        """The policy's probability of each action, over the behaviour's."""
+        """The policy's probability of each action, over the behaviour's.
+
+        Its mean is below 1 for continuous actions, since a Gaussian has mass outside the bounds.
+        """
         return (log_prob.detach() - uniform_log_prob(self.spaces, batch.obs.mask)).exp()
 
     def target(self, batch: Batch) -> PerSample:

@@ -37,7 +37,10 @@ class Study:
     "area" under the learning curve, a column of the logs, or "area:COLUMN"; with a "-" before it, lower is better.
     Both default to what the study was run with.
 
-    A *method* is an algorithm with one choice of settings. Only finished runs have a score.
+    A *method* is an algorithm with one choice of settings. Only finished runs have a score. Presets that differ
+    between environments do not split a method, and nor do the device, threads, compiling or the periods of logs.
+
+    In the tables, an estimate `X` has its 95% interval in `X_low` and `X_high`, which are empty with one seed.
     """
 
     def __init__(

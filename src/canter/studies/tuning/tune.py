@@ -59,6 +59,9 @@ def tune(
     Without it, the usual settings are searched around their defaults. The keywords are those of `train`, which stay
     fixed, with `trials`, `seeds`, `jobs` and the rest that `canter tune --help` lists. The same call with the same
     `out` continues.
+
+    Where the default is a schedule, a range scales it: with `lr="1e-3:1e-4"`, drawing 0.005 gives "0.005:0.0005".
+    Choices are taken as they are written, and a range of `n_step` draws constants.
     """
     return Tuner(algorithm, env, space, settings, callbacks).run()
 
