@@ -886,6 +886,9 @@ def compare(
     the "area" under the learning curve or by a logged number. The same call with the same `out` skips what is
     finished and resumes the rest.
 
+    `grid={"env_kwargs.size": [4, 8]}` varies one argument of an environment. Each run gets its own copies of any
+    `callbacks`, and each seed its own copy of a baseline. With `dry_run`, nothing is returned.
+
     :param against: Test the other methods against this one or these, and no other pair.
     :param score: Judge by return, area, a logged COLUMN or area:COLUMN. A leading - prefers low values.
     :param out: The study's folder; what is there is continued.
@@ -1215,6 +1218,9 @@ def compare(
     the "area" under the learning curve or by a logged number. The same call with the same `out` skips what is
     finished and resumes the rest.
 
+    `grid={"env_kwargs.size": [4, 8]}` varies one argument of an environment. Each run gets its own copies of any
+    `callbacks`, and each seed its own copy of a baseline. With `dry_run`, nothing is returned.
+
     :param against: Test the other methods against this one or these, and no other pair.
     :param score: Judge by return, area, a logged COLUMN or area:COLUMN. A leading - prefers low values.
     :param out: The study's folder; what is there is continued.
@@ -1302,6 +1308,8 @@ class Learner(learner.Learner):
 
     It takes the settings of `train`, and keeps and continues a run's folder in the same way. Use it in a `with`
     block, or call `close`. If your steps have action masks outside the observation, say `masks=True`.
+    It leaves signals to your program, but holds a first Ctrl-C back until `act` or `observe` returns, so that leaving
+    the block can save.
     """
 
     @overload
@@ -1538,6 +1546,8 @@ class Learner(learner.Learner):
 
         It takes the settings of `train`, and keeps and continues a run's folder in the same way. Use it in a `with`
         block, or call `close`. If your steps have action masks outside the observation, say `masks=True`.
+        It leaves signals to your program, but holds a first Ctrl-C back until `act` or `observe` returns, so that leaving
+        the block can save.
 
         :param steps: The budget: calls of an environment's step, summed over the copies.
         :param stop_at_return: The run is finished once an evaluation's mean return is at least this.
@@ -1841,6 +1851,8 @@ class Learner(learner.Learner):
 
         It takes the settings of `train`, and keeps and continues a run's folder in the same way. Use it in a `with`
         block, or call `close`. If your steps have action masks outside the observation, say `masks=True`.
+        It leaves signals to your program, but holds a first Ctrl-C back until `act` or `observe` returns, so that leaving
+        the block can save.
 
         :param steps: The budget: calls of an environment's step, summed over the copies.
         :param stop_at_return: The run is finished once an evaluation's mean return is at least this.
