@@ -76,11 +76,12 @@ def documented() -> Names:
     names = {f"canter.agents.{entry.class_name}": attributes(entry.load()) for entry in ALGORITHMS.values()}
     names |= {f"{thing.__module__}.{thing.__name__}": attributes(thing) for thing in HANDED_TO_USERS}
     names |= {name: declared(thing) for name, thing in exported(canter.offline).items() if inspect.isclass(thing)}
-    for module in set(re.findall(r"canter\.(?:agents|envs|maths|nets)\.[a-z_]+", code)):
+    earlier = promised()  # A name that was shown once stays a promise.
+    for module in set(re.findall(r"canter\.(?:agents|envs|maths|nets)\.[a-z_]+", " ".join([code, *earlier]))):
         defined = vars(importlib.import_module(module)).items()
         names[module] = {name for name, thing in defined if _is_from(module, name, thing)}
     shown = set(re.findall(r"(?:[.:`]|def |class |import |^    (?=\w+ = ))(\w+)", code, re.MULTILINE))
-    return {owner: each & shown for owner, each in names.items()}
+    return {owner: each & (shown | earlier.get(owner, set())) for owner, each in names.items()}
 
 
 def present() -> Names:

@@ -263,3 +263,17 @@ def test_a_setting_takes_code_however_it_is_annotated(kind):
     settings = type("Settings", (DQN.Settings,), {"__annotations__": {"shape": kind}, "shape": None})
     assert settings_of(settings)["shape"].takes_code
     assert settings(shape="shape.py:halved").shape(3) == 1.5
+
+
+@pytest.mark.parametrize("parent", [canter.agents.PPO, canter.agents.TRPO])
+def test_an_override_of_the_actors_loss_gets_standardised_advantages(parent):
+    seen = []
+
+    class Watching(parent):
+        def actor_loss(self, batch, log_ratio):
+            seen.append(batch.extras["advantage"])
+            return -batch.mean(log_ratio.exp() * seen[-1])
+
+    settings = {"steps": 16, "num_envs": 1, "rollout_steps": 16, "batch_size": 8, "epochs": 1, "eval_every_steps": 0}
+    canter.train(Watching, "CartPole-v1", compile="off", progress=False, **settings)
+    assert (seen[0].mean().item(), seen[0].std().item()) == pytest.approx((0, 1), abs=1e-5)

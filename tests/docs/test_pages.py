@@ -31,7 +31,7 @@ NOT_RUN = {
     "SLURMCluster": "needs a cluster",
 }
 # Filming MuJoCo needs OpenGL, and has tests of its own. An untrained policy's episodes on Acrobot are long.
-STAND_INS = {"Hopper-v5": "Pendulum-v1", "Acrobot-v1": "CartPole-v1"}
+STAND_INS = {"Hopper-v5": "Pendulum-v1", "Acrobot-v1": "FrozenLake-v1"}
 
 TINY_RUN = {"steps": 64, "compile": "off", "threads": 1, "progress": False, "eval_every_steps": 0}
 TINY_AGENT = {"rollout_steps": 8, "epochs": 1, "warmup_steps": 56, "batch_size": 16, "replay_capacity": 500}
@@ -47,11 +47,15 @@ def runnable(page):
 
 
 def tiny_for(algorithms):
-    """Of one algorithm, or of those in a list or under labels."""
-    named = algorithms.values() if isinstance(algorithms, dict) else algorithms
-    first = next(iter(named)) if isinstance(algorithms, dict | list) else algorithms
-    known = () if first == "auto" else settings_of(find_algorithm(first).Settings)
-    return TINY_RUN | {name: value for name, value in TINY_AGENT.items() if name in known}
+    """The tiny settings that all of them take: one algorithm, or those in a list or under labels."""
+    named = list(algorithms.values()) if isinstance(algorithms, dict) else algorithms
+    tiny = TINY_AGENT
+    for each in named if isinstance(named, list) else [named]:
+        algorithm = each["algorithm"] if isinstance(each, dict) else each
+        if algorithm != "random":
+            known = () if algorithm == "auto" else settings_of(find_algorithm(algorithm).Settings)
+            tiny = {name: value for name, value in tiny.items() if name in known}
+    return TINY_RUN | tiny
 
 
 @pytest.fixture

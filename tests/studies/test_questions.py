@@ -10,6 +10,8 @@ from small_study import SETTINGS, Paid, launch
 import canter
 from canter.analysis.comparisons import p_value_floor
 from canter.cli import main
+from canter.runs.folder import RunFolder
+from canter.runs.logs import Finding, write_findings
 from canter.studies.compare import Launch
 from canter.studies.folder import Member, Score, StudyQuestion, tracked_as, write_member, write_question, write_score
 
@@ -181,6 +183,20 @@ def test_methods_that_all_reach_the_highest_score_are_not_said_to_be_the_same():
     make_study("s", {"slow": [500] * 3})
     make_study("s", {"quick": [500] * 3}, episodes=[(10, 500), (1000, 500)])
     assert canter.Study("s").verdict.endswith("though they played differently: this score cannot tell them apart.")
+
+
+def test_a_tie_on_the_only_shared_seed_is_not_called_identical():
+    make_member("s", "alone", -500, episodes=[(10, -500), (1000, -100)])
+    assert "identical" not in canter.Study(make_study("s", {"thrice": [-500, -206, -129]})).verdict
+
+
+def test_a_finding_that_most_of_a_methods_runs_share_is_a_caution():
+    found = {"ppo": [["never rewarded", "still improving"], ["never rewarded"], []], "a2c": [["diverging"], [], []]}
+    for method, of_seeds in found.items():
+        for seed, names in enumerate(of_seeds):
+            folder = RunFolder(make_member("s", method, seed + len(names), seed=seed))
+            write_findings(folder, 1000, [Finding(name, "evidence", "remedy") for name in names])
+    assert 'Most runs ended with a finding: "never rewarded" in ppo. Each' in " ".join(str(canter.Study("s")).split())
 
 
 @pytest.mark.parametrize("episodes", [[(200, 0), (400, 0)], []], ids=["no reward", "offline"])

@@ -23,7 +23,7 @@ pytestmark = no_stray_warnings
         ("pop", "CartPole-v1", {}, "Did you mean 'ppo'"),
         ("ppo", "Cartpole-v1", {}, "Did you mean 'CartPole-v1'"),
         ("ppo", "CartPole-v1", {"gama": 0.9}, "Did you mean 'gamma'"),
-        ("ppo", "CartPole-v1", {"warmup_steps": 9}, "It is a setting of .*dqn"),
+        ("ppo", "CartPole-v1", {"warmup_steps": 9}, r"It is a setting of dqn, c51, .* and \d+ others\."),
         ("ppo", "CartPole-v1", {"gamma": 1.5}, "at most 1"),
         ("ppo", "CartPole-v1", {"memory_size": 8}, "the agent has no memory"),
         ("ppo", "CartPole-v1", {"device": "tpu"}, "must be cpu"),

@@ -6,7 +6,7 @@ import platform
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from canter.core.console import say
 
@@ -74,6 +74,12 @@ def warn(message: str) -> None:
         warnings.warn(message, CanterWarning, stacklevel=2)
     except ValueError:  # The error stream is closed, or lacks one of the characters.
         say(f"CanterWarning: {message}")
+
+
+def join_names(names: Sequence[str], most: int = 3) -> str:
+    """As in "a, b and c". Many more than `most` end in "and 7 others"."""
+    shown = names if len(names) <= most + 1 else [*names[:most], f"{len(names) - most:,} others"]
+    return shown[0] if len(shown) == 1 else f"{', '.join(shown[:-1])} and {shown[-1]}"
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:

@@ -16,7 +16,7 @@ from canter.agents.presets import choose_preset, presets_of
 from canter.agents.registry import ALGORITHMS, OFFLINE, algorithm_name, find_algorithm, parent_name
 from canter.agents.settings import AgentSettings, ReplaySettings, RolloutSettings
 from canter.core.code import unqualified
-from canter.core.errors import SettingError, suggestion
+from canter.core.errors import SettingError, join_names, suggestion
 from canter.core.settings import BadValueError, Setting, settings_of
 from canter.envs.curriculum import split_tasks, task_factories
 from canter.envs.factory import EnvFactory
@@ -398,7 +398,7 @@ def _check_settings_class(agent_class: type[Agent]) -> None:
 def _no_such_setting(name: str, agent_class: type[Agent]) -> str:
     valid = [*settings_of(RunSettings), *settings_of(agent_class.Settings)]
     owners = [other for other, entry in ALGORITHMS.items() if name in settings_of(entry.load().Settings)]
-    belongs = f" It is a setting of {' and '.join(owners)}." if owners else ""
+    belongs = f" It is a setting of {join_names(owners)}." if owners else ""
     algorithm, meant = algorithm_name(agent_class), NAMES_ELSEWHERE.get(name, "")
     return (
         f"{algorithm} has no setting {name!r}.{belongs}{suggestion(meant if meant in valid else name, valid)} "

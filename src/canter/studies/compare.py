@@ -266,7 +266,7 @@ class Launch:
                 self.failures.append(run)
                 warn(f"{run.member.title} failed: {outcome}")
             else:
-                progress.say(f"{run.member.title}: {show_return(outcome.mean)}")
+                progress.say(f"{run.member.title}: return {show_return(outcome.mean)}")
                 self._check_logs_score(run)
 
     def _check_logs_score(self, run: PlannedRun) -> None:

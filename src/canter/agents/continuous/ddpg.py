@@ -109,7 +109,7 @@ class DDPG(DeterministicAgent):
         return batch.reward + batch.discount * next_value
 
     def actor_loss(self, batch: Batch) -> Scalar:
-        """Minus the first critic's value of the actor's action."""
+        """Minus the first critic's value of the actor's action, plus `self.saturation_cost(action)`."""
         action = self.actor(batch.obs)
         return batch.mean(self.saturation_cost(action) - self.critics(batch.obs, action)[0])
 

@@ -147,7 +147,10 @@ class MRQ(Agent):
         return batch.mean(huber(error).mean(0))
 
     def actor_loss(self, batch: Batch) -> Scalar:
-        """`batch.extras` has the actor's raw `outputs`, and the model's `features` of the action that they choose."""
+        """Minus the critics' mean value, plus the penalty on the actor's raw outputs.
+
+        `batch.extras` has those `outputs`, and the model's `features` of the action that they choose.
+        """
         q = self.critics(batch.extras["features"])[..., 0].mean(0)
         weight = self.settings.saturation_weight if self.spaces.numbers else self.settings.logit_weight
         return batch.mean(weight * batch.extras["outputs"].square().mean(-1) - q)

@@ -106,11 +106,11 @@ class PPO(ActorCritic):
         return None if self.settings.target_kl is None else kl <= 1.5 * self.settings.target_kl
 
     def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Scalar:
-        """Minus the clipped surrogate. `log_ratio` is the logarithm of each action's new probability over its old."""
-        advantage = batch.extras["advantage"]
-        if self.settings.normalize_advantage == "batch":
-            advantage = standardize(advantage, batch.weight)
-        return -batch.mean(clipped_surrogate(log_ratio, advantage, self.settings.clip))
+        """Minus the clipped surrogate. `log_ratio` is the logarithm of each action's new probability over its old.
+
+        `batch.extras["advantage"]` is already standardised, as `normalize_advantage` says.
+        """
+        return -batch.mean(clipped_surrogate(log_ratio, batch.extras["advantage"], self.settings.clip))
 
     def critic_loss(self, batch: Batch, value: Tensor) -> Scalar:
         """Half the squared error of the critic's `value`."""
@@ -125,6 +125,8 @@ class PPO(ActorCritic):
         """One step on both losses and the entropy bonus."""
         settings, (policy, value) = self.settings, self.policy_and_value(batch.obs)
         log_ratio = policy.log_prob(batch.action) - batch.extras["log_prob"]
+        if settings.normalize_advantage == "batch":
+            batch = batch.with_extras(advantage=standardize(batch.extras["advantage"], batch.weight))
         actor_loss, critic_loss = self.actor_loss(batch, log_ratio), self.critic_loss(batch, value)
         entropy, kl = batch.mean(policy.entropy()), batch.mean(approximate_kl(log_ratio))
         actor_term, critic_term = actor_loss - settings.entropy_weight * entropy, settings.value_weight * critic_loss

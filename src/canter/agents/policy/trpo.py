@@ -70,8 +70,11 @@ class TRPO(ActorCritic):
                 metrics = {}
 
     def actor_loss(self, batch: Batch, log_ratio: Tensor) -> Scalar:
-        """Minus the surrogate. `log_ratio` is the logarithm of each action's new probability over its old."""
-        return -batch.mean(log_ratio.exp() * standardize(batch.extras["advantage"], batch.weight))
+        """Minus the surrogate. `log_ratio` is the logarithm of each action's new probability over its old.
+
+        `batch.extras["advantage"]` is already standardised.
+        """
+        return -batch.mean(log_ratio.exp() * batch.extras["advantage"])
 
     def critic_loss(self, batch: Batch, value: Tensor) -> Scalar:
         """Half the squared error of the critic's `value`."""
@@ -89,6 +92,7 @@ class TRPO(ActorCritic):
     def update_actor(self, batch: Batch, random: Random) -> Metrics:
         """The natural step and its line search, on the whole rollout."""
         settings, weights = self.settings, self.actor_optimizer.weights
+        batch = batch.with_extras(advantage=standardize(batch.extras["advantage"], batch.weight))
         self.old_actor.follow()
         with evaluating(self):  # Every pass must meet the same function, so nothing is dropped out.
             old, start = self.old_actor(batch.obs), torch.cat([weight.flatten() for weight in weights])

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from canter.agents.registry import ALGORITHMS, OFFLINE, find_algorithm
 from canter.agents.settings import NETWORK_SETTINGS
-from canter.core.errors import SettingError, suggestion
+from canter.core.errors import SettingError, join_names, suggestion
 from canter.core.settings import BadValueError, Count, Setting, Settings, settings_of
 from canter.runs.config import NAMES_ELSEWHERE, Config, read_given, resolve_config
 from canter.runs.config_file import (
@@ -161,7 +161,7 @@ class GivenSettings:
 def _read(name: str, value: Any, known: Mapping[str, list[Setting]]) -> Any:
     if name not in known:
         owners = [other for other, entry in ALGORITHMS.items() if name in settings_of(entry.load().Settings)]
-        belongs = f" It is a setting of {' and '.join(owners)}, which auto does not try." if owners else ""
+        belongs = f" It is a setting of {join_names(owners)}, which auto does not try." if owners else ""
         hint = belongs or suggestion(NAMES_ELSEWHERE.get(name, name), known)
         raise SettingError(f"No candidate of auto has a setting {name!r}.{hint}")
     for setting in known[name][:0:-1]:

@@ -78,7 +78,8 @@ def _check_same_run(run: PlannedRun, job: Job) -> int | None:
         if folder.has_run:  # One that died before its first checkpoint starts again, with code that may be mended.
             resuming.check_same_code(folder, record, config, CodeWatch(config, job.callbacks).fingerprints)
     except RunError as error:
-        error.add_note(f"In the table of {run.member.method} alone, restart keeps the other methods' runs.")
+        own = f'{{"{run.member.method}": {{"algorithm": ..., "restart": True}}}}'
+        error.add_note(f"To keep the other methods' runs, restart only this one: {own}, or in its table of the file.")
         raise
     if (target := RunSettings(stop_at_return=stored.get("stop_at_return")).stop_at_return) != config.run.stop_at_return:
         raise RunError(

@@ -19,7 +19,7 @@ class IdenticalMethods(NamedTuple):
 
 
 def find_identical(results: Iterable[RunResult]) -> list[IdenticalMethods]:
-    """On each environment. Where one method has more seeds than another, those that they share count."""
+    """On each environment. Where two methods have different seeds, those that they share count."""
     found = []
     for on_env in grouped((run for run in results if run.has_score), lambda run: run.env):
         methods = {runs[0].method: {run.seed: run for run in runs} for runs in grouped(on_env, lambda run: run.method)}
@@ -40,7 +40,11 @@ def _groups(methods: dict[str, _BySeed], by_play: bool) -> list[tuple[str, ...]]
 
     def are_alike(one: _BySeed, other: _BySeed) -> bool:
         pairs = [(one[seed], other[seed]) for seed in one.keys() & other.keys()]
-        return bool(pairs) and all(_played_alike(a, b) if by_play else a.score == b.score for a, b in pairs)
+        if not pairs or not all(_played_alike(a, b) if by_play else a.score == b.score for a, b in pairs):
+            return False
+        # A tie on the shared seeds may be a task's floor or ceiling, from which the other seeds differ.
+        same_scores = {run.score for run in one.values()} == {run.score for run in other.values()}
+        return same_scores or all(_played_alike(a, b) and _varies(a) for a, b in pairs)
 
     groups: list[list[str]] = []
     for name, runs in methods.items():

@@ -21,6 +21,7 @@ from canter.runs.config_file import RunRecord, read_config, restore_settings
 from canter.runs.fingerprint import single_hashes
 from canter.runs.folder import RunFolder, is_aside
 from canter.runs.log_tables import reaches_return, read_episodes, read_metrics
+from canter.runs.logs import read_findings
 from canter.runs.settings import RunSettings
 from canter.studies.folder import ESTIMATED, Member, Score, members_among, read_failure, read_member, read_score
 
@@ -61,6 +62,7 @@ class RunResult:
     returns: Sequence[float] = ()  # Of the episodes behind a baseline's score.
     latest: float = math.nan  # The last evaluation, or else the last episodes of training.
     problem: str = ""
+    findings: tuple[str, ...] = ()  # The names of those that it ended with.
     costs: dict[str, Cost] = field(default_factory=dict)  # Measured as the score is.
     curves: dict[str, Curve | None] = field(default_factory=dict)
 
@@ -166,6 +168,7 @@ def _read_run(folder: RunFolder) -> RunResult:
         score=float(latest) if is_finished and math.isfinite(latest) else math.nan,
         scoring=scoring,
         latest=float(latest),
+        findings=tuple(printable(each.name) for each in read_findings(folder, step) or ()),
         costs=_logged_costs(stored, metrics, recent, is_evaluated) if is_finished else {},
         curves={
             RETURN: Curve.of(episodes["step"], episodes[RETURN], end=step),

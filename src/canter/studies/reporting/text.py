@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
@@ -10,6 +10,7 @@ import pandas as pd
 from canter.analysis.comparisons import BETTER, INCONCLUSIVE, LEVEL, MOST_FOR_ALL_PAIRS, WORSE, Pair, ranking
 from canter.analysis.formatting import Sheet, counted, p_in_words, show_number, show_p
 from canter.analysis.scores import AVERAGES, samples_of
+from canter.core.errors import join_names
 from canter.studies.reporting.identical import IdenticalMethods
 from canter.studies.reporting.methods import differing_or_absent
 from canter.studies.reporting.results import Cost, RunResult, grouped, printable
@@ -152,11 +153,11 @@ def _against_references(pairs: list[Pair]) -> str:
     for reference in references[:_MOST_NAMED]:
         for outcome in (BETTER, WORSE, INCONCLUSIVE):
             if names := [pair.method for pair in pairs if (pair.against, pair.verdict) == (reference, outcome)]:
-                decided = f"{_join_names(names)} {'are' if names[1:] else 'is'} {outcome} than {reference}."
-                undecided = f"For {_join_names(names)} against {reference} it is inconclusive."
+                decided = f"{join_names(names)} {'are' if names[1:] else 'is'} {outcome} than {reference}."
+                undecided = f"For {join_names(names)} against {reference} it is inconclusive."
                 sentences.append(undecided if outcome == INCONCLUSIVE else decided)
     rest = references[_MOST_NAMED:]
-    return " ".join(sentences) + (f" The table has the tests against {_join_names(rest)}." if rest else "")
+    return " ".join(sentences) + (f" The table has the tests against {join_names(rest)}." if rest else "")
 
 
 def _on_identical(identical: list[IdenticalMethods], envs: list[str]) -> list[str]:
@@ -164,8 +165,8 @@ def _on_identical(identical: list[IdenticalMethods], envs: list[str]) -> list[st
     for each in sorted(identical, key=lambda each: not each.played_alike):
         places.setdefault((each.methods, each.played_alike), []).append(each.env)
     sentences = [
-        f"{_join_names(methods)} have identical scores on every seed"
-        + (f" of {_join_names(where)}" if len(where) < len(envs) else "")
+        f"{join_names(methods)} have identical scores on every seed"
+        + (f" of {join_names(where)}" if len(where) < len(envs) else "")
         + _IF_PLAYED_ALIKE[played_alike]
         for (methods, played_alike), where in places.items()
     ]
@@ -179,11 +180,11 @@ def _among_all(methods: list[str], pairs: list[Pair]) -> str:
     leader = max(methods, key=counts.__getitem__)
     beaten = [pair.against for pair in wins if pair.method == leader]
     if len(beaten) == len(methods) - 1:
-        return f"{leader} is best: it is better than {_join_names(beaten)}."
+        return f"{leader} is best: it is better than {join_names(beaten)}."
     undecided = [pair for pair in pairs if leader in (pair.method, pair.against) and not pair.is_conclusive]
     rivals = [pair.against if pair.method == leader else pair.method for pair in undecided]
-    rest = f" Against {_join_names(rivals)} it is inconclusive." if rivals else ""
-    return f"There is no single winner. {leader} is better than {_join_names(beaten)}.{rest}"
+    rest = f" Against {join_names(rivals)} it is inconclusive." if rivals else ""
+    return f"There is no single winner. {leader} is better than {join_names(beaten)}.{rest}"
 
 
 def cautions(stats: Statistics) -> list[str]:
@@ -195,23 +196,34 @@ def cautions(stats: Statistics) -> list[str]:
         found.append(f"The scores leave out {counted(len(pending), 'unfinished run')} of {_methods(pending)}.")
     if over := stats.over_limit:
         basis = "returns" if stats.score_spec.is_default else "the score"
-        found.append(f"Verdicts go by {basis} alone, and {_join_names(over)} ended over a limit on costs.")
+        found.append(f"Verdicts go by {basis} alone, and {join_names(over)} ended over a limit on costs.")
     unscored = [run for run in results if run.status == "finished" and not run.has_score]
     if unscored and not stats.score_spec.is_default:
         column = printable(stats.score_spec.column)
         found.append(f"The scores leave out {counted(len(unscored), 'run')} of {_methods(unscored)} with no {column}.")
     by_env = grouped((run for run in results if run.has_score), lambda run: run.env)
     if mixed := [runs[0].env for runs in by_env if len({run.scoring for run in runs}) > 1]:
-        found.append(f"The runs on {_join_names(mixed)} were not all scored in the same way.")
+        found.append(f"The runs on {join_names(mixed)} were not all scored in the same way.")
     differing = {runs[0].env: differing_or_absent([run for run in runs if run.has_config]) for runs in by_env}
     for setting in _OF_THE_TASK:
         if envs := [env for env, names in differing.items() if any(name.split(".")[0] == setting for name in names)]:
-            found.append(f"The runs on {_join_names(envs)} differ in {setting}, which may account for a difference.")
+            found.append(f"The runs on {join_names(envs)} differ in {setting}, which may account for a difference.")
     if any(pair.dominates and not pair.is_conclusive for pair in (*stats.pairs, *stats.pairs_by_env)):
         found.append("Some methods beat others in every run, but with this few seeds that can be luck.")
     if capped := [run for run in results if run.capped]:
         found.append(f"Episodes of {_methods(capped)} were stopped before they had ended.")
-    return found
+    return found + _on_findings([run for run in results if run.has_score])
+
+
+def _on_findings(results: list[RunResult]) -> list[str]:
+    """Those that most of a method's runs on an environment share. One run's may be its seed's bad luck."""
+    sharing: dict[str, list[RunResult]] = {}
+    for runs in grouped(results, lambda run: (run.method, run.env)):
+        for name, count in Counter(name for run in runs for name in set(run.findings)).items():
+            if 2 * count > len(runs):
+                sharing.setdefault(name, []).extend(runs)
+    said = [f'"{name}" in {_methods(runs)}' for name, runs in sorted(sharing.items())]
+    return [f"Most runs ended with a finding: {'; '.join(said)}. Each run's canter.log has the remedy."] * bool(said)
 
 
 def explanation(stats: Statistics) -> list[str]:
@@ -232,7 +244,7 @@ def explanation(stats: Statistics) -> list[str]:
         lines.append(f"Verdicts come from {' or '.join(tests)} at the {LEVEL:.0%} level{corrected}.")
         every = "every pair" if stats.against is None else "every such pair"
         if stats.against is not None:
-            lines.append(f"Methods are tested only against {_join_names(stats.question.against)}.")
+            lines.append(f"Methods are tested only against {join_names(stats.question.against)}.")
         if stats.chosen_from > methods:
             lines.append(f"That counts {every} of the {stats.chosen_from:,} methods that these were picked from.")
         elif (methods if stats.against is None else len(stats.against)) > MOST_FOR_ALL_PAIRS:
@@ -274,9 +286,4 @@ def _paragraph(sentences: Iterable[str]) -> str:
 
 
 def _methods(runs: list[RunResult]) -> str:
-    return _join_names(list(dict.fromkeys(run.method for run in runs)))
-
-
-def _join_names(names: Sequence[str]) -> str:
-    shown = names if len(names) <= _MOST_NAMED + 1 else [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED:,} others"]
-    return shown[0] if len(shown) == 1 else f"{', '.join(shown[:-1])} and {shown[-1]}"
+    return join_names(list(dict.fromkeys(run.method for run in runs)))
