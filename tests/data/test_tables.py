@@ -258,6 +258,7 @@ def test_a_policy_takes_a_row_by_its_names_and_answers_in_the_logs_words():
 
     numbers = canter.load(plant.train(plant.table(), columns=COLUMNS).path)
     assert numbers({"price": 1, "temperature": 4}) == numbers(np.array([4, 1])) != numbers(np.array([1, 4]))
+    assert numbers({"price": 1, "temperature": np.array([4], np.float32)}) == numbers(np.array([4, 1]))
 
 
 def test_text_fits_a_declared_space_only_in_a_given_order():

@@ -17,6 +17,7 @@ from canter import CanterError
 from canter.agents import DQN, PPO
 from canter.data.reading import read_log
 from canter.envs.probes import Recall
+from canter.training.examples.phases import Phases
 
 REPLAY = plant.QUIET | {"steps": 200, "warmup_steps": 20, "preset": "none"}
 MARKED = {
@@ -92,6 +93,16 @@ def test_the_policy_stands_still_while_the_critic_warms_up():
     quick.train(teacher=balance, steps=1_280, teacher_share="1:0@96", critic_warmup_share=0.5, callbacks=[seen])
     assert seen.actor[2] != seen.actor[130] == seen.actor[768] != seen.actor[1_280]
     assert seen.critic[130] != seen.critic[768]
+
+
+@pytest.mark.parametrize(("first", "then", "pull_ends"), [(192, 96, 96), (96, 192, 96)])
+def test_the_teachers_pull_never_outlasts_a_run_whose_budget_changes(first, then, pull_ends, monkeypatch):
+    weights, real = {}, Phases.imitation_weight
+    run = functools.partial(quick.train, teacher=balance, cloning_updates=1)
+    run(steps=first, callbacks=[StopAt(50)])
+    monkeypatch.setattr(Phases, "imitation_weight", lambda self, step: weights.setdefault(step, real(self, step)))
+    run(steps=then)
+    assert min(step for step, weight in weights.items() if weight == 0) == pull_ends
 
 
 class Rows(canter.Callback):

@@ -98,7 +98,9 @@ class ObsField:
         for name in self.columns:
             if as_label(name) not in cells:
                 raise EnvError(f"{self.label} has no {name!r}. Give all of {', '.join(self.columns)}.")
-        return [cells[as_label(name)] for name in self.columns]
+        wanted = (cells[as_label(name)] for name in self.columns)
+        # A `Dict` space usually gives a single number as a `Box` of one.
+        return [cell[0] if getattr(cell, "shape", None) == (1,) else cell for cell in wanted]
 
     def convert(self, value: Any) -> Array:
         """A new array in the leaf's dtype, or an error that says what is wrong with the value."""

@@ -57,4 +57,5 @@ class Phases:
         return {"span": self.span}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.span = state["span"]
+        # They shrink with the run, as auto's winner does, or the pull would outlast the learning rate and win.
+        self.span = min(state["span"], self.span)
