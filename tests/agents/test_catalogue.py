@@ -78,7 +78,7 @@ def test_rainbow_has_its_published_rate_and_steps_on_atari():
         ("dqn", "CartPole-v1", {"noisy": True, "epsilon": 0.1}, "epsilon=0.1 cannot apply.*noisy"),
         ("rainbow", "CartPole-v1", {"epsilon": 0.1}, "epsilon=0.1 cannot apply.*noisy"),
         ("dqn", "CartPole-v1", {"importance_exponent": 1}, "cannot apply.*add priority_exponent"),
-        ("dqn", "CartPole-v1", {"atoms": 51}, "no setting 'atoms'. It is a setting of c51 and rainbow"),
+        ("dqn", "CartPole-v1", {"atoms": 51}, "no setting 'atoms'. It is a setting of c51, rainbow"),
         ("dueling-dqn", "CartPole-v1", {}, "There is no algorithm 'dueling-dqn'"),
         ("pqn", "CartPole-v1", {"priority_exponent": 0.5}, "It is a setting of dqn"),
         ("c51", "CartPole-v1", {"support": (5, -5)}, "is empty: give the lowest"),

@@ -53,7 +53,7 @@ def tiny_for(algorithms):
     for each in named if isinstance(named, list) else [named]:
         algorithm = each["algorithm"] if isinstance(each, dict) else each
         if algorithm != "random":
-            known = () if algorithm == "auto" else settings_of(find_algorithm(algorithm).Settings)
+            known = () if algorithm in ("auto", "a2c") else settings_of(find_algorithm(algorithm).Settings)
             tiny = {name: value for name, value in tiny.items() if name in known}
     return TINY_RUN | tiny
 

@@ -102,6 +102,7 @@ def pole(pwd, data, pin):
 
 
 @both
+@pytest.mark.long(but_first=True)
 def test_a_run_that_fails_and_is_resumed_and_extended_has_one_record_with_each_value_once(kind):
     settings = {"env": pole, "env_kwargs": {"pwd": "hunter2", "data": "/home/ada/pole.csv", "pin": 86421357}}
     with pytest.raises(ZeroDivisionError):  # Past its checkpoint at 140, and past a row that it will write again.
@@ -215,6 +216,7 @@ def test_a_tracker_that_hangs_holds_up_neither_training_nor_the_end(monkeypatch)
 
     def freeze(_):
         wait_until(lambda: frozen.extend(set(psutil.Process().children()) - before) or frozen)
+        wait_until(lambda: "serve()" in " ".join(frozen[0].cmdline()))  # Before its exec, it would freeze us too.
         frozen[0].suspend()
 
     with pytest.warns(canter.CanterWarning, match="it does not answer"):
@@ -222,7 +224,6 @@ def test_a_tracker_that_hangs_holds_up_neither_training_nor_the_end(monkeypatch)
     assert not frozen[0].is_running()
 
 
-@pytest.mark.long
 @pytest.mark.long
 @both
 def test_gradients_vectors_and_the_quantiles_of_histograms_are_sent(kind):

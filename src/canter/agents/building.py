@@ -17,8 +17,8 @@ from canter.agents.settings import SET_SETTINGS, AgentSettings
 from canter.core.errors import SettingError
 from canter.core.seeds import GlobalGenerators, derive_seed
 from canter.core.spaces import Spaces
-from canter.nets.attention import avoid_fused_attention
 from canter.nets.body import Body
+from canter.nets.layers import avoid_fused_attention
 from canter.nets.pointers import ChoosingNetwork
 from canter.nets.target import Target
 from canter.state.tracked import tracked

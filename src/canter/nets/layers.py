@@ -129,3 +129,25 @@ class Dropout(nn.Module):
 def using_dropout(module: nn.Module, random: Random) -> AbstractContextManager[None]:
     """In the block, the module's `Dropout` layers are active."""
     return overriding_attributes(module, Dropout, random=random)
+
+
+def avoid_fused_attention(module: nn.Module) -> None:
+    """Keeps its layers from the fused kernels that PyTorch uses only in evaluation mode.
+
+    Unlike learning and compiled code, those zero padded rows, give NaN for a step that may see nothing, and take a bias
+    for a mask.
+    """
+    for layer in module.modules():
+        if isinstance(layer, nn.TransformerEncoder):
+            layer.use_nested_tensor = False
+        if isinstance(layer, nn.MultiheadAttention):
+            layer.register_forward_pre_hook(_with_additive_masks, with_kwargs=True)
+
+
+def _with_additive_masks(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def additive(value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.dtype == torch.bool):
+            return value
+        return torch.zeros_like(value, dtype=(args[0] if args else kwargs["query"]).dtype).masked_fill(value, -math.inf)
+
+    return tuple(map(additive, args)), {name: additive(value) for name, value in kwargs.items()}

@@ -25,10 +25,9 @@ from canter.experience.transform import Transform
 from canter.maths.losses import select
 from canter.maths.masks import ILLEGAL, mask_scores
 from canter.nets.actions import ActionMap
-from canter.nets.attention import avoid_fused_attention
 from canter.nets.body import Body
 from canter.nets.inputs import Standardize
-from canter.nets.layers import evaluating, mlp
+from canter.nets.layers import avoid_fused_attention, evaluating, mlp
 from canter.nets.optimizers import Adam
 from canter.nets.pointers import ChoosingNetwork, key_of, point
 from canter.policies.weights import load_whole, whole_state

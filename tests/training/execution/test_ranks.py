@@ -14,7 +14,8 @@ from outcomes import assert_same_run, checkpoint_steps, differing
 import canter
 from canter.runs.checkpoints import Checkpoints
 
-pytestmark = pytest.mark.xdist_group("ranks")
+# The stored formats' tests resume a run under torchrun in `make test`.
+pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.long]
 SUPPORT = Path(quick.__file__).parent
 each_algorithm = pytest.mark.parametrize("name", ["ppo", "a2c", "pqn"])
 
