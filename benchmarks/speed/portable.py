@@ -61,13 +61,13 @@ class Passes(nn.Module):
 
 @contextlib.contextmanager
 def large_ones_left_to_pytorch() -> Iterator[None]:
-    def multiply(builder, left, right, out=None, usual=products._multiply):
+    def multiply(builder, left, right, out=None, usual=products.multiply):
         if left.shape[-2] * left.shape[-1] * right.shape[-1] >= LARGE_PRODUCT:
             raise UnsupportedError
         return usual(builder, left, right, out)
 
     rules = {name: rule for name, rule in RULES.items() if not name.startswith("convolution")}
-    with mock.patch.dict(RULES, rules, clear=True), mock.patch.object(products, "_multiply", multiply):
+    with mock.patch.dict(RULES, rules, clear=True), mock.patch.object(products, "multiply", multiply):
         yield
 
 
