@@ -64,6 +64,7 @@ def episodes_of(policy, obs_space, masks=lambda step: None, count=8):
     return steps, actions
 
 
+@pytest.mark.long
 def test_images_categories_masks_and_memory_are_right_and_portable(everything):
     policy = canter.load(everything)
     in_c = InC(canter.export(policy, "policy.c"))
@@ -352,6 +353,7 @@ def test_threads_do_not_share_a_large_policys_working_memory(everything):
     run("./main")
 
 
+@pytest.mark.long
 def test_the_example_balances_the_pole():
     canter.export(canter.train("ppo", "CartPole-v1", steps=40_000, eval_every_steps=0, progress=False).path, "policy.c")
     run(*find_compiler().command, *STRICT, "-I.", EXAMPLES / "cartpole.c", "policy.c", "-o", "cartpole.exe", "-lm")

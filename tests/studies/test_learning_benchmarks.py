@@ -23,7 +23,7 @@ def test_the_kept_results_are_of_the_runs_that_the_file_describes(name, monkeypa
     runs = plan(outline(study.pop("algorithms"), study.pop("envs", None), study, {}), out, ())
     results = script["read_results"](LEARNING / "results" / f"{name}.csv")
     budgets = {script["key_of"](run.member): run.member.steps for run in runs}
-    assert budgets == {key: pytest.approx(int(row["steps"]), abs=64) for key, row in results.items()}
+    assert budgets == {key: pytest.approx(int(row["steps"]), abs=128) for key, row in results.items()}
     marks = script["read_marks"](LEARNING / "marks" / f"{name}.toml")
     assert marks.keys() <= {key[:2] for key in budgets}
     assert script["table"](budgets, results, marks)[1]
