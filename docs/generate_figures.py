@@ -66,7 +66,8 @@ def published() -> Rows:
     for method, env, mark, runs in published_tasks():
         seeds = runs["score"].to_numpy()
         interval = " ({} to {})".format(*map(show, mean_interval(seeds))) if len(seeds) > 1 else ""
-        goal = f"{mark['mean']:,}" + ", missed" * bool(seeds.mean() < mark["mean"]) if "mean" in mark else ""
+        is_met = SCRIPT["verdict"](mark, seeds.tolist(), {})[1]
+        goal = f"{mark['mean']:,}" + ", missed" * (not is_met) if "mean" in mark else ""
         measured = [f"{runs['steps'].iloc[0]:,}", "; ".join(map(show, seeds)), f"**{show(seeds.mean())}**{interval}"]
         rows.append([method, env, *measured, goal, mark.get("published", "")])
     return rows

@@ -102,10 +102,10 @@ def measure_limits(names: list[str]) -> dict[str, Limit]:
     return {name: Limit(**parts) for name, parts in json.loads(done.stdout.splitlines()[-1]).items()}
 
 
-def keep_rates(races: dict[str, Results], limits: dict[str, Limit], path: Path = KEPT) -> None:
+def keep_rates(races: dict[str, Results], limits: dict[str, Limit]) -> None:
     """Adds a row for each side and limit. The manual has the medians of all these, so start anew on another machine."""
-    time, is_new = datetime.now(UTC).isoformat(timespec="seconds"), not path.exists()
-    with path.open("a", newline="") as file:
+    time, is_new = datetime.now(UTC).isoformat(timespec="seconds"), not KEPT.exists()
+    with KEPT.open("a", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         if is_new:
             writer.writerow(["time", "workload", "side", "rate"])

@@ -76,9 +76,9 @@ def warn(message: str) -> None:
         say(f"CanterWarning: {message}")
 
 
-def join_names(names: Sequence[str], most: int = 3) -> str:
-    """As in "a, b and c". Many more than `most` end in "and 7 others"."""
-    shown = names if len(names) <= most + 1 else [*names[:most], f"{len(names) - most:,} others"]
+def join_names(names: Sequence[str]) -> str:
+    """As in "a, b and c". Five or more end in "and 2 others"."""
+    shown = names if len(names) <= 4 else [*names[:3], f"{len(names) - 3:,} others"]
     return shown[0] if len(shown) == 1 else f"{', '.join(shown[:-1])} and {shown[-1]}"
 
 

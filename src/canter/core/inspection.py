@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+REGISTRIES = ("_parameters", "_buffers", "_modules")  # Where an nn.Module keeps attributes of these kinds.
 MISSING: Any = object()  # The value of a name that is not there.
 WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),

@@ -25,6 +25,7 @@ from canter.agents.building import build_agent, draws_for_building
 from canter.agents.settings import AgentSettings
 from canter.core.arrays import Array
 from canter.core.errors import SettingError, warn
+from canter.core.inspection import REGISTRIES
 from canter.core.seeds import GlobalGenerators
 from canter.core.spaces import Spaces
 from canter.nets.optimizers import Optimizer
@@ -32,7 +33,7 @@ from canter.nets.target import Target
 from canter.state.code import name_of, only_observes
 from canter.state.kinds import is_numeric
 from canter.state.outline import Entry, Outline, ReadSet, parts_of
-from canter.state.parts import HOOKS, REGISTRIES
+from canter.state.parts import HOOKS
 from canter.state.tracked import (
     DATA,
     ENTRIES,

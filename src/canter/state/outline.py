@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.arrays import Array
-from canter.core.inspection import cached, functions_in, is_library, is_standard, is_users, package_of
+from canter.core.inspection import REGISTRIES, cached, functions_in, is_library, is_standard, is_users, package_of
 from canter.state.code import Variable, name_of, names_set_by_libraries, uses_of, variables_of
 from canter.state.kinds import encode, generator_kind, generator_state, is_plain, kind_of
 from canter.state.parts import (
     FORWARD_HOOKS,
-    REGISTRIES,
     WITH_KWARGS,
     attributes_of,
     averaging_recipe,

@@ -17,11 +17,10 @@ from torch.nn.utils import parametrize
 from torch.optim import Optimizer, swa_utils
 from torch.utils.hooks import RemovableHandle
 
-from canter.core.inspection import MISSING, cached, is_library
+from canter.core.inspection import MISSING, REGISTRIES, cached, is_library
 from canter.state.code import Variable, set_item, variables_of
 
 CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict, Counter, SimpleNamespace, bytearray)
-REGISTRIES = ("_parameters", "_buffers", "_modules")
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")

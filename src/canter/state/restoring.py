@@ -15,13 +15,12 @@ import torch
 import torch.nn.utils.prune  # So that its hooks are found, though the user's `learn` has yet to import it.
 from torch import Tensor, nn
 
-from canter.core.inspection import MISSING, is_function, is_users
+from canter.core.inspection import MISSING, REGISTRIES, is_function, is_users
 from canter.state.code import name_of
 from canter.state.kinds import CANTERS_RECORDS, decode, generator_with, is_plain
 from canter.state.outline import Entry, Outline, parts_of
 from canter.state.parts import (
     CONTAINERS,
-    REGISTRIES,
     attributes_of,
     averaging_from,
     blank,

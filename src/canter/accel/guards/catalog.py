@@ -21,7 +21,6 @@ from canter.accel.guards.origins import CodeOrigin, is_generator, is_system, mod
 from canter.accel.guards.places import (
     FIELD,
     ITEM,
-    REGISTRIES,
     SLOT,
     Access,
     Place,
@@ -32,7 +31,7 @@ from canter.accel.guards.places import (
 from canter.accel.guards.symbols import CONVERSIONS, Formulas, pinned, stand_in_for_math
 from canter.accel.guards.undo import Undo
 from canter.accel.restrictions import restoring_generators
-from canter.core.inspection import WRAPPERS
+from canter.core.inspection import REGISTRIES, WRAPPERS
 
 MAX_PLACES = 50_000
 MAX_ARRAY_BYTES = 2**22  # Comparing more at each call would cost what compiling saves.

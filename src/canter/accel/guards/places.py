@@ -28,7 +28,6 @@ from canter.accel.nesting import CONSTANTS
 from canter.core.inspection import WRAPPERS
 
 ABSENT = object()  # The value of a name that is not there. Not `MISSING`, which traced code may itself read.
-REGISTRIES = ("_parameters", "_buffers", "_modules")  # Where a module keeps attributes of these kinds.
 _IMMUTABLE = (*CONSTANTS, Number, slice, EllipsisType, frozenset, PurePath, re.Pattern, np.dtype, torch.memory_format)
 _TRANSPARENT = (object, SimpleNamespace, dict, list, tuple, set, deque)
 

@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 
 from canter.accel.guards import places
-from canter.accel.guards.places import ABSENT, REGISTRIES, Place, describe
+from canter.accel.guards.places import ABSENT, Place, describe
+from canter.core.inspection import REGISTRIES
 
 CheckTable = Callable[[Any], int]
 """`unchanged` of `prelude.h`."""

@@ -17,7 +17,7 @@ from canter.accel.guards.catalog import Aside, Catalog
 from canter.accel.guards.origins import CodeOrigin, Line, makes_generator, module_of, origin
 from canter.accel.guards.places import ABSENT, FIELD, SLOT, is_immutable
 from canter.accel.guards.symbols import Formulas
-from canter.core.inspection import WRAPPERS, is_users_file
+from canter.core.inspection import REGISTRIES, WRAPPERS, is_users_file
 
 # With any of these, code may read an attribute that it does not name.
 _REFLECTION = {
@@ -113,7 +113,7 @@ class Reach:
             is_in_class = self._follow_class_attribute(type(module), name)
             if self._values[self._add(index, FIELD, name)] is ABSENT and not is_in_class:
                 self._follow_class_attribute(type(module), name, even_if_absent=True)
-                for registry in places.REGISTRIES:
+                for registry in REGISTRIES:
                     self._add(index, FIELD, registry)
 
     def _enter(self, index: int) -> None:

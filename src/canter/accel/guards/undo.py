@@ -11,7 +11,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from canter.accel.guards.origins import CodeOrigin, origin
-from canter.accel.guards.places import ABSENT, FIELD, ITEM, MEMBER, REGISTRIES, Place, describe
+from canter.accel.guards.places import ABSENT, FIELD, ITEM, MEMBER, Place, describe
+from canter.core.inspection import REGISTRIES
 
 
 class Change(NamedTuple):

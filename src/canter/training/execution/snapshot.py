@@ -10,11 +10,12 @@ from torch import nn
 
 from canter.agents.agent import Agent
 from canter.core.arrays import Array
+from canter.core.inspection import REGISTRIES
 from canter.nets.optimizers import Optimizer
 from canter.policies.weights import ACTING
 from canter.state.code import names_set_by_libraries
 from canter.state.outline import Outline, ReadSet
-from canter.state.parts import FORWARD_HOOKS, REGISTRIES, attributes_of
+from canter.state.parts import FORWARD_HOOKS, attributes_of
 from canter.state.restoring import carry_over
 from canter.state.tracked import as_array, as_tensor, device_of, is_within_self, pack, tracked, unpack, weight_places
 
