@@ -104,10 +104,8 @@ def speeds() -> Rows:
         medians = rates.median()
         peer = medians[list(workload.peers)].idxmax()
         share = (rates["canter"] / rates["limit"]).median() if "limit" in rates else np.nan
-        by_limit = workload.share_suffices and share >= WORKLOADS["SHARE_MARK"]
-        mark = f"{workload.mark:g}" if workload.mark else ""
-        if mark and medians["ratio"] < workload.mark:
-            mark += ", met by the limit" if by_limit else ", missed"
+        verdict = workload.verdict(medians["ratio"], share, all_peers=True).strip("*")
+        mark = f"{workload.mark:g}" + f", {verdict}" * (verdict != "met") if workload.mark else ""
         measured = [f"{medians['canter']:,.0f}", f"{PEERS[peer]} {medians[peer]:,.0f}", show_ratio(rates["ratio"])]
         rows.append([f"`{name}`", *measured, str(len(rates)), "" if np.isnan(share) else f"{share:.0%}", mark])
     return rows

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from race import Result, Whole, on_threads
 from sides import SIDES
-from workloads import SHARE_MARK, WHOLE_PROCESS_MARK, WORKLOADS, Workload
+from workloads import SHARE_MARK, WHOLE_PROCESS_MARK, WORKLOADS
 
 Results = dict[str, Result | None]  # By side. None: it failed.
 
@@ -55,19 +55,6 @@ class Page:
         self.write("")
 
 
-def verdict(workload: Workload, ratio: float | None, share: float | None, all_peers: bool) -> str:
-    """A ratio to only some of the peers can miss its mark, but not meet it."""
-    if workload.mark is None:
-        return ""
-    reached = ratio is not None and ratio >= workload.mark
-    if reached and all_peers:
-        return "met"
-    if workload.share_suffices and share is not None and share >= SHARE_MARK:
-        return "met by the limit"
-    is_known = ratio is not None and not reached and (share is not None or not workload.share_suffices)
-    return "**missed**" if is_known else "open"
-
-
 def rate_row(name: str, sides: list[str], results: Results, limit: Limit | None) -> list[str]:
     workload, canter = WORKLOADS[name], results.get("canter")
     peers = [result.rate for side in workload.peers if (result := results.get(side))]
@@ -86,7 +73,7 @@ def rate_row(name: str, sides: list[str], results: Results, limit: Limit | None)
         "" if workload.mark is None else f"{workload.mark:g}" + f" or {SHARE_MARK:.0%}" * workload.share_suffices,
         f"{limit.rate:,.0f}" if limit else "",
         "" if share is None else f"{share:.1%}",
-        verdict(workload, ratio, share, all_peers=len(peers) == len(workload.peers)),
+        workload.verdict(ratio, share, all_peers=len(peers) == len(workload.peers)),
     ]
 
 

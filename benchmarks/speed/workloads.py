@@ -23,6 +23,18 @@ class Workload:
     in_tensors: bool = False  # Canter steps its own CartPole in tensors. So does Rejax, and no other.
     is_everyday: bool = False  # Canter gets only the task, so it evaluates, and takes a preset like `settings`.
 
+    def verdict(self, ratio: float | None, share: float | None, all_peers: bool) -> str:
+        """A ratio to only some of the peers can miss its mark, but not meet it."""
+        if self.mark is None:
+            return ""
+        reached = ratio is not None and ratio >= self.mark
+        if reached and all_peers:
+            return "met"
+        if self.share_suffices and share is not None and share >= SHARE_MARK:
+            return "met by the limit"
+        is_known = ratio is not None and not reached and (share is not None or not self.share_suffices)
+        return "**missed**" if is_known else "open"
+
     @property
     def is_atari(self) -> bool:
         return "NoFrameskip" in self.env

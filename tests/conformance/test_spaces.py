@@ -63,7 +63,7 @@ def test_a_small_image_is_taken_or_refused_with_an_algorithm_that_fits(subject):
 
 def test_mixed_actions_are_taken_or_refused_with_an_algorithm_that_fits(subject):
     if subject.name in (*OFF_POLICY, "mrq"):
-        with pytest.raises(canter.CanterError, match=r"no density on actions without bounds|these have none"):
+        with pytest.raises(canter.CanterError, match="these have none"):
             subject.train(lambda: CueMatching(Discrete(2), MIXED))
         assert_trains_and_acts(subject, Discrete(2), Dict(gear=Discrete(3), pedals=LOPSIDED))
     elif subject.name == "sac":

@@ -155,9 +155,9 @@ def test_a_baseline_has_its_rate_of_success():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"against": "lat"}, "Did you mean 'late'.* They are early, late, random"),
+        ({"against": "lat"}, "Did you mean 'late'.* They are early, late and random"),
         ({"against": 3}, "against=3 is not valid"),
-        ({"score": "los"}, "Did you mean 'loss'.* The logs have eval_return, loss, return, length"),
+        ({"score": "los"}, "Did you mean 'loss'.* The logs have eval_return, loss, return and length"),
         ({"score": "aera"}, "Did you mean 'area'"),
         ({"score": "area:"}, "names no number"),
     ],

@@ -1,4 +1,4 @@
-"""Which devices there are, and what a run must ask of a GPU so that it computes as it says."""
+"""Which devices there are, and what a run must ask of each so that it computes as it says."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -70,3 +70,13 @@ def own_gpu_generator(device: torch.device, seed: int) -> Iterator[None]:
         yield
     finally:
         generator.set_state(before)
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -2,8 +2,8 @@
 
 import json
 import random
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from canter.accel import Accelerator
 from canter.accel.cpu.compiler import find_compiler
 from canter.accel.cpu.program import TraceCache
 from canter.accel.cuda.graphs import Cuda, CudaGraphs
-from canter.accel.devices import check_device, generator_of, in_full_float32, own_gpu_generator
+from canter.accel.devices import check_device, generator_of, in_full_float32, own_gpu_generator, using_threads
 from canter.core.marks import active_engine
 from canter.core.seeds import GlobalGenerators, derive_seed
 from canter.core.serialization import tag_as_text, untag
@@ -65,16 +65,6 @@ class EngineChoices:
     device: str
     threads: int
     compiled: bool
-
-
-@contextmanager
-def using_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 class Engine:

@@ -1,14 +1,13 @@
 """Formats scores, p-values, counts and tables for people to read."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 _MOST_PRINTED = 30  # Rows of a table.
-_MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,6 @@ def show_p(p: float) -> str:
 def p_in_words(p: float) -> str:
     """Such as "p = 0.031" or "p < 0.001"."""
     return f"p = {show_p(p)}".replace("= <", "< ")
-
-
-def listed(names: Collection[str]) -> str:
-    """For an error's message: the first names, and "and more" if there are many."""
-    return ", ".join(list(names)[:_MOST_LISTED]) + " and more" * (len(names) > _MOST_LISTED)
 
 
 def counted(count: int, noun: str) -> str:

@@ -6,7 +6,8 @@ import platform
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
+from itertools import islice
 
 from canter.core.console import say
 
@@ -76,9 +77,9 @@ def warn(message: str) -> None:
         say(f"CanterWarning: {message}")
 
 
-def join_names(names: Sequence[str]) -> str:
-    """As in "a, b and c". Five or more end in "and 2 others"."""
-    shown = names if len(names) <= 4 else [*names[:3], f"{len(names) - 3:,} others"]
+def join_names(names: Collection[str], most: int = 4) -> str:
+    """As in "a, b and c". More than `most` end as in "and 2 others"."""
+    shown = list(names) if len(names) <= most else [*islice(names, most - 1), f"{len(names) - most + 1:,} others"]
     return shown[0] if len(shown) == 1 else f"{', '.join(shown[:-1])} and {shown[-1]}"
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from canter.accel.cpu.program import TraceCache
-from canter.accel.engine import using_threads
+from canter.accel.devices import using_threads
 from canter.core.arrays import Array
 from canter.core.errors import DataError
 from canter.core.seeds import derive_generator, derive_seed

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from canter.accel.cpu.program import TraceCache
-from canter.accel.engine import using_threads
+from canter.accel.devices import using_threads
 from canter.analysis.formatting import counted
 from canter.core.arrays import Array
 from canter.core.code import load_object

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from canter.accel.cpu.program import TraceCache
-from canter.accel.devices import usual_gpu
-from canter.accel.engine import Engine, EngineChoices, using_threads
+from canter.accel.devices import using_threads, usual_gpu
+from canter.accel.engine import Engine, EngineChoices
 from canter.agents.agent import Agent
 from canter.core.console import AbandonedError, StopRequest, show
 from canter.core.errors import CanterError, FormatError, RunError

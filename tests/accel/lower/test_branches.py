@@ -4,7 +4,7 @@ from torch import nn
 
 import canter
 from canter.accel import Accelerator
-from canter.accel.engine import using_threads
+from canter.accel.devices import using_threads
 from canter.nets.optimizers import Adam
 
 

@@ -17,7 +17,7 @@ from torch import nn
 
 from canter.accel import Accelerator
 from canter.accel.cpu.compiler import find_compiler
-from canter.accel.engine import using_threads
+from canter.accel.devices import using_threads
 from canter.core.marks import tensor_only
 
 pytestmark = pytest.mark.filterwarnings("error::canter.core.errors.CanterWarning")

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from operator import is_
 from typing import Any
@@ -13,6 +13,7 @@ from torch import nn
 from canter.accel.base import BaseAccelerator, Fallback, MarkedMethod
 from canter.accel.cpu.compiler import Compiler, find_compiler, why_no_compiler
 from canter.accel.cpu.program import Program, TraceCache, plan_for
+from canter.accel.devices import using_threads
 from canter.accel.graph import NotCompilableError
 from canter.accel.nesting import Nest
 from canter.accel.trace.tracer import Tracer
@@ -153,7 +154,8 @@ class _CompiledMethod(MarkedMethod[Program]):
         key = self.function, signature, frozenset(varying)
         if traces and (program := traces.program_for(key, self.module, arguments.numbers)):
             return program
-        with _one_thread():
+        # PyTorch's idle threads spin, which would take the cores from the C compiler.
+        with using_threads(1) if torch.get_num_threads() > 1 else contextlib.nullcontext():
             start, tracer = time.perf_counter(), Tracer(self.function, self.module, arguments, varying)
             trace, traced = tracer.trace(), time.perf_counter()
             program = Program(trace, plan_for(trace, tracer, compiler))
@@ -171,16 +173,3 @@ def _mode() -> Hashable:
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch.get_default_dtype(),
     )
-
-
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """PyTorch's idle threads spin, which would take the cores from the C compiler."""
-    before = torch.get_num_threads()
-    if before > 1:
-        torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        if before > 1:
-            torch.set_num_threads(before)

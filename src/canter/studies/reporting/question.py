@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from canter.analysis.formatting import listed
-from canter.core.errors import SettingError, suggestion
+from canter.core.errors import SettingError, join_names, suggestion
 from canter.studies.folder import Member, StudyQuestion
 from canter.studies.reporting.methods import show_value
 from canter.studies.reporting.results import (
@@ -99,7 +98,8 @@ def resolve_question(given: VerdictSettings, stored: StudyQuestion, methods: Col
     for name in names:
         if name not in methods:
             raise SettingError(
-                f"against={name!r} is not one of the methods.{suggestion(name, methods)} They are {listed(methods)}."
+                f"against={name!r} is not one of the methods.{suggestion(name, methods)} "
+                f"They are {join_names(methods, most=20)}."
             )
     return StudyQuestion(names, score)
 
@@ -129,7 +129,7 @@ def advice_on(score: str, runs: Iterable[RunResult]) -> str:
     column, one_each = ScoreSpec.of(score).column, {run.algorithm: run for run in runs}.values()
     logged = dict.fromkeys(printable(name) for run in one_each for name in logged_columns(run))
     known = [name for name in (_AREA, *logged) if name not in ("step", column)]
-    return f"{suggestion(column, known)} The logs have {listed(known[1:])}." if logged else ""
+    return f"{suggestion(column, known)} The logs have {join_names(known[1:], most=20)}." if known[1:] else ""
 
 
 def _names_in(against: str | Sequence[str], methods: Collection[str]) -> Sequence[str]:

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from canter.analysis.formatting import listed
 from canter.analysis.scores import (
     AVERAGES,
     mean,
@@ -16,7 +15,7 @@ from canter.analysis.scores import (
     samples_of,
     score_ranges,
 )
-from canter.core.errors import SettingError, suggestion
+from canter.core.errors import SettingError, join_names, suggestion
 from canter.core.schedule import Schedule, parse_whole
 from canter.runs.folder import RunFolder
 from canter.runs.log_tables import read_episodes
@@ -129,4 +128,5 @@ def _canonical(value: Any) -> Any:
 
 
 def _values_found(results: Sequence[RunResult], name: str) -> str:
-    return listed(dict.fromkeys(show_value(value) for run in results for value in _values(run, name)[-1:]))
+    values = dict.fromkeys(show_value(value) for run in results for value in _values(run, name)[-1:])
+    return join_names(values, most=20)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from canter.accel.engine import Engine, using_threads
+from canter.accel.devices import using_threads
+from canter.accel.engine import Engine
 from canter.agents.agent import Agent
 from canter.core.arrays import Array
 from canter.core.console import StopRequest

@@ -24,7 +24,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from canter.accel.engine import Engine, using_threads
+from canter.accel.devices import using_threads
+from canter.accel.engine import Engine
 from canter.core.arrays import Array
 from canter.core.console import AbandonedError
 from canter.core.marks import active_engine
