@@ -86,7 +86,7 @@ ON_A_GPU := tests/accel/cuda tests/experience/test_mirror.py tests/training/test
 test-simulated-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --simulate-gpu $(ON_A_GPU) $(ARGS)
 
-# Every algorithm on a real GPU, Pong with a resume, and the figures for docs/guides/gpu.md.
+# Every algorithm on a real GPU, Pong with a resume, and a benchmark.
 PONG := $(BIN)/canter train dqn ALE/Pong-v5 --device cuda --steps 100k --replay-capacity 100k --out $(VENV)/pong
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU: see docs/guides/gpu.md.'"

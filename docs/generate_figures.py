@@ -50,7 +50,9 @@ def scores(*studies: str) -> Rows:
     for name in studies:
         results |= SCRIPT["read_results"](LEARNING / "results" / f"{name}.csv")
         marks |= SCRIPT["read_marks"](LEARNING / "marks" / f"{name}.toml")
-    rows = SCRIPT["table"](results, results, marks)[0]
+    shown = SCRIPT["read_results"](LEARNING / "results/published.csv")  # A run that is in both stands there alone.
+    keys = [key for key, row in results.items() if key not in shown or row["curve"] != shown[key]["curve"]]
+    rows = SCRIPT["table"](keys, results, marks)[0]
     return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
 
 

@@ -1,9 +1,11 @@
-"""The manual keeps its shape, its Python runs on tiny budgets, and the flags of its commands exist."""
+"""The manual keeps its shape, its code and files run on tiny budgets, and the flags of its commands exist."""
 
 import importlib
 import re
 import runpy
+import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import gymnasium
@@ -17,6 +19,7 @@ from subjects import without_curve
 
 import canter
 from canter.agents.registry import find_algorithm
+from canter.cli import main
 from canter.core.settings import settings_of
 from canter.envs.probes import ConstantReward
 
@@ -31,7 +34,7 @@ NOT_RUN = {
     "SLURMCluster": "needs a cluster",
 }
 # Filming MuJoCo needs OpenGL, and has tests of its own. An untrained policy's episodes on Acrobot are long.
-STAND_INS = {"Hopper-v5": "Pendulum-v1", "Acrobot-v1": "FrozenLake-v1"}
+STAND_INS = {"Hopper-v5": "Pendulum-v1", "Acrobot-v1": "FrozenLake-v1", "crossed(4_000)": "crossed(60)"}
 
 TINY_RUN = {"steps": 64, "compile": "off", "threads": 1, "progress": False, "eval_every_steps": 0}
 TINY_AGENT = {"rollout_steps": 8, "epochs": 1, "warmup_steps": 56, "batch_size": 16, "replay_capacity": 500}
@@ -59,17 +62,21 @@ def tiny_for(algorithms):
 
 
 @pytest.fixture
-def _tiny_budgets(monkeypatch):
+def _tiny_budgets(monkeypatch, request):
+    compiles = request.node.get_closest_marker("long")
+
     def shrink(module, name, learns=False, **tiny):
         real = getattr(module, name)
 
         def shrunk(*args, **given):
             workers = {"reward_workers": 0} if "reward_workers" in given else {}
-            scored = {"eval_every_steps": 64, "eval_episodes": 1} if "stop_at_return" in given else {}
+            is_scored = "stop_at_return" in given or "callbacks" in given
+            scored = {"eval_every_steps": 64, "eval_episodes": 1} if is_scored else {}
+            compiled = {"compile": "on"} if compiles and given.get("compile") == "on" else {}
             budget = tiny_for(args[0]) if learns else {}
             if "updates" in given and learns:
                 budget = {name: each for name, each in TINY_RUN.items() if name != "steps"} | {"updates": 2}
-            return real(*args, **given | budget | workers | scored | tiny)
+            return real(*args, **given | budget | workers | scored | compiled | tiny)
 
         monkeypatch.setitem(vars(module), name, shrunk)
 
@@ -91,6 +98,9 @@ class Task(gymnasium.Wrapper):
 
     def __init__(self, shelves=1, size=1):
         super().__init__(gymnasium.make("CartPole-v1"))
+
+    def set_level(self, level):
+        self.level = level
 
 
 class Mine(gymnasium.wrappers.TransformReward):
@@ -183,11 +193,17 @@ GIVEN = {
     "teams.md": for_teams,
 }
 # Calls what a page only defines.
-AFTERWARDS = {"deployment.md": "answer(obs, answer(obs, None)[1])"}
+AFTERWARDS = {
+    "compilation.md": "import torch; assert len(swing(torch.ones(2), torch.ones(2), canter.Random(0))[1]) == 100",
+    "deployment.md": "answer(obs, answer(obs, None)[1])",
+    "experience.md": "canter.train(DrQ, 'Pendulum-v1')",
+}
+# Once more, for the pages that ask for compiled code.
+COMPILED = [pytest.param(page, marks=pytest.mark.long) for page in PAGES if 'compile="on"' in "".join(runnable(page))]
 
 
 @pytest.mark.usefixtures("_tiny_budgets")
-@pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)])
+@pytest.mark.parametrize("page", [*filter(runnable, PAGES), *COMPILED])
 def test_the_python_of_a_page_runs(page, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     names = {"__name__": "__main__", "canter": canter} | GIVEN.get(page, dict)()
@@ -207,7 +223,47 @@ def test_the_commands_and_their_flags_exist(monkeypatch):
         settings = public[f"settings of {first}"] if command == "train" else ()
         flags = public[f"canter {command}"] | {f"--{name.replace('_', '-')}" for name in settings}
         typed = set(re.findall(r"--[a-z][\w-]*", rest.replace("--no-", "--")))
-        assert typed - ({"--member"} if "sunrise" in first else set()) <= flags, f"canter {command} {first}{rest}"
+        assert typed <= flags, f"canter {command} {first}{rest}"
+
+
+@pytest.mark.parametrize(
+    ("page", "command"),
+    [
+        ("settings.md", "train sac Pendulum-v1 --seeds 2 --dry-run --config"),
+        ("studies.md", "study --dry-run"),
+        ("tuning.md", "tune --dry-run"),
+    ],
+)
+def test_the_settings_file_of_a_page_is_accepted(page, command):
+    Path("warehouse.py").write_text("import gymnasium\nSmall = HeldOut = lambda: gymnasium.make('CartPole-v1')\n")
+    (file := Path("file.toml")).write_text(*blocks(page, "toml"))
+    assert main([*command.split(), str(file)]) == 0
+
+
+@pytest.mark.long
+def test_the_readmes_first_commands_run():
+    heating = (ROOT / "examples/heating.py").read_text("utf-8")
+    Path("plant.py").write_text(f"{heating}\nPlant, rule = Hall, lambda obs: 12.0 * (obs[:1] < 20)\n")
+    logs = (ROOT / "examples/heating.csv").read_text("utf-8").partition("\n")[2]
+    Path("logs.csv").write_text(f"episode,time,obs.inside,obs.outside,obs.price,action,reward\n{logs}")
+    for line in blocks("README.md", "sh")[0].splitlines():
+        _, command, *rest = shlex.split(line, comments=True)
+        budget = ["--updates" if "--data" in rest else "--steps", "300", "--compile", "off", "--jobs", "1"]
+        assert main([command, *rest, *budget * (command == "train")]) == 0, line
+    assert "policy_act" in Path("policy.h").read_text()
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("_tiny_budgets")
+def test_the_c_of_the_pages_compiles_against_an_export():
+    env = gymnasium.make("CartPole-v1")
+    env.unwrapped.action_masks = lambda: np.ones(2, bool)
+    canter.export(canter.train("ppo", env, memory="gru").policy, "policy.c")
+    (function,), (statements,) = blocks("engineer.md", "c"), blocks("deployment.md", "c")
+    declarations, call = statements.rsplit("\n\n", 1)
+    for source in (function, f"{declarations}\nvoid fail_safe(void);\nvoid control(void) {{ {call} }}"):
+        Path("user.c").write_text(source)
+        subprocess.run(["cc", "-std=c99", "-Wall", "-Werror", "-c", "user.c"], check=True)
 
 
 def links_of(path):
