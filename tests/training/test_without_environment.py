@@ -4,7 +4,9 @@ import functools
 import shlex
 from pathlib import Path
 
+import gymnasium
 import numpy as np
+import pandas as pd
 import plant
 import pytest
 from outcomes import StopAt, assert_same_run, stored_policy
@@ -39,6 +41,39 @@ def test_the_summary_has_the_estimate_beside_the_logged_return():
         assert words in run.summary
     assert (run.path / "curve.png").read_bytes().startswith(b"\x89PNG")
     assert canter.train("iql", data=BANDIT, out=run.path).summary.splitlines()[1:] == run.summary.splitlines()[1:]
+
+
+@pytest.mark.parametrize("_short_fits", [500], indirect=True)
+def test_episodes_with_a_time_limit_are_estimated_up_to_it_with_a_clock_that_the_log_lacks():
+    """Action 1 pays in the first of three steps and costs in the second. Every other episode is lost after that."""
+    episode, time = np.divmod(np.arange(160), 4)
+    action, is_lost = episode // 2 % 2, episode % 2 == 1
+    reward = 10 + action * np.array([4, -4, 0, 0])[time]
+    table = {"obs": 0.0, "action": action, "reward": reward, "episode": episode, "terminated": is_lost & (time == 1)}
+    run = canter.train("iql", data=pd.DataFrame(table)[~is_lost | (time < 2)], updates=60, **SHORT)
+    row, idle = run.metrics.dropna(subset="estimated_return").iloc[0], 10 + 0.5 * 10 + 0.25 * 10 / 2
+    expected = [idle + run.policy([0.0]) * (4 - 0.5 * 4), idle + (4 - 0.5 * 4) / 2]
+    assert row[["estimated_return", "estimated_logged_return"]].tolist() == pytest.approx(expected, abs=0.3)
+    assert "Returns of 3 steps, discounted by 0.5" in run.summary
+
+
+@pytest.mark.filterwarnings("ignore:All .* episodes were identical")
+def test_a_policy_from_single_columns_acts_in_an_environment_whose_keys_are_boxes_of_one():
+    space = gymnasium.spaces.Dict(level=gymnasium.spaces.Box(-1, 1, (1,)), door=gymnasium.spaces.Discrete(2))
+
+    def env():
+        def as_dict(obs):
+            return {"level": np.float32([0.5]), "door": 1}
+
+        return gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), as_dict, space)
+
+    table = pd.DataFrame({"obs.level": np.linspace(-1, 1, 40), "obs.door": np.arange(40) % 2, "action": [0, 1] * 20})
+    run = canter.train("bc", data=table, updates=2, eval_every_steps=0, **SHORT)
+    assert canter.evaluate(run.policy, env, episodes=1).mean > 5
+    of_env = canter.train("bc", data=table, eval_env=env, updates=2, eval_every_steps=0, **SHORT).policy
+    assert of_env({"level": 0.5, "door": 1}) == of_env({"level": [0.5], "door": 1})
+    with pytest.raises(CanterError, match=r"inferred from its data.*observation_space=env.observation_space"):
+        canter.train("ppo", env, init_from=run.path, steps=8)
 
 
 def test_the_estimate_is_logged_once_however_the_run_was_interrupted():

@@ -257,7 +257,7 @@ class Log:
             heading = self.origin.headings[name]
             raise DataError(
                 f"The column {heading} holds text, and nothing says which number of its space each text stands for. "
-                f"List them in the space's order, as columns={{'categories': {{{heading!r}: {list(text.labels)}}}}}."
+                f"List {list(text.labels)} in the space's order, as columns={{'categories': {{{heading!r}: [...]}}}}."
             )
         return cells + (field.leaf.starts[0] if field and field.leaf.starts else 0)
 

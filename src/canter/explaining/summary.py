@@ -95,8 +95,9 @@ def _assessment(run: Evidence) -> list[tuple[str, str]]:
         logged = found.get("estimated_logged_return")
         beside = "" if logged is None else f", against {show_return(logged)} for the logged behaviour"
         rows.append(("estimate", f"{show_return(found['estimated_return'])}{beside}"))
-        gamma = found["estimate_gamma"]
-        how = f"Returns discounted by {gamma:g}, fitted to the data (fqe). An estimate, not a measurement."
+        gamma, steps = found["estimate_gamma"], found.get("estimate_steps")
+        span = f" of {steps:,.0f} steps," if steps else ""
+        how = f"Returns{span} discounted by {gamma:g}, fitted to the data (fqe). An estimate, not a measurement."
         rows.append(("", how))
     if "final_held_out_log_prob" in found:
         log_prob = found["final_held_out_log_prob"]

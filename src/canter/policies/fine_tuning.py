@@ -40,6 +40,9 @@ _SAME_BOUNDS = (
     "Declare the old bounds to keep its actions as they are; to stretch them over the new ones, wrap the environment "
     "in gymnasium.wrappers.RescaleAction with the old bounds"
 )
+_DECLARE_OBSERVATIONS = (
+    "That was inferred from its data. Train it again on canter.Dataset(..., observation_space=env.observation_space)"
+)
 _DECLARE_ACTIONS = (
     "Those were inferred from its data. Train it again on canter.Dataset(..., action_space=env.action_space), or go "
     "on with another algorithm, which then has it as a teacher"
@@ -73,7 +76,7 @@ def init_from(agent: Agent, codec: Codec, path: str, changed_sensors: Sequence[s
             raise MisfitError(reason)
         _check_settings(agent, stored.settings)
         sources = match_sensors(before.fields, codec.fields, changed_sensors)
-        _check_meaning(agent, before, codec, sources)
+        _check_meaning(agent, before, codec, sources, _DECLARE_OBSERVATIONS if from_data else _SAME_SPACES)
         if keeps_actions:
             _check_alike(spaces.parts, agent.spaces.parts, agent, _DECLARE_ACTIONS if from_data else _SAME_SPACES)
         recorded = recorded_for(stored, number, spaces, file)
@@ -127,10 +130,10 @@ def _check_settings(agent: Agent, settings: Mapping[str, Any]) -> None:
             raise MisfitError(f"its {name} is {settings[name]}, not {plain(now[name])}. Give {name}={settings[name]!r}")
 
 
-def _check_meaning(agent: Agent, before: Codec, after: Codec, sources: Sources) -> None:
+def _check_meaning(agent: Agent, before: Codec, after: Codec, sources: Sources, remedy: str) -> None:
     old = {field.leaf.name: field for field in before.fields}
     for was, field in ((old[sources[each.leaf.name][0]], each) for each in after.fields if each.leaf.name in sources):
-        _check_alike([was.leaf], [field.leaf], agent)
+        _check_alike([was.leaf], [field.leaf], agent, remedy)
         if field.labels and was.labels != field.labels:
             raise MisfitError(
                 f"its {was.leaf.name!r} has the categories {list(was.labels)}, not {list(field.labels)}. "
@@ -139,7 +142,7 @@ def _check_meaning(agent: Agent, before: Codec, after: Codec, sources: Sources) 
 
 
 def _check_alike(
-    before: Sequence[Leaf | ActionPart], after: Sequence[Leaf | ActionPart], agent: Agent, remedy: str = _SAME_SPACES
+    before: Sequence[Leaf | ActionPart], after: Sequence[Leaf | ActionPart], agent: Agent, remedy: str
 ) -> None:
     old, new = [each.name for each in before], [each.name for each in after]
     if len(old) != len(new) or sum(map(str.__ne__, old, new)) > 1:  # A single new name is plainly the old one's.

@@ -110,6 +110,8 @@ class ObsField:
                 raise EnvError(f"{self.label} is {value!r}, which was never logged. Give one of {list(self.labels)}.")
             value = self.numbers_of_labels[as_label(value)]
         array = as_numbers(value, self.label)
+        if self.path and is_one_number(array.shape, leaf.shape):
+            array = array.reshape(leaf.shape)
         if array.shape != leaf.shape:
             raise EnvError(
                 f"{self.label} has shape {array.shape}, but its space declares {leaf.shape}. Make the two agree."
@@ -169,6 +171,11 @@ def as_finite_float32(array: Array, label: str) -> Array:
             "look for a division by zero or a simulation that diverges."
         )
     return converted
+
+
+def is_one_number(*shapes: tuple[int, ...] | None) -> bool:
+    """A log has a plain number where a `Dict` space usually has a `Box` of one. Either stands for the other."""
+    return set(shapes) <= {(), (1,)}
 
 
 def beyond_float32(array: Array) -> Array:
