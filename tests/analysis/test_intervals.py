@@ -2,10 +2,12 @@ import math
 
 import numpy as np
 import pytest
+from scipy import stats
 from scipy.special import stdtrit
 
 from canter.analysis.intervals import mean_interval, t_factor
 from canter.core.errors import SettingError
+from canter.evaluation.evaluate import Evaluation
 
 
 @pytest.mark.parametrize(("level", "t"), [(0.95, 4.303), (0.9, 2.920)])  # From tables, for two degrees of freedom.
@@ -33,3 +35,9 @@ def test_no_interval(values):
 def test_a_percentage_is_refused():
     with pytest.raises(SettingError, match=r"0\.95"):
         mean_interval([1, 2], 95)
+
+
+@pytest.mark.parametrize("wins", [0, 1, 8, 10])
+def test_the_interval_of_returns_that_are_0_or_1_is_wilsons(wins):
+    result = Evaluation(1.0 * (np.arange(10) < wins), np.ones(10), None, 0)
+    assert result.interval == pytest.approx(tuple(stats.binomtest(wins, 10).proportion_ci(method="wilson")))

@@ -55,6 +55,23 @@ def read(path):
     return [np.array(Image.open(file)) for file in sorted(path.iterdir())]
 
 
+class Pacing(Lamp):
+    """Goes back and forth between two pictures, with no time limit."""
+
+    def step(self, action):
+        self.time += 1
+        return 0, 1.0, self.time == 12, False, {}
+
+
+@pytest.mark.parametrize(("given", "frames"), [({}, 2 + 4), ({"max_steps": 50}, 13)])
+def test_a_film_without_a_limit_leaves_out_what_only_repeats_itself(given, frames, tmp_path, monkeypatch, recwarn):
+    monkeypatch.setattr("canter.evaluation.recording._MOST_REPEATS", 4)
+    env = {"draw": lambda time: np.full((4, 4, 3), time % 2, np.uint8)}
+    result = canter.record(idle, Pacing, tmp_path / "frames", episodes=2, env_kwargs=env, **given)
+    assert (result.returns.tolist(), len(read(tmp_path / "frames"))) == ([12, 12], 2 * frames)
+    assert any("nothing new for 4 steps" in str(each.message) for each in recwarn) == (not given)
+
+
 @pytest.mark.parametrize("name", ["lamp.mp4", "lamp.gif", "frames"])
 def test_every_frame_of_every_episode_is_written_in_order(name, tmp_path):
     result = canter.record(idle, Lamp, tmp_path / "new" / name, episodes=2)

@@ -11,7 +11,11 @@ from pettingzoo import ParallelEnv
 from subjects import without_curve
 
 import canter
+from canter.evaluation.evaluate import Evaluation
 from canter.evaluation.self_play import is_contest
+from canter.explaining.evidence import Evidence
+from canter.explaining.findings import find
+from canter.runs.config import resolve_config
 
 pytestmark = pytest.mark.filterwarnings("error:The run's findings", "ignore:All .* episodes were identical")
 
@@ -74,6 +78,45 @@ def test_no_better_than_random(evaluated):
             return self.np_random.normal()
 
     assert names(train(Noise, steps=640, eval_every_steps=640 * evaluated)) == ["no better than random"]
+
+
+class Gamble(Cue):
+    """The cue is worth 1, in noise that ten episodes cannot see through."""
+
+    length = 1
+
+    def pay(self, action):
+        return super().pay(action) + self.np_random.normal(0, 2) * (2 * action - 1)
+
+
+def test_more_episodes_are_played_where_ten_leave_the_lead_over_random_play_in_doubt():
+    run = train(Gamble, steps=9_600, eval_every_steps=9_600, num_envs=64, lr=0.01, batch_size=256)
+    scores = re.findall(r"(?:return|random policy) +(\S+) \(.*; 480 episodes", run.summary)  # A tenth of its steps.
+    assert list(map(float, scores)) == pytest.approx([1, 0.5], abs=0.25)
+    assert "no better than random" not in names(run)
+    assert train(Gamble, steps=640, eval_max_steps=100).summary.count("; 10 episodes") == 2
+
+
+def judged(final, random, evaluations, training):
+    """The findings of a short run that ended with these returns."""
+    config, steps = resolve_config("ppo", Cue, {"steps": len(training)}), np.arange(1, len(training) + 1)
+    scores = [Evaluation(np.array(each, float), np.ones(len(each)), None, 0) for each in (final, random)]
+    episodes = {"step": steps, "return": np.array(training, float), "length": np.ones(len(steps))}
+    metrics = {"step": np.linspace(1, len(steps), len(evaluations)), "eval_return": np.array(evaluations, float)}
+    evidence = Evidence(config.values(), config.agent, len(steps), episodes, metrics, *scores)
+    return [finding.name for finding in find(evidence)]
+
+
+def test_one_disaster_of_random_play_does_not_speak_for_it():
+    random = [-110, -120, -115, -105, -112, -900]
+    assert "no better than random" not in judged([-90] * 6, random, [-90], [-90] * 40)
+    assert "no better than random" in judged([-90] * 5 + [-950], random, [-233], [-233] * 40)
+
+
+def test_one_lucky_episode_where_rewards_are_rare_is_no_best_to_collapse_from():
+    rare = [1] + [0] * 39
+    assert "collapsed from its best" not in judged([0] * 10, [0] * 10, [0.1, 0], rare)
+    assert "collapsed from its best" in judged([0] * 10, [0] * 10, [1, 0], rare)
 
 
 def test_still_improving():

@@ -196,7 +196,7 @@ def test_a_finding_that_most_of_a_methods_runs_share_is_a_caution():
         for seed, names in enumerate(of_seeds):
             folder = RunFolder(make_member("s", method, seed + len(names), seed=seed))
             write_findings(folder, 1000, [Finding(name, "evidence", "remedy") for name in names])
-    assert 'Most runs ended with a finding: "never rewarded" in ppo. Each' in " ".join(str(canter.Study("s")).split())
+    assert 'environment ended with a finding: "never rewarded" in ppo. Each' in " ".join(str(canter.Study("s")).split())
 
 
 @pytest.mark.parametrize("episodes", [[(200, 0), (400, 0)], []], ids=["no reward", "offline"])

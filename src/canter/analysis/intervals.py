@@ -1,7 +1,8 @@
-"""Confidence intervals of means, by Student's t."""
+"""Confidence intervals of means, by Student's t, and of shares."""
 
 import functools
 import math
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +18,13 @@ def mean_interval(values: ArrayLike, level: float = 0.95) -> tuple[float, float]
     if not _has_interval(sample):
         return math.nan, math.nan
     return _around(sample.mean(), sample.std(ddof=1) / math.sqrt(sample.size), sample.size - 1, level)
+
+
+def share_interval(share: float, count: int, level: float = 0.95) -> tuple[float, float]:
+    """Wilson's interval. Unlike Student's, it stays between 0 and 1, and has a width where all trials were alike."""
+    prior = NormalDist().inv_cdf((1 + level) / 2) ** 2 / count
+    centre, reach = share + prior / 2, math.sqrt(prior * share * (1 - share) + prior**2 / 4)
+    return (centre - reach) / (1 + prior) if share > 0 else 0.0, (centre + reach) / (1 + prior) if share < 1 else 1.0
 
 
 def difference_interval(first: ArrayLike, second: ArrayLike, level: float = 0.95) -> tuple[float, float]:

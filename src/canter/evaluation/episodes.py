@@ -134,7 +134,8 @@ def play(
         warn(
             f"An episode had not ended after {limit:,} steps, so it was capped there and its return is partial. "
             + "No further ones were played. " * (len(played) < episodes)
-            + "If it never ends, give the environment a time limit, as with gymnasium.wrappers.TimeLimit."
+            + "If it never ends, give the environment a time limit: gymnasium.wrappers.TimeLimit, or for an id "
+            + "env_kwargs={'max_episode_steps': 200}."
         )
     warn_if_identical(played, isinstance(env, Team))
     return results

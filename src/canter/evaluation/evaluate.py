@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from canter.analysis.formatting import counted
-from canter.analysis.intervals import mean_interval
+from canter.analysis.intervals import mean_interval, share_interval
 from canter.core.arrays import Array
 from canter.core.errors import EnvError, SettingError
 from canter.core.limits import PART, CostLimit, column_of, excess
@@ -79,7 +79,9 @@ class Evaluation:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The 95% t-interval of the mean."""
+        """The 95% interval of the mean: Student's, or Wilson's if every return is 0 or 1."""
+        if len(self.returns) > 1 and np.isin(self.returns, (0, 1)).all():
+            return share_interval(self.mean, len(self.returns))
         return mean_interval(self.returns)
 
     @property

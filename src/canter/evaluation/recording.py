@@ -4,6 +4,7 @@ import functools
 import re
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -19,7 +20,7 @@ from gymnasium.vector import VectorEnv
 from PIL import GifImagePlugin, Image
 
 from canter.core.arrays import Array
-from canter.core.errors import CanterError, EnvError, SettingError, missing_extra
+from canter.core.errors import CanterError, EnvError, SettingError, missing_extra, warn
 from canter.core.seeds import GlobalGenerators
 from canter.envs.factory import AnyEnv, EnvFactory, opened
 from canter.envs.families.graphics import has_display, no_opengl, offscreen
@@ -36,6 +37,7 @@ Screen: TypeAlias = Callable[[float], AbstractContextManager[Show]]  # Is opened
 _NUMBER = re.compile(r"%(0[1-9])?d")
 _SHORTEST_GIF_MILLISECONDS = 20  # Browsers stretch shorter frames to 100.
 _USUAL_FPS = 30
+_MOST_REPEATS = 300  # Frames in a row that were all shown before. Without a time limit, the policy is then stuck.
 _LEAST_SIDE = 400  # A smaller frame is enlarged by a whole factor, until its longer side has this many pixels.
 _REMEDY = (
     "Give it a render_mode argument, and a render() that returns an array [height, width, 3] of uint8 "
@@ -85,8 +87,9 @@ def play_on(
     source = EnvFactory(env, env_kwargs, wrappers or ())
     with offscreen(), _opened_to_render(source, whole_number("seed", seed)) as made:
         check_against_training(policy, source, made, env_kwargs=env_kwargs, wrappers=wrappers)
+        is_limited = max_steps != MAX_EPISODE_STEPS or bool(getattr(made.spec, "max_episode_steps", None))
         with screen(fps or made.metadata.get("render_fps") or _USUAL_FPS) as show:
-            filmed = _filmed(made, _Camera(made, source, show).shoot, policy)
+            filmed = _filmed(made, _Camera(made, source, show).shoot, policy, is_limited)
             return evaluate_on(policy, filmed, episodes=episodes, seed=seed, max_steps=max_steps, table=table)
 
 
@@ -103,28 +106,45 @@ def _opened_to_render(source: EnvFactory, seed: int) -> Iterator[AnyEnv]:
         yield env
 
 
-def _filmed(env: AnyEnv, shoot: Callable[[], None], policy: Players) -> AnyEnv:
+def _filmed(env: AnyEnv, shoot: Callable[[], Array], policy: Players, is_limited: bool) -> AnyEnv:
     """The environment, with `shoot` called after each reset and step."""
     if not isinstance(env, Team):
-        return _Filmed(FirstSlot(env, policy, options_of(policy)) if isinstance(env, VectorEnv) else env, shoot)
+        single = FirstSlot(env, policy, options_of(policy)) if isinstance(env, VectorEnv) else env
+        return _Filmed(single, shoot, is_limited)
     env.watch = shoot
     return env
 
 
 class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: gymnasium.Env[Any, Any], shoot: Callable[[], None]) -> None:
+    def __init__(self, env: gymnasium.Env[Any, Any], shoot: Callable[[], Array], is_limited: bool) -> None:
         super().__init__(env)
-        self._shoot = shoot
+        self._shoot, self._is_limited = shoot, is_limited
+        self._seen, self._repeats = set[int](), 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         result = self.env.reset(seed=seed)
-        self._shoot()
+        self._seen, self._repeats = set(), 0
+        self._film()
         return result
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self._shoot()
+        if self._repeats < _MOST_REPEATS:
+            self._film()
         return result
+
+    def _film(self) -> None:
+        frame = self._shoot()
+        if self._is_limited:
+            return
+        checksum = zlib.crc32(frame.tobytes())
+        self._repeats = self._repeats + 1 if checksum in self._seen else 0
+        self._seen.add(checksum)
+        if self._repeats == _MOST_REPEATS:
+            warn(
+                f"An episode showed nothing new for {_MOST_REPEATS} steps and has no time limit, so the rest of it is "
+                "played but not filmed. To film it all the same, give max_steps."
+            )
 
 
 class _Camera:
@@ -136,9 +156,10 @@ class _Camera:
         self._generators = GlobalGenerators(0)  # What `render` draws must not change the episode.
         self._shape: tuple[int, ...] | None = None
 
-    def shoot(self) -> None:
+    def shoot(self) -> Array:
         with self._generators:
-            self._show(self._frame())
+            self._show(frame := self._frame())
+        return frame
 
     def _frame(self) -> Array:
         frame = self._colours(self._render())

@@ -9,7 +9,7 @@ from canter.analysis.intervals import mean_interval, welch_terms
 from canter.core.arrays import Array
 from canter.core.limits import column_of
 from canter.core.schedule import Schedule
-from canter.evaluation.evaluate import show_return
+from canter.evaluation.evaluate import Evaluation, show_return
 from canter.explaining.evidence import LEAST_EPISODES, AgentEvidence, Evidence
 from canter.runs.log_tables import EXCESS
 from canter.runs.logs import Finding
@@ -98,7 +98,8 @@ def _never_rewarded(run: Evidence) -> Finding | None:
         "never rewarded",
         f"{earned} earned exactly {show_return(returns[0][0] if count else rewards[0])}, so nothing told one "
         "action from another",
-        "Reward progress with reward_shaping, or start from easier tasks in a curriculum."
+        "No episode ended, so give the environment a time limit. " * (not count)
+        + "Reward progress with reward_shaping, or start from easier tasks in a curriculum."
         + ' To explore further, try curiosity="icm".' * _may_turn_on(run, "curiosity", "icm")
         + ' With goals, try hindsight="future".' * _may_turn_on(run, "hindsight", "future"),
     )
@@ -209,7 +210,9 @@ def _collapsed(run: Evidence) -> Finding | None:
     if run.limits:  # What was earned over a limit had to be given up.
         steps, scores = (each[run.logged(EXCESS)[1] == 0] for each in (steps, scores))
     if final and random and len(scores) and min(len(final.returns), len(random.returns)) > 1:
-        error = max(final.returns.std(ddof=1), random.returns.std(ddof=1)) / math.sqrt(len(final.returns))
+        spread = max(final.returns.std(ddof=1), random.returns.std(ddof=1))
+        spread = spread or np.append(run.training(0, 1), final.mean).std()  # All of those may miss a rare reward.
+        error = spread / math.sqrt(min(len(final.returns), run.settings["eval_episodes"]))
         gain, loss = scores.max() - random.mean, scores.max() - final.mean
         if min(gain, loss) > 5 * error and loss > 0.4 * gain:  # The best of many is also a lucky one.
             evidence = _fall("its evaluation", scores.max(), steps[scores.argmax()], final.mean)
@@ -300,7 +303,7 @@ def _no_better_than_random(run: Evidence) -> Finding | None:
         has_gained &= max(final.mean, trained.mean() if is_alike else -math.inf) > random.mean
         has_gained |= bool(is_alike) and _lead(trained, random.returns) > _CLEAR
         is_worse = len(final.returns) > 1 and _beats(random.returns, final.returns)
-        if _beats(final.returns, random.returns) or (has_gained and not is_worse):
+        if _beats(final.returns, random.returns) or _always_beats(final, random) or (has_gained and not is_worse):
             return None
         evidence = f"it earns {show_return(final.mean)} and random play {show_return(random.mean)}, on the same "
         evidence += f"{len(final.returns):,} episodes" + ", which is within their noise" * (final.mean > random.mean)
@@ -309,10 +312,11 @@ def _no_better_than_random(run: Evidence) -> Finding | None:
     else:
         evidence = f"its last {len(trained):,} episodes earned {show_return(trained.mean())}"
         evidence += f", and its first {len(untrained):,} earned {show_return(untrained.mean())}"
-    horizons = {0.9: "noisy and prompt", 0.999: "late"}
+    horizons = {0.9: "noisy and prompt", 0.999: "delayed"}
     tries = [f"gamma={gamma} if rewards are {kind}" for gamma, kind in horizons.items() if run.may_try("gamma", gamma)]
     remedy = f"Try {', or '.join(['four times the `steps`', *tries])}.{_advice_on_memory(run)}"
-    return Finding("no better than random", evidence, remedy)
+    is_in_doubt = bool(final and random and final.mean > random.mean and len(final.returns) <= LEAST_EPISODES)
+    return Finding("no better than random", evidence, "`canter eval` plays more episodes. " * is_in_doubt + remedy)
 
 
 def _still_improving(run: Evidence) -> Finding | None:
@@ -365,6 +369,12 @@ def _lead(first: Array, second: Array) -> float:
     if math.isnan(difference) or not difference:
         return 0.0
     return difference / error if error else math.copysign(math.inf, difference)
+
+
+def _always_beats(first: Evaluation, second: Evaluation) -> bool:
+    """The sign test. One disaster of the second's widens the t-interval, and so would speak for it."""
+    wins = [one > other for one, other in zip(first.returns, second.returns, strict=False)]
+    return all(wins) and 0.5 ** len(wins) < 0.025
 
 
 def _beats(first: Array, second: Array, level: float = 0.95) -> bool:

@@ -18,13 +18,14 @@ from gymnasium import Env, Space
 from canter.accel import Accelerator
 from canter.accel.devices import own_gpu_generator
 from canter.accel.engine import Engine
+from canter.analysis.intervals import mean_interval
 from canter.core.console import StopRequest
 from canter.core.errors import EnvError
 from canter.core.ranks import launched_ranks
 from canter.core.seeds import derive_seed
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.leaves import leaf_names
-from canter.envs.codec.observations import MASK_KEY
+from canter.envs.codec.observations import MASK_KEY, is_one_number
 from canter.envs.codec.spaces import walk
 from canter.envs.factory import AnyEnv, EnvFactory, opened, spaces_of
 from canter.envs.late_reward import with_late_reward
@@ -46,6 +47,8 @@ from canter.training.examples.teacher import open_teacher
 from canter.workers.process import usable_cores
 
 _LEAST_CAP = 10_000
+# A closer look at a run's end takes at most this many episodes, this many steps, and this share of the run's steps.
+_MOST_EPISODES, _MOST_STEPS, _MOST_SHARE = 1_000, 20_000, 0.1
 # These two count each episode as if it ran to its time limit.
 _LEAST_STEPS_FOR_A_WORKER = 20_000  # In all of a run's evaluations.
 _MOST_STEPS_BEHIND = 30_000  # A checkpoint, and so Ctrl-C, may have to play them first.
@@ -104,6 +107,20 @@ class Evaluator:
     def score_random(self, longest_episode: int) -> Evaluation:
         played = self._play(random_policy(self.env, self.seed), longest_episode)
         return over_seats(dict.fromkeys(played.agent_returns, played)) if self.against_random else played
+
+    def for_closer_look(self, final: Evaluation, random: Evaluation, steps: int) -> "Evaluator | None":
+        """One with more episodes, if these leave the lead over random play in doubt, and more cost little."""
+        settings, count = self.settings, min(len(final.returns), len(random.returns))
+        if settings.eval_max_steps or settings.late_reward or settings.eval_episodes != RunSettings().eval_episodes:
+            return None
+        low, high = mean_interval(final.returns[:count] - random.returns[:count])
+        allowance = min(_MOST_STEPS, _MOST_SHARE * steps)
+        episodes = min(_MOST_EPISODES, int(allowance / (final.lengths.mean() + random.lengths.mean())))
+        if high < 2 * low or episodes < 2 * settings.eval_episodes:
+            return None
+        closer = copy.copy(self)
+        closer.settings, closer._taught = replace(settings, eval_episodes=episodes), None
+        return closer
 
     def score_teacher(self) -> Evaluation | None:
         """Once, on the same episodes. None without a teacher."""
@@ -255,7 +272,9 @@ class Evaluations:
 def _check_observations(space: Space[Any], policy: Policy) -> None:
     names, shapes = leaf_names(space), {path: end.shape for path, end in walk(space)}
     for field in policy.observed:
-        if (leaf := field.leaf).name not in names or not (field.form or shapes.get(field.path) == leaf.shape):
+        leaf, shape = field.leaf, shapes.get(field.path)
+        fits = field.form or shape == leaf.shape or (field.path and is_one_number(shape, leaf.shape))
+        if leaf.name not in names or not fits:
             raise EnvError(
                 f"eval_env observes {space}, but the policy needs {leaf.name!r} with shape {leaf.shape}. "
                 "Give it the observation space of the environment in training."

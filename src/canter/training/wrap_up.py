@@ -30,6 +30,7 @@ from canter.runs.log_tables import Columns, as_table, episode_columns, filled, m
 from canter.runs.logs import Finding, read_findings, write_findings
 from canter.training.agent_group import AgentGroup, only_agent
 from canter.training.checkpointer import RunParts
+from canter.training.evaluator import Evaluator
 from canter.training.messages import warn_of_no_update
 from canter.training.recorder import Recorder
 from canter.training.view import RunView, curve_of
@@ -96,15 +97,19 @@ def _gather_evidence(parts: RunParts, folder: RunFolder, random: Evaluation | No
     run, tasks = config.run, max(1, len(config.tasks))
     # An instance may be a real machine, which takes no steps for the sake of a finding.
     may_play = random is not None and config.eval_source is not None and not config.eval_source.is_instance
+    final, longest = parts.evaluations.latest, parts.means.longest_episode
+    is_at_end = may_play and parts.clock.is_complete
+    if is_at_end and evaluator and final and random and (closer := evaluator.for_closer_look(final, random, step)):
+        evaluator, final, random = closer, closer.score_both_ways(longest), closer.score_random(longest)
     return Evidence(
         config.values(),
         config.agent,
         step,
         episode_columns(folder.episodes_path),
         metric_columns(folder.metrics_path),
-        final=parts.evaluations.latest,
+        final=final,
         random=random,
-        play_sampled=functools.partial(_play_sampled, parts) if may_play else None,
+        play_sampled=functools.partial(_play_sampled, evaluator, final, longest) if may_play and evaluator else None,
         look_at_agents=lambda: list(map(_look_at, parts.groups)),
         since=min(max(0, step - 1) * tasks // run.steps, tasks - 1) * run.steps // tasks,
         is_held_out=_is_held_out(config),
@@ -140,10 +145,8 @@ def _look_at(group: AgentGroup) -> AgentEvidence:
     )
 
 
-def _play_sampled(parts: RunParts) -> Evaluation:
-    evaluator, latest = parts.evaluations.evaluator, parts.evaluations.latest
-    assert evaluator is not None
-    return (latest and latest.sampled) or evaluator.score_sampled(parts.means.longest_episode)
+def _play_sampled(evaluator: Evaluator, final: Evaluation | None, longest_episode: int) -> Evaluation:
+    return (final and final.sampled) or evaluator.score_sampled(longest_episode)
 
 
 def wrap_up(parts: RunParts, folder: RunFolder, recorder: Recorder | None, seconds: float) -> Run:

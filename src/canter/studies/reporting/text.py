@@ -1,5 +1,6 @@
 """A study in words and in tables of text, for the terminal and the page alike."""
 
+import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterable
@@ -138,6 +139,8 @@ def _verdict(stats: Statistics, methods: list[str], pairs: list[Pair]) -> str:
         return "There is no verdict, since no two methods that are compared have finished on the same environment."
     article = "the " if score_spec.is_area and not score_spec.is_negated else ""
     basis = "" if score_spec.is_default else f" The score is {article}{score_spec.label}."
+    if all(math.isnan(pair.p) for pair in pairs):
+        return f"The comparison is inconclusive: there are too few seeds for a test. Give 3 or more.{basis}"
     if not any(pair.is_conclusive for pair in pairs):
         subject = f"{pairs[0].method} and {pairs[0].against}" if len(pairs) == 1 else "the methods"
         return f"The comparison is inconclusive: these seeds do not tell {subject} apart.{basis}"
@@ -223,7 +226,8 @@ def _on_findings(results: list[RunResult]) -> list[str]:
             if 2 * count > len(runs):
                 sharing.setdefault(name, []).extend(runs)
     said = [f'"{name}" in {_methods(runs)}' for name, runs in sorted(sharing.items())]
-    return [f"Most runs ended with a finding: {'; '.join(said)}. Each run's canter.log has the remedy."] * bool(said)
+    lead = "Most of a method's runs on an environment ended with a finding"
+    return [f"{lead}: {'; '.join(said)}. Each run's canter.log has the remedy."] * bool(said)
 
 
 def explanation(stats: Statistics) -> list[str]:
@@ -238,7 +242,10 @@ def explanation(stats: Statistics) -> list[str]:
             lines.append("A baseline's is its mean on the episodes that it was scored on.")
     if stats.spans_envs or any(len(pair.first) > 1 for pair in pairs):
         lines.append(normalization(stats))
-    lines.append("Brackets hold 95% intervals; those of the averages are a bootstrap's, and too narrow at a few seeds.")
+    if max(Counter((run.method, run.env) for run in stats.results if run.has_score).values()) > 1:
+        lines.append(
+            "Brackets hold 95% intervals; those of the averages are a bootstrap's, and too narrow at a few seeds."
+        )
     if tests := dict.fromkeys("Welch's test" if len(pair.first) == 1 else "a permutation test" for pair in pairs):
         corrected = ", with Holm's correction" if len(pairs) > 1 or pairs[0].p_holm > pairs[0].p else ""
         lines.append(f"Verdicts come from {' or '.join(tests)} at the {LEVEL:.0%} level{corrected}.")
