@@ -23,7 +23,7 @@ def caption(figure):
     [
         ({"a": LOW, "b": HIGH}, "b is better than a (p = 0.002)."),
         ({"a": LOW, "b": MIDDLE}, "The comparison is inconclusive: these seeds do not tell b and a apart."),
-        ({"a": [1], "b": [500]}, "The comparison is inconclusive: these seeds do not tell b and a apart."),
+        ({"a": [1], "b": [500]}, "The comparison is inconclusive: there are too few seeds for a test. Give 3 or more."),
         ({"a": LOW, "b": MIDDLE, "c": HIGH}, "c is best: it is better than b and a."),
         (
             {"a": LOW, "b": HIGH, "c": [*HIGH[:4], 105]},
