@@ -6,13 +6,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+# What joins Canter to other libraries, and the programs that are written on it.
+INTEGRATIONS := tests/policies/test_export.py tests/policies/test_export_c.py tests/tracking tests/envs/families \
+	tests/workers/test_cluster.py tests/docs tests/test_examples.py tests/test_notebook.py tests/benchmarks \
+	tests/studies/test_paper_files.py tests/studies/test_learning_benchmarks.py
 
 export ORT_DISABLE_TELEMETRY := 1
 export MLFLOW_DISABLE_TELEMETRY := true
 export WANDB_ERROR_REPORTING := false
 
-.PHONY: train test test-flatland test-package test-extras test-pythons test-oldest test-torch test-cross \
-	test-simulated-gpu test-gpu conformance regression lint docs site bench
+.PHONY: train test test-integrations test-flatland test-package test-extras test-pythons test-oldest test-torch \
+	test-cross test-simulated-gpu test-gpu conformance regression lint docs site bench
 
 train: $(VENV)/.installed
 	$(BIN)/canter train ppo CartPole-v1 $(ARGS)
@@ -20,7 +24,10 @@ train: $(VENV)/.installed
 # Many tests start a process, which would compile the sources again wherever Python may not write bytecode.
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q src
-	$(PYTEST) $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(INTEGRATIONS)) $(ARGS)
+
+test-integrations: $(VENV)/.installed-dev
+	$(PYTEST) $(INTEGRATIONS) $(ARGS)
 
 # flatland-rl pins NumPy 1, so it has an environment of its own, in which the core is tested on that version too.
 ON_NUMPY_1 := tests/flatland tests/core tests/experience tests/envs/codec tests/training/test_train.py
@@ -40,7 +47,7 @@ test-python-%:
 	python$* --version || test -x .venv-conda-$*/bin/python$* || \
 		micromamba create --yes --quiet --prefix ./.venv-conda-$* --channel conda-forge python=$*
 	PATH="$(CURDIR)/.venv-conda-$*/bin:$$PATH" $(MAKE) train PYTHON=python$* VENV=.venv-$* ARGS="--out .venv-$*/run --restart"
-	$(MAKE) test VENV=.venv-$*
+	$(MAKE) test test-integrations VENV=.venv-$*
 
 # Every lower bound in pyproject.toml, on Python 3.11: first the core's, and then the extras', which raise some of those.
 OLDEST := .venv-oldest/bin/python -m
