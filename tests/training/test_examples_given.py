@@ -17,6 +17,8 @@ from canter import CanterError
 from canter.agents import DQN, PPO
 from canter.data.reading import read_log
 from canter.envs.probes import Recall
+from canter.runs.config import resolve_config
+from canter.runs.config_file import comparable
 from canter.training.examples.phases import Phases
 
 REPLAY = plant.QUIET | {"steps": 200, "warmup_steps": 20, "preset": "none"}
@@ -312,3 +314,10 @@ def test_an_agent_that_does_not_show_its_choice_is_told_what_to_write():
 def test_falling_short_of_a_teacher_that_remembers_is_a_finding():
     run = canter.train("ppo", Recall, teacher=Remembering, steps=600, eval_episodes=40, progress=False)
     assert 'memory="gru"' in {each.name: each.remedy for each in run.findings}["below its teacher"]
+
+
+def test_what_a_teacher_changes_by_default_is_not_reported_as_a_stored_choice():
+    given = {"teacher": lambda obs: 0, "gamma": 0.5}
+    stored = resolve_config("dqn", "CartPole-v1", given).values()
+    again = resolve_config("dqn", "CartPole-v1", {"teacher": given["teacher"]}, stored=comparable(stored))
+    assert (stored["random_steps"], again.agent.random_steps, again.describe_kept()) == (0, 0, "gamma=0.5")

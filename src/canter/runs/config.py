@@ -41,7 +41,7 @@ from canter.runs.starting import (
     inherited_values,
     is_handed_over,
     stored_policy,
-    warm_started,
+    warm_values,
     without_cold_start,
 )
 
@@ -324,7 +324,10 @@ def _resolve(
         agent_class, env, tasks, judged_on, run, agent, frozenset(given), stored, kept, usual, is_offline=is_offline
     )
     if run.init_from is not None or run.teacher is not None or config.is_taught:
-        return replace(config, agent=warm_started(agent, run, policy, chosen={*given, *stored}))
+        warm = warm_values(agent, run, policy)
+        derived = {name for name, value in comparable(warm).items() if name in kept and are_equal(kept[name], value)}
+        agent = replace(agent, **_only(warm, warm.keys() - {*given, *stored}))
+        return replace(config, agent=agent, kept=_only(kept, kept.keys() - derived))
     return config
 
 

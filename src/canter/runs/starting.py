@@ -1,7 +1,6 @@
 """The defaults that change when a run starts from a policy, a teacher or data."""
 
-import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -55,17 +54,15 @@ def inherited_reading(policy: PolicyFile) -> dict[str, Any]:
     return {"mission": (VALUES_BEFORE_THEY_EXISTED | policy.settings)["mission"] is True}
 
 
-def warm_started(
-    settings: AgentSettings, run: RunSettings, policy: PolicyFile | None, chosen: Collection[str]
-) -> AgentSettings:
-    """No random steps, and exploration where it would end. The `chosen` settings stay as they are."""
+def warm_values(settings: AgentSettings, run: RunSettings, policy: PolicyFile | None) -> dict[str, Any]:
+    """The defaults of a run that does not start from scratch: no random steps, and exploration where it would end."""
     schedules = settings.schedules()
     values: dict[str, Any] = {name: Schedule(schedules[name].end) for name in EXPLORATION_SETTINGS if name in schedules}
     if isinstance(settings, ReplaySettings) and settings.random_steps != "all":
         values["random_steps"] = 0
         if policy is not None and policy.stand_in in OFFLINE and run.data is None:
             values["warmup_steps"] = max(settings.warmup_steps, min(_STEPS_BEFORE_FINE_TUNING, run.steps // 10))
-    return dataclasses.replace(settings, **{name: value for name, value in values.items() if name not in chosen})
+    return values
 
 
 def without_cold_start(from_file: dict[str, Any], explicit: Mapping[str, Any]) -> dict[str, Any]:
