@@ -12,6 +12,7 @@ from gymnasium import spaces
 from canter import CanterError, CanterWarning, offline
 from canter.data.reading import read_log
 from canter.linear import FiniteEnv, FiniteMDP, exact
+from canter.offline.clock import clock_of, is_hidden
 from canter.offline.querying import query_policy
 
 BRIEF = {"gamma": 0.5, "methods": "fqe", "seeds": 1, "updates": 5, "target_every_updates": 1, "progress": False}
@@ -51,6 +52,20 @@ def test_every_method_finds_the_return_of_episodes_that_terminate(corridor):
     assert result.table["mean"].tolist() == pytest.approx([true] * 4, abs=1)
     assert result.values["fqe"] == pytest.approx([true] * 3, abs=0.1)
     assert result.ratios["gen-dice"].shape == (3, len(data["reward"]))
+
+
+@pytest.mark.filterwarnings("ignore:After every time limit")
+def test_a_clock_that_the_observation_lacks_is_added_and_one_that_it_shows_is_not(make_policy):
+    """Only the first hour of each day pays, twice as much for action 1. A day has three."""
+    policy = make_policy(lambda: FiniteEnv(FiniteMDP(np.ones((3, 2, 3)) / 3, np.zeros((3, 2)), 0.5, [1, 0, 0])))
+    time, action = np.arange(180) % 3, np.random.default_rng(0).integers(2, size=180)
+    data = {"action": action, "reward": 7.0 * (time == 0) * (1 + action), "truncated": time == 2}
+    blind, shown = data | {"obs": 0 * time, "next_obs": 0 * time}, data | {"obs": time, "next_obs": (time + 1) % 3}
+    result = offline.estimate(policy, blind, gamma=0.5, methods="fqe", **GOOD | {"updates": 900})
+    assert result.values["fqe"] == pytest.approx([8 * (1 + policy(0))], rel=0.03)  # 7 / (1 - 0.5**3). Without it, 4.7.
+    transitions = query_policy(policy, read_log(shown), 0.5, 0)
+    assert clock_of(transitions).limit == 3
+    assert not is_hidden(clock_of(transitions), transitions)
 
 
 @pytest.mark.long

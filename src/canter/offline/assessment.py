@@ -10,8 +10,8 @@ from canter.accel.devices import using_threads
 from canter.core.arrays import Array
 from canter.core.errors import DataError
 from canter.core.seeds import derive_generator, derive_seed
-from canter.core.spaces import Leaf
 from canter.data.log import Log
+from canter.offline.clock import clock_of, up_to_limit
 from canter.offline.coverage import REMEDY, check_coverage
 from canter.offline.estimation import fit_estimator
 from canter.offline.estimators import FQE
@@ -21,8 +21,6 @@ from canter.policies.policy import Policy
 
 _MOST_TRANSITIONS = 200_000
 _LONGEST_GAMMA = 0.999  # A longer horizon would take longer to fit than the run took to train.
-# Episodes have a time limit if at least this many were cut at one length, and they are this share of all that were cut.
-_LEAST_AT_THE_LIMIT, _SHARE_AT_THE_LIMIT = 10, 0.8
 
 
 class Assessment(NamedTuple):
@@ -58,52 +56,15 @@ def _estimates(data: EstimatorData, seed: int) -> dict[str, float]:
     """Where the episodes have a time limit, they are of the return up to it, which is what the data can show."""
     gamma, offset, found = data.gamma, 0.0, {}
     basis = {"estimate_gamma": gamma}
-    if (times := _steps_before(data)) is not None and (limit := _time_limit(data, times)):
-        data, offset = _with_clock(data, times, limit)
-        basis["estimate_steps"] = limit
+    if clock := clock_of(data):
+        data, offset = up_to_limit(data, clock)
+        basis["estimate_steps"] = clock.limit
     settings, traces = FQE.settings_for(gamma, {}), TraceCache()
     for name, each in {"estimated_return": data, "estimated_logged_return": _as_logged(data)}.items():
         if each is not None:
             per_step = fit_estimator(FQE, each, settings, derive_seed(seed, "fit", 0), traces)[1]
             found |= {name: offset + per_step / (1 - gamma)} | basis if np.isfinite(per_step) else {}
     return found
-
-
-def _steps_before(data: EstimatorData) -> Array | None:
-    """For each transition, the steps of its episode before it. None unless all can be reached from a start."""
-    assert data.leaving is not None
-    times, rows, time = np.full(len(data), -1), data.leaving[len(data) :], 0
-    while len(rows := rows[rows >= 0]):
-        times[rows], rows, time = time, data.leaving[rows], time + 1
-    return times if times.min() >= 0 else None
-
-
-def _time_limit(data: EstimatorData, times: Array) -> int | None:
-    assert data.leaving is not None
-    cut_after = np.bincount(times[(data.leaving[: len(data)] < 0) & ~data.terminated] + 1, minlength=1)
-    is_limit = cut_after.max() >= max(_LEAST_AT_THE_LIMIT, _SHARE_AT_THE_LIMIT * cut_after.sum())
-    return int(cut_after.argmax()) if is_limit and cut_after.argmax() > 1 else None  # Not a log of lone transitions.
-
-
-def _with_clock(data: EstimatorData, times: Array, limit: int) -> tuple[EstimatorData, float]:
-    """The time is part of each state, and the limit ends the task. Also gives what to add to an estimate of these.
-
-    Prices and demand follow a clock that logs seldom show. A fit without it reads the time from what the actions
-    change, and so believes that a policy can make the night last.
-    """
-    clock, gamma = Leaf(name="clock", kind="number", shape=(), dtype="float32"), data.gamma
-    # Rewards are centred, or values would mostly count the steps that are left. Those after a termination earn 0.
-    duration = np.where(data.terminated, (1 - gamma ** np.maximum(1, limit - times)) / (1 - gamma), 1)
-    mean = float(data.reward.sum() / duration.sum())
-    timed = dataclasses.replace(
-        data,
-        leaves=(clock, *data.leaves),
-        state=data.state | {clock.name: times.astype(np.float32)},
-        query_state=data.query_state | {clock.name: np.append(times + 1, np.zeros(data.starts)).astype(np.float32)},
-        reward=data.reward - mean * duration,
-        terminated=data.terminated | (times + 1 >= limit),
-    )
-    return timed, mean * (1 - gamma**limit) / (1 - gamma)
 
 
 def _cause(message: str) -> str:

@@ -6,7 +6,7 @@ import torch
 from canter.core.arrays import Array
 from canter.core.errors import DataError
 from canter.core.spaces import Leaf
-from canter.offline.transitions import EstimatorData, Table, joined, rows_of
+from canter.offline.transitions import EstimatorData, Table, flat, joined, rows_of
 
 REMEDY = "Log a behaviour that explores, as `canter eval --dataset FOLDER --epsilon 0.3` does."
 # A gap is a state and action that the policy reaches and the data lack.
@@ -92,7 +92,7 @@ def _check_neighbours(data: EstimatorData, acting: Array) -> str | None:
     generator, width = np.random.default_rng(0), sum(column[0].size for column in data.state.values())
     rows = generator.permutation(len(data))[: min(_SEARCHED_VALUES // width, 20_000)]
     asked = generator.choice(acting, _QUERIES)
-    known, places = _flat(rows_of(data.state, rows)), _flat(rows_of(data.query_state, asked))
+    known, places = flat(rows_of(data.state, rows)), flat(rows_of(data.query_state, asked))
     centre, unit = known.mean(0), np.where(known.std(0) > 0, known.std(0), 1)
     here, there = (torch.from_numpy((each - centre) / unit).float() for each in (places, known))
     near = rows[torch.cdist(here, there).topk(min(_NEIGHBOURS, len(rows)), largest=False).indices.numpy()]
@@ -112,13 +112,9 @@ def _check_neighbours(data: EstimatorData, acting: Array) -> str | None:
     return None
 
 
-def _flat(table: Table) -> Array:
-    return np.concatenate([column.reshape(len(column), -1) for column in table.values()], 1, dtype=np.float64)
-
-
 def _row_ids(table: Table) -> Array:
     """An integer for each row, the same for equal rows."""
-    return np.unique(_flat(table), axis=0, return_inverse=True)[1].ravel()
+    return np.unique(flat(table), axis=0, return_inverse=True)[1].ravel()
 
 
 def _described(row: Table) -> str:

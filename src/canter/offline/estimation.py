@@ -20,6 +20,7 @@ from canter.core.seeds import derive_seed
 from canter.core.settings import CountOrZero, Settings, Share, Within, settings_of
 from canter.data.reading import read_log
 from canter.evaluation.evaluate import show_return
+from canter.offline.clock import clock_of, is_hidden, with_clock
 from canter.offline.coverage import check_coverage
 from canter.offline.estimators import FQE, DiffGQ1, DiffGQ2, DiffSGQ, DualDICE, GenDICE, GradientDICE, RatioEstimator
 from canter.offline.fitting import Estimator, FitSettings, fit
@@ -118,7 +119,8 @@ def estimate(
     `methods` that can answer are used. Further `settings` go to each of them that has such a setting.
 
     A termination ends a return, while for a rate a new episode begins. The policy is deterministic unless it was
-    loaded with `sample=True`. What it sees and remembers is taken for the environment's whole state.
+    loaded with `sample=True`. What it sees and remembers is taken for the environment's whole state,
+    with the time since the episode's start if the data plainly depend on that.
     """
     asked = Question(gamma=gamma, rate=rate, seeds=seeds, seed=seed, progress=progress)
     named = [methods] if isinstance(methods, str | type) else list(methods or ())
@@ -143,6 +145,10 @@ def estimate(
         transitions = query_policy(policy, log, discount, asked.seed)
         if doubt := check_coverage(transitions):
             warn(doubt)
+        if (clock := clock_of(transitions)) and is_hidden(clock, transitions):
+            transitions = with_clock(transitions, clock)
+            if asked.progress:
+                say(f"The data follow a clock that is not observed. It is taken to repeat every {clock.limit:,} steps.")
 
     def fit(name: str) -> Array:
         """Gives the method's estimates, and notes its ratios."""

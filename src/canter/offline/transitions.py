@@ -141,6 +141,10 @@ def rows_of(table: Table, index: Any) -> Table:
     return {name: column[index] for name, column in table.items()}
 
 
+def flat(table: Table) -> Array:
+    return np.concatenate([column.reshape(len(column), -1) for column in table.values()], 1, dtype=np.float64)
+
+
 def joined(*tables: Table) -> Table:
     return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
 
