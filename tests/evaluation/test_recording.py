@@ -63,7 +63,10 @@ class Pacing(Lamp):
         return 0, 1.0, self.time == 12, False, {}
 
 
-@pytest.mark.parametrize(("given", "frames"), [({}, 2 + 4), ({"max_steps": 50}, 13)])
+@pytest.mark.parametrize(
+    ("given", "frames"),
+    [({}, 2 + 4), ({"max_steps": 50}, 13), ({"wrappers": [lambda env: gymnasium.wrappers.TimeLimit(env, 50)]}, 13)],
+)
 def test_a_film_without_a_limit_leaves_out_what_only_repeats_itself(given, frames, tmp_path, monkeypatch, recwarn):
     monkeypatch.setattr("canter.evaluation.recording._MOST_REPEATS", 4)
     env = {"draw": lambda time: np.full((4, 4, 3), time % 2, np.uint8)}

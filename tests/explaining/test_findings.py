@@ -97,6 +97,30 @@ def test_more_episodes_are_played_where_ten_leave_the_lead_over_random_play_in_d
     assert train(Gamble, steps=640, eval_max_steps=100).summary.count("; 10 episodes") == 2
 
 
+@pytest.mark.parametrize("trap", ["never ends", "raises"])
+def test_a_trap_in_one_of_the_further_episodes_costs_neither_time_nor_the_policy(trap, recwarn):
+    steps = []
+
+    class Trapped(Gamble):
+        def __init__(self, is_evaluated=False):
+            self.reverse, self.is_evaluated, self.starts = False, is_evaluated, 0
+
+        def reset(self, **given):
+            self.starts += self.is_evaluated
+            self.length = 10**9 if self.starts == 35 else 1
+            assert trap != "raises" or self.length == 1
+            return super().reset(**given)
+
+        def step(self, action):
+            steps.extend([1] * self.is_evaluated)
+            return super().step(action)
+
+    run = train(Trapped, steps=640, eval_every_steps=640, lr=0, eval_env_kwargs={"is_evaluated": True})
+    assert (run.path / "policy.safetensors").exists()
+    assert 30 < len(steps) <= 20 + 64
+    assert any("a further one failed" in str(each.message) for each in recwarn) == (trap == "raises")
+
+
 def judged(final, random, evaluations, training):
     """The findings of a short run that ended with these returns."""
     config, steps = resolve_config("ppo", Cue, {"steps": len(training)}), np.arange(1, len(training) + 1)
@@ -117,6 +141,13 @@ def test_one_lucky_episode_where_rewards_are_rare_is_no_best_to_collapse_from():
     rare = [1] + [0] * 39
     assert "collapsed from its best" not in judged([0] * 10, [0] * 10, [0.1, 0], rare)
     assert "collapsed from its best" in judged([0] * 10, [0] * 10, [1, 0], rare)
+
+
+def test_progress_is_judged_on_the_episodes_that_earlier_evaluations_had():
+    unlucky, flat = [0.0, 0.5] * 5, [0.25] * 5
+    assert "still improving" not in judged(unlucky + [1.0] * 90, [0] * 100, flat, [1] * 40)
+    assert "still improving" not in judged([1] + [0] * 9, [0] * 10, [0, 0, 0, 0, 0.1], [0] * 39 + [1])
+    assert "still improving" in judged([1.0] * 100, [0] * 100, [*flat[1:], 1], [1] * 40)
 
 
 def test_still_improving():

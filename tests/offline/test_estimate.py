@@ -68,6 +68,24 @@ def test_a_clock_that_the_observation_lacks_is_added_and_one_that_it_shows_is_no
     assert not is_hidden(clock_of(transitions), transitions)
 
 
+@pytest.mark.parametrize(
+    ("cut", "terminated", "limit"),
+    [
+        ([24] * 12, [5] * 40, 23),
+        ([24] * 20 + [10, 13] * 8, [], 23),  # Gaps have split some days.
+        ([4] * 12, [50] * 12, None),  # Some were abandoned.
+        ([24] * 9, [], None),
+        (range(10, 40), [], None),
+    ],
+)
+def test_what_counts_as_a_time_limit(cut, terminated, limit, corridor):
+    lengths = [*cut, *terminated]
+    table = pd.DataFrame({"episode": np.repeat(np.arange(len(lengths)), lengths), "obs": 0, "action": 0, "reward": 0.0})
+    table["terminated"] = (table["episode"] >= len(cut)) & (table["episode"].diff(-1) != 0)
+    clock = clock_of(query_policy(corridor[1], read_log(table), 0.5, 0))
+    assert (clock and clock.limit) == limit
+
+
 @pytest.mark.long
 def test_dice_finds_a_long_return_from_episodes_that_fall_or_run_out_of_time(make_policy, play):
     """Each step pays 1. Action 0 goes towards the edge, where it may end the episode, and action 1 goes back."""

@@ -70,6 +70,8 @@ def test_a_policy_from_single_columns_acts_in_an_environment_whose_keys_are_boxe
     table = pd.DataFrame({"obs.level": np.linspace(-1, 1, 40), "obs.door": np.arange(40) % 2, "action": [0, 1] * 20})
     run = canter.train("bc", data=table, updates=2, eval_every_steps=0, **SHORT)
     assert canter.evaluate(run.policy, env, episodes=1).mean > 5
+    declared = canter.Dataset(table.assign(reward=0.0), observation_space=space)
+    assert canter.offline.estimate(run.policy, declared, gamma=0.5, methods="fqe", seeds=1).transitions == 39
     of_env = canter.train("bc", data=table, eval_env=env, updates=2, eval_every_steps=0, **SHORT).policy
     assert of_env({"level": 0.5, "door": 1}) == of_env({"level": [0.5], "door": 1})
     with pytest.raises(CanterError, match=r"inferred from its data.*observation_space=env.observation_space"):

@@ -13,7 +13,7 @@ from canter.data.log import Log, as_array
 from canter.envs.codec.actions import MAX_INTEGER_CHOICES, ActionGroup, ActionNode, action_tree
 from canter.envs.codec.codec import Codec
 from canter.envs.codec.leaves import categories
-from canter.envs.codec.observations import ObsField, beyond_float32
+from canter.envs.codec.observations import ObsField, beyond_float32, is_one_number
 from canter.envs.codec.spaces import KeyPath, describe_leaf, describe_part, name_paths, walk
 from canter.envs.options import EnvOptions
 
@@ -61,7 +61,9 @@ def check_spaces(log: Log, codec: Codec, fields: list[ObsField]) -> None:
         leaf, end = field.leaf, ends.get(tuple(map(str, field.path)))
         values = categories(end) if isinstance(end, spaces.Discrete | spaces.MultiDiscrete) else {}
         found = getattr(end, "shape", None), values.get("sizes", ()), values.get("starts", ())
-        if end is None or not (field.form or leaf.role == "presence" or found == (leaf.shape, leaf.sizes, leaf.starts)):
+        is_one_column = field.path and leaf.kind == "number" and is_one_number(found[0], leaf.shape)
+        fits = field.form or leaf.role == "presence" or is_one_column or found == (leaf.shape, leaf.sizes, leaf.starts)
+        if end is None or not fits:
             wanted = f"has {' x '.join(map(str, leaf.sizes))} values" if leaf.sizes else f"has shape {leaf.shape}"
             raise DataError(
                 f"The dataset's observations ({log.observation_space}) are not the policy's, "

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import gymnasium
 from gymnasium import ActionWrapper, ObservationWrapper
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.wrappers import TimeLimit
 
 from canter.core.errors import SettingError, suggestion
 from canter.envs.options import EnvOptions
@@ -115,3 +116,10 @@ def _normalizers(env: Any) -> list[tuple[str, str]]:
         for attribute, fault in _FAULTS.items()
         if layer is not layer.unwrapped and attribute in vars(layer) and getattr(layer, "update_running_mean", True)
     ]
+
+
+def time_limit_of(env: Any) -> int:
+    """In steps, or 0 if it declares none. It may be in a spec, in a wrapper, or the environment's own."""
+    of_wrappers = (each._max_episode_steps for each in layers(env) if isinstance(each, TimeLimit))
+    own = getattr(env.unwrapped, "max_episode_steps", 0)
+    return getattr(env.spec, "max_episode_steps", None) or min(of_wrappers, default=0) or own or 0

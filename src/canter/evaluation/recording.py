@@ -26,6 +26,7 @@ from canter.envs.factory import AnyEnv, EnvFactory, opened
 from canter.envs.families.graphics import has_display, no_opengl, offscreen
 from canter.envs.stepping.first_slot import FirstSlot
 from canter.envs.teams.team import Team
+from canter.envs.wrappers import time_limit_of
 from canter.evaluation.episodes import MAX_EPISODE_STEPS, Players
 from canter.evaluation.evaluate import Evaluation, evaluate_on, whole_number
 from canter.evaluation.seating import check_against_training, options_of
@@ -87,7 +88,7 @@ def play_on(
     source = EnvFactory(env, env_kwargs, wrappers or ())
     with offscreen(), _opened_to_render(source, whole_number("seed", seed)) as made:
         check_against_training(policy, source, made, env_kwargs=env_kwargs, wrappers=wrappers)
-        is_limited = max_steps != MAX_EPISODE_STEPS or bool(getattr(made.spec, "max_episode_steps", None))
+        is_limited = max_steps != MAX_EPISODE_STEPS or bool(time_limit_of(made))
         with screen(fps or made.metadata.get("render_fps") or _USUAL_FPS) as show:
             filmed = _filmed(made, _Camera(made, source, show).shoot, policy, is_limited)
             return evaluate_on(policy, filmed, episodes=episodes, seed=seed, max_steps=max_steps, table=table)

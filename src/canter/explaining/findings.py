@@ -324,15 +324,16 @@ def _still_improving(run: Evidence) -> Finding | None:
     evidence, final, random = "", run.final, run.random
     start, before, after = run.training(0, 0.25), run.training(0.5, 0.75), run.training(0.75, 1)
     start, earlier = start[: len(run.untrained()) or None], run.logged("eval_return", 0.4, 0.8)[1]
-    if run.has_reached_return or (final and len(earlier) and final.mean <= earlier.mean()):
+    same = final.returns[: run.settings["eval_episodes"]] if final else np.zeros(1)  # It may have played more.
+    if run.has_reached_return or (final and len(earlier) and same.mean() <= earlier.mean()):
         return None
     if len(start) and _lead(after, before) > 2.5 and _is_a_good_part(start.mean(), before.mean(), after.mean()):
         evidence = f"training earned {show_return(before.mean())} in its third quarter"
         evidence += f", and {show_return(after.mean())} in its last"
     elif final and random and len(earlier):
         best = run.logged("eval_return", 0, 0.8)[1].max()
-        if _is_a_good_part(random.mean, best, final.interval[0]):
-            evidence = f"it earns {show_return(final.mean)}, and at most {show_return(best)} before its last fifth"
+        if _is_a_good_part(random.mean, best, mean_interval(same)[0]):
+            evidence = f"it earns {show_return(same.mean())}, and at most {show_return(best)} before its last fifth"
     # No number, since the `steps` that were given to auto are more than its winner's.
     remedy = "Go on, with " + "twice the `steps` and " * (run.step >= run.settings["steps"]) + "the same `out`."
     return Finding("still improving", evidence, remedy) if evidence else None

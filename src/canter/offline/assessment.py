@@ -54,7 +54,7 @@ def assess(policy: Policy, log: Log, episode: Array, gamma: float, seed: int) ->
 
 def _estimates(data: EstimatorData, seed: int) -> dict[str, float]:
     """Where the episodes have a time limit, they are of the return up to it, which is what the data can show."""
-    gamma, offset, found = data.gamma, 0.0, {}
+    gamma, offset, found = data.gamma, 0.0, dict[str, float]()
     basis = {"estimate_gamma": gamma}
     if clock := clock_of(data):
         data, offset = up_to_limit(data, clock)

@@ -15,8 +15,9 @@ from canter.core.spaces import Leaf
 from canter.offline.transitions import EstimatorData, flat, rows_of
 
 _LEAF = Leaf(name="clock", kind="number", shape=(), dtype="float32")
-# Episodes have a time limit if at least this many were cut at one length, and they are this share of all that were cut.
-_LEAST_AT_THE_LIMIT, _SHARE_AT_THE_LIMIT = 10, 0.8
+# A length is the time limit if this many episodes were cut there, they hold this share of the steps of all that were
+# cut, and at most this share of all steps come later.
+_LEAST_AT_THE_LIMIT, _SHARE_AT_THE_LIMIT, _SHARE_BEYOND = 10, 0.5, 0.05
 _NEIGHBOURS, _MOST_ROWS, _MOST_VALUES = 10, 4_000, 2**22
 _TELLING_SHARE = 0.1  # Of the variance of the reward, or of the change in one observed number.
 
@@ -33,9 +34,11 @@ def clock_of(data: EstimatorData) -> Clock | None:
     while len(rows := rows[rows >= 0]):
         times[rows], rows, time = time, data.leaving[rows], time + 1
     cut_after = np.bincount(times[(data.leaving[: len(data)] < 0) & ~data.terminated] + 1, minlength=1)
-    is_limit = cut_after.max() >= max(_LEAST_AT_THE_LIMIT, _SHARE_AT_THE_LIMIT * cut_after.sum())
-    limit = int(cut_after.argmax())
-    return Clock(times, limit) if is_limit and limit > 1 and times.min() >= 0 else None
+    steps = cut_after * np.arange(len(cut_after))
+    limit = int(steps.argmax())
+    is_usual = cut_after[limit] >= _LEAST_AT_THE_LIMIT and steps[limit] >= _SHARE_AT_THE_LIMIT * steps.sum()
+    is_limit = is_usual and limit > 1 and (times >= limit).mean() <= _SHARE_BEYOND
+    return Clock(times, limit) if is_limit and times.min() >= 0 else None
 
 
 def is_hidden(clock: Clock, data: EstimatorData) -> bool:

@@ -148,7 +148,7 @@ def estimate(
         if (clock := clock_of(transitions)) and is_hidden(clock, transitions):
             transitions = with_clock(transitions, clock)
             if asked.progress:
-                say(f"The data follow a clock that is not observed. It is taken to repeat every {clock.limit:,} steps.")
+                say(f"The data follow a hidden clock. It is taken to start again after {clock.limit:,} transitions.")
 
     def fit(name: str) -> Array:
         """Gives the method's estimates, and notes its ratios."""

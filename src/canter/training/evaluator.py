@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gymnasium import Env, Space
 
@@ -31,7 +31,7 @@ from canter.envs.factory import AnyEnv, EnvFactory, opened, spaces_of
 from canter.envs.late_reward import with_late_reward
 from canter.envs.stepping.persistent_state import PersistentState
 from canter.envs.teams.team import Team
-from canter.envs.wrappers import layers
+from canter.envs.wrappers import layers, time_limit_of
 from canter.evaluation.episodes import PlayedEpisode, Players, play, random_policy
 from canter.evaluation.evaluate import Evaluation
 from canter.evaluation.seating import seat, with_room
@@ -108,19 +108,29 @@ class Evaluator:
         played = self._play(random_policy(self.env, self.seed), longest_episode)
         return over_seats(dict.fromkeys(played.agent_returns, played)) if self.against_random else played
 
-    def for_closer_look(self, final: Evaluation, random: Evaluation, steps: int) -> "Evaluator | None":
-        """One with more episodes, if these leave the lead over random play in doubt, and more cost little."""
-        settings, count = self.settings, min(len(final.returns), len(random.returns))
-        if settings.eval_max_steps or settings.late_reward or settings.eval_episodes != RunSettings().eval_episodes:
-            return None
+    def look_closer(self, scores: "FinalScores", steps: int, longest_episode: int) -> "FinalScores":
+        """Plays more episodes, if these leave the lead over random play in doubt, and more cost little."""
+        settings, (_, final, random) = self.settings, scores
+        is_limited = settings.eval_max_steps or settings.eval_episodes != RunSettings().eval_episodes
+        if is_limited or settings.late_reward or settings.limits or settings.teacher is not None:
+            return scores
+        count = min(len(final.returns), len(random.returns))
         low, high = mean_interval(final.returns[:count] - random.returns[:count])
-        allowance = min(_MOST_STEPS, _MOST_SHARE * steps)
-        episodes = min(_MOST_EPISODES, int(allowance / (final.lengths.mean() + random.lengths.mean())))
+        each = int(min(_MOST_STEPS, _MOST_SHARE * steps) / 2)
+        seats = len(final.agent_returns) if self.against_random else 1
+        episodes = min(_MOST_EPISODES, int(each / max(seats * final.lengths.mean(), random.lengths.mean())))
         if high < 2 * low or episodes < 2 * settings.eval_episodes:
-            return None
+            return scores
         closer = copy.copy(self)
-        closer.settings, closer._taught = replace(settings, eval_episodes=episodes), None
-        return closer
+        closer.settings = replace(settings, eval_episodes=episodes, eval_max_steps=each)
+        # Either may run out of steps first, and both must be scored on the same episodes.
+        final = closer.score(longest_episode)
+        closer.settings = replace(closer.settings, eval_episodes=len(final.returns))
+        random = closer.score_random(longest_episode)
+        if len(random.returns) < len(final.returns):
+            closer.settings = replace(closer.settings, eval_episodes=len(random.returns))
+            final = closer.score(longest_episode)
+        return FinalScores(closer, final, random) if len(final.returns) > count else scores
 
     def score_teacher(self) -> Evaluation | None:
         """Once, on the same episodes. None without a teacher."""
@@ -134,9 +144,7 @@ class Evaluator:
 
     def _play(self, policy: Players, longest_episode: int, plays: int = 1) -> Evaluation:
         """Episodes are capped at twice training's longest, or the time limit. If none has ended, one capped will do."""
-        own_limit = getattr(self.env.unwrapped, "max_episode_steps", 0)  # Some keep a limit of their own.
-        time_limit = getattr(self.env.spec, "max_episode_steps", None) or own_limit or 0
-        cap = max(_LEAST_CAP, 2 * longest_episode, time_limit)
+        cap = max(_LEAST_CAP, 2 * longest_episode, time_limit_of(self.env))
         with own_gpu_generator(device_of(self.policy.networks[0]), self.seed):
             played = play(
                 self.env,
@@ -157,6 +165,14 @@ class Evaluator:
 
     def _count_steps(self, episode: PlayedEpisode) -> None:
         self.steps_taken += episode.length
+
+
+class FinalScores(NamedTuple):
+    """Of the final policy and of random play, on the evaluator's episodes."""
+
+    evaluator: Evaluator
+    final: Evaluation
+    random: Evaluation
 
 
 class Evaluations:

@@ -30,7 +30,7 @@ from canter.runs.log_tables import Columns, as_table, episode_columns, filled, m
 from canter.runs.logs import Finding, read_findings, write_findings
 from canter.training.agent_group import AgentGroup, only_agent
 from canter.training.checkpointer import RunParts
-from canter.training.evaluator import Evaluator
+from canter.training.evaluator import Evaluator, FinalScores
 from canter.training.messages import warn_of_no_update
 from canter.training.recorder import Recorder
 from canter.training.view import RunView, curve_of
@@ -98,9 +98,8 @@ def _gather_evidence(parts: RunParts, folder: RunFolder, random: Evaluation | No
     # An instance may be a real machine, which takes no steps for the sake of a finding.
     may_play = random is not None and config.eval_source is not None and not config.eval_source.is_instance
     final, longest = parts.evaluations.latest, parts.means.longest_episode
-    is_at_end = may_play and parts.clock.is_complete
-    if is_at_end and evaluator and final and random and (closer := evaluator.for_closer_look(final, random, step)):
-        evaluator, final, random = closer, closer.score_both_ways(longest), closer.score_random(longest)
+    if may_play and parts.clock.is_complete and evaluator and final and random:
+        evaluator, final, random = _look_closer(FinalScores(evaluator, final, random), step, longest)
     return Evidence(
         config.values(),
         config.agent,
@@ -119,6 +118,16 @@ def _gather_evidence(parts: RunParts, folder: RunFolder, random: Evaluation | No
         logged_returns=data.returns if (data := parts.groups[0].data) else None,
         is_offline=config.is_offline,
     )
+
+
+def _look_closer(scores: FinalScores, steps: int, longest_episode: int) -> FinalScores:
+    try:
+        return scores.evaluator.look_closer(scores, steps, longest_episode)
+    except AbandonedError:
+        raise
+    except Exception as error:  # No score is worth the policy.
+        warn(f"The run is judged on {len(scores.final.returns)} episodes, since a further one failed: {error!r}")
+        return scores
 
 
 def _is_held_out(config: Config) -> bool:
