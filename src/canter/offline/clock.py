@@ -22,12 +22,12 @@ _NEIGHBOURS, _MOST_ROWS, _MOST_VALUES = 10, 4_000, 2**22
 _TELLING_SHARE = 0.1  # Of the variance of the reward, or of the change in one observed number.
 
 
-class Clock(NamedTuple):
+class EpisodeTimes(NamedTuple):
     times: Array  # [N]: the steps of its episode before each transition.
     limit: int
 
 
-def clock_of(data: EstimatorData) -> Clock | None:
+def clock_of(data: EstimatorData) -> EpisodeTimes | None:
     """None unless the episodes have a time limit, and every transition can be reached from a start."""
     assert data.leaving is not None
     times, rows, time = np.full(len(data), -1), data.leaving[len(data) :], 0
@@ -38,10 +38,10 @@ def clock_of(data: EstimatorData) -> Clock | None:
     limit = int(steps.argmax())
     is_usual = cut_after[limit] >= _LEAST_AT_THE_LIMIT and steps[limit] >= _SHARE_AT_THE_LIMIT * steps.sum()
     is_limit = is_usual and limit > 1 and (times >= limit).mean() <= _SHARE_BEYOND
-    return Clock(times, limit) if is_limit and times.min() >= 0 else None
+    return EpisodeTimes(times, limit) if is_limit and times.min() >= 0 else None
 
 
-def is_hidden(clock: Clock, data: EstimatorData) -> bool:
+def is_hidden(clock: EpisodeTimes, data: EstimatorData) -> bool:
     """Whether the time explains much of what follows a state and action, beyond what their neighbours do."""
     count = min(_MOST_ROWS, _MOST_VALUES // sum(column[0].size for column in data.state.values()))
     if count < 2 * clock.limit + _NEIGHBOURS or any(leaf.kind == "image" for leaf in data.leaves):
@@ -60,7 +60,7 @@ def is_hidden(clock: Clock, data: EstimatorData) -> bool:
     return bool((surprise * (sums[times] - surprise) / others).mean(0).max() > _TELLING_SHARE)
 
 
-def with_clock(data: EstimatorData, clock: Clock) -> EstimatorData:
+def with_clock(data: EstimatorData, clock: EpisodeTimes) -> EstimatorData:
     """After the time limit it starts again, as a day follows a day."""
     reached = np.append(clock.times + 1, np.zeros(data.starts)) % clock.limit
     return dataclasses.replace(
@@ -71,7 +71,7 @@ def with_clock(data: EstimatorData, clock: Clock) -> EstimatorData:
     )
 
 
-def up_to_limit(data: EstimatorData, clock: Clock) -> tuple[EstimatorData, float]:
+def up_to_limit(data: EstimatorData, clock: EpisodeTimes) -> tuple[EstimatorData, float]:
     """With the clock, and with the limit as the task's end. Also gives what to add to a return of these."""
     (times, limit), gamma = clock, data.gamma
     # Rewards are centred, or values would mostly count the steps that are left. Those after a termination earn 0.
