@@ -108,9 +108,9 @@ class Evaluator:
         played = self._play(random_policy(self.env, self.seed), longest_episode)
         return over_seats(dict.fromkeys(played.agent_returns, played)) if self.against_random else played
 
-    def look_closer(self, scores: "FinalScores", steps: int, longest_episode: int) -> "FinalScores":
+    def look_closer(self, final: Evaluation, random: Evaluation, steps: int, longest_episode: int) -> "FinalScores":
         """Plays more episodes, if these leave the lead over random play in doubt, and more cost little."""
-        settings, (_, final, random) = self.settings, scores
+        settings, scores = self.settings, FinalScores(self, final, random)
         is_limited = settings.eval_max_steps or settings.eval_episodes != RunSettings().eval_episodes
         if is_limited or settings.late_reward or settings.limits or settings.teacher is not None:
             return scores

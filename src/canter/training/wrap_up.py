@@ -122,7 +122,7 @@ def _gather_evidence(parts: RunParts, folder: RunFolder, random: Evaluation | No
 
 def _look_closer(scores: FinalScores, steps: int, longest_episode: int) -> FinalScores:
     try:
-        return scores.evaluator.look_closer(scores, steps, longest_episode)
+        return scores.evaluator.look_closer(scores.final, scores.random, steps, longest_episode)
     except AbandonedError:
         raise
     except Exception as error:  # No score is worth the policy.

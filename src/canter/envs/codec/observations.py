@@ -110,12 +110,12 @@ class ObsField:
                 raise EnvError(f"{self.label} is {value!r}, which was never logged. Give one of {list(self.labels)}.")
             value = self.numbers_of_labels[as_label(value)]
         array = as_numbers(value, self.label)
-        if self.path and is_one_number(array.shape, leaf.shape):
-            array = array.reshape(leaf.shape)
         if array.shape != leaf.shape:
-            raise EnvError(
-                f"{self.label} has shape {array.shape}, but its space declares {leaf.shape}. Make the two agree."
-            )
+            if not (self.path and is_one_number(array.shape, leaf.shape)):
+                raise EnvError(
+                    f"{self.label} has shape {array.shape}, but its space declares {leaf.shape}. Make the two agree."
+                )
+            array = array.reshape(leaf.shape)
         if leaf.is_float:
             rounded = as_finite_float32(array, self.label)
             return rounded if leaf.dtype == "float32" else array.astype(np.float64, order="C")
